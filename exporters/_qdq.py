@@ -1,0 +1,54 @@
+"""The graph behind `tensorrt-int8`: symmetric Q/DQ pairs on each linear layer, calibrated on the model's inputs."""
+
+from pathlib import Path
+from typing import Any
+
+from exportgate.precision import Precision
+from exportgate.runtimes.base import Loading
+from exportgate.targets import Job, Target
+from exportgate.tasks import load_task
+
+from .onnx import ONNX
+
+
+def export(job: Job) -> None:
+    from onnxruntime import quantization
+
+    from exportgate.graphs.deriving import quantised
+
+    def quantise(source: Path, result: Path, layers: list[str]) -> None:
+        loading = Loading(job.task)
+        graph = ONNX.runtime.inspect(source, loading)
+        feeds = iter(load_task(job.task).calibration(graph, ONNX.runtime.load(source, loading), job.facts))
+
+        class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+            def get_next(self) -> Any:
+                return next(feeds, None)
+
+        # TensorRT takes only zero points of 0, and no quantised bias.
+        settings = {"ActivationSymmetric": True, "WeightSymmetric": True, "QuantizeBias": False}
+        quantization.quantize_static(
+            source,
+            result,
+            Reader(),
+            op_types_to_quantize=["MatMul"],
+            nodes_to_quantize=layers,
+            per_channel=True,
+            use_external_data_format=True,
+            extra_options={**settings, "OpTypesToExcludeOutputQuantization": ["MatMul"]},
+        )
+
+    quantised(job, quantise)
+
+
+# Scales that come from calibration have no twin.
+QDQ = Target(
+    "onnx-qdq",
+    export,
+    ONNX.runtime,
+    ONNX,
+    precision=Precision("int8", None),
+    requires=("onnxruntime|onnxruntime-gpu",),
+    extra="tensorrt",
+    calibrated=True,
+)

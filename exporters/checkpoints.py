@@ -1,0 +1,40 @@
+"""`safetensors` and `pth`: the weights alone, for PyTorch."""
+
+from typing import Any
+
+from exportgate.errors import GateError
+from exportgate.precision import Precision, Rounding
+from exportgate.runtimes.pytorch import Safetensors, StateDict
+from exportgate.targets import Job, Target
+from exportgate.tasks import load_task
+
+
+def _model(job: Job) -> Any:
+    model = load_task(job.task).load_model(job.checkpoint)
+    if not hasattr(model, "save_pretrained") or not (job.checkpoint.folder / "config.json").is_file():
+        raise GateError(
+            "weights alone can be reloaded only into a transformers model. Use a graph target such as onnx."
+        )
+    return model
+
+
+def safetensors(job: Job) -> None:
+    """One file, in fp32."""
+    model = _model(job)
+    # save_pretrained refuses sampling settings that it loaded without complaint. The source's file is copied instead.
+    model.generation_config = type(model.generation_config)()
+    model.save_pretrained(job.folder, max_shard_size=2**62)
+    (job.folder / "generation_config.json").unlink(missing_ok=True)
+
+
+def pth(job: Job) -> None:
+    """A state dict in fp16. Tied weights share their storage, so they are written once."""
+    import torch
+
+    torch.save(_model(job).half().state_dict(), job.folder / "model.pth")
+
+
+TARGETS = [
+    Target("safetensors", safetensors, Safetensors()),
+    Target("pth", pth, StateDict(), precision=Precision("fp16", Rounding("fp16"))),
+]

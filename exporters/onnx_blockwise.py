@@ -1,0 +1,28 @@
+"""`onnx-int8` and `onnx-int4`: weights, and activations as they pass, rounded in blocks of 32."""
+
+from exportgate.precision import Precision, Rounding
+from exportgate.targets import Job, Target
+
+from .onnx import ONNX
+
+
+def _export(job: Job, bits: int) -> None:
+    from exportgate.graphs.blockwise import quantise_blockwise
+    from exportgate.graphs.deriving import edited
+
+    with edited(job) as model:
+        quantise_blockwise(model, bits)
+
+
+def int8(job: Job) -> None:
+    _export(job, 8)
+
+
+def int4(job: Job) -> None:
+    _export(job, 4)
+
+
+TARGETS = [
+    Target(f"onnx-{name}", export, ONNX.runtime, ONNX, precision=Precision(name, Rounding(name, 32, "int8-block")))
+    for name, export in (("int8", int8), ("int4", int4))
+]

@@ -1,0 +1,40 @@
+"""`onnx-int8-dynamic`: ONNX Runtime's dynamic quantisation, with one activation scale for each call."""
+
+from pathlib import Path
+
+from exportgate.cpu import CPU_OPTION, chosen_cpu
+from exportgate.precision import Precision, Rounding
+from exportgate.targets import Job, Target
+
+from .onnx import ONNX
+
+
+def export(job: Job) -> None:
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    from exportgate.graphs.deriving import quantised
+
+    # Without VNNI, x86 adds products of unsigned and signed bytes in 16 bits, which saturate. Unsigned weights do not.
+    weights = QuantType.QUInt8 if chosen_cpu(job.options)["cpu"] == "avx2" else QuantType.QInt8
+
+    def quantise(source: Path, result: Path, layers: list[str]) -> None:
+        kinds = ["MatMul", "Gather"]
+        quantize_dynamic(source, result, kinds, per_channel=True, weight_type=weights, use_external_data_format=True)
+
+    quantised(job, quantise)
+
+
+DYNAMIC = Precision("int8", Rounding("int8", None, "int8-tensor"))
+TARGETS = [
+    Target(
+        "onnx-int8-dynamic",
+        export,
+        ONNX.runtime,
+        ONNX,
+        options={"cpu": CPU_OPTION},
+        precision=DYNAMIC,
+        requires=("onnxruntime|onnxruntime-gpu",),
+        extra="onnx",
+        environment=chosen_cpu,
+    )
+]

@@ -1,0 +1,60 @@
+"""`openvino`: OpenVINO IR, converted from an ONNX graph, with the cache kept inside as optimum-intel keeps it."""
+
+from typing import Any
+
+from exportgate.modules import read_modules, write_modules
+from exportgate.runtimes.openvino import OpenVino
+from exportgate.targets import Job, Target
+
+from .onnx import ONNX
+
+FILE = "openvino_model.xml"
+
+
+def export(job: Job) -> None:
+    import openvino
+
+    from exportgate.graphs.deriving import only_graph
+
+    model = openvino.Core().read_model(only_graph(job.made_from))
+    _keep_cache_inside(model)
+    openvino.save_model(model, job.folder / FILE, compress_to_fp16=False)
+    write_modules(job.folder, read_modules(job.made_from))
+
+
+def _keep_cache_inside(model: Any) -> None:
+    """Turn each past and present pair into a variable that starts empty, and that `beam_idx` reorders."""
+    import numpy as np
+    import openvino
+    from openvino import opset13 as ops
+    from openvino.op import util
+
+    pasts = [past for past in model.get_parameters() if past.friendly_name.startswith("past_key_values.")]
+    if not pasts:
+        return
+    beams = ops.parameter([-1], openvino.Type.i32, name="beam_idx")
+    beams.output(0).get_tensor().set_names({"beam_idx"})
+    batch = ops.gather(ops.shape_of(model.input("input_ids")), np.array([0]), np.array(0))
+    model.add_parameters([beams])
+    for past in pasts:
+        name = past.friendly_name
+        present = name.replace("past_key_values.", "present.")
+        result = next(result for result in model.get_results() if present in result.output(0).get_names())
+        shape, dtype = past.get_partial_shape(), past.get_element_type()
+        info = util.VariableInfo()
+        info.data_shape, info.data_type, info.variable_id = shape, dtype, name + present
+        variable = util.Variable(info)
+        empty = ops.concat([batch, ops.constant(np.array([shape[1].get_length(), 0, shape[3].get_length()]))], 0)
+        held = ops.read_value(ops.broadcast(ops.constant(0, dtype), empty), variable)
+        reordered = ops.gather(held, beams, np.array(0))
+        for consumer in past.output(0).get_target_inputs():
+            consumer.replace_source_output(reordered.output(0))
+        model.add_variables([variable])
+        model.add_sinks([ops.assign(result.input_value(0).get_node(), variable)])
+        model.remove_result(result)
+        model.remove_parameter(past)
+    model.validate_nodes_and_infer_types()
+
+
+OPENVINO = Target("openvino", export, OpenVino(), parent=ONNX, requires=("openvino",), extra="openvino")
+TARGETS = [OPENVINO]

@@ -1,0 +1,80 @@
+"""OpenVINO IR with its weights stored in fp16, 8 bits or 4 bits. The arithmetic stays in fp32."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from exportgate import modules
+from exportgate.precision import Precision, Rounding
+from exportgate.targets import Job, Target
+
+from .openvino import FILE, OPENVINO
+
+# NNCF's default of 128 does not divide the widths of many small models, and loses more.
+_GROUP = 32
+
+
+@contextmanager
+def _edited(job: Job) -> Iterator[Any]:
+    import openvino
+
+    model = openvino.Core().read_model(job.made_from / FILE)
+    yield model
+    openvino.save_model(model, job.folder / FILE, compress_to_fp16=False)
+    shutil.copy(job.made_from / modules.FILE, job.folder)
+
+
+def fp16(job: Job) -> None:
+    """Matrices only. save_model's own compression also rounds RoPE's frequencies, which bends long positions."""
+    import numpy as np
+    from openvino import Type
+    from openvino import opset13 as ops
+
+    with _edited(job) as model:
+        for op in model.get_ops():
+            if (
+                op.get_type_name() == "Constant"
+                and op.get_element_type() == Type.f32
+                and sum(n > 1 for n in op.shape) > 1
+            ):
+                widened = ops.convert(ops.constant(op.data.astype(np.float16)), Type.f32)
+                # The mark by which OpenVINO leaves the weights compressed in memory.
+                widened.get_rt_info()["decompression_0"] = ""
+                op.output(0).replace(widened.output(0))
+
+
+def int8(job: Job) -> None:
+    import nncf
+
+    with _edited(job) as model:
+        nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_ASYM)
+
+
+def int4(job: Job) -> None:
+    """NNCF keeps the embedding and the head in 8 bits, and so any layer whose width the group does not divide."""
+    import nncf
+
+    fallback = nncf.AdvancedCompressionParameters(group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST)
+    with _edited(job) as model:
+        nncf.compress_weights(
+            model, mode=nncf.CompressWeightsMode.INT4_ASYM, group_size=_GROUP, advanced_parameters=fallback
+        )
+
+
+TARGETS = [
+    Target(
+        f"openvino-{rounding.weights}",
+        export,
+        OPENVINO.runtime,
+        OPENVINO,
+        precision=Precision(rounding.weights, rounding),
+        requires=requires,
+        extra="openvino",
+    )
+    for export, rounding, requires in (
+        (fp16, Rounding("fp16"), ()),
+        (int8, Rounding("int8"), ("nncf",)),
+        (int4, Rounding("int4", _GROUP), ("nncf",)),
+    )
+]

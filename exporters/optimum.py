@@ -1,0 +1,100 @@
+"""`optimum` and `optimum-int8`: what optimum's own exporter and quantiser write.
+
+optimum needs an older transformers than ours, so it runs in an interpreter of its own.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from exportgate.content import file_digest
+from exportgate.cpu import CPU_OPTION, chosen_cpu
+from exportgate.errors import GateError
+from exportgate.installing import optimum_python
+from exportgate.targets import Job, Option, Target
+
+from .onnx import ONNX
+from .onnx_dynamic import DYNAMIC
+
+_SCRIPT = Path(__file__).with_name("_optimum_script.py")
+_CURE = "Run `exportgate setup optimum`, or set EXPORTGATE_OPTIMUM_PYTHON to a Python that has optimum-onnx."
+
+
+def _python(options: Mapping[str, Any]) -> str:
+    return str(Path(options["python"] or os.environ.get("EXPORTGATE_OPTIMUM_PYTHON") or optimum_python()).expanduser())
+
+
+def _obstacle(options: Mapping[str, Any]) -> str | None:
+    found = shutil.which(_python(options))
+    return None if found else f"optimum runs in a Python of its own, and there is none at {_python(options)}. {_CURE}"
+
+
+def _ask(options: Mapping[str, Any], command: str, **arguments: Any) -> dict[str, Any]:
+    # -I keeps our own packages out of that interpreter.
+    words = [_python(options), "-I", str(_SCRIPT), command, json.dumps(arguments, default=str)]
+    result = subprocess.run(words, stdout=subprocess.PIPE, text=True, check=False)
+    try:
+        reply: dict[str, Any] = json.loads(result.stdout.splitlines()[-1])
+    except (IndexError, ValueError):
+        raise GateError(f"optimum's interpreter exited with code {result.returncode}. {_CURE}") from None
+    if "error" in reply:
+        raise GateError(f"{reply['error']} {_CURE if command == 'versions' else ''}".strip())
+    return reply
+
+
+def _versions(options: Mapping[str, Any]) -> dict[str, Any]:
+    return _ask(options, "versions") | {"script": file_digest(_SCRIPT)}
+
+
+def export(job: Job) -> None:
+    if job.checkpoint.model_class:
+        raise GateError("optimum cannot load a class of your own. Use the target onnx.")
+    _ask(
+        job.options,
+        "export",
+        source=job.checkpoint.folder,
+        folder=job.folder,
+        task=job.task + ("-with-past" if job.options["cache"] else ""),
+        opset=job.options["opset"],
+        no_post_process=job.options["no_post_process"],
+        trust_remote_code=job.checkpoint.trust_remote_code,
+    )
+
+
+def quantise(job: Job) -> None:
+    from exportgate.graphs.deriving import private_copy
+
+    with private_copy(job.made_from, job.folder) as source:
+        _ask(job.options, "quantise", source=source, folder=job.folder, **chosen_cpu(job.options))
+
+
+OPTIMUM = Target(
+    name="optimum",
+    export=export,
+    runtime=ONNX.runtime,
+    options={
+        "opset": Option(None, int),
+        "no_post_process": Option(False, bool),
+        "cache": Option(True, bool),
+        "python": Option(None, str),
+    },
+    environment=_versions,
+    precondition=_obstacle,
+)
+TARGETS = [
+    OPTIMUM,
+    replace(
+        OPTIMUM,
+        name="optimum-int8",
+        export=quantise,
+        parent=OPTIMUM,
+        options={"cpu": CPU_OPTION},
+        precision=DYNAMIC,
+        environment=chosen_cpu,
+    ),
+]

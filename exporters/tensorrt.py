@@ -1,0 +1,134 @@
+"""TensorRT engines, built from an ONNX graph that carries the precision."""
+
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from exportgate import libraries
+from exportgate.content import file_digest
+from exportgate.errors import GateError
+from exportgate.limits import Limits
+from exportgate.runtimes import cuda
+from exportgate.runtimes.base import Port
+from exportgate.runtimes.tensorrt import DISTRIBUTIONS, TensorRt, import_tensorrt, write_signature
+from exportgate.targets import Job, Option, Target
+
+from ._qdq import QDQ
+from .onnx import ONNX
+from .onnx_fp16 import FP16
+
+Shape = tuple[int, ...]
+
+
+def profile(inputs: Mapping[str, Port], options: Mapping[str, Any]) -> dict[str, tuple[Shape, Shape, Shape]]:
+    """The least, usual and largest shape of each input that has a free axis."""
+    lengths = [options[name] for name in ("min_length", "opt_length", "max_length")]
+    lengths[1] = min(max(lengths[:2]), lengths[2])
+    cached = any(name.startswith("past_key_values.") for name in inputs)
+    if not 1 <= lengths[0] <= lengths[2] or options["max_batch"] < 1:
+        raise GateError("min_length must be from 1 to max_length, and max_batch at least 1.")
+    if cached and lengths[0] > 1:
+        raise GateError("a graph with a cache decodes one token at a time. Set min_length = 1, or cache = false.")
+    pasts = [0, lengths[1], lengths[2] - 1] if cached else [0, 0, 0]
+    # TensorRT does not check that the mask can cover past and new tokens together; it fails only when run.
+    totals = [past + length for past, length in zip(pasts, lengths, strict=True)]
+    shapes = {}
+    for name, port in inputs.items():
+        free = pasts if name.startswith("past_key_values.") else totals if name == "attention_mask" else lengths
+        if None in port.shape:
+            least, usual, largest = (
+                tuple(size or (length if axis else batch) for axis, size in enumerate(port.shape))
+                for batch, length in zip((1, 1, options["max_batch"]), free, strict=True)
+            )
+            shapes[name] = least, usual, largest
+    return shapes
+
+
+def export(job: Job) -> None:
+    from exportgate.graphs.deriving import only_graph
+    from exportgate.graphs.reading import read_graph
+
+    source, engine = only_graph(job.made_from), job.folder / "model.engine"
+    graph = read_graph(source)
+    build = _build if libraries.version(DISTRIBUTIONS) else _build_with_trtexec
+    build(source, engine, profile(graph.inputs, job.options), job.options["workspace_mb"])
+    write_signature(engine, graph, job.options["min_length"])
+
+
+def _build(source: Path, engine: Path, shapes: Mapping[str, tuple[Shape, ...]], workspace_mb: int) -> None:
+    trt = import_tensorrt()
+    errors: list[str] = []
+
+    class Logger(trt.ILogger):  # type: ignore[name-defined,misc]
+        def log(self, severity: Any, message: str) -> None:
+            if severity.value <= trt.ILogger.Severity.WARNING.value:
+                print(message)
+            if severity.value <= trt.ILogger.Severity.ERROR.value:
+                errors.append(message)
+
+    logger = Logger()
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse_from_file(str(source)):
+        raise GateError(f"TensorRT cannot read the graph: {parser.get_error(0) if parser.num_errors else errors[-1:]}")
+    config = builder.create_builder_config()
+    config.clear_flag(trt.BuilderFlag.TF32)
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace_mb << 20)
+    if hasattr(trt, "ComputeCapability") and cuda.compute_capability() == "SM75":
+        # TensorRT for RTX leaves Turing out unless it is asked for.
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(trt.ComputeCapability.SM75, 0)
+    if shapes:
+        ranges = builder.create_optimization_profile()
+        for name in (network.get_input(index).name for index in range(network.num_inputs)):
+            if name in shapes:
+                ranges.set_shape(name, *shapes[name])
+        config.add_optimization_profile(ranges)
+    built = builder.build_serialized_network(network, config)
+    if built is None:
+        reason = errors[-1][:400] if errors else "it gave no reason"
+        raise GateError(
+            f"TensorRT built no engine: {reason}. Try a smaller max_length or max_batch, or more workspace_mb."
+        )
+    engine.write_bytes(memoryview(built))
+
+
+def _build_with_trtexec(source: Path, engine: Path, shapes: Mapping[str, tuple[Shape, ...]], workspace_mb: int) -> None:
+    words = ["trtexec", f"--onnx={source}", f"--saveEngine={engine}", f"--memPoolSize=workspace:{workspace_mb}"]
+    words += ["--stronglyTyped", "--noTF32", "--skipInference"]
+    for index, flag in enumerate(("minShapes", "optShapes", "maxShapes") if shapes else ()):
+        words.append(
+            f"--{flag}=" + ",".join(f"{name}:{'x'.join(map(str, sizes[index]))}" for name, sizes in shapes.items())
+        )
+    if (code := subprocess.run(words, check=False).returncode) or not engine.is_file():
+        raise GateError(f"trtexec built no engine (exit code {code}).")
+
+
+def _environment(options: Mapping[str, Any]) -> dict[str, Any]:
+    """An engine suits one release of TensorRT and one kind of GPU."""
+    release = libraries.version(DISTRIBUTIONS) or f"trtexec {file_digest(Path(str(shutil.which('trtexec'))))[:12]}"
+    return {"tensorrt": release, "gpu": cuda.device_name()}
+
+
+def _limits(options: Mapping[str, Any]) -> Limits:
+    return Limits() if options.get("static_shape") else Limits("any", options["max_batch"], options["max_length"])
+
+
+_SIZES = {"workspace_mb": 4096, "max_batch": 2, "min_length": 1, "opt_length": 32, "max_length": 2048}
+TARGETS = [
+    Target(
+        name,
+        export,
+        TensorRt(),
+        parent,
+        options={key: Option(value, int) for key, value in _SIZES.items()},
+        precision=parent.precision,
+        extra="tensorrt",
+        environment=_environment,
+        limits=_limits,
+    )
+    for name, parent in (("tensorrt", ONNX), ("tensorrt-fp16", FP16), ("tensorrt-int8", QDQ))
+]

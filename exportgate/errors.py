@@ -1,0 +1,33 @@
+"""The ways in which a check ends without passing. Users see the message, never a traceback."""
+
+
+class GateError(Exception):
+    """Something could not be done, so nothing was proven. The message names the cause and the cure."""
+
+
+class MatrixError(GateError):
+    """The matrix or the command line is wrong."""
+
+
+class WorkerLost(GateError):
+    """A worker crashed or ran out of time."""
+
+
+class Refused(Exception):
+    """An artifact raised an error on an input that its signature accepts."""
+
+
+class NotApplicable(Exception):
+    """The artifact cannot take this check, by design or by a declared limit."""
+
+
+class OnlyBuilt(Exception):
+    """The artifact is made, and this machine has no device to run it on."""
+
+
+def summarise(error: BaseException, width: int = 400) -> str:
+    """A library's error in one line: that of its innermost cause, where exporters leave the reason."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:width]}{'...' if len(text) > width else ''}"

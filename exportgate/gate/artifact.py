@@ -1,0 +1,128 @@
+"""An export on disk, ours or anyone's, and what its files show without running it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from exportgate.errors import GateError
+from exportgate.gate.subject import Subject
+from exportgate.limits import Limits
+from exportgate.matrix.schema import Foreign
+from exportgate.precision import Activations, Precision
+from exportgate.runtimes.base import Graph, Loading, Runtime
+from exportgate.runtimes.onnxruntime import OnnxRuntime
+from exportgate.runtimes.openvino import OpenVino
+from exportgate.store import Stored
+from exportgate.targets import Target
+from exportgate.tasks import Facts, Task, Wiring
+from exportgate.workers.worker import Workplace
+
+_FOREIGN_RUNTIMES = (OnnxRuntime(), OpenVino())
+# Smaller matrices are tables and masks more often than weights.
+_SMALLEST_MATRIX = 1024
+
+
+@dataclass(frozen=True)
+class Artifact:
+    # A folder, or the one file that a user named.
+    path: Path
+    runtime: Runtime
+    # Graph files by their role, and what each holds.
+    files: Mapping[str, Path]
+    graphs: Mapping[str, Graph]
+    wiring: Wiring
+    limits: Limits
+    precision: Precision
+    loading: Loading
+    # Whether exportgate made it, and so promises its signature and its companions.
+    own: bool
+
+    @property
+    def folder(self) -> Path | None:
+        """Where its tokenizer and settings are. Files that merely lie beside a named file are not its own."""
+        return self.path if self.path.is_dir() else None
+
+    @property
+    def graph_files(self) -> list[Path]:
+        return list(dict.fromkeys(file for graph in self.graphs.values() for file in graph.files))
+
+    @property
+    def bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.graph_files if file.is_file())
+
+    @property
+    def unchecked(self) -> list[str]:
+        """Other graphs in its folder, of which the verdict says nothing."""
+        found = self.files["model"].parent.glob(f"*{self.runtime.suffix}") if self.folder else ()
+        others = sorted(file.name for file in found if file not in self.files.values() and "tokenizer" not in file.name)
+        return [f"{name} not checked" for name in others]
+
+
+def open_own(target: Target, stored: Stored, subject: Subject, place: Workplace) -> Artifact:
+    files = _graph_files(stored.path, target.runtime, subject.task)
+    if not files:
+        raise GateError(
+            f"{target.name}'s exporter wrote no {target.runtime.suffix} file. Have it write into job.folder."
+        )
+    loading = Loading(subject.task_name, target.precision.name, options=target.settings, source=subject.checkpoint)
+    graphs = _inspect(target.runtime, files, loading, place)
+    wiring = subject.task.wire(graphs, subject.facts, {}, stored.path)
+    limits = wiring.limits.within(target.limits(target.settings) if target.limits else Limits())
+    return Artifact(stored.path, target.runtime, files, graphs, wiring, limits, target.precision, loading, own=True)
+
+
+def locate_foreign(foreign: Foreign, task: Task) -> tuple[Runtime, dict[str, Path]]:
+    if not foreign.path.exists():
+        raise GateError(f"There is no export at {foreign.path}. Give an .onnx or .xml file, or the folder it is in.")
+    for runtime in _FOREIGN_RUNTIMES:
+        if files := _graph_files(foreign.path, runtime, task):
+            if obstacle := runtime.obstacle():
+                raise GateError(obstacle)
+            return runtime, files
+    raise GateError(f"{foreign.path} holds no ONNX graph (.onnx) and no OpenVINO IR (.xml). Give a path that does.")
+
+
+def open_foreign(foreign: Foreign, subject: Subject, place: Workplace) -> Artifact:
+    runtime, files = locate_foreign(foreign, subject.task)
+    loading = Loading(subject.task_name)
+    graphs = _inspect(runtime, files, loading, place)
+    wiring = subject.task.wire(graphs, subject.facts, foreign.names, foreign.path if foreign.path.is_dir() else None)
+    limits = wiring.limits.within(foreign.limits)
+    name = foreign.precision or stored_precision(graphs, subject.facts) or "fp32"
+    precision = replace(Precision.claimed(name), activations=_activations(graphs))
+    loading = replace(loading, precision=name, options={"outputs": wiring.other_outputs})
+    return Artifact(foreign.path, runtime, files, graphs, wiring, limits, precision, loading, own=False)
+
+
+def stored_precision(graphs: Mapping[str, Graph], facts: Facts) -> str | None:
+    """The precision of most of the matrices."""
+    smallest = min([_SMALLEST_MATRIX, *facts.matrix_sizes])
+    weights = [weight for graph in graphs.values() for weight in graph.weights or () if weight.count >= smallest]
+    return Counter(weight.precision for weight in weights).most_common(1)[0][0] if weights else None
+
+
+def _activations(graphs: Mapping[str, Graph]) -> Activations | None:
+    """The coarsest rounding that a quantised graph's operators may do. None if one scale covers a whole tensor."""
+    operators = frozenset().union(*(graph.operators for graph in graphs.values()))
+    if operators & {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "QuantizeLinear", "QAttention", "FakeQuantize"}:
+        return None
+    # ONNX Runtime fuses a DequantizeLinear and its MatMul into a MatMulNBits.
+    return "int8-block" if operators & {"MatMulNBits", "DequantizeLinear", "QMoE"} else "fp16"
+
+
+def _inspect(runtime: Runtime, files: Mapping[str, Path], loading: Loading, place: Workplace) -> dict[str, Graph]:
+    return {role: place.run(f"reading {file.name}", runtime.inspect, file, loading) for role, file in files.items()}
+
+
+def _graph_files(path: Path, runtime: Runtime, task: Task) -> dict[str, Path]:
+    if path.is_file():
+        return {"model": path} if path.suffix.lower() == runtime.suffix else {}
+    # Repositories on the hub keep their graphs in a folder named after the format.
+    for folder in (path, path / "onnx", path / "openvino"):
+        found = sorted(folder.glob(f"*{runtime.suffix}"))
+        if files := task.layout(folder, runtime.suffix) or ({"model": found[0]} if len(found) == 1 else {}):
+            return files
+        if found:
+            raise GateError(f"{folder} holds several graphs ({', '.join(file.name for file in found)}). Name one.")
+    return {}

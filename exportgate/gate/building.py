@@ -1,0 +1,54 @@
+"""Makes a target's artifact, and those it is made from, unless the store has them."""
+
+import inspect
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from exportgate import libraries
+from exportgate.content import code_digest, module_file
+from exportgate.errors import GateError, WorkerLost
+from exportgate.gate.subject import Subject
+from exportgate.store import Store, Stored
+from exportgate.targets import Job, Target
+from exportgate.workers.worker import Workplace
+
+
+def build(target: Target, subject: Subject, store: Store, place: Workplace) -> Stored:
+    parent = build(target.parent, subject, store, place) if target.parent else None
+    options, place = target.settings, replace(place, fresh=target.runtime.gpu and target.environment is not None)
+    recipe = {
+        "source": subject.identity,
+        "exporter": f"{target.export.__module__}:{target.export.__qualname__}",
+        "exporter_code": code_digest(Path(inspect.getfile(target.export)), module_file(subject.task.GRAPH_CODE)),
+        "options": options,
+        "parent": parent and parent.key,
+        "inputs": [subject.inputs_digest, subject.task_code] if target.calibrated else None,
+        "libraries": libraries.versions(target.requires),
+        "environment": target.environment and place.run("reading the environment", target.environment, options),
+    }
+
+    def export(folder: Path) -> None:
+        place.tell(f"exporting {target.name}")
+        started = time.monotonic()
+        job = Job(
+            subject.checkpoint, subject.task_name, options, folder, parent.path if parent else None, subject.facts
+        )
+        try:
+            place.run(f"exporting {target.name}", _export, target, job)
+        except WorkerLost:
+            raise
+        except GateError as error:
+            raise GateError(f"Cannot export {target.name}: {error}") from None
+        place.tell(f"exported {target.name} in {time.monotonic() - started:.0f} s")
+
+    source = subject.model.source
+    about = {"source": str(source), "miniature": bool(source.miniature), "commit": subject.checkpoint.commit}
+    return store.obtain(recipe, export, place.tell, {**about, "precision": target.precision.name})
+
+
+def _export(target: Target, job: Job) -> None:
+    from exportgate.sources.loading import copy_companions
+
+    target.export(job)
+    copy_companions(job.checkpoint, job.folder)

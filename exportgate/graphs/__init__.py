@@ -1,0 +1,1 @@
+"""Tracing and editing ONNX graphs, for the exporters."""

@@ -1,0 +1,44 @@
+"""`exportgate setup`: the two installs that an extra cannot express."""
+
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from exportgate import libraries
+
+# accelerate is what lets optimum store tied weights once.
+_OPTIMUM = ["optimum-onnx[onnxruntime]>=0.1,<0.2", "accelerate"]
+
+
+def optimum_python() -> Path:
+    """Inside our own environment, so that it goes when that does."""
+    return Path(sys.prefix, "optimum", "Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+
+
+def commands(what: str) -> list[list[str]]:
+    pip = [sys.executable, "-m", "pip"]
+    if what == "optimum":
+        python = optimum_python()
+        torch = f"torch=={str(libraries.version('torch')).partition('+')[0]}"
+        venv = [sys.executable, "-m", "venv", str(python.parent.parent)]
+        return [venv, [str(python), "-m", "pip", "install", torch, *_OPTIMUM]]
+    # The two builds of ONNX Runtime write the same files, so removing one after the fact would break the other.
+    release = libraries.version("onnxruntime|onnxruntime-gpu")
+    return [
+        [*pip, "uninstall", "--yes", "onnxruntime", "onnxruntime-gpu"],
+        [*pip, "install", "onnxruntime-gpu[cuda,cudnn]" + (f"=={release}" if release else "")],
+    ]
+
+
+def set_up(what: str) -> int:
+    planned = commands(what)
+    if what == "gpu":
+        # Nothing is removed until pip has found what will replace it.
+        planned.insert(0, [*planned[-1], "--dry-run"])
+    for command in planned:
+        print(f"$ {shlex.join(command)}", flush=True)
+        if subprocess.run(command, check=False).returncode:
+            print(f"exportgate: that command failed. Mend what it reports, and run `exportgate setup {what}` again.")
+            return 1
+    return 0

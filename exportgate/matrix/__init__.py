@@ -1,0 +1,1 @@
+"""What to check: models.toml, and the cells that a command line selects from it."""

@@ -1,0 +1,170 @@
+"""Reads models.toml."""
+
+import os
+import re
+import tomllib
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, cast, get_args
+
+from exportgate.errors import MatrixError
+from exportgate.limits import Limits, Padding
+from exportgate.matrix.derived import derive_targets, find_target
+from exportgate.matrix.schema import Foreign, KnownFailure, Matrix, Model, Source
+from exportgate.matrix.table import Table, suggest
+from exportgate.precision import PRECISIONS
+from exportgate.targets import Target
+from exportgate.tasks import TASKS
+from exportgate.textfiles import read_text
+
+BUDGETS = ("max_kl", "min_top1", "size_mb")
+_NAME = re.compile(r"\w[\w.+-]*")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_SHARED_KEYS = ("targets", "probe_length", "timeout")
+_SOURCE_KEYS = ("source", "miniature", "revision", "trust_remote_code", "class")
+
+
+def read_matrix(file: Path, known: Mapping[str, Target], checks: Collection[str]) -> Matrix:
+    """`checks` are the names that a known failure may give."""
+    if not file.is_file():
+        raise MatrixError(
+            f"There is no matrix at {file}. Name one with --matrix=FILE, or one model with --model=SOURCE."
+        )
+    try:
+        top = Table(tomllib.loads(read_text(file)), str(file))
+    except tomllib.TOMLDecodeError as error:
+        raise MatrixError(f"{file} is not valid TOML: {error}.") from None
+    top.allow("exportgate", "models", "targets", "budgets")
+    top.table("exportgate").allow(*_SHARED_KEYS)
+    targets = derive_targets(dict(_named(top, "targets")), known)
+    models = tuple(_model(name, table, top, targets, checks, file.parent) for name, table in _named(top, "models"))
+    if not models:
+        raise top.error('there are no models. Add [models.NAME] with source = "a hub id or a folder".')
+    _budgets(top, {*targets, *(target.name for model in models for target in model.targets)})
+    return Matrix(models, targets)
+
+
+def resolve_path(text: str, base: Path) -> Path:
+    # Path.expanduser raises for a user that does not exist. This leaves the path, which is then reported as absent.
+    return base / os.path.expanduser(text)  # noqa: PTH111
+
+
+def locate(text: str, base: Path, **details: Any) -> Source:
+    """A folder if there is one or the text can be nothing else; otherwise a hub id."""
+    path = resolve_path(text, base)
+    if path.exists() or not _HUB_ID.fullmatch(text):
+        return Source(folder=path, **details)
+    return Source(hub_id=text, **details)
+
+
+def _named(parent: Table, key: str) -> Iterator[tuple[str, Table]]:
+    for name, table in parent.tables(key):
+        if not _NAME.fullmatch(name):
+            raise table.error(
+                "a name becomes a folder: use letters, digits and . _ + -, and start with a letter or digit."
+            )
+        yield name, table
+
+
+def _model(
+    name: str, table: Table, top: Table, targets: Mapping[str, Target], checks: Collection[str], base: Path
+) -> Model:
+    table.allow(*_SHARED_KEYS, *_SOURCE_KEYS, "task", "inputs", "large", "budgets", "artifacts", "known_failures")
+    shared = top.table("exportgate")
+    foreign = {key: _foreign(key, entry, targets, base) for key, entry in _named(table, "artifacts")}
+    lister = table if "targets" in table.values or foreign else shared
+    listed = lister.texts("targets")
+    if listed is None:
+        listed = [] if foreign else ["onnx"]
+    try:
+        own = {target.name: target for target in (find_target(key, targets) for key in listed if key not in foreign)}
+    except MatrixError as error:
+        raise lister.error(str(error)) from None
+    if not own and not foreign:
+        raise lister.error('targets is empty, so nothing would be checked. Name one, such as "onnx".')
+    names = {*targets, *foreign}
+    everyone, mine = _budgets(top, None), _budgets(table, names)
+    inputs = table.get("inputs", str)
+    return Model(
+        name=name,
+        source=_source(table, base),
+        targets=(*own.values(), *foreign.values()),
+        task=table.get("task", str, TASKS),
+        inputs=resolve_path(inputs, base) if inputs else None,
+        large=bool(table.get("large", bool)),
+        probe_length=table.count("probe_length") or shared.count("probe_length") or Model.probe_length,
+        timeout=table.count("timeout") or shared.count("timeout") or Model.timeout,
+        budgets={key: {**everyone.get(key, {}), **mine.get(key, {})} for key in {*everyone, *mine}},
+        known_failures=tuple(_known_failure(row, names, checks) for row in table.rows("known_failures")),
+    )
+
+
+def _source(table: Table, base: Path) -> Source:
+    if ("source" in table.values) == ("miniature" in table.values):
+        raise table.error('give either source = "a hub id or a folder", or miniature = "a model type".')
+    if "miniature" in table.values:
+        if extra := [key for key in _SOURCE_KEYS if key in table.values and key != "miniature"]:
+            raise table.error(f"a miniature takes no {extra[0]}. Remove it.")
+        return Source(miniature=table.text("miniature"))
+    model_class = table.get("class", str)
+    if model_class is not None and not re.fullmatch(r"[\w.]+:\w+", model_class):
+        raise table.error('write class as "package.module:Name".')
+    source = locate(
+        table.text("source"),
+        base,
+        revision=table.get("revision", str),
+        trust_remote_code=bool(table.get("trust_remote_code", bool)),
+        model_class=model_class,
+    )
+    if source.folder and source.revision:
+        raise table.error(f"{source.folder} is a folder, which has no revision. Remove revision.")
+    return source
+
+
+def _foreign(name: str, table: Table, targets: Mapping[str, Target], base: Path) -> Foreign:
+    if name in targets:
+        raise table.error(f"{name!r} is the name of a target. Give this export another name.")
+    table.allow("path", "precision", "names", "limits")
+    limits = table.table("limits")
+    limits.allow("padding", "max_length", "max_batch", "one_token_steps")
+    return Foreign(
+        name=name,
+        path=resolve_path(table.text("path"), base),
+        precision=table.get("precision", str, PRECISIONS),
+        names=dict(_names(table.table("names"))),
+        limits=Limits(
+            padding=cast(Padding, limits.get("padding", str, get_args(Padding)) or "any"),
+            max_batch=limits.count("max_batch"),
+            max_length=limits.count("max_length"),
+            chunks="none" if limits.get("one_token_steps", bool) else "any",
+        ),
+    )
+
+
+def _names(table: Table, prefix: str = "") -> Iterator[tuple[str, str]]:
+    # TOML reads an unquoted `present.0.key` as tables inside tables.
+    for key, value in table.values.items():
+        if isinstance(value, dict):
+            yield from _names(table.table(key), f"{prefix}{key}.")
+        else:
+            yield prefix + key, table.text(key)
+
+
+def _budgets(parent: Table, targets: Collection[str] | None) -> dict[str, dict[str, float]]:
+    budgets: dict[str, dict[str, float]] = {}
+    for target, table in parent.tables("budgets"):
+        if targets is not None and target not in targets:
+            raise table.error(f"unknown target {target!r}. {suggest(target, targets)}")
+        table.allow(*BUDGETS)
+        budgets[target] = {key: table.get(key, float) or 0.0 for key in table.values}
+        for key, value in budgets[target].items():
+            if not 0 <= value <= (1 if key == "min_top1" else 1e9):
+                raise table.error(f"{key} must be {'from 0 to 1' if key == 'min_top1' else '0 or more'}, not {value}.")
+    return budgets
+
+
+def _known_failure(row: Table, targets: Collection[str], checks: Collection[str]) -> KnownFailure:
+    row.allow("target", "check", "reason")
+    row.get("target", str, targets)
+    row.get("check", str, checks)
+    return KnownFailure(row.text("target"), row.text("check"), row.text("reason"))

@@ -1,0 +1,87 @@
+"""The matrix, once read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from exportgate.limits import Limits
+from exportgate.targets import Target
+
+
+@dataclass(frozen=True)
+class Source:
+    """Exactly one of `hub_id`, `folder` and `miniature` is set."""
+
+    hub_id: str | None = None
+    folder: Path | None = None
+    miniature: str | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    model_class: str | None = None
+
+    def __str__(self) -> str:
+        return f"miniature of {self.miniature}" if self.miniature else str(self.hub_id or self.folder)
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """An export made elsewhere. It stands where a target would."""
+
+    name: str
+    path: Path
+    precision: str | None = None
+    names: Mapping[str, str] = field(default_factory=dict)
+    limits: Limits = field(default_factory=Limits)
+
+
+@dataclass(frozen=True)
+class KnownFailure:
+    target: str
+    check: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    source: Source
+    targets: tuple[Target | Foreign, ...]
+    task: str | None = None
+    inputs: Path | None = None
+    large: bool = False
+    probe_length: int = 1024
+    timeout: int = 3600
+    # By target name, with the matrix's own budgets filled in.
+    budgets: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    known_failures: tuple[KnownFailure, ...] = ()
+
+
+@dataclass(frozen=True)
+class Matrix:
+    models: tuple[Model, ...]
+    targets: Mapping[str, Target]
+
+
+@dataclass(frozen=True)
+class Cell:
+    model: Model
+    target: Target | Foreign
+    # The option that would add this cell to a run that leaves it out.
+    left_out: str | None = None
+
+    @property
+    def id(self) -> str:
+        return f"{self.model.name}/{self.target.name}"
+
+    @property
+    def gpu(self) -> bool:
+        return isinstance(self.target, Target) and self.target.runtime.gpu
+
+    @property
+    def has_other_outputs(self) -> bool:
+        """Whether it may have outputs beside the logits. A foreign graph is not opened to find out."""
+        return isinstance(self.target, Foreign) or bool(self.target.settings["outputs"])
+
+    @property
+    def budgets(self) -> Mapping[str, float]:
+        return self.model.budgets.get(self.target.name, {})

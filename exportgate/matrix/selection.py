@@ -1,0 +1,42 @@
+"""From a matrix and a command line to cells."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from exportgate.errors import MatrixError
+from exportgate.matrix.derived import find_target
+from exportgate.matrix.reader import locate
+from exportgate.matrix.schema import Cell, Foreign, Matrix, Model
+from exportgate.targets import Target
+
+
+def single_model(text: str, artifact: Path | None, base: Path, targets: Mapping[str, Target], gpu: bool) -> Matrix:
+    """The matrix that `--model` stands for."""
+    source = locate(text, base)
+    name = source.folder.resolve().name if source.folder else text.rsplit("/", 1)[-1]
+    defaults = ["onnx", *(["onnx-cuda", "tensorrt-fp16"] if gpu else [])]
+    chosen: list[Target | Foreign] = [Foreign("external", artifact)] if artifact else [targets[n] for n in defaults]
+    return Matrix((Model(re.sub(r"[^\w.+-]+", "-", name).lstrip(".+-") or "model", source, tuple(chosen)),), targets)
+
+
+def select(matrix: Matrix, named: Sequence[str], large: bool, gpu: bool) -> list[Cell]:
+    """Every cell, with those that this run leaves out marked as such."""
+    foreign = {target.name for model in matrix.models for target in model.targets if isinstance(target, Foreign)}
+    try:
+        chosen = [None if name in foreign else find_target(name, matrix.targets) for name in named]
+    except MatrixError as error:
+        raise MatrixError(f"--target: {error}") from None
+    cells = []
+    for model in matrix.models:
+        own = {target.name: target for target in model.targets}
+        wanted = [target or own.get(name) for name, target in zip(named, chosen, strict=True)] or list(own.values())
+        for target in {target.name: target for target in wanted if target}.values():
+            cell = Cell(model, target)
+            if cell.gpu and not gpu and not named:
+                cell = replace(cell, left_out="--gpu")
+            elif model.large and not (large or gpu):
+                cell = replace(cell, left_out="--large")
+            cells.append(cell)
+    return cells

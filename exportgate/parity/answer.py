@@ -1,0 +1,44 @@
+"""What a model says to a probe."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from exportgate.content import replacing
+from exportgate.runtimes.base import Array
+
+FORMAT = 1
+_ARRAYS = ("where", "sketch", "kept", "logits", "labels", "tokens")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Whole logits are too large to keep everywhere: every position keeps some columns, and some keep them all."""
+
+    # The row and column of each real (unpadded) position, row by row.
+    where: Array
+    sketch: Array
+    # Which of those positions have whole logits, and the token that follows each, or -1.
+    kept: Array
+    logits: Array
+    labels: Array
+    # What was generated, if the probe asks for that.
+    tokens: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    # Other outputs by name, with a row for each position that has one.
+    extras: Mapping[str, Array] = field(default_factory=dict)
+
+    def sketch_only(self) -> "Answer":
+        return replace(self, kept=self.kept[:0], logits=self.logits[:0])
+
+    def save(self, path: Path) -> None:
+        arrays = {name: getattr(self, name) for name in _ARRAYS} | {f"extra:{k}": v for k, v in self.extras.items()}
+        with replacing(path) as temporary:
+            np.savez(temporary, allow_pickle=False, format=FORMAT, **arrays)
+
+    @classmethod
+    def load(cls, path: Path) -> "Answer":
+        with np.load(path) as file:
+            extras = {name.removeprefix("extra:"): file[name] for name in file if name.startswith("extra:")}
+            return cls(**{name: file[name] for name in _ARRAYS}, extras=extras)

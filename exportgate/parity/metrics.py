@@ -1,0 +1,119 @@
+"""How far one answer is from another. No limit is known here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from exportgate.errors import GateError, Refused
+from exportgate.parity.answer import Answer
+from exportgate.runtimes.base import Array
+
+
+@dataclass(frozen=True)
+class Comparison:
+    where: Array
+    # At each position: the largest error of any output, over the root mean square of the reference's.
+    errors: Array
+    # At each position with whole logits: KL divergence, whether the top tokens agree, and the label's extra loss.
+    kl: Array
+    agree: Array
+    extra_loss: Array
+    # The output with the largest error.
+    output: str = "logits"
+
+    @classmethod
+    def joined(cls, parts: Sequence["Comparison"]) -> "Comparison":
+        names = ("where", "errors", "kl", "agree", "extra_loss")
+        where, errors, kl, agree, loss = (np.concatenate([getattr(part, name) for part in parts]) for name in names)
+        return cls(where, errors, kl, agree, loss)
+
+    def metrics(self) -> dict[str, float]:
+        found = {"max_error": self.errors.max(), "mean_error": self.errors.mean()}
+        if self.kl.size:
+            found |= {"mean_kl": self.kl.mean(), "top1": self.agree.mean()}
+        if self.extra_loss.size:
+            found["perplexity_ratio"] = np.exp(min(self.extra_loss.mean(), 700))
+        return {name: float(value) for name, value in found.items()}
+
+    def first_over(self, limit: float) -> tuple[int, int]:
+        """The earliest position whose error is over `limit`, or else the worst one."""
+        over = np.flatnonzero(self.errors > limit)
+        index = over[self.where[over, 1].argmin()] if over.size else self.errors.argmax()
+        return int(self.where[index, 0]), int(self.where[index, 1])
+
+
+def scale(values: Array) -> Array:
+    return np.asarray(np.sqrt(np.mean(np.square(values, dtype=np.float64), axis=-1)))
+
+
+def _scales(values: Array) -> Array:
+    """A position that is all zeros (a padding token with no embedding) borrows a scale from the others."""
+    return np.asarray(np.maximum(scale(values), max(0.1 * scale(values).mean(), 1e-3)))
+
+
+def relative_errors(actual: Array, expected: Array, scales: Array) -> Array:
+    """One error per row. A value that is not finite is an infinite error, so that no comparison can lose it."""
+    with np.errstate(all="ignore"):
+        errors = np.abs(actual - expected).max(axis=-1, initial=0) / scales
+    return np.asarray(np.where(np.isfinite(errors), errors, np.inf))
+
+
+def require_usable(expected: Answer) -> None:
+    """A reference that cannot tell right from wrong is an error."""
+    if not len(expected.where):
+        raise GateError("The probe has no position to compare, so nothing was proven.")
+    if not all(np.isfinite(values).all() for values in (expected.sketch, expected.logits, *expected.extras.values())):
+        raise GateError("The reference's own output is not finite. Check the checkpoint for NaN or infinite weights.")
+
+
+def require_responsive(expected: Answer) -> None:
+    """On varied text, a reference must answer differently from one token, and one position, to the next."""
+    require_usable(expected)
+    if (np.ptp(expected.sketch, axis=-1) == 0).all():
+        raise GateError("The reference gives every token the same score. Check that the checkpoint has real weights.")
+    if len(expected.where) > 2 and np.ptp(expected.sketch, axis=0).max() < 1e-3 * scale(expected.sketch).mean():
+        raise GateError(
+            "The reference gives the same output for any input. Check that the checkpoint has real weights."
+        )
+
+
+def compare(actual: Answer, expected: Answer) -> Comparison:
+    require_usable(expected)
+    if actual.logits.shape != expected.logits.shape or actual.sketch.shape != expected.sketch.shape:
+        raise Refused(f"logits have {actual.logits.shape[-1]} columns, and the reference's {expected.logits.shape[-1]}")
+    scales = _scales(expected.sketch)
+    by_output = {"logits": relative_errors(actual.sketch, expected.sketch, scales)}
+    kl, extra_loss = np.zeros(len(expected.kept)), []
+    for index, position in enumerate(expected.kept):
+        ours, theirs = actual.logits[index], expected.logits[index]
+        by_output["logits"][position] = max(
+            by_output["logits"][position], relative_errors(ours, theirs, scales[position])
+        )
+        if not np.isfinite(ours).all():
+            kl[index] = np.inf
+            continue
+        log_q, log_p = _log_softmax(ours), _log_softmax(theirs)
+        kl[index] = max(0.0, np.dot(np.exp(log_p), log_p - log_q))
+        if (label := expected.labels[index]) >= 0:
+            extra_loss.append(log_p[label] - log_q[label])
+    for name, theirs in expected.extras.items():
+        if actual.extras[name].shape != theirs.shape:
+            raise Refused(f"{name} has shape {actual.extras[name].shape[1:]}, and the reference's {theirs.shape[1:]}")
+        # A lone number per position is a log-probability, whose error follows that of the logits.
+        by_output[name] = relative_errors(
+            actual.extras[name], theirs, _scales(theirs) if theirs.shape[1] > 1 else scales
+        )
+    return Comparison(
+        where=expected.where,
+        errors=np.max(list(by_output.values()), axis=0),
+        kl=kl,
+        agree=actual.logits.argmax(axis=-1) == expected.logits.argmax(axis=-1),
+        extra_loss=np.array(extra_loss),
+        output=max(by_output, key=lambda name: by_output[name].max()),
+    )
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float64) - logits.max()
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))

@@ -1,0 +1,58 @@
+"""The twin: the reference with an artifact's rounding applied, which predicts how large its error should be."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from exportgate.precision import BITS, Rounding
+
+_MANTISSA_BITS = {"fp16": 11, "bf16": 8}
+_ACTIVATION_BLOCK = 32
+
+
+@torch.no_grad()
+def apply_rounding(model: Any, rounding: Rounding) -> Any:
+    transposed = {id(module.weight) for module in model.modules() if isinstance(module, Conv1D)}
+    for weight in model.parameters():
+        if rounding.weights in _MANTISSA_BITS:
+            weight.copy_(_round_float(weight, rounding.weights))
+        elif rounding.weights != "fp32" and weight.dim() > 1:
+            view = weight.T if id(weight) in transposed else weight
+            view.copy_(_round_integer(view, BITS[rounding.weights], rounding.group))
+    for module in model.modules():
+        if rounding.activations in _MANTISSA_BITS:
+            module.register_forward_hook(partial(_round_output, rounding.activations))
+        elif rounding.activations != "fp32" and isinstance(module, torch.nn.Linear | Conv1D):
+            module.register_forward_pre_hook(partial(_round_input, rounding.activations))
+    return model
+
+
+def _round_float(values: torch.Tensor, name: str) -> torch.Tensor:
+    """Only the mantissa is cut. An overflow is a fault of the export, so the twin must not excuse one."""
+    mantissa, exponent = torch.frexp(values)
+    steps = 2.0 ** _MANTISSA_BITS[name]
+    return torch.ldexp((mantissa * steps).round() / steps, exponent)
+
+
+def _round_integer(values: torch.Tensor, bits: int, group: int | None) -> torch.Tensor:
+    """Symmetric, with a scale for each `group` along the last axis."""
+    width = values.shape[-1]
+    groups = torch.unflatten(torch.nn.functional.pad(values, (0, -width % (group or width))), -1, (-1, group or width))
+    step: torch.Tensor = (groups.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 0.5)).clamp_min(1e-30)
+    return ((groups / step).round() * step).flatten(-2)[..., :width]
+
+
+def _round_output(name: str, module: Any, inputs: Any, output: Any) -> Any:
+    if isinstance(output, torch.Tensor) and output.dtype == torch.float32:
+        return _round_float(output, name)
+    return None
+
+
+def _round_input(name: str, module: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    values = inputs[0]
+    if name == "int8-block":
+        return (_round_integer(values, 8, _ACTIVATION_BLOCK), *inputs[1:])
+    step = ((values.max().clamp_min(0) - values.min().clamp_max(0)) / 255).clamp_min(1e-30)
+    return ((values / step).round() * step, *inputs[1:])

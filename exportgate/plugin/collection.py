@@ -1,0 +1,126 @@
+"""Puts the installed suites into pytest's collection, once, under ids that do not depend on where they are."""
+
+import re
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from exportgate.checks import SUITES, applies, suite_module
+from exportgate.matrix.schema import Cell
+from exportgate.plugin import fixtures
+from exportgate.plugin.devices import require_gpu
+from exportgate.plugin.options import option
+from exportgate.plugin.outcomes import Fault
+from exportgate.plugin.state import CELL, STATE, State, cell_of, suite_of
+
+_SUITE_ARGUMENT = re.compile(r"(?:\./)?(suites(?:/|/test_(\w+)\.py(::.+)?)?)")
+_WANTED = pytest.StashKey[list[str]]()
+
+
+class Suite(pytest.Module):
+    def _getobj(self) -> Any:
+        module = suite_module(self.path.stem.removeprefix("test_"))
+        # Defined in the module itself, these win over any fixture of the same name in a user's conftest.py.
+        vars(module).update(fixtures.FOR_SUITES)
+        return module
+
+
+def _suites_folder() -> Path:
+    return Path(str(suite_module("artifact").__file__)).parent
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection(session: pytest.Session) -> None:
+    """Decide whether the arguments ask for the matrix, and take out those that only we understand."""
+    config, state = session.config, session.config.stash[STATE]
+    folder, given = config.invocation_params.dir, bool(config.getoption("file_or_dir"))
+    whole = not given
+    wanted, others = [], []
+    for argument in map(str, config.args):
+        path = (folder / argument).resolve()
+        if prefix := _suite_prefix(argument, folder):
+            wanted.append(prefix)
+        elif state.matrix_file and path == state.matrix_file.resolve():
+            whole = True
+        else:
+            whole |= (state.matrix_file or folder).resolve().is_relative_to(path)
+            others.append(argument)
+    only_ours = not given and any(option(config, name) for name in ("command", "model", "matrix"))
+    config.args[:] = [] if only_ours else others
+    config.stash[_WANTED] = ["suites/"] if whole else wanted
+    state.collecting = bool(config.stash[_WANTED])
+
+
+def _suite_prefix(argument: str, folder: Path) -> str | None:
+    """The start of the test ids that an argument asks for, if it names our suites."""
+    name, separator, rest = argument.partition("::")
+    path = (folder / name).resolve()
+    if path.is_relative_to(_suites_folder().resolve()):
+        argument = (Path("suites") / path.relative_to(_suites_folder().resolve())).as_posix() + separator + rest
+    elif path.exists():
+        return None
+    match = _SUITE_ARGUMENT.fullmatch(argument)
+    return match[1] if match and match[2] in (None, *SUITES) else None
+
+
+def pytest_ignore_collect(collection_path: Path) -> bool | None:
+    return True if collection_path.resolve() == _suites_folder().resolve() else None
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    if isinstance(collector, pytest.Session) and collector.config.stash[STATE].collecting:
+        for name in (f"test_{suite}.py" for suite in SUITES):
+            report.result.append(Suite.from_parent(collector, path=_suites_folder() / name, nodeid=f"suites/{name}"))
+    return report
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if CELL in metafunc.fixturenames:
+        cells = [cell for cell in metafunc.config.stash[STATE].cells if applies(metafunc.function, cell)]
+        metafunc.parametrize(CELL, cells, ids=[cell.id for cell in cells], indirect=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None, object, object]:
+    state, wanted = config.stash[STATE], config.stash[_WANTED]
+    # For a check that is for no cell, pytest makes one skipped item.
+    items[:] = [item for item in items if not suite_of(item) or (cell_of(item) and _asked(item.nodeid, wanted))]
+    for prefix in wanted:
+        if "::" in prefix and not any(_asked(item.nodeid, [prefix]) for item in items):
+            raise pytest.UsageError(f"There is no check {prefix}. `pytest --collect-only -q` lists them.")
+    order = {cell.id: index for index, cell in enumerate(state.cells)}
+    items.sort(key=lambda item: order[cell.id] if (cell := cell_of(item)) else -1)
+    result = yield
+    _leave_out(config, state, items)
+    for item in items:
+        if cell := cell_of(item):
+            state.suites[cell.id].add(suite_of(item) or "")
+            _expect_known_failure(item, cell)
+    if option(config, "gpu") and not hasattr(config, "workerinput"):
+        require_gpu([cell for cell in state.cells if cell.id in state.suites], state.setting)
+    return result
+
+
+def _asked(nodeid: str, prefixes: list[str]) -> bool:
+    return any(nodeid == prefix or nodeid.startswith(prefix + "[" * ("::" in prefix)) for prefix in prefixes)
+
+
+def _leave_out(config: pytest.Config, state: State, items: list[pytest.Item]) -> None:
+    """After -k and -m, so that the summary can name what matched."""
+    dropped = {item: cell for item in items if (cell := cell_of(item)) and cell.left_out}
+    state.left_out = {cell.id: str(cell.left_out) for cell in dropped.values()}
+    if dropped:
+        config.hook.pytest_deselected(items=list(dropped))
+        items[:] = [item for item in items if item not in dropped]
+
+
+def _expect_known_failure(item: pytest.Item, cell: Cell) -> None:
+    for known in cell.model.known_failures if suite_of(item) else ():
+        if (known.target, known.check) == (cell.target.name, item.name.partition("[")[0]):
+            item.add_marker(pytest.mark.xfail(reason=known.reason, raises=Fault, strict=True))

@@ -1,0 +1,146 @@
+"""Turns what a check raises into pytest's outcomes, and puts what it measured on its test report."""
+
+from collections.abc import Generator
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+import pytest
+
+from exportgate.checks import all_checks, applies
+from exportgate.errors import GateError, NotApplicable, OnlyBuilt, Refused, WorkerLost
+from exportgate.gate.diagnosis import Mismatch, diagnose
+from exportgate.gate.run import CellRun, shown
+from exportgate.gate.runner import CannotLoad
+from exportgate.matrix.schema import Cell
+from exportgate.parity.evidence import Evidence
+from exportgate.plugin.options import option, replay_command
+from exportgate.plugin.state import STATE, cell_of, suite_of
+from exportgate.reports.results import NOT_APPLICABLE
+
+EVIDENCE = pytest.StashKey[Evidence]()
+_FINISHED = pytest.StashKey[CellRun]()
+# A pass with one seed must not erase a failure with another.
+_SEEDED = "test_drawn_shapes"
+
+
+class Fault(pytest.fail.Exception):  # type: ignore[name-defined,misc]
+    """The artifact is wrong. Any other failure means that the check could not run."""
+
+    # As for pytest's own, so that summaries do not spell out the module.
+    __module__ = "builtins"
+
+
+def started_run(config: pytest.Config, cell: Cell) -> CellRun:
+    """A cell that cannot be built fails its first check, and its other checks are not run."""
+    state = config.stash[STATE]
+    run = state.run(cell)
+    if cell.id not in state.ended:
+        try:
+            run.start()
+        except OnlyBuilt as reason:
+            state.ended[cell.id] = "built", f"built, not run: {reason}"
+        except (GateError, OSError) as error:
+            _end_cell(config, run, error)
+    if cell.id in state.ended:
+        pytest.skip(state.ended[cell.id][1])
+    return run
+
+
+def _end_cell(config: pytest.Config, run: CellRun, error: Exception) -> NoReturn:
+    config.stash[STATE].ended[run.cell.id] = "error", f"not run, after the error in {run.cell.id}"
+    log = run.place.log
+    hint = f"\nThe libraries' output is in {shown(log)}" if log.is_file() and log.stat().st_size else ""
+    cure = ". Free some space, or choose another --store." if isinstance(error, OSError) else ""
+    raise pytest.fail.Exception(f"{error}{cure}{hint}", pytrace=False) from None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if cell_of(item):
+        item.stash[EVIDENCE] = Evidence()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+    item, cell = pyfuncitem, cell_of(pyfuncitem)
+    if cell is None:
+        return (yield)
+    run = item.config.stash[STATE].run(cell)
+    try:
+        result = yield
+    except NotApplicable as reason:
+        raise pytest.skip.Exception(f"{NOT_APPLICABLE}{reason}", _use_item_location=True) from None
+    except (WorkerLost, CannotLoad) as error:
+        _end_cell(item.config, run, error)
+    except GateError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+    except (AssertionError, Refused) as error:
+        if not suite_of(item):
+            raise
+        raise Fault(_explain(item, run, error), pytrace=False) from None
+    if suite_of(item) and not item.stash[EVIDENCE].compared:
+        pytest.fail("This check found nothing to compare, so it proved nothing.", pytrace=False)
+    return result
+
+
+def _explain(item: pytest.Item, run: CellRun, error: Exception) -> str:
+    lines = []
+    # A known failure has been understood already.
+    if isinstance(error, Mismatch) and not item.get_closest_marker("xfail") and not option(item.config, "no-diagnosis"):
+        run.place.tell(f"diagnosing {item.name.partition('[')[0]}")
+        lines = diagnose(error, run)
+    lines.append(("replay", replay_command(item.config, item.name, run.cell.target.name)))
+    return "\n".join([str(error), *(f"  {label + ':':<10} {line}" for label, line in lines)])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None, object, object]:
+    try:
+        return (yield)
+    finally:
+        if cell := cell_of(item):
+            state = item.config.stash[STATE]
+            item.stash[_FINISHED] = state.run(cell)
+            if cell_of(nextitem) is not cell:
+                state.close()
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if (cell := cell_of(item)) is None:
+        return report
+    state = item.config.stash[STATE]
+    carried: dict[str, Any] = {"model": cell.model.name, "target": cell.target.name}
+    if call.when == "teardown":
+        expected = [name for name, check in all_checks().items() if applies(check, cell)]
+        built = state.ended.get(cell.id, ("",))[0] == "built"
+        about = {"order": state.cells.index(cell), "expected": expected, "built": built}
+        carried["cell"] = {**about, **item.stash[_FINISHED].describe()}
+    elif call.when == "call" or not report.passed:
+        carried["check"] = check = _check(item, call, report)
+        item.user_properties.extend(check["metrics"].items())
+        if check["status"] != "skipped" or "known_failure" in check:
+            name = item.name.partition("[")[0] if suite_of(item) else item.nodeid
+            seeded = f"{name} with seed {state.setting.seed}" if name == _SEEDED else name
+            state.run(cell).statuses[seeded] = "known failure" if "known_failure" in check else check["status"]
+    vars(report)["exportgate"] = carried
+    return report
+
+
+def _check(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> dict[str, Any]:
+    evidence, error = item.stash.get(EVIDENCE, Evidence()), call.excinfo.value if call.excinfo else None
+    check: dict[str, Any] = {"id": item.nodeid, "suite": suite_of(item) or "user", "status": report.outcome}
+    check |= {"metrics": {**evidence.metrics, "compared": evidence.compared}, "message": str(error or "")}
+    if hasattr(report, "wasxfail") and report.skipped:
+        return check | {"known_failure": report.wasxfail}
+    if report.failed and error is None and suite_of(item):
+        check["message"] = f"This known failure is gone. Remove its entry from models.toml. {report.longrepr}"
+        report.longrepr = check["message"]
+    elif report.failed and (call.when != "call" or (suite_of(item) and not isinstance(error, Fault))):
+        check["status"] = "error"
+    if evidence.worst:
+        check["worst"] = {**asdict(evidence.worst), "load": evidence.worst.load}
+    return check

@@ -1,0 +1,40 @@
+"""The precision that an artifact claims, and the rounding that its twin applies to predict the error."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Activations = Literal["fp32", "fp16", "bf16", "int8-block", "int8-tensor"]
+PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")
+BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "int8": 8, "int4": 4}
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """How the weights of matrices, and the values between them, are rounded."""
+
+    weights: str = "fp32"
+    # Inputs that share one scale; None is a scale per output channel.
+    group: int | None = None
+    # "int8-block" has a scale per 32 inputs of each token; "int8-tensor" has one for the whole call.
+    activations: Activations = "fp32"
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str = "fp32"
+    # None where the recipe is unknown. Only budgets can judge such an artifact.
+    twin: Rounding | None = Rounding()
+    # With no twin: how its graph rounds activations, where that can be told from its operators.
+    activations: Activations | None = None
+
+    @property
+    def between_calls(self) -> Rounding | None:
+        """The rounding that can make one artifact answer the same tokens differently when they are fed differently."""
+        activations = self.twin.activations if self.twin else self.activations
+        return Rounding(activations=activations) if activations else None
+
+    @classmethod
+    def claimed(cls, name: str) -> "Precision":
+        """What follows from a name alone: a float format implies its rounding, and an integer one does not."""
+        floats = {"fp32": Rounding(), "fp16": Rounding("fp16", None, "fp16"), "bf16": Rounding("bf16", None, "bf16")}
+        return cls(name, floats.get(name))

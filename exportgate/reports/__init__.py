@@ -1,0 +1,1 @@
+"""The grid and report.json, built from pytest's test reports alone."""

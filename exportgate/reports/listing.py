@@ -1,0 +1,33 @@
+"""`exportgate list`: the matrix, and what can run here."""
+
+from collections.abc import Sequence
+
+from exportgate.errors import GateError
+from exportgate.gate.artifact import locate_foreign
+from exportgate.matrix.schema import Cell, Foreign
+from exportgate.reports.grid import aligned
+from exportgate.runtimes.cuda import driver_obstacle
+from exportgate.tasks import DEFAULT_TASK, load_task
+
+
+def listing(cells: Sequence[Cell]) -> list[str]:
+    no_gpu = driver_obstacle() if any(cell.gpu for cell in cells) else None
+    rows = [(cell.model.name, cell.target.name, str(cell.model.source), _here(cell, no_gpu)) for cell in cells]
+    return aligned([("model", "target", "source", "here"), *rows])
+
+
+def _here(cell: Cell, no_gpu: str | None) -> str:
+    folder = cell.model.source.folder
+    obstacle = f"there is no folder {folder}" if folder and not folder.is_dir() else None
+    if isinstance(cell.target, Foreign):
+        try:
+            locate_foreign(cell.target, load_task(cell.model.task or DEFAULT_TASK))
+        except GateError as error:
+            obstacle = str(error)
+    else:
+        obstacle = obstacle or cell.target.obstacle()
+    if cell.gpu and no_gpu:
+        return "cannot run: no usable GPU" + (f" (needs {cell.left_out})" if cell.left_out else "")
+    if obstacle:
+        return f"cannot run: {obstacle}"
+    return f"runs with {cell.left_out}" if cell.left_out else "runs"

@@ -1,0 +1,127 @@
+"""What a backend's runtime provides."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from exportgate import libraries
+from exportgate.sources.checkpoint import Checkpoint
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output: a numpy type's name, and a size per axis, None where it is free."""
+
+    dtype: str
+    shape: tuple[int | None, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join('?' if size is None else str(size) for size in self.shape)}]"
+
+
+@dataclass(frozen=True)
+class Weight:
+    precision: str
+    count: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What can be known of a graph without running it."""
+
+    inputs: Mapping[str, Port]
+    outputs: Mapping[str, Port]
+    # Every file that loading it reads, the graph's own first.
+    files: tuple[Path, ...]
+    # Its matrices; None where the format does not show them.
+    weights: tuple[Weight, ...] | None = None
+    # Bytes in its weight files that nothing refers to.
+    stray_bytes: int = 0
+    # Whether it keeps its cache inside, between calls.
+    stateful: bool = False
+    # Whether its weights include parts that the task never runs, such as a vision tower.
+    whole_model: bool = False
+    # The least length that it takes, where its ports cannot say so.
+    shortest: int = 1
+    operators: frozenset[str] = frozenset()
+    opset: int | None = None
+    # What the format's own validator objects to.
+    problems: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Loading:
+    """How to load a graph."""
+
+    task: str
+    precision: str = "fp32"
+    optimise: bool = True
+    # Names of inner values to return beside the outputs.
+    taps: tuple[str, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    # For formats that hold weights alone: which class, and whose code, may load them.
+    source: Checkpoint | None = None
+
+
+def threads() -> int:
+    """The limit that PyTorch obeys, so that one setting shares out a machine. 0 leaves it to the runtime."""
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return int(limit) if limit.isdecimal() else 0
+
+
+class Session(ABC):
+    """A loaded graph."""
+
+    @abstractmethod
+    def run(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Outputs by name. They belong to the caller: the next call must not change them."""
+
+    def to_host(self, value: Any) -> Array:
+        """An output as a numpy array. Outputs that are only fed back may stay on a device."""
+        return np.asarray(value)
+
+    def reset(self) -> None:  # noqa: B027 (only a stateful graph has anything to do)
+        """Forget the cache that a stateful graph keeps."""
+
+    def state(self) -> Mapping[str, Array]:
+        """The cache that a stateful graph keeps."""
+        return {}
+
+    def settings(self) -> Mapping[str, str]:
+        """What took effect, such as the device and the precision of the arithmetic."""
+        return {}
+
+
+class Runtime(ABC):
+    """Reads and loads one format. Its methods run in a worker, apart from `obstacle`."""
+
+    # The suffix of its graph files.
+    suffix: str
+    requires: tuple[str, ...] = ()
+    extra: str | None = None
+    gpu: bool = False
+    # Whether it can load a graph with `Loading.optimise` off, for the diagnosis.
+    optimisation_is_optional: bool = False
+
+    @abstractmethod
+    def inspect(self, file: Path, loading: Loading) -> Graph: ...
+
+    @abstractmethod
+    def load(self, file: Path, loading: Loading) -> Session: ...
+
+    def obstacle(self) -> str | None:
+        """What is not installed, with the cure."""
+        return libraries.advice(f"Running {self.suffix} files", self.requires, self.extra)
+
+    def device_obstacle(self) -> str | None:
+        """Why this machine's hardware cannot run it, with the cure."""
+        return None

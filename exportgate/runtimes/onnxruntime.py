@@ -1,0 +1,56 @@
+"""ONNX Runtime on the CPU."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from exportgate.runtimes.base import Graph, Loading, Runtime, Session, threads
+
+
+class OnnxRuntime(Runtime):
+    suffix = ".onnx"
+    requires: tuple[str, ...] = ("onnx", "onnxruntime|onnxruntime-gpu")
+    extra = "onnx"
+    optimisation_is_optional = True
+
+    def inspect(self, file: Path, loading: Loading) -> Graph:
+        from exportgate.graphs.reading import read_graph
+
+        return read_graph(file)
+
+    def load(self, file: Path, loading: Loading) -> Session:
+        return OnnxSession(open_session(file, loading, ["CPUExecutionProvider"]))
+
+
+def open_session(file: Path, loading: Loading, providers: list[Any]) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads()
+    # Idle threads that spin take the cores from the reference, and from other cells.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if not loading.optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not loading.taps:
+        return onnxruntime.InferenceSession(file, options, providers=providers)
+    import onnx
+
+    model = onnx.load(file, load_external_data=False)
+    inner = {name for node in model.graph.node for name in node.output} - {value.name for value in model.graph.output}
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in loading.taps if name in inner)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.parent))
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=providers)
+
+
+class OnnxSession(Session):
+    def __init__(self, session: Any) -> None:
+        self._session = session
+        self._outputs = [output.name for output in session.get_outputs()]
+
+    def run(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+        return dict(zip(self._outputs, self._session.run(None, dict(feeds)), strict=True))
+
+    def settings(self) -> Mapping[str, str]:
+        level = self._session.get_session_options().graph_optimization_level
+        return {"device": "cpu", "provider": self._session.get_providers()[0], "optimisation": level.name}

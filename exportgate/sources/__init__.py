@@ -1,0 +1,1 @@
+"""Where weights come from: a hub id, a folder or a miniature."""

@@ -1,0 +1,44 @@
+"""A model's files on this machine, identified by their content."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+from exportgate.content import file_digest, value_digest
+from exportgate.errors import GateError
+
+_COMPANIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    digest: str
+    trust_remote_code: bool = False
+    model_class: str | None = None
+    # The hub's commit, where there is one.
+    commit: str | None = None
+    # Weights that are in a file of their own, not where transformers looks.
+    state_dict: Path | None = None
+
+
+def needed_files(names: Iterable[str], code: bool) -> list[str]:
+    """Of a repository's files, those that loading it reads: one set of weights, and what goes with them."""
+    top = sorted(name for name in names if "/" not in name or name.startswith("additional_chat_templates/"))
+    weights = [name for name in top if name.endswith(".safetensors") and not name.startswith("consolidated")]
+    if not {"model.safetensors", "model.safetensors.index.json"} & set(top):
+        weights += [name for name in top if name.endswith((".bin", ".pt", ".pth")) and "training" not in name]
+    suffixes = (*_COMPANIONS, ".py") if code else _COMPANIONS
+    return weights + [name for name in top if PurePath(name).suffix in suffixes and name != "manifest.json"]
+
+
+def digest_folder(folder: Path, code: bool, everything: bool) -> str:
+    """`everything` is for a class of the user's own, which may read any file."""
+    if not folder.is_dir():
+        raise GateError(f"{folder} is not a folder. Give the folder that save_pretrained wrote, or a hub id.")
+    found = folder.rglob("*") if everything else [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
+    names = [file.relative_to(folder).as_posix() for file in found if file.is_file()]
+    visible = [name for name in names if not any(part.startswith((".", "__pycache__")) for part in name.split("/"))]
+    return value_digest(
+        {name: file_digest(folder / name) for name in (visible if everything else needed_files(names, code))}
+    )

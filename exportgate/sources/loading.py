@@ -1,0 +1,125 @@
+"""Loading a checkpoint with transformers. This runs in a worker."""
+
+import inspect
+import json
+import shutil
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from exportgate.content import code_digest, value_digest
+from exportgate.errors import GateError, summarise
+from exportgate.sources.checkpoint import Checkpoint
+
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "spiece.model",
+    "tokenizer_config.json",
+)
+_SETTINGS_FILES = (
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.json",
+    "chat_template.jinja",
+    "additional_chat_templates",
+)
+
+
+def user_class(path: str) -> Any:
+    module, name = path.split(":")
+    sys.path.append(str(Path.cwd()))
+    try:
+        return getattr(import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise GateError(f"Cannot import {path}: {error}. Install its package, or put it on PYTHONPATH.") from None
+
+
+def class_digest(path: str) -> str:
+    """A digest of the class's name and of every module of its package that importing it loads."""
+    package = user_class(path).__module__.split(".")[0]
+    modules = [module for name, module in sorted(sys.modules.items()) if name.split(".")[0] == package]
+    files = [Path(str(module.__file__)) for module in modules if getattr(module, "__file__", None)]
+    return value_digest([path, code_digest(*files)])
+
+
+def load_config(checkpoint: Checkpoint) -> Any:
+    folder = checkpoint.folder
+    if not (folder / "config.json").is_file():
+        if (folder / "adapter_config.json").is_file():
+            raise GateError(f"{folder} holds only an adapter. Merge it with peft's merge_and_unload(), and save that.")
+        raise GateError(f"{folder} has no config.json. Give the folder that save_pretrained wrote.")
+    try:
+        declared = json.loads((folder / "config.json").read_bytes())
+    except ValueError as error:
+        raise GateError(f"{folder / 'config.json'} is not valid JSON: {error}. Save or download it again.") from None
+    known = declared.get("model_type") in transformers.CONFIG_MAPPING
+    if declared.get("auto_map") and not known and not checkpoint.trust_remote_code:
+        raise GateError(
+            "This model runs code that comes with its checkpoint. "
+            "If you trust that code, set trust_remote_code = true in the model's entry in models.toml."
+        )
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=checkpoint.trust_remote_code)
+
+
+def load_model(checkpoint: Checkpoint, auto_class: str) -> Any:
+    """The model in eager PyTorch and fp32, with every weight from the checkpoint."""
+    if checkpoint.model_class:
+        loader = user_class(checkpoint.model_class)
+        if not (inspect.isclass(loader) and issubclass(loader, transformers.PreTrainedModel)):
+            return loader.from_pretrained(str(checkpoint.folder)).float().eval()
+        options = {}
+    else:
+        loader = getattr(transformers, auto_class)
+        options = {"config": load_config(checkpoint), "trust_remote_code": checkpoint.trust_remote_code}
+    place: Path | None = checkpoint.folder
+    if checkpoint.state_dict:
+        # Only a model's own class, not an auto class, takes a state dict in place of a folder.
+        config = load_config(checkpoint)
+        with torch.device("meta"):
+            loader = loader if checkpoint.model_class else type(loader.from_config(**options))
+        place, options = None, {"config": config, "state_dict": torch.load(checkpoint.state_dict, weights_only=True)}
+    try:
+        model, report = loader.from_pretrained(
+            place, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **options
+        )
+    except Exception as error:
+        raise GateError(
+            f"Cannot load {checkpoint.folder}: {summarise(error)}\n"
+            "Check that its weights are whole files (not Git LFS pointers), and that transformers is new enough."
+        ) from None
+    if absent := sorted(report["missing_keys"]):
+        raise GateError(
+            f"The checkpoint lacks {len(absent)} of the model's weights, such as {absent[0]}, which would be random. "
+            "Save the whole model, head included."
+        )
+    return model.eval()
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    """None if the folder has no tokenizer. Asked for one anyway, transformers makes an empty one."""
+    if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
+        return None
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def copy_companions(checkpoint: Checkpoint, folder: Path) -> None:
+    """Put the tokenizer and settings beside an export, byte for byte, unless its exporter wrote its own."""
+    source = checkpoint.folder
+    names = [*_TOKENIZER_FILES, *_SETTINGS_FILES]
+    patterns = ["*.model", "*.tiktoken", "*.spm", *(["*.py"] if checkpoint.trust_remote_code else [])]
+    names += [file.name for pattern in patterns for file in source.glob(pattern)]
+    for name in names:
+        if (source / name).exists() and not (folder / name).exists():
+            (shutil.copytree if (source / name).is_dir() else shutil.copyfile)(source / name, folder / name)

@@ -1,0 +1,34 @@
+"""The small tokenizer that every miniature shares."""
+
+from typing import Any
+
+import tokenizers
+import transformers
+
+PAD, EOS, BOS, END_OF_TURN = 0, 1, 2, 3
+# The first id that a multimodal config may take for its placeholders.
+PLACEHOLDERS = 5
+VOCABULARY = 384
+GREETING = "Hello there, and what comes next?"
+
+_SPECIAL = ["<pad>", "<eos>", "<bos>", "<end>", "<turn>", *(f"<media{number}>" for number in range(11))]
+_PAIRS = ["th", "he", "in", "er", "an", "re", "on", "at", "en", "nd", "ti", "es", "or", "te", "of", "ed", "is", "it"]
+_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<turn>{{ message['role'] }}\n{{ message['content'] }}<end>\n"
+    "{% endfor %}{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+)
+
+
+def make_tokenizer() -> Any:
+    """Bytes and a few merges, so any script can be encoded. Like many real ones, it is smaller than the embedding."""
+    merges = [(pair[0], pair[1]) for pair in _PAIRS] + [("Ġ", letter) for letter in "abcdefghilmnoprstuvwy"]
+    pieces = [*_SPECIAL, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({piece: id for id, piece in enumerate(pieces)}, merges))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.post_processor = tokenizers.processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", BOS)])
+    core.add_special_tokens(_SPECIAL)
+    core.add_tokens(["<tool>", "</tool>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", bos_token="<bos>", chat_template=_TEMPLATE
+    )

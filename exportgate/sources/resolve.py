@@ -1,0 +1,64 @@
+"""From a source to a checkpoint on this machine."""
+
+from pathlib import Path
+
+from exportgate import libraries
+from exportgate.content import code_digest, module_file, value_digest
+from exportgate.errors import GateError
+from exportgate.matrix.schema import Source
+from exportgate.sources import hub
+from exportgate.sources.checkpoint import Checkpoint, digest_folder
+from exportgate.store import Store
+from exportgate.workers.worker import Workplace
+
+
+def resolve(source: Source, store: Store, place: Workplace) -> Checkpoint:
+    if source.miniature:
+        folder = _miniature(source.miniature, store, place)
+    elif source.hub_id:
+        folder = _fetch(source.hub_id, source, place)
+    else:
+        assert source.folder is not None
+        folder = source.folder
+    digest = digest_folder(folder, source.trust_remote_code, everything=bool(source.model_class))
+    if source.model_class:
+        digest = value_digest([digest, place.run("finding the model's class", _class_digest, source.model_class)])
+    return Checkpoint(folder, digest, source.trust_remote_code, source.model_class, source.hub_id and folder.name)
+
+
+def _fetch(repo: str, source: Source, place: Workplace) -> Path:
+    snapshot = place.run("asking the hub", hub.plan, repo, source.revision, source.trust_remote_code)
+    if isinstance(snapshot, Path):
+        place.tell(f"the hub was not reached, so {repo} is the cached commit {snapshot.name[:10]}")
+        return snapshot
+    if not snapshot.files:
+        raise GateError(f"{repo} holds no weights and no config. Give the id of a transformers checkpoint.")
+    done, total = 0, sum(snapshot.absent.values())
+    for name, size in snapshot.absent.items():
+        if size > 1e7:
+            place.tell(f"downloading {name} of {repo} ({done / 1e6:,.0f} of {total / 1e6:,.0f} MB done)")
+            place.run(f"downloading {name}", hub.download, repo, source.revision, (name,))
+        done += size
+    return place.run(f"downloading {repo}", hub.download, repo, source.revision, snapshot.files)
+
+
+def _miniature(model_type: str, store: Store, place: Workplace) -> Path:
+    def build(folder: Path) -> None:
+        place.tell(f"making a miniature of {model_type}")
+        place.run("making the miniature", _write_miniature, model_type, folder)
+
+    code = code_digest(module_file("exportgate.sources.miniature"))
+    recipe = {"miniature": model_type, "code": code, "libraries": libraries.versions(libraries.CORE)}
+    return store.obtain(recipe, build, place.tell).path
+
+
+def _write_miniature(model_type: str, folder: Path) -> None:
+    from exportgate.sources.miniature import write_miniature
+
+    write_miniature(model_type, folder)
+
+
+def _class_digest(path: str) -> str:
+    from exportgate.sources.loading import class_digest
+
+    return class_digest(path)

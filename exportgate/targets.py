@@ -1,0 +1,122 @@
+"""A target is an exporter with its options, and the runtime for what it writes."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any
+
+from exportgate import libraries
+from exportgate.errors import MatrixError
+from exportgate.limits import Limits
+from exportgate.precision import Precision
+from exportgate.runtimes.base import Runtime
+from exportgate.sources.checkpoint import Checkpoint
+from exportgate.tasks import Facts
+
+
+@dataclass(frozen=True)
+class Job:
+    """What an exporter is given. It writes its files into `folder`; tokenizer and configs are added for it."""
+
+    checkpoint: Checkpoint
+    task: str
+    options: Mapping[str, Any]
+    folder: Path
+    parent: Path | None
+    facts: Facts
+
+    @property
+    def made_from(self) -> Path:
+        assert self.parent is not None, "only a target with a parent is made from one"
+        return self.parent
+
+
+@dataclass(frozen=True)
+class Option:
+    default: Any
+    kind: type
+    choices: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    export: Callable[[Job], None]
+    runtime: Runtime
+    parent: "Target | None" = None
+    options: Mapping[str, Option] = field(default_factory=dict)
+    precision: Precision = field(default_factory=Precision)
+    # Distributions that the exporter needs, and the extra of ours that installs them.
+    requires: tuple[str, ...] = ()
+    extra: str | None = None
+    # What it promises beside the logits.
+    outputs: tuple[str, ...] = ()
+    # Whether the model's `inputs` shape the artifact.
+    calibrated: bool = False
+    # Whatever else shapes it, such as the hardware. It becomes part of the key.
+    environment: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
+    # Given its options, what it lacks here besides `requires`, with the cure.
+    precondition: Callable[[Mapping[str, Any]], str | None] | None = None
+    # The limits that its options put on inputs.
+    limits: Callable[[Mapping[str, Any]], Limits] | None = None
+
+    @property
+    def chain(self) -> list["Target"]:
+        """This target and those it is made from, nearest first."""
+        return [self, *(self.parent.chain if self.parent else [])]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The value of every option along the chain, and the `outputs` that the chain promises."""
+        values = {name: option.default for link in reversed(self.chain) for name, option in link.options.items()}
+        return values | {"outputs": [name for link in reversed(self.chain) for name in link.outputs]}
+
+    def with_options(self, name: str | None = None, **values: Any) -> "Target":
+        """A copy with other values. An option that this target lacks goes to the one that it is made from."""
+        own = {key: replace(option, default=values.pop(key, option.default)) for key, option in self.options.items()}
+        parent = self.parent.with_options(**values) if self.parent else None
+        return replace(self, name=name or self.name, options=own, parent=parent)
+
+    def obstacle(self) -> str | None:
+        """Why this target cannot be built here, with the cure."""
+        extra = next((link.extra for link in self.chain if link.extra), None)
+        absent = libraries.advice(self.name, [name for link in self.chain for name in link.requires], extra)
+        others = (link.precondition(self.settings) for link in self.chain if link.precondition)
+        return absent or next(filter(None, others), None) or self.runtime.obstacle()
+
+    def made_from(self, graph: "Target") -> "Target":
+        """A copy whose chain starts at `graph`."""
+        if self.parent is None:
+            return graph
+        # A conversion cannot bring back what its input has already rounded away.
+        precision = graph.precision if self.precision.name == "fp32" else self.precision
+        return replace(self, parent=self.parent.made_from(graph), precision=precision)
+
+
+def _builtin_targets() -> dict[str, Target]:
+    package = import_module("exportgate.exporters")
+    names = sorted(module.name for module in pkgutil.iter_modules(package.__path__) if not module.name.startswith("_"))
+    return {target.name: target for name in names for target in import_module(f"{package.__name__}.{name}").TARGETS}
+
+
+def builtin_target(name: str) -> Target:
+    """For a backend of your own to be made from, or to borrow a runtime from."""
+    return _builtin_targets()[name]
+
+
+def known_targets(own: Iterable[Target] = ()) -> dict[str, Target]:
+    """The built-in targets, then those of installed packages, then the user's `own`."""
+    found = list(_builtin_targets().values())
+    found += [entry.load() for entry in metadata.entry_points(group="exportgate.targets")]
+    targets: dict[str, Target] = {}
+    for target in [*found, *own]:
+        if not isinstance(target, Target):
+            raise MatrixError(f"A registered backend must be an exportgate Target, not {target!r}.")
+        if not inspect.isfunction(target.export) or "<" in target.export.__qualname__:
+            raise MatrixError(f"{target.name}'s export must be a function defined at the top of a module.")
+        if targets.setdefault(target.name, target) is not target:
+            raise MatrixError(f"Two backends register the target {target.name!r}. Rename yours.")
+    return targets

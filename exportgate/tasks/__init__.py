@@ -1,0 +1,173 @@
+"""A task is all that is particular to a kind of model. Suites, exporters and runtimes see only these interfaces."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, Self, cast
+
+from exportgate.errors import NotApplicable
+from exportgate.limits import Limits
+from exportgate.parity.answer import Answer
+from exportgate.precision import Rounding
+from exportgate.runtimes.base import Array, Graph, Session
+from exportgate.sources.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from exportgate.graphs.tracing import Traceable
+
+TASKS = {"text-generation": "exportgate.tasks.text_generation.task"}
+DEFAULT_TASK = "text-generation"
+
+
+class Probe(Protocol):
+    """A fixed input, with a plan for feeding it. Probes are hashable, and equal if they feed the same."""
+
+    @property
+    def name(self) -> str: ...
+
+    def digest(self) -> str: ...
+
+    def describe(self) -> str: ...
+
+    def forced(self) -> Self:
+        """The probe without any free generation, so that two models get the same input throughout."""
+
+    def continued(self, tokens: Sequence[int]) -> Self:
+        """The steps that generating `tokens` took, as a forced probe."""
+
+    def plain(self) -> Sequence[Self]:
+        """Each row alone, unpadded and in one step. In order, their answers line up with this probe's."""
+
+    def simpler(self, first_wrong: tuple[int, int] | None) -> Iterator[Self]:
+        """Smaller probes that may fail in the same way, boldest first."""
+
+    def reworded(self) -> Self:
+        """The same shape and plan, with other content."""
+
+
+@dataclass(frozen=True)
+class Probes:
+    """A cell's probes, in groups that read as attributes: `probes.text`."""
+
+    # By suite, then by group. A group that the artifact cannot take is the reason why.
+    groups: Mapping[str, Mapping[str, tuple[Probe, ...] | str]]
+    baseline: Probe
+    smallest: Probe
+    # The lengths reached, and the switches in the config that were not.
+    coverage: Mapping[str, Any] = field(default_factory=dict)
+
+    def __getattr__(self, name: str) -> tuple[Probe, ...]:
+        group = next((suite[name] for suite in vars(self).get("groups", {}).values() if name in suite), None)
+        if group is None:
+            raise AttributeError(name)
+        if isinstance(group, str):
+            raise NotApplicable(group)
+        return cast(tuple[Probe, ...], group)
+
+    def of_suite(self, suite: str) -> list[Probe]:
+        return [probe for group in self.groups.get(suite, {}).values() if not isinstance(group, str) for probe in group]
+
+    def paired(self, suites: Iterable[str]) -> list[Probe]:
+        """The probes on which an artifact is compared with itself: those whose group has a `_plain` partner."""
+        groups = [(suite, name) for suite in suites for name in self.groups.get(suite, {})]
+        found = [self.groups[suite][name] for suite, name in groups if (suite, f"{name}_plain") in groups]
+        return [probe for group in found if not isinstance(group, str) for probe in group]
+
+
+class Facts(Protocol):
+    """What a task has learned about a source. It is stored as JSON."""
+
+    @property
+    def parameters(self) -> int:
+        """How many an export needs, counting tied ones once."""
+
+    @property
+    def tied_parameters(self) -> int: ...
+
+    @property
+    def all_parameters(self) -> int:
+        """With the parts that the task never runs."""
+
+    @property
+    def matrix_sizes(self) -> Sequence[int]:
+        """How many values each distinct matrix has."""
+
+    @property
+    def notes(self) -> Sequence[str]: ...
+
+
+class Wiring(Protocol):
+    """How a task drives an artifact's graphs, worked out from their signatures."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def other_outputs(self) -> Sequence[str]:
+        """Outputs beside the logits whose meaning is known from their names."""
+
+
+class Driver(Protocol):
+    """Loaded graphs, or the reference, ready for probes. It lives in a worker."""
+
+    def replay(self, probe: Any) -> Answer: ...
+
+    def overwritten(self, probe: Any) -> list[str]:
+        """The outputs of one call that the next call changes."""
+
+    def trace(self, probe: Any) -> dict[str, Array]:
+        """Inner values at the probe's real positions, one row each, in the order in which they are computed."""
+
+
+class Task(Protocol):
+    """A module. Whatever takes a checkpoint runs in a worker."""
+
+    # The module that decides what an exported graph holds.
+    GRAPH_CODE: str
+
+    def study(self, checkpoint: Checkpoint, inputs: Path | None) -> Mapping[str, Any]: ...
+
+    def facts(self, studied: Mapping[str, Any]) -> Facts: ...
+
+    def traceable(self, checkpoint: Checkpoint, options: Mapping[str, Any]) -> "Traceable": ...
+
+    def load_model(self, checkpoint: Checkpoint) -> Any: ...
+
+    def eager(self, model: Any, taps: bool = False) -> tuple[Graph, Session]:
+        """A PyTorch model, presented as a graph."""
+
+    def reference(self, checkpoint: Checkpoint, facts: Any, rounding: Rounding, taps: bool) -> Driver: ...
+
+    def layout(self, folder: Path, suffix: str) -> dict[str, Path]:
+        """The graph files in a folder, by their role."""
+
+    def wire(
+        self, graphs: Mapping[str, Graph], facts: Any, names: Mapping[str, str], folder: Path | None
+    ) -> Wiring: ...
+
+    def drive(self, sessions: Mapping[str, Session], wiring: Any, facts: Any, taps: Mapping[str, str]) -> Driver: ...
+
+    def probes(self, facts: Any, limits: Limits, options: Mapping[str, Any], length: int, seed: int) -> Probes: ...
+
+    def probe(self, content: Any) -> Probe:
+        """A user's own input as a probe that keeps all its logits."""
+
+    def calibration(self, graph: Graph, session: Session, facts: Any) -> list[Mapping[str, Array]]:
+        """What the graph is fed for the model's own inputs, or else for natural ones."""
+
+    def broken_promises(self, wiring: Any, facts: Any, options: Mapping[str, Any]) -> list[str]:
+        """How the signature differs from the one that a target with these options promises."""
+
+    def behaviour(self, aspect: str, folder: Path, trust_remote_code: bool) -> dict[str, Any] | None:
+        """What the `tokenizer` or the `generation` settings in a folder do; None if it has none.
+
+        A value of `...` is one that the folder's format cannot state.
+        """
+
+    def pattern(self, probe: Any, facts: Any, depends_on_content: bool) -> list[str]:
+        """What the features of a probe that cannot be made simpler suggest."""
+
+
+def load_task(name: str) -> Task:
+    return cast(Task, import_module(TASKS[name]))

@@ -1,0 +1,82 @@
+"""A PyTorch model behind the interface of a stateful graph."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from exportgate.runtimes.base import Array, Graph, Port, Session
+from exportgate.tasks.text_generation.calling import Output, cached_tensors, call, first_call
+
+
+def as_graph(model: Any, taps: bool) -> tuple[Graph, Session]:
+    first = first_call(model)
+    ids, floats = Port("int64", (None, None)), Port("float32", (None, None, None))
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", 0) if _has_config(model) else 0
+    others = ["token_logprobs", "full_hidden", *(f"hidden.{layer}" for layer in range(-depth - 1, depth + 1))]
+    graph = Graph(
+        inputs={"input_ids": ids, "attention_mask": ids, "position_ids": ids, "beam_idx": Port("int64", (None,))},
+        outputs={"logits": Port("float32", (None, None, first.logits.shape[-1])), **dict.fromkeys(others, floats)},
+        files=(),
+        stateful=first.cache is not None,
+    )
+    return graph, EagerSession(model, taps)
+
+
+def _has_config(model: Any) -> bool:
+    return hasattr(getattr(model, "config", None), "get_text_config")
+
+
+class _Outputs(dict[str, Any]):
+    """Makes the costly outputs only when they are asked for."""
+
+    def __init__(self, ids: torch.Tensor, output: Output) -> None:
+        super().__init__(logits=output.logits.numpy())
+        self._ids, self._output = ids, output
+
+    def __missing__(self, name: str) -> Array:
+        if name == "token_logprobs":
+            return self._output.logits[:, :-1].log_softmax(-1).gather(-1, self._ids[:, 1:, None])[..., 0].numpy()
+        hidden: Array = self._output.hidden_states[-1 if name == "full_hidden" else int(name.partition(".")[2])].numpy()
+        return hidden
+
+
+class EagerSession(Session):
+    """It uses the cache that the model makes for itself, not the plain one that exports are traced with."""
+
+    def __init__(self, model: Any, taps: bool) -> None:
+        self._model = model
+        self._cache: Any = None
+        self._tapped: dict[str, Array] = {}
+        for name, module in model.named_modules() if taps else ():
+            if name:
+                module.register_forward_hook(partial(self._tap, f"module {name}"))
+
+    def _tap(self, name: str, module: Any, inputs: Any, output: Any) -> None:
+        # An attention module also returns its weights. Where both results are alike (cos, sin), the last is tapped.
+        results = [item for item in (output if isinstance(output, tuple) else [output]) if torch.is_tensor(item)]
+        if results and results[0].is_floating_point():
+            self._tapped[name] = [item for item in results if item.shape == results[0].shape][-1].clone().numpy()
+
+    @torch.no_grad()
+    def run(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+        tensors = {name: torch.from_numpy(value) for name, value in feeds.items()}
+        ids, beams = tensors.pop("input_ids"), tensors.pop("beam_idx")
+        if self._cache is not None and not torch.equal(beams, torch.arange(len(beams))):
+            self._cache.reorder_cache(beams)
+        self._tapped.clear()
+        output = call(self._model, ids, self._cache, use_cache=True, output_hidden_states=True, **tensors)
+        self._cache = output.cache
+        outputs = _Outputs(ids, output)
+        outputs.update(self._tapped)
+        return outputs
+
+    def reset(self) -> None:
+        self._cache = None
+
+    def state(self) -> Mapping[str, Array]:
+        return {name: tensor.numpy() for name, tensor in cached_tensors(self._cache).items()}
+
+    def settings(self) -> Mapping[str, str]:
+        return {"device": "cpu", "arithmetic": "fp32"}

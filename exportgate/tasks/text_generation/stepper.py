@@ -1,0 +1,96 @@
+"""Feeds one sequence of steps to an export's graphs, and keeps its cache between them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from exportgate.errors import Refused, summarise
+from exportgate.runtimes.base import Array, Port, Session
+from exportgate.tasks.text_generation.facts import Facts
+from exportgate.tasks.text_generation.ports import PAST, PRESENT
+from exportgate.tasks.text_generation.probe import PAD
+from exportgate.tasks.text_generation.wiring import Stage, Wiring
+
+
+class Stepper:
+    def __init__(self, sessions: Mapping[str, Session], wiring: Wiring, facts: Facts, batch: int) -> None:
+        self._sessions, self._wiring, self._facts, self._batch = sessions, wiring, facts, batch
+        # A graph with a fixed batch gets copies of the first row to fill it.
+        self._rows = np.arange(wiring.fixed[0] or batch) * (np.arange(wiring.fixed[0] or batch) < batch)
+        self._beams = np.arange(len(self._rows))
+        self._mask = np.zeros((len(self._rows), 0), np.int64)
+        self._cache: dict[str, Any] = {}
+        # What the runtime returned for the last step, untouched, by role.
+        self.returned: dict[str, Mapping[str, Any]] = {}
+        for session in sessions.values():
+            session.reset()
+
+    @property
+    def mask(self) -> Array:
+        return self._mask[: self._batch].astype(bool)
+
+    def step(self, tokens: Array, wanted: Sequence[str] = ("logits",)) -> dict[str, Array]:
+        """Outputs for `tokens` [batch, length], in which PAD marks padding."""
+        length, past = tokens.shape[1], self._mask.shape[1]
+        filler = max(0, self._wiring.shortest - length)
+        # A graph with a fixed length gets tokens after the real ones, where a causal model does not look.
+        tokens = np.pad(tokens[self._rows], ((0, 0), (0, filler)), constant_values=self._facts.pad_id)
+        self._mask = np.concatenate([self._mask, tokens != PAD], axis=1)
+        values = {
+            "input_ids": np.where(tokens == PAD, self._facts.pad_id, tokens),
+            "attention_mask": self._mask,
+            "position_ids": np.maximum(self._mask.cumsum(axis=1) - 1, 0)[:, past:],
+            "cache_position": np.arange(past, self._mask.shape[1]),
+            "beam_idx": self._beams,
+            "use_cache_branch": np.array([past > 0]),
+        }
+        found: dict[str, Array] = {}
+        stages = self._wiring.decode if past else self._wiring.prompt
+        for stage in stages:
+            found |= self._run(stage, {**values, **found}, wanted if stage is stages[-1] else [*wanted, "full_hidden"])
+        self._beams = np.arange(len(self._rows))
+        for name in wanted:
+            expected = (len(self._rows), tokens.shape[1] - (name == "token_logprobs"))
+            if name not in found or found[name].shape[:2] != expected:
+                shape = f"has shape {list(found[name].shape)}" if name in found else "is missing"
+                raise Refused(f"{name} {shape} for input_ids of shape {list(tokens.shape)}")
+        return {name: found[name][: self._batch, : found[name].shape[1] - filler] for name in wanted}
+
+    def reorder(self, order: Sequence[int]) -> None:
+        self._beams = np.array(order)[self._rows]
+        self._mask = self._mask[self._beams]
+        if not self._wiring.stateful:
+            host = self._sessions["model"].to_host
+            self._cache = {name: host(value)[self._beams] for name, value in self._cache.items()}
+
+    def cache(self) -> dict[str, Array]:
+        """Keys and values by names such as "0.key"."""
+        session = self._sessions["model"]
+        held = session.state() if self._wiring.stateful else self._cache
+        named = ((re.search(r"\d+\.(key|value)", name), value) for name, value in held.items())
+        return {match[0]: session.to_host(value)[: self._batch] for match, value in named if match}
+
+    def _run(self, stage: Stage, values: Mapping[str, Array], wanted: Sequence[str]) -> dict[str, Array]:
+        feeds = {
+            name: self._past(ours, port) if ours.startswith(PAST) else np.ascontiguousarray(values[ours], port.dtype)
+            for ours, (name, port) in stage.inputs.items()
+        }
+        session = self._sessions[stage.role]
+        try:
+            outputs = self.returned[stage.role] = session.run(feeds)
+        except Exception as error:
+            raise Refused(f"the runtime raised {summarise(error, 300)}") from error
+        for ours, (name, _) in stage.outputs.items():
+            if ours.startswith(PRESENT):
+                self._cache[ours.replace(PRESENT, PAST)] = outputs[name]
+        # A graph has one `hidden`; PyTorch has one for each layer, such as `hidden.3`.
+        ports = {ours: stage.outputs.get(ours) or stage.outputs.get(ours.partition(".")[0]) for ours in wanted}
+        return {ours: session.to_host(outputs[port[0]]) for ours, port in ports.items() if port}
+
+    def _past(self, name: str, port: Port) -> Any:
+        if name in self._cache:
+            return self._cache[name]
+        heads, width = self._facts.cache.get(name.removeprefix(PAST), (0, 0))
+        return np.zeros((len(self._rows), port.shape[1] or heads, 0, port.shape[3] or width), port.dtype)

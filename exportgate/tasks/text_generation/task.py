@@ -1,0 +1,67 @@
+"""The `Task` of causal language models. PyTorch is imported only by what runs in a worker."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from exportgate.precision import Rounding
+from exportgate.runtimes.base import Graph, Session
+from exportgate.sources.checkpoint import Checkpoint
+from exportgate.tasks.text_generation.calibration import calibration
+from exportgate.tasks.text_generation.driver import Driver as drive
+from exportgate.tasks.text_generation.facts import Facts
+from exportgate.tasks.text_generation.pattern import pattern
+from exportgate.tasks.text_generation.probe import Probe
+from exportgate.tasks.text_generation.probes import make_probes as probes
+from exportgate.tasks.text_generation.settings import generation_behaviour, tokenizer_behaviour
+from exportgate.tasks.text_generation.wiring import broken_promises, layout, wire
+
+if TYPE_CHECKING:
+    from exportgate.graphs.tracing import Traceable
+
+GRAPH_CODE = "exportgate.tasks.text_generation.traceable"
+__all__ = ["broken_promises", "calibration", "drive", "layout", "pattern", "probes", "wire"]
+
+
+def study(checkpoint: Checkpoint, inputs: Path | None) -> Mapping[str, Any]:
+    from exportgate.tasks.text_generation.study import study
+
+    return asdict(study(checkpoint, inputs))
+
+
+def facts(studied: Mapping[str, Any]) -> Facts:
+    return Facts(**studied)
+
+
+def probe(content: Sequence[int]) -> Probe:
+    return Probe.of("your own ids", map(int, content), keep=len(content))
+
+
+def load_model(checkpoint: Checkpoint) -> Any:
+    from exportgate.tasks.text_generation.calling import load_model
+
+    return load_model(checkpoint)
+
+
+def traceable(checkpoint: Checkpoint, options: Mapping[str, Any]) -> "Traceable":
+    from exportgate.tasks.text_generation.traceable import traceable
+
+    return traceable(load_model(checkpoint), options)
+
+
+def eager(model: Any, taps: bool = False) -> tuple[Graph, Session]:
+    from exportgate.tasks.text_generation.eager import as_graph
+
+    return as_graph(model, taps)
+
+
+def reference(checkpoint: Checkpoint, facts: Facts, rounding: Rounding, taps: bool) -> drive:
+    from exportgate.parity.twin import apply_rounding
+
+    graph, session = eager(apply_rounding(load_model(checkpoint), rounding), taps)
+    return drive({"model": session}, wire({"model": graph}, facts, {}, None), facts, {})
+
+
+def behaviour(aspect: str, folder: Path, trust_remote_code: bool) -> dict[str, Any] | None:
+    return tokenizer_behaviour(folder, trust_remote_code) if aspect == "tokenizer" else generation_behaviour(folder)

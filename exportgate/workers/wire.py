@@ -1,0 +1,32 @@
+"""Pickling for messages between our own processes."""
+
+import importlib.util
+import io
+import pickle
+import sys
+from types import FunctionType
+from typing import Any
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # Every conftest.py is a module named `conftest`, so a worker has to find the user's backend by its file.
+        if isinstance(value, type | FunctionType) and value.__module__.rpartition(".")[2] == "conftest":
+            return _from_file, (value.__module__, sys.modules[value.__module__].__file__, value.__qualname__)
+        return NotImplemented
+
+
+def _from_file(module_name: str, file: str, name: str) -> Any:
+    if getattr(sys.modules.get(module_name), "__file__", None) != file:
+        spec = importlib.util.spec_from_file_location(module_name, file)
+        assert spec is not None
+        assert spec.loader is not None
+        sys.modules[module_name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[module_name])
+    return getattr(sys.modules[module_name], name)
+
+
+def encode(value: object) -> memoryview:
+    buffer = io.BytesIO()
+    _Pickler(buffer, protocol=pickle.HIGHEST_PROTOCOL).dump(value)
+    return buffer.getbuffer()

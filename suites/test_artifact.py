@@ -1,0 +1,48 @@
+"""The files are valid, self-contained and as promised."""
+
+import pytest
+
+from exportgate.gate.audit import Audit
+from exportgate.gate.judge import Judge
+from exportgate.gate.runner import Runner
+from exportgate.tasks import Probes
+
+pytestmark = pytest.mark.artifact
+
+
+def test_self_contained(runner: Runner, probes: Probes, audit: Audit, judge: Judge) -> None:
+    """A copy of the files, in another place, answers as they do here."""
+    judge.assert_none(audit.misplaced_files())
+    with runner.moved(audit.scratch) as copy:
+        elsewhere = copy.replay(probes.smallest)
+    judge.assert_same(probes.smallest, runner.replay(probes.smallest), elsewhere, "a moved copy")
+
+
+def test_valid(audit: Audit, judge: Judge) -> None:
+    """The format's own validator accepts it, and its runtime loads it."""
+    judge.assert_none(audit.format_problems())
+
+
+def test_signature(audit: Audit, judge: Judge) -> None:
+    """Its inputs, outputs and opset are those that the target promises and the source's config implies."""
+    judge.assert_none(audit.signature_problems())
+
+
+def test_precision(audit: Audit, judge: Judge) -> None:
+    """It is stored and run in the precision that it claims, on the device that it is for."""
+    judge.assert_none(audit.precision_problems())
+
+
+def test_weights_stored_once(audit: Audit, judge: Judge) -> None:
+    """Tied weights are not there twice, and the weight files hold nothing else."""
+    judge.assert_within(*audit.weight_measures())
+
+
+def test_tokenizer(audit: Audit, judge: Judge) -> None:
+    """The tokenizer in its folder encodes, decodes and lays out a chat as the source's does."""
+    judge.assert_none(audit.differences("tokenizer"))
+
+
+def test_generation_settings(audit: Audit, judge: Judge) -> None:
+    """The end tokens and sampling settings in its folder are the source's."""
+    judge.assert_none(audit.differences("generation"))

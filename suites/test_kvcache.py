@@ -1,0 +1,44 @@
+"""Fed its own cache, the artifact gives the original's logits at every step."""
+
+import pytest
+
+from exportgate.gate.judge import Judge
+from exportgate.tasks import Probes
+
+pytestmark = pytest.mark.kvcache
+
+
+def test_one_token_per_step(probes: Probes, judge: Judge) -> None:
+    """After a prompt, token by token."""
+    judge.assert_matches_reference(probes.decode)
+
+
+def test_several_tokens_per_step(probes: Probes, judge: Judge) -> None:
+    """Several tokens at a time, as chunked prompts and speculative decoding feed it."""
+    judge.assert_matches_reference(probes.chunks)
+
+
+def test_from_empty_cache(probes: Probes, judge: Judge) -> None:
+    """Token by token from the very first."""
+    judge.assert_matches_reference(probes.empty)
+
+
+def test_across_windows(probes: Probes, judge: Judge) -> None:
+    """Across each window and RoPE switch in the config, and at the longest length."""
+    judge.assert_matches_reference(probes.windows)
+
+
+def test_padded_decoding(probes: Probes, judge: Judge) -> None:
+    """After a padded prompt, whose masked positions are now in the cache."""
+    judge.assert_matches_reference(probes.padded_decode)
+
+
+def test_reordered_rows(probes: Probes, judge: Judge) -> None:
+    """After rows swap and share their caches, as in beam search."""
+    judge.assert_matches_reference(probes.reordered)
+
+
+def test_cached_matches_uncached(probes: Probes, judge: Judge) -> None:
+    """Against itself in one step, which is a tight check even where its weights are rounded."""
+    judge.assert_matches_itself(probes.stepwise)
+    judge.assert_cache_keeps_its_past(probes.smallest)

@@ -1,0 +1,50 @@
+"""In one step, the artifact's outputs are the original's."""
+
+import pytest
+
+from exportgate.checks import only_for
+from exportgate.gate.judge import Judge
+from exportgate.gate.runner import Runner
+from exportgate.tasks import Probes
+
+pytestmark = pytest.mark.logits
+
+
+def test_prompt(probes: Probes, judge: Judge) -> None:
+    """On natural text, in several scripts."""
+    judge.assert_matches_reference(probes.text)
+
+
+@only_for(lambda cell: cell.model.inputs)
+def test_own_inputs(probes: Probes, judge: Judge) -> None:
+    """On each of the user's own inputs."""
+    judge.assert_matches_reference(probes.inputs)
+
+
+def test_whole_vocabulary(probes: Probes, judge: Judge) -> None:
+    """On ids from both ends and every part of the vocabulary."""
+    judge.assert_matches_reference(probes.vocabulary)
+
+
+def test_special_tokens(probes: Probes, judge: Judge) -> None:
+    """On every special and added token."""
+    judge.assert_matches_reference(probes.special)
+
+
+def test_long_prompt(probes: Probes, judge: Judge) -> None:
+    """At the longest length, past every window, and on both sides of each RoPE switch."""
+    judge.assert_matches_reference(probes.long)
+
+
+@only_for(lambda cell: cell.has_other_outputs)
+def test_other_outputs(probes: Probes, judge: Judge) -> None:
+    """For hidden states and log-probabilities too: at length 1, in batches and under padding."""
+    judge.assert_matches_reference(probes.outputs)
+
+
+def test_repeated_call(runner: Runner, probes: Probes, judge: Judge) -> None:
+    """A call neither changes an earlier result nor leaves anything behind for the next."""
+    for probe in probes.repeated:
+        first = runner.replay(probe)
+        judge.assert_none(f"The next call overwrites the output {name}." for name in runner.overwritten(probe))
+        judge.assert_same(probe, first, runner.replay(probe), "the same call, repeated")

@@ -1,0 +1,33 @@
+"""What the artifact loses is explained by its precision, and is within the budget."""
+
+import pytest
+
+from exportgate.checks import only_for
+from exportgate.gate.audit import Audit
+from exportgate.gate.judge import Judge
+from exportgate.tasks import Probes
+
+pytestmark = pytest.mark.quality
+
+
+def test_not_broken(probes: Probes, judge: Judge) -> None:
+    """On natural text, its error is no more than its precision explains."""
+    judge.assert_matches_reference(probes.natural)
+
+
+def test_within_budget(probes: Probes, audit: Audit, judge: Judge) -> None:
+    """On natural text, KL divergence and top-1 agreement are within their budgets."""
+    judge.record(**audit.sizes())
+    judge.assert_within_budget(probes.natural)
+
+
+@only_for(lambda cell: cell.model.inputs)
+def test_own_inputs_within_budget(probes: Probes, judge: Judge) -> None:
+    """The same on the user's own inputs."""
+    judge.assert_within_budget(probes.own)
+
+
+@only_for(lambda cell: "size_mb" in cell.budgets)
+def test_size(audit: Audit, judge: Judge) -> None:
+    """Its graphs and weights are no larger than their budget."""
+    judge.assert_within(audit.size_measure())

@@ -1,0 +1,18 @@
+"""Left to itself, the artifact says what the original says."""
+
+import pytest
+
+from exportgate.gate.judge import Judge
+from exportgate.tasks import Probes
+
+pytestmark = pytest.mark.tokens
+
+
+def test_greedy_generation(probes: Probes, judge: Judge) -> None:
+    """It picks the same tokens, unless the original all but ties two of them."""
+    judge.assert_generates_alike(probes.prompts)
+
+
+def test_stops_at_same_place(probes: Probes, judge: Judge) -> None:
+    """It ends its reply where the original does."""
+    judge.assert_stops_alike(probes.prompts)

@@ -1,0 +1,1 @@
+"""Faults planted in real exports, and the exports that they are planted in."""

@@ -1,0 +1,127 @@
+"""Targets for the catalogue's conftest.py: faults that are not in a file, and copies that keep a target's recipe."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+from exportgate.exporters.onnx import ONNX
+
+from exportgate import Option, Session
+from exportgate.runtimes.onnxruntime import OnnxRuntime
+from exportgate.runtimes.openvino import OpenVino, OpenVinoSession
+from exportgate.targets import known_targets
+from tests.catalogue.faults import FAULTS, Fault
+
+
+def plant(job):
+    """Stands in for an exporter that has a bug."""
+    fault = next(fault for fault in FAULTS if fault.name == job.options["fault"])
+    scratch = job.folder / "planted"
+    fault.plant(job.made_from, scratch)
+    shutil.copytree(scratch, job.folder, dirs_exist_ok=True)
+    shutil.rmtree(scratch)
+
+
+class _ReusedBuffers(Session):
+    def __init__(self, session):
+        self._session, self._buffers = session, {}
+
+    def run(self, feeds):
+        outputs = dict(self._session.run(feeds))
+        buffer = self._buffers.setdefault(outputs["logits"].shape, np.empty_like(outputs["logits"]))
+        buffer[...] = outputs["logits"]
+        return outputs | {"logits": buffer}
+
+
+class ReusesBuffers(OnnxRuntime):
+    def load(self, file, loading):
+        return _ReusedBuffers(super().load(file, loading))
+
+
+class _Approximate(Session):
+    def __init__(self, session):
+        self._session = session
+
+    def run(self, feeds):
+        outputs = dict(self._session.run(feeds))
+        return outputs | {"logits": outputs["logits"] * np.float32(1.002)}
+
+
+class BadOptimiser(OnnxRuntime):
+    def load(self, file, loading):
+        session = super().load(file, loading)
+        return _Approximate(session) if loading.optimise else session
+
+
+class HalfCache(OpenVino):
+    def load(self, file, loading):
+        import openvino
+
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "u8"}
+        return OpenVinoSession(openvino.Core().compile_model(file, "CPU", settings))
+
+
+def drop_cache(job):
+    from exportgate.exporters.onnx import export
+
+    export(replace(job, options={**job.options, "cache": False}))
+
+
+BUILT_IN = known_targets()
+SPECIAL = {
+    Fault(
+        "buffers-reused",
+        16,
+        "test_repeated_call",
+        None,
+        ("llama", "distilgpt2"),
+        "onnx",
+        "The runtime writes each call's logits over the last one's.",
+    ): replace(ONNX, runtime=ReusesBuffers()),
+    Fault(
+        "optimiser-approximates",
+        13,
+        "test_prompt",
+        None,
+        ("llama",),
+        "onnx",
+        "With its optimisation on, the runtime's logits are 0.2% too large.",
+    ): replace(ONNX, runtime=BadOptimiser()),
+    Fault(
+        "runtime-cache-int8",
+        12,
+        "test_precision",
+        None,
+        ("llama", "distilgpt2"),
+        "openvino",
+        "OpenVINO is left to keep an fp32 model's cache in 8 bits.",
+    ): replace(BUILT_IN["openvino"], runtime=HalfCache()),
+    Fault(
+        "cache-dropped",
+        19,
+        "test_signature",
+        None,
+        ("llama",),
+        "onnx",
+        "The exporter writes no cache, so decoding is right but slow.",
+    ): replace(ONNX, export=drop_cache),
+}
+CATALOGUE = sorted([*FAULTS, *SPECIAL], key=lambda fault: fault.kind)
+
+
+def as_target(fault):
+    """A fault in a rounded export is a target, so that it has its base's twin. The others are plain foreign folders."""
+    if fault in SPECIAL:
+        return replace(SPECIAL[fault], name=fault.name)
+    base = BUILT_IN[fault.base]
+    return replace(
+        base, name=fault.name, export=plant, parent=base, options={"fault": Option(fault.name, str)}, environment=None
+    )
+
+
+def is_foreign(fault):
+    return fault not in SPECIAL and BUILT_IN[fault.base].precision.name == "fp32"
+
+
+def pytest_exportgate_targets():
+    return [as_target(fault) for fault in CATALOGUE if not is_foreign(fault)]

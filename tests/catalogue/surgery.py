@@ -1,0 +1,83 @@
+"""Edits to a copy of an ONNX export."""
+
+import shutil
+from contextlib import contextmanager
+
+import numpy as np
+import onnx_ir as ir
+
+from exportgate.graphs import editing
+from exportgate.graphs.saving import WEIGHTS, load, save
+
+
+def copy_companions(source, folder):
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model.onnx*", "manifest.json"))
+
+
+@contextmanager
+def operate(source, folder):
+    copy_companions(source, folder)
+    patient = Patient(load(source / "model.onnx"))
+    yield patient
+    editing.tidy(patient.model)
+    save({"model.onnx": patient.model}, folder)
+
+
+def copy(source, folder):
+    shutil.copytree(source, folder)
+    return folder / WEIGHTS
+
+
+class Patient:
+    def __init__(self, model):
+        self.model, self.graph = model, model.graph
+
+    def constant(self, value, dtype=None):
+        return editing.constant(self.graph, f"planted_{len(self.graph.initializers)}", np.array(value, dtype))
+
+    def op(self, operator, *inputs, **attributes):
+        """Python floats become fp32 constants; ints and lists of them, int64."""
+        values = [
+            item if isinstance(item, ir.Value) else self.constant(item, np.float32 if isinstance(item, float) else None)
+            for item in inputs
+        ]
+        return editing.append(self.graph, operator, *values, **attributes)
+
+    def port(self, name):
+        return next(value for value in (*self.graph.inputs, *self.graph.outputs) if value.name == name)
+
+    def nodes(self, operator):
+        return [node for node in self.graph if node.op_type == operator]
+
+    def wrap(self, value, change):
+        """What used `value` gets `change(value)` instead, under the same name unless it is an input."""
+        uses = list(value.uses())
+        changed = change(value)
+        for node, index in uses:
+            node.replace_input_with(index, changed)
+        if value.producer() is not None:
+            changed.name, value.name = value.name, f"{value.name}/sound"
+            changed.type, changed.shape = value.type, value.shape
+        for index, output in enumerate(self.graph.outputs):
+            if output is value:
+                self.graph.outputs[index] = changed
+
+    def edit_weight(self, value, change):
+        value.const_value = ir.tensor(np.ascontiguousarray(change(value.const_value.numpy().copy())), name=value.name)
+
+    def size(self, value, axis):
+        return self.op("Shape", value, start=axis, end=axis + 1)
+
+    def when(self, condition, value, factor):
+        """`value`, times `factor` where the condition holds."""
+        return self.op("Mul", value, self.op("Where", condition, factor, 1.0))
+
+
+def sharpen_attention(patient, factor=1.05):
+    """Every architecture with a cache has attention, whose softmax is the first in its graph."""
+    patient.wrap(patient.nodes("Softmax")[0].inputs[0], lambda scores: _finite_scaled(patient, scores, factor))
+
+
+def _finite_scaled(patient, scores, factor):
+    # A masked score is the least float, which must not become infinite.
+    return patient.op("Mul", patient.op("Max", scores, -1e30), factor)

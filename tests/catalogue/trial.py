@@ -1,0 +1,46 @@
+"""Exports the clean models, plants faults in copies of them, and runs the gate on those."""
+
+import json
+import shutil
+from pathlib import Path
+
+from tests import gate
+from tests.catalogue.backends import is_foreign
+
+REAL = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+_CONFTEST = f"""
+import sys
+sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+from tests.catalogue.backends import pytest_exportgate_targets
+"""
+
+
+def entry(model, targets):
+    source = f'source = "{REAL[model]}"' if model in REAL else f'miniature = "{model}"'
+    return f"[models.{model}]\n{source}\ntargets = {json.dumps(sorted(targets))}\n"
+
+
+def prepare(folder, store, planted):
+    """Write a matrix with a cell for each (model, fault)."""
+    models = dict.fromkeys(model for model, _ in planted)
+    foreign = [(model, fault) for model, fault in planted if is_foreign(fault)]
+    bases = {model: {fault.base for other, fault in foreign if other == model} for model, _ in foreign}
+    if bases:
+        gate.write_matrix(folder, "".join(entry(model, targets) for model, targets in bases.items()))
+        clean = gate.run(folder, f"--store={store}", "-k", "test_signature")
+        assert clean.code == 0, clean.output
+    text = ""
+    for model in models:
+        text += entry(model, [fault.name for other, fault in planted if other == model and not is_foreign(fault)])
+        for fault in (fault for other, fault in foreign if other == model):
+            copy = folder / "planted" / model / fault.name
+            shutil.rmtree(copy, ignore_errors=True)
+            fault.plant(folder / clean.cells[f"{model}/{fault.base}"]["artifact"]["path"], copy)
+            text += f'artifacts.{fault.name}.path = "planted/{model}/{fault.name}"\n'
+    gate.write_matrix(folder, text)
+    (folder / "conftest.py").write_text(_CONFTEST)
+
+
+def only_expected(planted):
+    """A -k expression for the one check that each fault must fail."""
+    return " or ".join(f"{fault.check}[{model}/{fault.name}]" for model, fault in planted)

@@ -1,0 +1,50 @@
+"""Runs the real command in a process of its own, and reads its report."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Outcome:
+    code: int
+    output: str
+    cells: dict
+
+    def check(self, cell, name):
+        return next(check for check in self.cells[cell]["checks"] if f"::{name}[" in check["id"])
+
+    def failed(self, cell):
+        return {name_of(check) for check in self.cells[cell]["checks"] if check["status"] == "failed"}
+
+    def statuses(self):
+        return {name: cell["status"] for name, cell in self.cells.items()}
+
+
+def name_of(check):
+    return check["id"].partition("[")[0].rpartition("::")[2]
+
+
+def run(folder, *arguments, command=("pytest",), environment=None):
+    report = Path(folder, "reports", "report.json")
+    report.unlink(missing_ok=True)
+    result = subprocess.run(
+        [sys.executable, "-m", *command, *map(str, arguments)],
+        cwd=folder,
+        env={**os.environ, "COLUMNS": "200", **(environment or {})},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        check=False,
+    )
+    cells = json.loads(report.read_bytes())["cells"] if report.exists() else []
+    return Outcome(result.returncode, result.stdout, {f"{cell['model']}/{cell['target']}": cell for cell in cells})
+
+
+def write_matrix(folder, text):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, "models.toml").write_text("[exportgate]\n" + text, encoding="utf-8")
+    return folder

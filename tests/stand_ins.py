@@ -1,0 +1,128 @@
+"""Targets that drive the GPU sessions on the CPU, so that their binding and cache handling are tested."""
+
+import ctypes
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+from exportgate.exporters._qdq import QDQ
+from exportgate.exporters.onnx import ONNX
+from exportgate.exporters.onnx_fp16 import FP16
+from exportgate.exporters.tensorrt import TARGETS, profile
+
+from exportgate.runtimes import cuda
+from exportgate.runtimes.onnxruntime import OnnxRuntime, open_session
+from exportgate.runtimes.onnxruntime_cuda import BoundSession
+from exportgate.runtimes.tensorrt import EngineSession
+
+TRT = SimpleNamespace(TensorIOMode=SimpleNamespace(INPUT="input"), nptype=lambda dtype: dtype)
+
+
+class Driver:
+    """libcuda, with host memory. New memory is filled with NaN, as a GPU's is with rubbish."""
+
+    def __init__(self):
+        self.blocks = {}
+
+    def __getattr__(self, name):
+        return lambda *arguments: 0
+
+    def cuMemAlloc_v2(self, pointer, size):
+        assert size.value > 0
+        block = np.full(size.value, 0xFF, np.uint8)
+        pointer._obj.value = block.ctypes.data
+        self.blocks[block.ctypes.data] = block
+        return 0
+
+    def cuMemcpyHtoD_v2(self, device, host, size):
+        assert size.value <= len(self.blocks[device.value])
+        ctypes.memmove(device.value, host, size.value)
+        return 0
+
+    def cuMemcpyDtoH_v2(self, host, device, size):
+        assert size.value <= len(self.blocks[device.value])
+        ctypes.memmove(host, device.value, size.value)
+        return 0
+
+
+class Engine:
+    """An engine and its context. It enforces the profile, and that no output is written over an input."""
+
+    def __init__(self, file, loading, driver):
+        self.graph, self.session = OnnxRuntime().inspect(file, loading), OnnxRuntime().load(file, loading)
+        self.ports, self.driver = {**self.graph.inputs, **self.graph.outputs}, driver
+        self.ranges, self.num_io_tensors = profile(self.graph.inputs, loading.options), len(self.ports)
+        self.shapes, self.addresses = {}, {}
+
+    def create_execution_context(self):
+        return self
+
+    def get_tensor_name(self, index):
+        return list(self.ports)[index]
+
+    def get_tensor_mode(self, name):
+        return "input" if name in self.graph.inputs else "output"
+
+    def get_tensor_dtype(self, name):
+        return self.ports[name].dtype
+
+    def set_input_shape(self, name, shape):
+        self.shapes[name] = shape
+        least, _, largest = self.ranges[name]
+        return all(low <= size <= high for low, size, high in zip(least, shape, largest, strict=True))
+
+    def get_tensor_shape(self, name):
+        batch, length = self.shapes["input_ids"]
+        free = length if name == "logits" else self.shapes["attention_mask"][1]
+        return (batch, *(size or free for size in self.ports[name].shape[1:]))
+
+    def set_tensor_address(self, name, address):
+        self.addresses[name] = address
+        return bool(address)
+
+    def view(self, name, shape):
+        return np.ndarray(shape, self.ports[name].dtype, self.driver.blocks[self.addresses[name]])
+
+    def execute_async_v3(self, stream):
+        outputs = self.session.run({name: self.view(name, self.shapes[name]) for name in self.graph.inputs})
+        for name, value in outputs.items():
+            self.view(name, value.shape)[...] = value
+        return len(set(self.addresses.values())) == len(self.ports)
+
+
+class StandInTensorRt(OnnxRuntime):
+    optimisation_is_optional = False
+
+    def inspect(self, file, loading):
+        return replace(super().inspect(file, loading), shortest=loading.options["min_length"])
+
+    def load(self, file, loading):
+        driver = Driver()
+        cuda._driver = lambda: driver
+        return EngineSession(TRT, Engine(file, loading, driver), cuda.Device())
+
+
+class BoundOnCpu(OnnxRuntime):
+    def load(self, file, loading):
+        return BoundSession(open_session(file, loading, ["CPUExecutionProvider"]), "cpu", "a stand-in")
+
+
+class FallsBack(BoundOnCpu):
+    gpu = True
+
+
+def same_graph(job):
+    from exportgate.graphs.deriving import edited
+
+    with edited(job):
+        pass
+
+
+def pytest_exportgate_targets():
+    stand_in = {"export": same_graph, "runtime": StandInTensorRt(), "environment": None}
+    return [
+        *(replace(target, name=target.name.replace("tensorrt", "stand-in"), **stand_in) for target in TARGETS[:2]),
+        replace(FP16, name="bound", runtime=BoundOnCpu()),
+        replace(ONNX, name="falls-back", runtime=FallsBack()),
+        QDQ,
+    ]

@@ -1,0 +1,60 @@
+"""The quick part of the catalogue: each fault in a miniature, against the one check that must catch it."""
+
+import pytest
+
+from tests import gate
+from tests.catalogue import trial
+from tests.catalogue.backends import CATALOGUE
+
+PLANTED = [(model, fault) for fault in CATALOGUE for model in fault.models if model not in trial.REAL]
+DIAGNOSES = {
+    "gemma2/window-lost": [
+        "length 25",
+        "from position 25 (counting from 1), and the config's window is 24",
+        "layers.0.self_attn",
+    ],
+    "llama/mask-ignored": ["only with left padding", "stays with graph optimisation off"],
+    "llama/batch-baked": ["only in a batch of 3 or more"],
+    "llama/cache-outputs-swapped": ["only through the cache", "model.layers.1.self_attn"],
+    "llama/stale-weights": ["even for a single token", "first at the output of model.layers.1.mlp.down_proj"],
+    "llama/special-token-wrong": ["id 11, a special or added token", "model.embed_tokens"],
+    "llama/length-capped": ["The runtime raised", "length 601"],
+    "llama/beams-ignored": ["only after rows are reordered"],
+    "gemma2/final-cap-lost": ["every module agrees, so after lm_head"],
+    "llama/optimiser-approximates": ["goes away with graph optimisation off"],
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, store):
+    folder = tmp_path_factory.mktemp("faults")
+    trial.prepare(folder, store, PLANTED)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def outcome(folder, store):
+    return gate.run(folder, f"--store={store}", "-k", trial.only_expected(PLANTED))
+
+
+@pytest.mark.parametrize(("model", "fault"), PLANTED, ids=[f"{model}-{fault.name}" for model, fault in PLANTED])
+def test_the_fault_is_caught(outcome, model, fault):
+    assert outcome.failed(f"{model}/{fault.name}") == {fault.check}
+
+
+@pytest.mark.parametrize(("cell", "phrases"), DIAGNOSES.items(), ids=list(DIAGNOSES))
+def test_the_diagnosis_says_where(outcome, cell, phrases):
+    message = outcome.cells[cell]["checks"][0]["message"]
+    assert [phrase for phrase in phrases if phrase not in message] == [], message
+    assert len(message.splitlines()) <= 7
+
+
+def test_a_failed_build_is_not_published(outcome, store):
+    assert outcome.code == 1
+    assert not (store / "llama" / "int8-keeps-five-bits").exists()
+
+
+def test_every_suite_and_every_kind_has_a_fault(outcome):
+    suites = {check["suite"] for cell in outcome.cells.values() for check in cell["checks"]}
+    assert suites == {"artifact", "logits", "tokens", "kvcache", "shapes", "quality"}
+    assert {fault.kind for _, fault in PLANTED} == set(range(1, 21))

@@ -1,0 +1,138 @@
+"""Reading models.toml, and selecting from it."""
+
+from pathlib import Path
+
+import pytest
+
+from exportgate.checks import all_checks
+from exportgate.errors import GateError
+from exportgate.matrix.reader import read_matrix
+from exportgate.matrix.selection import select
+from exportgate.targets import known_targets
+from exportgate.tasks.text_generation.inputs import read_prompts
+
+MODEL = '[models.a]\nminiature = "llama"\n'
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8"):
+        (tmp_path / "models.toml").write_bytes(text.encode(encoding))
+        return read_matrix(tmp_path / "models.toml", known_targets(), all_checks())
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MODEL + "larg = true", "unknown key 'larg'. Did you mean 'large'"),
+        (MODEL + 'large = "yes"', "large must be true or false"),
+        (MODEL + 'targets = ["onx"]', "unknown target 'onx'. Did you mean 'onnx'"),
+        (MODEL + "targets = []", "nothing would be checked"),
+        (MODEL + 'source = "x"', "give either source"),
+        (MODEL + "budgets.onnx.min_top1 = 95", "from 0 to 1"),
+        (MODEL + "budgets.onnx.max_kl = nan", "0 or more"),
+        (MODEL + "[budgets.onnx-int9]\nmax_kl = 1", "unknown target 'onnx-int9'"),
+        (MODEL + 'artifacts.onnx.path = "x"', "is the name of a target"),
+        (MODEL + 'artifacts.x = { path = "x", limits = { padding = "rigth" } }', "Did you mean 'right'"),
+        (MODEL + 'known_failures = [{ target = "onnx", check = "test_padded_batch" }]', "reason is missing"),
+        (
+            MODEL + 'known_failures = [{ target = "onnx", check = "test_paded_batch", reason = "r" }]',
+            "test_padded_batch",
+        ),
+        (MODEL + '[targets.t]\nbase = "onnx"\nlayer = 1', "unknown key 'layer'"),
+        (MODEL + '[targets.t]\nbase = "onnx"\nstatic_shape = [1]', r"must be \[batch, length\]"),
+        (MODEL + '[targets.t]\nbase = "tensorrt"\nfrom = "openvino"', "writes .onnx files"),
+        (MODEL + '[targets.t]\nbase = "u"\n[targets.u]\nbase = "t"', "in a circle"),
+        ('[models."../up"]\nminiature = "llama"', "a name becomes a folder"),
+        ('[models.qwen2.5]\nsource = "x"', r'needs quotes: \[models."qwen2.5"\]'),
+        ("[exportgate]", "there are no models"),
+        ("[models.a\n", "not valid TOML.*line 1"),
+    ],
+)
+def test_a_wrong_matrix_says_what_to_write(read, text, message):
+    with pytest.raises(GateError, match=message):
+        read(text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_file_may_come_from_windows(read, encoding):
+    matrix = read((MODEL + 'targets = ["OpenVINO"]\n').replace("\n", "\r\n"), encoding)
+    assert [target.name for target in matrix.models[0].targets] == ["openvino"]
+
+
+def test_budgets_override_key_by_key(read):
+    matrix = read("[budgets.onnx]\nmax_kl = 1\nmin_top1 = 0.5\n" + MODEL + "budgets.onnx.max_kl = 0.25")
+    assert matrix.models[0].budgets["onnx"] == {"max_kl": 0.25, "min_top1": 0.5}
+
+
+def test_a_model_with_artifacts_gets_only_those(read, tmp_path):
+    matrix = read(
+        '[exportgate]\ntargets = ["onnx"]\n' + MODEL + 'artifacts.v = { path = "out", names.present.0.key = "k" }'
+    )
+    (vendor,) = matrix.models[0].targets
+    assert (vendor.path, vendor.names) == (tmp_path / "out", {"present.0.key": "k"})
+
+
+def test_options_and_from_reach_along_the_chain(read):
+    target = read(
+        MODEL + '[targets.t]\nbase = "tensorrt-fp16"\nfrom = "optimum"\ncache = false\nmax_batch = 4'
+    ).targets["t"]
+    assert [link.name for link in target.chain] == ["t", "onnx-fp16", "optimum"]
+    assert (target.chain[-1].settings["cache"], target.settings["max_batch"]) == (False, 4)
+
+
+@pytest.mark.parametrize(
+    ("large", "gpu", "expected"),
+    [
+        (False, False, [None, "--gpu", "--large", "--gpu"]),
+        (True, False, [None, "--gpu", None, "--gpu"]),
+        (False, True, [None, None, None, None]),
+    ],
+)
+def test_selection(read, large, gpu, expected):
+    matrix = read(
+        '[exportgate]\ntargets = ["onnx", "onnx-cuda"]\n' + MODEL + '[models.b]\nsource = "x/y"\nlarge = true'
+    )
+    assert [cell.left_out for cell in select(matrix, [], large, gpu)] == expected
+
+
+def test_named_targets_replace_the_lists(read):
+    cells = select(read(MODEL), ["tensorrt", "openvino", "openvino"], large=False, gpu=False)
+    assert [(cell.id, cell.left_out) for cell in cells] == [("a/tensorrt", None), ("a/openvino", None)]
+
+
+def test_the_shipped_matrix_reads():
+    matrix = read_matrix(Path(__file__).parent.parent / "models.toml", known_targets(), all_checks())
+    assert sum(bool(model.source.miniature) for model in matrix.models) == 10
+    assert sum(model.large for model in matrix.models) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "\ufeffone, two\r\n\r\ntrès\r\n"),
+        ("a.jsonl", '{"text": "one, two"}\n\n{"prompt": "très"}\n'),
+        ("a.csv", 'id,Text\n1,"one, two"\n2,très\n'),
+        ("a.csv", "id;prompt\n1;one, two\n\n2;très\n"),
+    ],
+)
+def test_prompts_as_people_save_them(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    assert read_prompts(tmp_path / name) == ["one, two", "très"]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.txt", b"\n \n", "holds no prompts"),
+        ("a.txt", b"ok\ntr\xe8s", "line 2: this is not UTF-8"),
+        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2: there is no text"),
+        ("a.csv", b"text\none, two\n", "line 2: more fields"),
+    ],
+)
+def test_unclear_prompts_name_the_line(tmp_path, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(GateError, match=message):
+        read_prompts(tmp_path / name)

@@ -1,0 +1,186 @@
+"""Collection, selection and exit codes, through pytest itself."""
+
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from exportgate.runtimes import cuda
+from tests import gate
+
+ROOT = Path(__file__).parent.parent
+MATRIX = """
+targets = ["onnx", "onnx-cuda"]
+[models.llama]
+miniature = "llama"
+[models.big]
+source = "nobody/nothing"
+large = true
+"""
+PROMPT = "suites/test_logits.py::test_prompt[llama/onnx]"
+no_gpu = pytest.mark.skipif(cuda.driver_obstacle() is None, reason="tests what happens without a GPU")
+
+
+def collected(folder, *arguments, **options):
+    outcome = gate.run(folder, "--collect-only", "-q", *arguments, **options)
+    assert outcome.code == 0, outcome.output
+    return [line for line in outcome.output.splitlines() if "::" in line]
+
+
+@pytest.fixture
+def project(tmp_path):
+    return gate.write_matrix(tmp_path, MATRIX)
+
+
+def test_ids_are_the_same_however_the_matrix_is_reached(project, tmp_path_factory):
+    ids = collected(project)
+    assert PROMPT in ids
+    assert len(ids) == len(set(ids))
+    assert collected(project, ".") == collected(project, "models.toml") == ids
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    assert collected(elsewhere, "--matrix", project / "models.toml") == ids
+    assert collected(elsewhere, "--matrix", project / "models.toml", command=("exportgate", "run")) == ids
+    assert collected(project, PROMPT) == [PROMPT]
+
+
+def test_the_repository_collects_its_matrix_once_and_its_tests_apart(tmp_path):
+    def ids(*arguments):
+        command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-p", "no:cacheprovider", *arguments]
+        return [line for line in subprocess.check_output(command, cwd=ROOT, text=True).splitlines() if "::" in line]
+
+    matrix = ids("-k", "gemma4")
+    assert {id.partition("[")[2] for id in matrix} == {"gemma4-mini/onnx]", "gemma4-mini/openvino]"}
+    assert [id for id in ids(".", "-k", "gemma4") if id.startswith("suites")] == matrix
+    assert not any(id.startswith("suites") for id in ids("tests/test_matrix.py"))
+
+
+def test_collection_imports_no_model_library(project):
+    (project / "conftest.py").write_text(
+        "import sys\ndef pytest_collection_finish():\n"
+        "    assert not {'torch', 'transformers', 'onnx', 'onnxruntime', 'openvino'} & set(sys.modules)\n"
+    )
+    assert collected(project)
+
+
+def test_an_unrelated_project_keeps_its_own_options(tmp_path):
+    (tmp_path / "models.toml").write_text("[theirs]\n# [exportgate]\n")
+    (tmp_path / "conftest.py").write_text("def pytest_addoption(parser):\n    parser.addoption('--model')\n")
+    (tmp_path / "test_theirs.py").write_text("def test_it(request):\n    assert request.config.option.model == 'm'\n")
+    outcome = gate.run(tmp_path, "--model=m")
+    assert (outcome.code, outcome.cells) == (0, {})
+
+
+def test_a_projects_own_tests_options_and_fixtures_live_beside_ours(project, store, llama):
+    (project / "pytest.ini").write_text("[pytest]\ntestpaths = mine\n")
+    (project / "conftest.py").write_text(
+        "import pytest\ndef pytest_addoption(parser):\n    parser.addoption('--gpu', action='store_true')\n"
+        "@pytest.fixture\ndef artifact():\n    return 'mine'\n"
+    )
+    (project / "mine").mkdir()
+    (project / "mine" / "test_mine.py").write_text(
+        "def test_own_fixture(artifact):\n    assert artifact == 'mine'\n"
+        "def test_own_ids(cell, runner, reference):\n"
+        "    assert cell.id == 'llama/onnx'\n"
+        "    assert runner.logits([5, 6, 7]).shape == (3, 384)\n"
+        "    assert abs(runner.logits([5, 6, 7]) - reference.logits([5, 6, 7])).max() < 1e-4\n"
+    )
+    outcome = gate.run(project, "--gpu", f"--store={store}", "-k", "own_fixture or own_ids or test_prompt")
+    assert outcome.code == 0, outcome.output
+    assert "3 passed" in outcome.output
+    assert [check["suite"] for check in outcome.cells["llama/onnx"]["checks"]] == ["logits", "user"]
+    assert not outcome.cells["llama/onnx"]["complete"]
+
+
+def test_a_selection_that_is_all_left_out_is_exit_5_and_names_the_option(project):
+    outcome = gate.run(project, "-k", "big")
+    assert outcome.code == 5
+    assert "Left out (add --large): big/onnx" in outcome.output
+    assert "Left out (add --gpu): big/onnx-cuda" in outcome.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--target=onx"], "Did you mean 'onnx'"),
+        (["--artifact=x"], "Add --model"),
+        (["--model=m", "--artifact="], "--artifact is empty"),
+        (["--matrix=absent.toml"], "There is no matrix"),
+        (["--store=models.toml"], "a file is in the way"),
+        ([PROMPT.replace("llama", "lama")], "There is no check"),
+        (["--gpu", "--target=onnx"], "no selected cell has a GPU target"),
+        pytest.param(["--gpu"], "no usable GPU", marks=no_gpu),
+    ],
+)
+def test_a_wrong_command_is_exit_4_with_the_cure(project, arguments, message):
+    outcome = gate.run(project, *arguments)
+    assert outcome.code == 4
+    assert message in outcome.output
+    assert "Traceback" not in outcome.output
+
+
+@no_gpu
+def test_list_says_what_can_run(project):
+    lines = gate.run(project, command=("exportgate", "list")).output.splitlines()
+    assert [line.split("  ")[-1].strip() for line in lines[1:]] == [
+        "runs",
+        "cannot run: no usable GPU (needs --gpu)",
+        "runs with --large",
+        "cannot run: no usable GPU (needs --gpu)",
+    ]
+
+
+def test_a_whole_run_reports_every_check(llama, store):
+    assert llama.statuses() == dict.fromkeys(["llama/onnx", "llama/openvino", "llama/safetensors"], "passed")
+    for name, cell in llama.cells.items():
+        assert cell["complete"]
+        assert cell["miniature"]
+        assert Path(cell["artifact"]["path"]) == store / name
+        assert {"manifest.json", "config.json", "tokenizer.json", "generation_config.json"} <= set(
+            cell["artifact"]["files"]
+        )
+        assert all(check["status"] == "passed" and check["metrics"]["compared"] for check in cell["checks"])
+        assert llama.check(name, "test_drawn_shapes")["metrics"]["cases"] >= 25
+        assert llama.check(name, "test_stops_at_same_place")["metrics"]["stops_reached"] >= 1
+        assert llama.check(name, "test_greedy_generation")["metrics"]["distinct_tokens"] >= 8
+    assert "proves the graph, not any checkpoint" in llama.output
+
+
+def test_a_rerun_exports_nothing_and_checks_everything_also_under_xdist(project, store, llama):
+    outcome = gate.run(project, f"--store={store}", "-n2")
+    assert outcome.code == 0, outcome.output
+    assert "exporting" not in outcome.output
+    assert "asking the reference" not in outcome.output
+    assert "Left out (add --large)" in outcome.output
+    assert outcome.cells["llama/onnx"]["artifact"]["reused"]
+    assert [check["id"] for check in outcome.cells["llama/onnx"]["checks"]] == [
+        check["id"] for check in llama.cells["llama/onnx"]["checks"]
+    ]
+
+
+def test_a_failure_can_be_replayed_and_accepted(tmp_path, store, llama_checkpoint, llama_onnx):
+    from tests.catalogue.faults import mask_ignored
+
+    mask_ignored(llama_onnx, tmp_path / "bad")
+    arguments = ["--model", llama_checkpoint, "--artifact", tmp_path / "bad", f"--store={store}"]
+    before = sorted((tmp_path / "bad").iterdir())
+    first = gate.run(tmp_path, *arguments, "-k", "drawn", "--hypothesis-seed=7")
+    message = first.check("tiny/external", "test_drawn_shapes")["message"]
+    assert first.code == 1
+    assert "smallest:  batch 1, length 2, left padding [1]" in message
+    command = shlex.split(message.partition("replay:")[2])
+    again = gate.run(tmp_path, *command[2:], command=command[:2])
+    assert again.check("tiny/external", "test_drawn_shapes")["message"] == message
+    assert sorted((tmp_path / "bad").iterdir()) == before
+
+    known = 'known_failures = [{{ target = "{}", check = "test_padded_batch", reason = "The vendor knows" }}]\n'
+    entry = f'[models.{{0}}]\nsource = "{llama_checkpoint}"\nartifacts.v.path = "{{1}}"\n'
+    text = entry.format("still", "bad") + known.format("v") + entry.format("gone", llama_onnx) + known.format("v")
+    text += entry.format("limited", "bad") + 'artifacts.v.limits.padding = "right"\n'
+    outcome = gate.run(gate.write_matrix(tmp_path, text), f"--store={store}", "-k", "test_padded_batch or test_prompt")
+    assert outcome.statuses() == {"still/v": "passed", "gone/v": "failed", "limited/v": "passed"}
+    assert outcome.check("still/v", "test_padded_batch")["known_failure"] == "The vendor knows"
+    assert outcome.check("still/v", "test_padded_batch")["status"] == "skipped"
+    assert "This known failure is gone" in outcome.output
+    assert "right padding only" in outcome.output

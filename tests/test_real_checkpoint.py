@@ -1,0 +1,46 @@
+"""distilgpt2, from the hub to files that others can use."""
+
+import os
+import subprocess
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from exportgate.installing import optimum_python
+from tests import gate
+
+MODEL, PROMPT = "distilbert/distilgpt2", "The harbour was closed because"
+IN_OPTIMUM = f"""
+import sys
+from optimum.onnxruntime import ORTModelForCausalLM
+from transformers import AutoTokenizer
+tokenizer, model = AutoTokenizer.from_pretrained(sys.argv[1]), ORTModelForCausalLM.from_pretrained(sys.argv[1])
+print(tokenizer.decode(model.generate(**tokenizer({PROMPT!r}, return_tensors="pt"), max_new_tokens=20)[0]))
+"""
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory, store):
+    arguments = ["--model", MODEL, "--target=onnx", "--target=openvino", f"--store={store}"]
+    return gate.run(tmp_path_factory.mktemp("real"), *arguments, command=("exportgate", "run"))
+
+
+def test_it_passes_everything(outcome):
+    assert outcome.code == 0, outcome.output
+    assert outcome.statuses() == {"distilgpt2/onnx": "passed", "distilgpt2/openvino": "passed"}
+    for cell in outcome.cells.values():
+        assert (cell["complete"], cell["miniature"], len(cell["commit"])) == (True, False, 40)
+        assert cell["coverage"]["longest"] == 1024
+        assert cell["artifact"]["bytes"] < 340e6
+
+
+def test_optimum_loads_the_onnx_folder_and_says_what_pytorch_says(outcome, store):
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(MODEL),
+        AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
+    )
+    expected = tokenizer.decode(model.generate(**tokenizer(PROMPT, return_tensors="pt"), max_new_tokens=20)[0])
+    python = os.environ.get("EXPORTGATE_OPTIMUM_PYTHON", optimum_python())
+    said = subprocess.check_output([python, "-I", "-c", IN_OPTIMUM, store / "distilgpt2" / "onnx"], text=True)
+    assert said == expected + "\n"

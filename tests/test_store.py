@@ -1,0 +1,109 @@
+"""The store, the ledger and the workers."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from exportgate.content import code_digest
+from exportgate.errors import GateError, WorkerLost
+from exportgate.ledger import Ledger
+from exportgate.store import Store
+from exportgate.workers.telemetry import OPT_OUTS
+from exportgate.workers.worker import Workplace
+
+
+def obtain(store, name, text="weights", told=None):
+    return store.obtain({"name": name}, lambda folder: (folder / "model.onnx_data").write_text(text), told or print)
+
+
+def test_an_object_is_built_once_per_recipe(tmp_path):
+    assert [obtain(Store(tmp_path), name).reused for name in "aab"] == [False, True, False]
+
+
+def test_a_failed_build_leaves_nothing(tmp_path):
+    def build(folder):
+        (folder / "half").write_text("written")
+        raise GateError("no")
+
+    with pytest.raises(GateError):
+        Store(tmp_path).obtain({"name": "a"}, build, print)
+    assert not list(tmp_path.rglob("half"))
+    assert not obtain(Store(tmp_path), "a").reused
+
+
+def test_a_changed_object_is_made_again_and_not_shared(tmp_path):
+    store, told = Store(tmp_path), []
+    (obtain(store, "a").path / "model.onnx_data").write_text("wEights")
+    assert (obtain(store, "b").path / "model.onnx_data").read_text() == "weights"
+    assert (obtain(store, "a", told=told.append).path / "model.onnx_data").read_text() == "weights"
+    assert told == ["model.onnx_data has changed in the store, so it is made again"]
+
+
+def test_the_link_leads_to_the_newest_build_that_failed_nothing(tmp_path):
+    store = Store(tmp_path)
+    ledger, old, new = Ledger(store, "m", "t"), obtain(store, "old"), obtain(store, "new", "other")
+    ledger.record(old.key, {"a": "passed"})
+    ledger.record(new.key, {"a": "passed", "b": "failed"})
+    assert ledger.link.resolve() == old.path
+    ledger.record(new.key, {"a": "passed"})
+    assert ledger.link.resolve() == old.path, "a partial run erased a failure"
+    ledger.record(new.key, {"b": "passed"})
+    ledger.record(new.key, {"b": "error"})
+    assert ledger.link.resolve() == new.path
+    ledger.record(new.key, {"b": "failed"})
+    ledger.record(old.key, {"a": "failed"})
+    assert not ledger.link.is_symlink()
+
+
+def test_a_users_folder_is_never_replaced(tmp_path):
+    (tmp_path / "m" / "t").mkdir(parents=True)
+    with pytest.raises(GateError, match="did not make it"):
+        Ledger(Store(tmp_path), "m", "t").require_free_link()
+
+
+def test_a_code_digest_follows_code_and_imports_but_not_comments(tmp_path):
+    texts = ["x = 1", "x = 1  # why", "x = 2", "from exportgate.graphs.half import to_half"]
+    for number, text in enumerate(texts):
+        (tmp_path / f"{number}.py").write_text(text)
+    digests = [code_digest(tmp_path / f"{number}.py") for number in range(len(texts))]
+    assert digests[0] == digests[1] != digests[2]
+    assert digests[3] == code_digest(tmp_path / "3.py", Path(__file__).parent.parent / "exportgate/graphs/editing.py")
+
+
+@pytest.fixture
+def place(tmp_path):
+    return Workplace(tmp_path / "log", 60, print)
+
+
+def test_a_crash_and_a_hang_cost_one_worker(place):
+    with pytest.raises(WorkerLost, match=r"crashed \(SIGSEGV\) while falling"):
+        place.run("falling", signal.raise_signal, signal.SIGSEGV)
+    with pytest.raises(WorkerLost, match="Stopped after 1 s of sleeping"):
+        Workplace(place.log, 1, print).run("sleeping", time.sleep, 60)
+    assert place.run("adding", sum, [1, 2]) == 3
+
+
+def test_noise_goes_to_the_log_and_telemetry_is_off(place, monkeypatch):
+    for name, value in OPT_OUTS.items():
+        monkeypatch.setenv(name, "0")
+        assert place.run("reading", os.getenv, name) == value
+    place.run("writing", os.write, 2, b"noise")
+    assert place.log.read_text() == "noise"
+
+
+def test_workers_end_with_a_killed_parent(tmp_path):
+    script = (
+        "import os, pathlib, time; from exportgate.workers.worker import *;"
+        "w = Worker(Workplace(pathlib.Path('log'), 60, print)); print(w.call('', os.getpid), flush=True);"
+        "w.call('', time.sleep, 60)"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE) as parent:
+        worker = psutil.Process(int(parent.stdout.readline()))
+        parent.kill()
+    assert psutil.wait_procs([worker], timeout=20)[1] == []

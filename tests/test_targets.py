@@ -1,0 +1,142 @@
+"""Every CPU target and option, through all the suites."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests import gate
+
+OWN = [
+    "safetensors",
+    "pth",
+    "onnx",
+    "onnx-nocache",
+    "onnx-logprobs",
+    "onnx-split",
+    "onnx-fp16",
+    "onnx-int8",
+    "onnx-int4",
+]
+OWN += ["onnx-int8-dynamic", "openvino", "openvino-fp16", "openvino-int8", "openvino-int4"]
+DERIVED = {
+    "for-avx2": 'base = "onnx-int8-dynamic"\ncpu = "avx2"',
+    "fixed": 'base = "openvino"\nstatic_shape = [2, 32]\nopset = 20',
+    "optimum-plain": 'base = "optimum"\ncache = false\nopset = 19\nno_post_process = true',
+    "from-optimum": 'base = "openvino"\nfrom = "optimum"',
+}
+CELLS = [f"gemma4/{target}" for target in OWN]
+CELLS += [f"llama/{target}" for target in ["optimum", "optimum-int8", "ort", *DERIVED]]
+CELLS += ["gpt2/onnx-int8", "gpt2/onnx-fp16", "mixtral/openvino", "own/onnx"]
+OWN_CLASS = """
+import torch
+
+class Bigram(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = torch.nn.Embedding(99, 32), torch.nn.Linear(32, 99)
+
+    @classmethod
+    def from_pretrained(cls, folder):
+        model = cls()
+        model.load_state_dict(torch.load(f"{folder}/weights.pt", weights_only=True))
+        return model
+
+    def forward(self, ids):
+        return self.head(self.embed(ids).tanh())
+"""
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory, store):
+    folder = tmp_path_factory.mktemp("targets")
+    manual = (Path(__file__).parent.parent / "docs" / "backends.md").read_text()
+    (folder / "conftest.py").write_text(re.search(r"# conftest.py\n(.*?)```", manual, re.DOTALL)[1])
+    (folder / "bigram.py").write_text(OWN_CLASS)
+    (folder / "own").mkdir()
+    torch.manual_seed(0)
+    shapes = {"embed.weight": (99, 32), "head.weight": (99, 32), "head.bias": (99,)}
+    torch.save({name: torch.randn(shape) for name, shape in shapes.items()}, folder / "own" / "weights.pt")
+    (folder / "prompts.txt").write_text("My own prompt\n" + "far too long " * 999)
+    text = "".join(f"[targets.{name}]\n{body}\n" for name, body in DERIVED.items())
+    for model in dict.fromkeys(cell.partition("/")[0] for cell in CELLS):
+        source = 'source = "own"\nclass = "bigram:Bigram"' if model == "own" else f'miniature = "{model}"'
+        targets = [cell.partition("/")[2] for cell in CELLS if cell.startswith(f"{model}/")]
+        text += f"[models.{model}]\n{source}\ntargets = {json.dumps(targets)}\n"
+    text += '[models.unsupported]\nminiature = "gemma4"\ntargets = ["optimum"]\n'
+    text += '[models.strict]\nminiature = "llama"\ntargets = ["onnx-int4"]\ninputs = "prompts.txt"\n'
+    text += "budgets.onnx-int4 = { max_kl = 0.001, size_mb = 0.01 }\n"
+    return gate.run(gate.write_matrix(folder, text), f"--store={store}")
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_the_target_passes_every_suite(outcome, cell):
+    found = outcome.cells[cell]
+    assert (found["status"], found["complete"]) == ("passed", True), [check["message"] for check in found["checks"]]
+
+
+def test_budgets_fail_a_sound_export_as_lossy(outcome):
+    assert outcome.failed("strict/onnx-int4") == {"test_within_budget", "test_own_inputs_within_budget", "test_size"}
+    assert outcome.check("strict/onnx-int4", "test_within_budget")["message"].startswith("Lossy, not broken")
+    assert "1 of your inputs cut to fit" in outcome.cells["strict/onnx-int4"]["notes"]
+
+
+def test_optimum_says_what_it_does_not_support(outcome):
+    assert "does not support gemma4" in outcome.cells["unsupported/optimum"]["checks"][0]["message"]
+
+
+def test_limits_by_design_are_stated(outcome):
+    assert {"no cache", "no tokenizer for our text, so random ids stand in for it"} <= set(
+        outcome.cells["own/onnx"]["notes"]
+    )
+    assert {"fixed shape", "batch up to 2", "length up to 32"} <= set(outcome.cells["llama/fixed"]["notes"])
+
+
+def test_options_reach_the_files(outcome, store):
+    plain = onnx.load(store / "llama" / "optimum-plain" / "model.onnx", load_external_data=False)
+    assert plain.opset_import[0].version == 19
+    assert not any("past" in port.name for port in plain.graph.input)
+    graph = onnx.load(store / "llama" / "for-avx2" / "model.onnx", load_external_data=False).graph
+    weights = {node.input[1] for node in graph.node if node.op_type == "MatMulInteger"}
+    assert {tensor.data_type for tensor in graph.initializer if tensor.name in weights} == {onnx.TensorProto.UINT8}
+
+
+def test_variants_share_their_weights_on_disk(outcome, store):
+    names = ["onnx", "onnx-nocache", "onnx-logprobs", "onnx-split"]
+    assert len({(store / "gemma4" / name / "model.onnx_data").stat().st_ino for name in names}) == 1
+
+
+def test_copied_variants_match_plain_pytorch(outcome, store, tmp_path):
+    """With none of our own code between the files and transformers."""
+    model = AutoModelForCausalLM.from_pretrained(store / "gemma4" / "safetensors", attn_implementation="eager")
+    ids = torch.randint(20, 300, (2, 40), generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        expected = model(ids, output_hidden_states=True)
+
+    def run(target, file, outputs, **feeds):
+        folder = shutil.copytree(store / "gemma4" / target, tmp_path / file)
+        return onnxruntime.InferenceSession(folder / file).run(outputs, feeds)
+
+    hidden, full = run("onnx-split", "backbone.onnx", ["hidden", "full_hidden"], input_ids=ids.numpy())
+    (logits,) = run("onnx-split", "lm_head.onnx", ["logits"], full_hidden=full)
+    others = {"attention_mask": np.ones((2, 40), np.int64), "position_ids": np.tile(np.arange(40), (2, 1))}
+    (logprobs,) = run("onnx-logprobs", "model.onnx", ["token_logprobs"], input_ids=ids.numpy(), **others)
+    np.testing.assert_allclose(hidden, expected.hidden_states[3], atol=1e-3)
+    np.testing.assert_allclose(logits, expected.logits, atol=1e-4)
+    losses = torch.nn.functional.cross_entropy(expected.logits[:, :-1].transpose(1, 2), ids[:, 1:], reduction="none")
+    np.testing.assert_allclose(logprobs, -losses, atol=1e-4)
+
+
+def test_only_the_text_decoder_of_a_multimodal_model_is_exported(outcome, store):
+    config = json.loads((store / "gemma4" / "onnx" / "config.json").read_bytes())
+    assert config["architectures"] == ["Gemma4ForConditionalGeneration"]
+    assert (
+        outcome.cells["gemma4/onnx"]["artifact"]["bytes"] < outcome.cells["gemma4/safetensors"]["artifact"]["bytes"] / 2
+    )

@@ -57,7 +57,7 @@ def sweep(types: list[str], folder: Path) -> dict[str, dict[str, Any]]:
     def run(*arguments: str) -> gate.Outcome:
         return gate.run(folder, f"--store={store}", *arguments, environment={"OMP_NUM_THREADS": "1"})
 
-    entries = {name: f'[models.{name}]\nminiature = "{name}"\n' for name in types}
+    entries = {name: f'[models.{name}]\nminiature = "{name}"\ntask = "text-generation"\n' for name in types}
     gate.write_matrix(folder, f"targets = {json.dumps(TARGETS)}\ntimeout = 240\n" + "".join(entries.values()))
     cells = run().cells
     results = {name: {target: _verdict(cells[f"{name}/{target}"]) for target in TARGETS} for name in types}
@@ -77,7 +77,7 @@ def sweep(types: list[str], folder: Path) -> dict[str, dict[str, Any]]:
 
 
 def _has_experts(folder: Path) -> bool:
-    return any(word in (folder / "modules.json").read_text() for word in ("expert", "moe"))
+    return any(word in (folder / "module_outputs.json").read_text() for word in ("expert", "moe"))
 
 
 def _verdict(cell: dict[str, Any]) -> str:

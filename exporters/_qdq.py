@@ -4,9 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from exportgate.precision import Precision
-from exportgate.runtimes.base import Loading
 from exportgate.targets import Job, Target
-from exportgate.tasks import load_task
 
 from .onnx import ONNX
 
@@ -14,12 +12,13 @@ from .onnx import ONNX
 def export(job: Job) -> None:
     from onnxruntime import quantization
 
-    from exportgate.graphs.deriving import quantised
+    from exportgate.graphs.deriving import quantised, rehearse
+
+    typical: dict[str, list[Any]] = {}
+    rehearse(job, lambda file, feeds, outputs: typical.setdefault(file, []).append(feeds))
 
     def quantise(source: Path, result: Path, layers: list[str]) -> None:
-        loading = Loading(job.task)
-        graph = ONNX.runtime.inspect(source, loading)
-        feeds = iter(load_task(job.task).calibration(graph, ONNX.runtime.load(source, loading), job.facts))
+        feeds = iter(typical[source.name])
 
         class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
             def get_next(self) -> Any:

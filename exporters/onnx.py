@@ -1,17 +1,16 @@
-"""`onnx`: one graph for prompt and decode, traced by torch.export."""
+"""`onnx`: the task's graphs, traced by torch.export. One decoder serves the prompt and every later step."""
 
 from exportgate.modules import write_modules
 from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.targets import Job, Option, Target
-from exportgate.tasks import load_task
 
 
 def export(job: Job) -> None:
+    from exportgate.graphs.making import make_graphs
     from exportgate.graphs.saving import save
-    from exportgate.graphs.tracing import trace
 
-    model, modules = trace(load_task(job.task).traceable(job.checkpoint, job.options), job.options["opset"])
-    save({"model.onnx": model}, job.folder)
+    graphs, modules = make_graphs(job)
+    save(graphs, job.folder)
     write_modules(job.folder, modules)
 
 
@@ -22,6 +21,7 @@ ONNX = Target(
     options={
         "opset": Option(18, int, tuple(range(18, 25))),
         "trace_length": Option(3, int),
+        "trace_whole": Option(False, bool),
         "cache": Option(True, bool),
         "static_shape": Option(None, list),
     },

@@ -10,8 +10,9 @@ def _export(job: Job, bits: int) -> None:
     from exportgate.graphs.blockwise import quantise_blockwise
     from exportgate.graphs.deriving import edited
 
-    with edited(job) as model:
-        quantise_blockwise(model, bits)
+    with edited(job) as models:
+        for model in models.values():
+            quantise_blockwise(model, bits)
 
 
 def int8(job: Job) -> None:

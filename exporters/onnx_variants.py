@@ -5,7 +5,8 @@ from dataclasses import replace
 from exportgate.errors import GateError
 from exportgate.modules import write_modules
 from exportgate.targets import Job, Option, Target
-from exportgate.tasks import load_task
+from exportgate.tasks import GENERATIVE, TEXT_GENERATION
+from exportgate.tasks.ports import PAST
 
 from .onnx import ONNX
 
@@ -20,10 +21,11 @@ def add_logprobs(job: Job) -> None:
     from exportgate.graphs import editing
     from exportgate.graphs.deriving import edited
 
-    with edited(job) as model:
+    with edited(job) as models:
+        model, *others = models.values()
         graph, add = model.graph, partial(editing.append, model.graph)
-        if any(value.name.startswith("past_key_values.") for value in graph.inputs):
-            raise GateError("log-probabilities are added to a graph with no cache. Set cache = false.")
+        if others or any(value.name.startswith(PAST) for value in graph.inputs):
+            raise GateError("log-probabilities are added to one graph with no cache. Set cache = false.")
         ids, logits = (next(v for v in (*graph.inputs, *graph.outputs) if v.name == n) for n in ("input_ids", "logits"))
         one, two = (editing.constant(graph, f"logprobs/{number}", np.array([number])) for number in (1, 2))
         zero, last, end = (editing.constant(graph, f"logprobs/{n}", np.array([n])) for n in (0, -1, 2**62))
@@ -42,10 +44,11 @@ def split(job: Job) -> None:
     import onnx_ir as ir
 
     from exportgate.graphs.editing import tidy
+    from exportgate.graphs.making import make_graphs
     from exportgate.graphs.saving import save
-    from exportgate.graphs.tracing import trace
 
-    backbone, modules = trace(load_task(job.task).traceable(job.checkpoint, job.options), job.options["opset"])
+    graphs, modules = make_graphs(job)
+    backbone = graphs["model.onnx"]
     logits, _, full_hidden = backbone.graph.outputs
     try:
         graph = ir.convenience.extract(backbone.graph, [full_hidden], [logits])
@@ -57,19 +60,23 @@ def split(job: Job) -> None:
     backbone.graph.outputs.remove(logits)
     tidy(backbone)
     save({"backbone.onnx": backbone, "lm_head.onnx": head}, job.folder)
-    write_modules(job.folder, modules)
+    write_modules(job.folder, {"backbone.onnx": modules["model.onnx"]})
 
 
 NO_CACHE = {**ONNX.options, "cache": Option(False, bool, (False,))}
-NOCACHE = replace(ONNX, name="onnx-nocache", options=NO_CACHE)
+NOCACHE = replace(ONNX, name="onnx-nocache", options=NO_CACHE, tasks=GENERATIVE)
+_CAUSAL = (TEXT_GENERATION,)
 TARGETS = [
     NOCACHE,
-    Target("onnx-logprobs", add_logprobs, ONNX.runtime, NOCACHE, outputs=("token_logprobs",), extra="onnx"),
+    Target(
+        "onnx-logprobs", add_logprobs, ONNX.runtime, NOCACHE, outputs=("token_logprobs",), extra="onnx", tasks=_CAUSAL
+    ),
     replace(
         ONNX,
         name="onnx-split",
         export=split,
         options={**NO_CACHE, "layer": Option(None, int)},
         outputs=("hidden", "full_hidden"),
+        tasks=_CAUSAL,
     ),
 ]

@@ -2,24 +2,28 @@
 
 from typing import Any
 
-from exportgate.modules import read_modules, write_modules
+from exportgate.modules import modules_of, write_modules
 from exportgate.runtimes.openvino import OpenVino
 from exportgate.targets import Job, Target
+from exportgate.tasks.ports import PAST, PRESENT, is_cross
 
 from .onnx import ONNX
-
-FILE = "openvino_model.xml"
 
 
 def export(job: Job) -> None:
     import openvino
 
-    from exportgate.graphs.deriving import only_graph
+    from exportgate.graphs.deriving import parent_graphs
 
-    model = openvino.Core().read_model(only_graph(job.made_from))
-    _keep_cache_inside(model)
-    openvino.save_model(model, job.folder / FILE, compress_to_fp16=False)
-    write_modules(job.folder, read_modules(job.made_from))
+    modules, files = {}, parent_graphs(job)
+    for file in files.values():
+        model, name = openvino.Core().read_model(file), f"openvino_{file.stem}.xml"
+        # Where one graph starts the cache and another goes on with it, it has to pass between them.
+        if "decode" not in files and "use_cache_branch" not in (port.any_name for port in model.inputs):
+            _keep_cache_inside(model)
+        openvino.save_model(model, job.folder / name, compress_to_fp16=False)
+        modules[name] = modules_of(file)
+    write_modules(job.folder, modules)
 
 
 def _keep_cache_inside(model: Any) -> None:
@@ -29,7 +33,8 @@ def _keep_cache_inside(model: Any) -> None:
     from openvino import opset13 as ops
     from openvino.op import util
 
-    pasts = [past for past in model.get_parameters() if past.friendly_name.startswith("past_key_values.")]
+    ports = {past.friendly_name: past for past in model.get_parameters()}
+    pasts = [past for name, past in ports.items() if name.startswith(PAST) and not is_cross(name)]
     if not pasts:
         return
     beams = ops.parameter([-1], openvino.Type.i32, name="beam_idx")
@@ -38,7 +43,7 @@ def _keep_cache_inside(model: Any) -> None:
     model.add_parameters([beams])
     for past in pasts:
         name = past.friendly_name
-        present = name.replace("past_key_values.", "present.")
+        present = name.replace(PAST, PRESENT)
         result = next(result for result in model.get_results() if present in result.output(0).get_names())
         shape, dtype = past.get_partial_shape(), past.get_element_type()
         info = util.VariableInfo()

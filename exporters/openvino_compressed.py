@@ -2,26 +2,26 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from exportgate import modules
 from exportgate.precision import Precision, Rounding
 from exportgate.targets import Job, Target
 
-from .openvino import FILE, OPENVINO
+from .openvino import OPENVINO
 
 # NNCF's default of 128 does not divide the widths of many small models, and loses more.
 _GROUP = 32
 
 
-@contextmanager
 def _edited(job: Job) -> Iterator[Any]:
+    """Each of the parent's graphs, which is saved when the next is asked for."""
     import openvino
 
-    model = openvino.Core().read_model(job.made_from / FILE)
-    yield model
-    openvino.save_model(model, job.folder / FILE, compress_to_fp16=False)
+    for file in sorted(job.made_from.glob("*.xml")):
+        model = openvino.Core().read_model(file)
+        yield model
+        openvino.save_model(model, job.folder / file.name, compress_to_fp16=False)
     shutil.copy(job.made_from / modules.FILE, job.folder)
 
 
@@ -31,7 +31,7 @@ def fp16(job: Job) -> None:
     from openvino import Type
     from openvino import opset13 as ops
 
-    with _edited(job) as model:
+    for model in _edited(job):
         for op in model.get_ops():
             if (
                 op.get_type_name() == "Constant"
@@ -47,7 +47,7 @@ def fp16(job: Job) -> None:
 def int8(job: Job) -> None:
     import nncf
 
-    with _edited(job) as model:
+    for model in _edited(job):
         nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_ASYM)
 
 
@@ -56,7 +56,7 @@ def int4(job: Job) -> None:
     import nncf
 
     fallback = nncf.AdvancedCompressionParameters(group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST)
-    with _edited(job) as model:
+    for model in _edited(job):
         nncf.compress_weights(
             model, mode=nncf.CompressWeightsMode.INT4_ASYM, group_size=_GROUP, advanced_parameters=fallback
         )

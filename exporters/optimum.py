@@ -17,6 +17,7 @@ from exportgate.cpu import CPU_OPTION, chosen_cpu
 from exportgate.errors import GateError
 from exportgate.installing import optimum_python
 from exportgate.targets import Job, Option, Target
+from exportgate.tasks import GENERATIVE
 
 from .onnx import ONNX
 from .onnx_dynamic import DYNAMIC
@@ -59,7 +60,7 @@ def export(job: Job) -> None:
         "export",
         source=job.checkpoint.folder,
         folder=job.folder,
-        task=job.task + ("-with-past" if job.options["cache"] else ""),
+        task=job.task + ("-with-past" if job.options["cache"] and job.task in GENERATIVE else ""),
         opset=job.options["opset"],
         no_post_process=job.options["no_post_process"],
         trust_remote_code=job.checkpoint.trust_remote_code,

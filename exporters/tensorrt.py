@@ -14,6 +14,7 @@ from exportgate.runtimes import cuda
 from exportgate.runtimes.base import Port
 from exportgate.runtimes.tensorrt import DISTRIBUTIONS, TensorRt, import_tensorrt, write_signature
 from exportgate.targets import Job, Option, Target
+from exportgate.tasks.ports import PAST, is_cross
 
 from ._qdq import QDQ
 from .onnx import ONNX
@@ -22,11 +23,13 @@ from .onnx_fp16 import FP16
 Shape = tuple[int, ...]
 
 
-def profile(inputs: Mapping[str, Port], options: Mapping[str, Any]) -> dict[str, tuple[Shape, Shape, Shape]]:
+def profile(
+    inputs: Mapping[str, Port], options: Mapping[str, Any], source_length: int | None = None
+) -> dict[str, tuple[Shape, Shape, Shape]]:
     """The least, usual and largest shape of each input that has a free axis."""
     lengths = [options[name] for name in ("min_length", "opt_length", "max_length")]
     lengths[1] = min(max(lengths[:2]), lengths[2])
-    cached = any(name.startswith("past_key_values.") for name in inputs)
+    cached = any(name.startswith(PAST) and not is_cross(name) for name in inputs)
     if not 1 <= lengths[0] <= lengths[2] or options["max_batch"] < 1:
         raise GateError("min_length must be from 1 to max_length, and max_batch at least 1.")
     if cached and lengths[0] > 1:
@@ -34,9 +37,12 @@ def profile(inputs: Mapping[str, Port], options: Mapping[str, Any]) -> dict[str,
     pasts = [0, lengths[1], lengths[2] - 1] if cached else [0, 0, 0]
     # TensorRT does not check that the mask can cover past and new tokens together; it fails only when run.
     totals = [past + length for past, length in zip(pasts, lengths, strict=True)]
+    # An encoder of images or sound has a length of its own.
+    sources = [1, source_length, source_length] if source_length else lengths
     shapes = {}
     for name, port in inputs.items():
-        free = pasts if name.startswith("past_key_values.") else totals if name == "attention_mask" else lengths
+        free = pasts if name.startswith(PAST) else totals if name == "attention_mask" else lengths
+        free = sources if is_cross(name) or name.startswith("encoder_") else free
         if None in port.shape:
             least, usual, largest = (
                 tuple(size or (length if axis else batch) for axis, size in enumerate(port.shape))
@@ -47,14 +53,19 @@ def profile(inputs: Mapping[str, Port], options: Mapping[str, Any]) -> dict[str,
 
 
 def export(job: Job) -> None:
-    from exportgate.graphs.deriving import only_graph
+    from exportgate.graphs.deriving import parent_graphs
     from exportgate.graphs.reading import read_graph
 
-    source, engine = only_graph(job.made_from), job.folder / "model.engine"
-    graph = read_graph(source)
     build = _build if libraries.version(DISTRIBUTIONS) else _build_with_trtexec
-    build(source, engine, profile(graph.inputs, job.options), job.options["workspace_mb"])
-    write_signature(engine, graph, job.options["min_length"])
+    graphs = {role: read_graph(file) for role, file in parent_graphs(job).items()}
+    encoded = next(iter(graphs["encoder"].outputs.values())).shape[1] if "encoder" in graphs else None
+    # A table of positions that is shorter than the profile would fail the build.
+    longest = min(job.options["max_length"], job.facts.max_length or job.options["max_length"])
+    for graph in graphs.values():
+        engine = job.folder / graph.files[0].with_suffix(".engine").name
+        shapes = profile(graph.inputs, {**job.options, "max_length": longest}, encoded)
+        build(graph.files[0], engine, shapes, job.options["workspace_mb"])
+        write_signature(engine, graph, job.options["min_length"])
 
 
 def _build(source: Path, engine: Path, shapes: Mapping[str, tuple[Shape, ...]], workspace_mb: int) -> None:

@@ -11,7 +11,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 # The parts of the package that decide what is computed or written. The rest only arranges the work.
-_FOLLOWED = ("exportgate.graphs.", "exportgate.sources.", "exportgate.tasks.", "exportgate.parity.")
+_FOLLOWED = (
+    "exportgate.graphs.",
+    "exportgate.sources.",
+    "exportgate.tasks.",
+    "exportgate.parity.",
+    "exportgate.inputs",
+)
 
 
 def file_digest(path: Path) -> str:

@@ -9,6 +9,10 @@ class MatrixError(GateError):
     """The matrix or the command line is wrong."""
 
 
+class LeftOut(Exception):
+    """A target that came from the defaults makes no sense for the model's task."""
+
+
 class WorkerLost(GateError):
     """A worker crashed or ran out of time."""
 

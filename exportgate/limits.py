@@ -18,6 +18,8 @@ class Limits:
     chunks: Literal["any", "alone", "none"] = "any"
     reorder: bool = True
     static: bool = False
+    # Whether a text may have two segments, which token_type_ids tell apart.
+    pairs: bool = True
 
     def within(self, other: "Limits") -> "Limits":
         """What both allow."""
@@ -30,6 +32,7 @@ class Limits:
             chunks=max(self.chunks, other.chunks, key=["any", "alone", "none"].index),
             reorder=self.reorder and other.reorder,
             static=self.static or other.static,
+            pairs=self.pairs and other.pairs,
         )
 
     def notes(self) -> list[str]:
@@ -37,6 +40,7 @@ class Limits:
             "no cache": not self.cache,
             "no beam search": not self.reorder,
             "fixed shape": self.static,
+            "no sentence pairs": not self.pairs,
             "no padding": self.padding == "none",
             f"{self.padding} padding only": self.padding in ("left", "right"),
             f"batch up to {self.max_batch}": self.max_batch is not None,

@@ -14,7 +14,8 @@ from exportgate.limits import Limits
 from exportgate.precision import Precision
 from exportgate.runtimes.base import Runtime
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.tasks import Facts
+from exportgate.store import Store
+from exportgate.tasks import TEXT_GENERATION, Facts
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,18 @@ class Job:
     folder: Path
     parent: Path | None
     facts: Facts
+    store: Store
+    # What decides the artifact, apart from the checkpoint.
+    recipe: Mapping[str, Any]
 
     @property
     def made_from(self) -> Path:
         assert self.parent is not None, "only a target with a parent is made from one"
         return self.parent
+
+    def shared(self, key: Mapping[str, Any], build: Callable[[Path], None]) -> Path:
+        """A folder that is built once for all the checkpoints that give the same `key`."""
+        return self.store.obtain({"shared": key, "by": self.recipe}, build, print).path
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,8 @@ class Target:
     precondition: Callable[[Mapping[str, Any]], str | None] | None = None
     # The limits that its options put on inputs.
     limits: Callable[[Mapping[str, Any]], Limits] | None = None
+    # The only tasks that it makes sense for. Empty is all of them.
+    tasks: tuple[str, ...] = ()
 
     @property
     def chain(self) -> list["Target"]:
@@ -79,6 +89,14 @@ class Target:
         own = {key: replace(option, default=values.pop(key, option.default)) for key, option in self.options.items()}
         parent = self.parent.with_options(**values) if self.parent else None
         return replace(self, name=name or self.name, options=own, parent=parent)
+
+    def misfit(self, task: str) -> str | None:
+        """Why this target makes no sense for a task."""
+        if self.tasks and task not in self.tasks:
+            return f"{self.name} makes no sense for the task {task}. It is for {', '.join(self.tasks)}."
+        if task != TEXT_GENERATION and self.settings.get("static_shape"):
+            return f"{self.name} has a static_shape, which is only for the task {TEXT_GENERATION}."
+        return None
 
     def obstacle(self) -> str | None:
         """Why this target cannot be built here, with the cure."""

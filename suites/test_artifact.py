@@ -39,8 +39,8 @@ def test_weights_stored_once(audit: Audit, judge: Judge) -> None:
 
 
 def test_tokenizer(audit: Audit, judge: Judge) -> None:
-    """The tokenizer in its folder encodes, decodes and lays out a chat as the source's does."""
-    judge.assert_none(audit.differences("tokenizer"))
+    """The tokenizer and the processor in its folder prepare input, and decode output, as the source's do."""
+    judge.assert_none(audit.differences("tokenizer", "processor"))
 
 
 def test_generation_settings(audit: Audit, judge: Judge) -> None:

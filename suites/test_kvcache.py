@@ -41,4 +41,4 @@ def test_reordered_rows(probes: Probes, judge: Judge) -> None:
 def test_cached_matches_uncached(probes: Probes, judge: Judge) -> None:
     """Against itself in one step, which is a tight check even where its weights are rounded."""
     judge.assert_matches_itself(probes.stepwise)
-    judge.assert_cache_keeps_its_past(probes.smallest)
+    judge.assert_cache_keeps_its_past(probes.growing)

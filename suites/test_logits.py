@@ -11,7 +11,7 @@ pytestmark = pytest.mark.logits
 
 
 def test_prompt(probes: Probes, judge: Judge) -> None:
-    """On natural text, in several scripts."""
+    """On natural input, text in several scripts included: each graph alone, then all of them in a row."""
     judge.assert_matches_reference(probes.text)
 
 

@@ -11,20 +11,20 @@ pytestmark = pytest.mark.quality
 
 
 def test_not_broken(probes: Probes, judge: Judge) -> None:
-    """On natural text, its error is no more than its precision explains."""
+    """On natural input, its error is no more than its precision explains."""
     judge.assert_matches_reference(probes.natural)
 
 
 def test_within_budget(probes: Probes, audit: Audit, judge: Judge) -> None:
-    """On natural text, KL divergence and top-1 agreement are within their budgets."""
+    """On natural input, the task's scores are within their budgets: KL, top-1, error rate or cosine."""
     judge.record(**audit.sizes())
-    judge.assert_within_budget(probes.natural)
+    judge.assert_within_budget(probes.scored)
 
 
 @only_for(lambda cell: cell.model.inputs)
 def test_own_inputs_within_budget(probes: Probes, judge: Judge) -> None:
     """The same on the user's own inputs."""
-    judge.assert_within_budget(probes.own)
+    judge.assert_within_budget(probes.own_scored)
 
 
 @only_for(lambda cell: "size_mb" in cell.budgets)

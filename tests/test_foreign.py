@@ -80,7 +80,7 @@ def outcome(tmp_path_factory, store, llama_checkpoint, llama_onnx):
     as_pair(llama_onnx, folder / "pair", merged=False)
     as_pair(llama_onnx, folder / "merged", merged=True)
     stale_weights(llama_onnx, folder / "stale")
-    (folder / "stale" / "modules.json").unlink()
+    (folder / "stale" / "module_outputs.json").unlink()
     gate.run(folder, f"--model={llama_checkpoint}", "--target=onnx-int8", f"--store={store}", "-k", "test_signature")
     int8_keeps_five_bits(store / "tiny" / "onnx-int8", folder / "collapsed")
     cache_drifts_int8(store / "tiny" / "onnx-int8", folder / "drifting")

@@ -6,10 +6,10 @@ import pytest
 
 from exportgate.checks import all_checks
 from exportgate.errors import GateError
+from exportgate.inputs import read_prompts
 from exportgate.matrix.reader import read_matrix
 from exportgate.matrix.selection import select
 from exportgate.targets import known_targets
-from exportgate.tasks.text_generation.inputs import read_prompts
 
 MODEL = '[models.a]\nminiature = "llama"\n'
 
@@ -105,8 +105,8 @@ def test_named_targets_replace_the_lists(read):
 
 def test_the_shipped_matrix_reads():
     matrix = read_matrix(Path(__file__).parent.parent / "models.toml", known_targets(), all_checks())
-    assert sum(bool(model.source.miniature) for model in matrix.models) == 10
-    assert sum(model.large for model in matrix.models) == 6
+    assert sum(bool(model.source.miniature) for model in matrix.models) == 16
+    assert sum(model.large for model in matrix.models) == 8
 
 
 @pytest.mark.parametrize(

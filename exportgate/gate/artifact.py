@@ -72,19 +72,20 @@ def open_own(target: Target, stored: Stored, subject: Subject, place: Workplace)
     return Artifact(stored.path, target.runtime, files, graphs, wiring, limits, target.precision, loading, own=True)
 
 
-def locate_foreign(foreign: Foreign, task: Task) -> tuple[Runtime, dict[str, Path]]:
+def foreign_runtime(foreign: Foreign) -> Runtime:
     if not foreign.path.exists():
         raise GateError(f"There is no export at {foreign.path}. Give an .onnx or .xml file, or the folder it is in.")
     for runtime in _FOREIGN_RUNTIMES:
-        if files := _graph_files(foreign.path, runtime, task):
+        if _candidates(foreign.path, runtime):
             if obstacle := runtime.obstacle():
                 raise GateError(obstacle)
-            return runtime, files
+            return runtime
     raise GateError(f"{foreign.path} holds no ONNX graph (.onnx) and no OpenVINO IR (.xml). Give a path that does.")
 
 
 def open_foreign(foreign: Foreign, subject: Subject, place: Workplace) -> Artifact:
-    runtime, files = locate_foreign(foreign, subject.task)
+    runtime = foreign_runtime(foreign)
+    files = _graph_files(foreign.path, runtime, subject.task)
     loading = Loading(subject.task_name)
     graphs = _inspect(runtime, files, loading, place)
     wiring = subject.task.wire(graphs, subject.facts, foreign.names, foreign.path if foreign.path.is_dir() else None)
@@ -112,17 +113,25 @@ def _activations(graphs: Mapping[str, Graph]) -> Activations | None:
 
 
 def _inspect(runtime: Runtime, files: Mapping[str, Path], loading: Loading, place: Workplace) -> dict[str, Graph]:
-    return {role: place.run(f"reading {file.name}", runtime.inspect, file, loading) for role, file in files.items()}
+    return place.run(f"reading {files['model'].name}", _inspect_each, runtime, files, loading)
+
+
+def _inspect_each(runtime: Runtime, files: Mapping[str, Path], loading: Loading) -> dict[str, Graph]:
+    return {role: runtime.inspect(file, loading) for role, file in files.items()}
+
+
+def _candidates(path: Path, runtime: Runtime) -> list[Path]:
+    if path.is_file():
+        return [path] if path.suffix.lower() == runtime.suffix else []
+    # Repositories on the hub keep their graphs in a folder named after the format.
+    found = (sorted(folder.glob(f"*{runtime.suffix}")) for folder in (path, path / "onnx", path / "openvino"))
+    return next(filter(None, found), [])
 
 
 def _graph_files(path: Path, runtime: Runtime, task: Task) -> dict[str, Path]:
-    if path.is_file():
-        return {"model": path} if path.suffix.lower() == runtime.suffix else {}
-    # Repositories on the hub keep their graphs in a folder named after the format.
-    for folder in (path, path / "onnx", path / "openvino"):
-        found = sorted(folder.glob(f"*{runtime.suffix}"))
-        if files := task.layout(folder, runtime.suffix) or ({"model": found[0]} if len(found) == 1 else {}):
-            return files
-        if found:
-            raise GateError(f"{folder} holds several graphs ({', '.join(file.name for file in found)}). Name one.")
-    return {}
+    found = _candidates(path, runtime)
+    if found and path.is_dir() and (files := task.layout(found[0].parent, runtime.suffix)):
+        return files
+    if len(found) > 1:
+        raise GateError(f"{found[0].parent} holds several graphs ({', '.join(file.name for file in found)}). Name one.")
+    return {"model": found[0]} if found else {}

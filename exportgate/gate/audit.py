@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from exportgate.errors import GateError, NotApplicable, WorkerLost
@@ -10,6 +11,7 @@ from exportgate.gate.run import CellRun
 from exportgate.parity.evidence import Measure
 from exportgate.precision import BITS
 from exportgate.runtimes.base import Weight
+from exportgate.tasks import load_task
 
 # With nothing tied, the share of the parameters that may look repeated.
 _UNTIED_SPARE = 0.25
@@ -60,7 +62,10 @@ class Audit:
         shared = len(self._artifact.graph_files) < sum(len(graph.files) for graph in graphs)
         unused = sum(graph.stray_bytes for graph in graphs) if not shared else 0
         parameters = facts.all_parameters if any(graph.whole_model for graph in graphs) else facts.parameters
-        spare = max(_spare_values(graph.weights or (), facts.matrix_sizes, parameters) for graph in graphs)
+        weights = {role: graph.weights or () for role, graph in self._artifact.graphs.items()}
+        apart = [weights.pop(role) for role in self._artifact.wiring.repeats if role in weights]
+        together = [weight for group in weights.values() for weight in group]
+        spare = max(_spare_values(group, facts.matrix_sizes, parameters) for group in (together, *apart))
         # A quantised head and the embedding that it is tied to are rightly two different tensors.
         copies = 1.5 if BITS[self._artifact.precision.name] <= 8 else 0.5
         limit = facts.tied_parameters * copies / parameters or _UNTIED_SPARE
@@ -70,37 +75,46 @@ class Audit:
         ]
 
     def sizes(self) -> dict[str, float]:
-        before, after = self._subject.facts.parameters * 4 / 1e6, self._artifact.bytes / 1e6
+        facts = self._subject.facts
+        before, after = min(facts.parameters, facts.all_parameters) * 4 / 1e6, self._artifact.bytes / 1e6
         return {"fp32_mb": before, "size_mb": after, "size_ratio": after / before}
 
     def size_measure(self) -> Measure:
         return Measure("size_mb", self.sizes()["size_mb"], self._run.cell.budgets["size_mb"], "your budget size_mb")
 
-    def differences(self, aspect: str) -> Iterator[str]:
-        """How the `tokenizer` or `generation` settings in the artifact's folder behave unlike the source's."""
-        label = aspect if aspect == "tokenizer" else f"{aspect} settings"
-        expected = self._behaviour(aspect, self._subject.checkpoint.folder)
-        if expected is None:
-            raise NotApplicable(f"the source has no {label}")
+    def differences(self, *aspects: str) -> list[str]:
+        """How the `tokenizer`, `processor` or `generation` settings in its folder behave unlike the source's."""
+        source, labels = (
+            self._subject.checkpoint.folder,
+            {a: a.replace("generation", "generation settings") for a in aspects},
+        )
+        expected = {aspect: found for aspect, found in self._behaviours(aspects, source).items() if found is not None}
+        if not expected:
+            raise NotApplicable(f"the source has no {' and no '.join(labels.values())}")
         try:
-            found = self._behaviour(aspect, self._artifact.folder) if self._artifact.folder else None
+            found = self._behaviours(list(expected), self._artifact.folder) if self._artifact.folder else {}
         except WorkerLost:
             raise
         except GateError as error:
-            yield f"The artifact's {label} cannot be used: {error}"
-            return
-        if found is None and not self._artifact.own:
-            raise NotApplicable(f"it comes with no {label}")
-        if found is None:
-            yield f"The artifact's folder lacks the source's {label}."
-        for name, wanted in expected.items() if found else ():
-            if (value := (found or {}).get(name)) is not ... and value != wanted:
-                ours, theirs = _excerpts(value, wanted)
-                yield f"{label.capitalize()}: {name} is {ours}, and the source's is {theirs}."
+            return [f"The artifact's {' or '.join(map(labels.__getitem__, expected))} cannot be used: {error}"]
+        if not self._artifact.own and not any(found.values()):
+            raise NotApplicable(f"it comes with no {' and no '.join(map(labels.__getitem__, expected))}")
+        problems = []
+        for aspect, wanted in expected.items():
+            if (values := found.get(aspect)) is None and self._artifact.own:
+                problems.append(f"The artifact's folder lacks the source's {labels[aspect]}.")
+            for name in (name for name in wanted if values and values.get(name) not in (..., wanted[name])):
+                ours, theirs = _excerpts((values or {}).get(name), wanted[name])
+                problems.append(f"{labels[aspect].capitalize()}: {name} is {ours}, and the source's is {theirs}.")
+        return problems
 
-    def _behaviour(self, aspect: str, folder: Any) -> dict[str, Any] | None:
-        trusted = self._subject.checkpoint.trust_remote_code
-        return self._run.place.run(f"reading the {aspect} files", self._subject.task.behaviour, aspect, folder, trusted)
+    def _behaviours(self, aspects: Sequence[str], folder: Path) -> dict[str, dict[str, Any] | None]:
+        arguments = self._subject.task_name, aspects, folder, self._subject.checkpoint.trust_remote_code
+        return self._run.place.run(f"reading the {' and '.join(aspects)} files", _behaviours, *arguments)
+
+
+def _behaviours(task: str, aspects: Sequence[str], folder: Path, trusted: bool) -> dict[str, dict[str, Any] | None]:
+    return {aspect: load_task(task).behaviour(aspect, folder, trusted) for aspect in aspects}
 
 
 def _spare_values(weights: Sequence[Weight], sizes: Sequence[int], parameters: int) -> int:

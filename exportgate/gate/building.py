@@ -31,9 +31,9 @@ def build(target: Target, subject: Subject, store: Store, place: Workplace) -> S
     def export(folder: Path) -> None:
         place.tell(f"exporting {target.name}")
         started = time.monotonic()
-        job = Job(
-            subject.checkpoint, subject.task_name, options, folder, parent.path if parent else None, subject.facts
-        )
+        general = {**recipe, "source": {**subject.identity, "checkpoint": None}}
+        made_from = parent.path if parent else None
+        job = Job(subject.checkpoint, subject.task_name, options, folder, made_from, subject.facts, store, general)
         try:
             place.run(f"exporting {target.name}", _export, target, job)
         except WorkerLost:

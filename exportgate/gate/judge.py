@@ -1,6 +1,6 @@
 """The assertions that suites make about answers. Each records what it measured, and says what was expected."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from exportgate.gate.run import CellRun
 from exportgate.gate.runner import Runner
 from exportgate.parity.answer import Answer
 from exportgate.parity.evidence import Evidence, Measure
-from exportgate.parity.metrics import Comparison, compare, scale
+from exportgate.parity.metrics import Comparison, aligned, common_steps, compare, scale
 from exportgate.tasks import Probe
 
 Judged = tuple[Comparison, list[Measure]]
@@ -45,14 +45,16 @@ class Judge:
         """The artifact answers as it does to each row alone, unpadded and in one step."""
         self._assert_all(probes, self._against_itself)
 
-    def assert_cache_keeps_its_past(self, probe: Probe) -> None:
-        """Later steps only add to a cache. This holds at any precision, even where rounding hides it in the logits."""
-        text = self._run.reference.answer(self._run.probes.baseline)
-        # As many as the artifact has room for, which is at least the length of that text.
-        tokens = text.labels[: min(2, len(text.where) - len(self._run.runner.replay(probe).where))].tolist()
-        before, after = (self._run.runner.cache(each) for each in (probe, probe.continued(tokens)))
-        # A layer that keeps only a window has moved its entries, and is left to the other checks.
-        for name in (name for name in before if len(after[name]) == len(before[name]) + len(tokens)):
+    def assert_cache_keeps_its_past(self, probes: Sequence[Probe]) -> None:
+        """The last probe goes on from the first, and its further steps only add to the cache.
+
+        This holds at any precision, even where rounding hides it in the logits.
+        """
+        before, after = (self._run.runner.cache(probe) for probe in (probes[0], probes[-1]))
+        # A layer that keeps only a window of a few tokens has moved its entries, and is left to the other checks.
+        grown = [name for name in before if len(after[name]) > len(before[name])]
+        self.record(cached_tensors=len(grown))
+        for name in grown:
             change = scale(after[name][: len(before[name])] - before[name]).max() / max(scale(before[name]).max(), 1e-9)
             self.assert_within(
                 Measure("cache_change", float(change), _CACHE_CHANGE, f"in the earlier entries of {name}")
@@ -66,13 +68,19 @@ class Judge:
         self.assert_within(Measure("change", error, 1e-5, f"{what}, against the first answer"))
 
     def assert_within_budget(self, probes: Sequence[Probe]) -> None:
-        """All the probes' positions count as one text."""
-        parts = [compare(self._run.runner.replay(probe), self._run.reference.answer(probe)) for probe in probes]
-        found = Comparison.joined(parts)
-        measures = self._run.policy.lossy(found)
-        self._evidence.add(len(found.kl), found.metrics(), measures)
+        """All the probes count as one text, or as one set of inputs."""
+        run, task = self._run, self._run.subject.task
+        ours, theirs = list(map(run.runner.replay, probes)), list(map(run.reference.answer, probes))
+        found = Comparison.joined([compare(*aligned(*pair)) for pair in zip(ours, theirs, strict=True)])
+        score = task.score(run.subject.facts, probes, ours, theirs)
+        metrics, count = {**found.metrics(), **score.metrics}, len(found.kl) or len(probes)
+        measures = run.policy.lossy(metrics, count, task.BUDGETS)
+        self._evidence.add(count, metrics, measures)
+        self._evidence.details |= {"examples": list(score.examples)} if score.examples else {}
         if over := [str(measure) for measure in measures if not measure.holds]:
-            raise AssertionError(f"{self._kind_of_loss(probes, parts)}: {'; '.join(over)}.")
+            texts = [{k: v for k, v in example.items() if k != "image"} for example in score.examples[:3]]
+            lines = [f"  {label + ':':<12}{text[:200]!r}" for example in texts for label, text in example.items()]
+            raise AssertionError("\n".join([f"{self._kind_of_loss(metrics)}: {'; '.join(over)}.", *lines]))
 
     def assert_generates_alike(self, probes: Sequence[Probe]) -> None:
         """A first differing token is a fault unless the reference all but tied it with its own."""
@@ -115,20 +123,21 @@ class Judge:
         except Refused as error:
             forced = probe.continued(theirs.labels[:-1].tolist())
             raise Mismatch(forced, Wrong(str(error)), self._attempt(self._against_reference)) from None
-        shorter = min(len(ours.labels), len(theirs.labels))
-        same = next((index for index in range(shorter) if ours.labels[index] != theirs.labels[index]), shorter)
+        same = common_steps(ours, theirs)
         # NaN would pick token 0, by chance the right one.
         if not np.isfinite(ours.logits[:same]).all():
             raise AssertionError(f"The logits are not finite while generating from {probe.name}.")
         return ours, theirs, same
 
-    def _kind_of_loss(self, probes: Sequence[Probe], parts: Sequence[Comparison]) -> str:
+    def _kind_of_loss(self, metrics: Mapping[str, float]) -> str:
         policy = self._run.policy
         if policy.precision.twin is None:
             return "Over budget (with no known recipe, broken cannot be told from lossy)"
-        if all(measure.holds for pair in zip(probes, parts, strict=True) for measure in policy.broken(*pair)):
-            return f"Lossy, not broken ({policy.precision.name} explains the error; widen the budget or use more bits)"
-        return f"Broken ({policy.precision.name} does not explain the error)"
+        if policy.unexplained() or not np.isfinite(metrics["max_error"]):
+            return f"Broken ({policy.precision.name} does not explain the error)"
+        if rate := next((rate for rate in ("cer", "wer") if metrics.get(rate) == 0), None):
+            return f"Over budget, as the original is (the two read alike, so the {rate.upper()} is the model's own)"
+        return f"Lossy, not broken ({policy.precision.name} explains the error; widen the budget or use more bits)"
 
     def _against_reference(self, probe: Probe, runner: Runner) -> Judged:
         expected = self._run.reference.answer(probe)
@@ -162,7 +171,11 @@ class Judge:
             except Refused as error:
                 return Wrong(str(error))
             if evidence:
+                worst = evidence.worst
                 evidence.add(len(found.errors), found.metrics(), measures)
+                if evidence.worst is not worst:
+                    curve = {"probe": probe.name, "limit": _largest_error(measures), "points": found.by_position()}
+                    evidence.details["by_position"] = curve
             if not (over := [measure for measure in measures if not measure.holds]):
                 return None
             limit = _largest_error(measures)

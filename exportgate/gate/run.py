@@ -7,18 +7,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from exportgate.errors import GateError, OnlyBuilt
-from exportgate.gate.artifact import Artifact, locate_foreign, open_foreign, open_own
+from exportgate.errors import GateError, LeftOut, MatrixError, OnlyBuilt
+from exportgate.gate.artifact import Artifact, foreign_runtime, open_foreign, open_own
 from exportgate.gate.building import build
 from exportgate.gate.reference import EXACT, Reference
 from exportgate.gate.runner import Runner
 from exportgate.gate.subject import Subject, prepare
 from exportgate.ledger import Ledger
+from exportgate.matrix.budgets import budgets_of, misplaced_budget
 from exportgate.matrix.schema import Cell, Foreign
 from exportgate.parity.metrics import require_responsive
 from exportgate.parity.policy import Policy
 from exportgate.store import Store, Stored
-from exportgate.tasks import DEFAULT_TASK, Probes, load_task
+from exportgate.tasks import Probes
 from exportgate.workers.worker import Workplace
 
 
@@ -62,15 +63,30 @@ class CellRun:
         target = self.cell.target
         # Whatever is plainly missing is found before anything is downloaded.
         if isinstance(target, Foreign):
-            locate_foreign(target, load_task(self.cell.model.task or DEFAULT_TASK))
+            foreign_runtime(target)
+            self._require_fit()
             return open_foreign(target, self.subject, self.place)
         if obstacle := target.obstacle():
             raise GateError(obstacle)
+        self._require_fit()
         self._ledger.require_free_link()
         self._stored = build(target, self.subject, self.setting.store, self.place)
         if self.cell.gpu and (obstacle := self._on_device.run("looking for a GPU", target.runtime.device_obstacle)):
             raise OnlyBuilt(obstacle)
         return open_own(target, self._stored, self.subject, self.place)
+
+    def _require_fit(self) -> None:
+        """The task of a checkpoint on the hub is not known until it has been fetched."""
+        cell, task = self.cell, self.subject.task_name
+        if misfit := cell.misfit(task):
+            raise MatrixError(f"{cell.id}: {misfit}") if cell.named else LeftOut(misfit)
+        if problem := misplaced_budget(cell, task):
+            raise MatrixError(problem)
+
+    @cached_property
+    def budgets(self) -> dict[str, float]:
+        """Those of the matrix's budgets that are for this model's task."""
+        return {key: value for key, value in self.cell.budgets.items() if key in budgets_of(self.subject.task_name)}
 
     @cached_property
     def probes(self) -> Probes:
@@ -86,7 +102,7 @@ class CellRun:
             require_responsive(reference.answer(self.probes.baseline))
             precision = self.artifact.precision
             if precision.twin and precision.twin != EXACT:
-                reference.prepare((probe.forced() for probe in wanted), precision.twin)
+                reference.prepare([self.probes.baseline, *self.probes.predicted(self._suites)], precision.twin)
             if paired := self.probes.paired(self._suites):
                 reference.prepare([self.probes.baseline, *paired], precision.between_calls or EXACT)
         finally:
@@ -99,7 +115,7 @@ class CellRun:
 
     @cached_property
     def policy(self) -> Policy:
-        precision, budgets = self.artifact.precision, self.cell.budgets
+        precision, budgets = self.artifact.precision, self.budgets
         miniature = bool(self.cell.model.source.miniature)
         return Policy(precision, budgets, self.probes.baseline, self.reference.answer, self.runner.replay, miniature)
 
@@ -131,11 +147,15 @@ class CellRun:
             about["artifact"] = _artifact(self.artifact.path, files, reused=False)
         if "artifact" in made:
             precision = self.artifact.precision
-            about |= {"precision": precision.name, "commit": self.subject.checkpoint.commit}
+            about |= {
+                "precision": precision.name,
+                "commit": self.subject.checkpoint.commit,
+                "task": self.subject.task_name,
+            }
             notes += [*self.artifact.limits.notes(), *self.artifact.unchecked, *self.subject.facts.notes]
             if not self.artifact.own and precision.name != "fp32":
                 notes.append(f"judged as {precision.name}" + ("" if precision.twin else ", by budgets"))
-            notes += [f"budget {key} = {value:g}" for key, value in self.cell.budgets.items()]
+            notes += [f"budget {key} = {value:g}" for key, value in self.budgets.items()]
         if "probes" in made:
             about["coverage"] = coverage = dict(self.probes.coverage)
             notes += [f"{boundary} not reached" for boundary in coverage.get("not_reached", [])]

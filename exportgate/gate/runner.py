@@ -11,7 +11,7 @@ from typing import Any
 from exportgate.errors import GateError, summarise
 from exportgate.gate.artifact import Artifact
 from exportgate.gate.subject import Subject
-from exportgate.modules import read_modules
+from exportgate.modules import modules_of
 from exportgate.parity.answer import Answer
 from exportgate.runtimes.base import Array, Session
 from exportgate.tasks import Driver, Probe
@@ -46,7 +46,7 @@ class Runner:
         return self._loaded().call(f"running {probe.name}", _Loaded.trace, probe)
 
     def trace(self, probe: Probe) -> dict[str, Array]:
-        taps = tuple(read_modules(self._artifact.files["model"].parent).values())
+        taps = tuple({value for file in self._artifact.files.values() for value in modules_of(file).values()})
         with closing(self._variant(loading=replace(self._artifact.loading, taps=taps))) as runner:
             return runner._loaded().call("tracing the artifact", _Loaded.trace, probe)
 
@@ -118,6 +118,6 @@ def _load(artifact: Artifact, subject: Subject) -> _Loaded:
         except Exception as error:
             reason = "; ".join(artifact.graphs[role].problems) or summarise(error)
             raise CannotLoad(f"The runtime cannot load {file.name}: {reason}") from None
-    modules = read_modules(artifact.files["model"].parent) if artifact.loading.taps else {}
-    taps = {f"module {module}": value for module, value in modules.items()}
+    tapped = artifact.files.items() if artifact.loading.taps else ()
+    taps = {role: {f"module {module}": value for module, value in modules_of(file).items()} for role, file in tapped}
     return _Loaded(subject.task.drive(sessions, artifact.wiring, subject.facts, taps), sessions["model"])

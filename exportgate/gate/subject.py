@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from exportgate import libraries
-from exportgate.content import code_digest, file_digest, module_file, write_json
-from exportgate.errors import GateError
+from exportgate.content import code_digest, module_file, value_digest, write_json
+from exportgate.inputs import digest_inputs
 from exportgate.matrix.schema import Model
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.resolve import resolve
 from exportgate.store import Store
-from exportgate.tasks import DEFAULT_TASK, TASKS, Facts, Task, load_task
+from exportgate.tasks import TASKS, Facts, Task, load_task
 from exportgate.workers.worker import Workplace
 
 _FORMAT = 1
@@ -36,22 +36,40 @@ class Subject:
 
 
 def prepare(model: Model, store: Store, place: Workplace) -> Subject:
-    if model.inputs and not model.inputs.is_file():
-        raise GateError(f"There is no file {model.inputs}. `inputs` is relative to the matrix file.")
-    checkpoint, name = resolve(model.source, store, place), model.task or DEFAULT_TASK
+    inputs = digest_inputs(model.inputs) if model.inputs else None
+    checkpoint = resolve(model.source, model.task, store, place)
+    name = model.task or _inferred_task(checkpoint, store, place)
     identity = {
         "checkpoint": checkpoint.digest,
         "trust_remote_code": checkpoint.trust_remote_code,
         "task": name,
         "libraries": libraries.versions(libraries.CORE),
     }
-    inputs = file_digest(model.inputs) + model.inputs.suffix if model.inputs else None
-    code = code_digest(module_file(TASKS[name]))
+    code = value_digest([code_digest(module_file(TASKS[name])), libraries.versions(load_task(name).LIBRARIES)])
 
     def build(folder: Path) -> None:
         studied = place.run("reading the checkpoint", load_task(name).study, checkpoint, model.inputs)
         write_json(folder / "facts.json", {"format": _FORMAT, "facts": studied})
 
     stored = store.obtain({"facts": identity, "code": code, "inputs": inputs}, build, place.tell)
-    facts = load_task(name).facts(json.loads((stored.path / "facts.json").read_bytes())["facts"])
+    facts = load_task(name).facts(
+        json.loads((stored.path / "facts.json").read_bytes())["facts"], checkpoint, model.inputs
+    )
     return Subject(model, checkpoint, name, facts, identity, code, inputs)
+
+
+def _inferred_task(checkpoint: Checkpoint, store: Store, place: Workplace) -> str:
+    def build(folder: Path) -> None:
+        write_json(
+            folder / "task.json", {"format": _FORMAT, "task": place.run("reading the config", _infer, checkpoint)}
+        )
+
+    code, versions = code_digest(module_file("exportgate.tasks.inference")), libraries.versions(libraries.CORE)
+    recipe = {"task": checkpoint.digest, "trusted": checkpoint.trust_remote_code, "code": code, "libraries": versions}
+    return str(json.loads((store.obtain(recipe, build, place.tell).path / "task.json").read_bytes())["task"])
+
+
+def _infer(checkpoint: Checkpoint) -> str:
+    from exportgate.tasks.inference import infer_task
+
+    return infer_task(checkpoint)

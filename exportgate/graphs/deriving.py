@@ -1,9 +1,10 @@
-"""For exporters that make their graph from another target's."""
+"""For exporters that make their graphs from another target's."""
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,35 +12,64 @@ from exportgate.errors import GateError
 from exportgate.graphs.editing import untie
 from exportgate.graphs.saving import load, save
 from exportgate.modules import read_modules, write_modules
+from exportgate.runtimes.base import Loading, Session
+from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.targets import Job
+from exportgate.tasks import load_task
 
 
-def only_graph(folder: Path) -> Path:
-    graphs = sorted(folder.glob("*.onnx"))
-    if len(graphs) != 1:
-        raise GateError(f"it is made from one graph, not {len(graphs)}. Set `from` to a target that writes one.")
-    return graphs[0]
+def parent_graphs(job: Job) -> dict[str, Path]:
+    """By role."""
+    if not (files := load_task(job.task).layout(job.made_from, ".onnx")):
+        raise GateError("it is made from ONNX graphs with the usual file names. Set `from` to a target that has them.")
+    return files
 
 
 @contextmanager
-def edited(job: Job) -> Iterator[Any]:
-    """The parent's graph, which is written to the job's folder after the block."""
-    model = load(only_graph(job.made_from))
-    yield model
-    save({"model.onnx": model}, job.folder)
+def edited(job: Job) -> Iterator[dict[str, Any]]:
+    """The parent's graphs by file name, which are written to the job's folder after the block."""
+    models = {file.name: load(file) for file in parent_graphs(job).values()}
+    yield models
+    save(models, job.folder)
     write_modules(job.folder, read_modules(job.made_from))
 
 
 def quantised(job: Job, quantise: Callable[[Path, Path, list[str]], None]) -> None:
-    """Run one of ONNX Runtime's file-to-file quantisers, which also gets the names of the linear layers."""
-    model = load(only_graph(job.made_from))
-    layers = untie(model)
-    with tempfile.TemporaryDirectory(dir=job.folder) as name:
-        scratch = Path(name)
-        save({"model.onnx": model}, scratch)
-        quantise(scratch / "model.onnx", scratch / "quantised.onnx", layers)
-        save({"model.onnx": load(scratch / "quantised.onnx")}, job.folder)
-    write_modules(job.folder, read_modules(job.made_from))
+    """Run one of ONNX Runtime's file-to-file quantisers on each graph. It also gets the names of the linear layers."""
+    with tempfile.TemporaryDirectory(dir=job.folder) as scratch, edited(job) as models:
+        for name in models:
+            folder = Path(tempfile.mkdtemp(dir=scratch))
+            layers = untie(models[name])
+            save({name: models[name]}, folder)
+            quantise(folder / name, folder / "quantised.onnx", layers)
+            models[name] = load(folder / "quantised.onnx")
+
+
+class _Recorder(Session):
+    def __init__(self, session: Session, watch: Callable[[Mapping[str, Any], Mapping[str, Any]], None]) -> None:
+        self._session, self._watch = session, watch
+
+    def run(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+        outputs = self._session.run(feeds)
+        self._watch(feeds, outputs)
+        return outputs
+
+
+def rehearse(job: Job, watch: Callable[[str, Any, Any], None], taps: Mapping[str, Sequence[str]] | None = None) -> None:
+    """Run the parent on typical inputs. `watch` gets each call's file name, feeds, and outputs with the taps."""
+    task, runtime, files = load_task(job.task), OnnxRuntime(), parent_graphs(job)
+    graphs = {role: runtime.inspect(file, Loading(job.task)) for role, file in files.items()}
+    sessions = {
+        role: _Recorder(
+            runtime.load(file, Loading(job.task, taps=tuple((taps or {}).get(file.name, ())))),
+            partial(watch, file.name),
+        )
+        for role, file in files.items()
+    }
+    wiring = task.wire(graphs, job.facts, {}, None)
+    driver = task.drive(sessions, wiring, job.facts, {})
+    for probe in task.typical(job.facts, wiring.limits):
+        driver.replay(probe)
 
 
 @contextmanager

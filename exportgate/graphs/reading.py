@@ -118,7 +118,7 @@ def _weights(tensors: dict[str, Any], nodes: list[Any]) -> Iterator[Weight]:
             precision, bits = _PRECISIONS[tensor.data_type]
             if name in packed:
                 precision, bits = f"int{packed[name]}", packed[name]
-            yield Weight(precision, _bytes(tensor) * 8 // bits, _bytes(tensor))
+            yield Weight(precision, _bytes(tensor) * 8 // bits)
 
 
 def _objections(model: Any, graphs: list[Any]) -> list[str]:

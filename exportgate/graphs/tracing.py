@@ -23,8 +23,8 @@ class Traceable:
     axes: Mapping[str, Mapping[int, str]]
 
 
-def trace(traceable: Traceable, opset: int) -> tuple[Any, dict[str, str]]:
-    """The graph, and the name of each module's output in it."""
+def trace(traceable: Traceable, opset: int, weightless: bool) -> tuple[Any, dict[str, str]]:
+    """The graph, and the name of each module's output in it. A weightless graph has its weights as inputs."""
     make_experts_traceable(traceable.module)
     # Collecting garbage and recording stack traces take a third of the time. The process ends soon after.
     gc.disable()
@@ -32,12 +32,17 @@ def trace(traceable: Traceable, opset: int) -> tuple[Any, dict[str, str]]:
     free = [dict.fromkeys(traceable.axes.get(name, ()), torch.export.Dim.DYNAMIC) for name in traceable.example]
     with torch.no_grad():
         program = torch.export.export(traceable.module, (list(traceable.example.values()),), dynamic_shapes=(free,))
-    exported = torch.onnx.export(
-        program, opset_version=opset, input_names=list(traceable.example), output_names=traceable.outputs, verbose=False
-    )
+    names: dict[str, Any] = {"input_names": list(traceable.example), "output_names": traceable.outputs}
+    exported = torch.onnx.export(program, opset_version=opset, optimize=False, verbose=False, **names)
     assert exported is not None
     model = exported.model
-    _fold_transposed_weights(model)
+    for name in traceable.module.state_dict() if weightless else ():
+        if (weight := model.graph.initializers.pop(name, None)) is not None:
+            weight.const_value = None
+            model.graph.inputs.append(weight)
+    exported.optimize()
+    model = exported.model
+    fold_transposed_weights(model)
     _name_axes(model.graph, traceable.axes)
     modules = _module_outputs(model.graph)
     passes.ClearMetadataAndDocStringPass()(model)
@@ -46,12 +51,12 @@ def trace(traceable: Traceable, opset: int) -> tuple[Any, dict[str, str]]:
     return model, modules
 
 
-def _fold_transposed_weights(model: Any) -> None:
+def fold_transposed_weights(model: Any) -> None:
     """onnxscript leaves large ones alone, and quantisers then miss them. Tied weights keep their Transpose."""
     for node in list(model.graph):
         if node.op_type == "Transpose" and node.inputs[0].is_initializer() and len(node.inputs[0].uses()) == 1:
             weight = node.inputs[0]
-            weight.const_value = ir.tensor(weight.const_value.numpy().transpose(node.attributes.get_ints("perm")))
+            weight.const_value = ir.Tensor(weight.const_value.numpy().transpose(node.attributes.get_ints("perm")))
             weight.shape = weight.const_value.shape
             node.outputs[0].replace_all_uses_with(weight)
             model.graph.remove(node, safe=True)

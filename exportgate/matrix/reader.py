@@ -9,18 +9,19 @@ from typing import Any, cast, get_args
 
 from exportgate.errors import MatrixError
 from exportgate.limits import Limits, Padding
+from exportgate.matrix.budgets import read_budgets
 from exportgate.matrix.derived import derive_targets, find_target
 from exportgate.matrix.schema import Foreign, KnownFailure, Matrix, Model, Source
-from exportgate.matrix.table import Table, suggest
+from exportgate.matrix.table import Table
 from exportgate.precision import PRECISIONS
 from exportgate.targets import Target
-from exportgate.tasks import TASKS
+from exportgate.tasks import MINIATURE_TASKS, TASKS
 from exportgate.textfiles import read_text
 
-BUDGETS = ("max_kl", "min_top1", "size_mb")
+MOST_MODELS, MOST_PROBE_LENGTH = 10_000, 131_072
 _NAME = re.compile(r"\w[\w.+-]*")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_SHARED_KEYS = ("targets", "probe_length", "timeout")
+_SHARED_KEYS = ("targets", "probe_length", "timeout", "workload")
 _SOURCE_KEYS = ("source", "miniature", "revision", "trust_remote_code", "class")
 
 
@@ -37,10 +38,12 @@ def read_matrix(file: Path, known: Mapping[str, Target], checks: Collection[str]
     top.allow("exportgate", "models", "targets", "budgets")
     top.table("exportgate").allow(*_SHARED_KEYS)
     targets = derive_targets(dict(_named(top, "targets")), known)
+    if len(top.table("models").values) > MOST_MODELS:
+        raise top.error(f"there are more than {MOST_MODELS:,} models, which is the limit. Split the file.")
     models = tuple(_model(name, table, top, targets, checks, file.parent) for name, table in _named(top, "models"))
     if not models:
         raise top.error('there are no models. Add [models.NAME] with source = "a hub id or a folder".')
-    _budgets(top, {*targets, *(target.name for model in models for target in model.targets)})
+    read_budgets(top, {*targets, *(target.name for model in models for target in model.targets)})
     return Matrix(models, targets)
 
 
@@ -58,11 +61,14 @@ def locate(text: str, base: Path, **details: Any) -> Source:
 
 
 def _named(parent: Table, key: str) -> Iterator[tuple[str, Table]]:
+    seen: dict[str, str] = {}
     for name, table in parent.tables(key):
-        if not _NAME.fullmatch(name):
+        if not _NAME.fullmatch(name) or len(name.encode()) > 200:
             raise table.error(
-                "a name becomes a folder: use letters, digits and . _ + -, and start with a letter or digit."
+                "a name becomes a folder: use up to 200 letters, digits and . _ + -, and start with a letter or digit."
             )
+        if seen.setdefault(name.lower(), name) != name:
+            raise table.error(f"on some disks this is the same folder as {seen[name.lower()]!r}. Rename one.")
         yield name, table
 
 
@@ -83,18 +89,22 @@ def _model(
     if not own and not foreign:
         raise lister.error('targets is empty, so nothing would be checked. Name one, such as "onnx".')
     names = {*targets, *foreign}
-    everyone, mine = _budgets(top, None), _budgets(table, names)
+    everyone, mine = read_budgets(top, None), read_budgets(table, names)
     inputs = table.get("inputs", str)
+    lengths = [each.count("probe_length", MOST_PROBE_LENGTH) for each in (table, shared)]
     return Model(
         name=name,
         source=_source(table, base),
         targets=(*own.values(), *foreign.values()),
-        task=table.get("task", str, TASKS),
+        task=table.get("task", str, TASKS) or MINIATURE_TASKS.get(table.get("miniature", str) or ""),
         inputs=resolve_path(inputs, base) if inputs else None,
         large=bool(table.get("large", bool)),
-        probe_length=table.count("probe_length") or shared.count("probe_length") or Model.probe_length,
+        probe_length=next(filter(None, lengths), Model.probe_length),
         timeout=table.count("timeout") or shared.count("timeout") or Model.timeout,
         budgets={key: {**everyone.get(key, {}), **mine.get(key, {})} for key in {*everyone, *mine}},
+        own_budgets=mine,
+        lists_targets=lister is table,
+        workload=_workload(shared, table),
         known_failures=tuple(_known_failure(row, names, checks) for row in table.rows("known_failures")),
     )
 
@@ -126,7 +136,7 @@ def _foreign(name: str, table: Table, targets: Mapping[str, Target], base: Path)
         raise table.error(f"{name!r} is the name of a target. Give this export another name.")
     table.allow("path", "precision", "names", "limits")
     limits = table.table("limits")
-    limits.allow("padding", "max_length", "max_batch", "one_token_steps")
+    limits.allow("padding", "max_length", "max_batch", "one_token_steps", "pairs")
     return Foreign(
         name=name,
         path=resolve_path(table.text("path"), base),
@@ -137,6 +147,7 @@ def _foreign(name: str, table: Table, targets: Mapping[str, Target], base: Path)
             max_batch=limits.count("max_batch"),
             max_length=limits.count("max_length"),
             chunks="none" if limits.get("one_token_steps", bool) else "any",
+            pairs=limits.get("pairs", bool) is not False,
         ),
     )
 
@@ -150,21 +161,18 @@ def _names(table: Table, prefix: str = "") -> Iterator[tuple[str, str]]:
             yield prefix + key, table.text(key)
 
 
-def _budgets(parent: Table, targets: Collection[str] | None) -> dict[str, dict[str, float]]:
-    budgets: dict[str, dict[str, float]] = {}
-    for target, table in parent.tables("budgets"):
-        if targets is not None and target not in targets:
-            raise table.error(f"unknown target {target!r}. {suggest(target, targets)}")
-        table.allow(*BUDGETS)
-        budgets[target] = {key: table.get(key, float) or 0.0 for key in table.values}
-        for key, value in budgets[target].items():
-            if not 0 <= value <= (1 if key == "min_top1" else 1e9):
-                raise table.error(f"{key} must be {'from 0 to 1' if key == 'min_top1' else '0 or more'}, not {value}.")
-    return budgets
+def _workload(*tables: Table) -> dict[str, int]:
+    values: dict[str, int] = {}
+    for table in (table.table("workload") for table in tables):
+        table.allow("batch", "prompt_tokens", "new_tokens", "threads")
+        values |= {key: table.count(key) or 1 for key in table.values}
+        if values.get("new_tokens") == 1:
+            raise table.error("new_tokens must be at least 2, since the first comes with the prompt.")
+    return values
 
 
 def _known_failure(row: Table, targets: Collection[str], checks: Collection[str]) -> KnownFailure:
     row.allow("target", "check", "reason")
-    row.get("target", str, targets)
+    target = next((name for name in targets if name.lower() == row.text("target").lower()), None)
     row.get("check", str, checks)
-    return KnownFailure(row.text("target"), row.text("check"), row.text("reason"))
+    return KnownFailure(target or str(row.get("target", str, targets)), row.text("check"), row.text("reason"))

@@ -51,8 +51,13 @@ class Model:
     large: bool = False
     probe_length: int = 1024
     timeout: int = 3600
-    # By target name, with the matrix's own budgets filled in.
+    # By target name in lower case: with the matrix's budgets filled in, and without.
     budgets: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    own_budgets: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    # Whether it lists its targets itself, and does not take the matrix's.
+    lists_targets: bool = False
+    # The fields of a Workload that the matrix sets.
+    workload: Mapping[str, int] = field(default_factory=dict)
     known_failures: tuple[KnownFailure, ...] = ()
 
 
@@ -68,6 +73,8 @@ class Cell:
     target: Target | Foreign
     # The option that would add this cell to a run that leaves it out.
     left_out: str | None = None
+    # Whether this target was asked for with this model in mind.
+    named: bool = False
 
     @property
     def id(self) -> str:
@@ -84,4 +91,7 @@ class Cell:
 
     @property
     def budgets(self) -> Mapping[str, float]:
-        return self.model.budgets.get(self.target.name, {})
+        return self.model.budgets.get(self.target.name.lower(), {})
+
+    def misfit(self, task: str) -> str | None:
+        return self.target.misfit(task) if isinstance(self.target, Target) else None

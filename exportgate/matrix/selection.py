@@ -6,10 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from exportgate.errors import MatrixError
+from exportgate.matrix.budgets import misplaced_budget
 from exportgate.matrix.derived import find_target
 from exportgate.matrix.reader import locate
 from exportgate.matrix.schema import Cell, Foreign, Matrix, Model
 from exportgate.targets import Target
+
+NOT_FOR_TASK = "not for its task"
 
 
 def single_model(text: str, artifact: Path | None, base: Path, targets: Mapping[str, Target], gpu: bool) -> Matrix:
@@ -33,8 +36,16 @@ def select(matrix: Matrix, named: Sequence[str], large: bool, gpu: bool) -> list
         own = {target.name: target for target in model.targets}
         wanted = [target or own.get(name) for name, target in zip(named, chosen, strict=True)] or list(own.values())
         for target in {target.name: target for target in wanted if target}.values():
-            cell = Cell(model, target)
-            if cell.gpu and not gpu and not named:
+            # --target speaks of every model at once, as the defaults do.
+            cell = Cell(model, target, named=len(matrix.models) == 1 if named else model.lists_targets)
+            misfit = model.task and cell.misfit(model.task)
+            if problem := (cell.named and misfit and f"{cell.id}: {misfit}") or (
+                model.task and misplaced_budget(cell, model.task)
+            ):
+                raise MatrixError(problem)
+            if misfit:
+                cell = replace(cell, left_out=NOT_FOR_TASK)
+            elif cell.gpu and not gpu and not named:
                 cell = replace(cell, left_out="--gpu")
             elif model.large and not (large or gpu):
                 cell = replace(cell, left_out="--large")

@@ -53,10 +53,12 @@ class Table:
             raise self.error(f"{key} cannot be {value!r}. {suggest(str(value), [str(choice) for choice in choices])}")
         return value
 
-    def count(self, key: str) -> int | None:
+    def count(self, key: str, most: int | None = None) -> int | None:
         value = self.get(key, int)
         if value is not None and value < 1:
             raise self.error(f"{key} must be at least 1, not {value}.")
+        if value is not None and value > (most or value):
+            raise self.error(f"{key} is {value:,}, and the limit is {most:,}. Lower it.")
         return value
 
     def text(self, key: str) -> str:

@@ -11,6 +11,7 @@ from exportgate.runtimes.base import Array
 
 FORMAT = 1
 _ARRAYS = ("where", "sketch", "kept", "logits", "labels", "tokens")
+_SCALARS = ("output", "least_scale", "text")
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,24 @@ class Answer:
     tokens: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     # Other outputs by name, with a row for each position that has one.
     extras: Mapping[str, Array] = field(default_factory=dict)
+    # The name of the output that `sketch` is of.
+    output: str = "logits"
+    # Errors are relative to at least this. A classifier's few logits can all be near 0.
+    least_scale: float = 0.0
+    # What was generated, in words, where the driver has a tokenizer.
+    text: str = ""
+
+    def first(self, count: int) -> "Answer":
+        """Of a generated answer, the first steps."""
+        return replace(self, **{name: getattr(self, name)[:count] for name in _ARRAYS})
 
     def sketch_only(self) -> "Answer":
         return replace(self, kept=self.kept[:0], logits=self.logits[:0])
 
     def save(self, path: Path) -> None:
-        arrays = {name: getattr(self, name) for name in _ARRAYS} | {f"extra:{k}": v for k, v in self.extras.items()}
+        arrays = {name: getattr(self, name) for name in (*_ARRAYS, *_SCALARS)} | {
+            f"extra:{k}": v for k, v in self.extras.items()
+        }
         with replacing(path) as temporary:
             np.savez(temporary, allow_pickle=False, format=FORMAT, **arrays)
 
@@ -41,4 +54,5 @@ class Answer:
     def load(cls, path: Path) -> "Answer":
         with np.load(path) as file:
             extras = {name.removeprefix("extra:"): file[name] for name in file if name.startswith("extra:")}
-            return cls(**{name: file[name] for name in _ARRAYS}, extras=extras)
+            scalars = {name: file[name].item() for name in _SCALARS}
+            return cls(**{name: file[name] for name in _ARRAYS}, **scalars, extras=extras)

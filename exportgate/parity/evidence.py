@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-_HIGHER_IS_BETTER = ("top1",)
+_HIGHER_IS_BETTER = ("top1", "cosine", "neighbours", "speedup", "tokens_per_second")
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Measure:
     @property
     def load(self) -> float:
         """The share of the limit that is used. Over 1 fails."""
+        if self.name == "speedup":
+            return self.limit / self.value if self.value > 0 else math.inf
         used, allowed = (1 - self.value, 1 - self.limit) if self.name in _HIGHER_IS_BETTER else (self.value, self.limit)
         if math.isnan(used):
             return math.inf
@@ -38,6 +41,8 @@ class Evidence:
     compared: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     worst: Measure | None = None
+    # What the reports show beside the numbers: examples, curves, samples of times. It must fit in JSON.
+    details: dict[str, Any] = field(default_factory=dict)
 
     def add(self, compared: int, metrics: Mapping[str, float], measures: Iterable[Measure] = ()) -> None:
         """Over several probes, each metric keeps its worst value."""

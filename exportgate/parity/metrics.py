@@ -36,6 +36,12 @@ class Comparison:
             found["perplexity_ratio"] = np.exp(min(self.extra_loss.mean(), 700))
         return {name: float(value) for name, value in found.items()}
 
+    def by_position(self, most: int = 64) -> list[list[float]]:
+        """The largest error in each of some spans of positions, with the span's first. With one position, by row."""
+        places = self.where[:, 1] if self.where[:, 1].any() else self.where[:, 0]
+        spans = places // (width := places.max() // most + 1)
+        return [[int(span * width), float(f"{self.errors[spans == span].max():.3g}")] for span in np.unique(spans)]
+
     def first_over(self, limit: float) -> tuple[int, int]:
         """The earliest position whose error is over `limit`, or else the worst one."""
         over = np.flatnonzero(self.errors > limit)
@@ -80,16 +86,16 @@ def require_responsive(expected: Answer) -> None:
 
 def compare(actual: Answer, expected: Answer) -> Comparison:
     require_usable(expected)
+    main = expected.output
     if actual.logits.shape != expected.logits.shape or actual.sketch.shape != expected.sketch.shape:
-        raise Refused(f"logits have {actual.logits.shape[-1]} columns, and the reference's {expected.logits.shape[-1]}")
-    scales = _scales(expected.sketch)
-    by_output = {"logits": relative_errors(actual.sketch, expected.sketch, scales)}
+        found, right = ([len(answer.where), answer.logits.shape[-1]] for answer in (actual, expected))
+        raise Refused(f"{main} has {found[0]} rows of {found[1]} columns, and the reference's {right[0]} of {right[1]}")
+    scales = np.maximum(_scales(expected.sketch), expected.least_scale)
+    by_output = {main: relative_errors(actual.sketch, expected.sketch, scales)}
     kl, extra_loss = np.zeros(len(expected.kept)), []
     for index, position in enumerate(expected.kept):
         ours, theirs = actual.logits[index], expected.logits[index]
-        by_output["logits"][position] = max(
-            by_output["logits"][position], relative_errors(ours, theirs, scales[position])
-        )
+        by_output[main][position] = max(by_output[main][position], relative_errors(ours, theirs, scales[position]))
         if not np.isfinite(ours).all():
             kl[index] = np.inf
             continue
@@ -112,6 +118,20 @@ def compare(actual: Answer, expected: Answer) -> Comparison:
         extra_loss=np.array(extra_loss),
         output=max(by_output, key=lambda name: by_output[name].max()),
     )
+
+
+def common_steps(actual: Answer, expected: Answer) -> int:
+    """For how many tokens two generated answers agree."""
+    shorter = min(len(actual.labels), len(expected.labels))
+    return next((index for index in range(shorter) if actual.labels[index] != expected.labels[index]), shorter)
+
+
+def aligned(actual: Answer, expected: Answer) -> tuple[Answer, Answer]:
+    """Generated answers have the same input up to, and in, the step at which they part."""
+    if not len(expected.tokens):
+        return actual, expected
+    count = min(common_steps(actual, expected) + 1, len(actual.labels), len(expected.labels))
+    return actual.first(count), expected.first(count)
 
 
 def _log_softmax(logits: Array) -> Array:

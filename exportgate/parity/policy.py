@@ -7,10 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
+from exportgate.errors import GateError
 from exportgate.parity.answer import Answer
 from exportgate.parity.evidence import Measure
 from exportgate.parity.metrics import Comparison, compare
-from exportgate.precision import Precision, Rounding
+from exportgate.precision import PRECISIONS, Precision, Rounding
 from exportgate.tasks import Probe
 
 FP32_LIMITS = {"max_error": 1e-3, "mean_error": 2e-4, "mean_kl": 1e-7}
@@ -22,13 +23,16 @@ FEWEST_FOR_A_MEAN = 16
 MANY_POSITIONS, LEAST_MARGIN = 128, 1.4
 # With no twin, the share of the error of unrelated logits at which an artifact has collapsed.
 NEAR_CHANCE = 0.8
-DEFAULT_BUDGETS = {
-    "fp32": {"max_kl": 1e-6, "min_top1": 0.99},
-    "fp16": {"max_kl": 1e-3, "min_top1": 0.97},
-    "bf16": {"max_kl": 1e-2, "min_top1": 0.93},
-    "int8": {"max_kl": 0.02, "min_top1": 0.9},
-    "int4": {"max_kl": 0.25, "min_top1": 0.7},
+# Each budget on quality: the metric that it limits, and its default for each of PRECISIONS.
+QUALITY_BUDGETS = {
+    "max_kl": ("mean_kl", (1e-6, 1e-3, 1e-2, 0.02, 0.25)),
+    "min_top1": ("top1", (0.99, 0.97, 0.93, 0.9, 0.7)),
+    "max_cer": ("cer", (0.005, 0.01, 0.02, 0.02, 0.1)),
+    "max_wer": ("wer", (0.01, 0.02, 0.03, 0.05, 0.2)),
+    "min_cosine": ("cosine", (0.99999, 0.999, 0.995, 0.98, 0.9)),
+    "min_neighbours": ("neighbours", (0.99, 0.97, 0.93, 0.85, 0.6)),
 }
+_SHARES = ("min_top1", "min_neighbours")
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,6 @@ class Policy:
     reference: Callable[[Probe, Rounding], Answer]
     artifact: Callable[[Probe], Answer]
     miniature: bool = False
-
-    @property
-    def budgets(self) -> dict[str, float]:
-        return {**DEFAULT_BUDGETS[self.precision.name], **self.own_budgets}
 
     def broken(self, probe: Probe, found: Comparison) -> list[Measure]:
         """Whether the error is more than the artifact's precision explains."""
@@ -62,22 +62,32 @@ class Policy:
         rounding = self.precision.between_calls
         return self.broken(probe, found) if rounding is None else self._against_twin(probe, found, rounding)
 
-    def lossy(self, found: Comparison) -> list[Measure]:
-        """Whether the error, explained or not, is over the budget."""
-        metrics, budgets, count = found.metrics(), self.budgets, len(found.kl)
-        if count < MANY_POSITIONS and "min_top1" not in self.own_budgets:
+    def lossy(self, metrics: Mapping[str, float], count: int, keys: Mapping[str, bool]) -> list[Measure]:
+        """Whether the error, explained or not, is over the budget. `keys` say which budgets hold by default."""
+        # Random weights have no quality to lose. The user's budgets hold, and the twin stands in for the defaults.
+        stand_in = self.miniature and self.precision.twin is not None
+        measures = self.broken(self.baseline, self._usual) if stand_in else []
+        for key in (key for key, usual in keys.items() if key in self.own_budgets or (usual and not stand_in)):
+            name, limit, basis = QUALITY_BUDGETS[key][0], self._budget(key, count), self._budget_basis(key)
+            if name not in metrics and key in self.own_budgets:
+                raise GateError(f"There are too few inputs to measure {key}. Add some, or remove that budget.")
+            # Against transcripts, the original's own mistakes count only where the user wrote both them and the budget.
+            names = [name, f"added_{name}", *([f"own_transcript_{name}"] if key in self.own_budgets else [])]
+            measures += [Measure(each, metrics[each], limit, basis) for each in names if each in metrics]
+        return measures
+
+    def unexplained(self) -> bool:
+        """Whether the error on natural input is more than the precision explains."""
+        return not all(measure.holds for measure in self.broken(self.baseline, self._usual))
+
+    def _budget(self, key: str, count: int) -> float:
+        if key in self.own_budgets:
+            return self.own_budgets[key]
+        usual = QUALITY_BUDGETS[key][1][PRECISIONS.index(self.precision.name)]
+        if key in _SHARES and count < MANY_POSITIONS:
             # Among few positions each near-tie is several per cent, so the default allows for sampling error.
-            share = budgets["min_top1"]
-            budgets["min_top1"] = max(0, share - 3 * math.sqrt(share * (1 - share) / count) - 1 / count)
-        measures = {
-            key: Measure(metric, metrics[metric], budgets[key], self._budget_basis(key))
-            for key, metric in (("max_kl", "mean_kl"), ("min_top1", "top1"))
-        }
-        if self.miniature and self.precision.twin is not None:
-            # Random weights have no quality to lose. The user's budgets hold, and the twin stands in for the defaults.
-            own = [measure for key, measure in measures.items() if key in self.own_budgets]
-            return own + self.broken(self.baseline, self._usual)
-        return list(measures.values())
+            return max(0, usual - 3 * math.sqrt(usual * (1 - usual) / count) - 1 / count)
+        return usual
 
     def _budget_basis(self, key: str) -> str:
         return (
@@ -88,7 +98,7 @@ class Policy:
         if rounding == Rounding():
             return _measures(found, {}, "fp32")
         here, usual = (self._twin_error(each, rounding) for each in (probe.forced(), self.baseline))
-        predicted = {name: max(here[name], usual[name]) for name in MARGINS}
+        predicted = {name: max(here.get(name, 0), usual.get(name, 0)) for name in MARGINS}
         return self._within(found, predicted, f"what {self.precision.name} rounding explains")
 
     def _within(self, found: Comparison, predicted: Mapping[str, float], basis: str) -> list[Measure]:

@@ -15,11 +15,12 @@ _ACTIVATION_BLOCK = 32
 @torch.no_grad()
 def apply_rounding(model: Any, rounding: Rounding) -> Any:
     transposed = {id(module.weight) for module in model.modules() if isinstance(module, Conv1D)}
+    kernels = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Conv1d | torch.nn.Conv2d)}
     for weight in model.parameters():
         if rounding.weights in _MANTISSA_BITS:
             weight.copy_(_round_float(weight, rounding.weights))
         elif rounding.weights != "fp32" and weight.dim() > 1:
-            view = weight.T if id(weight) in transposed else weight
+            view = weight.T if id(weight) in transposed else weight.flatten(1) if id(weight) in kernels else weight
             view.copy_(_round_integer(view, BITS[rounding.weights], rounding.group))
     for module in model.modules():
         if rounding.activations in _MANTISSA_BITS:

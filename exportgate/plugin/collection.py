@@ -94,8 +94,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     for prefix in wanted:
         if "::" in prefix and not any(_asked(item.nodeid, [prefix]) for item in items):
             raise pytest.UsageError(f"There is no check {prefix}. `pytest --collect-only -q` lists them.")
-    order = {cell.id: index for index, cell in enumerate(state.cells)}
-    items.sort(key=lambda item: order[cell.id] if (cell := cell_of(item)) else -1)
+    items.sort(key=lambda item: state.order[cell.id] if (cell := cell_of(item)) else -1)
     result = yield
     _leave_out(config, state, items)
     for item in items:

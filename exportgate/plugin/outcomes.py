@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import pytest
 
 from exportgate.checks import all_checks, applies
-from exportgate.errors import GateError, NotApplicable, OnlyBuilt, Refused, WorkerLost
+from exportgate.errors import GateError, LeftOut, MatrixError, NotApplicable, OnlyBuilt, Refused, WorkerLost
 from exportgate.gate.diagnosis import Mismatch, diagnose
 from exportgate.gate.run import CellRun, shown
 from exportgate.gate.runner import CannotLoad
@@ -39,6 +39,8 @@ def started_run(config: pytest.Config, cell: Cell) -> CellRun:
             run.start()
         except OnlyBuilt as reason:
             state.ended[cell.id] = "built", f"built, not run: {reason}"
+        except LeftOut as reason:
+            state.ended[cell.id] = "left out", f"{NOT_APPLICABLE}{reason}"
         except (GateError, OSError) as error:
             _end_cell(config, run, error)
     if cell.id in state.ended:
@@ -47,7 +49,8 @@ def started_run(config: pytest.Config, cell: Cell) -> CellRun:
 
 
 def _end_cell(config: pytest.Config, run: CellRun, error: Exception) -> NoReturn:
-    config.stash[STATE].ended[run.cell.id] = "error", f"not run, after the error in {run.cell.id}"
+    kind = "wrong matrix" if isinstance(error, MatrixError) else "error"
+    config.stash[STATE].ended[run.cell.id] = kind, f"not run, after the error in {run.cell.id}"
     log = run.place.log
     hint = f"\nThe libraries' output is in {shown(log)}" if log.is_file() and log.stat().st_size else ""
     cure = ". Free some space, or choose another --store." if isinstance(error, OSError) else ""
@@ -116,8 +119,7 @@ def pytest_runtest_makereport(
     carried: dict[str, Any] = {"model": cell.model.name, "target": cell.target.name}
     if call.when == "teardown":
         expected = [name for name, check in all_checks().items() if applies(check, cell)]
-        built = state.ended.get(cell.id, ("",))[0] == "built"
-        about = {"order": state.cells.index(cell), "expected": expected, "built": built}
+        about = {"order": state.order[cell.id], "expected": expected, "ended": state.ended.get(cell.id, ("",))[0]}
         carried["cell"] = {**about, **item.stash[_FINISHED].describe()}
     elif call.when == "call" or not report.passed:
         carried["check"] = check = _check(item, call, report)
@@ -134,6 +136,7 @@ def _check(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestRe
     evidence, error = item.stash.get(EVIDENCE, Evidence()), call.excinfo.value if call.excinfo else None
     check: dict[str, Any] = {"id": item.nodeid, "suite": suite_of(item) or "user", "status": report.outcome}
     check |= {"metrics": {**evidence.metrics, "compared": evidence.compared}, "message": str(error or "")}
+    check |= evidence.details
     if hasattr(report, "wasxfail") and report.skipped:
         return check | {"known_failure": report.wasxfail}
     if report.failed and error is None and suite_of(item):

@@ -7,6 +7,7 @@ import pytest
 
 from exportgate.checks import SUITES
 from exportgate.gate.run import shown
+from exportgate.matrix.selection import NOT_FOR_TASK
 from exportgate.plugin.devices import NO_GPU_TARGET, require_gpu
 from exportgate.plugin.options import option
 from exportgate.plugin.state import STATE, State, make_state
@@ -70,6 +71,7 @@ class Summary:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         cells = self._results.cells()
+        self._state.left_out |= dict.fromkeys(self._results.ended("left out"), NOT_FOR_TASK)
         planning = any(
             session.config.getoption(name, False) for name in ("collectonly", "setupplan", "show_fixtures_per_test")
         )
@@ -88,6 +90,8 @@ class Summary:
         ):
             # Only under xdist, where the selection is not known at the start.
             pytest.exit(NO_GPU_TARGET, pytest.ExitCode.USAGE_ERROR)
+        if self._results.ended("wrong matrix"):
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
         checked = any(check["status"] == "passed" or "known_failure" in check for c in cells for check in c["checks"])
         unproven = any(cell["status"] == "built" for cell in cells) or ((cells or self._state.left_out) and not checked)
         if unproven and session.exitstatus == pytest.ExitCode.OK:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import pytest
@@ -39,6 +39,10 @@ class State:
     # Cells that cannot go on: the status and the reason that their remaining checks get.
     ended: dict[str, tuple[str, str]] = field(default_factory=dict)
     current: CellRun | None = None
+
+    @cached_property
+    def order(self) -> dict[str, int]:
+        return {cell.id: index for index, cell in enumerate(self.cells)}
 
     def run(self, cell: Cell) -> CellRun:
         if self.current is None or self.current.cell is not cell:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from exportgate.errors import GateError
-from exportgate.gate.artifact import locate_foreign
+from exportgate.gate.artifact import foreign_runtime
 from exportgate.matrix.schema import Cell, Foreign
+from exportgate.matrix.selection import NOT_FOR_TASK
 from exportgate.reports.grid import aligned
 from exportgate.runtimes.cuda import driver_obstacle
-from exportgate.tasks import DEFAULT_TASK, load_task
 
 
 def listing(cells: Sequence[Cell]) -> list[str]:
@@ -21,7 +21,7 @@ def _here(cell: Cell, no_gpu: str | None) -> str:
     obstacle = f"there is no folder {folder}" if folder and not folder.is_dir() else None
     if isinstance(cell.target, Foreign):
         try:
-            locate_foreign(cell.target, load_task(cell.model.task or DEFAULT_TASK))
+            foreign_runtime(cell.target)
         except GateError as error:
             obstacle = str(error)
     else:
@@ -30,4 +30,6 @@ def _here(cell: Cell, no_gpu: str | None) -> str:
         return "cannot run: no usable GPU" + (f" (needs {cell.left_out})" if cell.left_out else "")
     if obstacle:
         return f"cannot run: {obstacle}"
+    if cell.left_out == NOT_FOR_TASK:
+        return f"left out: {NOT_FOR_TASK}"
     return f"runs with {cell.left_out}" if cell.left_out else "runs"

@@ -30,7 +30,10 @@ class Results:
 
     def cells(self) -> list[dict[str, Any]]:
         ordered = sorted(self._cells.items(), key=lambda pair: pair[1].get("order", math.inf))
-        return [_finished(model, target, cell) for (model, target), cell in ordered]
+        return [_finished(model, target, cell) for (model, target), cell in ordered if cell.get("ended") != "left out"]
+
+    def ended(self, how: str) -> list[str]:
+        return [f"{model}/{target}" for (model, target), cell in self._cells.items() if cell.get("ended") == how]
 
 
 def _finished(model: str, target: str, cell: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,16 +41,22 @@ def _finished(model: str, target: str, cell: Mapping[str, Any]) -> dict[str, Any
     places = {name: index for index, name in enumerate(expected)}
     checks = sorted(cell["checks"], key=lambda check: places.get(check_name(check), len(places)))
     statuses = {check["status"] for check in checks}
-    ranked = ["failed", "error", *([] if cell.get("built") else ["passed"])]
-    status = next((status for status in ranked if status in statuses), "built" if cell.get("built") else "skipped")
+    built = cell.get("ended") == "built"
+    ranked = ["failed", "error", *([] if built else ["passed"])]
+    status = next((status for status in ranked if status in statuses), "built" if built else "skipped")
     ran = {check_name(check) for check in checks if check["suite"] != "user"}
-    about = {key: value for key, value in cell.items() if key not in ("checks", "order", "expected", "built")}
+    about = {key: value for key, value in cell.items() if key not in ("checks", "order", "expected", "ended")}
     complete = bool(expected) and ran >= set(expected)
     return {"model": model, "target": target, "status": status, "complete": complete, **about, "checks": checks}
 
 
 def check_name(check: Mapping[str, Any]) -> str:
     return str(check["id"].partition("[")[0].rpartition("::")[2])
+
+
+def metrics_of(cell: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    """Those of one of a cell's checks; none if it did not run."""
+    return next((check["metrics"] for check in cell["checks"] if check_name(check) == name), {})
 
 
 def write_report(file: Path, cells: list[dict[str, Any]], left_out: Mapping[str, str]) -> None:

@@ -31,7 +31,6 @@ class Port:
 class Weight:
     precision: str
     count: int
-    bytes: int
 
 
 @dataclass(frozen=True)

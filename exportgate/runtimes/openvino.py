@@ -80,7 +80,7 @@ def _weights(constants: list[Any]) -> Iterator[Weight]:
         precision = _PRECISIONS.get(op.get_element_type().get_type_name())
         # The scales and zero points of compressed weights end in an axis of 1.
         if precision and sum(size > 1 for size in shape) > 1 and shape[-1] > 1:
-            yield Weight(precision, math.prod(shape), op.get_byte_size())
+            yield Weight(precision, math.prod(shape))
 
 
 class OpenVinoSession(Session):
@@ -90,7 +90,7 @@ class OpenVinoSession(Session):
         self._names = [{_name(port), *port.get_names()} for port in compiled.outputs]
 
     def run(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
-        values = self._request.infer(dict(feeds)).to_tuple()
+        values = self._request.infer(dict(feeds), share_inputs=True).to_tuple()
         return {name: value for names, value in zip(self._names, values, strict=True) for name in names}
 
     def reset(self) -> None:

@@ -20,7 +20,7 @@ class _PyTorch(Runtime):
         graph, _ = self._open(file, loading)
         distinct = {tensor.data_ptr(): tensor for tensor in self.tensors(file).values()}.values()
         matrices = [tensor for tensor in distinct if tensor.dim() > 1 and str(tensor.dtype) in _PRECISIONS]
-        weights = tuple(Weight(_PRECISIONS[str(tensor.dtype)], tensor.numel(), tensor.nbytes) for tensor in matrices)
+        weights = tuple(Weight(_PRECISIONS[str(tensor.dtype)], tensor.numel()) for tensor in matrices)
         return replace(graph, files=(file,), weights=weights, whole_model=True)
 
     def load(self, file: Path, loading: Loading) -> Session:

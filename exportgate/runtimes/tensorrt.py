@@ -23,7 +23,7 @@ DISTRIBUTIONS = (
 )
 _INSTALL = 'Run: pip install "exportgate[tensorrt]"'
 # An engine cannot be opened without a GPU, so its signature is kept beside it.
-_SIGNATURE, _FORMAT = "signature.json", 1
+_SIGNATURE, _FORMAT = ".signature.json", 1
 
 
 def import_tensorrt() -> Any:
@@ -39,7 +39,7 @@ def write_signature(engine: Path, graph: Graph, shortest: int) -> None:
     ports = {
         side: {name: asdict(port) for name, port in getattr(graph, side).items()} for side in ("inputs", "outputs")
     }
-    write_json(engine.with_name(_SIGNATURE), {"format": _FORMAT, "shortest": shortest, **ports})
+    write_json(engine.with_suffix(_SIGNATURE), {"format": _FORMAT, "shortest": shortest, **ports})
 
 
 class TensorRt(Runtime):
@@ -62,7 +62,7 @@ class TensorRt(Runtime):
         return None
 
     def inspect(self, file: Path, loading: Loading) -> Graph:
-        signature = json.loads(file.with_name(_SIGNATURE).read_bytes())
+        signature = json.loads(file.with_suffix(_SIGNATURE).read_bytes())
         inputs, outputs = (
             {name: Port(port["dtype"], tuple(port["shape"])) for name, port in signature[side].items()}
             for side in ("inputs", "outputs")

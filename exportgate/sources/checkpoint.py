@@ -8,6 +8,7 @@ from exportgate.content import file_digest, value_digest
 from exportgate.errors import GateError
 
 _COMPANIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
+_FOLDERS = ("additional_chat_templates/", "1_Pooling/")
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Checkpoint:
 
 def needed_files(names: Iterable[str], code: bool) -> list[str]:
     """Of a repository's files, those that loading it reads: one set of weights, and what goes with them."""
-    top = sorted(name for name in names if "/" not in name or name.startswith("additional_chat_templates/"))
+    top = sorted(name for name in names if "/" not in name or name.startswith(_FOLDERS))
     weights = [name for name in top if name.endswith(".safetensors") and not name.startswith("consolidated")]
     if not {"model.safetensors", "model.safetensors.index.json"} & set(top):
         weights += [name for name in top if name.endswith((".bin", ".pt", ".pth")) and "training" not in name]
@@ -36,7 +37,7 @@ def digest_folder(folder: Path, code: bool, everything: bool) -> str:
     """`everything` is for a class of the user's own, which may read any file."""
     if not folder.is_dir():
         raise GateError(f"{folder} is not a folder. Give the folder that save_pretrained wrote, or a hub id.")
-    found = folder.rglob("*") if everything else [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
+    found = folder.rglob("*") if everything else [file for part in ("", *_FOLDERS) for file in folder.glob(f"{part}*")]
     names = [file.relative_to(folder).as_posix() for file in found if file.is_file()]
     visible = [name for name in names if not any(part.startswith((".", "__pycache__")) for part in name.split("/"))]
     return value_digest(

@@ -4,6 +4,8 @@ import inspect
 import json
 import shutil
 import sys
+from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -34,6 +36,12 @@ _SETTINGS_FILES = (
     "chat_template.json",
     "chat_template.jinja",
     "additional_chat_templates",
+    "normalizer.json",
+    # With these, sentence-transformers pools an export's states as it pools the source's.
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "1_Pooling",
 )
 
 
@@ -73,8 +81,8 @@ def load_config(checkpoint: Checkpoint) -> Any:
     return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=checkpoint.trust_remote_code)
 
 
-def load_model(checkpoint: Checkpoint, auto_class: str) -> Any:
-    """The model in eager PyTorch and fp32, with every weight from the checkpoint."""
+def load_model(checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] = ()) -> Any:
+    """The model in eager PyTorch and fp32, with every weight from the checkpoint but those that begin as `unused`."""
     if checkpoint.model_class:
         loader = user_class(checkpoint.model_class)
         if not (inspect.isclass(loader) and issubclass(loader, transformers.PreTrainedModel)):
@@ -99,7 +107,7 @@ def load_model(checkpoint: Checkpoint, auto_class: str) -> Any:
             f"Cannot load {checkpoint.folder}: {summarise(error)}\n"
             "Check that its weights are whole files (not Git LFS pointers), and that transformers is new enough."
         ) from None
-    if absent := sorted(report["missing_keys"]):
+    if absent := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise GateError(
             f"The checkpoint lacks {len(absent)} of the model's weights, such as {absent[0]}, which would be random. "
             "Save the whole model, head included."
@@ -107,11 +115,17 @@ def load_model(checkpoint: Checkpoint, auto_class: str) -> Any:
     return model.eval()
 
 
+@cache
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     """None if the folder has no tokenizer. Asked for one anyway, transformers makes an empty one."""
     if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
         return None
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def words(checkpoint: Checkpoint, ids: Sequence[int]) -> str:
+    tokenizer = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
+    return str(tokenizer.decode(list(ids), skip_special_tokens=True)) if tokenizer else " ".join(map(str, ids))
 
 
 def copy_companions(checkpoint: Checkpoint, folder: Path) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import transformers
@@ -100,22 +100,23 @@ _NEEDED: dict[str, dict[str, Any]] = {
 }
 
 
-def miniature_config(model_type: str) -> Any:
+def miniature_config(model_type: str, layers: int | None = None, sizes: Mapping[str, Any] | None = None) -> Any:
+    """`sizes` go before ours, in whichever of their fields the class has."""
     released = _AS_RELEASED.get(model_type, {})
     parts = {name: value for name, value in released.items() if name.endswith("_config")}
-    return _shrink(transformers.CONFIG_MAPPING[model_type](**parts), itertools.count(PLACEHOLDERS))
+    return _shrink(transformers.CONFIG_MAPPING[model_type](**parts), itertools.count(PLACEHOLDERS), layers, sizes or {})
 
 
-def _shrink(default: Any, placeholders: Iterator[int]) -> Any:
+def _shrink(default: Any, placeholders: Iterator[int], layers: int | None, sizes: Mapping[str, Any]) -> Any:
     declared = {field.name: field.default for field in dataclasses.fields(default)}
     values = {name: vars(default).get(name) for name in declared}
     depth = next((values[name] for name in _LAYERS if isinstance(values.get(name), int)), None)
     per_layer = {name: value for name, value in values.items() if isinstance(value, list) and len(value) == depth}
-    kept = _one_of_each_kind(list(per_layer.values()))
+    kept = list(range(layers)) if layers else _one_of_each_kind(list(per_layer.values()))
     small: dict[str, Any] = {name: [value[index] for index in kept] for name, value in per_layer.items()}
     for name, value in values.items():
         if isinstance(value, transformers.PreTrainedConfig):
-            small[name] = _shrink(value, placeholders)
+            small[name] = _shrink(value, placeholders, layers, sizes)
         elif name in _LAYERS:
             small[name] = len(kept)
         elif name in _EXPERTS and (value != 0):
@@ -134,7 +135,8 @@ def _shrink(default: Any, placeholders: Iterator[int]) -> Any:
     if "is_decoder" in declared:
         small["is_decoder"] = True
     special = _AS_RELEASED.get(default.model_type, {}) | _NEEDED.get(default.model_type, {})
-    return type(default)(**{**small, **special, **_parts(small)})
+    given = {name: value for name, value in sizes.items() if name in declared}
+    return type(default)(**{**small, **special, **given, **_parts(small)})
 
 
 def _parts(values: dict[str, Any]) -> dict[str, Any]:

@@ -19,14 +19,17 @@ _TEMPLATE = (
 )
 
 
-def make_tokenizer() -> Any:
+def make_tokenizer(pairs: bool = False) -> Any:
     """Bytes and a few merges, so any script can be encoded. Like many real ones, it is smaller than the embedding."""
     merges = [(pair[0], pair[1]) for pair in _PAIRS] + [("Ġ", letter) for letter in "abcdefghilmnoprstuvwy"]
     pieces = [*_SPECIAL, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     core = tokenizers.Tokenizer(tokenizers.models.BPE({piece: id for id, piece in enumerate(pieces)}, merges))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
-    core.post_processor = tokenizers.processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", BOS)])
+    # An encoder's text is closed too, and may be a pair.
+    frames = {"single": "<bos> $A <eos>", "pair": "<bos> $A <eos> $B:1 <eos>:1"} if pairs else {"single": "<bos> $A"}
+    ends = [("<bos>", BOS), ("<eos>", EOS)]
+    core.post_processor = tokenizers.processors.TemplateProcessing(**frames, special_tokens=ends)
     core.add_special_tokens(_SPECIAL)
     core.add_tokens(["<tool>", "</tool>"])
     return transformers.PreTrainedTokenizerFast(

@@ -12,9 +12,9 @@ from exportgate.store import Store
 from exportgate.workers.worker import Workplace
 
 
-def resolve(source: Source, store: Store, place: Workplace) -> Checkpoint:
+def resolve(source: Source, task: str | None, store: Store, place: Workplace) -> Checkpoint:
     if source.miniature:
-        folder = _miniature(source.miniature, store, place)
+        folder = _miniature(source.miniature, task, store, place)
     elif source.hub_id:
         folder = _fetch(source.hub_id, source, place)
     else:
@@ -42,20 +42,20 @@ def _fetch(repo: str, source: Source, place: Workplace) -> Path:
     return place.run(f"downloading {repo}", hub.download, repo, source.revision, snapshot.files)
 
 
-def _miniature(model_type: str, store: Store, place: Workplace) -> Path:
+def _miniature(model_type: str, task: str | None, store: Store, place: Workplace) -> Path:
     def build(folder: Path) -> None:
         place.tell(f"making a miniature of {model_type}")
-        place.run("making the miniature", _write_miniature, model_type, folder)
+        place.run("making the miniature", _write_miniature, model_type, task, folder)
 
     code = code_digest(module_file("exportgate.sources.miniature"))
-    recipe = {"miniature": model_type, "code": code, "libraries": libraries.versions(libraries.CORE)}
+    recipe = {"miniature": model_type, "task": task, "code": code, "libraries": libraries.versions(libraries.CORE)}
     return store.obtain(recipe, build, place.tell).path
 
 
-def _write_miniature(model_type: str, folder: Path) -> None:
+def _write_miniature(model_type: str, task: str | None, folder: Path) -> None:
     from exportgate.sources.miniature import write_miniature
 
-    write_miniature(model_type, folder)
+    write_miniature(model_type, task, folder)
 
 
 def _class_digest(path: str) -> str:

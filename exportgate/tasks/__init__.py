@@ -9,15 +9,36 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, cast
 from exportgate.errors import NotApplicable
 from exportgate.limits import Limits
 from exportgate.parity.answer import Answer
+from exportgate.parity.impression import Impression
 from exportgate.precision import Rounding
 from exportgate.runtimes.base import Array, Graph, Session
 from exportgate.sources.checkpoint import Checkpoint
+from exportgate.timing.workload import Workload
 
 if TYPE_CHECKING:
     from exportgate.graphs.tracing import Traceable
 
-TASKS = {"text-generation": "exportgate.tasks.text_generation.task"}
-DEFAULT_TASK = "text-generation"
+TEXT_GENERATION = "text-generation"
+GENERATIVE = (TEXT_GENERATION, "text2text-generation", "image-to-text", "automatic-speech-recognition")
+_ENCODERS = ("feature-extraction", "text-classification", "image-classification")
+# By a graph's role, then by module: the name of that module's output among the graph's outputs.
+Taps = Mapping[str, Mapping[str, str]]
+# The module that holds each task.
+TASKS = {
+    TEXT_GENERATION: "exportgate.tasks.text_generation.task",
+    **dict.fromkeys([*GENERATIVE[1:], *_ENCODERS], "exportgate.tasks.encoding.task"),
+}
+# Model types whose miniature is not a causal model unless `task` says so.
+MINIATURE_TASKS = {
+    "trocr": "image-to-text",
+    "t5": "text2text-generation",
+    "whisper": "automatic-speech-recognition",
+    "bert": "feature-extraction",
+    "distilbert": "text-classification",
+    "vit": "image-classification",
+}
+# Groups that are only scored, so that no twin has to predict their error.
+_SCORED = ("scored", "own_scored", "watched")
 
 
 class Probe(Protocol):
@@ -68,6 +89,13 @@ class Probes:
     def of_suite(self, suite: str) -> list[Probe]:
         return [probe for group in self.groups.get(suite, {}).values() if not isinstance(group, str) for probe in group]
 
+    def predicted(self, suites: Iterable[str]) -> list[Probe]:
+        """The probes on which an artifact's error is held against its twin's."""
+        groups = [
+            group for suite in suites for name, group in self.groups.get(suite, {}).items() if name not in _SCORED
+        ]
+        return [probe.forced() for group in groups if not isinstance(group, str) for probe in group]
+
     def paired(self, suites: Iterable[str]) -> list[Probe]:
         """The probes on which an artifact is compared with itself: those whose group has a `_plain` partner."""
         groups = [(suite, name) for suite in suites for name in self.groups.get(suite, {})]
@@ -94,6 +122,10 @@ class Facts(Protocol):
         """How many values each distinct matrix has."""
 
     @property
+    def max_length(self) -> int | None:
+        """The most tokens that it has positions for."""
+
+    @property
     def notes(self) -> Sequence[str]: ...
 
 
@@ -107,6 +139,19 @@ class Wiring(Protocol):
     def other_outputs(self) -> Sequence[str]:
         """Outputs beside the logits whose meaning is known from their names."""
 
+    @property
+    def repeats(self) -> Sequence[str]:
+        """The roles of graphs that, by design, hold weights which another graph holds too."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """A task's own measure of quality, over several answers."""
+
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    # The inputs on which the two differ most, for a person to look at.
+    examples: Sequence[Mapping[str, str]] = ()
+
 
 class Driver(Protocol):
     """Loaded graphs, or the reference, ready for probes. It lives in a worker."""
@@ -119,18 +164,31 @@ class Driver(Protocol):
     def trace(self, probe: Any) -> dict[str, Array]:
         """Inner values at the probe's real positions, one row each, in the order in which they are computed."""
 
+    def serve(self, workload: Workload) -> Iterator[str]:
+        """One request, as a server would make it. After each step, its kind: "encode", "prompt" or "decode"."""
+
 
 class Task(Protocol):
-    """A module. Whatever takes a checkpoint runs in a worker."""
+    """Whatever takes a checkpoint runs in a worker."""
 
-    # The module that decides what an exported graph holds.
-    GRAPH_CODE: str
+    @property
+    def GRAPH_CODE(self) -> str:
+        """The module that decides what an exported graph holds."""
+
+    @property
+    def LIBRARIES(self) -> Sequence[str]:
+        """What shapes its inputs, beside transformers."""
+
+    @property
+    def BUDGETS(self) -> Mapping[str, bool]:
+        """The budgets on quality that it can be held to, and whether each holds when the user sets none."""
 
     def study(self, checkpoint: Checkpoint, inputs: Path | None) -> Mapping[str, Any]: ...
 
-    def facts(self, studied: Mapping[str, Any]) -> Facts: ...
+    def facts(self, studied: Mapping[str, Any], checkpoint: Checkpoint, inputs: Path | None) -> Facts: ...
 
-    def traceable(self, checkpoint: Checkpoint, options: Mapping[str, Any]) -> "Traceable": ...
+    def traceables(self, model: Any, options: Mapping[str, Any]) -> "dict[str, Traceable]":
+        """By the name of each one's ONNX file."""
 
     def load_model(self, checkpoint: Checkpoint) -> Any: ...
 
@@ -146,21 +204,26 @@ class Task(Protocol):
         self, graphs: Mapping[str, Graph], facts: Any, names: Mapping[str, str], folder: Path | None
     ) -> Wiring: ...
 
-    def drive(self, sessions: Mapping[str, Session], wiring: Any, facts: Any, taps: Mapping[str, str]) -> Driver: ...
+    def drive(self, sessions: Mapping[str, Session], wiring: Any, facts: Any, taps: Taps) -> Driver: ...
 
     def probes(self, facts: Any, limits: Limits, options: Mapping[str, Any], length: int, seed: int) -> Probes: ...
 
     def probe(self, content: Any) -> Probe:
-        """A user's own input as a probe that keeps all its logits."""
+        """A user's own token ids as a probe that keeps all its logits."""
 
-    def calibration(self, graph: Graph, session: Session, facts: Any) -> list[Mapping[str, Array]]:
-        """What the graph is fed for the model's own inputs, or else for natural ones."""
+    def typical(self, facts: Any, limits: Limits) -> Sequence[Probe]:
+        """The model's own inputs, or else natural ones, for an exporter that sets its ranges from them."""
+
+    def score(self, facts: Any, probes: Sequence[Any], ours: Sequence[Answer], theirs: Sequence[Answer]) -> Score: ...
+
+    def impression(self, facts: Any, probe: Any, answer: Answer) -> Impression:
+        """What a baseline keeps of an answer to one of the `watched` probes."""
 
     def broken_promises(self, wiring: Any, facts: Any, options: Mapping[str, Any]) -> list[str]:
         """How the signature differs from the one that a target with these options promises."""
 
     def behaviour(self, aspect: str, folder: Path, trust_remote_code: bool) -> dict[str, Any] | None:
-        """What the `tokenizer` or the `generation` settings in a folder do; None if it has none.
+        """What the `tokenizer`, `processor` or `generation` settings in a folder do; None if it has none.
 
         A value of `...` is one that the folder's format cannot state.
         """
@@ -170,4 +233,6 @@ class Task(Protocol):
 
 
 def load_task(name: str) -> Task:
-    return cast(Task, import_module(TASKS[name]))
+    """A module is one task, or has several in its `TASKS`."""
+    module = import_module(TASKS[name])
+    return cast(Task, getattr(module, "TASKS", {}).get(name, module))

@@ -34,7 +34,7 @@ def load_model(checkpoint: Checkpoint) -> Any:
         encoder = getattr(config, "is_decoder", True) is False and not any("CausalLM" in name for name in classes)
         if not causal or config.is_encoder_decoder or encoder:
             kind = classes[0] if classes else config.model_type
-            raise GateError(f"{kind} is not a causal language model. Only the task text-generation is supported.")
+            raise GateError(f"{kind} is not a causal language model. Remove `task`, or name the one that it has.")
     return loading.load_model(checkpoint, "AutoModelForCausalLM")
 
 

@@ -1,16 +1,18 @@
 """Runs whole probes. The reference and every artifact go through the same loop."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from exportgate.parity.answer import Answer
 from exportgate.runtimes.base import Array, Session
-from exportgate.tasks.text_generation.facts import Facts
+from exportgate.tasks import Taps
 from exportgate.tasks.text_generation.probe import PAD, Probe
-from exportgate.tasks.text_generation.stepper import Stepper
+from exportgate.tasks.text_generation.stepper import Decoding, Stepper
 from exportgate.tasks.text_generation.wiring import Wiring
+from exportgate.timing.workload import Workload
 
 _SKETCH_COLUMNS = 512
 
@@ -19,9 +21,10 @@ _SKETCH_COLUMNS = 512
 class Driver:
     sessions: Mapping[str, Session]
     wiring: Wiring
-    facts: Facts
-    # The name of each module's output among a session's outputs.
-    taps: Mapping[str, str]
+    facts: Decoding
+    taps: Taps
+    # What an encoder has made for the probe's rows.
+    given: Mapping[str, Any] = field(default_factory=dict)
 
     def replay(self, probe: Probe) -> Answer:
         if probe.generate:
@@ -65,10 +68,8 @@ class Driver:
             pass
         mask, found = stepper.mask[:, : probe.width], {}
         last = mask[:, -probe.steps[-1] :]
-        returned = stepper.returned.get("decode") or stepper.returned["model"]
-        tapped = self.taps or {name: name for name in returned if name.startswith("module ")}
-        for module, name in tapped.items():
-            value = self.sessions["model"].to_host(returned[name]) if name in returned else np.zeros(0)
+        role = "decode" if "decode" in stepper.returned else "model"
+        for module, value in tapped(self.sessions[role], stepper.returned[role], self.taps.get(role)):
             if value.ndim > 1 and (value.shape[:2] == last.shape or value.shape[:-1] == (last.size,)):
                 found[module] = value.reshape(*last.shape, -1)[last]
         cache = stepper.cache()
@@ -79,8 +80,20 @@ class Driver:
                 found[f"cache {name}"] = value.reshape(*value.shape[:2], -1)[mask[:, -value.shape[1] :]]
         return found
 
+    def serve(self, workload: Workload) -> Iterator[str]:
+        """It goes on past an end token, so that every request does the same work."""
+        # Ids that every vocabulary has. Their meaning makes no difference to the time.
+        tokens = np.tile(np.arange(workload.said or workload.prompt_tokens) % 11 + 3, (workload.batch, 1))
+        for step in range(workload.new_tokens):
+            if cached := step and self.wiring.limits.cache:
+                tokens = tokens[:, -1:]
+            if not cached:
+                stepper = Stepper(self.sessions, self.wiring, self.facts, workload.batch, self.given)
+            tokens = np.concatenate([tokens, stepper.step(tokens)["logits"][:, -1:].argmax(-1)], axis=1)
+            yield "decode" if step else "prompt"
+
     def _stepper(self, probe: Probe) -> Stepper:
-        return Stepper(self.sessions, self.wiring, self.facts, len(probe.rows))
+        return Stepper(self.sessions, self.wiring, self.facts, len(probe.rows), self.given)
 
     def _steps(self, probe: Probe, stepper: Stepper) -> Iterator[tuple[int, dict[str, Array]]]:
         tokens, start = np.array(probe.rows), 0
@@ -112,6 +125,12 @@ class Driver:
             # A last -1 says that it stopped by itself.
             tokens=np.array(tokens + [-1] * (tokens[-1] in self.wiring.stop_ids)),
         )
+
+
+def tapped(session: Session, returned: Mapping[str, Any], taps: Mapping[str, str] | None) -> list[tuple[str, Array]]:
+    """Each module's output. PyTorch returns them under the modules' own names."""
+    names = taps or {name: name for name in returned if name.startswith("module ")}
+    return [(module, session.to_host(returned[name])) for module, name in names.items() if name in returned]
 
 
 def _sketch(logits: Array) -> Array:

@@ -1,12 +1,12 @@
 """A PyTorch model behind the interface of a stateful graph."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
 
 from exportgate.runtimes.base import Array, Graph, Port, Session
+from exportgate.tasks.tapping import tap_modules
 from exportgate.tasks.text_generation.calling import Output, cached_tensors, call, first_call
 
 
@@ -49,15 +49,8 @@ class EagerSession(Session):
         self._model = model
         self._cache: Any = None
         self._tapped: dict[str, Array] = {}
-        for name, module in model.named_modules() if taps else ():
-            if name:
-                module.register_forward_hook(partial(self._tap, f"module {name}"))
-
-    def _tap(self, name: str, module: Any, inputs: Any, output: Any) -> None:
-        # An attention module also returns its weights. Where both results are alike (cos, sin), the last is tapped.
-        results = [item for item in (output if isinstance(output, tuple) else [output]) if torch.is_tensor(item)]
-        if results and results[0].is_floating_point():
-            self._tapped[name] = [item for item in results if item.shape == results[0].shape][-1].clone().numpy()
+        if taps:
+            tap_modules(model, self._tapped)
 
     @torch.no_grad()
     def run(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:

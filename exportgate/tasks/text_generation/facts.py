@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from exportgate.sources.checkpoint import Checkpoint
+
 Tokens = list[int]
 
 
@@ -28,3 +30,5 @@ class Facts:
     prompts: list[Tokens]
     inputs: list[Tokens]
     notes: list[str]
+    # Where the source is now. This is not stored.
+    checkpoint: Checkpoint | None = None

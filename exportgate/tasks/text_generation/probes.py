@@ -10,20 +10,20 @@ from exportgate.limits import Limits
 from exportgate.tasks import Probes
 from exportgate.tasks.text_generation.facts import Facts, Tokens
 from exportgate.tasks.text_generation.probe import PAD, Probe
-from exportgate.tasks.text_generation.shapes import draw_shapes
 
 # Logits of more tokens than this at once can take gigabytes, so longer probes go through the cache in pieces.
 _LONGEST_STEP = 1100
 _MOST_KEPT_VALUES = 40_000_000
 # How far a probe goes past a window, a switch, and the stated length, where a baked-in table is likely to end.
-_BEYOND = 16
+BEYOND = 16
 _SAMPLED_IDS = 1024
 _NEW_TOKENS = 24
+MOST_WATCHED, _WATCHED_TOKENS = 64, 12
 
 
 def make_probes(facts: Facts, limits: Limits, options: Mapping[str, Any], length: int, seed: int) -> Probes:
     limits = limits.within(Limits(max_length=facts.max_length, cache=facts.incremental))
-    reach = length + _BEYOND
+    reach = length + BEYOND
     maker = _Maker(facts, limits, min(reach, limits.max_length or reach))
 
     def fit(probes: Iterable[Probe], impossible: str | None = None) -> tuple[Probe, ...] | str:
@@ -46,7 +46,7 @@ def make_probes(facts: Facts, limits: Limits, options: Mapping[str, Any], length
         "logits": {
             "text": fit([baseline, *(Probe.of(f"script {n}", ids, keep=4) for n, ids in enumerate(facts.scripts, 1))]),
             "inputs": fit(own),
-            "vocabulary": fit(maker.listing("ids from the whole vocabulary", maker.vocabulary())),
+            "vocabulary": fit(maker.listing("ids from the whole vocabulary", spread_ids(facts.vocabulary))),
             "special": fit(maker.listing("special and added tokens", facts.special_ids or [0])),
             "long": fit(maker.long()),
             "repeated": fit([Probe.of("a repeated call", maker.words(9), last_steps=[1])]),
@@ -63,6 +63,9 @@ def make_probes(facts: Facts, limits: Limits, options: Mapping[str, Any], length
             "reordered": fit([maker.reordered()], no_cache or no_batch or no_reorder),
             "stepwise": stepwise,
             "stepwise_plain": plain(stepwise),
+            "growing": fit(
+                (Probe.of("a growing cache", maker.words(7 + n), last_steps=[1] * n) for n in (1, 3)), no_cache
+            ),
         },
         "shapes": {
             "edges": fit(maker.edges()),
@@ -70,7 +73,8 @@ def make_probes(facts: Facts, limits: Limits, options: Mapping[str, Any], length
             "padded_plain": plain(padded),
             "drawn": fit(maker.drawn(seed)),
         },
-        "quality": {"natural": fit([baseline]), "own": fit(own)},
+        "quality": {"natural": fit([baseline]), "scored": fit([baseline]), "own_scored": fit(own)},
+        "upgrade": {"watched": tuple(maker.watched())},
     }
     coverage = {
         "longest": maker.reach,
@@ -83,6 +87,21 @@ def make_probes(facts: Facts, limits: Limits, options: Mapping[str, Any], length
         "inputs_cut": sum(len(ids) > (limits.max_length or len(ids)) for ids in facts.inputs),
     }
     return Probes(groups, baseline, Probe.of("a short text", maker.words(8), last_steps=[1]).fit(limits), coverage)
+
+
+def typical(facts: Facts, limits: Limits) -> list[Probe]:
+    """Never the passage that quality is measured on, which would flatter the result."""
+    texts = (facts.inputs or [*facts.prompts, *facts.scripts])[:64]
+    return [Probe.of("typical input", ids[: min(128, facts.max_length or 128)]).fit(limits) for ids in texts]
+
+
+def spread_ids(size: int) -> Tokens:
+    """Both ends of a vocabulary, and one id from each of many equal slices. A small one is covered whole."""
+    chance = random.Random(0)
+    edges = sorted({size * part // _SAMPLED_IDS for part in range(_SAMPLED_IDS + 1)})
+    ends = [*range(min(8, size)), *range(max(0, size - 8), size)]
+    ids = sorted({*ends, *(chance.randrange(*pair) for pair in itertools.pairwise(edges))})
+    return chance.sample(ids, len(ids))
 
 
 def extra_outputs(facts: Facts, options: Mapping[str, Any]) -> tuple[str, ...]:
@@ -115,14 +134,6 @@ class _Maker:
         pieces = [_LONGEST_STEP] * ((len(ids) - sum(last_steps) - 1) // _LONGEST_STEP)
         return Probe.of(name, ids, last_steps=[*pieces, *last_steps], keep=keep)
 
-    def vocabulary(self) -> Tokens:
-        """Both ends, and one id from each of many equal slices. A small vocabulary is covered whole."""
-        size, chance = self.facts.vocabulary, random.Random(0)
-        edges = sorted({size * part // _SAMPLED_IDS for part in range(_SAMPLED_IDS + 1)})
-        ends = [*range(min(8, size)), *range(max(0, size - 8), size)]
-        ids = sorted({*ends, *(chance.randrange(*pair) for pair in itertools.pairwise(edges))})
-        return chance.sample(ids, len(ids))
-
     def listing(self, name: str, ids: Tokens) -> Iterator[Probe]:
         """Every one of `ids`, after a little text, in rows short enough that no limit cuts any off."""
         width = min(256, self.reach)
@@ -144,6 +155,13 @@ class _Maker:
         for number, ids in enumerate([*self.facts.prompts, *self.facts.inputs[:4]], 1):
             yield replace(self.in_pieces(f"prompt {number}", ids), generate=_NEW_TOKENS)
 
+    def watched(self) -> Iterator[Probe]:
+        """Only the reference answers these, so they are not fitted to the artifact."""
+        room = (self.facts.max_length or _LONGEST_STEP) - _WATCHED_TOKENS
+        for ids in (self.facts.inputs or [*self.facts.prompts, *self.facts.scripts])[:MOST_WATCHED]:
+            probe = self.in_pieces("a watched input", ids[:room])
+            yield replace(probe, generate=_WATCHED_TOKENS, cached=self.facts.incremental)
+
     def chunks(self) -> Iterator[Probe]:
         yield Probe.of("several tokens per step", self.words(64), last_steps=[2, 7, 1, 30, 3])
         yield Probe.of("several tokens per step, in a batch", *self.rows(20, [(0, 0)] * 3), last_steps=[4, 9])
@@ -151,7 +169,7 @@ class _Maker:
     def crossings(self) -> Iterator[Probe]:
         for size, kind in self.facts.boundaries:
             if 3 < size < self.reach:
-                length = min(size + _BEYOND, self.reach)
+                length = min(size + BEYOND, self.reach)
                 singles = min(6, length - size + 3)
                 steps = [*[1] * singles, length - size + 3 - singles]
                 yield self.in_pieces(f"decoding across the {kind} at {size}", self.words(length), steps)
@@ -182,6 +200,8 @@ class _Maker:
         yield Probe.of("padding on both sides", *self.rows(21, [(3, 9), (12, 1)]))
 
     def drawn(self, seed: int) -> Iterator[Probe]:
+        from exportgate.tasks.text_generation.shapes import draw_shapes
+
         chance = random.Random(seed)
         for number, shape in enumerate(draw_shapes(seed), 1):
             rows = self.rows(sum(shape.steps), shape.padding, chance.randrange(len(self.facts.passage)))

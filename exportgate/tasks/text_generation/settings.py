@@ -12,6 +12,9 @@ from exportgate.tasks.text_generation import samples
 # The settings that change what is generated, and what transformers does where one is absent.
 _DEFAULTS = {
     "bos_token_id": None,
+    "decoder_start_token_id": None,
+    "forced_bos_token_id": None,
+    "begin_suppress_tokens": None,
     "max_new_tokens": None,
     "min_new_tokens": None,
     "do_sample": False,
@@ -35,7 +38,7 @@ def generation_behaviour(folder: Path) -> dict[str, Any] | None:
         if (config := _read(folder / "config.json")) is None:
             return None
         values = {
-            **(config.get("text_config") or {}),
+            **(config.get("text_config") or config.get("decoder") or {}),
             **{key: value for key, value in config.items() if value is not None},
         }
     found = {key: default if values.get(key) is None else values[key] for key, default in _DEFAULTS.items()}
@@ -56,6 +59,7 @@ def tokenizer_behaviour(folder: Path, trust_remote_code: bool) -> dict[str, Any]
         "the vocabulary": f"{len(tokenizer)} tokens with digest {value_digest(tokenizer.get_vocab())[:8]}",
         "the first and last token": [tokenizer.bos_token_id, tokenizer.eos_token_id],
         **padding,
+        "the ids of a pair of texts": dict(tokenizer(*samples.OPENINGS)),
         "the chat template's output": _chat(tokenizer, samples.CONVERSATION[1:], prompt=True),
         "its output with a system message": _chat(tokenizer, samples.CONVERSATION[:-1], prompt=False),
         **{f"the ids of {text[:24]!r}": ids for text, ids in encoded.items()},

@@ -1,12 +1,10 @@
-"""Batch sizes, lengths, paddings and step plans, drawn by hypothesis ahead of the run so that answers can be stored."""
+"""Batch sizes, lengths, paddings and step plans, for hypothesis to draw."""
 
-import itertools
 from dataclasses import dataclass
 
-import hypothesis
 from hypothesis import strategies
 
-CASES = 28
+from exportgate.tasks.drawing import draw_cases, draw_steps
 
 
 @dataclass(frozen=True)
@@ -18,36 +16,14 @@ class Shape:
 
 @strategies.composite
 def _shapes(draw: strategies.DrawFn) -> Shape:
-    # Every range stays under 100. Above that, hypothesis mixes in constants from whichever modules are imported,
-    # and the same seed would no longer give the same cases.
     width = draw(strategies.integers(1, 72))
-    cuts = draw(strategies.sets(strategies.integers(1, width), max_size=3))
-    edges = sorted({0, *cuts, width})
+    steps = draw_steps(draw, width)
     padding = []
     for _ in range(draw(strategies.integers(1, 5))):
         left = draw(strategies.just(0) | strategies.integers(0, width - 1))
         padding.append((left, draw(strategies.just(0) | strategies.integers(0, width - 1 - left))))
-    return Shape(tuple(after - before for before, after in itertools.pairwise(edges)), tuple(padding))
+    return Shape(steps, tuple(padding))
 
 
 def draw_shapes(seed: int) -> list[Shape]:
-    drawn: list[Shape] = []
-
-    # With CI set, hypothesis would derandomise and ignore the seed.
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=5 * CASES,
-        derandomize=False,
-        database=None,
-        deadline=None,
-        phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(_shapes())
-    def collect(shape: Shape) -> None:
-        drawn.append(shape)
-
-    collect()
-    # Neighbouring draws are often small mutations of each other.
-    distinct = list(dict.fromkeys(drawn))
-    return distinct[:: max(1, len(distinct) // CASES)][:CASES]
+    return draw_cases(_shapes(), seed)

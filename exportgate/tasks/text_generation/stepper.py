@@ -2,26 +2,40 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from exportgate.errors import Refused, summarise
 from exportgate.runtimes.base import Array, Port, Session
-from exportgate.tasks.text_generation.facts import Facts
-from exportgate.tasks.text_generation.ports import PAST, PRESENT
+from exportgate.tasks.ports import PAST, PRESENT, is_cross
+from exportgate.tasks.signatures import Stage
 from exportgate.tasks.text_generation.probe import PAD
-from exportgate.tasks.text_generation.wiring import Stage, Wiring
+from exportgate.tasks.text_generation.wiring import Wiring
+
+
+class Decoding(Protocol):
+    """What a decoder's steps need to know of the source."""
+
+    @property
+    def pad_id(self) -> int: ...
+
+    @property
+    def cache(self) -> Mapping[str, tuple[int, int]]: ...
 
 
 class Stepper:
-    def __init__(self, sessions: Mapping[str, Session], wiring: Wiring, facts: Facts, batch: int) -> None:
+    def __init__(
+        self, sessions: Mapping[str, Session], wiring: Wiring, facts: Decoding, batch: int, given: Mapping[str, Any]
+    ) -> None:
+        """`given` is what an encoder made for these rows, under the names of the decoder's inputs."""
         self._sessions, self._wiring, self._facts, self._batch = sessions, wiring, facts, batch
+        self._given = {name: value for name, value in given.items() if not is_cross(name)}
         # A graph with a fixed batch gets copies of the first row to fill it.
         self._rows = np.arange(wiring.fixed[0] or batch) * (np.arange(wiring.fixed[0] or batch) < batch)
         self._beams = np.arange(len(self._rows))
         self._mask = np.zeros((len(self._rows), 0), np.int64)
-        self._cache: dict[str, Any] = {}
+        self._cache = {name: value for name, value in given.items() if is_cross(name)}
         # What the runtime returned for the last step, untouched, by role.
         self.returned: dict[str, Mapping[str, Any]] = {}
         for session in sessions.values():
@@ -45,6 +59,7 @@ class Stepper:
             "cache_position": np.arange(past, self._mask.shape[1]),
             "beam_idx": self._beams,
             "use_cache_branch": np.array([past > 0]),
+            **self._given,
         }
         found: dict[str, Array] = {}
         stages = self._wiring.decode if past else self._wiring.prompt
@@ -61,16 +76,16 @@ class Stepper:
     def reorder(self, order: Sequence[int]) -> None:
         self._beams = np.array(order)[self._rows]
         self._mask = self._mask[self._beams]
-        if not self._wiring.stateful:
-            host = self._sessions["model"].to_host
-            self._cache = {name: host(value)[self._beams] for name, value in self._cache.items()}
+        host = self._sessions["model"].to_host
+        self._cache = {name: host(value)[self._beams] for name, value in self._cache.items()}
+        self._given = {name: value[self._beams] for name, value in self._given.items()}
 
     def cache(self) -> dict[str, Array]:
         """Keys and values by names such as "0.key"."""
         session = self._sessions["model"]
         held = session.state() if self._wiring.stateful else self._cache
-        named = ((re.search(r"\d+\.(key|value)", name), value) for name, value in held.items())
-        return {match[0]: session.to_host(value)[: self._batch] for match, value in named if match}
+        named = ((re.search(r"(\d+)\.(?:decoder\.)?(key|value)", name), value) for name, value in held.items())
+        return {f"{match[1]}.{match[2]}": session.to_host(value)[: self._batch] for match, value in named if match}
 
     def _run(self, stage: Stage, values: Mapping[str, Array], wanted: Sequence[str]) -> dict[str, Array]:
         feeds = {
@@ -83,7 +98,8 @@ class Stepper:
         except Exception as error:
             raise Refused(f"the runtime raised {summarise(error, 300)}") from error
         for ours, (name, _) in stage.outputs.items():
-            if ours.startswith(PRESENT):
+            # After its first step, optimum's merged decoder returns empty tensors for cross-attention.
+            if ours.startswith(PRESENT) and not (is_cross(ours) and ours.replace(PRESENT, PAST) in self._cache):
                 self._cache[ours.replace(PRESENT, PAST)] = outputs[name]
         # A graph has one `hidden`; PyTorch has one for each layer, such as `hidden.3`.
         ports = {ours: stage.outputs.get(ours) or stage.outputs.get(ours.partition(".")[0]) for ours in wanted}

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from exportgate.errors import GateError
+from exportgate.inputs import read_prompts
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.loading import load_tokenizer
 from exportgate.sources.miniature_tokenizer import GREETING
 from exportgate.tasks.text_generation import samples
 from exportgate.tasks.text_generation.calling import cached_tensors, first_call, load_model
 from exportgate.tasks.text_generation.facts import Facts, Tokens
-from exportgate.tasks.text_generation.inputs import read_prompts
 from exportgate.tasks.text_generation.settings import generation_behaviour
 
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size", "sliding_window_size")

@@ -5,15 +5,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from exportgate.parity.answer import Answer
+from exportgate.parity.impression import Impression, odds_of
 from exportgate.precision import Rounding
 from exportgate.runtimes.base import Graph, Session
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.tasks.text_generation.calibration import calibration
+from exportgate.tasks import Score
 from exportgate.tasks.text_generation.driver import Driver as drive
 from exportgate.tasks.text_generation.facts import Facts
 from exportgate.tasks.text_generation.pattern import pattern
 from exportgate.tasks.text_generation.probe import Probe
 from exportgate.tasks.text_generation.probes import make_probes as probes
+from exportgate.tasks.text_generation.probes import typical
 from exportgate.tasks.text_generation.settings import generation_behaviour, tokenizer_behaviour
 from exportgate.tasks.text_generation.wiring import broken_promises, layout, wire
 
@@ -21,7 +24,10 @@ if TYPE_CHECKING:
     from exportgate.graphs.tracing import Traceable
 
 GRAPH_CODE = "exportgate.tasks.text_generation.traceable"
-__all__ = ["broken_promises", "calibration", "drive", "layout", "pattern", "probes", "wire"]
+LIBRARIES = ()
+BUDGETS = {"max_kl": True, "min_top1": True}
+
+__all__ = ["broken_promises", "drive", "layout", "pattern", "probes", "typical", "wire"]
 
 
 def study(checkpoint: Checkpoint, inputs: Path | None) -> Mapping[str, Any]:
@@ -30,8 +36,21 @@ def study(checkpoint: Checkpoint, inputs: Path | None) -> Mapping[str, Any]:
     return asdict(study(checkpoint, inputs))
 
 
-def facts(studied: Mapping[str, Any]) -> Facts:
-    return Facts(**studied)
+def facts(studied: Mapping[str, Any], checkpoint: Checkpoint, inputs: Path | None) -> Facts:
+    return Facts(**{**studied, "checkpoint": checkpoint})
+
+
+def score(facts: Facts, probes: Sequence[Probe], ours: Sequence[Answer], theirs: Sequence[Answer]) -> Score:
+    """KL and top-1 agreement, which every task with logits gets, are all that there is to it."""
+    return Score()
+
+
+def impression(facts: Facts, probe: Probe, answer: Answer) -> Impression:
+    from exportgate.sources.loading import words
+
+    assert facts.checkpoint is not None
+    prompt, reply = (words(facts.checkpoint, ids) for ids in (probe.rows[0], answer.labels.tolist()))
+    return Impression(prompt, reply, odds_of(answer))
 
 
 def probe(content: Sequence[int]) -> Probe:
@@ -44,10 +63,10 @@ def load_model(checkpoint: Checkpoint) -> Any:
     return load_model(checkpoint)
 
 
-def traceable(checkpoint: Checkpoint, options: Mapping[str, Any]) -> "Traceable":
+def traceables(model: Any, options: Mapping[str, Any]) -> "dict[str, Traceable]":
     from exportgate.tasks.text_generation.traceable import traceable
 
-    return traceable(load_model(checkpoint), options)
+    return {"model.onnx": traceable(model, options)}
 
 
 def eager(model: Any, taps: bool = False) -> tuple[Graph, Session]:
@@ -64,4 +83,6 @@ def reference(checkpoint: Checkpoint, facts: Facts, rounding: Rounding, taps: bo
 
 
 def behaviour(aspect: str, folder: Path, trust_remote_code: bool) -> dict[str, Any] | None:
-    return tokenizer_behaviour(folder, trust_remote_code) if aspect == "tokenizer" else generation_behaviour(folder)
+    if aspect == "tokenizer":
+        return tokenizer_behaviour(folder, trust_remote_code)
+    return generation_behaviour(folder) if aspect == "generation" else None

@@ -8,8 +8,8 @@ import transformers
 
 from exportgate.errors import GateError
 from exportgate.graphs.tracing import Traceable
+from exportgate.tasks.ports import PAST, PRESENT
 from exportgate.tasks.text_generation.calling import cached_tensors, call, first_call
-from exportgate.tasks.text_generation.ports import PAST, PRESENT
 
 # No size is 0 or 1, which torch.export would take as fixed, and no two are equal.
 _BATCH, _PAST = 2, 5

@@ -1,0 +1,43 @@
+"""Makes the recordings in exportgate/tasks/encoding/speech again, from the sentences in samples.py.
+
+The voice is Piper's en_US-ljspeech-medium, which was trained on the public-domain LJ Speech data. It needs espeak-ng.
+"""
+
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import soxr
+
+from exportgate.tasks.encoding.feeding import SPEECH
+from exportgate.tasks.encoding.samples import SPOKEN
+from exportgate.workers import telemetry  # noqa: F401
+
+_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+_RATE = 16000
+
+
+def main() -> None:
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    voice = onnxruntime.InferenceSession(hf_hub_download("rhasspy/piper-voices", _VOICE))
+    config = json.loads(Path(hf_hub_download("rhasspy/piper-voices", f"{_VOICE}.json")).read_bytes())
+    table = {sound: ids[0] for sound, ids in config["phoneme_id_map"].items()}
+    for number, text in enumerate(SPOKEN, 1):
+        clauses = subprocess.check_output(["espeak-ng", "-q", "--ipa", "-v", "en-us", text], text=True).splitlines()
+        sounds = ", ".join(map(str.strip, clauses)) + text[-1]
+        ids = [*(id for sound in f"^{sounds}" if sound in table for id in (table[sound], table["_"])), table["$"]]
+        feeds = {"input": np.array([ids]), "input_lengths": np.array([len(ids)])}
+        (wave,) = voice.run(None, feeds | {"scales": np.array([0.667, 1.0, 0.8], np.float32)})
+        wave = soxr.resample(wave.ravel(), config["audio"]["sample_rate"], _RATE)
+        # Ten bits are plenty for speech, and halve the files.
+        soundfile.write(
+            SPEECH / f"{number:02}.flac", (wave / abs(wave).max() * 460).round().astype(np.int16) * 64, _RATE
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""A PyTorch model behind the interface of one stateful graph, which is both its encoder and its decoder."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from exportgate.runtimes.base import Array, Graph, Port, Session
+from exportgate.tasks.encoding.calling import decode, encode, encoder_inputs
+from exportgate.tasks.encoding.kinds import Kind
+from exportgate.tasks.encoding.wiring import SOURCE
+from exportgate.tasks.tapping import tap_modules
+from exportgate.tasks.text_generation.calling import cached_tensors
+
+
+def as_graph(kind: Kind, model: Any, taps: bool) -> tuple[Graph, Session]:
+    ids, floats = Port("int64", (None, None)), Port("float32", ())
+    inputs = dict.fromkeys(encoder_inputs(kind, model), ids if kind.reads == "text" else floats)
+    if kind.head == "decoder":
+        inputs = {SOURCE + name: port for name, port in inputs.items()}
+        inputs |= {"input_ids": ids, "encoder_hidden_states": floats, "beam_idx": Port("int64", (None,))}
+        inputs |= {"encoder_attention_mask": ids} if kind.reads == "text" else {}
+    outputs = dict.fromkeys([kind.output, *["logits"] * (kind.head == "decoder")], floats)
+    return Graph(inputs, outputs, files=(), stateful=kind.head == "decoder"), _EagerSession(kind, model, taps)
+
+
+class _EagerSession(Session):
+    def __init__(self, kind: Kind, model: Any, taps: bool) -> None:
+        self._kind, self._model = kind, model
+        self._cache: Any = None
+        self._tapped: dict[str, Array] = {}
+        if taps:
+            tap_modules(model, self._tapped)
+
+    @torch.no_grad()
+    def run(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+        given = {name.removeprefix(SOURCE): torch.from_numpy(value) for name, value in feeds.items()}
+        self._tapped.clear()
+        if (beams := given.get("beam_idx")) is None:
+            return {self._kind.output: encode(self._kind, self._model, given).numpy(), **self._tapped}
+        if self._cache is not None and not torch.equal(beams, torch.arange(len(beams))):
+            self._cache.reorder_cache(beams)
+        states, mask = given["encoder_hidden_states"], given.get("encoder_attention_mask")
+        output = decode(self._model, given["input_ids"], states, mask, self._cache, True)
+        self._cache = output.cache
+        return {"logits": output.logits.numpy(), **self._tapped}
+
+    def reset(self) -> None:
+        self._cache = None
+
+    def state(self) -> Mapping[str, Array]:
+        return {name: tensor.numpy() for name, tensor in cached_tensors(self._cache).items()}
+
+    def settings(self) -> Mapping[str, str]:
+        return {"device": "cpu", "arithmetic": "fp32"}

@@ -1,0 +1,1 @@
+"""How fast an artifact is, and whether it is slower than another."""

@@ -1,0 +1,14 @@
+"""The request that is timed."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Workload:
+    batch: int = 1
+    prompt_tokens: int = 128
+    new_tokens: int = 32
+    # 0 is the machine's cores, up to four.
+    threads: int = 0
+    # Where an encoder reads the prompt: how many tokens the decoder has already said. 0 is its usual opening.
+    said: int = 0

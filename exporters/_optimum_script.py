@@ -33,9 +33,14 @@ def _weightless_products(graph: Path) -> list[str]:
     """Left to itself, optimum 2.1 also rounds positions and attention weights to 8 bits, which ruins long input."""
     import onnx
 
-    inner = onnx.load(graph, load_external_data=False).graph
-    weights = {tensor.name for tensor in inner.initializer}
-    return [node.name for node in inner.node if node.op_type == "MatMul" and node.input[1] not in weights]
+    graphs = [onnx.load(graph, load_external_data=False).graph]
+    for inner in graphs:
+        # A merged decoder has its two branches inside.
+        graphs.extend(field.g for node in inner.node for field in node.attribute if field.HasField("g"))
+    nodes = [node for inner in graphs for node in inner.node]
+    weights = {tensor.name for inner in graphs for tensor in inner.initializer}
+    weights |= {n.output[0] for n in nodes if n.op_type in ("Identity", "Transpose") and n.input[0] in weights}
+    return [node.name for node in nodes if node.op_type == "MatMul" and node.input[1] not in weights]
 
 
 def quantise(source: str, folder: str, cpu: str) -> dict[str, Any]:

@@ -22,7 +22,8 @@ def safetensors(job: Job) -> None:
     """One file, in fp32."""
     model = _model(job)
     # save_pretrained refuses sampling settings that it loaded without complaint. The source's file is copied instead.
-    model.generation_config = type(model.generation_config)()
+    if model.can_generate():
+        model.generation_config = type(model.generation_config)()
     model.save_pretrained(job.folder, max_shard_size=2**62)
     (job.folder / "generation_config.json").unlink(missing_ok=True)
 

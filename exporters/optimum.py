@@ -16,6 +16,7 @@ from exportgate.content import file_digest
 from exportgate.cpu import CPU_OPTION, chosen_cpu
 from exportgate.errors import GateError
 from exportgate.installing import optimum_python
+from exportgate.limits import Limits
 from exportgate.targets import Job, Option, Target
 from exportgate.tasks import GENERATIVE
 
@@ -74,6 +75,11 @@ def quantise(job: Job) -> None:
         _ask(job.options, "quantise", source=source, folder=job.folder, **chosen_cpu(job.options))
 
 
+def _limits(options: Mapping[str, Any]) -> Limits:
+    """optimum-onnx 0.1 traces TrOCR's cached decoder on one token, which leaves the causal mask out of it."""
+    return Limits(chunks="none" if options["task"] == "image-to-text" else "any")
+
+
 OPTIMUM = Target(
     name="optimum",
     export=export,
@@ -86,6 +92,7 @@ OPTIMUM = Target(
     },
     environment=_versions,
     precondition=_obstacle,
+    limits=_limits,
 )
 TARGETS = [
     OPTIMUM,

@@ -17,6 +17,8 @@ SUITES = {
     "kvcache": "decoding through the cache matches the original's",
     "shapes": "any batch, length and padding gives the original's outputs",
     "quality": "the loss on natural text is within its budget",
+    "latency": "time and memory are within their budgets",
+    "upgrade": "nothing has gone or become worse since the baseline",
 }
 
 
@@ -30,8 +32,24 @@ def only_for(applies: Callable[[Cell], object]) -> Callable[[F], F]:
     return mark
 
 
+def even_if_gone(check: F) -> F:
+    """A check that is also for a baseline's cell which the matrix no longer has."""
+    vars(check)["exportgate_if_gone"] = True
+    return check
+
+
 def applies(check: Any, cell: Cell) -> bool:
-    return bool(getattr(check, "exportgate_applies", bool)(cell))
+    there = not cell.gone or hasattr(check, "exportgate_if_gone")
+    return there and bool(getattr(check, "exportgate_applies", bool)(cell))
+
+
+def checks_of(cell: Cell) -> list[str]:
+    return [name for name, check in all_checks().items() if applies(check, cell)]
+
+
+def is_upgrade(name: str) -> bool:
+    """Whether a check's verdict is about a baseline, and not about the build alone."""
+    return name.startswith("test_") and hasattr(suite_module("upgrade"), name)
 
 
 def suite_module(suite: str) -> ModuleType:

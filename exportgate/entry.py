@@ -9,7 +9,7 @@ import pytest
 
 MATRIX = "models.toml"
 # Our options whose value is a path that must never be taken for a place to look for tests.
-PATH_OPTIONS = ("matrix", "model", "artifact", "store", "report")
+PATH_OPTIONS = ("matrix", "model", "artifact", "store", "report", "baseline", "save-baseline", "baseline-python")
 _TABLE = re.compile(rb"^\W*?\[\s*exportgate\s*\]", re.MULTILINE)
 
 
@@ -40,7 +40,7 @@ def pytest_load_initial_conftests(
     if found or named - _taken(parser):
         from exportgate.plugin import install
 
-        install(early_config, parser, _taken(parser))
+        install(early_config, parser, _taken(parser), args)
     return result
 
 

@@ -1,5 +1,8 @@
 """The ways in which a check ends without passing. Users see the message, never a traceback."""
 
+import os
+import re
+
 
 class GateError(Exception):
     """Something could not be done, so nothing was proven. The message names the cause and the cure."""
@@ -33,5 +36,15 @@ def summarise(error: BaseException, width: int = 400) -> str:
     """A library's error in one line: that of its innermost cause, where exporters leave the reason."""
     while error.__cause__ is not None:
         error = error.__cause__
-    text = " ".join(str(error).split())
+    text = " ".join(redact(str(error)).split())
+    if any(sign in text.lower() for sign in ("no space left", "disk quota")):
+        return f"the disk is full ({text[:width]}). Free some space, as with `exportgate gc`, or choose another --store"
     return f"{type(error).__name__}: {text[:width]}{'...' if len(text) > width else ''}"
+
+
+def redact(text: str) -> str:
+    """Libraries quote headers and addresses in their errors, and those may hold a token."""
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
+        if len(token := os.environ.get(name, "").strip()) > 7:
+            text = text.replace(token, "***")
+    return re.sub(r"\bhf_[A-Za-z0-9]{20,}|(?<=Bearer )[^\s'\"]+|(?<=://)[^/\s@]+(?=@)", "***", text)

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,21 @@ from exportgate.errors import GateError
 from exportgate.store import Store
 
 FORMAT = 1
+# What an export made elsewhere has in place of a key.
+FOREIGN = "elsewhere"
+_INTERRUPTED = "the run"
+
+
+@dataclass(frozen=True)
+class Round:
+    """What a run knows of a build, beside its verdicts."""
+
+    # The checks that make it complete, and the entries of the store that checking it took.
+    expected: Sequence[str] = ()
+    needs: Sequence[str] = ()
+    finished: bool = True
+    # Whether an earlier verdict no longer counts.
+    outdated: Callable[[str], bool] = lambda name: False
 
 
 @dataclass(frozen=True)
@@ -30,19 +46,64 @@ class Ledger:
         if self.link.exists() and not self.link.is_symlink():
             raise GateError(f"{self.link} exists and exportgate did not make it. Move it, or choose another --store.")
 
-    def record(self, key: str, statuses: Mapping[str, str]) -> None:
+    def record(self, key: str, statuses: Mapping[str, str], round: Round) -> None:
         """Add verdicts to a build. Checks that did not run keep their last one, so a partial run erases no failure."""
+        with self._open() as ledger:
+            builds, needs = ledger["builds"], ledger["needs"]
+            new = key not in builds
+            checks = {name: status for name, status in builds.pop(key, {}).items() if not round.outdated(name)}
+            # A check that could not run this time says nothing new about the same bytes.
+            checks |= {name: status for name, status in statuses.items() if status != "error" or name not in checks}
+            if round.finished:
+                checks.pop(_INTERRUPTED, None)
+            elif new:
+                checks[_INTERRUPTED] = "error"
+            builds[key], needs[key] = checks, sorted({*needs.get(key, ()), *round.needs})
+            self._tell_manifest(key, checks, round.expected)
+        with self._open() as ledger:
+            objects = self.store.area("objects")
+            sound = [name for name, checks in ledger["builds"].items() if is_sound(checks)]
+            self._point_at(next((objects / name for name in reversed(sound) if (objects / name).is_dir()), None))
+
+    def record_foreign(self, needs: Sequence[str]) -> None:
+        with self._open() as ledger:
+            ledger["needs"][FOREIGN] = sorted(needs)
+
+    def needs(self) -> dict[str, list[str]]:
+        """By build: the entries of the store that checking it again would take."""
+        with self._open() as ledger:
+            return dict(ledger["needs"])
+
+    def current(self) -> list[str]:
+        """The build that the link leads to, and the newest if it failed, since a report points at that one."""
+        with self._open() as ledger:
+            failed = [key for key, checks in list(ledger["builds"].items())[-1:] if not is_sound(checks)]
+        return [*([self.link.readlink().name] if self.link.is_symlink() else []), *failed, FOREIGN]
+
+    @contextmanager
+    def _open(self) -> Iterator[dict[str, Any]]:
         file = self.store.area("verdicts") / self.model / f"{self.target}.json"
         file.parent.mkdir(exist_ok=True)
         with FileLock(file.with_suffix(".lock")):
-            builds: dict[str, Any] = json.loads(file.read_bytes())["builds"] if file.exists() else {}
-            earlier = builds.pop(key, {})
-            # A check that could not run this time says nothing new about the same bytes.
-            builds[key] = earlier | {k: v for k, v in statuses.items() if v != "error" or k not in earlier}
-            write_json(file, {"format": FORMAT, "builds": builds})
-            objects = self.store.area("objects")
-            sound = [name for name, checks in builds.items() if not {"failed", "error"} & set(checks.values())]
-            self._point_at(next((objects / name for name in reversed(sound) if (objects / name).is_dir()), None))
+            try:
+                text = file.read_text(encoding="utf-8") if file.exists() else "{}"
+                ledger = {"format": FORMAT, "builds": {}, "needs": {}, **json.loads(text)}
+            except (ValueError, TypeError):
+                raise GateError(f"{file} is damaged. Delete it, and run all of this cell's checks again.") from None
+            before = json.dumps(ledger)
+            yield ledger
+            if json.dumps(ledger) != before:
+                write_json(file, ledger)
+
+    def _tell_manifest(self, key: str, checks: Mapping[str, str], expected: Sequence[str]) -> None:
+        ran = {name.partition(" ")[0] for name, status in checks.items() if status != "error"}
+        missing = [name for name in expected if name not in ran]
+        verdict = {"complete": bool(expected) and not missing, "passed": is_sound(checks), "not_run": missing}
+
+        def change(manifest: Mapping[str, Any]) -> dict[str, Any]:
+            return {"verdicts": {**manifest.get("verdicts", {}), f"{self.model}/{self.target}": verdict}}
+
+        self.store.annotate(key, change)
 
     def _point_at(self, build: Path | None) -> None:
         if build is None:
@@ -50,3 +111,7 @@ class Ledger:
             return
         with replacing(self.link) as temporary:
             temporary.symlink_to(os.path.relpath(build, self.link.parent), target_is_directory=True)
+
+
+def is_sound(checks: Mapping[str, str]) -> bool:
+    return not {"failed", "error"} & set(checks.values())

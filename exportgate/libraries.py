@@ -1,11 +1,13 @@
 """Which libraries are installed, found out without importing them."""
 
 from collections.abc import Iterable
+from functools import cache
 from importlib import metadata
 
 CORE = ("torch", "transformers", "tokenizers")
 
 
+@cache
 def version(requirement: str) -> str | None:
     """The installed version of a distribution. `a|b` takes either."""
     for name in requirement.split("|"):

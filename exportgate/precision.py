@@ -17,6 +17,8 @@ class Rounding:
     group: int | None = None
     # "int8-block" has a scale per 32 inputs of each token; "int8-tensor" has one for the whole call.
     activations: Activations = "fp32"
+    # Above 0, each weight gets an error of the size of its rounding, drawn from this seed. In fp32 too.
+    draw: int = 0
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 import json
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, ReadWriteLock
 
 from exportgate.content import file_digest, replacing, value_digest, write_json
 
@@ -22,6 +22,10 @@ class Stored:
     key: str
     path: Path
     reused: bool
+    # Each file's SHA-256, by its name.
+    digests: Mapping[str, str]
+    # The other entries of the store that making it, or finding it there, takes.
+    needs: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,18 @@ class Store:
         path = self.root / ".store" / name
         path.mkdir(parents=True, exist_ok=True)
         return path
+
+    def in_use(self) -> ReadWriteLock:
+        """Runs hold it for reading, and `gc` for writing."""
+        return ReadWriteLock(self.area("") / "in-use.lock")
+
+    def annotate(self, key: str, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        """Add to an object's manifest, which is the one file in it that may change."""
+        file = self.area("objects") / key / MANIFEST
+        with FileLock(self.area("locks") / key):
+            manifest = json.loads(file.read_bytes())
+            if (changed := {**manifest, **change(manifest)}) != manifest:
+                write_json(file, changed)
 
     def obtain(
         self,
@@ -48,7 +64,7 @@ class Store:
             if path.exists():
                 damaged = _damage(path)
                 if damaged is None:
-                    return Stored(key, path, reused=True)
+                    return _opened(path, reused=True)
                 tell(f"{damaged} has changed in the store, so it is made again")
             # The lock is ours, so whatever has this name was left by a run that was killed.
             draft = self.area("drafts") / key
@@ -65,7 +81,7 @@ class Store:
                 draft.rename(path)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
-        return Stored(key, path, reused=False)
+        return _opened(path, reused=False)
 
     def _share_weights(self, draft: Path, key: str, files: Mapping[str, Mapping[str, Any]]) -> None:
         """Where another object has the same weight file, as a model's variants do, both become links to one copy."""
@@ -84,6 +100,12 @@ class Store:
             write_json(note, {"format": FORMAT, "holder": f"{key}/{name}"})
 
 
+def _opened(path: Path, reused: bool) -> Stored:
+    manifest = json.loads((path / MANIFEST).read_bytes())
+    digests = {name: entry["sha256"] for name, entry in manifest["files"].items()}
+    return Stored(path.name, path, reused, digests, manifest.get("needs", ()))
+
+
 def _inventory(folder: Path) -> dict[str, dict[str, Any]]:
     return {
         file.relative_to(folder).as_posix(): {"bytes": file.stat().st_size, "sha256": file_digest(file)}
@@ -95,8 +117,8 @@ def _inventory(folder: Path) -> dict[str, dict[str, Any]]:
 def _damage(folder: Path) -> str | None:
     """The name of a file that is not as its manifest says."""
     try:
-        recorded = json.loads((folder / MANIFEST).read_bytes())["files"]
-    except (OSError, ValueError, KeyError):
+        recorded = dict(json.loads((folder / MANIFEST).read_bytes())["files"])
+    except (OSError, ValueError, KeyError, TypeError):
         return MANIFEST
     found = _inventory(folder)
     return next((name for name, entry in recorded.items() if found.get(name) != entry), None)

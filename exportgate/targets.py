@@ -31,6 +31,7 @@ class Job:
     store: Store
     # What decides the artifact, apart from the checkpoint.
     recipe: Mapping[str, Any]
+    needs: list[str] = field(default_factory=list)
 
     @property
     def made_from(self) -> Path:
@@ -39,7 +40,9 @@ class Job:
 
     def shared(self, key: Mapping[str, Any], build: Callable[[Path], None]) -> Path:
         """A folder that is built once for all the checkpoints that give the same `key`."""
-        return self.store.obtain({"shared": key, "by": self.recipe}, build, print).path
+        stored = self.store.obtain({"shared": key, "by": self.recipe}, build, print)
+        self.needs.append(f"objects/{stored.key}")
+        return stored.path
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Target:
     environment: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
     # Given its options, what it lacks here besides `requires`, with the cure.
     precondition: Callable[[Mapping[str, Any]], str | None] | None = None
-    # The limits that its options put on inputs.
+    # The limits that its options, and the "task" among them, put on inputs.
     limits: Callable[[Mapping[str, Any]], Limits] | None = None
     # The only tasks that it makes sense for. Empty is all of them.
     tasks: tuple[str, ...] = ()

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.quality
 
 def test_not_broken(probes: Probes, judge: Judge) -> None:
     """On natural input, its error is no more than its precision explains."""
+    judge.record_layers()
     judge.assert_matches_reference(probes.natural)
 
 

@@ -20,7 +20,7 @@ def test_padded_batch(probes: Probes, judge: Judge) -> None:
 
 def test_rows_match_themselves_alone(probes: Probes, judge: Judge) -> None:
     """Neither padding nor batch mates change a row's answer."""
-    judge.assert_matches_itself(probes.padded)
+    judge.assert_matches_itself(probes.batched)
 
 
 def test_drawn_shapes(probes: Probes, judge: Judge) -> None:

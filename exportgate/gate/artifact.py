@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 
+from exportgate.content import file_digest, value_digest
 from exportgate.errors import GateError
 from exportgate.gate.subject import Subject
 from exportgate.limits import Limits
@@ -13,7 +15,6 @@ from exportgate.precision import Activations, Precision
 from exportgate.runtimes.base import Graph, Loading, Runtime
 from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.runtimes.openvino import OpenVino
-from exportgate.store import Stored
 from exportgate.targets import Target
 from exportgate.tasks import Facts, Task, Wiring
 from exportgate.workers.worker import Workplace
@@ -51,6 +52,11 @@ class Artifact:
     def bytes(self) -> int:
         return sum(file.stat().st_size for file in self.graph_files if file.is_file())
 
+    def digest(self, known: Mapping[str, str] | None = None) -> str:
+        """Of its graphs and weights. `known` are digests by file name that need not be worked out again."""
+        files = (file for file in self.graph_files if file.is_file())
+        return value_digest(sorted((known or {}).get(file.name) or file_digest(file) for file in files))[:12]
+
     @property
     def unchecked(self) -> list[str]:
         """Other graphs in its folder, of which the verdict says nothing."""
@@ -59,17 +65,18 @@ class Artifact:
         return [f"{name} not checked" for name in others]
 
 
-def open_own(target: Target, stored: Stored, subject: Subject, place: Workplace) -> Artifact:
-    files = _graph_files(stored.path, target.runtime, subject.task)
+def open_own(target: Target, folder: Path, subject: Subject, place: Workplace) -> Artifact:
+    files = _graph_files(folder, target.runtime, subject.task)
     if not files:
         raise GateError(
             f"{target.name}'s exporter wrote no {target.runtime.suffix} file. Have it write into job.folder."
         )
     loading = Loading(subject.task_name, target.precision.name, options=target.settings, source=subject.checkpoint)
     graphs = _inspect(target.runtime, files, loading, place)
-    wiring = subject.task.wire(graphs, subject.facts, {}, stored.path)
-    limits = wiring.limits.within(target.limits(target.settings) if target.limits else Limits())
-    return Artifact(stored.path, target.runtime, files, graphs, wiring, limits, target.precision, loading, own=True)
+    wiring = subject.task.wire(graphs, subject.facts, {}, folder)
+    stated = (link.limits({**target.settings, "task": subject.task_name}) for link in target.chain if link.limits)
+    limits = reduce(Limits.within, stated, wiring.limits)
+    return Artifact(folder, target.runtime, files, graphs, wiring, limits, target.precision, loading, own=True)
 
 
 def foreign_runtime(foreign: Foreign) -> Runtime:

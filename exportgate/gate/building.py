@@ -9,6 +9,8 @@ from exportgate import libraries
 from exportgate.content import code_digest, module_file
 from exportgate.errors import GateError, WorkerLost
 from exportgate.gate.subject import Subject
+from exportgate.precision import BITS
+from exportgate.sources.room import require_disk
 from exportgate.store import Store, Stored
 from exportgate.targets import Job, Target
 from exportgate.workers.worker import Workplace
@@ -28,14 +30,19 @@ def build(target: Target, subject: Subject, store: Store, place: Workplace) -> S
         "environment": target.environment and place.run("reading the environment", target.environment, options),
     }
 
+    needs = [*parent.needs, f"objects/{parent.key}"] if parent else []
+
     def export(folder: Path) -> None:
+        size = subject.facts.parameters * BITS[target.precision.name] // 8
+        cure = "Free some space, as with `exportgate gc`, or choose another --store."
+        require_disk(store.root, size, f"Exporting {target.name}", cure)
         place.tell(f"exporting {target.name}")
         started = time.monotonic()
         general = {**recipe, "source": {**subject.identity, "checkpoint": None}}
         made_from = parent.path if parent else None
         job = Job(subject.checkpoint, subject.task_name, options, folder, made_from, subject.facts, store, general)
         try:
-            place.run(f"exporting {target.name}", _export, target, job)
+            needs.extend(place.run(f"exporting {target.name}", _export, target, job))
         except WorkerLost:
             raise
         except GateError as error:
@@ -44,11 +51,12 @@ def build(target: Target, subject: Subject, store: Store, place: Workplace) -> S
 
     source = subject.model.source
     about = {"source": str(source), "miniature": bool(source.miniature), "commit": subject.checkpoint.commit}
-    return store.obtain(recipe, export, place.tell, {**about, "precision": target.precision.name})
+    return store.obtain(recipe, export, place.tell, {**about, "precision": target.precision.name, "needs": needs})
 
 
-def _export(target: Target, job: Job) -> None:
+def _export(target: Target, job: Job) -> list[str]:
     from exportgate.sources.loading import copy_companions
 
     target.export(job)
     copy_companions(job.checkpoint, job.folder)
+    return job.needs

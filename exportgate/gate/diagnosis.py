@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 
-import numpy as np
-
 from exportgate.errors import GateError, Refused
 from exportgate.gate.reference import EXACT
 from exportgate.gate.run import CellRun
 from exportgate.gate.runner import Runner
-from exportgate.parity.metrics import scale
+from exportgate.parity.evidence import Evidence
+from exportgate.parity.metrics import by_layer, inner_errors
 from exportgate.parity.policy import MARGINS
 from exportgate.runtimes.base import Array
 from exportgate.tasks import Probe
@@ -42,11 +41,11 @@ class Mismatch(AssertionError):
         self.probe, self.attempt = probe, attempt
 
 
-def diagnose(mismatch: Mismatch, run: CellRun) -> list[tuple[str, str]]:
+def diagnose(mismatch: Mismatch, run: CellRun, evidence: Evidence) -> list[tuple[str, str]]:
     """Labelled lines. A diagnosis that breaks off does not hide the failure."""
     lines = []
     try:
-        for line in _findings(mismatch, run):
+        for line in _findings(mismatch, run, evidence):
             lines.append(line)
     except (GateError, Refused) as error:
         lines.append(("stopped", f"the diagnosis could not go on: {error}"))
@@ -55,7 +54,7 @@ def diagnose(mismatch: Mismatch, run: CellRun) -> list[tuple[str, str]]:
     return lines
 
 
-def _findings(mismatch: Mismatch, run: CellRun) -> Iterator[tuple[str, str]]:
+def _findings(mismatch: Mismatch, run: CellRun, evidence: Evidence) -> Iterator[tuple[str, str]]:
     attempt, runner = mismatch.attempt, run.runner
     if (wrong := attempt(mismatch.probe, runner)) is None:
         yield "pattern", "it did not fail when fed again, so it depends on chance or on earlier calls"
@@ -66,11 +65,12 @@ def _findings(mismatch: Mismatch, run: CellRun) -> Iterator[tuple[str, str]]:
         hints = run.subject.task.pattern(probe, run.subject.facts, attempt(probe.reworded(), runner) is None)
         yield "pattern", "; ".join(hints)
     if run.subject.facts.parameters > _LARGE_MODEL:
-        run.reference.close()
-        runner.close()
+        run.unload()
     if wrong.first is not None:
         exact = run.reference.trace(probe)
-        yield "where", _parting(_errors(runner.trace(probe), exact), _allowance(run, probe, exact))
+        errors = inner_errors(runner.trace(probe), exact)
+        evidence.details["by_layer"] = by_layer(errors)
+        yield "where", _parting(errors, _allowance(run, probe, exact))
     if (plain := runner.unoptimised()) is None:
         yield "optimiser", "this runtime's graph optimisation cannot be turned off, so it was not ruled out"
         return
@@ -101,12 +101,8 @@ def _allowance(run: CellRun, probe: Probe, exact: Mapping[str, Array]) -> Callab
     twin = run.artifact.precision.twin
     if twin is None:
         return lambda name: _UNKNOWN_ROUNDING
-    predicted = {} if twin == EXACT else _errors(run.reference.trace(probe, twin), exact)
+    predicted = {} if twin == EXACT else inner_errors(run.reference.trace(probe, twin), exact)
     return lambda name: max(_FP32_NOISE, MARGINS["max_error"] * predicted.get(name, 0))
-
-
-def _errors(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> dict[str, float]:
-    return {name: error for name in theirs if name in ours and (error := _error(ours[name], theirs[name])) is not None}
 
 
 def _parting(errors: Mapping[str, float], allowed: Callable[[str], float]) -> str:
@@ -129,13 +125,3 @@ def _parting(errors: Mapping[str, float], allowed: Callable[[str], float]) -> st
             f"every layer's keys and values agree, so in layer {list(errors)[-1].split()[1].split('.')[0]} or after it"
         )
     return "unknown: this graph shows none of its layers"
-
-
-def _error(ours: Array, theirs: Array) -> float | None:
-    """A sliding layer keeps only its latest positions, so the two are lined up at the end."""
-    count = min(len(ours), len(theirs))
-    if not count or ours.shape[1:] != theirs.shape[1:]:
-        return None
-    with np.errstate(all="ignore"):
-        error = (scale(ours[-count:] - theirs[-count:]) / np.maximum(scale(theirs[-count:]), 1e-12)).max()
-    return float(error) if np.isfinite(error) else np.inf

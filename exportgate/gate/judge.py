@@ -1,6 +1,7 @@
 """The assertions that suites make about answers. Each records what it measured, and says what was expected."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +10,11 @@ from exportgate.errors import Refused
 from exportgate.gate.diagnosis import Attempt, Mismatch, Wrong
 from exportgate.gate.run import CellRun
 from exportgate.gate.runner import Runner
+from exportgate.gate.scoring import scored
 from exportgate.parity.answer import Answer
 from exportgate.parity.evidence import Evidence, Measure
-from exportgate.parity.metrics import Comparison, aligned, common_steps, compare, scale
+from exportgate.parity.metrics import Comparison, by_layer, common_steps, compare, inner_errors, scale
+from exportgate.parity.policy import Policy
 from exportgate.tasks import Probe
 
 Judged = tuple[Comparison, list[Measure]]
@@ -36,6 +39,15 @@ class Judge:
 
     def record(self, **metrics: float) -> None:
         self._evidence.add(0, metrics)
+
+    def record_layers(self) -> None:
+        """The error in each layer, for the report. An artifact that raises is left to the assertions."""
+        run, probe = self._run, self._run.probes.smallest
+        with suppress(Refused):
+            if run.tapped:
+                run.unload()
+            ours = run.runner.trace(probe) if run.tapped else run.runner.cache(probe)
+            self._evidence.details["by_layer"] = by_layer(inner_errors(ours, run.reference.layers(probe, run.tapped)))
 
     def assert_matches_reference(self, probes: Sequence[Probe]) -> None:
         """Both sides get the same tokens in the same steps, and every position is compared."""
@@ -68,14 +80,10 @@ class Judge:
         self.assert_within(Measure("change", error, 1e-5, f"{what}, against the first answer"))
 
     def assert_within_budget(self, probes: Sequence[Probe]) -> None:
-        """All the probes count as one text, or as one set of inputs."""
-        run, task = self._run, self._run.subject.task
-        ours, theirs = list(map(run.runner.replay, probes)), list(map(run.reference.answer, probes))
-        found = Comparison.joined([compare(*aligned(*pair)) for pair in zip(ours, theirs, strict=True)])
-        score = task.score(run.subject.facts, probes, ours, theirs)
-        metrics, count = {**found.metrics(), **score.metrics}, len(found.kl) or len(probes)
-        measures = run.policy.lossy(metrics, count, task.BUDGETS)
-        self._evidence.add(count, metrics, measures)
+        score = scored(self._run, probes)
+        metrics = score.metrics
+        measures = self._run.policy.lossy(metrics, score.count, self._run.subject.task.BUDGETS)
+        self._evidence.add(score.count, metrics, measures)
         self._evidence.details |= {"examples": list(score.examples)} if score.examples else {}
         if over := [str(measure) for measure in measures if not measure.holds]:
             texts = [{k: v for k, v in example.items() if k != "image"} for example in score.examples[:3]]
@@ -139,12 +147,12 @@ class Judge:
             return f"Over budget, as the original is (the two read alike, so the {rate.upper()} is the model's own)"
         return f"Lossy, not broken ({policy.precision.name} explains the error; widen the budget or use more bits)"
 
-    def _against_reference(self, probe: Probe, runner: Runner) -> Judged:
+    def _against_reference(self, probe: Probe, runner: Runner, policy: Policy) -> Judged:
         expected = self._run.reference.answer(probe)
         found = compare(runner.replay(probe), expected)
-        return found, self._run.policy.broken(probe, found)
+        return found, policy.broken(probe, found)
 
-    def _against_itself(self, probe: Probe, runner: Runner) -> Judged:
+    def _against_itself(self, probe: Probe, runner: Runner, policy: Policy) -> Judged:
         reference = self._run.reference
         alone = np.concatenate([runner.replay(row).sketch for row in probe.plain()])
         if not np.isfinite(alone).all():
@@ -153,21 +161,23 @@ class Judge:
         expected = reference.answer(probe)
         effect = expected.sketch - np.concatenate([reference.answer(row).sketch for row in probe.plain()])
         found = compare(runner.replay(probe).sketch_only(), replace(expected.sketch_only(), sketch=alone + effect))
-        return found, self._run.policy.inconsistent(probe, found)
+        return found, policy.inconsistent(probe, found)
 
-    def _assert_all(self, probes: Sequence[Probe], judged: Callable[[Probe, Runner], Judged]) -> None:
+    def _assert_all(self, probes: Sequence[Probe], judged: Callable[[Probe, Runner, Policy], Judged]) -> None:
         attempt = self._attempt(judged, self._evidence)
         self.record(cases=len(probes))
         for probe in probes:
             if wrong := attempt(probe, self._run.runner):
                 raise Mismatch(probe, wrong, self._attempt(judged))
 
-    def _attempt(self, judged: Callable[[Probe, Runner], Judged], evidence: Evidence | None = None) -> Attempt:
+    def _attempt(self, judged: Callable[[Probe, Runner, Policy], Judged], evidence: Evidence | None = None) -> Attempt:
         subject = "its own when fed plainly" if judged == self._against_itself else "the reference's"
+        # Shrinking tries a hundred probes, which is too many to draw more twins for.
+        policy = self._run.policy if evidence else replace(self._run.policy, redrawn=None)
 
         def attempt(probe: Probe, runner: Runner) -> Wrong | None:
             try:
-                found, measures = judged(probe, runner)
+                found, measures = judged(probe, runner, policy)
             except Refused as error:
                 return Wrong(str(error))
             if evidence:

@@ -1,16 +1,19 @@
 """The source in eager PyTorch, as a handle. Its answers are stored, so it is loaded only for new questions."""
 
 import contextlib
+import re
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from exportgate.content import value_digest
+import numpy as np
+
+from exportgate.content import replacing, value_digest
 from exportgate.errors import GateError, Refused
 from exportgate.gate.subject import Subject
-from exportgate.parity.answer import Answer
+from exportgate.parity.answer import FORMAT, Answer
 from exportgate.precision import Rounding
 from exportgate.runtimes.base import Array
 from exportgate.store import Store
@@ -18,6 +21,8 @@ from exportgate.tasks import Driver, Probe, Probes
 from exportgate.workers.worker import Worker, Workplace
 
 EXACT = Rounding()
+_UNREADABLE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
+_LAYER = re.compile(r"cache \d+\.value|module \D+\.\d+")
 
 
 class Reference:
@@ -25,6 +30,12 @@ class Reference:
         self.probes = probes
         self._subject, self._store, self._place = subject, store, place
         self._workers: dict[Rounding, Worker] = {}
+        self._keys: dict[Rounding, str] = {}
+
+    @property
+    def needs(self) -> list[str]:
+        """What it has used of the store."""
+        return [f"answers/{key}" for key in self._keys.values()]
 
     def logits(self, ids: Any) -> Array:
         """The logits [length, vocabulary] for one row of token ids."""
@@ -33,18 +44,33 @@ class Reference:
     def answer(self, probe: Probe, rounding: Rounding = EXACT) -> Answer:
         path = self._path(probe, rounding)
         # An answer that is absent or fails its checksum is worked out again.
-        with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        with contextlib.suppress(*_UNREADABLE):
             return Answer.load(path)
         self._ask(probe, rounding)
         return Answer.load(path)
 
+    def lacks(self, probes: Iterable[Probe], rounding: Rounding = EXACT) -> list[Probe]:
+        return [probe for probe in dict.fromkeys(probes) if not self._path(probe, rounding).exists()]
+
     def prepare(self, probes: Iterable[Probe], rounding: Rounding = EXACT) -> None:
         """Store these answers and leave memory, before the artifact is loaded."""
-        if new := [probe for probe in dict.fromkeys(probes) if not self._path(probe, rounding).exists()]:
+        if new := self.lacks(probes, rounding):
             self._place.tell(f"asking the reference{'' if rounding == EXACT else ', rounded,'} {len(new)} probes")
             for probe in new:
                 self._ask(probe, rounding)
-            self.close()
+        self.close()
+
+    def layers(self, probe: Probe, taps: bool) -> dict[str, Array]:
+        """Each layer's cached values, or with `taps`, its output."""
+        path = self._path(probe, EXACT).with_suffix(".taps.npz" if taps else ".cache.npz")
+        with contextlib.suppress(*_UNREADABLE), np.load(path) as file:
+            return {name: file[name] for name in file if name != "format"}
+        with self._explaining(probe):
+            traced = self.trace(probe) if taps else self._loaded(EXACT).call("asking the reference", _trace, probe)
+        layers = {name: value for name, value in traced.items() if _LAYER.fullmatch(name)}
+        with replacing(path) as temporary:
+            np.savez(temporary, allow_pickle=False, format=FORMAT, **layers)
+        return layers
 
     def trace(self, probe: Probe, rounding: Rounding = EXACT) -> dict[str, Array]:
         with contextlib.closing(self._start(rounding, taps=True)) as worker:
@@ -55,19 +81,28 @@ class Reference:
             self._workers.popitem()[1].close()
 
     def _path(self, probe: Probe, rounding: Rounding) -> Path:
-        key = value_digest([self._subject.identity, asdict(rounding), self._subject.task_code])
-        return self._store.area("answers") / key / f"{probe.digest()}.npz"
+        if rounding not in self._keys:
+            self._keys[rounding] = value_digest([self._subject.identity, asdict(rounding), self._subject.task_code])
+        return self._store.area("answers") / self._keys[rounding] / f"{probe.digest()}.npz"
 
     def _start(self, rounding: Rounding, taps: bool) -> Worker:
         subject = self._subject
         arguments = (subject.checkpoint, subject.facts, rounding, taps)
         return Worker(self._place).hold("loading the reference", subject.task.reference, *arguments)
 
-    def _ask(self, probe: Probe, rounding: Rounding) -> None:
+    def _loaded(self, rounding: Rounding) -> Worker:
         if rounding not in self._workers:
             self._workers[rounding] = self._start(rounding, taps=False)
+        return self._workers[rounding]
+
+    def _ask(self, probe: Probe, rounding: Rounding) -> None:
+        with self._explaining(probe):
+            self._loaded(rounding).call("asking the reference", _store_answer, probe, self._path(probe, rounding))
+
+    @contextlib.contextmanager
+    def _explaining(self, probe: Probe) -> Iterator[None]:
         try:
-            self._workers[rounding].call("asking the reference", _store_answer, probe, self._path(probe, rounding))
+            yield
         except Refused as error:
             raise GateError(f"PyTorch itself fails on {probe.name} ({probe.describe()}): {error}") from None
 

@@ -1,49 +1,53 @@
 """One cell from its first check to its last. Each part is made when a check first needs it."""
 
-import os
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
+from exportgate import hardware, libraries
+from exportgate.checks import all_checks, checks_of, is_upgrade
 from exportgate.errors import GateError, LeftOut, MatrixError, OnlyBuilt
 from exportgate.gate.artifact import Artifact, foreign_runtime, open_foreign, open_own
 from exportgate.gate.building import build
 from exportgate.gate.reference import EXACT, Reference
 from exportgate.gate.runner import Runner
+from exportgate.gate.setting import Setting
 from exportgate.gate.subject import Subject, prepare
-from exportgate.ledger import Ledger
+from exportgate.ledger import Ledger, Round
 from exportgate.matrix.budgets import budgets_of, misplaced_budget
 from exportgate.matrix.schema import Cell, Foreign
+from exportgate.modules import modules_of
+from exportgate.parity.answer import Answer
 from exportgate.parity.metrics import require_responsive
 from exportgate.parity.policy import Policy
-from exportgate.store import Store, Stored
-from exportgate.tasks import Probes
+from exportgate.precision import Rounding
+from exportgate.runtimes import cuda
+from exportgate.store import Stored
+from exportgate.tasks import Probe, Probes
 from exportgate.workers.worker import Workplace
-
-
-@dataclass(frozen=True)
-class Setting:
-    """What all the cells of a run share."""
-
-    store: Store
-    logs: Path
-    seed: int
-    tell: Callable[[str], None]
-    # Models that are ready, or the reason why not, by name.
-    subjects: dict[str, Subject | GateError]
 
 
 class CellRun:
     def __init__(self, cell: Cell, suites: Collection[str], setting: Setting) -> None:
         self.cell, self.setting, self._suites = cell, setting, suites
         log = setting.logs / cell.model.name / f"{cell.target.name}.log"
-        self.place = Workplace(log, cell.model.timeout, lambda message: setting.tell(f"{cell.id}: {message}"))
+        self.place = Workplace(
+            log, cell.model.timeout, lambda message: setting.tell(f"{cell.id}: {message}"), threads=setting.threads
+        )
         self._on_device = replace(self.place, fresh=cell.gpu)
         self.statuses: dict[str, str] = {}
-        self._ledger = Ledger(setting.store, cell.model.name, cell.target.name)
-        self._stored: Stored | None = None
+        # What one check has measured and another can use, by kind.
+        self.measured: dict[str, Any] = {}
+        self.ledger = Ledger(setting.store, cell.model.name, cell.target.name)
+        self.stored: Stored | None = None
+
+    @property
+    def key(self) -> str | None:
+        return self.stored.key if self.stored else None
+
+    def made(self, part: str) -> bool:
+        return part in vars(self)
 
     @cached_property
     def subject(self) -> Subject:
@@ -69,11 +73,11 @@ class CellRun:
         if obstacle := target.obstacle():
             raise GateError(obstacle)
         self._require_fit()
-        self._ledger.require_free_link()
-        self._stored = build(target, self.subject, self.setting.store, self.place)
+        self.ledger.require_free_link()
+        self.stored = build(target, self.subject, self.setting.store, self.place)
         if self.cell.gpu and (obstacle := self._on_device.run("looking for a GPU", target.runtime.device_obstacle)):
             raise OnlyBuilt(obstacle)
-        return open_own(target, self._stored, self.subject, self.place)
+        return open_own(target, self.stored.path, self.subject, self.place)
 
     def _require_fit(self) -> None:
         """The task of a checkpoint on the hub is not known until it has been fetched."""
@@ -97,7 +101,10 @@ class CellRun:
     def reference(self) -> Reference:
         reference = Reference(self.subject, self.probes, self.setting.store, self.place)
         wanted = [self.probes.baseline, *(probe for suite in self._suites for probe in self.probes.of_suite(suite))]
+        wanted += self.probes.of_suite("upgrade") if self.setting.recording else []
         try:
+            if "quality" in self._suites:
+                reference.layers(self.probes.smallest, self.tapped)
             reference.prepare(wanted)
             require_responsive(reference.answer(self.probes.baseline))
             precision = self.artifact.precision
@@ -110,6 +117,32 @@ class CellRun:
         return reference
 
     @cached_property
+    def tapped(self) -> bool:
+        """Whether its layers are seen through taps on its modules, for want of a cache that shows them."""
+        return not self.probes.of_suite("kvcache") and any(map(modules_of, self.artifact.files.values()))
+
+    @cached_property
+    def provenance(self) -> dict[str, Any]:
+        """All that a later run needs in order to say what has changed."""
+        target, artifact, checkpoint = self.cell.target, self.artifact, self.subject.checkpoint
+        chain = [] if isinstance(target, Foreign) else target.chain
+        needed = [*libraries.CORE, *(name for link in chain for name in link.requires), *artifact.runtime.requires]
+        source = self.cell.model.source
+        return {
+            "source": self.setting.shown(source.folder) if source.folder else str(source),
+            "revision": checkpoint.commit,
+            **dict(checkpoint.parts),
+            "inputs": self.subject.inputs_digest,
+            "chain": [link.name for link in chain],
+            "options": {
+                k: v for k, v in artifact.loading.options.items() if chain and k != "outputs" and v is not None
+            },
+            "files": artifact.digest(self.stored.digests if self.stored else {}),
+            "libraries": libraries.versions(needed),
+            "hardware": hardware.describe_cpu() + (f", {cuda.device_name()}" if self.cell.gpu else ""),
+        }
+
+    @cached_property
     def runner(self) -> Runner:
         return Runner(self.artifact, self.subject, self._on_device)
 
@@ -117,7 +150,14 @@ class CellRun:
     def policy(self) -> Policy:
         precision, budgets = self.artifact.precision, self.budgets
         miniature = bool(self.cell.model.source.miniature)
-        return Policy(precision, budgets, self.probes.baseline, self.reference.answer, self.runner.replay, miniature)
+        sides = self.reference.answer, self.runner.replay
+        return Policy(precision, budgets, self.probes.baseline, *sides, miniature, self._redrawn)
+
+    def _redrawn(self, probe: Probe, rounding: Rounding) -> Answer:
+        if self.reference.lacks([probe], rounding):
+            self.unload()
+            self.reference.prepare([probe], rounding)
+        return self.reference.answer(probe, rounding)
 
     def start(self) -> None:
         """Do what can fail for the whole cell. The reference leaves memory before the artifact enters it."""
@@ -125,50 +165,25 @@ class CellRun:
         if any(self.probes.of_suite(suite) for suite in self._suites):
             self.reference  # noqa: B018
 
-    def close(self) -> None:
-        for name in ("runner", "reference"):
-            if name in vars(self):
-                getattr(self, name).close()
-        if self._stored:
-            self._ledger.record(self._stored.key, self.statuses)
+    def unload(self) -> None:
+        """Both load again when they are next asked."""
+        for name in filter(self.made, ("runner", "reference")):
+            getattr(self, name).close()
 
-    def describe(self) -> dict[str, Any]:
-        """What is known of the cell so far, for the reports."""
-        made, source = vars(self), self.cell.model.source
-        about: dict[str, Any] = {"source": str(source), "miniature": bool(source.miniature), "artifact": None}
-        notes = ["miniature"] if source.miniature else []
-        if self._stored:
-            published = self._ledger.link.resolve() == self._stored.path.resolve()
-            path = self._ledger.link if published else self._stored.path
-            files = {file.name: file.stat().st_size for file in sorted(self._stored.path.iterdir()) if file.is_file()}
-            about["artifact"] = _artifact(path, files, self._stored.reused) | {"key": self._stored.key}
-        elif "artifact" in made:
-            files = {file.name: file.stat().st_size for file in self.artifact.graph_files if file.is_file()}
-            about["artifact"] = _artifact(self.artifact.path, files, reused=False)
-        if "artifact" in made:
-            precision = self.artifact.precision
-            about |= {
-                "precision": precision.name,
-                "commit": self.subject.checkpoint.commit,
-                "task": self.subject.task_name,
-            }
-            notes += [*self.artifact.limits.notes(), *self.artifact.unchecked, *self.subject.facts.notes]
-            if not self.artifact.own and precision.name != "fp32":
-                notes.append(f"judged as {precision.name}" + ("" if precision.twin else ", by budgets"))
-            notes += [f"budget {key} = {value:g}" for key, value in self.budgets.items()]
-        if "probes" in made:
-            about["coverage"] = coverage = dict(self.probes.coverage)
-            notes += [f"{boundary} not reached" for boundary in coverage.get("not_reached", [])]
-            notes += [f"{count} of your inputs cut to fit" for count in [coverage.get("inputs_cut")] if count]
-        if "runner" in made:
-            about["runtime"] = dict(self.runner.effective)
-        return {**about, "notes": notes, "log": shown(self.place.log)}
+    def close(self, finished: bool) -> None:
+        """It is not `finished` if the run was interrupted before the last of its selected checks."""
+        self.unload()
+        needs = [*self.stored.needs, f"objects/{self.stored.key}"] if self.stored else []
+        needs += self.subject.needs if self.made("subject") else []
+        needs += self.reference.needs if self.made("reference") else []
+        if self.stored:
+            expected = [name for name in checks_of(self.cell) if not is_upgrade(name)]
+            self.ledger.record(self.stored.key, self.statuses, Round(expected, needs, finished, self._outdated))
+        elif self.made("artifact"):
+            self.ledger.record_foreign(needs)
 
-
-def _artifact(path: Path, files: dict[str, int], reused: bool) -> dict[str, Any]:
-    return {"path": shown(path), "bytes": sum(files.values()), "reused": reused, "files": files}
-
-
-def shown(path: Path) -> str:
-    """A path as a user would type it from where they ran the command."""
-    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+    def _outdated(self, name: str) -> bool:
+        """A verdict on a check that the cell no longer has, or against a baseline that is being replaced."""
+        if is_upgrade(name):
+            return self.setting.recording or bool(self.cell.recorded and name not in checks_of(self.cell))
+        return name in all_checks() and name not in checks_of(self.cell)

@@ -12,6 +12,7 @@ from exportgate.inputs import digest_inputs
 from exportgate.matrix.schema import Model
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.resolve import resolve
+from exportgate.sources.room import require_memory
 from exportgate.store import Store
 from exportgate.tasks import TASKS, Facts, Task, load_task
 from exportgate.workers.worker import Workplace
@@ -29,6 +30,8 @@ class Subject:
     identity: Mapping[str, Any]
     task_code: str
     inputs_digest: str | None
+    # The entries of the store that it was made from.
+    needs: tuple[str, ...]
 
     @property
     def task(self) -> Task:
@@ -38,7 +41,11 @@ class Subject:
 def prepare(model: Model, store: Store, place: Workplace) -> Subject:
     inputs = digest_inputs(model.inputs) if model.inputs else None
     checkpoint = resolve(model.source, model.task, store, place)
-    name = model.task or _inferred_task(checkpoint, store, place)
+    require_memory(checkpoint)
+    used = [checkpoint.folder] if model.source.miniature else []
+    if (name := model.task) is None:
+        used.append(_inferred_task(checkpoint, store, place))
+        name = str(json.loads((used[-1] / "task.json").read_bytes())["task"])
     identity = {
         "checkpoint": checkpoint.digest,
         "trust_remote_code": checkpoint.trust_remote_code,
@@ -55,10 +62,11 @@ def prepare(model: Model, store: Store, place: Workplace) -> Subject:
     facts = load_task(name).facts(
         json.loads((stored.path / "facts.json").read_bytes())["facts"], checkpoint, model.inputs
     )
-    return Subject(model, checkpoint, name, facts, identity, code, inputs)
+    needs = tuple(f"objects/{folder.name}" for folder in (*used, stored.path))
+    return Subject(model, checkpoint, name, facts, identity, code, inputs, needs)
 
 
-def _inferred_task(checkpoint: Checkpoint, store: Store, place: Workplace) -> str:
+def _inferred_task(checkpoint: Checkpoint, store: Store, place: Workplace) -> Path:
     def build(folder: Path) -> None:
         write_json(
             folder / "task.json", {"format": _FORMAT, "task": place.run("reading the config", _infer, checkpoint)}
@@ -66,7 +74,7 @@ def _inferred_task(checkpoint: Checkpoint, store: Store, place: Workplace) -> st
 
     code, versions = code_digest(module_file("exportgate.tasks.inference")), libraries.versions(libraries.CORE)
     recipe = {"task": checkpoint.digest, "trusted": checkpoint.trust_remote_code, "code": code, "libraries": versions}
-    return str(json.loads((store.obtain(recipe, build, place.tell).path / "task.json").read_bytes())["task"])
+    return store.obtain(recipe, build, place.tell).path
 
 
 def _infer(checkpoint: Checkpoint) -> str:

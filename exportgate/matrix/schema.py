@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from exportgate.limits import Limits
 from exportgate.targets import Target
@@ -75,6 +76,9 @@ class Cell:
     left_out: str | None = None
     # Whether this target was asked for with this model in mind.
     named: bool = False
+    # Its entry in the baseline, and whether that is all that is left of it.
+    recorded: Mapping[str, Any] | None = None
+    gone: bool = False
 
     @property
     def id(self) -> str:

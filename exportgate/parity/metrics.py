@@ -1,6 +1,7 @@
 """How far one answer is from another. No limit is known here."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -132,6 +133,25 @@ def aligned(actual: Answer, expected: Answer) -> tuple[Answer, Answer]:
         return actual, expected
     count = min(common_steps(actual, expected) + 1, len(actual.labels), len(expected.labels))
     return actual.first(count), expected.first(count)
+
+
+def inner_errors(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> dict[str, float]:
+    """Of the inner values that both have. A sliding layer keeps only its latest positions, so their ends align."""
+    errors = {}
+    for name in (name for name in theirs if name in ours and ours[name].shape[1:] == theirs[name].shape[1:]):
+        if count := min(len(ours[name]), len(theirs[name])):
+            actual, expected = ours[name][-count:], theirs[name][-count:]
+            with np.errstate(all="ignore"):
+                error = (scale(actual - expected) / np.maximum(scale(expected), 1e-12)).max()
+            errors[name] = float(error) if np.isfinite(error) else np.inf
+    return errors
+
+
+def by_layer(errors: Mapping[str, float]) -> list[list[str | float]]:
+    """Whole layers' outputs where they are known, and otherwise each layer's cached values."""
+    outputs = [name for name in errors if re.fullmatch(r"module \D+\.\d+", name)]
+    names = outputs or [name for name in errors if name.startswith("cache") and name.endswith("value")]
+    return [[name.removeprefix("module "), float(f"{errors[name]:.3g}")] for name in names]
 
 
 def _log_softmax(logits: Array) -> Array:

@@ -1,5 +1,6 @@
 """The limits that turn metrics into a verdict. docs/verdicts.md derives them."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -23,6 +24,9 @@ FEWEST_FOR_A_MEAN = 16
 MANY_POSITIONS, LEAST_MARGIN = 128, 1.4
 # With no twin, the share of the error of unrelated logits at which an artifact has collapsed.
 NEAR_CHANCE = 0.8
+# A twin is one draw of the rounding. Some inputs tip a model one way or another, so a near miss gets further draws.
+NEAR_MISS, MORE_DRAWS = 3.0, 6
+
 # Each budget on quality: the metric that it limits, and its default for each of PRECISIONS.
 QUALITY_BUDGETS = {
     "max_kl": ("mean_kl", (1e-6, 1e-3, 1e-2, 0.02, 0.25)),
@@ -44,6 +48,8 @@ class Policy:
     reference: Callable[[Probe, Rounding], Answer]
     artifact: Callable[[Probe], Answer]
     miniature: bool = False
+    # A probe's answer from a twin that leaves memory at once. With none, the first twin decides.
+    redrawn: Callable[[Probe, Rounding], Answer] | None = None
 
     def broken(self, probe: Probe, found: Comparison) -> list[Measure]:
         """Whether the error is more than the artifact's precision explains."""
@@ -95,11 +101,20 @@ class Policy:
         )
 
     def _against_twin(self, probe: Probe, found: Comparison, rounding: Rounding) -> list[Measure]:
-        if rounding == Rounding():
-            return _measures(found, {}, "fp32")
-        here, usual = (self._twin_error(each, rounding) for each in (probe.forced(), self.baseline))
-        predicted = {name: max(here.get(name, 0), usual.get(name, 0)) for name in MARGINS}
-        return self._within(found, predicted, f"what {self.precision.name} rounding explains")
+        exact = rounding == Rounding()
+        twins = [] if exact else [self._twin_error(each, rounding) for each in (probe.forced(), self.baseline)]
+        basis = "fp32" if exact else f"what {self.precision.name} rounding explains"
+        for draw in itertools.count(1):
+            predicted = {name: max([0, *(twin.get(name, 0) for twin in twins)]) for name in MARGINS}
+            measures = self._within(found, predicted, basis) if twins else _measures(found, {}, basis)
+            # A fault that is everywhere shows in the median. One input that tips the model does not.
+            usual = float(np.median(found.errors)) <= max(FP32_LIMITS["mean_error"], 2 * predicted["mean_error"])
+            near = 1 < next(measure.load for measure in measures if measure.name == "max_error") <= NEAR_MISS
+            if not (self.redrawn and usual and near) or draw > MORE_DRAWS:
+                break
+            other = self.redrawn(probe.forced(), replace(rounding, draw=draw))
+            twins.append(compare(other, self.reference(probe.forced(), Rounding())).metrics())
+        return measures
 
     def _within(self, found: Comparison, predicted: Mapping[str, float], basis: str) -> list[Measure]:
         measures = _measures(found, predicted, basis)

@@ -9,19 +9,24 @@ from transformers.pytorch_utils import Conv1D
 from exportgate.precision import BITS, Rounding
 
 _MANTISSA_BITS = {"fp16": 11, "bf16": 8}
+_FP32_BITS = 23
 _ACTIVATION_BLOCK = 32
+_ROWS_AT_ONCE = 1024
 
 
 @torch.no_grad()
 def apply_rounding(model: Any, rounding: Rounding) -> Any:
     transposed = {id(module.weight) for module in model.modules() if isinstance(module, Conv1D)}
     kernels = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Conv1d | torch.nn.Conv2d)}
+    chance = torch.Generator().manual_seed(rounding.draw) if rounding.draw else None
     for weight in model.parameters():
-        if rounding.weights in _MANTISSA_BITS:
-            weight.copy_(_round_float(weight, rounding.weights))
+        if rounding.weights in _MANTISSA_BITS or (rounding.weights == "fp32" and chance):
+            weight.copy_(_round_float(weight, _MANTISSA_BITS.get(rounding.weights, _FP32_BITS), chance))
         elif rounding.weights != "fp32" and weight.dim() > 1:
             view = weight.T if id(weight) in transposed else weight.flatten(1) if id(weight) in kernels else weight
-            view.copy_(_round_integer(view, BITS[rounding.weights], rounding.group))
+            # In pieces, since an embedding can be gigabytes.
+            for piece in view.split(_ROWS_AT_ONCE):
+                piece.copy_(_round_integer(piece, BITS[rounding.weights], rounding.group, chance))
     for module in model.modules():
         if rounding.activations in _MANTISSA_BITS:
             module.register_forward_hook(partial(_round_output, rounding.activations))
@@ -30,24 +35,29 @@ def apply_rounding(model: Any, rounding: Rounding) -> Any:
     return model
 
 
-def _round_float(values: torch.Tensor, name: str) -> torch.Tensor:
+def _whole(steps: torch.Tensor, chance: torch.Generator | None) -> torch.Tensor:
+    return steps + (torch.rand(steps.shape, generator=chance) - 0.5) if chance else steps.round()
+
+
+def _round_float(values: torch.Tensor, bits: int, chance: torch.Generator | None = None) -> torch.Tensor:
     """Only the mantissa is cut. An overflow is a fault of the export, so the twin must not excuse one."""
     mantissa, exponent = torch.frexp(values)
-    steps = 2.0 ** _MANTISSA_BITS[name]
-    return torch.ldexp((mantissa * steps).round() / steps, exponent)
+    return torch.ldexp(_whole(mantissa * 2.0**bits, chance) / 2.0**bits, exponent)
 
 
-def _round_integer(values: torch.Tensor, bits: int, group: int | None) -> torch.Tensor:
+def _round_integer(
+    values: torch.Tensor, bits: int, group: int | None, chance: torch.Generator | None = None
+) -> torch.Tensor:
     """Symmetric, with a scale for each `group` along the last axis."""
     width = values.shape[-1]
     groups = torch.unflatten(torch.nn.functional.pad(values, (0, -width % (group or width))), -1, (-1, group or width))
     step: torch.Tensor = (groups.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 0.5)).clamp_min(1e-30)
-    return ((groups / step).round() * step).flatten(-2)[..., :width]
+    return (_whole(groups / step, chance) * step).flatten(-2)[..., :width]
 
 
 def _round_output(name: str, module: Any, inputs: Any, output: Any) -> Any:
     if isinstance(output, torch.Tensor) and output.dtype == torch.float32:
-        return _round_float(output, name)
+        return _round_float(output, _MANTISSA_BITS[name])
     return None
 
 

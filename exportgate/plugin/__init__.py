@@ -2,12 +2,13 @@
 
 import pytest
 
-from exportgate.plugin import collection, fixtures, hookspecs, options, outcomes, session
+from exportgate.plugin import benchmarking, collection, fixtures, hookspecs, options, outcomes, session, spreading
 from exportgate.workers import telemetry  # noqa: F401 (before a user's own test can import a runtime)
 
 
-def install(config: pytest.Config, parser: pytest.Parser, taken: set[str]) -> None:
+def install(config: pytest.Config, parser: pytest.Parser, taken: set[str], arguments: list[str]) -> None:
     options.add_options(parser, taken)
+    config.stash[benchmarking.ASKED] = any(argument.startswith("--benchmark-") for argument in arguments)
     config.pluginmanager.add_hookspecs(hookspecs)
-    for module in (session, collection, fixtures, outcomes):
+    for module in (session, collection, fixtures, outcomes, spreading):
         config.pluginmanager.register(module)

@@ -1,17 +1,20 @@
 """Puts the installed suites into pytest's collection, once, under ids that do not depend on where they are."""
 
+import gc
 import re
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from exportgate.checks import SUITES, applies, suite_module
+from exportgate.matrix.budgets import TIME_BUDGETS
 from exportgate.matrix.schema import Cell
 from exportgate.plugin import fixtures
+from exportgate.plugin.benchmarking import turned_off
 from exportgate.plugin.devices import require_gpu
-from exportgate.plugin.options import option
+from exportgate.plugin.options import option, shard
 from exportgate.plugin.outcomes import Fault
 from exportgate.plugin.state import CELL, STATE, State, cell_of, suite_of
 
@@ -31,8 +34,20 @@ def _suites_folder() -> Path:
     return Path(str(suite_module("artifact").__file__)).parent
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection(session: pytest.Session) -> None:
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
+    _read_arguments(session)
+    # A matrix makes tens of thousands of objects that all stay, and looking among them for garbage doubles the time.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _read_arguments(session: pytest.Session) -> None:
     """Decide whether the arguments ask for the matrix, and take out those that only we understand."""
     config, state = session.config, session.config.stash[STATE]
     folder, given = config.invocation_params.dir, bool(config.getoption("file_or_dir"))
@@ -96,7 +111,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             raise pytest.UsageError(f"There is no check {prefix}. `pytest --collect-only -q` lists them.")
     items.sort(key=lambda item: state.order[cell.id] if (cell := cell_of(item)) else -1)
     result = yield
+    _follow_benchmark_options(config, items)
     _leave_out(config, state, items)
+    _take_shard(config, state, items)
     for item in items:
         if cell := cell_of(item):
             state.suites[cell.id].add(suite_of(item) or "")
@@ -114,8 +131,35 @@ def _leave_out(config: pytest.Config, state: State, items: list[pytest.Item]) ->
     """After -k and -m, so that the summary can name what matched."""
     dropped = {item: cell for item in items if (cell := cell_of(item)) and cell.left_out}
     state.left_out = {cell.id: str(cell.left_out) for cell in dropped.values()}
+    _deselect(config, items, dropped)
+
+
+def _follow_benchmark_options(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """pytest-benchmark knows a benchmark by its fixture, which ours do not take."""
+    only, off = config.getoption("benchmark_only", False), turned_off(config)
+    timed = (
+        {item: cell for item in items if suite_of(item) == "latency" and (cell := cell_of(item))} if only or off else {}
+    )
+    if only:
+        for item in timed:
+            item.own_markers[:] = [mark for mark in item.own_markers if mark.name != "skip"]
+        _deselect(config, items, {item for item in items if cell_of(item) and item not in timed})
+    elif off:
+        _deselect(config, items, {item for item, cell in timed.items() if not set(cell.budgets) & set(TIME_BUDGETS)})
+
+
+def _take_shard(config: pytest.Config, state: State, items: list[pytest.Item]) -> None:
+    """The selected models are dealt out in the matrix's order."""
+    if share := shard(config):
+        cells = {item: cell for item in items if (cell := cell_of(item))}
+        state.sharded = list(dict.fromkeys(cell.id for cell in cells.values()))
+        mine = set(list(dict.fromkeys(cell.model.name for cell in cells.values()))[share[0] - 1 :: share[1]])
+        _deselect(config, items, {item for item, cell in cells.items() if cell.model.name not in mine})
+
+
+def _deselect(config: pytest.Config, items: list[pytest.Item], dropped: Collection[pytest.Item]) -> None:
     if dropped:
-        config.hook.pytest_deselected(items=list(dropped))
+        config.hook.pytest_deselected(items=[item for item in items if item in dropped])
         items[:] = [item for item in items if item not in dropped]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pytest
 
 from exportgate.errors import GateError
-from exportgate.gate.run import Setting
+from exportgate.gate.setting import Setting
 from exportgate.matrix.schema import Cell
 from exportgate.targets import Target
 from exportgate.workers.worker import Workplace

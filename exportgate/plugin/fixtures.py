@@ -8,7 +8,11 @@ from exportgate.gate.judge import Judge
 from exportgate.gate.reference import Reference
 from exportgate.gate.run import CellRun
 from exportgate.gate.runner import Runner
+from exportgate.gate.slowdown import Race
+from exportgate.gate.timer import Timer
+from exportgate.gate.upgrade import RollCall, Upgrade
 from exportgate.matrix.schema import Cell
+from exportgate.plugin.benchmarking import turned_off
 from exportgate.plugin.outcomes import EVIDENCE, started_run
 from exportgate.tasks import Probes
 
@@ -62,10 +66,30 @@ def _audit(exportgate_run: CellRun) -> Audit:
     return Audit(exportgate_run)
 
 
-# The last three are not public, so only our own suites can see them.
+def _timer(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Timer:
+    if turned_off(request.config):
+        reason = "Its budgets on time were not measured, since pytest-benchmark's options turn timing off."
+        pytest.fail(f'{reason} Remove them, or leave these checks out with -m "not latency".', pytrace=False)
+    return Timer(exportgate_run, request.node.stash[EVIDENCE])
+
+
+def _roll_call(request: pytest.FixtureRequest, exportgate_cell: Cell) -> RollCall:
+    return RollCall(exportgate_cell, request.node.stash[EVIDENCE])
+
+
+def _upgrade(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Upgrade:
+    return Upgrade(exportgate_run, request.node.stash[EVIDENCE])
+
+
+def _race(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Race:
+    return Race(exportgate_run, request.node.stash[EVIDENCE])
+
+
+# All but the first are private, so only our own suites can see them.
 FOR_SUITES = {
     "runner": runner,
-    "probes": pytest.fixture(_probes, name="probes"),
-    "judge": pytest.fixture(_judge, name="judge"),
-    "audit": pytest.fixture(_audit, name="audit"),
+    **{
+        make.__name__[1:]: pytest.fixture(make, name=make.__name__[1:])
+        for make in (_probes, _judge, _audit, _timer, _roll_call, _upgrade, _race)
+    },
 }

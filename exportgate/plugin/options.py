@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import re
 import shlex
 import zlib
 from collections.abc import Mapping
@@ -8,17 +9,23 @@ from typing import Any
 
 import pytest
 
+from exportgate.errors import MatrixError
+
 _OPTIONS: Mapping[str, Mapping[str, Any]] = {
     "matrix": {"metavar": "FILE", "help": "the matrix, instead of ./models.toml"},
     "model": {"metavar": "SOURCE", "help": "check one hub id or folder, with no matrix file"},
     "target": {"metavar": "NAME", "action": "append", "help": "use this target for every model; repeatable"},
     "artifact": {"metavar": "PATH", "help": "with --model: check this existing export instead of making one"},
     "gpu": {"action": "store_true", "help": "add the GPU targets and the large models"},
-    "gpu-device": {"metavar": "N", "help": "the GPU to use, as CUDA_VISIBLE_DEVICES names it (default: the first)"},
+    "gpu-device": {"metavar": "N", "help": "the GPU, or GPUs, to use, as CUDA_VISIBLE_DEVICES names them"},
     "large": {"action": "store_true", "help": "add the models that are marked large"},
     "no-diagnosis": {"action": "store_true", "help": "report failures without shrinking and locating them"},
     "store": {"metavar": "DIR", "help": "where artifacts are kept (default: artifacts)"},
-    "report": {"metavar": "DIR", "help": "where report.json and the logs go (default: reports)"},
+    "report": {"metavar": "DIR", "help": "where report.json, index.html and the logs go (default: reports)"},
+    "save-baseline": {"metavar": "FILE", "help": "record this run, if it passes"},
+    "baseline": {"metavar": "FILE", "help": "add the upgrade suite, which gates this run against a recorded one"},
+    "baseline-python": {"metavar": "PYTHON", "help": "time the baseline's artifacts in this interpreter"},
+    "shard": {"metavar": "I/N", "help": "this job's share of the models, from 1"},
 }
 
 
@@ -29,6 +36,8 @@ def add_options(parser: pytest.Parser, taken: set[str]) -> None:
         group.addoption(*short, f"--exportgate-{name}", dest=f"exportgate_{name}", **settings)
     # How the `exportgate` command says which of its subcommands this is.
     group.addoption("--exportgate-command", choices=["run", "list"], help=argparse.SUPPRESS)
+    # Loads the plugin in an xdist worker whose folder has no matrix.
+    group.addoption("--exportgate-worker", action="store_true", help=argparse.SUPPRESS)
 
 
 def option(config: pytest.Config, name: str) -> Any:
@@ -44,8 +53,17 @@ def seed(config: pytest.Config) -> int:
 def replay_command(config: pytest.Config, check: str, target: str) -> str:
     words = ["exportgate", "run", "-k", check, f"--hypothesis-seed={seed(config)}"]
     typed = {arg.partition("=")[0] for arg in config.invocation_params.args}
-    for name in _OPTIONS:
+    for name in (name for name in _OPTIONS if name not in ("shard", "save-baseline")):
         value, spelling = option(config, name), f"--{name}" if f"--{name}" in typed else f"--exportgate-{name}"
         if value:
             words.append(spelling if value is True else f"{spelling}={target if name == 'target' else value}")
     return shlex.join(words)
+
+
+def shard(config: pytest.Config) -> tuple[int, int] | None:
+    if (text := option(config, "shard")) is None:
+        return None
+    match = re.fullmatch(r"(\d+)/(\d+)", text.strip())
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise MatrixError(f"--shard={text}: write I/N with I from 1 to N, such as --shard=1/3.")
+    return int(match[1]), int(match[2])

@@ -1,24 +1,29 @@
 """Turns what a check raises into pytest's outcomes, and puts what it measured on its test report."""
 
-from collections.abc import Generator
+import sqlite3
+from collections.abc import Generator, Mapping
 from dataclasses import asdict
 from typing import Any, NoReturn
 
 import pytest
 
-from exportgate.checks import all_checks, applies
+from exportgate.checks import checks_of
 from exportgate.errors import GateError, LeftOut, MatrixError, NotApplicable, OnlyBuilt, Refused, WorkerLost
+from exportgate.gate.description import describe
 from exportgate.gate.diagnosis import Mismatch, diagnose
-from exportgate.gate.run import CellRun, shown
+from exportgate.gate.run import CellRun
 from exportgate.gate.runner import CannotLoad
+from exportgate.gate.snapshot import snapshot
+from exportgate.ledger import is_sound
 from exportgate.matrix.schema import Cell
 from exportgate.parity.evidence import Evidence
 from exportgate.plugin.options import option, replay_command
-from exportgate.plugin.state import STATE, cell_of, suite_of
+from exportgate.plugin.state import STATE, State, cell_of, suite_of
 from exportgate.reports.results import NOT_APPLICABLE
 
 EVIDENCE = pytest.StashKey[Evidence]()
 _FINISHED = pytest.StashKey[CellRun]()
+_SNAPSHOT = pytest.StashKey[dict[str, Any]]()
 # A pass with one seed must not erase a failure with another.
 _SEEDED = "test_drawn_shapes"
 
@@ -36,12 +41,13 @@ def started_run(config: pytest.Config, cell: Cell) -> CellRun:
     run = state.run(cell)
     if cell.id not in state.ended:
         try:
+            state.hold_store()
             run.start()
         except OnlyBuilt as reason:
             state.ended[cell.id] = "built", f"built, not run: {reason}"
         except LeftOut as reason:
             state.ended[cell.id] = "left out", f"{NOT_APPLICABLE}{reason}"
-        except (GateError, OSError) as error:
+        except (GateError, OSError, sqlite3.Error) as error:
             _end_cell(config, run, error)
     if cell.id in state.ended:
         pytest.skip(state.ended[cell.id][1])
@@ -52,8 +58,8 @@ def _end_cell(config: pytest.Config, run: CellRun, error: Exception) -> NoReturn
     kind = "wrong matrix" if isinstance(error, MatrixError) else "error"
     config.stash[STATE].ended[run.cell.id] = kind, f"not run, after the error in {run.cell.id}"
     log = run.place.log
-    hint = f"\nThe libraries' output is in {shown(log)}" if log.is_file() and log.stat().st_size else ""
-    cure = ". Free some space, or choose another --store." if isinstance(error, OSError) else ""
+    hint = f"\nThe libraries' output is in {run.setting.shown(log)}" if log.is_file() and log.stat().st_size else ""
+    cure = ". Free some space, or choose another --store." if not isinstance(error, GateError) else ""
     raise pytest.fail.Exception(f"{error}{cure}{hint}", pytrace=False) from None
 
 
@@ -61,6 +67,7 @@ def _end_cell(config: pytest.Config, run: CellRun, error: Exception) -> NoReturn
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if cell_of(item):
         item.stash[EVIDENCE] = Evidence()
+        item.config.stash[STATE].setting.turns.share()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -73,7 +80,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
         result = yield
     except NotApplicable as reason:
         raise pytest.skip.Exception(f"{NOT_APPLICABLE}{reason}", _use_item_location=True) from None
-    except (WorkerLost, CannotLoad) as error:
+    except (WorkerLost, CannotLoad, OSError) as error:
+        if isinstance(error, OSError) and not suite_of(item):
+            raise
         _end_cell(item.config, run, error)
     except GateError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
@@ -91,7 +100,7 @@ def _explain(item: pytest.Item, run: CellRun, error: Exception) -> str:
     # A known failure has been understood already.
     if isinstance(error, Mismatch) and not item.get_closest_marker("xfail") and not option(item.config, "no-diagnosis"):
         run.place.tell(f"diagnosing {item.name.partition('[')[0]}")
-        lines = diagnose(error, run)
+        lines = diagnose(error, run, item.stash[EVIDENCE])
     lines.append(("replay", replay_command(item.config, item.name, run.cell.target.name)))
     return "\n".join([str(error), *(f"  {label + ':':<10} {line}" for label, line in lines)])
 
@@ -102,10 +111,26 @@ def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> 
         return (yield)
     finally:
         if cell := cell_of(item):
-            state = item.config.stash[STATE]
-            item.stash[_FINISHED] = state.run(cell)
-            if cell_of(nextitem) is not cell:
-                state.close()
+            state, last = item.config.stash[STATE], cell_of(nextitem) is not cell
+            item.stash[_FINISHED] = run = state.run(cell)
+            try:
+                if last:
+                    _finish(item, state, run)
+            finally:
+                # A cell keeps the machine to itself from its first timing to its last.
+                if last or nextitem is None or suite_of(nextitem) != "latency" or suite_of(item) != "latency":
+                    state.setting.turns.release()
+
+
+def _finish(item: pytest.Item, state: State, run: CellRun) -> None:
+    try:
+        try:
+            if state.setting.recording and run.made("artifact") and is_sound(run.statuses):
+                item.stash[_SNAPSHOT] = snapshot(run)
+        finally:
+            state.close(finished=True)
+    except (GateError, Refused, OSError) as error:
+        raise pytest.fail.Exception(f"Cannot record {run.cell.id}: {error}", pytrace=False) from None
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -118,18 +143,32 @@ def pytest_runtest_makereport(
     state = item.config.stash[STATE]
     carried: dict[str, Any] = {"model": cell.model.name, "target": cell.target.name}
     if call.when == "teardown":
-        expected = [name for name, check in all_checks().items() if applies(check, cell)]
-        about = {"order": state.order[cell.id], "expected": expected, "ended": state.ended.get(cell.id, ("",))[0]}
-        carried["cell"] = {**about, **item.stash[_FINISHED].describe()}
+        about = {
+            "order": state.order[cell.id],
+            "expected": checks_of(cell),
+            "ended": state.ended.get(cell.id, ("",))[0],
+        }
+        carried["cell"] = {**about, **describe(item.stash[_FINISHED]), "snapshot": item.stash.get(_SNAPSHOT, None)}
+        if report.failed:
+            carried["check"] = _check(item, call, report)
     elif call.when == "call" or not report.passed:
         carried["check"] = check = _check(item, call, report)
+        carried["samples"] = item.stash.get(EVIDENCE, Evidence()).samples
         item.user_properties.extend(check["metrics"].items())
-        if check["status"] != "skipped" or "known_failure" in check:
+        if status := _lasting_status(check):
             name = item.name.partition("[")[0] if suite_of(item) else item.nodeid
-            seeded = f"{name} with seed {state.setting.seed}" if name == _SEEDED else name
-            state.run(cell).statuses[seeded] = "known failure" if "known_failure" in check else check["status"]
+            state.run(cell).statuses[f"{name} with seed {state.setting.seed}" if name == _SEEDED else name] = status
     vars(report)["exportgate"] = carried
     return report
+
+
+def _lasting_status(check: Mapping[str, Any]) -> str | None:
+    """What the ledger keeps. A check that was skipped after an error has not run."""
+    if check["status"] != "skipped":
+        return str(check["status"])
+    return (
+        "known failure" if "known_failure" in check else "n/a" if check["message"].startswith(NOT_APPLICABLE) else None
+    )
 
 
 def _check(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The grid and report.json, built from pytest's test reports alone."""
+"""The grid, the report's files and the history, built from pytest's test reports alone."""

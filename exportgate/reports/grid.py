@@ -1,13 +1,15 @@
 """The table at the end of a run: one line for each model and target."""
 
+import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from operator import itemgetter
 from typing import Any
 
-from exportgate.reports.results import NOT_APPLICABLE, check_name, metrics_of
+from exportgate.reports.results import NOT_APPLICABLE, cell_id, check_name, check_of, metrics_of, speed_of
 
-_HEADER = ("model", "target", "verdict", "checks", "nearest its limit", "size", "files", "notes")
+HEADER = ("model", "target", "verdict", "checks", "nearest its limit", "speed", "size", "files", "notes")
+_PLAIN = ("artifact", "latency", "upgrade")
+MINIATURES = "A miniature has random weights. It proves the graph, not any checkpoint."
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -18,9 +20,53 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 def grid(cells: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, str | None]]:
     """Each line, with the status that colours it."""
     if cells:
-        yield from zip(aligned([_HEADER, *map(_row, cells)]), [None, *(cell["status"] for cell in cells)], strict=True)
+        yield from zip(aligned([HEADER, *map(row, cells)]), [None, *(cell["status"] for cell in cells)], strict=True)
     if any(cell.get("miniature") for cell in cells):
-        yield "A miniature has random weights. It proves the graph, not any checkpoint.", None
+        yield MINIATURES, None
+    yield from ((line, None) for line in fastest_lines(cells))
+
+
+def by_model(cells: Sequence[Mapping[str, Any]]) -> dict[str, list[Mapping[str, Any]]]:
+    models: dict[str, list[Mapping[str, Any]]] = {}
+    for cell in cells:
+        models.setdefault(cell["model"], []).append(cell)
+    return models
+
+
+def fastest(cells: Sequence[Mapping[str, Any]]) -> str | None:
+    """Of one model's cells, in words. Times are compared only on one workload, leaving aside its `new_tokens`."""
+    timed = [(cell, check_of(cell, "test_latency").get("workload")) for cell in cells if cell["status"] == "passed"]
+    sizes = [(cell, (sized["batch"], sized["prompt_tokens"]), sized["new_tokens"]) for cell, sized in timed if sized]
+    if not sizes:
+        return None
+    largest, tokens = max(size for _, size, _ in sizes), max(tokens for _, _, tokens in sizes)
+    times = {cell["target"]: speed_of(cell, tokens) or 0.0 for cell, size, _ in sizes if size == largest}
+    best = min(times, key=times.__getitem__)
+    partial = any(cell["target"] == best and not cell["complete"] for cell in cells)
+    return f"{best}, {digits(times[best])} ms for a request" + " (only some of its checks ran)" * partial
+
+
+def fastest_lines(cells: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    for model, group in by_model(cells).items():
+        if len(group) > 1 and not group[0].get("miniature") and (best := fastest(group)):
+            yield f"Fastest that passed for {model}: {best}"
+
+
+def upgrade_lines(cells: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    for cell in (cell for cell in cells if "changes" in cell):
+        drift, speed = metrics_of(cell, "test_drift"), check_of(cell, "test_no_slowdown").get("speed")
+        yield f"{cell_id(cell)} since the baseline. Changed: {', '.join(cell['changes']) or 'nothing'}."
+        if drift.get("largest_drift"):
+            yield f"  drift {drift['drift']:.2g}, and {drift['largest_drift']:.2g} at most"
+        for example in check_of(cell, "test_drift").get("examples", [])[:1]:
+            yield f"  moved most: {example['input'][:60]!r}: {example['before'][:60]!r} -> {example['now'][:60]!r}"
+        if speed:
+            yield f"  speed: {speed['verdict']} ({speed['how']})"
+
+
+def digits(value: float) -> str:
+    """Three that count, with no exponent for everyday sizes."""
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
 def left_out_lines(left_out: Mapping[str, str], width: int) -> Iterator[str]:
@@ -34,14 +80,14 @@ def left_out_lines(left_out: Mapping[str, str], width: int) -> Iterator[str]:
         )
 
 
-def _row(cell: Mapping[str, Any]) -> tuple[str, ...]:
+def row(cell: Mapping[str, Any]) -> tuple[str, ...]:
     checks, artifact = cell["checks"], cell["artifact"]
     passed = sum(check["status"] == "passed" for check in checks)
     unfit = sum(check["message"].startswith(NOT_APPLICABLE) for check in checks)
     scores = metrics_of(cell, "test_within_budget")
-    # The sizes of sound files say nothing about their answers, so they are shown only when they fail.
-    telling = [check for check in checks if check["suite"] != "artifact" or check["status"] == "failed"]
-    worst = max((check["worst"] for check in telling if "worst" in check), key=itemgetter("load"), default=None)
+    # Sizes and times say nothing about the answers, so they are shown only when they fail.
+    telling = [check for check in checks if check["suite"] not in _PLAIN or check["status"] == "failed"]
+    worst = max((check["worst"] for check in telling if "worst" in check), key=_load, default=None)
     known = [f"known failure: {check_name(check)}" for check in checks if "known_failure" in check]
     skipped = [check["message"] for check in checks if check["suite"] == "artifact" and check["status"] == "skipped"]
     absent = [message.removeprefix(NOT_APPLICABLE) for message in skipped if message.startswith(f"{NOT_APPLICABLE}it")]
@@ -50,17 +96,36 @@ def _row(cell: Mapping[str, Any]) -> tuple[str, ...]:
         cell["target"],
         cell["status"] + ("" if cell["complete"] else " (partial)"),
         f"{passed}/{len(checks) - unfit}" + (f" ({unfit} n/a)" if unfit else ""),
-        f"{worst['name']} {worst['value']:.2g} / {worst['limit']:.2g}" if worst else "-",
-        f"{artifact['bytes'] / 1e6:,.1f} MB{_reduction(cell, scores)}" if artifact else "-",
+        nearest(worst) if worst else "-",
+        _speed(metrics_of(cell, "test_latency")),
+        _size(cell, scores) if artifact else "-",
         artifact["path"] if artifact else "-",
-        ", ".join([*_scores(scores), *cell.get("notes", []), *absent, *known]),
+        ", ".join([*_scores({} if cell.get("miniature") else scores), *cell.get("notes", []), *absent, *known]),
     )
 
 
-def _reduction(cell: Mapping[str, Any], scores: Mapping[str, float]) -> str:
+def nearest(worst: Mapping[str, Any]) -> str:
+    """A report has null for what is not finite."""
+    value, limit = (math.inf if worst[name] is None else worst[name] for name in ("value", "limit"))
+    # A share such as a cosine is told from its limit only by its last digits.
+    shown = (f"{n:.6g}" if 0.99 < n < 1 else f"{n:.2g}" if abs(n) < 0.1 else digits(n) for n in (value, limit))
+    return f"{worst['name']} {' / '.join(shown)}"
+
+
+def _load(worst: Mapping[str, Any]) -> float:
+    return math.inf if worst["load"] is None else float(worst["load"])
+
+
+def _speed(times: Mapping[str, float]) -> str:
+    if "decode_ms" in times:
+        return f"{digits(times['first_token_ms'])} ms + {digits(times['decode_ms'])}/token"
+    return f"{digits(times['latency_ms'])} ms" if "latency_ms" in times else "-"
+
+
+def _size(cell: Mapping[str, Any], scores: Mapping[str, float]) -> str:
     if cell.get("precision", "fp32") == "fp32" or "size_ratio" not in scores:
-        return ""
-    return f" (from {scores['fp32_mb']:,.1f}, {scores['size_ratio'] - 1:+.0%})"
+        return f"{cell['artifact']['bytes'] / 1e6:,.1f} MB"
+    return f"{scores['size_mb']:,.1f} MB (from {scores['fp32_mb']:,.1f}, {scores['size_ratio'] - 1:+.0%})"
 
 
 def _scores(scores: Mapping[str, float]) -> Iterator[str]:

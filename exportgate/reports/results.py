@@ -1,27 +1,29 @@
-"""Gathers what test reports carry into cells, and writes report.json."""
+"""Gathers what test reports carry into cells, and those into a report."""
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
+from datetime import UTC, datetime
 from typing import Any
 
 from exportgate import libraries
-from exportgate.content import write_json
 
 FORMAT = 1
 # How the message of a check that was skipped by design begins.
 NOT_APPLICABLE = "does not apply: "
+TIMES = ("first_token_ms", "decode_ms", "latency_ms")
 _LIBRARIES = ("exportgate", *libraries.CORE, "onnx", "onnxruntime|onnxruntime-gpu", "openvino")
 
 
 class Results:
     def __init__(self) -> None:
         self._cells: dict[tuple[str, str], dict[str, Any]] = {}
+        self._samples: list[tuple[str, str, Mapping[str, Any]]] = []
 
     def add(self, carried: Mapping[str, Any]) -> None:
         cell = self._cells.setdefault((carried["model"], carried["target"]), {"checks": [], "artifact": None})
         if "check" in carried:
             cell["checks"].append(carried["check"])
+            self._samples += [(cell_id(carried), carried["check"]["id"], each) for each in carried.get("samples", ())]
         earlier = cell["artifact"]
         cell |= {key: value for key, value in carried.get("cell", {}).items() if value or key not in cell}
         # Under xdist, one worker builds an artifact and the others find it in the store.
@@ -35,6 +37,29 @@ class Results:
     def ended(self, how: str) -> list[str]:
         return [f"{model}/{target}" for (model, target), cell in self._cells.items() if cell.get("ended") == how]
 
+    def timed(self) -> list[tuple[Mapping[str, Any], str, Mapping[str, Any]]]:
+        """Each series of times, after its cell and its test's id."""
+        cells = {cell_id(cell): cell for cell in self.cells()}
+        return [(cells[id], test, series) for id, test, series in self._samples if "provenance" in cells[id]]
+
+    def snapshots(self) -> dict[str, dict[str, Any]]:
+        """Each cell's entry for a baseline, with the names of the checks that this run left `unselected`."""
+        found = {}
+        for cell in self.cells():
+            raw = self._cells[cell["model"], cell["target"]]
+            if raw.get("snapshot"):
+                ours = {
+                    check_name(check): check for check in cell["checks"] if check["suite"] not in ("user", "upgrade")
+                }
+                found[cell_id(cell)] = entry = dict(raw["snapshot"])
+                entry["checks"] = [name for name, check in ours.items() if check["status"] == "passed"]
+                entry["unselected"] = [name for name in raw["expected"] if name not in ours]
+                if "test_latency" in entry["checks"]:
+                    times = {k: float(f"{v:.3g}") for k, v in ours["test_latency"]["metrics"].items() if k in TIMES}
+                    about = {"hardware": cell["provenance"]["hardware"], "workload": ours["test_latency"]["workload"]}
+                    entry["times"] = {**about, "ms": times}
+        return found
+
 
 def _finished(model: str, target: str, cell: Mapping[str, Any]) -> dict[str, Any]:
     expected = cell.get("expected", [])
@@ -45,23 +70,41 @@ def _finished(model: str, target: str, cell: Mapping[str, Any]) -> dict[str, Any
     ranked = ["failed", "error", *([] if built else ["passed"])]
     status = next((status for status in ranked if status in statuses), "built" if built else "skipped")
     ran = {check_name(check) for check in checks if check["suite"] != "user"}
-    about = {key: value for key, value in cell.items() if key not in ("checks", "order", "expected", "ended")}
+    about = {
+        key: value for key, value in cell.items() if key not in ("checks", "order", "expected", "ended", "snapshot")
+    }
     complete = bool(expected) and ran >= set(expected)
     return {"model": model, "target": target, "status": status, "complete": complete, **about, "checks": checks}
+
+
+def cell_id(cell: Mapping[str, Any]) -> str:
+    return f"{cell['model']}/{cell['target']}"
 
 
 def check_name(check: Mapping[str, Any]) -> str:
     return str(check["id"].partition("[")[0].rpartition("::")[2])
 
 
+def check_of(cell: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    """One of a cell's checks; empty if it did not run."""
+    return next((check for check in cell["checks"] if check_name(check) == name), {})
+
+
 def metrics_of(cell: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    """Those of one of a cell's checks; none if it did not run."""
-    return next((check["metrics"] for check in cell["checks"] if check_name(check) == name), {})
+    return {key: value for key, value in check_of(cell, name).get("metrics", {}).items() if value is not None}
 
 
-def write_report(file: Path, cells: list[dict[str, Any]], left_out: Mapping[str, str]) -> None:
-    report = {"format": FORMAT, "libraries": libraries.versions(_LIBRARIES), "cells": cells, "left_out": left_out}
-    write_json(file, _finite(report))
+def speed_of(cell: Mapping[str, Any], new_tokens: int) -> float | None:
+    """The milliseconds of one whole request."""
+    times = metrics_of(cell, "test_latency")
+    if "first_token_ms" not in times:
+        return times.get("latency_ms")
+    return float(times["first_token_ms"] + times.get("decode_ms", 0) * (new_tokens - 1))
+
+
+def make_report(cells: list[dict[str, Any]], left_out: Mapping[str, str], exit_code: int) -> dict[str, Any]:
+    about = {"format": FORMAT, "created": datetime.now(UTC).isoformat(timespec="seconds"), "exit_code": exit_code}
+    return dict(_finite({**about, "libraries": libraries.versions(_LIBRARIES), "cells": cells, "left_out": left_out}))
 
 
 def _finite(value: Any) -> Any:

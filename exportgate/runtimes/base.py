@@ -117,6 +117,11 @@ class Runtime(ABC):
     @abstractmethod
     def load(self, file: Path, loading: Loading) -> Session: ...
 
+    @property
+    def serving(self) -> tuple[str, ...]:
+        """The distributions whose release decides how fast it is."""
+        return tuple(name for name in self.requires if name != "onnx")
+
     def obstacle(self) -> str | None:
         """What is not installed, with the cure."""
         return libraries.advice(f"Running {self.suffix} files", self.requires, self.extra)

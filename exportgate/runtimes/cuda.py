@@ -1,6 +1,7 @@
 """Asks NVIDIA's driver about the GPU. A runtime that imports cleanly does not prove that there is one."""
 
 import ctypes
+import os
 import sys
 from collections import defaultdict
 
@@ -23,6 +24,16 @@ def driver_obstacle() -> str | None:
     if (code := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) or not count.value:
         return f"there is no usable GPU: the driver sees none (code {code}). Check nvidia-smi and CUDA_VISIBLE_DEVICES."
     return None
+
+
+def visible_devices() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them."""
+    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name.strip() for name in named.split(",") if name.strip()]
+    count = ctypes.c_int()
+    if not driver_obstacle():
+        _driver().cuDeviceGetCount(ctypes.byref(count))
+    return list(map(str, range(count.value)))
 
 
 def device_name() -> str | None:

@@ -13,6 +13,8 @@ _PRECISIONS = {"torch.float32": "fp32", "torch.float16": "fp16", "torch.bfloat16
 
 
 class _PyTorch(Runtime):
+    requires = ("torch", "transformers")
+
     @abstractmethod
     def tensors(self, file: Path) -> dict[str, Any]: ...
 

@@ -44,6 +44,7 @@ def write_signature(engine: Path, graph: Graph, shortest: int) -> None:
 
 class TensorRt(Runtime):
     suffix = ".engine"
+    requires = (DISTRIBUTIONS,)
     gpu = True
 
     def obstacle(self) -> str | None:

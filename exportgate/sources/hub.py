@@ -5,6 +5,7 @@ from pathlib import Path
 
 from exportgate.errors import GateError, summarise
 from exportgate.sources.checkpoint import needed_files
+from exportgate.sources.room import require_disk
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,10 @@ def plan(repo: str, revision: str | None, code: bool) -> Snapshot | Path:
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
     files = needed_files(sizes, code)
     cached = {name for name in files if isinstance(hub.try_to_load_from_cache(repo, name, revision=info.sha), str)}
-    return Snapshot(str(info.sha), tuple(files), {name: sizes[name] for name in files if name not in cached})
+    absent = {name: sizes[name] for name in files if name not in cached}
+    cure = "Free some space, or set HF_HOME to a folder on a larger disk."
+    require_disk(Path(hub.constants.HF_HUB_CACHE), sum(absent.values()), f"Downloading {repo}", cure)
+    return Snapshot(str(info.sha), tuple(files), absent)
 
 
 def download(repo: str, revision: str | None, files: tuple[str, ...]) -> Path:

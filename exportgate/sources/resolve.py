@@ -7,7 +7,7 @@ from exportgate.content import code_digest, module_file, value_digest
 from exportgate.errors import GateError
 from exportgate.matrix.schema import Source
 from exportgate.sources import hub
-from exportgate.sources.checkpoint import Checkpoint, digest_folder
+from exportgate.sources.checkpoint import Checkpoint, digest_files, digest_parts
 from exportgate.store import Store
 from exportgate.workers.worker import Workplace
 
@@ -20,10 +20,12 @@ def resolve(source: Source, task: str | None, store: Store, place: Workplace) ->
     else:
         assert source.folder is not None
         folder = source.folder
-    digest = digest_folder(folder, source.trust_remote_code, everything=bool(source.model_class))
+    files = digest_files(folder, source.trust_remote_code, everything=bool(source.model_class))
+    digest = value_digest(files)
     if source.model_class:
         digest = value_digest([digest, place.run("finding the model's class", _class_digest, source.model_class)])
-    return Checkpoint(folder, digest, source.trust_remote_code, source.model_class, source.hub_id and folder.name)
+    commit = source.hub_id and folder.name
+    return Checkpoint(folder, digest, source.trust_remote_code, source.model_class, commit, parts=digest_parts(files))
 
 
 def _fetch(repo: str, source: Source, place: Workplace) -> Path:

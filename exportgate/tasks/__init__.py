@@ -214,6 +214,9 @@ class Task(Protocol):
     def typical(self, facts: Any, limits: Limits) -> Sequence[Probe]:
         """The model's own inputs, or else natural ones, for an exporter that sets its ranges from them."""
 
+    def at_context(self, workload: Workload, tokens: int) -> Workload | None:
+        """The workload with this many tokens before the first that it makes. None if there are no tokens."""
+
     def score(self, facts: Any, probes: Sequence[Any], ours: Sequence[Answer], theirs: Sequence[Answer]) -> Score: ...
 
     def impression(self, facts: Any, probe: Any, answer: Answer) -> Impression:

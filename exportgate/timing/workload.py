@@ -12,3 +12,6 @@ class Workload:
     threads: int = 0
     # Where an encoder reads the prompt: how many tokens the decoder has already said. 0 is its usual opening.
     said: int = 0
+
+    def __str__(self) -> str:
+        return f"batch {self.batch}, {self.said or self.prompt_tokens} tokens"

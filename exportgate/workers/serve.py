@@ -1,5 +1,6 @@
 """The inside of a worker."""
 
+import contextlib
 import faulthandler
 import multiprocessing
 import os
@@ -12,9 +13,13 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from exportgate.errors import GateError, NotApplicable, Refused, summarise
+from exportgate.errors import GateError, NotApplicable, Refused, redact, summarise
 from exportgate.workers import telemetry
 from exportgate.workers.wire import encode
+
+
+def serve_descriptor(descriptor: int, log: str) -> None:
+    serve(Connection(descriptor), Path(log), dict(os.environ))
 
 
 def serve(connection: Connection, log: Path, environment: dict[str, str]) -> None:
@@ -25,6 +30,9 @@ def serve(connection: Connection, log: Path, environment: dict[str, str]) -> Non
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
     faulthandler.enable()
+    if (torch := sys.modules.get("torch")) and environment.get("OMP_NUM_THREADS", "").lstrip("0").isdecimal():
+        # It read that variable when the server imported it.
+        torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
     if sys.platform != "win32":
         # A group of our own: Ctrl-C is pytest's to handle, and programs that we start end with us.
         os.setpgid(0, 0)
@@ -45,17 +53,21 @@ def serve(connection: Connection, log: Path, environment: dict[str, str]) -> Non
         except (GateError, NotApplicable, Refused) as error:
             reply = None, type(error)(str(error))
         except Exception as error:
-            traceback.print_exc()
+            # On a full disk the log cannot be written, and the reply says why.
+            with contextlib.suppress(OSError):
+                print(redact(traceback.format_exc()), file=sys.stderr)
             reply = None, GateError(summarise(error))
-        sys.stdout.flush()
-        sys.stderr.flush()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
         connection.send_bytes(encode(reply))
 
 
 def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
+    if parent := multiprocessing.parent_process():
+        parent.join()
+    else:
+        os.read(0, 1)
     if sys.platform != "win32":
         os.killpg(0, signal.SIGKILL)
     os._exit(1)

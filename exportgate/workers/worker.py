@@ -8,11 +8,12 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from exportgate.errors import WorkerLost
+from exportgate.workers.interpreter import Interpreter
 from exportgate.workers.serve import serve
 from exportgate.workers.wire import encode
 
@@ -23,13 +24,19 @@ _HEARTBEAT_SECONDS = 15
 
 @dataclass(frozen=True)
 class Workplace:
-    """Where one cell's workers send their noise and their progress, and how long each request may take."""
+    """Where one cell's workers send their noise and their progress, and how long they may take in all."""
 
     log: Path
     timeout: int
     tell: Callable[[str], None]
     # A new interpreter for each worker. CUDA does not survive a fork if any import has touched it.
     fresh: bool = False
+    # The interpreter of fresh workers.
+    python: str = sys.executable
+    # 0 leaves the number to OMP_NUM_THREADS, or else to each library.
+    threads: int = 0
+    # The seconds that each request has taken. Copies of a workplace share the list.
+    spent: list[float] = field(default_factory=list)
 
     def run(self, doing: str, function: Callable[..., T], *arguments: Any) -> T:
         """Call a function in a process of its own."""
@@ -42,16 +49,17 @@ class Worker:
 
     def __init__(self, place: Workplace) -> None:
         self._place = place
-        context: Any
-        if sys.platform == "win32" or place.fresh:
-            context = multiprocessing.get_context("spawn")
-        else:
-            context = multiprocessing.get_context("forkserver")
-            context.set_forkserver_preload(["exportgate.workers.preload"])
         place.log.parent.mkdir(parents=True, exist_ok=True)
-        self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=serve, args=(theirs, place.log, dict(os.environ)))
-        self._process.start()
+        environment = {**os.environ, **({"OMP_NUM_THREADS": str(place.threads)} if place.threads else {})}
+        self._connection, theirs = multiprocessing.Pipe()
+        self._process: Any
+        if place.fresh and sys.platform != "win32":
+            self._process = Interpreter(place.python, theirs, place.log, environment)
+        else:
+            context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+            context.set_forkserver_preload(["exportgate.workers.preload"])
+            self._process = context.Process(target=serve, args=(theirs, place.log, environment))
+            self._process.start()
         theirs.close()
 
     def hold(self, doing: str, factory: Callable[..., object], *arguments: Any) -> "Worker":
@@ -69,24 +77,30 @@ class Worker:
         if self._process.is_alive() and self._process.pid and sys.platform != "win32":
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()
-        self._process.join()
-        self._connection.close()
+        if not self._connection.closed:
+            self._process.kill()
+            self._process.join()
+            self._connection.close()
 
     def _request(self, doing: str, request: object) -> Any:
-        started = time.monotonic()
+        started, left = time.monotonic(), self._place.timeout - sum(self._place.spent)
         try:
             self._connection.send_bytes(encode(request))
-            while not self._connection.poll(min(_HEARTBEAT_SECONDS, self._place.timeout)):
-                elapsed = time.monotonic() - started
-                if elapsed >= self._place.timeout:
+            while not self._connection.poll(min(_HEARTBEAT_SECONDS, max(0, started + left - time.monotonic()))):
+                if (elapsed := time.monotonic() - started) >= left:
                     self.close()
-                    raise WorkerLost(f"Stopped after {elapsed:.0f} s of {doing}. If it needs longer, raise `timeout`.")
+                    raise WorkerLost(
+                        f"Stopped after {elapsed:.0f} s of {doing}, at the cell's limit of {self._place.timeout} s. "
+                        "If it needs longer, raise `timeout`."
+                    )
                 self._place.tell(f"still {doing} ({elapsed:.0f} s)")
             result, error = pickle.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
-            self._process.join(5)
+            if not self._connection.closed:
+                self._process.join(5)
             raise WorkerLost(f"The worker {_fate(self._process.exitcode)} while {doing}.") from None
+        finally:
+            self._place.spent.append(time.monotonic() - started)
         if error is not None:
             raise error
         return result

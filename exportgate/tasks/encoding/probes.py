@@ -35,6 +35,8 @@ def make_probes(facts: Facts, limits: Limits, length: int, seed: int) -> Probes:
     natural = [maker.whole("natural input", rows) for rows in _batches(facts.samples[: maker.natural], limits)]
     own = [maker.whole(f"your input {item.label[:40]!r}", [item]) for item in facts.inputs]
     padded = fit(maker.padded(), "it takes no padding" if limits.padding == "none" else None)
+    # An encoder counts positions from the first column, so padding on the left rightly changes its answer.
+    batched = padded if isinstance(padded, str) else fit(probe for probe in maker.padded() if not probe.left)
     obstacles = {
         "chunks": "it takes one token per cached step" if limits.chunks == "none" else None,
         "reordered": no_batch or (None if limits.reorder else "it keeps its cache inside and takes no beam_idx"),
@@ -55,7 +57,8 @@ def make_probes(facts: Facts, limits: Limits, length: int, seed: int) -> Probes:
         "shapes": {
             "edges": fit(maker.edges()),
             "padded": padded,
-            "padded_plain": plain(padded),
+            "batched": batched,
+            "batched_plain": plain(batched),
             "drawn": fit(maker.drawn(seed)),
         },
         "quality": {

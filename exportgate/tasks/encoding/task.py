@@ -1,7 +1,7 @@
 """The `Task` of each kind. PyTorch is imported only by what runs in a worker."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from exportgate.tasks.encoding.kinds import KINDS, Kind
 from exportgate.tasks.encoding.probe import Probe, pattern
 from exportgate.tasks.encoding.probes import make_probes, typical
 from exportgate.tasks.text_generation.settings import generation_behaviour, tokenizer_behaviour
+from exportgate.timing.workload import Workload
 
 if TYPE_CHECKING:
     from exportgate.graphs.tracing import Traceable
@@ -80,6 +81,11 @@ class _Encoding:
         if self.kind.reads != "text" or self.kind.head != "classifier":
             raise NotApplicable(f"a model for {self.kind.name} does not go straight from token ids to logits")
         return Probe("your own ids", (Item("your own ids", tuple(map(int, content))),))
+
+    def at_context(self, workload: Workload, tokens: int) -> Workload | None:
+        if self.kind.head == "decoder":
+            return replace(workload, said=tokens)
+        return replace(workload, prompt_tokens=tokens) if self.kind.reads == "text" else None
 
     def broken_promises(self, wired: Any, facts: Facts, options: Mapping[str, Any]) -> list[str]:
         return list(wiring.broken_promises(wired, facts, options))

@@ -70,7 +70,8 @@ def make_probes(facts: Facts, limits: Limits, options: Mapping[str, Any], length
         "shapes": {
             "edges": fit(maker.edges()),
             "padded": padded,
-            "padded_plain": plain(padded),
+            "batched": padded,
+            "batched_plain": plain(padded),
             "drawn": fit(maker.drawn(seed)),
         },
         "quality": {"natural": fit([baseline]), "scored": fit([baseline]), "own_scored": fit(own)},

@@ -1,7 +1,7 @@
 """The `Task` of causal language models. PyTorch is imported only by what runs in a worker."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from exportgate.tasks.text_generation.probes import make_probes as probes
 from exportgate.tasks.text_generation.probes import typical
 from exportgate.tasks.text_generation.settings import generation_behaviour, tokenizer_behaviour
 from exportgate.tasks.text_generation.wiring import broken_promises, layout, wire
+from exportgate.timing.workload import Workload
 
 if TYPE_CHECKING:
     from exportgate.graphs.tracing import Traceable
@@ -38,6 +39,10 @@ def study(checkpoint: Checkpoint, inputs: Path | None) -> Mapping[str, Any]:
 
 def facts(studied: Mapping[str, Any], checkpoint: Checkpoint, inputs: Path | None) -> Facts:
     return Facts(**{**studied, "checkpoint": checkpoint})
+
+
+def at_context(workload: Workload, tokens: int) -> Workload:
+    return replace(workload, prompt_tokens=tokens)
 
 
 def score(facts: Facts, probes: Sequence[Probe], ours: Sequence[Answer], theirs: Sequence[Answer]) -> Score:

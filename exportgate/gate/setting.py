@@ -1,0 +1,36 @@
+"""What all the cells of a run share."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from exportgate.errors import GateError
+from exportgate.gate.subject import Subject
+from exportgate.store import Store
+from exportgate.timing.turns import Turns
+
+
+@dataclass(frozen=True)
+class Setting:
+    store: Store
+    logs: Path
+    seed: int
+    tell: Callable[[str], None]
+    turns: Turns
+    # The folder in which the user typed the command.
+    home: Path
+    # This process's share of the cores; 0 is all of them.
+    threads: int
+    # The least rounds and seconds of timing, from pytest-benchmark's options.
+    rounds: int
+    seconds: float
+    # Whether a baseline is being saved, and the interpreter in which an old one's artifacts run.
+    recording: bool
+    baseline_python: str | None
+    # Models that are ready, or the reason why not, by name.
+    subjects: dict[str, Subject | GateError] = field(default_factory=dict)
+
+    def shown(self, path: Path) -> str:
+        """A path as the user would type it."""
+        return os.path.relpath(path, self.home) if path.is_relative_to(self.home) else str(path)

@@ -1,0 +1,133 @@
+"""Whether a cell has become slower since the baseline, by the strongest comparison that can be made here."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from exportgate import hardware, libraries
+from exportgate.errors import GateError, WorkerLost
+from exportgate.gate.artifact import Artifact, open_foreign, open_own
+from exportgate.gate.building import build
+from exportgate.gate.run import CellRun
+from exportgate.gate.subject import prepare
+from exportgate.gate.timer import Timer, require_decided
+from exportgate.matrix.schema import Foreign
+from exportgate.parity.evidence import Evidence, Measure
+from exportgate.store import Stored
+from exportgate.targets import Target
+from exportgate.timing.pairing import compare_sides
+
+SLOWDOWN = 0.05
+# Times from separate moments differ by this much on a shared machine, with nothing changed.
+STORED_SLOWDOWN = 0.25
+
+
+class Race:
+    def __init__(self, run: CellRun, evidence: Evidence) -> None:
+        self._run, self._evidence, self._timer = run, evidence, Timer(run, evidence)
+        self._old = run.cell.recorded or {}
+        self._allowed = run.budgets.get("max_slowdown", SLOWDOWN)
+
+    def assert_no_slower(self) -> None:
+        run, old = self._run, self._old["provenance"]
+        now = libraries.versions(run.artifact.runtime.serving)
+        then = {name: old["libraries"].get(name) for name in now}
+        python = run.setting.baseline_python
+        if now != then and not python:
+            upgraded = ", ".join(f"{name} {version}" for name, version in then.items() if version != now[name])
+            self._against_stored(f"the baseline ran on {upgraded}", "Name a Python that has it with --baseline-python.")
+        elif now == then and old["files"] == run.provenance["files"] and _ours(run.artifact) and not python:
+            self._conclude("same", "the files and the runtime are the same, so there is nothing to time", {})
+        elif (earlier := self._earlier()) is None:
+            self._against_stored("the old artifact cannot be found or rebuilt", "Keep the store between runs.")
+        elif earlier.bytes + run.artifact.bytes > hardware.free_memory():
+            self._against_stored("the two artifacts do not fit in memory together", "Use a larger machine.")
+        else:
+            self._side_by_side(earlier, python, then)
+
+    def _side_by_side(self, earlier: Artifact, python: str | None, then: dict[str, str | None]) -> None:
+        old, new = (self._timer.side(each, fresh=bool(python)) for each in (earlier, self._run.artifact))
+        if python:
+            old = replace(old, place=replace(old.place, python=python))
+            if (
+                found := old.place.run("asking --baseline-python", libraries.versions, earlier.runtime.serving)
+            ) != then:
+                raise GateError(f"{python} has {found}, and the baseline ran on {then}. Install those there.")
+        self._run.place.tell("timing it beside the baseline's artifact")
+        decision = compare_sides(old, new, self._timer.workload, 1 + self._allowed)
+        changes = {name: each.ratio - 1 for name, each in decision.intervals.items()}
+        self._conclude(decision.verdict, f"{decision}, timed in turns", changes)
+        require_decided(decision)
+        if decision.verdict == "slower":
+            raise AssertionError(f"It is slower by more than {self._allowed:.0%}: {decision}.")
+
+    def _against_stored(self, why: str, cure: str) -> None:
+        stored, run = self._old.get("times"), self._run
+        if not stored:
+            lack = "has no times"
+        elif stored["hardware"] != run.provenance["hardware"]:
+            lack = f"was timed on other hardware, {stored['hardware']}"
+        else:
+            lack = "" if stored["workload"] == asdict(self._timer.workload) else "was timed on another workload"
+        if lack or not stored:
+            raise GateError(f"Speed cannot be compared: {why}, and the baseline {lack}. {cure}")
+        allowed = max(STORED_SLOWDOWN, self._allowed)
+        _, times = self._timer.times_within({name: time * (1 + allowed) for name, time in stored["ms"].items()})
+        changes = {name: time / stored["ms"][name] - 1 for name, time in times.items()}
+        worst = max(changes.values())
+        found = ", ".join(f"{name.removesuffix('_ms')} {change:+.0%}" for name, change in changes.items())
+        how = f"{found}, against stored times, which is weaker and allows {allowed:.0%}, since {why}"
+        self._conclude("slower" if worst > allowed else "faster" if worst < -allowed else "same", how, changes, allowed)
+        if worst > allowed:
+            raise AssertionError(f"It is slower: {how}. {cure}")
+
+    def _conclude(self, verdict: str, how: str, changes: dict[str, float], allowed: float | None = None) -> None:
+        metrics = {f"{name.removesuffix('_ms')}_slowdown": change for name, change in changes.items()}
+        self._evidence.add(1, metrics, [Measure(*pair, allowed or self._allowed) for pair in metrics.items()])
+        self._evidence.details["speed"] = {"verdict": verdict, "how": how}
+
+    def _earlier(self) -> Artifact | None:
+        """From the store, or from where it was, if its files are still as recorded. Otherwise it is made again."""
+        run, recorded, target = self._run, self._old["artifact"], self._run.cell.target
+        places = [run.setting.store.area("objects") / Path(recorded["key"]).name] if recorded["key"] else []
+        for path in (path for path in [*places, run.setting.home / recorded["path"]] if path.exists()):
+            if (artifact := self._opened(path)) and artifact.digest() == self._old["provenance"]["files"]:
+                return artifact
+        rebuilt = self._rebuilt(target) if isinstance(target, Target) and recorded["key"] else None
+        return self._opened(rebuilt.path) if rebuilt else None
+
+    def _opened(self, path: Path) -> Artifact | None:
+        run, target = self._run, self._run.cell.target
+        try:
+            if isinstance(target, Foreign):
+                return open_foreign(replace(target, path=path), run.subject, run.place)
+            return open_own(target, path, run.subject, run.place)
+        except WorkerLost:
+            raise
+        except GateError as error:
+            run.place.tell(f"the baseline's artifact cannot be opened: {error}")
+            return None
+
+    def _rebuilt(self, target: Target) -> Stored | None:
+        run, old = self._run, self._old["provenance"]
+        same_source = all(old[part] == run.provenance[part] for part in ("weights", "config"))
+        # Today's exporter on today's source would only make the new artifact again.
+        if same_source and old["options"] == run.provenance["options"]:
+            return None
+        if old["chain"] != run.provenance["chain"] or not (same_source or old["revision"]):
+            return None
+        run.unload()
+        run.place.tell("rebuilding the baseline's artifact")
+        try:
+            source = replace(run.cell.model.source, hub_id=old["source"], folder=None, revision=old["revision"])
+            model = replace(run.cell.model, source=source)
+            subject = run.subject if same_source else prepare(model, run.setting.store, run.place)
+            return build(target.with_options(**old["options"]), subject, run.setting.store, run.place)
+        except WorkerLost:
+            raise
+        except GateError as error:
+            run.place.tell(f"the baseline's artifact cannot be rebuilt: {error}")
+            return None
+
+
+def _ours(artifact: Artifact) -> bool:
+    return type(artifact.runtime).__module__.startswith("exportgate.")

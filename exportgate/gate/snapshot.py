@@ -1,0 +1,75 @@
+"""What a baseline keeps of a cell."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from exportgate.content import value_digest
+from exportgate.gate.artifact import Artifact
+from exportgate.gate.run import CellRun
+from exportgate.gate.scoring import scored
+from exportgate.parity.answer import Answer
+from exportgate.tasks import Facts, Probe, load_task
+
+# The scores that an upgrade is held to: the budget that limits each, and how much of it is chance in any export.
+SCORES = {
+    "mean_error": (None, 2e-4),
+    "mean_kl": ("max_kl", 1e-6),
+    "top1": ("min_top1", 0.01),
+    "cer": ("max_cer", 0.01),
+    "wer": ("max_wer", 0.02),
+    "cosine": ("min_cosine", 1e-5),
+    "neighbours": ("min_neighbours", 0.01),
+}
+_LONGEST_TEXT = 160
+
+
+def snapshot(run: CellRun) -> dict[str, Any]:
+    artifact, cell = run.artifact, run.cell
+    answers = impressions(run)
+    return {
+        "listed": cell.target.name in (target.name for target in cell.model.targets),
+        "provenance": run.provenance,
+        "artifact": {"key": run.key, "path": run.setting.shown(artifact.path), "bytes": artifact.bytes},
+        "signature": signature(artifact),
+        "scores": {name: {k: float(f"{v:.7g}") for k, v in found.items()} for name, (found, _) in scores(run).items()},
+        "answers": answers,
+    }
+
+
+def signature(artifact: Artifact) -> dict[str, Any]:
+    """Ports that differ only in a layer's number share a line."""
+    found: dict[str, Any] = {"limits": artifact.limits.notes()}
+    for role, graph in artifact.graphs.items():
+        for side, ports in (("inputs", graph.inputs), ("outputs", graph.outputs)):
+            lines = Counter(re.sub(r"(?<=\.)\d+(?=\.)", "N", name) + f" {port}" for name, port in ports.items())
+            found[f"{role} {side}"] = [line + f" x {count}" * (count > 1) for line, count in lines.items()]
+    return found
+
+
+def scores(run: CellRun) -> dict[str, tuple[dict[str, float], int]]:
+    """On our inputs and on the user's, with the number of positions."""
+    groups = {"natural": run.probes.scored, "own": run.probes.own_scored}
+    found = {name: scored(run, probes) for name, probes in groups.items() if probes}
+    return {name: ({k: v for k, v in each.metrics.items() if k in SCORES}, each.count) for name, each in found.items()}
+
+
+def impressions(run: CellRun) -> list[dict[str, str]]:
+    """Of the model itself, in PyTorch."""
+    probes, subject = run.probes.watched, run.subject
+    if run.reference.lacks(probes):
+        run.unload()
+        run.reference.prepare(probes)
+    answers = list(map(run.reference.answer, probes))
+    return run.place.run("reading the answers", _impressions, subject.task_name, subject.facts, probes, answers)
+
+
+def _impressions(task: str, facts: Facts, probes: Sequence[Probe], answers: Sequence[Answer]) -> list[dict[str, str]]:
+    found = [asdict(load_task(task).impression(facts, *pair)) for pair in zip(probes, answers, strict=True)]
+    return [
+        {"id": value_digest(each["input"])[:8], **{k: v for k, v in each.items() if v or k == "says"}}
+        | {"input": each["input"][:_LONGEST_TEXT]}
+        for each in found
+    ]

@@ -1,0 +1,47 @@
+"""Hands the latency suite's times to pytest-benchmark, for its tables, JSON, storage and comparisons.
+
+They are taken in workers, and under xdist pytest-benchmark would take none, so they come by way of the test reports.
+"""
+
+from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+
+from exportgate.reports.history import entry_info
+
+ASKED = pytest.StashKey[bool]()
+
+
+def turned_off(config: pytest.Config) -> bool:
+    def given(name: str) -> bool:
+        return bool(config.getoption(f"benchmark_{name}", False))
+
+    return (given("skip") and not given("only")) or (given("disable") and not given("enable"))
+
+
+def hand_over(config: pytest.Config, timed: Iterable[tuple[Mapping[str, Any], str, Mapping[str, Any]]]) -> None:
+    """Each of `timed` is a cell, a test's id and a series. Unasked, the tables would bury the grid."""
+    session = getattr(config, "_benchmarksession", None)
+    if session is None or not (config.stash[ASKED] or config.getoption("markexpr") == "latency"):
+        return
+    from pytest_benchmark.stats import Metadata
+
+    for cell, test, series in timed:
+        id, metric = f"{cell['model']}/{cell['target']}", series["metric"].removesuffix("_ms")
+        what = " at ".join(filter(None, [metric, series["label"]]))
+        fixture = SimpleNamespace(
+            name=f"{what}[{id}]",
+            fullname=f"{test}::{what}",
+            group=f"{cell['model']} {what}",
+            param=id,
+            params={"model": cell["model"], "target": cell["target"]},
+            extra_info=entry_info(cell, series),
+            cprofile_stats=None,
+            has_error=False,
+        )
+        entry = Metadata(fixture, iterations=1, options={"timer": "perf_counter", "warmup": 1, "disable_gc": True})
+        for seconds in series["seconds"]:
+            entry.update(seconds)
+        session.benchmarks.append(entry)

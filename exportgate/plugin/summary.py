@@ -1,0 +1,110 @@
+"""The end of a run, in the process that the user started: the reports, the baseline, the exit code and the grid."""
+
+import shutil
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from exportgate.baseline import pin, save_baseline
+from exportgate.errors import GateError
+from exportgate.matrix.selection import NOT_FOR_TASK
+from exportgate.plugin.benchmarking import hand_over
+from exportgate.plugin.devices import NO_GPU_TARGET
+from exportgate.plugin.options import option, shard
+from exportgate.plugin.reading import output_path
+from exportgate.plugin.state import State
+from exportgate.reports.grid import grid, left_out_lines, upgrade_lines
+from exportgate.reports.results import Results, cell_id, make_report
+from exportgate.reports.writing import write_reports
+
+_COLOURS = {"passed": "green", "failed": "red", "error": "red", "built": "yellow", "skipped": "yellow"}
+_PLANNING = ("collectonly", "setupplan", "show_fixtures_per_test")
+
+
+class Summary:
+    """It knows only what test reports carry."""
+
+    def __init__(self, state: State) -> None:
+        self._state, self._results = state, Results()
+        self._last_words: list[str] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if carried := getattr(report, "exportgate", None):
+            self._results.add(carried)
+        elif report.failed and (id := report.nodeid.partition("[")[2].removesuffix("]")) in self._state.order:
+            # xdist makes this report itself, for a worker that has gone.
+            check = {"id": report.nodeid, "suite": "worker", "status": "error", "metrics": {}}
+            model, target = id.split("/")
+            self._results.add({"model": model, "target": target, "check": {**check, "message": str(report.longrepr)}})
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        vars(self._state).update(getattr(node, "workeroutput", {}).get("exportgate", {}))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
+        """Before pytest-benchmark saves, and before the terminal's summary."""
+        config, state, cells = session.config, self._state, self._results.cells()
+        state.left_out |= dict.fromkeys(self._results.ended("left out"), NOT_FOR_TASK)
+        planning = any(config.getoption(name, False) for name in _PLANNING)
+        if not planning and (cells or state.collecting) and session.exitstatus != pytest.ExitCode.USAGE_ERROR:
+            session.exitstatus = self._exit_code(session, cells)
+            hand_over(config, self._results.timed())
+            try:
+                self._write(session, cells)
+            except (OSError, GateError) as error:
+                self._last_words.append(f"Cannot write: {error}. Free some space, or choose another place.")
+                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+        return (yield)
+
+    def _exit_code(self, session: pytest.Session, cells: list[dict[str, Any]]) -> int:
+        if self._results.ended("wrong matrix"):
+            return pytest.ExitCode.USAGE_ERROR
+        if session.exitstatus != pytest.ExitCode.OK:
+            return session.exitstatus
+        selected = {*map(cell_id, cells), *self._state.sharded}
+        if option(session.config, "gpu") and not any(cell.gpu and cell.id in selected for cell in self._state.cells):
+            # Only under xdist, where the selection is not known at the start.
+            self._last_words.append(NO_GPU_TARGET)
+            return pytest.ExitCode.USAGE_ERROR
+        checked = any(check["status"] == "passed" or "known_failure" in check for c in cells for check in c["checks"])
+        unproven = any(cell["status"] == "built" for cell in cells) or ((cells or self._state.left_out) and not checked)
+        return pytest.ExitCode.NO_TESTS_COLLECTED if unproven else pytest.ExitCode.OK
+
+    def _write(self, session: pytest.Session, cells: list[dict[str, Any]]) -> None:
+        config, state, shown = session.config, self._state, self._state.setting.shown
+        report = make_report(cells, state.left_out, int(session.exitstatus))
+        if share := shard(config):
+            report["shard"] = {"index": share[0], "count": share[1], "cells": state.sharded}
+        write_reports(state.report_folder, report)
+        self._last_words.append(f"Reports: {shown(state.report_folder / 'index.html')} and report.json")
+        if option(config, "baseline"):
+            pin(output_path(config, "baseline"), state.briefing["baseline"], state.setting.store)
+            recorded = {cell.id for cell in state.cells if cell.recorded}
+            if new := [id for id in map(cell_id, cells) if id not in recorded]:
+                self._last_words.append(f"Not in the baseline, so not compared with it: {', '.join(new)}")
+        if option(config, "save-baseline"):
+            self._save_baseline(session, cells)
+
+    def _save_baseline(self, session: pytest.Session, cells: list[dict[str, Any]]) -> None:
+        state, file = self._state, output_path(session.config, "save-baseline")
+        if session.exitstatus != pytest.ExitCode.OK:
+            self._last_words.append(f"The run did not pass, so {state.setting.shown(file)} was not written.")
+            return
+        wanted = {cell.id for cell in state.cells if not cell.left_out and cell.id not in state.left_out}
+        whole = state.matrix_file and not option(session.config, "target") and wanted <= set(map(cell_id, cells))
+        save_baseline(file, self._results.snapshots(), state.setting.store, state.matrix if whole else None)
+        self._last_words.append(f"Baseline: {state.setting.shown(file)}")
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        cells, left_out = self._results.cells(), self._state.left_out
+        if not cells and not left_out:
+            return
+        terminalreporter.section("exportgate")
+        for line, status in grid(cells):
+            terminalreporter.line(line, **({_COLOURS[status]: True} if status else {}))
+        width = shutil.get_terminal_size((120, 0)).columns
+        for line in (*upgrade_lines(cells), *left_out_lines(left_out, width), *self._last_words):
+            terminalreporter.line(line)

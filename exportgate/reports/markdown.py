@@ -1,0 +1,54 @@
+"""The summary for a pull request."""
+
+import html
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from exportgate.reports.grid import HEADER, MINIATURES, fastest_lines, left_out_lines, row, upgrade_lines
+from exportgate.reports.results import cell_id, check_name
+
+_MARKUP = re.compile(r"[\\`*\[\]|~$@#]|(?<!\w)_|_(?!\w)|:(?=//)|(?<=www)\.")
+
+
+def headline(report: Mapping[str, Any]) -> str:
+    counts = Counter(cell["status"] for cell in report["cells"])
+    cells = ", ".join(f"{count} {status}" for status, count in counts.items()) or "no cells"
+    endings = {0: "Passed", 2: "Interrupted", 4: "Wrong matrix or option", 5: "Not proven"}
+    return f"{endings.get(report['exit_code'], 'Failed')}: {cells}"
+
+
+def remarks(report: Mapping[str, Any]) -> Iterator[str]:
+    yield from report.get("problems", [])
+    if shard := report.get("shard"):
+        yield f"This is shard {shard['index']} of {shard['count']}."
+    if any(cell.get("miniature") for cell in report["cells"]):
+        yield MINIATURES
+    yield from left_out_lines(report["left_out"], 10**9)
+
+
+def summary(report: Mapping[str, Any]) -> str:
+    cells = report["cells"]
+    lines = [f"## exportgate. {headline(report)}", "", _cells(HEADER), "|---" * len(HEADER) + "|"]
+    lines += [*(_cells(row(cell)) for cell in cells), ""]
+    for line in (*fastest_lines(cells), *upgrade_lines(cells), *remarks(report)):
+        lines.append(f"{'  ' * line.startswith(' ')}- {_plain(line)}")
+    for cell in cells:
+        for check in (check for check in cell["checks"] if check["status"] in ("failed", "error")):
+            lines += ["", f"### {_plain(cell_id(cell))}: {_plain(check_name(check))}, {check['status']}", ""]
+            lines += [f"<pre>{_preformatted(check['message'])}</pre>"]
+    return "\n".join(lines) + "\n"
+
+
+def _cells(texts: Iterable[str]) -> str:
+    return "| " + " | ".join(map(_plain, texts)) + " |"
+
+
+def _plain(text: str) -> str:
+    """On one line, and with nothing that Markdown would take for markup or make into a link."""
+    return _MARKUP.sub(r"\\\g<0>", html.escape(" ".join(text.split()), quote=False))
+
+
+def _preformatted(text: str) -> str:
+    return html.escape(text, quote=False).replace("`", "&#96;")

@@ -1,0 +1,51 @@
+# Checks every export, and gates a pull request against baseline.json once you have committed one:
+#   pytest --save-baseline=baseline.json
+name: exportgate
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+
+permissions:
+  contents: read
+
+env:
+  EXPORTGATE: "$requirement"
+
+jobs:
+  gate:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      # The store holds the baseline's artifacts, which are timed beside the new ones.
+      - uses: actions/cache@v4
+        with:
+          path: |
+            artifacts
+            .benchmarks
+            ~/.cache/huggingface/hub
+          key: exportgate-${{ runner.os }}-${{ github.run_id }}
+          restore-keys: exportgate-${{ runner.os }}-
+      - name: Install
+        run: |
+          # Pin library versions in constraints.txt, so that an upgrade comes as a pull request.
+          touch constraints.txt
+          pip install --constraint constraints.txt "$EXPORTGATE"
+      - name: Check the exports
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
+        run: |
+          options=(--junitxml=reports/junit.xml --benchmark-autosave)
+          if [ -f baseline.json ]; then options+=(--baseline=baseline.json); fi
+          exportgate run "${options[@]}"
+      - name: Prune the store
+        run: exportgate gc
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: exportgate-report
+          path: reports

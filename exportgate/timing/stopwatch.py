@@ -1,0 +1,114 @@
+"""The clock, in the worker that serves the requests. It imports nothing that the runtime does not."""
+
+import gc
+import re
+import statistics
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from exportgate.precision import Rounding
+from exportgate.runtimes.base import Loading, Runtime
+from exportgate.sources.checkpoint import Checkpoint
+from exportgate.tasks import Driver, load_task
+from exportgate.timing.workload import Workload
+
+_MOST_ROUNDS = 10
+
+
+@dataclass(frozen=True)
+class Served:
+    """An artifact, as much of it as serving needs."""
+
+    runtime: Runtime
+    files: Mapping[str, Path]
+    loading: Loading
+    wiring: Any
+    facts: Any
+
+    def load(self) -> Driver:
+        sessions = {role: self.runtime.load(file, self.loading) for role, file in self.files.items()}
+        return load_task(self.loading.task).drive(sessions, self.wiring, self.facts, {})
+
+
+@dataclass(frozen=True)
+class Original:
+    """The source, in PyTorch."""
+
+    checkpoint: Checkpoint
+    task: str
+    facts: Any
+
+    def load(self) -> Driver:
+        return load_task(self.task).reference(self.checkpoint, self.facts, Rounding(), False)
+
+
+@dataclass(frozen=True)
+class Request:
+    """Seconds for an encoder, for the step that gives the first token, and for each later token."""
+
+    encode: float
+    prompt: float
+    steps: tuple[float, ...]
+
+    def samples(self) -> dict[str, tuple[float, ...]]:
+        """By the name of the budget that limits them."""
+        first = (self.encode + self.prompt,)
+        return {"first_token_ms": first, "decode_ms": self.steps} if self.prompt else {"latency_ms": first}
+
+    def whole(self, new_tokens: int) -> float:
+        return self.encode + self.prompt + (new_tokens - 1) * statistics.median(self.steps or [0])
+
+
+class Stopwatch:
+    def __init__(self, source: Served | Original) -> None:
+        started = time.perf_counter()
+        self._driver = source.load()
+        self._load_seconds = time.perf_counter() - started
+        self._warm: set[Workload] = set()
+
+    def load_seconds(self) -> float:
+        return self._load_seconds
+
+    def warm_up(self, workload: Workload) -> None:
+        if workload not in self._warm:
+            self._warm.add(workload)
+            self._request(workload)
+
+    def requests(self, workload: Workload, rounds: int, seconds: float = 0) -> list[Request]:
+        """At least this many, and more while the seconds last."""
+        self.warm_up(workload)
+        started, done = time.perf_counter(), [self._request(workload) for _ in range(rounds)]
+        while len(done) < _MOST_ROUNDS and time.perf_counter() - started < seconds:
+            done.append(self._request(workload))
+        return done
+
+    def peak_memory(self, workload: Workload) -> int:
+        """In bytes, since the process began."""
+        self.warm_up(workload)
+        if sys.platform == "linux":
+            # getrusage would count the process that this one was started from.
+            return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+        if sys.platform == "win32":
+            import psutil
+
+            return int(psutil.Process().memory_info().peak_wset)
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    def _request(self, workload: Workload) -> Request:
+        """A step ends when its output is on the host, so a GPU has been waited for."""
+        times: dict[str, list[float]] = {"encode": [], "prompt": [], "decode": []}
+        gc.disable()
+        try:
+            started = time.perf_counter()
+            for kind in self._driver.serve(workload):
+                times[kind].append(time.perf_counter() - started)
+                started = time.perf_counter()
+        finally:
+            gc.enable()
+        return Request(sum(times["encode"]), sum(times["prompt"]), tuple(times["decode"]))

@@ -1,0 +1,41 @@
+"""Against a baseline, nothing has gone, and nothing has become worse."""
+
+import pytest
+
+from exportgate.checks import even_if_gone, only_for
+from exportgate.gate.judge import Judge
+from exportgate.gate.slowdown import Race
+from exportgate.gate.upgrade import RollCall, Upgrade
+
+pytestmark = pytest.mark.upgrade
+
+
+@even_if_gone
+@only_for(lambda cell: cell.recorded)
+def test_nothing_gone(roll_call: RollCall) -> None:
+    """The matrix still has the cell, and each check that it passed."""
+    roll_call.assert_all_present()
+
+
+@only_for(lambda cell: cell.recorded)
+def test_same_signature(upgrade: Upgrade, judge: Judge) -> None:
+    """Code that served the old artifact can serve the new: the same files and ports, and no new limit."""
+    judge.assert_none(upgrade.signature_changes())
+
+
+@only_for(lambda cell: cell.recorded)
+def test_no_worse(upgrade: Upgrade, judge: Judge) -> None:
+    """Its distance from its original, its scores and its size have not grown past their budgets."""
+    judge.assert_within(*upgrade.growth_measures())
+
+
+@only_for(lambda cell: cell.recorded)
+def test_drift(upgrade: Upgrade) -> None:
+    """The model itself answers as it did, within max_drift. With no budget, the drift is reported."""
+    upgrade.assert_drift_within_budget()
+
+
+@only_for(lambda cell: cell.recorded and (not cell.model.source.miniature or "max_slowdown" in cell.budgets))
+def test_no_slowdown(race: Race) -> None:
+    """It is no slower than the old artifact, by more than max_slowdown."""
+    race.assert_no_slower()

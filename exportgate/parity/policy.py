@@ -107,10 +107,8 @@ class Policy:
         for draw in itertools.count(1):
             predicted = {name: max([0, *(twin.get(name, 0) for twin in twins)]) for name in MARGINS}
             measures = self._within(found, predicted, basis) if twins else _measures(found, {}, basis)
-            # A fault that is everywhere shows in the median. One input that tips the model does not.
-            usual = float(np.median(found.errors)) <= max(FP32_LIMITS["mean_error"], 2 * predicted["mean_error"])
-            near = 1 < next(measure.load for measure in measures if measure.name == "max_error") <= NEAR_MISS
-            if not (self.redrawn and usual and near) or draw > MORE_DRAWS:
+            near = 1 < max(measure.load for measure in measures) <= NEAR_MISS
+            if not (self.redrawn and near) or draw > MORE_DRAWS:
                 break
             other = self.redrawn(probe.forced(), replace(rounding, draw=draw))
             twins.append(compare(other, self.reference(probe.forced(), Rounding())).metrics())

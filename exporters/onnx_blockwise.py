@@ -1,7 +1,10 @@
-"""`onnx-int8` and `onnx-int4`: weights, and activations as they pass, rounded in blocks of 32."""
+"""`onnx-int8` and `onnx-int4`: weights, and activations as they pass, rounded in blocks of 32.
+
+The rest is fused as in `onnx-fused`, unless the opset is under 23.
+"""
 
 from exportgate.precision import Precision, Rounding
-from exportgate.targets import Job, Target
+from exportgate.targets import Job, Option, Target
 
 from .onnx import ONNX
 
@@ -9,9 +12,11 @@ from .onnx import ONNX
 def _export(job: Job, bits: int) -> None:
     from exportgate.graphs.blockwise import quantise_blockwise
     from exportgate.graphs.deriving import edited
+    from exportgate.graphs.fusing import fuse
 
     with edited(job) as models:
         for model in models.values():
+            fuse(model, job.options["opset"])
             quantise_blockwise(model, bits)
 
 
@@ -24,6 +29,13 @@ def int4(job: Job) -> None:
 
 
 TARGETS = [
-    Target(f"onnx-{name}", export, ONNX.runtime, ONNX, precision=Precision(name, Rounding(name, 32, "int8-block")))
+    Target(
+        f"onnx-{name}",
+        export,
+        ONNX.runtime,
+        ONNX,
+        options={"opset": Option(23, int, ONNX.options["opset"].choices)},
+        precision=Precision(name, Rounding(name, 32, "int8-block")),
+    )
     for name, export in (("int8", int8), ("int4", int4))
 ]

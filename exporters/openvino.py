@@ -18,12 +18,35 @@ def export(job: Job) -> None:
     modules, files = {}, parent_graphs(job)
     for file in files.values():
         model, name = openvino.Core().read_model(file), f"openvino_{file.stem}.xml"
+        _fuse_attention(model)
         # Where one graph starts the cache and another goes on with it, it has to pass between them.
         if "decode" not in files and "use_cache_branch" not in (port.any_name for port in model.inputs):
             _keep_cache_inside(model)
         openvino.save_model(model, job.folder / name, compress_to_fp16=False)
         modules[name] = modules_of(file)
     write_modules(job.folder, modules)
+
+
+def _fuse_attention(model: Any) -> None:
+    """Only as one operator does OpenVINO join attention to its cache, and so not copy that in each step."""
+    from openvino import opset13 as ops
+
+    def source(node: Any, kind: str, index: int = 0) -> Any:
+        maker = node and node.input_value(index).get_node()
+        return maker if maker and maker.get_type_name() == kind else None
+
+    for softmax in [op for op in model.get_ordered_ops() if op.get_type_name() == "Softmax"]:
+        masking = source(softmax, "Add")
+        scaling = source(masking, "Multiply")
+        product, scale = source(scaling, "MatMul"), source(scaling, "Constant", 1)
+        turn, (reader, *others) = source(product, "Transpose", 1), softmax.output(0).get_target_inputs()
+        order, weighted = source(turn, "Constant", 1), reader.get_node()
+        if not (order and scale) or others or weighted.get_type_name() != "MatMul" or reader.get_index():
+            continue
+        if order.data.tolist() == [0, 1, 3, 2] and scale.data.size == 1 and softmax.get_attributes()["axis"] in (-1, 3):
+            inputs = product.input_value(0), turn.input_value(0), weighted.input_value(1), masking.input_value(1)
+            fused = ops.scaled_dot_product_attention(*inputs, ops.constant(scale.data.reshape(())))
+            weighted.output(0).replace(fused.output(0))
 
 
 def _keep_cache_inside(model: Any) -> None:

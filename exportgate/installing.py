@@ -1,6 +1,8 @@
 """`exportgate setup`: the two installs that an extra cannot express."""
 
+import os
 import shlex
+import site
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +11,10 @@ from exportgate import libraries
 
 # accelerate is what lets optimum store tied weights once.
 _OPTIMUM = ["optimum-onnx[onnxruntime]>=0.1,<0.2", "accelerate"]
+_BORROW = (
+    "import os, pathlib, sys, sysconfig; "
+    "pathlib.Path(sysconfig.get_path('purelib'), 'outer.pth').write_text(sys.argv[1].replace(os.pathsep, os.linesep))"
+)
 
 
 def optimum_python() -> Path:
@@ -20,9 +26,10 @@ def commands(what: str) -> list[list[str]]:
     pip = [sys.executable, "-m", "pip"]
     if what == "optimum":
         python = optimum_python()
-        torch = f"torch=={str(libraries.version('torch')).partition('+')[0]}"
-        venv = [sys.executable, "-m", "venv", str(python.parent.parent)]
-        return [venv, [str(python), "-m", "pip", "install", torch, *_OPTIMUM]]
+        venv = [sys.executable, "-m", "venv", "--without-pip", str(python.parent.parent)]
+        # Its own packages come first, and it finds PyTorch and pip among ours, which spares a second copy.
+        borrow = [str(python), "-c", _BORROW, os.pathsep.join(site.getsitepackages())]
+        return [venv, borrow, [str(python), "-m", "pip", "install", "--no-warn-conflicts", *_OPTIMUM]]
     # The two builds of ONNX Runtime write the same files, so removing one after the fact would break the other.
     release = libraries.version("onnxruntime|onnxruntime-gpu")
     return [

@@ -28,13 +28,16 @@ def name_of(check):
     return check["id"].partition("[")[0].rpartition("::")[2]
 
 
-def run(folder, *arguments, command=("pytest",), environment=None):
+def run(folder, *arguments, command=("pytest",), environment=None, timed=False, python=sys.executable):
+    """Unless it is `timed`, the latency suite is left out, since it takes as long as all the others."""
+    if not timed and command in (("pytest",), ("exportgate", "run")) and "-m" not in arguments:
+        arguments = (*arguments, "-m", "not latency")
     report = Path(folder, "reports", "report.json")
     report.unlink(missing_ok=True)
     result = subprocess.run(
-        [sys.executable, "-m", *command, *map(str, arguments)],
+        [python, "-m", *command, *map(str, arguments)],
         cwd=folder,
-        env={**os.environ, "COLUMNS": "200", **(environment or {})},
+        env={**os.environ, "COLUMNS": "200", "GITHUB_STEP_SUMMARY": "", **(environment or {})},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -48,3 +51,11 @@ def write_matrix(folder, text):
     Path(folder).mkdir(parents=True, exist_ok=True)
     Path(folder, "models.toml").write_text("[exportgate]\n" + text, encoding="utf-8")
     return folder
+
+
+def use_backends(folder, module):
+    """A conftest.py that registers the targets of one of the tests' own modules."""
+    Path(folder, "conftest.py").write_text(
+        f"import sys\nsys.path.insert(0, {str(Path(__file__).parent.parent)!r})\n"
+        f"from {module} import pytest_exportgate_targets\n"
+    )

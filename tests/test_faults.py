@@ -1,5 +1,7 @@
 """The quick part of the catalogue: each fault in a miniature, against the one check that must catch it."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests import gate
@@ -21,6 +23,10 @@ DIAGNOSES = {
     "llama/length-capped": ["The runtime raised", "length 601"],
     "llama/beams-ignored": ["only after rows are reordered"],
     "gemma2/final-cap-lost": ["every module agrees, so after lm_head"],
+    "trocr/encoder-attention-scale": ["in the encoder's graph", "layers.0.attention"],
+    "trocr/normalisation-changed": ["only with the processor in the artifact's folder"],
+    "t5/cross-mask-ignored": ["in the decoder's graphs", "in the mask over the source"],
+    "bert/segments-dropped": ["token_type_ids"],
     "llama/optimiser-approximates": ["goes away with graph optimisation off"],
 }
 
@@ -34,7 +40,12 @@ def folder(tmp_path_factory, store):
 
 @pytest.fixture(scope="module")
 def outcome(folder, store):
-    return gate.run(folder, f"--store={store}", "-k", trial.only_expected(PLANTED))
+    """Only the faults whose diagnosis is tested get one."""
+    told = [(model, fault) for model, fault in PLANTED if f"{model}/{fault.name}" in DIAGNOSES]
+    others = [pair for pair in PLANTED if pair not in told]
+    first = gate.run(folder, f"--store={store}", "-k", trial.only_expected(told))
+    second = gate.run(folder, f"--store={store}", "--no-diagnosis", "-k", trial.only_expected(others))
+    return replace(second, cells=first.cells | second.cells)
 
 
 @pytest.mark.parametrize(("model", "fault"), PLANTED, ids=[f"{model}-{fault.name}" for model, fault in PLANTED])

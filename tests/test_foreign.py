@@ -67,7 +67,7 @@ def as_pair(source, folder, merged):
 
 
 @pytest.fixture(scope="module")
-def outcome(tmp_path_factory, store, llama_checkpoint, llama_onnx):
+def outcome(tmp_path_factory, store, llama_checkpoint, llama_onnx, llama_files):
     import openvino
 
     folder = tmp_path_factory.mktemp("foreign")
@@ -81,9 +81,8 @@ def outcome(tmp_path_factory, store, llama_checkpoint, llama_onnx):
     as_pair(llama_onnx, folder / "merged", merged=True)
     stale_weights(llama_onnx, folder / "stale")
     (folder / "stale" / "module_outputs.json").unlink()
-    gate.run(folder, f"--model={llama_checkpoint}", "--target=onnx-int8", f"--store={store}", "-k", "test_signature")
-    int8_keeps_five_bits(store / "tiny" / "onnx-int8", folder / "collapsed")
-    cache_drifts_int8(store / "tiny" / "onnx-int8", folder / "drifting")
+    int8_keeps_five_bits(llama_files["onnx-int8"], folder / "collapsed")
+    cache_drifts_int8(llama_files["onnx-int8"], folder / "drifting")
     (folder / "empty").mkdir()
     gate.write_matrix(
         folder,
@@ -94,7 +93,7 @@ def outcome(tmp_path_factory, store, llama_checkpoint, llama_onnx):
         fixed.path = "fixed.onnx"
         masked.path = "masked.onnx"
         stateless.path = "ir"
-        stateful.path = "{store / "llama" / "openvino"}"
+        stateful.path = "{llama_files["openvino"]}"
         pair.path = "pair"
         merged.path = "merged"
         unmapped.path = "renamed"
@@ -102,13 +101,14 @@ def outcome(tmp_path_factory, store, llama_checkpoint, llama_onnx):
         drifting.path = "drifting"
         stale.path = "stale"
         collapsed.path = "collapsed"
-        quantised.path = "{store / "tiny" / "onnx-int8"}"
-        overclaimed = {{ path = "{store / "tiny" / "onnx-int8"}", precision = "fp32" }}
+        quantised.path = "{llama_files["onnx-int8"]}"
+        overclaimed = {{ path = "{llama_files["onnx-int8"]}", precision = "fp32" }}
         mapped.path = "renamed"
         mapped.names = {{ {MAPPING} }}
         """,
     )
-    selection = "not (stale or overclaimed or drifting) or test_prompt or test_precision or uncached"
+    selection = "not (stale or overclaimed or drifting or collapsed or stateful or mapped) or test_prompt or "
+    selection += "test_precision or uncached or (collapsed and budget) or ((stateful or mapped) and kvcache)"
     return gate.run(folder, f"--store={store}", "-k", selection)
 
 

@@ -2,7 +2,6 @@
 
 import sys
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +15,7 @@ from exportgate.runtimes.tensorrt import DISTRIBUTIONS
 from tests import gate
 from tests.stand_ins import BoundOnCpu
 
-LLAMA = '[models.llama]\nminiature = "llama"\n'
+LLAMA = '[models.gpu]\nminiature = "llama"\n'
 INPUTS = {
     "input_ids": Port("int64", (None, None)),
     "attention_mask": Port("int64", (None, None)),
@@ -63,10 +62,7 @@ def test_the_gpu_sessions_pass_every_suite_on_stand_ins(tmp_path, store):
     text += "budgets.onnx-qdq = { max_kl = 0.05, min_top1 = 0.7 }\n"
     text += '[targets.narrow]\nbase = "stand-in"\nfrom = "onnx-nocache"\nmin_length = 8\nmax_length = 48\n'
     text += '[models.lost]\nminiature = "llama"\ntargets = ["falls-back"]\n'
-    (gate.write_matrix(tmp_path, text) / "conftest.py").write_text(
-        f"import sys\nsys.path.insert(0, {str(Path(__file__).parent.parent)!r})\n"
-        "from tests.stand_ins import pytest_exportgate_targets\n"
-    )
+    gate.use_backends(gate.write_matrix(tmp_path, text), "tests.stand_ins")
     outcome = gate.run(tmp_path, f"--store={store}")
     assert list(outcome.statuses().values()) == ["passed"] * 5, outcome.output
     fallen = gate.run(tmp_path, f"--store={store}", "--target=falls-back", "-k", "lost and test_precision")

@@ -1,8 +1,12 @@
 """Reading models.toml, and selecting from it."""
 
+import contextlib
+import json
 from pathlib import Path
 
+import hypothesis
 import pytest
+from hypothesis import strategies
 
 from exportgate.checks import all_checks
 from exportgate.errors import GateError
@@ -47,6 +51,8 @@ def read(tmp_path):
         (MODEL + '[targets.t]\nbase = "u"\n[targets.u]\nbase = "t"', "in a circle"),
         ('[models."../up"]\nminiature = "llama"', "a name becomes a folder"),
         ('[models.qwen2.5]\nsource = "x"', r'needs quotes: \[models."qwen2.5"\]'),
+        (MODEL + "probe_length = 999999", "the limit is 131,072"),
+        (MODEL + "workload.new_tokens = 1", "at least 2"),
         ("[exportgate]", "there are no models"),
         ("[models.a\n", "not valid TOML.*line 1"),
     ],
@@ -136,3 +142,28 @@ def test_unclear_prompts_name_the_line(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(GateError, match=message):
         read_prompts(tmp_path / name)
+
+
+KEYS = "source miniature targets task inputs large workload budgets budgets.onnx budgets.onnx.max_kl artifacts.v.path"
+KEYS += " workload.batch known_failures artifacts.v.limits artifacts.v.names probe_length revision class"
+VALUES = strategies.recursive(
+    strategies.sampled_from(["onnx", "llama", "", "~nobody/x", "a\0b", "../é"])
+    | strategies.integers()
+    | strategies.booleans(),
+    strategies.lists,
+    max_leaves=3,
+)
+
+
+@hypothesis.seed(0)
+@hypothesis.settings(max_examples=300, deadline=None, database=None, suppress_health_check=hypothesis.HealthCheck)
+@hypothesis.given(
+    strategies.text(max_size=5), strategies.dictionaries(strategies.sampled_from(KEYS.split()), VALUES, max_size=3)
+)
+def test_any_entry_is_read_or_refused_and_no_name_leaves_the_store(read, name, entry):
+    lines = [f"{key} = {json.dumps(value)}" for key, value in {"source": "x", **entry}.items()]
+    for header in ("[models.a]", f"[models.{json.dumps(name)}]"):
+        with contextlib.suppress(GateError):
+            (model,) = read("\n".join([header, *lines])).models
+            assert Path("store", model.name).resolve().parent == Path("store").resolve()
+            assert not model.name.startswith(".")

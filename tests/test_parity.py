@@ -134,7 +134,8 @@ def test_probes_follow_the_config():
 )
 def test_probes_and_their_shrinks_stay_inside_any_limits(limits):
     probes = make_probes(replace(FACTS, inputs=[[9] * 300]), limits, {}, 200, 0)
-    fitted = [probe for suite in probes.groups for probe in probes.of_suite(suite)]
+    # Only the reference answers the upgrade's probes.
+    fitted = [probe for suite in probes.groups if suite != "upgrade" for probe in probes.of_suite(suite)]
     shrunk = [smaller for probe in fitted for smaller in probe.forced().simpler((0, probe.width // 2))]
     for probe in fitted + shrunk:
         assert sum(probe.steps) == probe.width
@@ -161,3 +162,31 @@ def test_unrelated_logits_fail_with_no_twin_too():
     unrelated = answer(LOGITS[::-1])
     policy = Policy(Precision("int4", None), {}, PROBE, lambda probe, rounding: answer(LOGITS), lambda probe: unrelated)
     assert not all(measure.holds for measure in policy.broken(PROBE, compare(unrelated, answer(LOGITS))))
+
+
+def test_a_near_miss_passes_only_if_another_draw_of_the_rounding_shows_it_too():
+    def passes(actual, second):
+        def reference(probe, rounding):
+            return answer(LOGITS) if rounding == Rounding() else noisy(0.02, seed=2)
+
+        policy = Policy(Precision("int8", Rounding("int8")), {}, PROBE, reference, None, False, lambda *_: second)
+        return all(measure.holds for measure in policy.broken(PROBE, compare(actual, answer(LOGITS))))
+
+    assert passes(noisy(0.06), second=noisy(0.06, seed=3))
+    assert not passes(noisy(0.06), second=noisy(0.02, seed=3))
+    assert not passes(noisy(0.5), second=noisy(0.5, seed=3))
+
+
+@hypothesis.seed(0)
+@hypothesis.settings(max_examples=60, deadline=None, database=None)
+@hypothesis.given(strategies.integers(0, 999), strategies.floats(0, 3), strategies.floats(0.5, 20))
+def test_metrics_have_their_properties(seed, size, factor):
+    exact, other = answer(LOGITS[:9]), noisy(size, seed).first(9)
+    same, found = compare(exact, exact).metrics(), compare(other, exact).metrics()
+    assert (same["max_error"], same["mean_kl"], same["top1"]) == (0, 0, 1)
+    assert 0 <= found["mean_error"] <= found["max_error"] + 1e-12
+    assert found["mean_kl"] >= 0
+    scaled = compare(answer(other.logits * factor), answer(exact.logits * factor)).metrics()
+    assert scaled["max_error"] == pytest.approx(found["max_error"], abs=1e-5)
+    shifted = compare(answer(other.logits + factor), exact).metrics()
+    assert shifted["mean_kl"] == pytest.approx(found["mean_kl"], abs=1e-4)

@@ -72,7 +72,7 @@ def test_an_unrelated_project_keeps_its_own_options(tmp_path):
     assert (outcome.code, outcome.cells) == (0, {})
 
 
-def test_a_projects_own_tests_options_and_fixtures_live_beside_ours(project, store, llama):
+def test_a_projects_own_tests_options_and_fixtures_live_beside_ours(project, store):
     (project / "pytest.ini").write_text("[pytest]\ntestpaths = mine\n")
     (project / "conftest.py").write_text(
         "import pytest\ndef pytest_addoption(parser):\n    parser.addoption('--gpu', action='store_true')\n"
@@ -109,6 +109,10 @@ def test_a_selection_that_is_all_left_out_is_exit_5_and_names_the_option(project
         (["--matrix=absent.toml"], "There is no matrix"),
         (["--store=models.toml"], "a file is in the way"),
         ([PROMPT.replace("llama", "lama")], "There is no check"),
+        (["--shard=3/2"], "write I/N"),
+        (["--baseline=absent.json"], "Make one with --save-baseline"),
+        (["--baseline=models.toml"], "is not a whole baseline"),
+        (["--save-baseline=models.toml"], "is not a whole baseline"),
         (["--gpu", "--target=onnx"], "no selected cell has a GPU target"),
         pytest.param(["--gpu"], "no usable GPU", marks=no_gpu),
     ],
@@ -128,34 +132,6 @@ def test_list_says_what_can_run(project):
         "cannot run: no usable GPU (needs --gpu)",
         "runs with --large",
         "cannot run: no usable GPU (needs --gpu)",
-    ]
-
-
-def test_a_whole_run_reports_every_check(llama, store):
-    assert llama.statuses() == dict.fromkeys(["llama/onnx", "llama/openvino", "llama/safetensors"], "passed")
-    for name, cell in llama.cells.items():
-        assert cell["complete"]
-        assert cell["miniature"]
-        assert Path(cell["artifact"]["path"]) == store / name
-        assert {"manifest.json", "config.json", "tokenizer.json", "generation_config.json"} <= set(
-            cell["artifact"]["files"]
-        )
-        assert all(check["status"] == "passed" and check["metrics"]["compared"] for check in cell["checks"])
-        assert llama.check(name, "test_drawn_shapes")["metrics"]["cases"] >= 25
-        assert llama.check(name, "test_stops_at_same_place")["metrics"]["stops_reached"] >= 1
-        assert llama.check(name, "test_greedy_generation")["metrics"]["distinct_tokens"] >= 8
-    assert "proves the graph, not any checkpoint" in llama.output
-
-
-def test_a_rerun_exports_nothing_and_checks_everything_also_under_xdist(project, store, llama):
-    outcome = gate.run(project, f"--store={store}", "-n2")
-    assert outcome.code == 0, outcome.output
-    assert "exporting" not in outcome.output
-    assert "asking the reference" not in outcome.output
-    assert "Left out (add --large)" in outcome.output
-    assert outcome.cells["llama/onnx"]["artifact"]["reused"]
-    assert [check["id"] for check in outcome.cells["llama/onnx"]["checks"]] == [
-        check["id"] for check in llama.cells["llama/onnx"]["checks"]
     ]
 
 

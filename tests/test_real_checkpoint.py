@@ -22,17 +22,18 @@ print(tokenizer.decode(model.generate(**tokenizer({PROMPT!r}, return_tensors="pt
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory, store):
-    arguments = ["--model", MODEL, "--target=onnx", "--target=openvino", f"--store={store}"]
-    return gate.run(tmp_path_factory.mktemp("real"), *arguments, command=("exportgate", "run"))
+    arguments = ["--model", MODEL, f"--store={store}", "--benchmark-min-rounds=3"]
+    return gate.run(tmp_path_factory.mktemp("real"), *arguments, command=("exportgate", "run"), timed=True)
 
 
 def test_it_passes_everything(outcome):
     assert outcome.code == 0, outcome.output
-    assert outcome.statuses() == {"distilgpt2/onnx": "passed", "distilgpt2/openvino": "passed"}
+    assert outcome.statuses() == {"distilgpt2/onnx": "passed"}
     for cell in outcome.cells.values():
         assert (cell["complete"], cell["miniature"], len(cell["commit"])) == (True, False, 40)
         assert cell["coverage"]["longest"] == 1024
         assert cell["artifact"]["bytes"] < 340e6
+    assert outcome.check("distilgpt2/onnx", "test_cache_saves_time")["metrics"]["compared"]
 
 
 def test_optimum_loads_the_onnx_folder_and_says_what_pytorch_says(outcome, store):

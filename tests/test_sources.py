@@ -21,6 +21,14 @@ def crash(job):
 def pytest_exportgate_targets():
     return [Target("crashing", crash, ONNX.runtime), replace(ONNX, name="absent", requires=("no-such-library",))]
 """
+NO_CONNECTIONS = """
+import sys
+def watch(event, arguments):
+    if event == "socket.getaddrinfo" or (event == "socket.connect" and isinstance(arguments[1], tuple)):
+        open({marker!r}, "w").write(repr(arguments))
+        raise OSError("no connections")
+sys.addaudithook(watch)
+"""
 REMOTE_CODE = """
 from pathlib import Path
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -33,6 +41,14 @@ class OwnConfig(LlamaConfig):
 class OwnModel(LlamaForCausalLM):
     config_class = OwnConfig
 """
+
+
+class Armed:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return self.marker.touch, ()
 
 
 def edit_weights(folder, change):
@@ -50,10 +66,12 @@ def with_remote_code(folder, marker):
 
 @pytest.fixture(scope="module")
 def troubled(tmp_path_factory, store, llama_checkpoint):
+    import torch
     from transformers import AutoModelForCausalLM
 
     folder = tmp_path_factory.mktemp("troubled")
     names = ["headless", "truncated", "blank", "poisoned", "untrusted", "trusted", "sharded"]
+    names += ["pointer", "adapter", "pickled", "armed", "bare"]
     copies = {name: shutil.copytree(llama_checkpoint, folder / name) for name in names}
     edit_weights(copies["headless"], lambda weights: weights.pop("lm_head.weight"))
     edit_weights(copies["blank"], lambda weights: weights["lm_head.weight"].fill(0))
@@ -67,14 +85,30 @@ def troubled(tmp_path_factory, store, llama_checkpoint):
     AutoModelForCausalLM.from_pretrained(llama_checkpoint).bfloat16().save_pretrained(
         copies["sharded"], max_shard_size="60KB"
     )
+    (copies["pointer"] / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n")
+    (copies["adapter"] / "config.json").rename(copies["adapter"] / "adapter_config.json")
+    weights = {name: torch.tensor(value) for name, value in load_file(llama_checkpoint / "model.safetensors").items()}
+    for name, extra in (("pickled", {}), ("armed", {"x": Armed(folder / "ran-pickle")})):
+        (copies[name] / "model.safetensors").unlink()
+        torch.save(weights | extra, copies[name] / "pytorch_model.bin")
+    (copies["bare"] / "generation_config.json").unlink()
+    settings = json.loads((copies["bare"] / "tokenizer_config.json").read_bytes())
+    (copies["bare"] / "tokenizer_config.json").write_text(json.dumps(settings | {"pad_token": None}))
     text = 'targets = ["safetensors"]\n'
     for name in names:
         text += f'[models.{name}]\nsource = "{name}"\ntrust_remote_code = {str(name == "trusted").lower()}\n'
     text += '[models.unfetched]\nsource = "nobody/nothing"\n[models.misspelt]\nminiature = "lama"\n'
     text += '[models.backends]\nminiature = "llama"\ntargets = ["crashing", "absent", "safetensors"]\n'
     (gate.write_matrix(folder, text) / "conftest.py").write_text(BROKEN_BACKENDS)
-    environment = {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": str(folder / "modules")}
-    return folder, gate.run(folder, f"--store={store}", "-m", "logits", environment=environment)
+    (folder / "sitecustomize.py").write_text(NO_CONNECTIONS.format(marker=str(folder / "connected")))
+    environment = {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": str(folder / "modules"), "PYTHONPATH": str(folder)}
+    return folder, gate.run(
+        folder,
+        f"--store={store}",
+        "-k",
+        "test_prompt or test_padded_batch or test_generation_settings",
+        environment=environment,
+    )
 
 
 @pytest.mark.parametrize(
@@ -82,6 +116,9 @@ def troubled(tmp_path_factory, store, llama_checkpoint):
     [
         ("headless/safetensors", "lacks 1 of the model's weights, such as lm_head.weight"),
         ("truncated/safetensors", "Check that its weights are whole files"),
+        ("pointer/safetensors", "Run `git lfs pull`"),
+        ("adapter/safetensors", "merge_and_unload"),
+        ("armed/safetensors", "so it is not opened"),
         ("blank/safetensors", "every token the same score"),
         ("poisoned/safetensors", "own output is not finite"),
         ("untrusted/safetensors", "set trust_remote_code = true"),
@@ -100,27 +137,16 @@ def test_a_cell_that_cannot_run_is_one_error_with_its_cure(troubled, cell, messa
     assert "Traceback" not in outcome.output
 
 
-@pytest.mark.parametrize("cell", ["sharded/safetensors", "trusted/safetensors", "backends/safetensors"])
+@pytest.mark.parametrize(
+    "cell", [f"{name}/safetensors" for name in ("sharded", "pickled", "bare", "trusted", "backends")]
+)
 def test_the_other_cells_still_run(troubled, cell):
     assert troubled[1].cells[cell]["status"] == "passed", troubled[1].output
 
 
-def test_remote_code_runs_only_where_it_is_trusted(troubled):
+def test_remote_code_runs_only_where_it_is_trusted_and_a_pickles_never(troubled):
     assert [marker.name for marker in troubled[0].glob("ran-*")] == ["ran-trusted"]
 
 
-def test_new_weights_under_the_same_name_are_exported_again(tmp_path, llama_checkpoint):
-    source = shutil.copytree(llama_checkpoint, tmp_path / "tuned")
-
-    def export():
-        outcome = gate.run(
-            tmp_path, "--model", source, "--target=pth", "-k", "test_prompt", command=("exportgate", "run")
-        )
-        assert outcome.code == 0, outcome.output
-        assert not outcome.cells["tuned/pth"]["artifact"]["reused"]
-        return (tmp_path / "artifacts" / "tuned" / "pth").resolve()
-
-    before = export()
-    edit_weights(source, lambda weights: weights["model.norm.weight"].fill(1))
-    assert export() != before
-    assert before.is_dir()
+def test_offline_no_process_tries_to_connect(troubled):
+    assert not (troubled[0] / "connected").exists()

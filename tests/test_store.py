@@ -1,21 +1,29 @@
 """The store, the ledger and the workers."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
+import hypothesis
 import psutil
 import pytest
+from hypothesis import strategies
 
-from exportgate.content import code_digest
+from exportgate.content import code_digest, value_digest
 from exportgate.errors import GateError, WorkerLost
-from exportgate.ledger import Ledger
+from exportgate.ledger import Ledger, Round
+from exportgate.pruning import prune
 from exportgate.store import Store
 from exportgate.workers.telemetry import OPT_OUTS
 from exportgate.workers.worker import Workplace
+
+VALUES = strategies.none() | strategies.integers(0, 2) | strategies.text("01,", max_size=2)
+RECIPES = strategies.dictionaries(strategies.text("ab", max_size=2), VALUES | strategies.lists(VALUES, max_size=2))
 
 
 def obtain(store, name, text="weights", told=None):
@@ -48,17 +56,56 @@ def test_a_changed_object_is_made_again_and_not_shared(tmp_path):
 def test_the_link_leads_to_the_newest_build_that_failed_nothing(tmp_path):
     store = Store(tmp_path)
     ledger, old, new = Ledger(store, "m", "t"), obtain(store, "old"), obtain(store, "new", "other")
-    ledger.record(old.key, {"a": "passed"})
-    ledger.record(new.key, {"a": "passed", "b": "failed"})
+    ledger.record(old.key, {"a": "passed"}, Round())
+    ledger.record(new.key, {"a": "passed", "b": "failed"}, Round())
     assert ledger.link.resolve() == old.path
-    ledger.record(new.key, {"a": "passed"})
+    ledger.record(new.key, {"a": "passed"}, Round())
     assert ledger.link.resolve() == old.path, "a partial run erased a failure"
-    ledger.record(new.key, {"b": "passed"})
-    ledger.record(new.key, {"b": "error"})
+    ledger.record(new.key, {"b": "passed"}, Round())
+    ledger.record(new.key, {"b": "error"}, Round())
     assert ledger.link.resolve() == new.path
-    ledger.record(new.key, {"b": "failed"})
-    ledger.record(old.key, {"a": "failed"})
+    ledger.record(new.key, {"b": "failed"}, Round())
+    ledger.record(old.key, {"a": "failed"}, Round())
     assert not ledger.link.is_symlink()
+
+
+def test_an_interrupted_build_is_not_published_and_the_manifest_says_what_has_run(tmp_path):
+    store = Store(tmp_path)
+    ledger, old, new = Ledger(store, "m", "t"), obtain(store, "old"), obtain(store, "new", "other")
+
+    def verdict():
+        return json.loads((ledger.link / "manifest.json").read_bytes())["verdicts"]["m/t"]
+
+    ledger.record(old.key, {"a": "passed", "b": "n/a"}, Round("ab"))
+    ledger.record(new.key, {"a": "passed"}, Round("ab", finished=False))
+    assert (ledger.link.resolve(), verdict()["complete"]) == (old.path, True)
+    ledger.record(new.key, {"a": "passed"}, Round("ab"))
+    assert (ledger.link.resolve(), verdict()) == (new.path, {"complete": False, "passed": True, "not_run": ["b"]})
+
+
+def test_gc_removes_only_what_is_ours_and_not_needed(tmp_path):
+    store = Store(tmp_path)
+    stale, parent, linked, failed = (obtain(store, name, name) for name in ("stale", "parent", "linked", "failed"))
+    ledger = Ledger(store, "m", "t")
+    ledger.record(stale.key, {"a": "passed"}, Round())
+    ledger.record(linked.key, {"a": "passed"}, Round(needs=[f"objects/{parent.key}"]))
+    ledger.record(failed.key, {"a": "failed"}, Round())
+    theirs, draft = [tmp_path / "notes.txt", store.area("objects") / "mine"], store.area("drafts") / "half"
+    for file in (*theirs, draft):
+        file.write_text("text")
+    assert prune(store, [], dry_run=True)[0].startswith("Would remove 2 of")
+    assert stale.path.exists()
+    prune(store, [], dry_run=False)
+    assert [path.exists() for path in (stale.path, draft)] == [False, False]
+    assert all(path.exists() for path in (parent.path, linked.path, failed.path, ledger.link, *theirs))
+
+
+@hypothesis.seed(0)
+@hypothesis.settings(max_examples=60, deadline=None, database=None)
+@hypothesis.given(RECIPES, RECIPES)
+def test_keys_differ_exactly_when_recipes_do(first, second):
+    assert value_digest(first) == value_digest(dict(reversed(first.items())))
+    assert (value_digest(first) == value_digest(second)) == (first == second)
 
 
 def test_a_users_folder_is_never_replaced(tmp_path):
@@ -89,7 +136,9 @@ def test_a_crash_and_a_hang_cost_one_worker(place):
     assert place.run("adding", sum, [1, 2]) == 3
 
 
-def test_noise_goes_to_the_log_and_telemetry_is_off(place, monkeypatch):
+@pytest.mark.parametrize("fresh", [False, True])
+def test_noise_goes_to_the_log_and_telemetry_is_off(place, monkeypatch, fresh):
+    place = replace(place, fresh=fresh)
     for name, value in OPT_OUTS.items():
         monkeypatch.setenv(name, "0")
         assert place.run("reading", os.getenv, name) == value
@@ -97,10 +146,10 @@ def test_noise_goes_to_the_log_and_telemetry_is_off(place, monkeypatch):
     assert place.log.read_text() == "noise"
 
 
-def test_workers_end_with_a_killed_parent(tmp_path):
+def test_a_new_interpreter_ends_with_a_killed_parent(tmp_path):
     script = (
         "import os, pathlib, time; from exportgate.workers.worker import *;"
-        "w = Worker(Workplace(pathlib.Path('log'), 60, print)); print(w.call('', os.getpid), flush=True);"
+        "w = Worker(Workplace(pathlib.Path('log'), 60, print, fresh=True)); print(w.call('', os.getpid), flush=True);"
         "w.call('', time.sleep, 60)"
     )
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE) as parent:

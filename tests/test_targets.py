@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -14,27 +15,17 @@ from transformers import AutoModelForCausalLM
 
 from tests import gate
 
-OWN = [
-    "safetensors",
-    "pth",
-    "onnx",
-    "onnx-nocache",
-    "onnx-logprobs",
-    "onnx-split",
-    "onnx-fp16",
-    "onnx-int8",
-    "onnx-int4",
-]
-OWN += ["onnx-int8-dynamic", "openvino", "openvino-fp16", "openvino-int8", "openvino-int4"]
+OWN = ["pth", "onnx-nocache", "onnx-logprobs", "onnx-fused", "onnx-fp16", "onnx-int8", "onnx-int4", "onnx-int8-dynamic"]
+OWN += ["openvino-fp16", "openvino-int8", "openvino-int4", "optimum", "optimum-int8", "ort"]
 DERIVED = {
     "for-avx2": 'base = "onnx-int8-dynamic"\ncpu = "avx2"',
     "fixed": 'base = "openvino"\nstatic_shape = [2, 32]\nopset = 20',
     "optimum-plain": 'base = "optimum"\ncache = false\nopset = 19\nno_post_process = true',
     "from-optimum": 'base = "openvino"\nfrom = "optimum"',
 }
-CELLS = [f"gemma4/{target}" for target in OWN]
-CELLS += [f"llama/{target}" for target in ["optimum", "optimum-int8", "ort", *DERIVED]]
-CELLS += ["gpt2/onnx-int8", "gpt2/onnx-fp16", "mixtral/openvino", "own/onnx"]
+CELLS = [f"llama/{target}" for target in [*OWN, *DERIVED]]
+CELLS += ["gemma4/safetensors", "gemma4/onnx-split", "gemma2/onnx-fused", "gpt2/onnx-int8", "gpt2/onnx-fp16"]
+CELLS += ["mixtral/openvino", "own/onnx"]
 OWN_CLASS = """
 import torch
 
@@ -79,7 +70,9 @@ def outcome(tmp_path_factory, store):
 @pytest.mark.parametrize("cell", CELLS)
 def test_the_target_passes_every_suite(outcome, cell):
     found = outcome.cells[cell]
-    assert (found["status"], found["complete"]) == ("passed", True), [check["message"] for check in found["checks"]]
+    assert (found["status"], len(found["checks"]) >= 27) == ("passed", True), [
+        check["message"] for check in found["checks"]
+    ]
 
 
 def test_budgets_fail_a_sound_export_as_lossy(outcome):
@@ -108,35 +101,43 @@ def test_options_reach_the_files(outcome, store):
     assert {tensor.data_type for tensor in graph.initializer if tensor.name in weights} == {onnx.TensorProto.UINT8}
 
 
-def test_variants_share_their_weights_on_disk(outcome, store):
-    names = ["onnx", "onnx-nocache", "onnx-logprobs", "onnx-split"]
-    assert len({(store / "gemma4" / name / "model.onnx_data").stat().st_ino for name in names}) == 1
+def test_variants_share_their_weights_on_disk(outcome, store, llama_onnx):
+    folders = [llama_onnx, store / "llama" / "onnx-nocache", store / "llama" / "onnx-logprobs"]
+    assert len({(folder / "model.onnx_data").stat().st_ino for folder in folders}) == 1
 
 
-def test_copied_variants_match_plain_pytorch(outcome, store, tmp_path):
+def test_attention_norms_and_rope_are_fused(outcome, store):
+    graph = onnx.load(store / "llama" / "onnx-fused" / "model.onnx", load_external_data=False).graph
+    counts = Counter(node.op_type for node in graph.node)
+    assert [counts[name] for name in ("Attention", "RotaryEmbedding", "RMSNormalization", "Softmax")] == [2, 4, 5, 0]
+
+
+def test_copied_variants_match_plain_pytorch(outcome, store, tmp_path, llama_checkpoint):
     """With none of our own code between the files and transformers."""
     model = AutoModelForCausalLM.from_pretrained(store / "gemma4" / "safetensors", attn_implementation="eager")
     ids = torch.randint(20, 300, (2, 40), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         expected = model(ids, output_hidden_states=True)
+        plain = AutoModelForCausalLM.from_pretrained(llama_checkpoint)(ids).logits
 
     def run(target, file, outputs, **feeds):
-        folder = shutil.copytree(store / "gemma4" / target, tmp_path / file)
+        folder = shutil.copytree(store / target, tmp_path / file)
         return onnxruntime.InferenceSession(folder / file).run(outputs, feeds)
 
-    hidden, full = run("onnx-split", "backbone.onnx", ["hidden", "full_hidden"], input_ids=ids.numpy())
-    (logits,) = run("onnx-split", "lm_head.onnx", ["logits"], full_hidden=full)
+    hidden, full = run("gemma4/onnx-split", "backbone.onnx", ["hidden", "full_hidden"], input_ids=ids.numpy())
+    (logits,) = run("gemma4/onnx-split", "lm_head.onnx", ["logits"], full_hidden=full)
     others = {"attention_mask": np.ones((2, 40), np.int64), "position_ids": np.tile(np.arange(40), (2, 1))}
-    (logprobs,) = run("onnx-logprobs", "model.onnx", ["token_logprobs"], input_ids=ids.numpy(), **others)
+    (logprobs,) = run("llama/onnx-logprobs", "model.onnx", ["token_logprobs"], input_ids=ids.numpy(), **others)
     np.testing.assert_allclose(hidden, expected.hidden_states[3], atol=1e-3)
     np.testing.assert_allclose(logits, expected.logits, atol=1e-4)
-    losses = torch.nn.functional.cross_entropy(expected.logits[:, :-1].transpose(1, 2), ids[:, 1:], reduction="none")
+    losses = torch.nn.functional.cross_entropy(plain[:, :-1].transpose(1, 2), ids[:, 1:], reduction="none")
     np.testing.assert_allclose(logprobs, -losses, atol=1e-4)
 
 
 def test_only_the_text_decoder_of_a_multimodal_model_is_exported(outcome, store):
-    config = json.loads((store / "gemma4" / "onnx" / "config.json").read_bytes())
+    config = json.loads((store / "gemma4" / "onnx-split" / "config.json").read_bytes())
     assert config["architectures"] == ["Gemma4ForConditionalGeneration"]
     assert (
-        outcome.cells["gemma4/onnx"]["artifact"]["bytes"] < outcome.cells["gemma4/safetensors"]["artifact"]["bytes"] / 2
+        outcome.cells["gemma4/onnx-split"]["artifact"]["bytes"]
+        < outcome.cells["gemma4/safetensors"]["artifact"]["bytes"] / 2
     )

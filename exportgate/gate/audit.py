@@ -5,12 +5,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from exportgate import modules
+from exportgate.content import file_digest, value_digest
 from exportgate.errors import GateError, NotApplicable, WorkerLost
 from exportgate.gate.artifact import stored_precision
 from exportgate.gate.run import CellRun
 from exportgate.parity.evidence import Measure
 from exportgate.precision import BITS
 from exportgate.runtimes.base import Weight
+from exportgate.sources.checkpoint import WEIGHT_SUFFIXES
+from exportgate.store import MANIFEST
 from exportgate.tasks import load_task
 
 # With nothing tied, the share of the parameters that may look repeated.
@@ -84,10 +88,8 @@ class Audit:
 
     def differences(self, *aspects: str) -> list[str]:
         """How the `tokenizer`, `processor` or `generation` settings in its folder behave unlike the source's."""
-        source, labels = (
-            self._subject.checkpoint.folder,
-            {a: a.replace("generation", "generation settings") for a in aspects},
-        )
+        source = self._subject.checkpoint.folder
+        labels = {aspect: aspect.replace("generation", "generation settings") for aspect in aspects}
         expected = {aspect: found for aspect, found in self._behaviours(aspects, source).items() if found is not None}
         if not expected:
             raise NotApplicable(f"the source has no {' and no '.join(labels.values())}")
@@ -109,8 +111,19 @@ class Audit:
         return problems
 
     def _behaviours(self, aspects: Sequence[str], folder: Path) -> dict[str, dict[str, Any] | None]:
-        arguments = self._subject.task_name, aspects, folder, self._subject.checkpoint.trust_remote_code
-        return self._run.place.run(f"reading the {' and '.join(aspects)} files", _behaviours, *arguments)
+        # Folders whose small files are the same, byte for byte, behave the same.
+        files = [file for file in (*folder.glob("*"), *folder.glob("*/*")) if file.is_file() and _may_be_read(file)]
+        contents = value_digest({str(file.relative_to(folder)): file_digest(file) for file in files})
+        known = self._subject.known.setdefault(("behaviour", contents), {})
+        if not set(aspects) <= set(known):
+            arguments = self._subject.task_name, aspects, folder, self._subject.checkpoint.trust_remote_code
+            known |= self._run.place.run(f"reading the {' and '.join(aspects)} files", _behaviours, *arguments)
+        return {aspect: known[aspect] for aspect in aspects}
+
+
+def _may_be_read(file: Path) -> bool:
+    graphs = (".onnx", ".onnx_data", ".data", ".xml", ".engine")
+    return file.suffix not in (*WEIGHT_SUFFIXES, *graphs) and file.name not in (MANIFEST, modules.FILE)
 
 
 def _behaviours(task: str, aspects: Sequence[str], folder: Path, trusted: bool) -> dict[str, dict[str, Any] | None]:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from exportgate import hardware, libraries
 from exportgate.checks import all_checks, checks_of, is_upgrade
@@ -53,6 +53,8 @@ class CellRun:
     def subject(self) -> Subject:
         model, subjects = self.cell.model, self.setting.subjects
         if model.name not in subjects:
+            # A model's cells come one after another, so memory does not grow with the matrix.
+            subjects.clear()
             try:
                 subjects[model.name] = prepare(model, self.setting.store, self.place)
             except GateError as error:
@@ -94,8 +96,12 @@ class CellRun:
 
     @cached_property
     def probes(self) -> Probes:
-        arguments = self.artifact.limits, self.artifact.loading.options, self.cell.model.probe_length, self.setting.seed
-        return self.place.run("drawing probes", self.subject.task.probes, self.subject.facts, *arguments)
+        subject, limits, given = self.subject, self.artifact.limits, self.artifact.loading.options
+        options = {name: given[name] for name in ("outputs", "layer") if name in given}
+        if (key := ("probes", limits, repr(options))) not in subject.known:
+            arguments = subject.facts, limits, options, self.cell.model.probe_length, self.setting.seed
+            subject.known[key] = self.place.run("drawing probes", subject.task.probes, *arguments)
+        return cast(Probes, subject.known[key])
 
     @cached_property
     def reference(self) -> Reference:

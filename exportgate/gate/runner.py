@@ -83,7 +83,9 @@ class Runner:
     def _loaded(self) -> Worker:
         if self._worker is None:
             subject = self._subject
-            self._worker = Worker(self._place).hold("loading the artifact", _load, self._artifact, subject)
+            self._worker = Worker(self._place).hold(
+                "loading the artifact", _load, self._artifact, replace(subject, known={})
+            )
             self.effective = self._worker.call("reading the runtime's settings", _Loaded.settings)
         return self._worker
 

@@ -28,7 +28,7 @@ class Setting:
     # Whether a baseline is being saved, and the interpreter in which an old one's artifacts run.
     recording: bool
     baseline_python: str | None
-    # Models that are ready, or the reason why not, by name.
+    # The model that is ready, or the reason why not, by its name.
     subjects: dict[str, Subject | GateError] = field(default_factory=dict)
 
     def shown(self, path: Path) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,8 @@ class Subject:
     inputs_digest: str | None
     # The entries of the store that it was made from.
     needs: tuple[str, ...]
+    # What one of its cells has worked out, and the next can use.
+    known: dict[Any, Any] = field(default_factory=dict)
 
     @property
     def task(self) -> Task:

@@ -13,6 +13,9 @@ from exportgate.plugin.spreading import is_local
 from exportgate.plugin.state import STATE
 from exportgate.plugin.summary import Summary
 from exportgate.reports.listing import listing
+from exportgate.runtimes.onnxruntime import OnnxRuntime
+from exportgate.targets import Target
+from exportgate.workers.worker import preload
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -52,5 +55,9 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     state = session.config.stash[STATE]
+    selected = (cell.target for cell in state.cells if cell.id in state.suites)
+    preload(
+        name for target in selected for name in (target.runtime if isinstance(target, Target) else OnnxRuntime).modules
+    )
     for cell in state.suites if not session.config.getoption("collectonly") else ():
         (state.setting.logs / f"{cell}.log").unlink(missing_ok=True)

@@ -107,6 +107,8 @@ class Runtime(ABC):
     suffix: str
     requires: tuple[str, ...] = ()
     extra: str | None = None
+    # What it imports, if that is safe to do before a fork.
+    modules: tuple[str, ...] = ()
     gpu: bool = False
     # Whether it can load a graph with `Loading.optimise` off, for the diagnosis.
     optimisation_is_optional: bool = False

@@ -11,6 +11,7 @@ class OnnxRuntime(Runtime):
     suffix = ".onnx"
     requires: tuple[str, ...] = ("onnx", "onnxruntime|onnxruntime-gpu")
     extra = "onnx"
+    modules: tuple[str, ...] = ("onnxruntime",)
     optimisation_is_optional = True
 
     def inspect(self, file: Path, loading: Loading) -> Graph:

@@ -16,6 +16,7 @@ _HEAVY = ("MatMul", "FusedMatMul", "Gemm", "MatMulNBits")
 
 
 class OnnxRuntimeCuda(OnnxRuntime):
+    modules = ()
     gpu = True
 
     def device_obstacle(self) -> str | None:

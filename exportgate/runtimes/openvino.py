@@ -20,6 +20,7 @@ class OpenVino(Runtime):
     suffix = ".xml"
     requires = ("openvino",)
     extra = "openvino"
+    modules = ("openvino",)
 
     def inspect(self, file: Path, loading: Loading) -> Graph:
         model = _read(file)

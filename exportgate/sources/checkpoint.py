@@ -32,7 +32,7 @@ def needed_files(names: Iterable[str], code: bool) -> list[str]:
     top = sorted(name for name in names if "/" not in name or name.startswith(_FOLDERS))
     weights = [name for name in top if name.endswith(".safetensors") and not name.startswith("consolidated")]
     if not {"model.safetensors", "model.safetensors.index.json"} & set(top):
-        weights += [name for name in top if name.endswith((".bin", ".pt", ".pth")) and "training" not in name]
+        weights += [name for name in top if name.endswith(WEIGHT_SUFFIXES[1:]) and "training" not in name]
     suffixes = (*_COMPANIONS, ".py") if code else _COMPANIONS
     return weights + [name for name in top if PurePath(name).suffix in suffixes and name != "manifest.json"]
 

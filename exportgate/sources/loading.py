@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import pickle
 import shutil
 import sys
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ import transformers
 
 from exportgate.content import code_digest, value_digest
 from exportgate.errors import GateError, summarise
-from exportgate.sources.checkpoint import Checkpoint
+from exportgate.sources.checkpoint import Checkpoint, needed_files
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -64,6 +65,7 @@ def class_digest(path: str) -> str:
 
 def load_config(checkpoint: Checkpoint) -> Any:
     folder = checkpoint.folder
+    _require_real_files(folder)
     if not (folder / "config.json").is_file():
         if (folder / "adapter_config.json").is_file():
             raise GateError(f"{folder} holds only an adapter. Merge it with peft's merge_and_unload(), and save that.")
@@ -72,6 +74,8 @@ def load_config(checkpoint: Checkpoint) -> Any:
         declared = json.loads((folder / "config.json").read_bytes())
     except ValueError as error:
         raise GateError(f"{folder / 'config.json'} is not valid JSON: {error}. Save or download it again.") from None
+    if not isinstance(declared, dict):
+        raise GateError(f"{folder / 'config.json'} is not a JSON object. Save or download it again.")
     known = declared.get("model_type") in transformers.CONFIG_MAPPING
     if declared.get("auto_map") and not known and not checkpoint.trust_remote_code:
         raise GateError(
@@ -91,6 +95,7 @@ def load_model(checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] 
     else:
         loader = getattr(transformers, auto_class)
         options = {"config": load_config(checkpoint), "trust_remote_code": checkpoint.trust_remote_code}
+    _require_real_files(checkpoint.folder)
     place: Path | None = checkpoint.folder
     if checkpoint.state_dict:
         # Only a model's own class, not an auto class, takes a state dict in place of a folder.
@@ -102,10 +107,15 @@ def load_model(checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] 
         model, report = loader.from_pretrained(
             place, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **options
         )
+    except pickle.UnpicklingError:
+        raise GateError(
+            f"The weights in {checkpoint.folder} are a pickle that is damaged or holds more than tensors, so it is "
+            "not opened. Save the model as safetensors."
+        ) from None
     except Exception as error:
         raise GateError(
             f"Cannot load {checkpoint.folder}: {summarise(error)}\n"
-            "Check that its weights are whole files (not Git LFS pointers), and that transformers is new enough."
+            "Check that its weights are whole files, and that transformers is new enough."
         ) from None
     if absent := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise GateError(
@@ -113,6 +123,12 @@ def load_model(checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] 
             "Save the whole model, head included."
         )
     return model.eval()
+
+
+def _require_real_files(folder: Path) -> None:
+    for file in (folder / name for name in needed_files((file.name for file in folder.iterdir()), code=False)):
+        if file.is_file() and file.stat().st_size < 1024 and file.read_bytes().startswith(b"version https://git-lfs"):
+            raise GateError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {folder}.")
 
 
 @cache

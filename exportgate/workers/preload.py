@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import threading
 from importlib import import_module
 
 from exportgate.workers import telemetry  # noqa: F401
@@ -24,10 +25,13 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Some imports ask whether there is a GPU. Asked through CUDA itself, that leaves it unusable after a fork.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 gc.disable()
-for name in _MODULES:
+for name in (*_MODULES, *os.environ.get("EXPORTGATE_PRELOAD", "").split()):
     # A library that is missing or broken is reported by the worker that needs it.
     with contextlib.suppress(Exception):
         import_module(name)
+with contextlib.suppress(ImportError):
+    # Its own lock is a named semaphore, which a worker that is killed would leave behind with a warning.
+    import_module("tqdm").tqdm.set_lock(threading.RLock())
 # Otherwise every worker's collector would walk, and so copy, all that has been imported.
 gc.freeze()
 gc.enable()

@@ -7,7 +7,7 @@ import pickle
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -42,6 +42,11 @@ class Workplace:
         """Call a function in a process of its own."""
         with contextlib.closing(Worker(self)) as worker:
             return worker.call(doing, function, *arguments)
+
+
+def preload(modules: Iterable[str]) -> None:
+    """Before the first worker starts: have these imported once for all of them."""
+    os.environ["EXPORTGATE_PRELOAD"] = " ".join(sorted(set(modules)))
 
 
 class Worker:

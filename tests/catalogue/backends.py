@@ -10,6 +10,7 @@ from exportgate import Option, Session
 from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.runtimes.openvino import OpenVino, OpenVinoSession
 from exportgate.targets import known_targets
+from tests.catalogue import encoder_faults  # noqa: F401 (it adds to FAULTS)
 from tests.catalogue.faults import FAULTS, Fault
 
 
@@ -61,6 +62,30 @@ class HalfCache(OpenVino):
         return OpenVinoSession(openvino.Core().compile_model(file, "CPU", settings))
 
 
+class _Remembering(Session):
+    def __init__(self, session):
+        self._session, self._outputs = session, {}
+
+    def run(self, feeds):
+        shapes = tuple(value.shape for value in feeds.values())
+        return self._outputs.setdefault(shapes, self._session.run(feeds))
+
+
+class StaleCrossCache(OnnxRuntime):
+    def load(self, file, loading):
+        session = super().load(file, loading)
+        return _Remembering(session) if file.name.startswith("cross") else session
+
+
+def all_in_fp16(job):
+    from exportgate.graphs.deriving import edited
+    from exportgate.graphs.half import to_half
+
+    with edited(job) as models:
+        for model in models.values():
+            to_half(model, large=())
+
+
 def drop_cache(job):
     from exportgate.exporters.onnx import export
 
@@ -105,6 +130,24 @@ SPECIAL = {
         "onnx",
         "The exporter writes no cache, so decoding is right but slow.",
     ): replace(ONNX, export=drop_cache),
+    Fault(
+        "cross-cache-stale",
+        4,
+        "test_one_token_per_step",
+        None,
+        ("trocr", "t5", "whisper"),
+        "onnx",
+        "Cross-attention's keys and values are kept from the last source of the same shape.",
+    ): replace(ONNX, runtime=StaleCrossCache()),
+    Fault(
+        "all-in-fp16",
+        8,
+        "test_prompt",
+        None,
+        ("flan-t5-small",),
+        "onnx-fp16",
+        "Every product is converted to fp16, T5's largest too.",
+    ): replace(BUILT_IN["onnx-fp16"], export=all_in_fp16),
 }
 CATALOGUE = sorted([*FAULTS, *SPECIAL], key=lambda fault: fault.kind)
 

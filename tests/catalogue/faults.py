@@ -37,10 +37,10 @@ def files(kind, check, *models, base="onnx"):
     return register
 
 
-def graph(kind, check, *models, base="onnx"):
+def graph(kind, check, *models, base="onnx", file="model.onnx"):
     def register(edit):
         def plant(source, folder):
-            with surgery.operate(source, folder) as patient:
+            with surgery.operate(source, folder, file) as patient:
                 edit(patient)
 
         plant.__name__, plant.__doc__ = edit.__name__, edit.__doc__

@@ -11,16 +11,16 @@ from exportgate.graphs.saving import WEIGHTS, load, save
 
 
 def copy_companions(source, folder):
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model.onnx*", "manifest.json"))
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.onnx*", "manifest.json"))
 
 
 @contextmanager
-def operate(source, folder):
+def operate(source, folder, file="model.onnx"):
     copy_companions(source, folder)
-    patient = Patient(load(source / "model.onnx"))
-    yield patient
-    editing.tidy(patient.model)
-    save({"model.onnx": patient.model}, folder)
+    models = {path.name: load(path) for path in source.glob("*.onnx")}
+    yield Patient(models[file])
+    editing.tidy(models[file])
+    save(models, folder)
 
 
 def copy(source, folder):

@@ -2,17 +2,16 @@
 
 import json
 import shutil
-from pathlib import Path
 
 from tests import gate
 from tests.catalogue.backends import is_foreign
 
-REAL = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-_CONFTEST = f"""
-import sys
-sys.path.insert(0, {str(Path(__file__).parents[2])!r})
-from tests.catalogue.backends import pytest_exportgate_targets
-"""
+REAL = {
+    "distilgpt2": "distilbert/distilgpt2",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "t5-small": "google-t5/t5-small",
+    "flan-t5-small": "google/flan-t5-small",
+}
 
 
 def entry(model, targets):
@@ -38,7 +37,7 @@ def prepare(folder, store, planted):
             fault.plant(folder / clean.cells[f"{model}/{fault.base}"]["artifact"]["path"], copy)
             text += f'artifacts.{fault.name}.path = "planted/{model}/{fault.name}"\n'
     gate.write_matrix(folder, text)
-    (folder / "conftest.py").write_text(_CONFTEST)
+    gate.use_backends(folder, "tests.catalogue.backends")
 
 
 def only_expected(planted):

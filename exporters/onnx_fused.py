@@ -1,0 +1,17 @@
+"""`onnx-fused`: the graphs of `onnx`, with norms, RoPE and attention each as one operator."""
+
+from exportgate.targets import Job, Option, Target
+
+from .onnx import ONNX
+
+
+def export(job: Job) -> None:
+    from exportgate.graphs.deriving import edited
+    from exportgate.graphs.fusing import fuse
+
+    with edited(job) as models:
+        for name, model in models.items():
+            print(f"{name}: fused {dict(fuse(model, job.options['opset']))}")
+
+
+TARGETS = [Target("onnx-fused", export, ONNX.runtime, ONNX, options={"opset": Option(23, int, (23, 24))})]

@@ -1,0 +1,92 @@
+"""The statistics, on seeded synthetic samples, and the lock that timing takes."""
+
+import math
+import random
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from exportgate.reports.history import find_steps
+from exportgate.timing.decision import MOST_LOADS, decide, interval
+from exportgate.timing.turns import Turns
+
+
+def verdicts(true_ratio, noise, trials=400):
+    """Two metrics, of which one has changed. One load in ten is unlucky, by up to 12%."""
+    chance = random.Random(0)
+
+    def draw():
+        return math.exp(chance.gauss(0, noise) + (chance.uniform(-0.12, 0.12) if chance.random() < 0.1 else 0))
+
+    return Counter(decide(lambda: {"a": true_ratio * draw(), "b": draw()}, 1.05).verdict for _ in range(trials))
+
+
+def test_nothing_changed_is_no_alarm():
+    found = verdicts(1.0, 0.04)
+    assert found["slower"] <= 400 / 50
+    assert found["same"] + found["faster"] >= 0.98 * 400
+
+
+def test_ten_per_cent_more_is_caught():
+    assert verdicts(1.1, 0.04)["slower"] >= 0.95 * 400
+
+
+def test_a_gain_is_called_faster():
+    assert verdicts(0.8, 0.03)["faster"] >= 0.98 * 400
+
+
+def test_a_slowdown_within_the_threshold_is_not_a_failure():
+    assert verdicts(1.02, 0.02)["slower"] <= 400 / 50
+
+
+def test_great_noise_is_said_to_be_so_and_rarely_hides_a_slowdown():
+    assert verdicts(1.0, 0.4).most_common(1)[0][0] == "too noisy"
+    found = verdicts(1.1, 0.4)
+    assert found["same"] + found["faster"] <= 400 / 50
+
+
+def test_sampling_ends_when_time_does():
+    ratios = iter([0.7, 1.4] * MOST_LOADS)
+    decision = decide(lambda: {"a": next(ratios)}, 1.05, out_of_time=lambda: True)
+    assert (decision.verdict, decision.loads) == ("too noisy", 8)
+
+
+@pytest.mark.parametrize("count", [4, 7, 20])
+def test_the_interval_covers_the_truth_as_often_as_it_claims(count):
+    chance = random.Random(count)
+    found = [interval([math.exp(chance.gauss(0, 0.05)) for _ in range(count)]) for _ in range(2000)]
+    assert 0.92 < sum(each.low < 1 < each.high for each in found) / 2000 < 0.98
+
+
+@pytest.mark.parametrize(
+    ("values", "changed", "steps"),
+    [
+        ([10, 10.2, 9.9, 13, 13.1, 12.8], set(), [3]),
+        ([10, 10.2, 9.9, 15, 10.1, 10], set(), []),
+        ([10, 10.2, 9.9, 15], set(), []),
+        ([10, 15], {1}, [1]),
+        ([10, 10.3, 10.1], {1}, []),
+        ([10, 10, 20, 10, 10], {2, 3}, [2, 3]),
+        ([10, 13, 9, 12, 10, 13, 12, 13], set(), []),
+    ],
+)
+def test_steps_in_a_history(values, changed, steps):
+    assert find_steps(values, 1.1, changed) == steps
+
+
+def test_timing_and_other_work_exclude_each_other():
+    def other_process_gets(mode):
+        script = f"from exportgate.timing.turns import Turns; Turns(print)._lock.acquire_{mode}(timeout=0.1)"
+        return subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+    turns = Turns(print)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tempfile.tempdir", None)
+        turns.share()
+    assert (other_process_gets("read"), other_process_gets("write")) == (True, False)
+    turns.alone()
+    assert not other_process_gets("read")
+    turns.release()
+    assert other_process_gets("write")

@@ -1,0 +1,181 @@
+"""Budgets on time, baselines, history and the report, on one team's matrix as it changes."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from tests import gate
+from tests.test_sources import edit_weights
+
+PROMPT = "<img src=x onerror=alert(1)> | `ticks` & </pre>"
+SELECTED = "test_signature or test_within_budget or test_latency[ or test_size or upgrade"
+WORKLOAD = "workload = { prompt_tokens = 8, new_tokens = 3 }\n"
+
+
+def matrix(**changes):
+    parts = {
+        "slowed": 'source = "tiny"\ntargets = ["slow"]\n[targets.slow]\nbase = "paused"\nms = 2',
+        "tuned": 'source = "tuned"\ninputs = "prompts.txt"\nbudgets.onnx = { max_drift = 0.02, max_slowdown = 9 }',
+        "reshaped": 'miniature = "llama"\ntargets = ["t"]\n[targets.t]\nbase = "onnx"',
+        "coarser": 'miniature = "llama"\ntargets = ["q"]\n[targets.q]\nbase = "onnx-int8"',
+        "unbudgeted": 'miniature = "llama"\nbudgets.onnx.size_mb = 9',
+        "dropped": 'miniature = "llama"',
+        "steady": 'source = "tiny"',
+        "bumped": 'source = "tiny"',
+        "moved": 'source = "tiny"',
+    }
+    return WORKLOAD + "".join(f"[models.{name}]\n{text}\n" for name, text in (parts | changes).items() if text)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, llama_checkpoint):
+    folder = tmp_path_factory.mktemp("upgrade")
+    for name in ("tiny", "tuned"):
+        shutil.copytree(llama_checkpoint, folder / name)
+    (folder / "prompts.txt").write_text(f"{PROMPT}\nA plain prompt\n")
+    gate.use_backends(folder, "tests.slow_backends")
+    return folder
+
+
+def run(folder, store, *arguments, **options):
+    return gate.run(folder, f"--store={store}", "--benchmark-max-time=0.05", *arguments, timed=True, **options)
+
+
+@pytest.fixture(scope="module")
+def saved(folder, store):
+    gate.write_matrix(folder, matrix())
+    outcome = run(folder, store, "--save-baseline=base.json", "--benchmark-autosave", "-k", SELECTED)
+    assert outcome.code == 0, outcome.output
+    stored = json.loads((folder / "base.json").read_bytes())
+    for name in ("bumped", "moved"):
+        stored["cells"][f"{name}/onnx"]["provenance"]["libraries"]["onnxruntime"] = "1.0.0"
+    stored["cells"]["bumped/onnx"]["times"]["ms"] = {"first_token_ms": 1e-4, "decode_ms": 1e-4}
+    stored["cells"]["moved/onnx"]["times"]["hardware"] = "another CPU"
+    (folder / "base.json").write_text(json.dumps(stored))
+    return stored
+
+
+@pytest.fixture(scope="module")
+def gated(folder, store, saved):
+    edit_weights(folder / "tuned", lambda weights: weights["model.norm.weight"].fill(2))
+    changes = {
+        "slowed": 'source = "tiny"\ntargets = ["slow"]\n[targets.slow]\nbase = "paused"\nms = 40',
+        "reshaped": 'miniature = "llama"\ntargets = ["t"]\n[targets.t]\nbase = "onnx-fp16"',
+        "coarser": 'miniature = "llama"\ntargets = ["q"]\n[targets.q]\nbase = "onnx-int4"',
+        "unbudgeted": 'miniature = "llama"',
+        "dropped": None,
+        "new": 'miniature = "llama"',
+    }
+    gate.write_matrix(folder, matrix(**changes))
+    arguments = ["--baseline=base.json", "--save-baseline=base.json", "--junitxml=junit.xml", "--benchmark-autosave"]
+    selection = "upgrade or (test_latency[ and (slowed or new))"
+    step = {"GITHUB_STEP_SUMMARY": str(folder / "step.md")}
+    outcome = run(folder, store, *arguments, "--benchmark-compare", "-k", selection, environment=step)
+    shutil.copytree(folder / "reports", folder / "gated")
+    return outcome
+
+
+@pytest.mark.parametrize(
+    ("cell", "check", "message"),
+    [
+        ("slowed/slow", "test_no_slowdown", "It is slower by more than 5%"),
+        ("tuned/onnx", "test_drift", "These moved most"),
+        ("reshaped/t", "test_same_signature", "have gained past_key_values.N.key float16"),
+        ("coarser/q", "test_no_worse", "max_loss_growth is 1"),
+        ("unbudgeted/onnx", "test_nothing_gone", "test_size passed in the baseline"),
+        ("dropped/onnx", "test_nothing_gone", "has gone from the matrix"),
+        ("bumped/onnx", "test_no_slowdown", "against stored times, which is weaker"),
+    ],
+)
+def test_each_kind_of_regression_fails_its_own_check(gated, cell, check, message):
+    assert check in gated.failed(cell), gated.output
+    assert message in gated.check(cell, check)["message"]
+    assert gated.failed(cell) <= {check, *(["test_no_worse"] if cell == "reshaped/t" else [])}
+
+
+def test_what_has_not_changed_passes_and_what_has_is_named(gated):
+    assert (gated.cells["steady/onnx"]["status"], gated.cells["steady/onnx"]["changes"]) == ("passed", [])
+    assert gated.cells["tuned/onnx"]["changes"] == ["weights"]
+    assert not gated.cells["tuned/onnx"]["artifact"]["reused"], "new weights under the same name were not exported"
+    assert gated.cells["bumped/onnx"]["changes"][0].startswith("onnxruntime 1.0.0 -> ")
+    assert "Not in the baseline, so not compared with it: new/onnx" in gated.output
+
+
+def test_times_from_other_hardware_are_not_compared_and_that_is_no_pass(gated):
+    check = gated.check("moved/onnx", "test_no_slowdown")
+    assert (check["status"], "other hardware" in check["message"]) == ("error", True)
+
+
+def test_a_failed_run_leaves_the_baseline(gated, folder, saved):
+    assert (gated.code, json.loads((folder / "base.json").read_bytes())) == (1, saved)
+
+
+def test_text_stays_text_in_every_report(gated, folder):
+    for file in ("gated/index.html", "gated/summary.md", "step.md"):
+        text = (folder / file).read_text()
+        assert "&lt;img src=x" in text
+        assert "<img src=x" not in text
+    cases = ElementTree.parse(folder / "junit.xml")
+    assert any("<img src=x" in failure.text for failure in cases.iter("failure"))
+    assert "decode_ms" in {entry.get("name") for entry in cases.iter("property")}
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
+def test_the_page_renders_in_chromium(gated, folder, tmp_path):
+    command = ["chromium", "--headless", "--disable-gpu", "--disable-background-networking", "--no-first-run"]
+    command += ["--disable-component-update", f"--user-data-dir={tmp_path}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    page = subprocess.run(
+        [*command, "--dump-dom", (folder / "gated/index.html").as_uri()], capture_output=True, text=True
+    )
+    assert page.stdout.index('<table id="grid">') < page.stdout.index('<div id="tuned/onnx">')
+    assert "<img" not in page.stdout.replace("&lt;img", "")
+
+
+def test_history_marks_the_step_with_its_cause(gated, folder):
+    shown = gate.run(folder, "-k", "slowed", command=("exportgate", "history"))
+    assert shown.code == 0, shown.output
+    assert "step at run 2" in shown.output
+    assert "Changed: ms 2 -> 40" in shown.output
+    assert "<svg" in (folder / "reports" / "history.html").read_text()
+    assert "decode[slowed/slow] (0001_" in gated.output
+    table = subprocess.check_output([sys.executable, "-m", "pytest_benchmark", "compare"], cwd=folder, text=True)
+    assert "decode[slowed/slow] (0002_" in table
+
+
+def test_a_partial_run_replaces_only_what_it_measured_and_can_time_another_interpreter(gated, folder, store, saved):
+    arguments = ["--baseline=base.json", "--save-baseline=base.json"]
+    text = (folder / "models.toml").read_text()
+    (folder / "models.toml").write_text(text + "[models.steady.budgets]\nonnx.max_slowdown = 9\n")
+    (folder / "old").symlink_to(sys.prefix)
+    outcome = run(folder, store, *arguments, "--baseline-python=old", "-k", "steady and (slowdown or test_valid)")
+    assert outcome.code == 0, outcome.output
+    assert "timed in turns" in outcome.check("steady/onnx", "test_no_slowdown")["speed"]["how"]
+    cells = json.loads((folder / "base.json").read_bytes())["cells"]
+    steady, before = cells.pop("steady/onnx"), saved["cells"]["steady/onnx"]
+    assert (steady["times"], set(steady["checks"])) == (before["times"], {*before["checks"], "test_valid"})
+    assert cells == {id: cell for id, cell in saved["cells"].items() if id != "steady/onnx"}
+
+
+def test_budgets_on_time_and_memory(tmp_path, store, llama_checkpoint):
+    entry = f'[models.{{}}]\nsource = "{llama_checkpoint}"\ntargets = ["{{}}"]\n'
+    text = (
+        WORKLOAD + '[targets.slow]\nbase = "paused"\nms = 40\n[targets.wasteful]\nbase = "paused"\nms_per_token = 0.2\n'
+    )
+    text += entry.format("over", "slow") + "budgets.slow = { decode_ms = 20, memory_mb = 5, min_speedup = 2 }\n"
+    text += entry.format("under", "onnx") + "budgets.onnx = { first_token_ms = 9000, memory_mb = 150 }\n"
+    text += entry.format("uncached", "wasteful")
+    text += entry.format("unmeasured", "onnx") + "workload.prompt_tokens = 9999\nbudgets.onnx.decode_ms = 9000\n"
+    gate.use_backends(gate.write_matrix(tmp_path, text), "tests.slow_backends")
+    selection = "(uncached and cache_saves) or (not uncached and (test_latency[ or memory or speedup))"
+    outcome = run(tmp_path, store, "-k", selection)
+    assert outcome.failed("over/slow") == {"test_latency", "test_memory", "test_speedup"}, outcome.output
+    assert outcome.failed("uncached/wasteful") == {"test_cache_saves_time"}
+    assert (outcome.statuses()["under/onnx"], outcome.statuses()["unmeasured/onnx"]) == ("passed", "error")
+    assert {"load_ms", "decode_p95_ms", "tokens_per_second"} <= set(
+        outcome.check("under/onnx", "test_latency")["metrics"]
+    )

@@ -29,14 +29,19 @@ CLEAN = {
     **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma4", "qwen2", "qwen3", "mistral", "phi3", "gpt2"), FP32),
     "llama": FP32 + ROUNDED,
     "distilgpt2": ("onnx",),
+    **dict.fromkeys(("trocr", "t5", "whisper", "bert", "distilbert", "vit"), ("onnx",)),
 }
 # Budgets are a matter of taste, not of right and wrong, so they neither catch a fault here nor raise an alarm.
-_NOT_BUDGETS = "not within_budget"
+_NOT_BUDGETS = "not within_budget and not latency"
 
 
 def _load(check: dict[str, Any]) -> float | None:
     """None where the check compares no number. The report writes infinity as null."""
     return None if "worst" not in check else math.inf if check["worst"]["load"] is None else check["worst"]["load"]
+
+
+def _alarm(check: dict[str, Any]) -> bool:
+    return check["status"] in ("failed", "error")
 
 
 def planted(models: list[str], folder: Path, store: Path) -> list[dict[str, Any]]:
@@ -77,6 +82,7 @@ def clean(models: list[str], seed: int, folder: Path, store: Path) -> list[dict[
         {"cell": name, "precision": cell.get("precision"), "seed": seed, **check}
         for name, cell in outcome.cells.items()
         for check in cell["checks"]
+        if check["status"] != "skipped"
     ]
 
 
@@ -105,14 +111,14 @@ def clean_table(rows: list[dict[str, Any]]) -> list[str]:
         worst = max(group, key=lambda row: _load(row) or 0)
         where = f"{worst['cell']}, `{gate.name_of(worst)}`, {worst['worst']['name']} {worst['worst']['value']:.2g}"
         lines.append(f"| {precision}, {kind} | {len({row['cell'] for row in group})} | {_load(worst):.2f} | {where} |")
-    alarms = [f"- {row['id']}, seed {row['seed']}: {row['message']}" for row in rows if row["status"] != "passed"]
+    alarms = [f"- {row['id']}, seed {row['seed']}: {row['message']}" for row in rows if _alarm(row)]
     seeds = len({row["seed"] for row in rows})
     return [*lines, "", f"False alarms: {len(alarms)} in {len(rows):,} checks over {seeds} seeds.", *alarms]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=[*CLEAN, "smollm2"], help="default: all")
+    parser.add_argument("models", nargs="*", default=[*CLEAN, "smollm2", "flan-t5-small"], help="default: all")
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--only", choices=["planted", "clean"])
     parser.add_argument("--work", type=Path, default=Path("build/faults"))
@@ -125,7 +131,7 @@ def main() -> int:
     checks = [row for seed in seeds for row in clean(options.models, seed, work / "clean", store)]
     print(*clean_table(checks) if checks else (), sep="\n")
     (work / "results.json").write_text(json.dumps({"planted": faults, "clean": checks}))
-    return int(not all(row["caught"] for row in faults) or any(row["status"] != "passed" for row in checks))
+    return int(not all(row["caught"] for row in faults) or any(map(_alarm, checks)))
 
 
 if __name__ == "__main__":

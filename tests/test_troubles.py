@@ -1,4 +1,4 @@
-"""After each kind of trouble: a clear message, no worker left, the earlier artifact in place, and a next run that works."""
+"""After each kind of trouble: a clear message, no worker left, the earlier artifact in place, and a good next run."""
 
 import http.server
 import os

@@ -80,7 +80,9 @@ def _unrepeated(value: Any) -> Any:
 def find_rotation(value: Any) -> tuple[Any, Any, Any] | None:
     """x, cos and sin, where the value is x * cos + rotate_half(x) * sin. The tables are [batch, length, width]."""
     total = made_by(value, "Add")
-    straight, turned = (made_by(part, "Mul") for part in total.inputs) if total else (None, None)
+    if not total:
+        return None
+    straight, turned = (made_by(part, "Mul") for part in total.inputs)
     halves = straight and turned and made_by(turned.inputs[0], "Concat")
     negated = halves and len(halves.inputs) == 2 and made_by(halves.inputs[0], "Neg")
     if not negated or not _is_heads(value) or halves.attributes.get_int("axis") not in (-1, 3):
@@ -106,7 +108,7 @@ def _table(value: Any) -> Any:
     if not widen or _number(widen.inputs[1]) != 1 or (table := widen.inputs[0]).shape is None or table.shape[0] == 1:
         return None
     wave = (_with_number(table, "Mul") or (table,))[0].producer()
-    twice = wave and wave.op_type in ("Cos", "Sin") and made_by(wave.inputs[0], "Concat")
+    twice: Any = wave and wave.op_type in ("Cos", "Sin") and made_by(wave.inputs[0], "Concat")
     same = twice and len(twice.inputs) == 2 and twice.inputs[0] is twice.inputs[1]
     return table if same and twice.attributes.get_int("axis") in (-1, 2) else None
 

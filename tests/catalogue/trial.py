@@ -9,7 +9,6 @@ from tests.catalogue.backends import is_foreign
 REAL = {
     "distilgpt2": "distilbert/distilgpt2",
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "t5-small": "google-t5/t5-small",
     "flan-t5-small": "google/flan-t5-small",
 }
 

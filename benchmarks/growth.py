@@ -1,0 +1,95 @@
+"""How time and memory grow with the model, on random checkpoints of real sizes, and with the matrix."""
+
+import argparse
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.measuring import EXPORTGATE, measure
+from exportgate import hardware
+from exportgate.workers.worker import Workplace
+from tests import gate
+
+_FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+# The dimensions of SmolLM2-135M and Qwen2.5-0.5B, and a decoder of two billion parameters with Gemma 3's vocabulary.
+MODELS = {
+    "135m": ("llama", (49152, 576, 1536, 30, 9), {"num_key_value_heads": 3}),
+    "0.5b": ("qwen2", (151936, 896, 4864, 24, 14), {"num_key_value_heads": 2}),
+    "2b": ("gemma", (262144, 2048, 8192, 24, 8), {"num_key_value_heads": 2, "head_dim": 256}),
+}
+_TARGETS = ("onnx", "onnx-int8", "openvino")
+# Those with the largest inputs, and one of each kind of work.
+_HEAVIEST = "artifact or test_long_prompt or test_not_broken or test_from_empty_cache"
+
+
+def write_checkpoint(name: str, folder: Path) -> None:
+    import torch
+    import transformers
+
+    from exportgate.sources.miniature_tokenizer import make_tokenizer
+
+    model_type, sizes, others = MODELS[name]
+    settings = {**dict(zip(_FIELDS, sizes, strict=True)), **others, "tie_word_embeddings": True}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **settings, max_position_embeddings=8192)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+
+
+def model_rows(work: Path, names: list[str], selection: str) -> Iterator[str]:
+    yield "| Model | fp32 weights | Target | Verdict | Time | Peak memory | 1.5 x weights + 2 GB |\n" + "|---" * 7 + "|"
+    for name in names:
+        folder = work / name
+        if not (folder / "source").exists():
+            Workplace(folder / "writing.log", 3600, print, fresh=True).run(
+                "writing", write_checkpoint, name, folder / "source"
+            )
+        weights = 2 * sum(file.stat().st_size for file in (folder / "source").glob("*.safetensors")) / 1e9
+        shutil.rmtree(folder / "artifacts", ignore_errors=True)
+        # Random weights have no quality to lose, and near-ties everywhere. The twin still judges the rounding.
+        gate.write_matrix(folder, '[models.m]\nsource = "source"\nbudgets.onnx-int8.min_top1 = 0\ntimeout = 20000\n')
+        for target in _TARGETS:
+            cost = measure([*EXPORTGATE, f"--target={target}", "-k", selection], folder, codes=(0, 1))
+            verdict = (folder / "reports" / "summary.md").read_text().partition("\n")[0].rpartition(" ")[2]
+            costs = f"{cost.seconds:.0f} s | {cost.gigabytes:.1f} GB | {1.5 * weights + 2:.1f} GB"
+            yield f"| {name} | {weights:.1f} GB | `{target}` | {verdict} | {costs} |"
+        shutil.rmtree(folder / "artifacts")
+
+
+def matrix_rows(work: Path) -> Iterator[str]:
+    def write(models: int) -> None:
+        entries = (f'[models.m{number}]\nminiature = "llama"\n' for number in range(models))
+        gate.write_matrix(work, 'targets = ["onnx", "onnx-fused"]\n' + "".join(entries))
+
+    yield "| Matrix | Work | Time | Peak memory |\n|---|---|---|---|"
+    for models in (50, 500):
+        write(models)
+        cost = measure([*EXPORTGATE, "--collect-only", "-qq"], work)
+        yield f"| {2 * models:,} cells | collecting | {cost.seconds:.1f} s | {cost.gigabytes:.2f} GB |"
+    for index, models in enumerate((1, 1, 10)):
+        write(models)
+        cost = measure([*EXPORTGATE, "-m", "not latency"], work)
+        if index:
+            yield f"| {2 * models} cells | checking, from the store | {cost.seconds:.0f} s | {cost.gigabytes:.2f} GB |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=[*MODELS, "matrix"], help=f"of {', '.join(MODELS)} and matrix")
+    parser.add_argument("--all-checks", action="store_true", help=f"not only: {_HEAVIEST}")
+    parser.add_argument("--work", type=Path, default=Path("build/growth"))
+    options = parser.parse_args()
+    work, names = options.work.resolve(), [part for part in options.parts if part != "matrix"]
+    tables = [model_rows(work, names, "not latency" if options.all_checks else _HEAVIEST)] * bool(names)
+    print(hardware.describe_cpu())
+    for table in tables + [matrix_rows(work / "matrix")] * ("matrix" in options.parts):
+        print()
+        for row in table:
+            print(row, flush=True)
+
+
+if __name__ == "__main__":
+    # Workers find write_checkpoint by the name of its module.
+    from benchmarks import growth
+
+    growth.main()

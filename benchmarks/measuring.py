@@ -1,0 +1,47 @@
+"""The time and the peak memory of a command with all its processes."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from exportgate.workers import telemetry  # noqa: F401
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXPORTGATE = [sys.executable, "-m", "exportgate", "run", "-q", "--no-diagnosis"]
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    gigabytes: float
+
+
+def measure(command: Sequence[object], folder: Path, codes: Sequence[int] = (0,)) -> Cost:
+    """Memory is the proportional set size, so a page that processes share counts once. It needs Linux."""
+    folder.mkdir(parents=True, exist_ok=True)
+    started, peak = time.monotonic(), 0
+    with (folder / "output.log").open("a") as log:
+        environment = {**os.environ, "COLUMNS": "200"}
+        process = psutil.Popen(list(map(str, command)), cwd=folder, stdout=log, stderr=log, env=environment)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, sum(each.memory_full_info().pss for each in (process, *process.children(True))))
+            with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
+                process.wait(0.5)
+    if process.returncode not in codes:
+        raise SystemExit(f"{command[0]} exited with code {process.returncode}. See {folder / 'output.log'}.")
+    return Cost(time.monotonic() - started, peak / 1e9)
+
+
+def fetched(repo: str) -> Path:
+    from exportgate.sources import hub
+
+    snapshot = hub.plan(repo, None, code=False)
+    return snapshot if isinstance(snapshot, Path) else hub.download(repo, None, snapshot.files)

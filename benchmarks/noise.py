@@ -1,0 +1,117 @@
+"""How often a decision on speed is wrong, on distilgpt2, quiet and beside a busy process.
+
+The peer is the rule of `--benchmark-compare-fail=median:5%`: the medians of two runs at separate moments.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks.measuring import EXPORTGATE, measure
+from benchmarks.serving import open_cells
+from exportgate import Loading, Session, hardware
+from exportgate.runtimes.onnxruntime import OnnxRuntime
+from exportgate.timing.pairing import Side, compare_sides
+from exportgate.timing.stopwatch import Stopwatch
+from exportgate.timing.workload import Workload
+from tests import gate
+
+_MODEL = 'source = "distilbert/distilgpt2"\n'
+
+
+class _Burdened(Session):
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def run(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+        started = time.perf_counter()
+        outputs = self._session.run(feeds)
+        stop = started + 1.1 * (time.perf_counter() - started)
+        while time.perf_counter() < stop:
+            pass
+        return outputs
+
+
+class Burdened(OnnxRuntime):
+    """After each call, it keeps the core at work for a tenth of the time that the call took."""
+
+    def load(self, file: Path, loading: Loading) -> Session:
+        return _Burdened(super().load(file, loading))
+
+
+@contextmanager
+def beside(busy: bool) -> Iterator[None]:
+    """The busy process works on memory in bursts of random length."""
+    script = "import numpy, random, time\na = numpy.ones(2**24)\nwhile True:\n"
+    script += "  for _ in range(random.randint(10, 200)): a += 1\n  time.sleep(random.random())"
+    with subprocess.Popen([sys.executable, "-c", script if busy else ""]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def peer_fails(old: Side, new: Side) -> bool:
+    medians = []
+    for side in (old, new):
+        with closing(side.start()) as worker:
+            # pytest-benchmark's defaults: at least five rounds, and a second.
+            requests = worker.call("timing", Stopwatch.requests, Workload(new_tokens=7), 5, 1)
+        medians.append(statistics.median(request.whole(7) for request in requests))
+    return medians[1] > 1.05 * medians[0]
+
+
+def trials(work: Path, count: int, busy: bool) -> Iterator[str]:
+    _, plain = open_cells(work, f"[models.m]\n{_MODEL}")["onnx"]
+    slow = replace(plain, source=replace(plain.source, runtime=Burdened()))
+    for name, new in (("itself", plain), ("10% more work", slow)):
+        verdicts, seconds, alarms = Counter[str](), [], 0
+        with beside(busy):
+            for _ in range(count):
+                started = time.monotonic()
+                decision = compare_sides(plain, new, Workload(), 1.05)
+                seconds.append(time.monotonic() - started)
+                verdicts[decision.verdict] += 1
+                alarms += peer_fails(plain, new)
+                print(name, decision.verdict, decision, f"{seconds[-1]:.0f} s", file=sys.stderr, flush=True)
+        found = [verdicts["same"] + verdicts["faster"], verdicts["slower"], verdicts["too noisy"]]
+        cells = ["busy" if busy else "quiet", name, count, *found, f"{statistics.median(seconds):.0f} s", alarms]
+        yield f"| {' | '.join(map(str, cells))} |"
+
+
+def matrix(work: Path, count: int) -> str:
+    gate.write_matrix(work, "".join(f"[models.m{number}]\n{_MODEL}" for number in range(10)))
+    (work / "base.json").unlink(missing_ok=True)
+    measure([*EXPORTGATE, "--save-baseline=base.json", "-k", "test_signature"], work)
+    green = sum(gate.run(work, "--baseline=base.json", "-k", "test_no_slowdown").code == 0 for _ in range(count))
+    return f"Ten unchanged cells were green in {green} of {count} runs."
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=50)
+    parser.add_argument("--only", choices=["quiet", "busy", "matrix"])
+    parser.add_argument("--work", type=Path, default=Path("build/noise"))
+    options = parser.parse_args()
+    work = options.work.resolve()
+    print(hardware.describe_cpu())
+    print("| Machine | Against | Trials | Same or faster | Slower | Too noisy | Median time | The peer fails |")
+    print("|---" * 8 + "|")
+    for part in [options.only] if options.only else ["quiet", "busy", "matrix"]:
+        for row in [matrix(work, 10)] if part == "matrix" else trials(work, options.trials, part == "busy"):
+            print(row, flush=True)
+
+
+if __name__ == "__main__":
+    # Workers find Burdened by the name of its module.
+    from benchmarks import noise
+
+    noise.main()

@@ -44,14 +44,19 @@ def existing_entries(file: Path) -> Entries:
     return {} if not file.exists() or (file.is_file() and not file.stat().st_size) else read_baseline(file)
 
 
-def save_baseline(file: Path, measured: Entries, store: Store, matrix: Matrix | None) -> None:
-    """What this run did not measure stays. After a run of a whole `matrix`, cells that it no longer has go."""
+def save_baseline(file: Path, measured: Entries, store: Store, matrix: Matrix | None) -> list[str]:
+    """What this run did not measure stays. Returns the cells that go, since the whole `matrix` no longer has them."""
     with FileLock(store.area("locks") / value_digest(str(file.resolve()))):
         entries = existing_entries(file)
-        if matrix:
-            entries = {id: entries[id] for id in _still_there(entries, matrix)}
+        dropped = sorted(set(entries) - {*_still_there(entries, matrix)}) if matrix else []
+        entries = {id: entry for id, entry in entries.items() if id not in dropped}
         for id, entry in measured.items():
             earlier = entries.get(id, {})
+            if any(
+                earlier.get("provenance", {}).get(part) != entry["provenance"][part] for part in ("files", "libraries")
+            ):
+                # Those times were of something else.
+                earlier.pop("times", None)
             kept = [name for name in earlier.get("checks", []) if name in entry["unselected"]]
             entries[id] = {**earlier, **entry, "checks": sorted({*kept, *entry["checks"]})}
             del entries[id]["unselected"]
@@ -61,6 +66,7 @@ def save_baseline(file: Path, measured: Entries, store: Store, matrix: Matrix | 
             answers[name], cells[id] = entry["answers"], {**entry, "answers": name}
         write_json(file, {"format": FORMAT, "cells": cells, "answers": answers})
     pin(file, entries, store)
+    return dropped
 
 
 def pin(file: Path, entries: Entries, store: Store) -> None:

@@ -53,7 +53,8 @@ class Ledger:
             new = key not in builds
             checks = {name: status for name, status in builds.pop(key, {}).items() if not round.outdated(name)}
             # A check that could not run this time says nothing new about the same bytes.
-            checks |= {name: status for name, status in statuses.items() if status != "error" or name not in checks}
+            proven = not new and is_sound(checks) and not _not_run(checks, round.expected)
+            checks |= {k: status for k, status in statuses.items() if status != "error" or not (proven or k in checks)}
             if round.finished:
                 checks.pop(_INTERRUPTED, None)
             elif new:
@@ -69,6 +70,11 @@ class Ledger:
         with self._open() as ledger:
             ledger["needs"][FOREIGN] = sorted(needs)
 
+    def builds(self) -> dict[str, dict[str, str]]:
+        """The verdicts on each, the newest build last."""
+        with self._open() as ledger:
+            return dict(ledger["builds"])
+
     def needs(self) -> dict[str, list[str]]:
         """By build: the entries of the store that checking it again would take."""
         with self._open() as ledger:
@@ -76,8 +82,7 @@ class Ledger:
 
     def current(self) -> list[str]:
         """The build that the link leads to, and the newest if it failed, since a report points at that one."""
-        with self._open() as ledger:
-            failed = [key for key, checks in list(ledger["builds"].items())[-1:] if not is_sound(checks)]
+        failed = [key for key, checks in list(self.builds().items())[-1:] if not is_sound(checks)]
         return [*([self.link.readlink().name] if self.link.is_symlink() else []), *failed, FOREIGN]
 
     @contextmanager
@@ -96,8 +101,7 @@ class Ledger:
                 write_json(file, ledger)
 
     def _tell_manifest(self, key: str, checks: Mapping[str, str], expected: Sequence[str]) -> None:
-        ran = {name.partition(" ")[0] for name, status in checks.items() if status != "error"}
-        missing = [name for name in expected if name not in ran]
+        missing = _not_run(checks, expected)
         verdict = {"complete": bool(expected) and not missing, "passed": is_sound(checks), "not_run": missing}
 
         def change(manifest: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,3 +119,8 @@ class Ledger:
 
 def is_sound(checks: Mapping[str, str]) -> bool:
     return not {"failed", "error"} & set(checks.values())
+
+
+def _not_run(checks: Mapping[str, str], expected: Sequence[str]) -> list[str]:
+    ran = {name.partition(" ")[0] for name, status in checks.items() if status != "error"}
+    return [name for name in expected if name not in ran]

@@ -46,6 +46,7 @@ def _needed(store: Store, baselines: list[Path]) -> set[str]:
     for file in store.area("verdicts").glob("*/[!.]*.json"):
         ledger = Ledger(store, file.parent.name, file.stem)
         kept = {*keys, *ledger.current()}
+        needed |= {f"objects/{key}" for key in ledger.current()}
         needed |= {entry for key, entries in ledger.needs().items() if key in kept for entry in entries}
     return needed
 

@@ -54,6 +54,8 @@ def stuck(folder, store, moment):
         "--save-baseline=b.json",
     ]
     settings = {"env": {**os.environ, "TROUBLE": moment}, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    # A job in the background hands on that it ignores Ctrl-C.
+    settings["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, cwd=folder, text=True, start_new_session=True, **settings) as process:
         while not (folder / "reached").exists():
             assert process.poll() is None, process.stdout.read()
@@ -86,8 +88,7 @@ def test_kill_during_an_export_then_ctrl_c_during_a_check_then_a_run_that_works(
 def refusing_hub():
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send_response(401 if "private" in self.path else 400)
-            self.send_header("X-Error-Message", f"Cannot serve {self.headers['Authorization']}")
+            self.send_response(401 if "private" in self.path else 400, f"Cannot serve {self.headers['Authorization']}")
             self.end_headers()
 
         def log_message(self, *arguments):

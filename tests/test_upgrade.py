@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from xml.etree import ElementTree
 
 import pytest
@@ -150,15 +151,22 @@ def test_history_marks_the_step_with_its_cause(gated, folder):
 def test_a_partial_run_replaces_only_what_it_measured_and_can_time_another_interpreter(gated, folder, store, saved):
     arguments = ["--baseline=base.json", "--save-baseline=base.json"]
     text = (folder / "models.toml").read_text()
-    (folder / "models.toml").write_text(text + "[models.steady.budgets]\nonnx.max_slowdown = 9\n")
-    (folder / "old").symlink_to(sys.prefix)
-    outcome = run(folder, store, *arguments, "--baseline-python=old", "-k", "steady and (slowdown or test_valid)")
+    (folder / "models.toml").write_text(text + "[models.moved.budgets]\nonnx.max_slowdown = 9\n")
+    # An environment that has our libraries, and says that its ONNX Runtime is the baseline's.
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "old"], check=True)
+    (packages,) = (folder / "old").glob("lib/*/site-packages")
+    (packages / "ours.pth").write_text(sysconfig.get_path("purelib"))
+    (packages / "onnxruntime-1.0.0.dist-info").mkdir()
+    (packages / "onnxruntime-1.0.0.dist-info" / "METADATA").write_text("Name: onnxruntime\nVersion: 1.0.0\n")
+    selection = "(steady and test_valid) or (moved and slowdown)"
+    outcome = run(folder, store, *arguments, "--baseline-python=old", "-k", selection)
     assert outcome.code == 0, outcome.output
-    assert "timed in turns" in outcome.check("steady/onnx", "test_no_slowdown")["speed"]["how"]
+    assert "timed in turns" in outcome.check("moved/onnx", "test_no_slowdown")["speed"]["how"]
     cells = json.loads((folder / "base.json").read_bytes())["cells"]
     steady, before = cells.pop("steady/onnx"), saved["cells"]["steady/onnx"]
     assert (steady["times"], set(steady["checks"])) == (before["times"], {*before["checks"], "test_valid"})
-    assert cells == {id: cell for id, cell in saved["cells"].items() if id != "steady/onnx"}
+    assert "times" not in cells.pop("moved/onnx"), "times of another runtime were kept"
+    assert cells == {id: cell for id, cell in saved["cells"].items() if id not in ("steady/onnx", "moved/onnx")}
 
 
 def test_budgets_on_time_and_memory(tmp_path, store, llama_checkpoint):

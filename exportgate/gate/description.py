@@ -5,6 +5,7 @@ from typing import Any
 
 from exportgate.baseline import changes
 from exportgate.gate.run import CellRun
+from exportgate.matrix.budgets import UPGRADE_BUDGETS
 
 
 def describe(run: CellRun) -> dict[str, Any]:
@@ -20,13 +21,17 @@ def describe(run: CellRun) -> dict[str, Any]:
         notes += [*artifact.limits.notes(), *artifact.unchecked, *subject.facts.notes]
         if not artifact.own and precision.name != "fp32":
             notes.append(f"judged as {precision.name}" + ("" if precision.twin else ", by budgets"))
-        notes += [f"budget {key} = {value:g}" for key, value in run.budgets.items()]
+        for key, value in run.cell.budgets.items():
+            idle = " (no baseline, so not measured)" * (key in UPGRADE_BUDGETS and not run.cell.recorded)
+            notes.append(f"budget {key} = {value:g}{idle if key in run.budgets else ' (not for its task)'}")
     if run.made("probes"):
         about["coverage"] = coverage = dict(run.probes.coverage)
         notes += [f"{boundary} not reached" for boundary in coverage.get("not_reached", [])]
         notes += [f"{count} of your inputs cut to fit" for count in [coverage.get("inputs_cut")] if count]
     if run.made("runner"):
         about["runtime"] = dict(run.runner.effective)
+    if run.earlier_failures:
+        notes.append(f"not linked until {', '.join(run.earlier_failures[:3])} passes")
     return {**about, "notes": notes, "log": run.setting.shown(run.place.log)}
 
 

@@ -18,6 +18,8 @@ from exportgate.parity.policy import Policy
 from exportgate.tasks import Probe
 
 Judged = tuple[Comparison, list[Measure]]
+Replay = Callable[[Probe], Answer]
+Judging = Callable[[Probe, Replay, Policy], Judged]
 # Enough for a cache that is rounded to 8 bits each time that it is written.
 _CACHE_CHANGE = 0.02
 
@@ -127,7 +129,7 @@ class Judge:
         """Both replies, and for how many tokens they agree."""
         theirs = self._run.reference.answer(probe)
         try:
-            ours = self._run.runner.replay(probe)
+            ours = self._run.replay(probe)
         except Refused as error:
             forced = probe.continued(theirs.labels[:-1].tolist())
             raise Mismatch(forced, Wrong(str(error)), self._attempt(self._against_reference)) from None
@@ -147,37 +149,37 @@ class Judge:
             return f"Over budget, as the original is (the two read alike, so the {rate.upper()} is the model's own)"
         return f"Lossy, not broken ({policy.precision.name} explains the error; widen the budget or use more bits)"
 
-    def _against_reference(self, probe: Probe, runner: Runner, policy: Policy) -> Judged:
+    def _against_reference(self, probe: Probe, replay: Replay, policy: Policy) -> Judged:
         expected = self._run.reference.answer(probe)
-        found = compare(runner.replay(probe), expected)
+        found = compare(replay(probe), expected)
         return found, policy.broken(probe, found)
 
-    def _against_itself(self, probe: Probe, runner: Runner, policy: Policy) -> Judged:
+    def _against_itself(self, probe: Probe, replay: Replay, policy: Policy) -> Judged:
         reference = self._run.reference
-        alone = np.concatenate([runner.replay(row).sketch for row in probe.plain()])
+        alone = np.concatenate([replay(row).sketch for row in probe.plain()])
         if not np.isfinite(alone).all():
             raise Refused("the output is not finite")
         # Whatever difference the plan makes to the original, as across a RoPE switch, it may make here too.
         expected = reference.answer(probe)
         effect = expected.sketch - np.concatenate([reference.answer(row).sketch for row in probe.plain()])
-        found = compare(runner.replay(probe).sketch_only(), replace(expected.sketch_only(), sketch=alone + effect))
+        found = compare(replay(probe).sketch_only(), replace(expected.sketch_only(), sketch=alone + effect))
         return found, policy.inconsistent(probe, found)
 
-    def _assert_all(self, probes: Sequence[Probe], judged: Callable[[Probe, Runner, Policy], Judged]) -> None:
+    def _assert_all(self, probes: Sequence[Probe], judged: Judging) -> None:
         attempt = self._attempt(judged, self._evidence)
         self.record(cases=len(probes))
         for probe in probes:
             if wrong := attempt(probe, self._run.runner):
                 raise Mismatch(probe, wrong, self._attempt(judged))
 
-    def _attempt(self, judged: Callable[[Probe, Runner, Policy], Judged], evidence: Evidence | None = None) -> Attempt:
+    def _attempt(self, judged: Judging, evidence: Evidence | None = None) -> Attempt:
         subject = "its own when fed plainly" if judged == self._against_itself else "the reference's"
         # Shrinking tries a hundred probes, which is too many to draw more twins for.
         policy = self._run.policy if evidence else replace(self._run.policy, redrawn=None)
 
         def attempt(probe: Probe, runner: Runner) -> Wrong | None:
             try:
-                found, measures = judged(probe, runner, policy)
+                found, measures = judged(probe, self._run.replay if evidence else runner.replay, policy)
             except Refused as error:
                 return Wrong(str(error))
             if evidence:

@@ -1,6 +1,7 @@
 """One cell from its first check to its last. Each part is made when a check first needs it."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
@@ -14,7 +15,7 @@ from exportgate.gate.reference import EXACT, Reference
 from exportgate.gate.runner import Runner
 from exportgate.gate.setting import Setting
 from exportgate.gate.subject import Subject, prepare
-from exportgate.ledger import Ledger, Round
+from exportgate.ledger import Ledger, Round, is_sound
 from exportgate.matrix.budgets import budgets_of, misplaced_budget
 from exportgate.matrix.schema import Cell, Foreign
 from exportgate.modules import modules_of
@@ -37,6 +38,8 @@ class CellRun:
         )
         self._on_device = replace(self.place, fresh=cell.gpu)
         self.statuses: dict[str, str] = {}
+        # Checks that did not run now, and whose last verdict keeps this build from being linked.
+        self.earlier_failures: list[str] = []
         # What one check has measured and another can use, by kind.
         self.measured: dict[str, Any] = {}
         self.ledger = Ledger(setting.store, cell.model.name, cell.target.name)
@@ -152,11 +155,20 @@ class CellRun:
     def runner(self) -> Runner:
         return Runner(self.artifact, self.subject, self._on_device)
 
+    def replay(self, probe: Probe) -> Answer:
+        """The artifact's answer. Those that several checks look at are worked out once."""
+        known: dict[Probe, Answer] = self.measured.setdefault("answers", {})
+        if probe != self.probes.baseline and probe not in self.probes.of_suite("tokens"):
+            return self.runner.replay(probe)
+        if probe not in known:
+            known[probe] = self.runner.replay(probe)
+        return known[probe]
+
     @cached_property
     def policy(self) -> Policy:
         precision, budgets = self.artifact.precision, self.budgets
         miniature = bool(self.cell.model.source.miniature)
-        sides = self.reference.answer, self.runner.replay
+        sides = self.reference.answer, self.replay
         return Policy(precision, budgets, self.probes.baseline, *sides, miniature, self._redrawn)
 
     def _redrawn(self, probe: Probe, rounding: Rounding) -> Answer:
@@ -176,9 +188,22 @@ class CellRun:
         for name in filter(self.made, ("runner", "reference")):
             getattr(self, name).close()
 
+    def note(self, check: str, status: str) -> None:
+        """A failure is written at once, so that it outlives this process."""
+        self.statuses[check] = status
+        if status == "failed":
+            with suppress(GateError, OSError):
+                self._record(finished=False)
+
     def close(self, finished: bool) -> None:
         """It is not `finished` if the run was interrupted before the last of its selected checks."""
         self.unload()
+        self._record(finished)
+        if self.key and finished:
+            verdicts = self.ledger.builds()[self.key].items()
+            self.earlier_failures = [k for k, v in verdicts if k not in self.statuses and not is_sound({k: v})]
+
+    def _record(self, finished: bool) -> None:
         needs = [*self.stored.needs, f"objects/{self.stored.key}"] if self.stored else []
         needs += self.subject.needs if self.made("subject") else []
         needs += self.reference.needs if self.made("reference") else []
@@ -192,4 +217,6 @@ class CellRun:
         """A verdict on a check that the cell no longer has, or against a baseline that is being replaced."""
         if is_upgrade(name):
             return self.setting.recording or bool(self.cell.recorded and name not in checks_of(self.cell))
+        if "::" in name:
+            return bool(self.setting.collected) and name not in self.setting.collected
         return name in all_checks() and name not in checks_of(self.cell)

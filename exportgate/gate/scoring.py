@@ -22,7 +22,7 @@ def scored(run: CellRun, probes: Sequence[Probe]) -> Scored:
         if run.reference.lacks(probes):
             run.unload()
             run.reference.prepare(probes)
-        ours, theirs = list(map(run.runner.replay, probes)), list(map(run.reference.answer, probes))
+        ours, theirs = list(map(run.replay, probes)), list(map(run.reference.answer, probes))
         found = Comparison.joined([compare(*aligned(*pair)) for pair in zip(ours, theirs, strict=True)])
         score = run.subject.task.score(run.subject.facts, probes, ours, theirs)
         known[tuple(probes)] = Scored(

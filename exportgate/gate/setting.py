@@ -30,6 +30,8 @@ class Setting:
     baseline_python: str | None
     # The model that is ready, or the reason why not, by its name.
     subjects: dict[str, Subject | GateError] = field(default_factory=dict)
+    # The id of every test that the project has, if this session has collected them all.
+    collected: set[str] = field(default_factory=set)
 
     def shown(self, path: Path) -> str:
         """A path as the user would type it."""

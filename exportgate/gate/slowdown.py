@@ -31,11 +31,13 @@ class Race:
         run, old = self._run, self._old["provenance"]
         now = libraries.versions(run.artifact.runtime.serving)
         then = {name: old["libraries"].get(name) for name in now}
-        python = run.setting.baseline_python
+        python = run.setting.baseline_python if now != then else None
+        # A format that holds weights alone takes its graph from the config.
+        parts = ["files", *["config"] * any(graph.whole_model for graph in run.artifact.graphs.values())]
         if now != then and not python:
             upgraded = ", ".join(f"{name} {version}" for name, version in then.items() if version != now[name])
             self._against_stored(f"the baseline ran on {upgraded}", "Name a Python that has it with --baseline-python.")
-        elif now == then and old["files"] == run.provenance["files"] and _ours(run.artifact) and not python:
+        elif now == then and all(old[part] == run.provenance[part] for part in parts) and _ours(run.artifact):
             self._conclude("same", "the files and the runtime are the same, so there is nothing to time", {})
         elif (earlier := self._earlier()) is None:
             self._against_stored("the old artifact cannot be found or rebuilt", "Keep the store between runs.")
@@ -88,7 +90,13 @@ class Race:
     def _earlier(self) -> Artifact | None:
         """From the store, or from where it was, if its files are still as recorded. Otherwise it is made again."""
         run, recorded, target = self._run, self._old["artifact"], self._run.cell.target
-        places = [run.setting.store.area("objects") / Path(recorded["key"]).name] if recorded["key"] else []
+        # A baseline from another machine has other keys for the same files.
+        keys = (
+            [recorded["key"], *[key for key in run.ledger.builds() if key != run.key][:-4:-1]]
+            if recorded["key"]
+            else []
+        )
+        places = [run.setting.store.area("objects") / Path(key).name for key in dict.fromkeys(keys)]
         for path in (path for path in [*places, run.setting.home / recorded["path"]] if path.exists()):
             if (artifact := self._opened(path)) and artifact.digest() == self._old["provenance"]["files"]:
                 return artifact

@@ -1,5 +1,6 @@
 """What a baseline keeps of a cell."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from exportgate.content import value_digest
-from exportgate.gate.artifact import Artifact
+from exportgate.errors import GateError
 from exportgate.gate.run import CellRun
 from exportgate.gate.scoring import scored
 from exportgate.parity.answer import Answer
@@ -28,20 +29,27 @@ _LONGEST_TEXT = 160
 
 def snapshot(run: CellRun) -> dict[str, Any]:
     artifact, cell = run.artifact, run.cell
-    answers = impressions(run)
+    answers, found = impressions(run), {name: values for name, (values, _) in scores(run).items()}
+    if not all(math.isfinite(value) for values in found.values() for value in values.values()):
+        raise GateError("its output is not finite, so nothing could be held to it. Mend it, or leave it out.")
     return {
         "listed": cell.target.name in (target.name for target in cell.model.targets),
         "provenance": run.provenance,
         "artifact": {"key": run.key, "path": run.setting.shown(artifact.path), "bytes": artifact.bytes},
-        "signature": signature(artifact),
-        "scores": {name: {k: float(f"{v:.7g}") for k, v in found.items()} for name, (found, _) in scores(run).items()},
+        "signature": signature(run),
+        "scores": {name: {k: float(f"{v:.7g}") for k, v in values.items()} for name, values in found.items()},
         "answers": answers,
     }
 
 
-def signature(artifact: Artifact) -> dict[str, Any]:
+def signature(run: CellRun) -> dict[str, Any]:
     """Ports that differ only in a layer's number share a line."""
+    artifact, labels = run.artifact, list(run.subject.facts.labels)
     found: dict[str, Any] = {"limits": artifact.limits.notes()}
+    if labels:
+        found["labels"] = [
+            ", ".join(labels) if len(labels) < 20 else f"{len(labels)} with digest {value_digest(labels)}"
+        ]
     for role, graph in artifact.graphs.items():
         for side, ports in (("inputs", graph.inputs), ("outputs", graph.outputs)):
             lines = Counter(re.sub(r"(?<=\.)\d+(?=\.)", "N", name) + f" {port}" for name, port in ports.items())

@@ -26,7 +26,7 @@ _SHORT, _LONG, _BATCH = 16, 512, 4
 # Other sizes are only recorded, so they get fewer tokens and rounds. So does a graph that starts again for each token.
 _FEW_TOKENS, _FEW_ROUNDS = 6, 3
 # A cached step may take this share of the time of working through the whole context again.
-_CACHED_SHARE = 0.5
+_CACHED_SHARE, _FEWEST_TO_SAVE = 0.5, 100
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,11 @@ class Timer:
         """A cached step against a prompt of the same length. Noise only adds, so the least times are compared."""
         if not self._run.artifact.limits.cache or self._run.subject.task_name not in GENERATIVE:
             raise NotApplicable("it has no cache")
-        contexts = [found for label, (_, found) in self._other_sizes().items() if label.startswith("context")]
+        sizes, contexts = zip(
+            *(v for label, v in self._other_sizes().items() if label.startswith("context")), strict=True
+        )
+        if (sizes[-1].said or sizes[-1].prompt_tokens) < _FEWEST_TO_SAVE:
+            raise NotApplicable("its longest context is too short for a cache to save much")
         short, long = (min(request.prompt for request in contexts[index]) for index in (0, -1))
         if long < 3 * short and (self._run.cell.gpu or long < 0.02):
             raise NotApplicable("its longest prompt is all but as quick as a short one, so there is no time to save")
@@ -109,7 +113,12 @@ class Timer:
         found = decision.intervals["request"]
         self._evidence.add(decision.loads, {"speedup": 1 / found.ratio})
         require_decided(decision)
-        return Measure("speedup", 1 / found.ratio, budget, f"your budget; {1 / found.high:.2f} to {1 / found.low:.2f}")
+        return Measure(
+            "speedup",
+            1 / found.ratio,
+            budget,
+            f"your budget, against the CPU; {1 / found.high:.2f} to {1 / found.low:.2f}",
+        )
 
     def side(self, artifact: Artifact, fresh: bool = False) -> Side:
         """From here on, the machine is ours alone, and holds no other copy of the model."""

@@ -29,14 +29,18 @@ class RollCall:
             raise AssertionError(f"{self._cell.id} is in the baseline, and has gone from the matrix. {ACCEPT}")
         if gone := sorted(set(passed) - set(checks_of(self._cell))):
             raise AssertionError(f"{', '.join(gone)} passed in the baseline, and has gone from the matrix. {ACCEPT}")
+        for known in self._cell.model.known_failures:
+            if known.target == self._cell.target.name and known.check in passed:
+                raise AssertionError(f"{known.check} passed in the baseline, and is now a known failure. {ACCEPT}")
 
 
 class Upgrade:
     def __init__(self, run: CellRun, evidence: Evidence) -> None:
         self._run, self._evidence, self._old = run, evidence, run.cell.recorded or {}
+        self._same_inputs = self._old["provenance"].get("inputs") == run.provenance["inputs"]
 
     def signature_changes(self) -> Iterator[str]:
-        old, new = self._old["signature"], snapshot.signature(self._run.artifact)
+        old, new = self._old["signature"], snapshot.signature(self._run)
         yield from (f"It has a new limit: {note}." for note in new["limits"] if not _was_limited(note, old["limits"]))
         for side in (side for side in {**old, **new} if side != "limits"):
             before, after = old.get(side, []), new.get(side, [])
@@ -47,9 +51,8 @@ class Upgrade:
         before, after = self._old["artifact"]["bytes"] / 1e6, self._run.artifact.bytes / 1e6
         measures = list(self._measures("size_mb", before, after, "size_mb", 0))
         rows = [{"metric": "size_mb", "baseline": before, "now": after}]
-        same_inputs = self._old["provenance"].get("inputs") == self._run.provenance["inputs"]
         for group, (found, count) in snapshot.scores(self._run).items():
-            old = self._old["scores"].get(group, {}) if group == "natural" or same_inputs else {}
+            old = self._old["scores"].get(group, {}) if group == "natural" or self._same_inputs else {}
             for name in (name for name in found if name in old):
                 budget, chance = snapshot.SCORES[name]
                 # Among few positions, each near-tie that flips is several per cent.
@@ -62,7 +65,11 @@ class Upgrade:
 
     def assert_drift_within_budget(self) -> None:
         budget, old = self._run.budgets.get("max_drift"), {each["id"]: each for each in self._old["answers"]}
-        pairs = [(old[new["id"]], new) for new in snapshot.impressions(self._run) if new["id"] in old]
+        now = snapshot.impressions(self._run)
+        pairs = [(old[new["id"]], new) for new in now if new["id"] in old]
+        if self._same_inputs and len(now) == len(self._old["answers"]):
+            # A new tokenizer may spell an input differently, and such an input matters most.
+            pairs = list(zip(self._old["answers"], now, strict=True))
         if not pairs:
             reason = "the baseline has answers to none of these inputs"
             if budget is None:

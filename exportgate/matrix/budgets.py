@@ -7,7 +7,8 @@ from exportgate.matrix.table import Table, suggest
 from exportgate.parity.policy import QUALITY_BUDGETS
 from exportgate.tasks import GENERATIVE, load_task
 
-_FOR_ALL = ("size_mb", "memory_mb", "min_speedup", "max_slowdown", "max_drift", "max_size_growth", "max_loss_growth")
+UPGRADE_BUDGETS = ("max_slowdown", "max_drift", "max_size_growth", "max_loss_growth")
+_FOR_ALL = ("size_mb", "memory_mb", "min_speedup", *UPGRADE_BUDGETS)
 _GENERATING, _NOT_GENERATING = ("first_token_ms", "decode_ms"), ("latency_ms",)
 TIME_BUDGETS = (*_GENERATING, *_NOT_GENERATING, "memory_mb", "min_speedup")
 _SHARES = ("min_top1", "min_cosine", "min_neighbours", "max_drift")

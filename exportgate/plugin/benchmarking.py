@@ -45,3 +45,9 @@ def hand_over(config: pytest.Config, timed: Iterable[tuple[Mapping[str, Any], st
         for seconds in series["seconds"]:
             entry.update(seconds)
         session.benchmarks.append(entry)
+
+
+def comparison_fails(config: pytest.Config) -> bool:
+    """pytest-benchmark itself raises only in the terminal's summary, after the reports are written."""
+    session = getattr(config, "_benchmarksession", None)
+    return bool(session and session.compare_fail and (session.performance_regressions or not session.compared_mapping))

@@ -109,6 +109,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     for prefix in wanted:
         if "::" in prefix and not any(_asked(item.nodeid, [prefix]) for item in items):
             raise pytest.UsageError(f"There is no check {prefix}. `pytest --collect-only -q` lists them.")
+    narrowed = config.getoption("file_or_dir") or any(option(config, name) for name in ("command", "model", "matrix"))
+    state.setting.collected.update(() if narrowed else (item.nodeid for item in items))
     items.sort(key=lambda item: state.order[cell.id] if (cell := cell_of(item)) else -1)
     result = yield
     _follow_benchmark_options(config, items)

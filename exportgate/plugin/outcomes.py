@@ -157,7 +157,7 @@ def pytest_runtest_makereport(
         item.user_properties.extend(check["metrics"].items())
         if status := _lasting_status(check):
             name = item.name.partition("[")[0] if suite_of(item) else item.nodeid
-            state.run(cell).statuses[f"{name} with seed {state.setting.seed}" if name == _SEEDED else name] = status
+            state.run(cell).note(f"{name} with seed {state.setting.seed}" if name == _SEEDED else name, status)
     vars(report)["exportgate"] = carried
     return report
 

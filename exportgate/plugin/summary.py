@@ -9,17 +9,21 @@ import pytest
 from exportgate.baseline import pin, save_baseline
 from exportgate.errors import GateError
 from exportgate.matrix.selection import NOT_FOR_TASK
-from exportgate.plugin.benchmarking import hand_over
+from exportgate.plugin.benchmarking import comparison_fails, hand_over
 from exportgate.plugin.devices import NO_GPU_TARGET
 from exportgate.plugin.options import option, shard
 from exportgate.plugin.reading import output_path
 from exportgate.plugin.state import State
 from exportgate.reports.grid import grid, left_out_lines, upgrade_lines
 from exportgate.reports.results import Results, cell_id, make_report
-from exportgate.reports.writing import write_reports
+from exportgate.reports.writing import remove_reports, write_reports
 
 _COLOURS = {"passed": "green", "failed": "red", "error": "red", "built": "yellow", "skipped": "yellow"}
 _PLANNING = ("collectonly", "setupplan", "show_fixtures_per_test")
+
+
+def _planning(config: pytest.Config) -> bool:
+    return any(config.getoption(name, False) for name in _PLANNING)
 
 
 class Summary:
@@ -42,27 +46,35 @@ class Summary:
     def pytest_testnodedown(self, node: Any) -> None:
         vars(self._state).update(getattr(node, "workeroutput", {}).get("exportgate", {}))
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
-        """Before pytest-benchmark saves, and before the terminal's summary."""
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        """If this run is killed, an earlier one's report must not pass for its own."""
+        if self._state.collecting and not _planning(session.config):
+            remove_reports(self._state.report_folder)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_sessionfinish")
+    def pytest_sessionfinish_before_benchmarks(self, session: pytest.Session) -> Generator[None, object, object]:
+        hand_over(session.config, self._results.timed())
+        return (yield)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
         config, state, cells = session.config, self._state, self._results.cells()
         state.left_out |= dict.fromkeys(self._results.ended("left out"), NOT_FOR_TASK)
-        planning = any(config.getoption(name, False) for name in _PLANNING)
-        if not planning and (cells or state.collecting) and session.exitstatus != pytest.ExitCode.USAGE_ERROR:
+        if not _planning(config) and (cells or state.collecting) and session.exitstatus != pytest.ExitCode.USAGE_ERROR:
             session.exitstatus = self._exit_code(session, cells)
-            hand_over(config, self._results.timed())
             try:
                 self._write(session, cells)
             except (OSError, GateError) as error:
                 self._last_words.append(f"Cannot write: {error}. Free some space, or choose another place.")
                 session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
-        return (yield)
 
     def _exit_code(self, session: pytest.Session, cells: list[dict[str, Any]]) -> int:
         if self._results.ended("wrong matrix"):
             return pytest.ExitCode.USAGE_ERROR
         if session.exitstatus != pytest.ExitCode.OK:
             return session.exitstatus
+        if comparison_fails(session.config):
+            return pytest.ExitCode.TESTS_FAILED
         selected = {*map(cell_id, cells), *self._state.sharded}
         if option(session.config, "gpu") and not any(cell.gpu and cell.id in selected for cell in self._state.cells):
             # Only under xdist, where the selection is not known at the start.
@@ -94,8 +106,10 @@ class Summary:
             return
         wanted = {cell.id for cell in state.cells if not cell.left_out and cell.id not in state.left_out}
         whole = state.matrix_file and not option(session.config, "target") and wanted <= set(map(cell_id, cells))
-        save_baseline(file, self._results.snapshots(), state.setting.store, state.matrix if whole else None)
-        self._last_words.append(f"Baseline: {state.setting.shown(file)}")
+        gone = save_baseline(file, self._results.snapshots(), state.setting.store, state.matrix if whole else None)
+        self._last_words.append(
+            f"Baseline: {state.setting.shown(file)}" + f", now without {', '.join(gone)}" * bool(gone)
+        )
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:

@@ -1,5 +1,6 @@
 """A report's three files."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,12 @@ from exportgate.reports.page import page
 
 # GitHub drops a step's summary that is over 1 MiB.
 _LONGEST_SUMMARY = 900_000
+
+
+def remove_reports(folder: Path) -> None:
+    for name in ("report.json", "index.html", "summary.md"):
+        with contextlib.suppress(OSError):
+            (folder / name).unlink()
 
 
 def write_reports(folder: Path, report: Mapping[str, Any]) -> None:

@@ -126,6 +126,10 @@ class Facts(Protocol):
         """The most tokens that it has positions for."""
 
     @property
+    def labels(self) -> Sequence[str]:
+        """What a classifier's columns mean."""
+
+    @property
     def notes(self) -> Sequence[str]: ...
 
 

@@ -35,12 +35,23 @@ jobs:
           # Pin library versions in constraints.txt, so that an upgrade comes as a pull request.
           touch constraints.txt
           pip install --constraint constraints.txt "$EXPORTGATE"
+      # If a runtime has been upgraded, the baseline's artifacts are timed on its old release.
+      - name: Install the baseline's runtimes
+        if: hashFiles('baseline.json') != ''
+        run: |
+          python -m venv "$RUNNER_TEMP/old"
+          jq -r '.cells[].provenance.libraries | to_entries[] | "\(.key)==\(.value)"' baseline.json \
+            | sed -nE '/^(onnxruntime|openvino)==/p' | sort -u | xargs -r "$RUNNER_TEMP/old/bin/pip" install
       - name: Check the exports
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
         run: |
           options=(--junitxml=reports/junit.xml --benchmark-autosave)
-          if [ -f baseline.json ]; then options+=(--baseline=baseline.json); fi
+          if [ -f baseline.json ]; then
+            options+=(--baseline=baseline.json --baseline-python="$RUNNER_TEMP/old/bin/python")
+          else
+            echo "::warning::There is no baseline.json, so upgrades are not gated."
+          fi
           exportgate run "${options[@]}"
       - name: Prune the store
         run: exportgate gc

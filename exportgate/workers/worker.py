@@ -79,13 +79,18 @@ class Worker:
         return cast(T, self._request(doing, (False, function, arguments)))
 
     def close(self) -> None:
-        if self._process.is_alive() and self._process.pid and sys.platform != "win32":
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        if self._process.is_alive():
+            self._end_group()
         if not self._connection.closed:
             self._process.kill()
             self._process.join()
             self._connection.close()
+
+    def _end_group(self) -> None:
+        """The worker, and the programs that it has started."""
+        if sys.platform != "win32":
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
 
     def _request(self, doing: str, request: object) -> Any:
         started, left = time.monotonic(), self._place.timeout - sum(self._place.spent)
@@ -103,6 +108,7 @@ class Worker:
         except (EOFError, OSError):
             if not self._connection.closed:
                 self._process.join(5)
+                self._end_group()
             raise WorkerLost(f"The worker {_fate(self._process.exitcode)} while {doing}.") from None
         finally:
             self._place.spent.append(time.monotonic() - started)

@@ -32,3 +32,5 @@ class Facts:
     notes: list[str]
     # Where the source is now. This is not stored.
     checkpoint: Checkpoint | None = None
+
+    labels = ()

@@ -1,6 +1,9 @@
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -13,14 +16,26 @@ def own_turns():
     """Runs wait for each other's timing through a lock in the temporary folder, and these tests need not."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TMPDIR", folder)
+        # The runs that the tests start are not xdist's workers.
+        for name in [name for name in os.environ if name.startswith("PYTEST_XDIST")]:
+            patch.delenv(name)
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def warm(own_turns):
+    command = [sys.executable, Path(__file__).with_name("warm.py")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        gate.WARM.append(process)
+        yield
+        gate.WARM.clear()
+
+
 @pytest.fixture(scope="session")
-def store(tmp_path_factory):
+def store(tmp_path_factory, request):
     """One store for all the tests that do not test the store, on every worker, so that each graph is traced once."""
     base = tmp_path_factory.getbasetemp()
-    return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "store"
+    return (base.parent if hasattr(request.config, "workerinput") else base) / "store"
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,12 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+
+# tests/warm.py, while the tests run. A run with an environment of its own starts cold.
+WARM = []
 
 
 @dataclass(frozen=True)
@@ -34,17 +38,22 @@ def run(folder, *arguments, command=("pytest",), environment=None, timed=False, 
         arguments = (*arguments, "-m", "not latency")
     report = Path(folder, "reports", "report.json")
     report.unlink(missing_ok=True)
-    result = subprocess.run(
-        [python, "-m", *command, *map(str, arguments)],
-        cwd=folder,
-        env={**os.environ, "COLUMNS": "200", "GITHUB_STEP_SUMMARY": "", **(environment or {})},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        check=False,
+    words, variables = (
+        [*command, *map(str, arguments)],
+        {"COLUMNS": "200", "GITHUB_STEP_SUMMARY": "", **(environment or {})},
     )
+    with tempfile.NamedTemporaryFile("w+", errors="replace") as output:
+        if WARM and environment is None and python == sys.executable:
+            print(
+                json.dumps([str(folder), words[0], words[1:], variables, output.name]), file=WARM[0].stdin, flush=True
+            )
+            code = int(WARM[0].stdout.readline())
+        else:
+            streams = {"stdout": output, "stderr": output}
+            code = subprocess.call([python, "-m", *words], cwd=folder, env=os.environ | variables, **streams)
+        text = Path(output.name).read_text(errors="replace")
     cells = json.loads(report.read_bytes())["cells"] if report.exists() else []
-    return Outcome(result.returncode, result.stdout, {f"{cell['model']}/{cell['target']}": cell for cell in cells})
+    return Outcome(code, text, {f"{cell['model']}/{cell['target']}": cell for cell in cells})
 
 
 def write_matrix(folder, text):

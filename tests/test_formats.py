@@ -31,10 +31,11 @@ def test_a_baseline_opens_and_saves_as_it_was(samples, tmp_path):
 
 
 def test_a_report_opens_and_renders(samples, monkeypatch):
-    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(samples / "step.md"))
     write_reports(samples / "again", report := read_report(samples / "report.json"))
     assert read_report(samples / "again" / "report.json") == report
     assert f'id="{CELL}"' in (samples / "again" / "index.html").read_text()
+    assert "| llama-mini | onnx | passed |" in (samples / "step.md").read_text()
 
 
 def test_a_saved_run_opens(samples):

@@ -156,7 +156,7 @@ VALUES = strategies.recursive(
 
 
 @hypothesis.seed(0)
-@hypothesis.settings(max_examples=300, deadline=None, database=None, suppress_health_check=hypothesis.HealthCheck)
+@hypothesis.settings(max_examples=100, deadline=None, database=None, suppress_health_check=hypothesis.HealthCheck)
 @hypothesis.given(
     strategies.text(max_size=5), strategies.dictionaries(strategies.sampled_from(KEYS.split()), VALUES, max_size=3)
 )

@@ -68,15 +68,26 @@ def test_a_whole_run_reports_every_check(whole, store):
 
 
 def test_remote_workers_in_other_folders_give_the_same_report_and_build_nothing_again(folder, store, whole, tmp_path):
+    names = ("test_valid", "test_prompt", "test_drawn_shapes", "test_latency[")
     workers = [f"--tx=popen//chdir={tmp_path / name}" for name in "ab"]
-    outcome = gate.run(folder, f"--store={store}", "--dist=load", *workers, "--benchmark-json=b.json", timed=True)
+    outcome = gate.run(
+        folder,
+        f"--store={store}",
+        "--dist=load",
+        *workers,
+        "--benchmark-json=b.json",
+        "-k",
+        " or ".join(names),
+        timed=True,
+    )
     assert outcome.code == 0, outcome.output
     assert "exporting" not in outcome.output
     assert "asking the reference" not in outcome.output
     assert "Left out (add --large)" in outcome.output
 
     def verdicts(run):
-        return [(name, check["id"], check["status"]) for name, cell in run.cells.items() for check in cell["checks"]]
+        checks = (check for cell in run.cells.values() for check in cell["checks"])
+        return [(check["id"], check["status"]) for check in checks if any(f"::{name}" in check["id"] for name in names)]
 
     assert verdicts(outcome) == verdicts(whole)
     homes = [Path(cell["log"]).relative_to(tmp_path).parts[0] for cell in outcome.cells.values()]

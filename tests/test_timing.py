@@ -42,7 +42,7 @@ def test_a_slowdown_within_the_threshold_is_not_a_failure():
 
 
 def test_great_noise_is_said_to_be_so_and_rarely_hides_a_slowdown():
-    assert verdicts(1.0, 0.4).most_common(1)[0][0] == "too noisy"
+    assert verdicts(1.0, 0.4, 50).most_common(1)[0][0] == "too noisy"
     found = verdicts(1.1, 0.4)
     assert found["same"] + found["faster"] <= 400 / 50
 

@@ -75,8 +75,7 @@ def gated(folder, store, saved):
     gate.write_matrix(folder, matrix(**changes))
     arguments = ["--baseline=base.json", "--save-baseline=base.json", "--junitxml=junit.xml", "--benchmark-autosave"]
     selection = "upgrade or (test_latency[ and (slowed or new))"
-    step = {"GITHUB_STEP_SUMMARY": str(folder / "step.md")}
-    outcome = run(folder, store, *arguments, "--benchmark-compare", "-k", selection, environment=step)
+    outcome = run(folder, store, *arguments, "--benchmark-compare", "-k", selection)
     shutil.copytree(folder / "reports", folder / "gated")
     return outcome
 
@@ -117,7 +116,7 @@ def test_a_failed_run_leaves_the_baseline(gated, folder, saved):
 
 
 def test_text_stays_text_in_every_report(gated, folder):
-    for file in ("gated/index.html", "gated/summary.md", "step.md"):
+    for file in ("gated/index.html", "gated/summary.md"):
         text = (folder / file).read_text()
         assert "&lt;img src=x" in text
         assert "<img src=x" not in text

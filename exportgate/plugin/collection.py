@@ -3,6 +3,7 @@
 import gc
 import re
 from collections.abc import Collection, Generator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,12 @@ _WANTED = pytest.StashKey[list[str]]()
 
 
 class Suite(pytest.Module):
+    @cached_property
+    def exportgate_suite(self) -> str:
+        return self.path.stem.removeprefix("test_")
+
     def _getobj(self) -> Any:
-        module = suite_module(self.path.stem.removeprefix("test_"))
+        module = suite_module(self.exportgate_suite)
         # Defined in the module itself, these win over any fixture of the same name in a user's conftest.py.
         vars(module).update(fixtures.FOR_SUITES)
         return module
@@ -44,6 +49,7 @@ def pytest_collection(session: pytest.Session) -> Generator[None, object, object
         return (yield)
     finally:
         if collecting:
+            gc.freeze()
             gc.enable()
 
 

@@ -71,5 +71,4 @@ def cell_of(item: pytest.Item | None) -> Cell | None:
 
 def suite_of(item: pytest.Item) -> str | None:
     """None for a user's own test."""
-    module = getattr(getattr(item, "module", None), "__name__", "")
-    return module.removeprefix("exportgate.suites.test_") if module.startswith("exportgate.suites.") else None
+    return getattr(item.parent, "exportgate_suite", None)

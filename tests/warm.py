@@ -1,0 +1,38 @@
+"""Runs each command that it reads in a process of its own, with one server of workers for them all.
+
+That server takes ten seconds to import PyTorch, and the tests start dozens of runs.
+"""
+
+import json
+import multiprocessing
+import os
+import runpy
+import sys
+from multiprocessing import forkserver
+
+PRELOAD = (
+    "onnxruntime openvino nncf onnxscript.optimizer onnxscript.function_libs.torch_lib.ops exportgate.graphs.making"
+)
+
+
+def run(folder, module, arguments, environment, output):
+    os.chdir(folder)
+    os.environ.update(environment)
+    sys.path[0], sys.argv[1:] = folder, arguments
+    descriptor = os.open(output, os.O_WRONLY)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    # It is not this process's child, so it cannot be waited for.
+    forkserver._forkserver.ensure_running = lambda: None
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    os.environ["EXPORTGATE_PRELOAD"] = PRELOAD
+    multiprocessing.set_forkserver_preload(["exportgate.workers.preload"])
+    forkserver.ensure_running()
+    while line := sys.stdin.readline():
+        if not (child := os.fork()):
+            run(*json.loads(line))
+            break
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)

@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test setup lint
+.PHONY: run test test-all setup lint
 
 run: .venv/ready
 	$(BIN)/pytest -k "llama-mini or gemma4-mini"
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests -n 2 --dist loadfile
+
+test-all:
+	EXPORTGATE_TEST_ALL=1 $(MAKE) test
 
 setup: .venv/ready .venv/optimum/ready
 

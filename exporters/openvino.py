@@ -19,12 +19,28 @@ def export(job: Job) -> None:
     for file in files.values():
         model, name = openvino.Core().read_model(file), f"openvino_{file.stem}.xml"
         _fuse_attention(model)
+        _outputs_first(model)
         # Where one graph starts the cache and another goes on with it, it has to pass between them.
         if "decode" not in files and "use_cache_branch" not in (port.any_name for port in model.inputs):
             _keep_cache_inside(model)
         openvino.save_model(model, job.folder / name, compress_to_fp16=False)
         modules[name] = modules_of(file)
     write_modules(job.folder, modules)
+
+
+def _outputs_first(model: Any) -> None:
+    """OpenVINO wants weights as [outputs, inputs], and would hold one more copy of each that it has to turn."""
+    import numpy as np
+    from openvino import opset13 as ops
+
+    for product in [op for op in model.get_ordered_ops() if op.get_type_name() == "MatMul"]:
+        weight, settings = product.input_value(1).get_node(), product.get_attributes()
+        plain = weight.get_type_name() == "Constant" and len(weight.shape) == 2 and not settings["transpose_b"]
+        if plain and len(weight.output(0).get_target_inputs()) == 1:
+            turned = ops.constant(np.ascontiguousarray(weight.data.T), name=weight.friendly_name)
+            product.output(0).replace(
+                ops.matmul(product.input_value(0), turned, settings["transpose_a"], True).output(0)
+            )
 
 
 def _fuse_attention(model: Any) -> None:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 # tests/warm.py, while the tests run. A run with an environment of its own starts cold.
 WARM = []
+# `make test-all` adds the cases that cost a trace of their own, for which CI has no time.
+ALL = bool(os.environ.get("EXPORTGATE_TEST_ALL"))
 
 
 @dataclass(frozen=True)

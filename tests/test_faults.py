@@ -9,6 +9,7 @@ from tests.catalogue import trial
 from tests.catalogue.backends import CATALOGUE
 
 PLANTED = [(model, fault) for fault in CATALOGUE for model in fault.models if model not in trial.REAL]
+PLANTED = [(model, fault) for model, fault in PLANTED if gate.ALL or model != "phi3"]
 DIAGNOSES = {
     "gemma2/window-lost": [
         "length 25",

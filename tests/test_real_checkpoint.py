@@ -23,6 +23,7 @@ print(tokenizer.decode(model.generate(**tokenizer({PROMPT!r}, return_tensors="pt
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory, store):
     arguments = ["--model", MODEL, f"--store={store}", "--benchmark-min-rounds=3"]
+    arguments += [] if gate.ALL else ["-k", "not (drawn or windows or vocabulary or edges)"]
     return gate.run(tmp_path_factory.mktemp("real"), *arguments, command=("exportgate", "run"), timed=True)
 
 
@@ -30,7 +31,7 @@ def test_it_passes_everything(outcome):
     assert outcome.code == 0, outcome.output
     assert outcome.statuses() == {"distilgpt2/onnx": "passed"}
     for cell in outcome.cells.values():
-        assert (cell["complete"], cell["miniature"], len(cell["commit"])) == (True, False, 40)
+        assert (cell["complete"], cell["miniature"], len(cell["commit"])) == (gate.ALL, False, 40)
         assert cell["coverage"]["longest"] == 1024
         assert cell["artifact"]["bytes"] < 340e6
     assert outcome.check("distilgpt2/onnx", "test_cache_saves_time")["metrics"]["compared"]

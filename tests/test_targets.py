@@ -23,9 +23,9 @@ DERIVED = {
     "optimum-plain": 'base = "optimum"\ncache = false\nopset = 19\nno_post_process = true',
     "from-optimum": 'base = "openvino"\nfrom = "optimum"',
 }
-CELLS = [f"llama/{target}" for target in [*OWN, *DERIVED]]
+CELLS = [f"llama/{target}" for target in [*OWN, "for-avx2", "fixed", "from-optimum"]]
 CELLS += ["gemma4/safetensors", "gemma4/onnx-split", "gemma2/onnx-fused", "gpt2/onnx-int8", "gpt2/onnx-fp16"]
-CELLS += ["mixtral/openvino", "own/onnx"]
+CELLS += ["own/onnx", *["mixtral/openvino", "llama/optimum-plain"] * gate.ALL]
 OWN_CLASS = """
 import torch
 
@@ -92,10 +92,14 @@ def test_limits_by_design_are_stated(outcome):
     assert {"fixed shape", "batch up to 2", "length up to 32"} <= set(outcome.cells["llama/fixed"]["notes"])
 
 
-def test_options_reach_the_files(outcome, store):
+@pytest.mark.skipif(not gate.ALL, reason="only in make test-all")
+def test_optimums_options_reach_its_files(outcome, store):
     plain = onnx.load(store / "llama" / "optimum-plain" / "model.onnx", load_external_data=False)
     assert plain.opset_import[0].version == 19
     assert not any("past" in port.name for port in plain.graph.input)
+
+
+def test_the_option_cpu_reaches_the_file(outcome, store):
     graph = onnx.load(store / "llama" / "for-avx2" / "model.onnx", load_external_data=False).graph
     weights = {node.input[1] for node in graph.node if node.op_type == "MatMulInteger"}
     assert {tensor.data_type for tensor in graph.initializer if tensor.name in weights} == {onnx.TensorProto.UINT8}

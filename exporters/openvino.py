@@ -1,11 +1,8 @@
 """`openvino`: OpenVINO IR, converted from an ONNX graph, with the cache kept inside as optimum-intel keeps it."""
 
-from typing import Any
-
 from exportgate.modules import modules_of, write_modules
 from exportgate.runtimes.openvino import OpenVino
 from exportgate.targets import Job, Target
-from exportgate.tasks.ports import PAST, PRESENT, is_cross
 
 from .onnx import ONNX
 
@@ -13,91 +10,20 @@ from .onnx import ONNX
 def export(job: Job) -> None:
     import openvino
 
+    from exportgate.graphs import openvino_ir
     from exportgate.graphs.deriving import parent_graphs
 
     modules, files = {}, parent_graphs(job)
     for file in files.values():
         model, name = openvino.Core().read_model(file), f"openvino_{file.stem}.xml"
-        _fuse_attention(model)
-        _outputs_first(model)
+        openvino_ir.fuse_attention(model)
+        openvino_ir.store_outputs_first(model)
         # Where one graph starts the cache and another goes on with it, it has to pass between them.
         if "decode" not in files and "use_cache_branch" not in (port.any_name for port in model.inputs):
-            _keep_cache_inside(model)
+            openvino_ir.keep_cache_inside(model)
         openvino.save_model(model, job.folder / name, compress_to_fp16=False)
         modules[name] = modules_of(file)
     write_modules(job.folder, modules)
-
-
-def _outputs_first(model: Any) -> None:
-    """OpenVINO wants weights as [outputs, inputs], and would hold one more copy of each that it has to turn."""
-    import numpy as np
-    from openvino import opset13 as ops
-
-    for product in [op for op in model.get_ordered_ops() if op.get_type_name() == "MatMul"]:
-        weight, settings = product.input_value(1).get_node(), product.get_attributes()
-        plain = weight.get_type_name() == "Constant" and len(weight.shape) == 2 and not settings["transpose_b"]
-        if plain and len(weight.output(0).get_target_inputs()) == 1:
-            turned = ops.constant(np.ascontiguousarray(weight.data.T), name=weight.friendly_name)
-            product.output(0).replace(
-                ops.matmul(product.input_value(0), turned, settings["transpose_a"], True).output(0)
-            )
-
-
-def _fuse_attention(model: Any) -> None:
-    """Only as one operator does OpenVINO join attention to its cache, and so not copy that in each step."""
-    from openvino import opset13 as ops
-
-    def source(node: Any, kind: str, index: int = 0) -> Any:
-        maker = node and node.input_value(index).get_node()
-        return maker if maker and maker.get_type_name() == kind else None
-
-    for softmax in [op for op in model.get_ordered_ops() if op.get_type_name() == "Softmax"]:
-        masking = source(softmax, "Add")
-        scaling = source(masking, "Multiply")
-        product, scale = source(scaling, "MatMul"), source(scaling, "Constant", 1)
-        turn, (reader, *others) = source(product, "Transpose", 1), softmax.output(0).get_target_inputs()
-        order, weighted = source(turn, "Constant", 1), reader.get_node()
-        if not (order and scale) or others or weighted.get_type_name() != "MatMul" or reader.get_index():
-            continue
-        if order.data.tolist() == [0, 1, 3, 2] and scale.data.size == 1 and softmax.get_attributes()["axis"] in (-1, 3):
-            inputs = product.input_value(0), turn.input_value(0), weighted.input_value(1), masking.input_value(1)
-            fused = ops.scaled_dot_product_attention(*inputs, ops.constant(scale.data.reshape(())))
-            weighted.output(0).replace(fused.output(0))
-
-
-def _keep_cache_inside(model: Any) -> None:
-    """Turn each past and present pair into a variable that starts empty, and that `beam_idx` reorders."""
-    import numpy as np
-    import openvino
-    from openvino import opset13 as ops
-    from openvino.op import util
-
-    ports = {past.friendly_name: past for past in model.get_parameters()}
-    pasts = [past for name, past in ports.items() if name.startswith(PAST) and not is_cross(name)]
-    if not pasts:
-        return
-    beams = ops.parameter([-1], openvino.Type.i32, name="beam_idx")
-    beams.output(0).get_tensor().set_names({"beam_idx"})
-    batch = ops.gather(ops.shape_of(model.input("input_ids")), np.array([0]), np.array(0))
-    model.add_parameters([beams])
-    for past in pasts:
-        name = past.friendly_name
-        present = name.replace(PAST, PRESENT)
-        result = next(result for result in model.get_results() if present in result.output(0).get_names())
-        shape, dtype = past.get_partial_shape(), past.get_element_type()
-        info = util.VariableInfo()
-        info.data_shape, info.data_type, info.variable_id = shape, dtype, name + present
-        variable = util.Variable(info)
-        empty = ops.concat([batch, ops.constant(np.array([shape[1].get_length(), 0, shape[3].get_length()]))], 0)
-        held = ops.read_value(ops.broadcast(ops.constant(0, dtype), empty), variable)
-        reordered = ops.gather(held, beams, np.array(0))
-        for consumer in past.output(0).get_target_inputs():
-            consumer.replace_source_output(reordered.output(0))
-        model.add_variables([variable])
-        model.add_sinks([ops.assign(result.input_value(0).get_node(), variable)])
-        model.remove_result(result)
-        model.remove_parameter(past)
-    model.validate_nodes_and_infer_types()
 
 
 OPENVINO = Target("openvino", export, OpenVino(), parent=ONNX, requires=("openvino",), extra="openvino")

@@ -83,14 +83,18 @@ def _table(path: Path, fields: Sequence[Sequence[str]]) -> Rows:
     declared = header.lower().startswith("sep=") and len(header) == 5
     delimiter = header[4] if declared else max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=header.count)
     csv.field_size_limit(MOST_TEXT_BYTES)
-    rows = csv.reader(io.StringIO(text.replace(header, "", declared)), delimiter=delimiter, strict=True)
+    rows = csv.reader(
+        io.StringIO(text.replace(header, "", declared)), delimiter=delimiter, strict=True, skipinitialspace=True
+    )
     filled = (row for row in rows if any(map(str.strip, row)))
     try:
         names = [name.strip().lower() for name in next(filled, [])]
         columns = [next((names.index(name) for name in field if name in names), -1) for field in fields]
         if -1 in columns:
             wanted = " or ".join(fields[columns.index(-1)][:2])
-            raise GateError(f"{path}, line {rows.line_num}: no column is named {wanted}. Add a header that has one.")
+            raise GateError(
+                f"{path}, line {rows.line_num or 1}: no column is named {wanted}. Add a header that has one."
+            )
         for row in filled:
             if any(row[len(names) :]):
                 raise GateError(

@@ -34,6 +34,15 @@ def test_an_object_is_built_once_per_recipe(tmp_path):
     assert [obtain(Store(tmp_path), name).reused for name in "aab"] == [False, True, False]
 
 
+def test_two_runs_that_share_a_store_build_an_object_once(tmp_path):
+    script = (
+        "import pathlib, time; from exportgate.store import Store;"
+        "print(Store(pathlib.Path()).obtain({}, lambda folder: time.sleep(1), print).reused)"
+    )
+    runs = [subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE) for _ in range(2)]
+    assert sorted(run.communicate()[0] for run in runs) == [b"False\n", b"True\n"]
+
+
 def test_a_failed_build_leaves_nothing(tmp_path):
     def build(folder):
         (folder / "half").write_text("written")

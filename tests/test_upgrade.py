@@ -64,6 +64,8 @@ def saved(folder, store):
 @pytest.fixture(scope="module")
 def gated(folder, store, saved):
     edit_weights(folder / "tuned", lambda weights: weights["model.norm.weight"].fill(2))
+    # So that it has to be rebuilt from its recorded options.
+    shutil.rmtree(saved["cells"]["slowed/slow"]["artifact"]["path"])
     changes = {
         "slowed": 'source = "tiny"\ntargets = ["slow"]\n[targets.slow]\nbase = "paused"\nms = 40',
         "reshaped": 'miniature = "llama"\ntargets = ["t"]\n[targets.t]\nbase = "onnx-fp16"',
@@ -83,7 +85,7 @@ def gated(folder, store, saved):
 @pytest.mark.parametrize(
     ("cell", "check", "message"),
     [
-        ("slowed/slow", "test_no_slowdown", "It is slower by more than 5%"),
+        ("slowed/slow", "test_no_slowdown", "loads of each"),
         ("tuned/onnx", "test_drift", "These moved most"),
         ("reshaped/t", "test_same_signature", "have gained past_key_values.N.key float16"),
         ("coarser/q", "test_no_worse", "max_loss_growth is 1"),

@@ -1,1 +1,1 @@
-"""Tracing and editing ONNX graphs, for the exporters."""
+"""Tracing and editing graphs, for the exporters."""

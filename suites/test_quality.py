@@ -5,15 +5,17 @@ import pytest
 from exportgate.checks import only_for
 from exportgate.gate.audit import Audit
 from exportgate.gate.judge import Judge
+from exportgate.gate.runner import Runner
 from exportgate.tasks import Probes
 
 pytestmark = pytest.mark.quality
 
 
-def test_not_broken(probes: Probes, judge: Judge) -> None:
-    """On natural input, its error is no more than its precision explains."""
+def test_not_broken(runner: Runner, probes: Probes, judge: Judge) -> None:
+    """On natural input, its error is no more than its precision explains, and nothing overflows."""
     judge.record_layers()
     judge.assert_matches_reference(probes.natural)
+    judge.assert_none(runner.overflows([*probes.natural, *probes.own_scored[:16]]), among=0)
 
 
 def test_within_budget(probes: Probes, audit: Audit, judge: Judge) -> None:

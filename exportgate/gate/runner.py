@@ -2,13 +2,13 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from exportgate.errors import GateError, summarise
+from exportgate.errors import GateError, Refused, summarise
 from exportgate.gate.artifact import Artifact
 from exportgate.gate.subject import Subject
 from exportgate.modules import modules_of
@@ -55,6 +55,19 @@ class Runner:
         if not self._artifact.runtime.optimisation_is_optional:
             return None
         return self._variant(loading=replace(self._artifact.loading, optimise=False))
+
+    def overflows(self, probes: Sequence[Probe]) -> Iterator[str]:
+        """Where an fp16 graph would overflow on a device that really computes in fp16."""
+        if self._artifact.precision.name != "fp16" or not self._artifact.runtime.hides_overflow:
+            return
+        self.close()
+        with closing(self._variant(loading=replace(self._artifact.loading, watch_range=True))) as runner:
+            for probe in probes:
+                try:
+                    runner.replay(probe)
+                except Refused as error:
+                    yield f"On {probe.name}, {error}. The CPU hides that, and a GPU would not. Keep that part in fp32."
+                    return
 
     @contextmanager
     def moved(self, scratch: Path) -> Iterator["Runner"]:

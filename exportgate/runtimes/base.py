@@ -66,6 +66,8 @@ class Loading:
     optimise: bool = True
     # Names of inner values to return beside the outputs.
     taps: tuple[str, ...] = ()
+    # Whether to raise an error if an fp16 value is out of range.
+    watch_range: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)
     # For formats that hold weights alone: which class, and whose code, may load them.
     source: Checkpoint | None = None
@@ -112,6 +114,8 @@ class Runtime(ABC):
     gpu: bool = False
     # Whether it can load a graph with `Loading.optimise` off, for the diagnosis.
     optimisation_is_optional: bool = False
+    # Whether it computes fp16 values in fp32, and so shows their overflow only under `Loading.watch_range`.
+    hides_overflow: bool = False
 
     @abstractmethod
     def inspect(self, file: Path, loading: Loading) -> Graph: ...

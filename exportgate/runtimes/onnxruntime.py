@@ -4,7 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from exportgate.runtimes.base import Graph, Loading, Runtime, Session, threads
+
+_PRODUCTS, _PEAK = ("MatMul", "Gemm", "Conv"), "peak of "
 
 
 class OnnxRuntime(Runtime):
@@ -13,6 +17,7 @@ class OnnxRuntime(Runtime):
     extra = "onnx"
     modules: tuple[str, ...] = ("onnxruntime",)
     optimisation_is_optional = True
+    hides_overflow = True
 
     def inspect(self, file: Path, loading: Loading) -> Graph:
         from exportgate.graphs.reading import read_graph
@@ -33,24 +38,43 @@ def open_session(file: Path, loading: Loading, providers: list[Any]) -> Any:
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if not loading.optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if not loading.taps:
+    if not loading.taps and not loading.watch_range:
         return onnxruntime.InferenceSession(file, options, providers=providers)
     import onnx
 
     model = onnx.load(file, load_external_data=False)
     inner = {name for node in model.graph.node for name in node.output} - {value.name for value in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in loading.taps if name in inner)
+    if loading.watch_range:
+        _add_peaks(model.graph)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.parent))
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=providers)
+
+
+def _add_peaks(graph: Any) -> None:
+    """The largest value that each piece of arithmetic makes, in its own type. A mask may reach minus infinity."""
+    import onnx
+
+    for node in [node for node in graph.node if node.op_type in (*_PRODUCTS, "Add", "Mul", "Pow", "Exp")]:
+        value = name = node.output[0]
+        if node.op_type in _PRODUCTS:
+            graph.node.append(onnx.helper.make_node("Abs", [name], [value := f"size of {name}"]))
+        graph.node.append(onnx.helper.make_node("ReduceMax", [value], [_PEAK + name], keepdims=0))
+        graph.output.append(onnx.ValueInfoProto(name=_PEAK + name))
 
 
 class OnnxSession(Session):
     def __init__(self, session: Any) -> None:
         self._session = session
         self._outputs = [output.name for output in session.get_outputs()]
+        self._peaks = [name for name in self._outputs if name.startswith(_PEAK)]
 
     def run(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
-        return dict(zip(self._outputs, self._session.run(None, dict(feeds)), strict=True))
+        outputs = dict(zip(self._outputs, self._session.run(None, dict(feeds)), strict=True))
+        for name in self._peaks:
+            if outputs[name].dtype == np.float16 and outputs[name] == np.inf:
+                raise OverflowError(f"{name.removeprefix(_PEAK)} is too large for fp16")
+        return outputs
 
     def settings(self) -> Mapping[str, str]:
         level = self._session.get_session_options().graph_optimization_level

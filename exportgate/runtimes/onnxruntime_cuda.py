@@ -17,6 +17,7 @@ _HEAVY = ("MatMul", "FusedMatMul", "Gemm", "MatMulNBits")
 
 class OnnxRuntimeCuda(OnnxRuntime):
     modules = ()
+    hides_overflow = False
     gpu = True
 
     def device_obstacle(self) -> str | None:

@@ -142,7 +142,7 @@ SPECIAL = {
     Fault(
         "all-in-fp16",
         8,
-        "test_prompt",
+        "test_not_broken",
         None,
         ("flan-t5-small",),
         "onnx-fp16",

@@ -264,6 +264,15 @@ def scaled_sum_overflows(p):
     p.wrap(hidden, lambda value: p.op("Div", p.op("Cast", p.op("Cast", p.op("Mul", value, 3e4), to=10), to=1), 3e4))
 
 
+@graph(8, "test_not_broken", "llama", base="onnx-fp16")
+def product_overflows(p):
+    """One fp16 product is 60,000 times larger and is then scaled down, which a CPU would compute in fp32."""
+    (product,) = (use.node.outputs[0] for use in last_linear(p).uses())
+    p.edit_weight(last_linear(p), lambda weight: weight * np.float16(60000))
+    (widened,) = (use.node.outputs[0] for use in product.uses())
+    p.wrap(widened, lambda value: p.op("Div", value, 60000.0))
+
+
 # Quantisation
 
 

@@ -91,7 +91,7 @@ class Engine:
 
 
 class StandInTensorRt(OnnxRuntime):
-    optimisation_is_optional = False
+    optimisation_is_optional = hides_overflow = False
 
     def inspect(self, file, loading):
         return replace(super().inspect(file, loading), shortest=loading.options["min_length"])

@@ -66,6 +66,8 @@ class Runner:
                 try:
                     runner.replay(probe)
                 except Refused as error:
+                    if OverflowError.__name__ not in str(error):
+                        raise
                     yield f"On {probe.name}, {error}. The CPU hides that, and a GPU would not. Keep that part in fp32."
                     return
 

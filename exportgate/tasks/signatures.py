@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from exportgate.errors import GateError
@@ -19,6 +20,20 @@ class Stage:
     role: str
     inputs: Mapping[str, tuple[str, Port]]
     outputs: Mapping[str, tuple[str, Port]]
+
+    @cached_property
+    def pasts(self) -> dict[str, str]:
+        """The graph's name for each input of the cache, by ours. These three are worked out once, not in each step."""
+        return {ours: name for ours, (name, _) in self.inputs.items() if ours.startswith(PAST)}
+
+    @cached_property
+    def presents(self) -> dict[str, str]:
+        """The graph's name for each output of the cache, by our name for the input that it becomes."""
+        return {k.replace(PRESENT, PAST): name for k, (name, _) in self.outputs.items() if k.startswith(PRESENT)}
+
+    @cached_property
+    def plain(self) -> dict[str, tuple[str, Port]]:
+        return {ours: entry for ours, entry in self.inputs.items() if ours not in self.pasts}
 
     def unknown(self, known: Collection[str]) -> list[str]:
         return [name for name in self.inputs if name not in known and not _CACHED.fullmatch(name)]

@@ -4,6 +4,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
@@ -14,8 +15,10 @@ from exportgate.workers.worker import Worker, Workplace
 
 # Short turns follow the noise more closely than whole requests would.
 _TOKENS_PER_TURN = 7
-_SECONDS_PER_LOAD, _FEWEST_TURNS, _MOST_TURNS = 2.0, 4, 40
+# Loads differ more than turns do, so time is better spent on more loads.
+_SECONDS_PER_LOAD, _FEWEST_TURNS, _MOST_TURNS = 1.0, 2, 40
 _PATIENCE_SECONDS = 150
+_LOADING = "loading to be timed"
 
 Metrics = Callable[[Request], Mapping[str, float]]
 
@@ -26,7 +29,11 @@ class Side:
     place: Workplace
 
     def start(self) -> Worker:
-        return Worker(self.place).hold("loading to be timed", Stopwatch, self.source)
+        return Worker(self.place).hold(_LOADING, Stopwatch, self.source)
+
+
+def _quiet(message: str) -> None:
+    """pytest's capture must not be touched from two threads."""
 
 
 def medians(request: Request) -> dict[str, float]:
@@ -49,7 +56,12 @@ def take_turns(sides: tuple[Side, Side], order: tuple[int, int], workload: Workl
     """On one fresh load of each side, in the order A B, B A, A B and so on."""
     workload = replace(workload, new_tokens=min(workload.new_tokens, _TOKENS_PER_TURN))
     with ExitStack() as stack:
-        workers = {index: stack.enter_context(closing(sides[index].start())) for index in order}
+        # Closing the workers comes first on the way out, and ends a load that is still going on.
+        pool = stack.enter_context(ThreadPoolExecutor(2))
+        workers = {
+            index: stack.enter_context(closing(Worker(replace(sides[index].place, tell=_quiet)))) for index in order
+        }
+        list(pool.map(lambda index: workers[index].hold(_LOADING, Stopwatch, sides[index].source), order))
         for worker in workers.values():
             worker.call("warming up", Stopwatch.warm_up, workload)
         turns: list[tuple[Request, Request]] = []

@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -53,7 +54,7 @@ class Worker:
     """A process that can hold one object, which is then the first argument of each call."""
 
     def __init__(self, place: Workplace) -> None:
-        self._place = place
+        self._place, self._closing = place, threading.Lock()
         place.log.parent.mkdir(parents=True, exist_ok=True)
         environment = {**os.environ, **({"OMP_NUM_THREADS": str(place.threads)} if place.threads else {})}
         self._connection, theirs = multiprocessing.Pipe()
@@ -81,10 +82,11 @@ class Worker:
     def close(self) -> None:
         if self._process.is_alive():
             self._end_group()
-        if not self._connection.closed:
-            self._process.kill()
-            self._process.join()
-            self._connection.close()
+        with self._closing:
+            if not self._connection.closed:
+                self._process.kill()
+                self._process.join()
+                self._connection.close()
 
     def _end_group(self) -> None:
         """The worker, and the programs that it has started."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from exportgate.errors import Refused, summarise
 from exportgate.runtimes.base import Array, Port, Session
-from exportgate.tasks.ports import PAST, PRESENT, is_cross
+from exportgate.tasks.ports import PAST, is_cross
 from exportgate.tasks.signatures import Stage
 from exportgate.tasks.text_generation.probe import PAD
 from exportgate.tasks.text_generation.wiring import Wiring
@@ -88,25 +88,24 @@ class Stepper:
         return {f"{match[1]}.{match[2]}": session.to_host(value)[: self._batch] for match, value in named if match}
 
     def _run(self, stage: Stage, values: Mapping[str, Array], wanted: Sequence[str]) -> dict[str, Array]:
-        feeds = {
-            name: self._past(ours, port) if ours.startswith(PAST) else np.ascontiguousarray(values[ours], port.dtype)
-            for ours, (name, port) in stage.inputs.items()
-        }
+        cache, feeds = self._cache, {}
+        for ours, name in stage.pasts.items():
+            feeds[name] = cache[ours] if ours in cache else self._empty(ours, stage.inputs[ours][1])
+        for ours, (name, port) in stage.plain.items():
+            feeds[name] = np.ascontiguousarray(values[ours], port.dtype)
         session = self._sessions[stage.role]
         try:
             outputs = self.returned[stage.role] = session.run(feeds)
         except Exception as error:
             raise Refused(f"the runtime raised {summarise(error, 300)}") from error
-        for ours, (name, _) in stage.outputs.items():
+        for ours, name in stage.presents.items():
             # After its first step, optimum's merged decoder returns empty tensors for cross-attention.
-            if ours.startswith(PRESENT) and not (is_cross(ours) and ours.replace(PRESENT, PAST) in self._cache):
-                self._cache[ours.replace(PRESENT, PAST)] = outputs[name]
+            if ".encoder." not in ours or ours not in cache:
+                cache[ours] = outputs[name]
         # A graph has one `hidden`; PyTorch has one for each layer, such as `hidden.3`.
         ports = {ours: stage.outputs.get(ours) or stage.outputs.get(ours.partition(".")[0]) for ours in wanted}
         return {ours: session.to_host(outputs[port[0]]) for ours, port in ports.items() if port}
 
-    def _past(self, name: str, port: Port) -> Any:
-        if name in self._cache:
-            return self._cache[name]
+    def _empty(self, name: str, port: Port) -> Array:
         heads, width = self._facts.cache.get(name.removeprefix(PAST), (0, 0))
         return np.zeros((len(self._rows), port.shape[1] or heads, 0, port.shape[3] or width), port.dtype)

@@ -165,15 +165,16 @@ def test_unrelated_logits_fail_with_no_twin_too():
 
 
 def test_a_near_miss_passes_only_if_another_draw_of_the_rounding_shows_it_too():
-    def passes(actual, second):
+    def passes(actual, second, probe=replace(PROBE, rows=((3, 4),))):  # noqa: B008
         def reference(probe, rounding):
             return answer(LOGITS) if rounding == Rounding() else noisy(0.02, seed=2)
 
         policy = Policy(Precision("int8", Rounding("int8")), {}, PROBE, reference, None, False, lambda *_: second)
-        return all(measure.holds for measure in policy.broken(PROBE, compare(actual, answer(LOGITS))))
+        return all(measure.holds for measure in policy.broken(probe, compare(actual, answer(LOGITS))))
 
     assert passes(noisy(0.06), second=noisy(0.06, seed=3))
     assert not passes(noisy(0.06), second=noisy(0.02, seed=3))
+    assert not passes(noisy(0.06), second=noisy(0.06, seed=3), probe=PROBE), "natural text got a second chance"
     assert not passes(noisy(0.5), second=noisy(0.5, seed=3))
 
 

@@ -107,7 +107,8 @@ class Policy:
         for draw in itertools.count(1):
             predicted = {name: max([0, *(twin.get(name, 0) for twin in twins)]) for name in MARGINS}
             measures = self._within(found, predicted, basis) if twins else _measures(found, {}, basis)
-            near = 1 < max(measure.load for measure in measures) <= NEAR_MISS
+            # Not on natural text, where a slight fault that is everywhere would hide behind the worst of the draws.
+            near = probe != self.baseline and 1 < max(measure.load for measure in measures) <= NEAR_MISS
             if not (self.redrawn and near) or draw > MORE_DRAWS:
                 break
             other = self.redrawn(probe.forced(), replace(rounding, draw=draw))

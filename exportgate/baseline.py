@@ -69,10 +69,13 @@ def save_baseline(file: Path, measured: Entries, store: Store, matrix: Matrix | 
     return dropped
 
 
+def build_keys(entries: Entries) -> list[str]:
+    return sorted({key for entry in entries.values() if (key := entry["artifact"].get("key"))})
+
+
 def pin(file: Path, entries: Entries, store: Store) -> None:
     """Tell `gc` which builds the baseline refers to."""
-    keys = sorted({key for entry in entries.values() if (key := entry["artifact"].get("key"))})
-    note = {"format": FORMAT, "baseline": str(file.resolve()), "keys": keys}
+    note = {"format": FORMAT, "baseline": str(file.resolve()), "keys": build_keys(entries)}
     write_json(store.area("baselines") / f"{value_digest(note['baseline'])}.json", note)
 
 

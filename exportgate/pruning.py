@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from exportgate.baseline import read_baseline
+from exportgate.baseline import build_keys, read_baseline
 from exportgate.errors import GateError, MatrixError
 from exportgate.ledger import Ledger
 from exportgate.store import Store
@@ -40,7 +40,7 @@ def prune(store: Store, baselines: list[Path], dry_run: bool) -> list[str]:
 
 
 def _needed(store: Store, baselines: list[Path]) -> set[str]:
-    keys = {*_pinned(store), *(key for file in baselines for key in _keys(file))}
+    keys = {*_pinned(store), *(key for file in baselines for key in build_keys(read_baseline(file)))}
     keys |= {link.readlink().name for link in store.root.glob("*/*") if link.is_symlink()}
     needed = {f"objects/{key}" for key in keys}
     for file in store.area("verdicts").glob("*/[!.]*.json"):
@@ -57,11 +57,7 @@ def _pinned(store: Store) -> Iterator[str]:
         if (baseline := Path(note["baseline"])).exists():
             yield from note["keys"]
             with contextlib.suppress(MatrixError):
-                yield from _keys(baseline)
-
-
-def _keys(baseline: Path) -> list[str]:
-    return [key for entry in read_baseline(baseline).values() if (key := entry["artifact"]["key"])]
+                yield from build_keys(read_baseline(baseline))
 
 
 def _bytes(paths: list[Path]) -> int:

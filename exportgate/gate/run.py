@@ -1,6 +1,6 @@
 """One cell from its first check to its last. Each part is made when a check first needs it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -171,11 +171,15 @@ class CellRun:
         sides = self.reference.answer, self.replay
         return Policy(precision, budgets, self.probes.baseline, *sides, miniature, self._redrawn)
 
-    def _redrawn(self, probe: Probe, rounding: Rounding) -> Answer:
-        if self.reference.lacks([probe], rounding):
+    def expected(self, probes: Sequence[Probe], rounding: Rounding = EXACT) -> list[Answer]:
+        """The reference's answers. If it has to be loaded for them, the artifact leaves memory first."""
+        if self.reference.lacks(probes, rounding):
             self.unload()
-            self.reference.prepare([probe], rounding)
-        return self.reference.answer(probe, rounding)
+            self.reference.prepare(probes, rounding)
+        return [self.reference.answer(probe, rounding) for probe in probes]
+
+    def _redrawn(self, probe: Probe, rounding: Rounding) -> Answer:
+        return self.expected([probe], rounding)[0]
 
     def start(self) -> None:
         """Do what can fail for the whole cell. The reference leaves memory before the artifact enters it."""

@@ -19,10 +19,8 @@ def scored(run: CellRun, probes: Sequence[Probe]) -> Scored:
     """All the probes count as one text, or as one set of inputs."""
     known: dict[tuple[Probe, ...], Scored] = run.measured.setdefault("scores", {})
     if tuple(probes) not in known:
-        if run.reference.lacks(probes):
-            run.unload()
-            run.reference.prepare(probes)
-        ours, theirs = list(map(run.replay, probes)), list(map(run.reference.answer, probes))
+        theirs = run.expected(probes)
+        ours = list(map(run.replay, probes))
         found = Comparison.joined([compare(*aligned(*pair)) for pair in zip(ours, theirs, strict=True)])
         score = run.subject.task.score(run.subject.facts, probes, ours, theirs)
         known[tuple(probes)] = Scored(

@@ -67,10 +67,7 @@ def scores(run: CellRun) -> dict[str, tuple[dict[str, float], int]]:
 def impressions(run: CellRun) -> list[dict[str, str]]:
     """Of the model itself, in PyTorch."""
     probes, subject = run.probes.watched, run.subject
-    if run.reference.lacks(probes):
-        run.unload()
-        run.reference.prepare(probes)
-    answers = list(map(run.reference.answer, probes))
+    answers = run.expected(probes)
     return run.place.run("reading the answers", _impressions, subject.task_name, subject.facts, probes, answers)
 
 

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 
-from exportgate.runtimes.base import Array, Graph, Port, Session
+from exportgate.runtimes.base import Graph, Port, Session
+from exportgate.tasks.eager import EagerSession
 from exportgate.tasks.encoding.calling import decode, encode, encoder_inputs
 from exportgate.tasks.encoding.kinds import Kind
 from exportgate.tasks.encoding.wiring import SOURCE
-from exportgate.tasks.tapping import tap_modules
-from exportgate.tasks.text_generation.calling import cached_tensors
 
 
 def as_graph(kind: Kind, model: Any, taps: bool) -> tuple[Graph, Session]:
@@ -21,16 +20,13 @@ def as_graph(kind: Kind, model: Any, taps: bool) -> tuple[Graph, Session]:
         inputs |= {"input_ids": ids, "encoder_hidden_states": floats, "beam_idx": Port("int64", (None,))}
         inputs |= {"encoder_attention_mask": ids} if kind.reads == "text" else {}
     outputs = dict.fromkeys([kind.output, *["logits"] * (kind.head == "decoder")], floats)
-    return Graph(inputs, outputs, files=(), stateful=kind.head == "decoder"), _EagerSession(kind, model, taps)
+    return Graph(inputs, outputs, files=(), stateful=kind.head == "decoder"), _EncodingSession(kind, model, taps)
 
 
-class _EagerSession(Session):
+class _EncodingSession(EagerSession):
     def __init__(self, kind: Kind, model: Any, taps: bool) -> None:
-        self._kind, self._model = kind, model
-        self._cache: Any = None
-        self._tapped: dict[str, Array] = {}
-        if taps:
-            tap_modules(model, self._tapped)
+        super().__init__(model, taps)
+        self._kind = kind
 
     @torch.no_grad()
     def run(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -38,18 +34,8 @@ class _EagerSession(Session):
         self._tapped.clear()
         if (beams := given.get("beam_idx")) is None:
             return {self._kind.output: encode(self._kind, self._model, given).numpy(), **self._tapped}
-        if self._cache is not None and not torch.equal(beams, torch.arange(len(beams))):
-            self._cache.reorder_cache(beams)
+        self._follow(beams)
         states, mask = given["encoder_hidden_states"], given.get("encoder_attention_mask")
         output = decode(self._model, given["input_ids"], states, mask, self._cache, True)
         self._cache = output.cache
         return {"logits": output.logits.numpy(), **self._tapped}
-
-    def reset(self) -> None:
-        self._cache = None
-
-    def state(self) -> Mapping[str, Array]:
-        return {name: tensor.numpy() for name, tensor in cached_tensors(self._cache).items()}
-
-    def settings(self) -> Mapping[str, str]:
-        return {"device": "cpu", "arithmetic": "fp32"}

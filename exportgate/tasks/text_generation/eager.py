@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from exportgate.runtimes.base import Array, Graph, Port, Session
-from exportgate.tasks.tapping import tap_modules
-from exportgate.tasks.text_generation.calling import Output, cached_tensors, call, first_call
+from exportgate.tasks.eager import EagerSession
+from exportgate.tasks.text_generation.calling import Output, call, first_call
 
 
 def as_graph(model: Any, taps: bool) -> tuple[Graph, Session]:
@@ -21,7 +21,7 @@ def as_graph(model: Any, taps: bool) -> tuple[Graph, Session]:
         files=(),
         stateful=first.cache is not None,
     )
-    return graph, EagerSession(model, taps)
+    return graph, _CausalSession(model, taps)
 
 
 def _has_config(model: Any) -> bool:
@@ -42,34 +42,15 @@ class _Outputs(dict[str, Any]):
         return hidden
 
 
-class EagerSession(Session):
-    """It uses the cache that the model makes for itself, not the plain one that exports are traced with."""
-
-    def __init__(self, model: Any, taps: bool) -> None:
-        self._model = model
-        self._cache: Any = None
-        self._tapped: dict[str, Array] = {}
-        if taps:
-            tap_modules(model, self._tapped)
-
+class _CausalSession(EagerSession):
     @torch.no_grad()
     def run(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
         tensors = {name: torch.from_numpy(value) for name, value in feeds.items()}
         ids, beams = tensors.pop("input_ids"), tensors.pop("beam_idx")
-        if self._cache is not None and not torch.equal(beams, torch.arange(len(beams))):
-            self._cache.reorder_cache(beams)
+        self._follow(beams)
         self._tapped.clear()
         output = call(self._model, ids, self._cache, use_cache=True, output_hidden_states=True, **tensors)
         self._cache = output.cache
         outputs = _Outputs(ids, output)
         outputs.update(self._tapped)
         return outputs
-
-    def reset(self) -> None:
-        self._cache = None
-
-    def state(self) -> Mapping[str, Array]:
-        return {name: tensor.numpy() for name, tensor in cached_tensors(self._cache).items()}
-
-    def settings(self) -> Mapping[str, str]:
-        return {"device": "cpu", "arithmetic": "fp32"}

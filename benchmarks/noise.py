@@ -8,7 +8,6 @@ import statistics
 import subprocess
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -19,7 +18,8 @@ from benchmarks.measuring import EXPORTGATE, measure
 from benchmarks.serving import open_cells
 from exportgate import Loading, Session, hardware
 from exportgate.runtimes.onnxruntime import OnnxRuntime
-from exportgate.timing.pairing import Side, compare_sides
+from exportgate.timing.decision import Decision
+from exportgate.timing.pairing import Side, compare_on_one_core
 from exportgate.timing.stopwatch import Stopwatch
 from exportgate.timing.workload import Workload
 from tests import gate
@@ -32,10 +32,10 @@ class _Burdened(Session):
         self._session = session
 
     def run(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
-        started = time.perf_counter()
+        started = time.thread_time()
         outputs = self._session.run(feeds)
-        stop = started + 1.1 * (time.perf_counter() - started)
-        while time.perf_counter() < stop:
+        stop = started + 1.1 * (time.thread_time() - started)
+        while time.thread_time() < stop:
             pass
         return outputs
 
@@ -59,31 +59,35 @@ def beside(busy: bool) -> Iterator[None]:
             process.kill()
 
 
-def peer_fails(old: Side, new: Side) -> bool:
-    medians = []
-    for side in (old, new):
-        with closing(side.start()) as worker:
-            # pytest-benchmark's defaults: at least five rounds, and a second.
-            requests = worker.call("timing", Stopwatch.requests, Workload(new_tokens=7), 5, 1)
-        medians.append(statistics.median(request.whole(7) for request in requests))
-    return medians[1] > 1.05 * medians[0]
+def peer_median(side: Side, busy: bool) -> float:
+    """pytest-benchmark's defaults: at least five rounds, and a second."""
+    with beside(busy), closing(side.start()) as worker:
+        requests = worker.call("timing", Stopwatch.requests, Workload(new_tokens=7), 5, 1)
+    return statistics.median(request.whole(7) for request in requests)
+
+
+def decided(old: Side, new: Side, busy: bool) -> tuple[Decision, float]:
+    with beside(busy):
+        started = time.monotonic()
+        return compare_on_one_core(old, new, Workload(), 1.05), time.monotonic() - started
 
 
 def trials(work: Path, count: int, busy: bool) -> Iterator[str]:
     _, plain = open_cells(work, f"[models.m]\n{_MODEL}")["onnx"]
-    slow = replace(plain, source=replace(plain.source, runtime=Burdened()))
-    for name, new in (("itself", plain), ("10% more work", slow)):
-        verdicts, seconds, alarms = Counter[str](), [], 0
-        with beside(busy):
-            for _ in range(count):
-                started = time.monotonic()
-                decision = compare_sides(plain, new, Workload(), 1.05)
-                seconds.append(time.monotonic() - started)
-                verdicts[decision.verdict] += 1
-                alarms += peer_fails(plain, new)
-                print(name, decision.verdict, decision, f"{seconds[-1]:.0f} s", file=sys.stderr, flush=True)
-        found = [verdicts["same"] + verdicts["faster"], verdicts["slower"], verdicts["too noisy"]]
-        cells = ["busy" if busy else "quiet", name, count, *found, f"{statistics.median(seconds):.0f} s", alarms]
+    sides = {"itself": plain, "10% more work": replace(plain, source=replace(plain.source, runtime=Burdened()))}
+    results: dict[str, list[tuple[str, float, bool]]] = {name: [] for name in sides}
+    saved = peer_median(plain, busy)
+    for _ in range(count):
+        medians = {name: peer_median(side, busy) for name, side in sides.items()}
+        for name, side in sides.items():
+            decision, took = decided(plain, side, busy)
+            results[name].append((decision.verdict, took, medians[name] > 1.05 * saved))
+            print(name, *results[name][-1], decision, sep=" | ", file=sys.stderr, flush=True)
+        saved = medians["itself"]
+    for name, rows in results.items():
+        verdicts, seconds, alarms = zip(*rows, strict=True)
+        found = [verdicts.count("same") + verdicts.count("faster"), *map(verdicts.count, ("slower", "too noisy"))]
+        cells = ["busy" if busy else "quiet", name, count, *found, f"{statistics.median(seconds):.0f} s", sum(alarms)]
         yield f"| {' | '.join(map(str, cells))} |"
 
 

@@ -14,7 +14,8 @@ from exportgate.matrix.schema import Foreign
 from exportgate.parity.evidence import Evidence, Measure
 from exportgate.store import Stored
 from exportgate.targets import Target
-from exportgate.timing.pairing import compare_sides
+from exportgate.timing.one_core import can_share
+from exportgate.timing.pairing import compare_on_one_core, compare_sides
 
 SLOWDOWN = 0.05
 # Times from separate moments differ by this much on a shared machine, with nothing changed.
@@ -55,9 +56,13 @@ class Race:
             ) != then:
                 raise GateError(f"{python} has {found}, and the baseline ran on {then}. Install those there.")
         self._run.place.tell("timing it beside the baseline's artifact")
-        decision = compare_sides(old, new, self._timer.workload, 1 + self._allowed)
+        # A user's runtime may work in another process or on a device, where the two would hold each other up.
+        in_process = _ours(self._run.artifact) and not self._run.cell.gpu
+        one_core = in_process and self._run.cell.model.workload.get("threads", 1) <= 1 and can_share()
+        compare = compare_on_one_core if one_core else compare_sides
+        decision = compare(old, new, self._timer.workload, 1 + self._allowed)
         changes = {name: each.ratio - 1 for name, each in decision.intervals.items()}
-        self._conclude(decision.verdict, f"{decision}, timed in turns", changes)
+        self._conclude(decision.verdict, str(decision), changes)
         require_decided(decision)
         if decision.verdict == "slower":
             raise AssertionError(f"It is slower by more than {self._allowed:.0%}: {decision}.")

@@ -31,10 +31,11 @@ class Decision:
     verdict: Verdict
     intervals: Mapping[str, Interval]
     loads: int
+    how: str = ""
 
     def __str__(self) -> str:
         found = ", ".join(f"{name.removesuffix('_ms')} {interval}" for name, interval in self.intervals.items())
-        return f"{found}, over {self.loads} loads of each"
+        return f"{found}, over {self.loads} loads of each{self.how}"
 
 
 def interval(ratios: Sequence[float]) -> Interval:
@@ -71,3 +72,16 @@ def decide(
     # At the end, a change that is certainly there, and most likely over the limit, is a slowdown too.
     slower = any(each.ratio > limit and each.low > (1 if limit > 1 else limit) for each in found.values())
     return Decision("slower" if slower else "too noisy", found, loads)
+
+
+def screen(
+    sample: Callable[[], Mapping[str, float]], limit: float, out_of_time: Callable[[], bool] = lambda: False
+) -> Decision | None:
+    """For a wide limit: None as soon as the medians so far are under it. If they stay over, fresh loads decide."""
+    found = []
+    for _ in range(FEWEST_LOADS):
+        found.append(sample())
+        if all(statistics.median(each[name] for each in found) <= limit for name in found[0]):
+            return None
+    decision = decide(sample, limit, out_of_time)
+    return decision if decision.verdict in ("slower", "too noisy") else None

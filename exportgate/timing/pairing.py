@@ -3,12 +3,13 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
-from exportgate.timing.decision import Decision, decide
+from exportgate.timing.decision import Decision, decide, screen
 from exportgate.timing.stopwatch import Original, Request, Served, Stopwatch
 from exportgate.timing.workload import Workload
 from exportgate.workers.worker import Worker, Workplace
@@ -16,8 +17,10 @@ from exportgate.workers.worker import Worker, Workplace
 # Short turns follow the noise more closely than whole requests would.
 _TOKENS_PER_TURN = 7
 # Loads differ more than turns do, so time is better spent on more loads.
-_SECONDS_PER_LOAD, _FEWEST_TURNS, _MOST_TURNS = 1.0, 2, 40
+_SECONDS_PER_LOAD, _MOST_TURNS = 1.0, 40
 _PATIENCE_SECONDS = 150
+# On several threads, a shared machine shows only a slowdown of this size quickly.
+_GROSS = 1.25
 _LOADING = "loading to be timed"
 
 Metrics = Callable[[Request], Mapping[str, float]]
@@ -42,32 +45,61 @@ def medians(request: Request) -> dict[str, float]:
 
 def compare_sides(old: Side, new: Side, workload: Workload, limit: float, metrics: Metrics = medians) -> Decision:
     """`limit` is the largest acceptable ratio of the new time to the old."""
-    started, orders = time.monotonic(), itertools.cycle([(0, 1), (1, 0)])
+    decision = decide(_sampler((old, new), workload, metrics), limit, _patience())
+    return replace(decision, how=f", timed in turns on {new.place.threads} threads")
+
+
+def compare_on_one_core(old: Side, new: Side, workload: Workload, limit: float) -> Decision:
+    """Closely on one thread, which is steady on any machine. Then roughly on all, which shows lost parallelism."""
+    narrow = [replace(side, place=replace(side.place, threads=1)) for side in (old, new)]
+    decision = decide(_sampler(narrow, workload, medians, together=True), limit, _patience())
+    if decision.verdict in ("same", "faster") and new.place.threads != 1:
+        gross = screen(_sampler((old, new), workload, medians), max(limit, _GROSS), _patience())
+        if gross:
+            return replace(gross, how=f", timed in turns on {new.place.threads} threads (on one, it is no slower)")
+    return replace(decision, how=", timed in turns on one core")
+
+
+def _patience() -> Callable[[], bool]:
+    stop = time.monotonic() + _PATIENCE_SECONDS
+    return lambda: time.monotonic() > stop
+
+
+def _sampler(
+    sides: Sequence[Side], workload: Workload, metrics: Metrics, together: bool = False
+) -> Callable[[], dict[str, float]]:
+    """Each call loads both sides afresh. They answer in the order A B, B A and so on, or `together` on one core."""
+    workload = replace(workload, new_tokens=min(workload.new_tokens, _TOKENS_PER_TURN))
+    orders = itertools.cycle([(0, 1), (1, 0)])
 
     def sample() -> dict[str, float]:
-        turns = take_turns((old, new), next(orders), workload)
-        pairs = [(metrics(before), metrics(after)) for before, after in turns]
-        return {name: statistics.median(after[name] / before[name] for before, after in pairs) for name in pairs[0][0]}
+        order = next(orders)
+        with _loaded({index: sides[index] for index in order}) as (workers, pool):
+            at_once: Callable[..., Iterator[Any]] = pool.map if together else map
 
-    return decide(sample, limit, lambda: time.monotonic() - started > _PATIENCE_SECONDS)
+            def ask(index: int) -> Mapping[str, float]:
+                return metrics(workers[index].call("timing", Stopwatch.requests, workload, 1)[0])
+
+            list(at_once(lambda worker: worker.call("warming up", Stopwatch.warm_up, workload), workers.values()))
+            for worker in workers.values() if together else ():
+                worker.call("warming up", Stopwatch.share_a_core)
+            turns: list[dict[int, Mapping[str, float]]] = []
+            stop = time.monotonic() + _SECONDS_PER_LOAD
+            while len(turns) < _MOST_TURNS and (not turns or time.monotonic() < stop):
+                for each in [order] if together else [order, order[::-1]]:
+                    turns.append(dict(zip(each, at_once(ask, each), strict=True)))
+        return {name: statistics.median(turn[1][name] / turn[0][name] for turn in turns) for name in turns[0][0]}
+
+    return sample
 
 
-def take_turns(sides: tuple[Side, Side], order: tuple[int, int], workload: Workload) -> list[tuple[Request, Request]]:
-    """On one fresh load of each side, in the order A B, B A, A B and so on."""
-    workload = replace(workload, new_tokens=min(workload.new_tokens, _TOKENS_PER_TURN))
+@contextmanager
+def _loaded(sides: Mapping[int, Side]) -> Iterator[tuple[dict[int, Worker], ThreadPoolExecutor]]:
     with ExitStack() as stack:
-        # Closing the workers comes first on the way out, and ends a load that is still going on.
+        # Closing the workers comes first on the way out, and ends a call that is still going on.
         pool = stack.enter_context(ThreadPoolExecutor(2))
         workers = {
-            index: stack.enter_context(closing(Worker(replace(sides[index].place, tell=_quiet)))) for index in order
+            key: stack.enter_context(closing(Worker(replace(side.place, tell=_quiet)))) for key, side in sides.items()
         }
-        list(pool.map(lambda index: workers[index].hold(_LOADING, Stopwatch, sides[index].source), order))
-        for worker in workers.values():
-            worker.call("warming up", Stopwatch.warm_up, workload)
-        turns: list[tuple[Request, Request]] = []
-        stop = time.monotonic() + _SECONDS_PER_LOAD
-        while len(turns) < _FEWEST_TURNS or (len(turns) < _MOST_TURNS and time.monotonic() < stop):
-            for each in (order, order[::-1]):
-                done = {index: workers[index].call("timing", Stopwatch.requests, workload, 1)[0] for index in each}
-                turns.append((done[0], done[1]))
-    return turns
+        list(pool.map(lambda index: workers[index].hold(_LOADING, Stopwatch, sides[index].source), sides))
+        yield workers, pool

@@ -5,7 +5,7 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from exportgate.precision import Rounding
 from exportgate.runtimes.base import Loading, Runtime
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import Driver, load_task
+from exportgate.timing.one_core import move_to_one_core
 from exportgate.timing.workload import Workload
 
 _MOST_ROUNDS = 10
@@ -69,6 +70,10 @@ class Stopwatch:
         self._driver = source.load()
         self._load_seconds = time.perf_counter() - started
         self._warm: set[Workload] = set()
+        self._clock: Callable[[], float] = time.perf_counter
+
+    def share_a_core(self) -> None:
+        self._clock = move_to_one_core()
 
     def load_seconds(self) -> float:
         return self._load_seconds
@@ -105,10 +110,10 @@ class Stopwatch:
         times: dict[str, list[float]] = {"encode": [], "prompt": [], "decode": []}
         gc.disable()
         try:
-            started = time.perf_counter()
+            started = self._clock()
             for kind in self._driver.serve(workload):
-                times[kind].append(time.perf_counter() - started)
-                started = time.perf_counter()
+                times[kind].append(self._clock() - started)
+                started = self._clock()
         finally:
             gc.enable()
         return Request(sum(times["encode"]), sum(times["prompt"]), tuple(times["decode"]))

@@ -3,8 +3,9 @@
 import contextlib
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,13 @@ from exportgate.precision import Rounding
 from exportgate.runtimes.base import Array
 from exportgate.store import Store
 from exportgate.tasks import Driver, Probe, Probes
+from exportgate.workers.forking import attempt_in_copies
 from exportgate.workers.worker import Worker, Workplace
 
 EXACT = Rounding()
 _UNREADABLE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
+# Probes of up to this size take little memory, and are answered side by side.
+_SMALL = 300
 _LAYER = re.compile(r"cache \d+\.value|module \D+\.\d+")
 
 
@@ -56,7 +60,11 @@ class Reference:
         """Store these answers and leave memory, before the artifact is loaded."""
         if new := self.lacks(probes, rounding):
             self._place.tell(f"asking the reference{'' if rounding == EXACT else ', rounded,'} {len(new)} probes")
-            for probe in new:
+            if small := sorted((probe for probe in new if probe.size <= _SMALL), key=lambda probe: probe.size):
+                paths = {probe: self._path(probe, rounding) for probe in small}
+                with self._explaining(small[0]):
+                    self._loaded(rounding).call("asking the reference", _store_answers, paths)
+            for probe in self.lacks(new, rounding):
                 self._ask(probe, rounding)
         self.close()
 
@@ -109,6 +117,10 @@ class Reference:
 
 def _store_answer(driver: Driver, probe: Probe, path: Path) -> None:
     driver.replay(probe).save(path)
+
+
+def _store_answers(driver: Driver, paths: Mapping[Probe, Path]) -> None:
+    attempt_in_copies([partial(_store_answer, driver, *pair) for pair in paths.items()])
 
 
 def _trace(driver: Driver, probe: Probe) -> dict[str, Array]:

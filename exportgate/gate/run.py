@@ -158,11 +158,16 @@ class CellRun:
     def replay(self, probe: Probe) -> Answer:
         """The artifact's answer. Those that several checks look at are worked out once."""
         known: dict[Probe, Answer] = self.measured.setdefault("answers", {})
-        if probe != self.probes.baseline and probe not in self.probes.of_suite("tokens"):
+        if probe not in self._asked_again:
             return self.runner.replay(probe)
         if probe not in known:
             known[probe] = self.runner.replay(probe)
         return known[probe]
+
+    @cached_property
+    def _asked_again(self) -> set[Probe]:
+        probes = self.probes
+        return {probes.baseline, *probes.of_suite("tokens"), *probes.paired(self._suites)}
 
     @cached_property
     def policy(self) -> Policy:

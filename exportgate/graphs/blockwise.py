@@ -4,6 +4,7 @@ ONNX Runtime's own quantiser passes over a tied head, which is a third of a smal
 embedding share one packed tensor.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,39 +14,65 @@ from exportgate.runtimes.base import Array
 
 BLOCK = 32
 # 4 lets the kernel round each block of activations to 8 bits. Without it, decoding is several times slower than fp32.
-_ACCURACY_LEVEL = 4
+_ACCURACY = 4
 _ROWS_AT_ONCE = 4096
+# A weight, and whether it is stored as [outputs, inputs].
+Matrix = tuple[Any, bool]
 
 
 def quantise_blockwise(model: Any, bits: int) -> None:
     graph = model.graph
-    packed: dict[tuple[Any, bool], tuple[Any, Any]] = {}
+    packed: dict[tuple[Matrix, ...], tuple[Any, Any]] = {}
 
-    def pack(weight: Any, transposed: bool) -> tuple[Any, Any]:
-        if (weight, transposed) not in packed:
-            rows = weight.const_value.numpy() if transposed else weight.const_value.numpy().T
-            parts = [_pack(rows[start : start + _ROWS_AT_ONCE], bits) for start in range(0, len(rows), _ROWS_AT_ONCE)]
+    def pack(*matrices: Matrix) -> tuple[Any, Any]:
+        if matrices not in packed:
+            parts = [
+                _pack(rows[start : start + _ROWS_AT_ONCE], bits)
+                for rows in map(_rows, matrices)
+                for start in range(0, len(rows), _ROWS_AT_ONCE)
+            ]
             data, scales = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-            name = f"{weight.name}/{len(packed)}"
-            packed[weight, transposed] = (
-                constant(graph, f"{name}/packed", data),
-                constant(graph, f"{name}/scales", scales),
-            )
-        return packed[weight, transposed]
+            name = f"{matrices[0][0].name}/{len(packed)}"
+            packed[matrices] = constant(graph, f"{name}/packed", data), constant(graph, f"{name}/scales", scales)
+        return packed[matrices]
 
-    for node, weight, transposed in list(linear_layers(model)):
-        inputs, outputs = weight.shape[::-1] if transposed else weight.shape
-        settings = {"K": inputs, "N": outputs, "bits": bits, "block_size": BLOCK, "accuracy_level": _ACCURACY_LEVEL}
-        product = append(graph, "com.microsoft::MatMulNBits", node.inputs[0], *pack(weight, transposed), **settings)
-        take_over(node.outputs[0], product)
+    for layers in _by_input(model):
+        first = next(iter(layers))
+        widths, inputs = zip(*(_rows(matrix).shape for matrix in layers.values()), strict=True)
+        settings = {"K": inputs[0], "N": sum(widths), "bits": bits, "block_size": BLOCK, "accuracy_level": _ACCURACY}
+        product = append(graph, "com.microsoft::MatMulNBits", first.inputs[0], *pack(*layers.values()), **settings)
+        for node, part in zip(layers, _split(graph, product, widths, first.name), strict=True):
+            take_over(node.outputs[0], part)
     for node, table in list(lookups(model)):
         if table.shape[1] % BLOCK == 0:
-            data, scales = pack(table, True)
+            data, scales = pack((table, True))
             flat = append(graph, "Reshape", data, constant(graph, f"{node.name}/shape", np.array([table.shape[0], -1])))
             settings = {"bits": bits, "block_size": BLOCK, "gather_axis": 0, "quantize_axis": 1}
             rows = append(graph, "com.microsoft::GatherBlockQuantized", flat, node.inputs[1], scales, **settings)
             take_over(node.outputs[0], rows)
     tidy(model)
+
+
+def _by_input(model: Any) -> list[dict[Any, Matrix]]:
+    """Layers that read the same value, as queries, keys and values do. As one product, they round it only once."""
+    groups: dict[Any, dict[Any, Matrix]] = {}
+    for node, weight, transposed in list(linear_layers(model)):
+        groups.setdefault(node.inputs[0], {})[node] = weight, transposed
+    return list(groups.values())
+
+
+def _rows(matrix: Matrix) -> Array:
+    weight, transposed = matrix
+    array: Array = weight.const_value.numpy()
+    return array if transposed else array.T
+
+
+def _split(graph: Any, product: Any, widths: Sequence[int], name: str) -> Sequence[Any]:
+    if len(widths) == 1:
+        return [product]
+    split = append(graph, "Split", product, constant(graph, f"{name}/widths", np.array(widths)), axis=-1).producer()
+    split.resize_outputs(len(widths))
+    return tuple(split.outputs)
 
 
 def _pack(rows: Array, bits: int) -> tuple[Array, Array]:

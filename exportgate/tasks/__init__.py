@@ -47,6 +47,10 @@ class Probe(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def size(self) -> int:
+        """How many tokens it feeds, padding included. An image or a recording counts as a hundred."""
+
     def digest(self) -> str: ...
 
     def describe(self) -> str: ...

@@ -24,6 +24,11 @@ class Probe:
     served: bool = True
 
     @property
+    def size(self) -> int:
+        width = max(len(item.ids) or 100 for item in self.items) + self.extra
+        return width * len(self.items) + (self.target.size if self.target else 0)
+
+    @property
     def padded(self) -> bool:
         return bool(self.extra) or len({len(item.ids) for item in self.items}) > 1
 

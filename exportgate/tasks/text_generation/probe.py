@@ -49,6 +49,10 @@ class Probe:
         return len(self.rows[0])
 
     @property
+    def size(self) -> int:
+        return self.width * len(self.rows)
+
+    @property
     def padded_left(self) -> bool:
         return any(row[0] == PAD for row in self.rows)
 
@@ -70,7 +74,7 @@ class Probe:
             parts.append("steps " + " + ".join(f"{count} x {size}" if count > 1 else f"{size}" for size, count in runs))
         if self.reorder:
             parts.append(f"rows reordered as {list(self.reorder)}")
-        if self.width * len(self.rows) <= 12:
+        if self.size <= 12:
             parts.append("ids " + str([list(row) for row in self.rows]).replace(str(PAD), "pad"))
         return ", ".join(parts)
 

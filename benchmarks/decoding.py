@@ -4,6 +4,7 @@ All are served by the same loop, in turns, so that they differ only in their gra
 """
 
 import json
+import random
 import statistics
 import time
 from collections import defaultdict
@@ -22,12 +23,12 @@ from benchmarks.verdict import export_with_optimum
 from exportgate import hardware
 from exportgate.gate.scoring import scored
 from exportgate.timing.pairing import Side
-from exportgate.timing.stopwatch import Stopwatch
 from exportgate.timing.workload import Workload
+from exportgate.workers.worker import Worker
 
 _OURS = ["onnx", "onnx-fused", "onnx-int8", "onnx-int4", "openvino"]
 _PEERS = {"onnx-fused": "builder-fp32", "onnx-int4": "builder-int4", "openvino": "optimum-intel"}
-_SHORT, _LONG = (Workload(prompt_tokens=tokens, new_tokens=13) for tokens in (128, 1024))
+_SHORT, _LONG = Workload(prompt_tokens=128, new_tokens=17), Workload(prompt_tokens=1024, new_tokens=41)
 
 
 def _peers(work: Path, genai: Path | None, intel: Path | None) -> dict[str, Path]:
@@ -87,16 +88,38 @@ def _ratio(theirs: list[float], ours: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(theirs, ours, strict=True))
 
 
+class _Serving:
+    """A request that is under way."""
+
+    def __init__(self, source: Any) -> None:
+        self._driver = source.load()
+        list(self._driver.serve(replace(_SHORT, new_tokens=3)))
+
+    def begin(self, workload: Workload) -> None:
+        self._steps = self._driver.serve(workload)
+
+    def step(self) -> tuple[str, float]:
+        started = time.perf_counter()
+        return next(self._steps), time.perf_counter() - started
+
+
 def _in_turns(sides: dict[str, Side], loads: int) -> dict[str, dict[str, list[float]]]:
+    """Step by step, and each time in another order."""
     times: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in sides}
-    for load in range(loads):
+    chance = random.Random(0)
+    for _ in range(loads):
         with ExitStack() as stack:
-            workers = {name: stack.enter_context(closing(side.start())) for name, side in sides.items()}
-            for turn, workload in enumerate([_SHORT] * 4 + [_LONG]):
-                for name in list(workers)[:: 1 if (turn + load) % 2 else -1]:
-                    (request,) = workers[name].call("timing", Stopwatch.requests, workload, 1)
-                    times[name][f"decode {workload.prompt_tokens}"].append(statistics.median(request.steps))
-                    times[name][f"prompt {workload.prompt_tokens}"].append(request.prompt)
+            workers = {
+                name: stack.enter_context(closing(Worker(side.place).hold("loading", _Serving, side.source)))
+                for name, side in sides.items()
+            }
+            for workload in (_SHORT, _SHORT, _SHORT, _LONG):
+                for worker in workers.values():
+                    worker.call("timing", _Serving.begin, workload)
+                for _ in range(workload.new_tokens):
+                    for name in chance.sample(list(workers), len(workers)):
+                        kind, seconds = workers[name].call("timing", _Serving.step)
+                        times[name][f"{kind} {workload.prompt_tokens}"].append(seconds)
     return times
 
 
@@ -116,7 +139,7 @@ def _bandwidth() -> float:
 def _overhead(source: Any) -> float:
     """Our loop over one that does nothing but feed the same session."""
     driver = source.load()
-    session, workload = driver.sessions["model"]._session, replace(_SHORT, new_tokens=17)
+    session, workload = driver.sessions["model"]._session, _SHORT
     pasts = [port for port in session.get_inputs() if port.name.startswith("past")]
     wanted = ["logits", *(port.name.replace("past_key_values", "present") for port in pasts)]
 

@@ -1,7 +1,9 @@
 """How time and memory grow with the model, on random checkpoints of real sizes, and with the matrix."""
 
 import argparse
+import os
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -37,7 +39,8 @@ def write_checkpoint(name: str, folder: Path) -> None:
 
 
 def model_rows(work: Path, names: list[str], selection: str) -> Iterator[str]:
-    yield "| Model | fp32 weights | Target | Verdict | Time | Peak memory | 1.5 x weights + 2 GB |\n" + "|---" * 7 + "|"
+    yield "| Model | fp32 weights | Target | Verdict | Time | Peak memory | Not mapped files | 1.5 x weights + 2 GB |"
+    yield "|---" * 8 + "|"
     for name in names:
         folder = work / name
         if not (folder / "source").exists():
@@ -51,7 +54,9 @@ def model_rows(work: Path, names: list[str], selection: str) -> Iterator[str]:
         for target in _TARGETS:
             cost = measure([*EXPORTGATE, f"--target={target}", "-k", selection], folder, codes=(0, 1))
             verdict = (folder / "reports" / "summary.md").read_text().partition("\n")[0].rpartition(" ")[2]
-            costs = f"{cost.seconds:.0f} s | {cost.gigabytes:.1f} GB | {1.5 * weights + 2:.1f} GB"
+            costs = (
+                f"{cost.seconds:.0f} s | {cost.gigabytes:.1f} GB | {cost.anonymous:.1f} GB | {1.5 * weights + 2:.1f} GB"
+            )
             yield f"| {name} | {weights:.1f} GB | `{target}` | {verdict} | {costs} |"
         shutil.rmtree(folder / "artifacts")
 
@@ -66,6 +71,11 @@ def matrix_rows(work: Path) -> Iterator[str]:
         write(models)
         cost = measure([*EXPORTGATE, "--collect-only", "-qq"], work)
         yield f"| {2 * models:,} cells | collecting | {cost.seconds:.1f} s | {cost.gigabytes:.2f} GB |"
+    empty = (f'@pytest.mark.parametrize("x", range(1000))\ndef test_{number}(x): ...\n' for number in range(30))
+    (work / "plain").mkdir(exist_ok=True)
+    (work / "plain" / "test_empty.py").write_text("import pytest\n" + "".join(empty))
+    cost = measure([sys.executable, "-m", "pytest", "--rootdir=.", "-c", os.devnull, "--co", "-qq"], work / "plain")
+    yield f"| none | pytest alone, collecting as many empty tests | {cost.seconds:.1f} s | {cost.gigabytes:.2f} GB |"
     for index, models in enumerate((1, 1, 10)):
         write(models)
         cost = measure([*EXPORTGATE, "-m", "not latency"], work)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import time
@@ -21,23 +22,30 @@ EXPORTGATE = [sys.executable, "-m", "exportgate", "run", "-q", "--no-diagnosis"]
 class Cost:
     seconds: float
     gigabytes: float
+    # Without the pages of mapped files, which the kernel takes back when memory is short.
+    anonymous: float
 
 
 def measure(command: Sequence[object], folder: Path, codes: Sequence[int] = (0,)) -> Cost:
     """Memory is the proportional set size, so a page that processes share counts once. It needs Linux."""
     folder.mkdir(parents=True, exist_ok=True)
-    started, peak = time.monotonic(), 0
+    started, peaks = time.monotonic(), [0.0, 0.0]
     with (folder / "output.log").open("a") as log:
         environment = {**os.environ, "COLUMNS": "200"}
         process = psutil.Popen(list(map(str, command)), cwd=folder, stdout=log, stderr=log, env=environment)
         while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_full_info().pss for each in (process, *process.children(True))))
+            with contextlib.suppress(psutil.Error, OSError):
+                peaks = list(map(max, peaks, _memory(process)))
             with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
                 process.wait(0.5)
     if process.returncode not in codes:
         raise SystemExit(f"{command[0]} exited with code {process.returncode}. See {folder / 'output.log'}.")
-    return Cost(time.monotonic() - started, peak / 1e9)
+    return Cost(time.monotonic() - started, *peaks)
+
+
+def _memory(process: psutil.Process) -> list[float]:
+    text = "".join(Path(f"/proc/{each.pid}/smaps_rollup").read_text() for each in (process, *process.children(True)))
+    return [sum(map(int, re.findall(rf"{field}:\s*(\d+)", text))) * 1024 / 1e9 for field in ("\nPss", "Pss_Anon")]
 
 
 def fetched(repo: str) -> Path:

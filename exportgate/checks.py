@@ -1,6 +1,6 @@
 """The built-in checks: which there are, and which cells each is for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -50,6 +50,15 @@ def checks_of(cell: Cell) -> list[str]:
 def is_upgrade(name: str) -> bool:
     """Whether a check's verdict is about a baseline, and not about the build alone."""
     return name.startswith("test_") and hasattr(suite_module("upgrade"), name)
+
+
+def suites_of(checks: Collection[str]) -> list[str]:
+    return [suite for suite in SUITES if any(hasattr(suite_module(suite), check) for check in checks)]
+
+
+def names_read(checks: Iterable[str]) -> set[str]:
+    """Among them are the groups of probes that these checks take, as in `probes.text`."""
+    return {name for check in checks for name in all_checks()[check].__code__.co_names}
 
 
 def suite_module(suite: str) -> ModuleType:

@@ -1,6 +1,7 @@
 """distilgpt2, from the hub to files that others can use."""
 
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -46,3 +47,16 @@ def test_optimum_loads_the_onnx_folder_and_says_what_pytorch_says(outcome, store
     python = os.environ.get("EXPORTGATE_OPTIMUM_PYTHON", optimum_python())
     said = subprocess.check_output([python, "-I", "-c", IN_OPTIMUM, store / "distilgpt2" / "onnx"], text=True)
     assert said == expected + "\n"
+
+
+@pytest.mark.skipif(not gate.ALL, reason="only in make test-all")
+def test_a_lost_artifact_is_rebuilt_from_its_revision_and_timed(tmp_path):
+    gate.write_matrix(tmp_path, f'[models.m]\nsource = "{MODEL}"\n')
+    assert gate.run(tmp_path, "--save-baseline=base.json", "-k", "test_signature").code == 0
+    shutil.rmtree(tmp_path / "artifacts")
+    AutoModelForCausalLM.from_pretrained(MODEL, n_layer=3).save_pretrained(tmp_path / "pruned")
+    gate.write_matrix(tmp_path, '[models.m]\nsource = "pruned"\n')
+    outcome = gate.run(tmp_path, "--baseline=base.json", "-k", "test_no_slowdown")
+    assert "rebuilding the baseline's artifact" in outcome.output
+    speed = outcome.check("m/onnx", "test_no_slowdown")["speed"]
+    assert (speed["verdict"], "timed in turns" in speed["how"]) == ("faster", True), outcome.output

@@ -2,6 +2,10 @@
 
 import json
 import shutil
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -94,6 +98,31 @@ def test_remote_workers_in_other_folders_give_the_same_report_and_build_nothing_
     assert homes[0] == homes[1] != homes[2]
     entry = json.loads((folder / "b.json").read_bytes())["benchmarks"][0]["extra_info"]
     assert {"parity", "size_mb", "revision", "libraries", "hardware"} <= set(entry)
+
+
+@contextmanager
+def socket_worker(home):
+    """Only this run's controller connects to it, and it serves that one connection."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        script = "import socket, sys; from execnet.script import socketserver\n"
+        script += "socketserver.startserver(socket.socket(fileno=int(sys.argv[1])))"
+        command = [sys.executable, "-c", script, str(listener.fileno())]
+        with subprocess.Popen(command, cwd=gate.write_matrix(home, MATRIX), pass_fds=[listener.fileno()]) as server:
+            try:
+                yield f"--tx=socket=127.0.0.1:{listener.getsockname()[1]}//chdir={home}"
+            finally:
+                server.kill()
+
+
+@pytest.mark.skipif(not gate.ALL, reason="only in make test-all")
+def test_workers_behind_sockets_each_fill_a_store_of_their_own(tmp_path):
+    with socket_worker(tmp_path / "a") as first, socket_worker(tmp_path / "b") as second:
+        home = gate.write_matrix(tmp_path / "controller", MATRIX)
+        outcome = gate.run(home, "--dist=load", first, second, "-k", "test_prompt or test_latency[", timed=True)
+    assert (outcome.code, outcome.statuses()) == (0, dict.fromkeys(CELLS, "passed")), outcome.output
+    stores = [[path.name for path in (tmp_path / name).glob("artifacts/[!.]*")] for name in "ab"]
+    assert sorted(stores) == [["first"], ["second-2.0"]]
+    assert not (home / "artifacts").exists()
 
 
 def test_workers_are_told_apart_by_their_machine():

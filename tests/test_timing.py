@@ -1,16 +1,23 @@
-"""The statistics, on seeded synthetic samples, and the lock that timing takes."""
+"""The statistics, on seeded synthetic samples; two sides on one core; and the lock that timing takes."""
 
 import math
+import os
 import random
 import subprocess
 import sys
+import time
 from collections import Counter
+from dataclasses import dataclass
 
 import pytest
 
 from exportgate.reports.history import find_steps
-from exportgate.timing.decision import MOST_LOADS, decide, interval
+from exportgate.timing.decision import MOST_LOADS, decide, interval, screen
+from exportgate.timing.one_core import can_share
+from exportgate.timing.pairing import Side, compare_on_one_core
 from exportgate.timing.turns import Turns
+from exportgate.timing.workload import Workload
+from exportgate.workers.worker import Workplace
 
 
 def verdicts(true_ratio, noise, trials=400):
@@ -53,6 +60,13 @@ def test_sampling_ends_when_time_does():
     assert (decision.verdict, decision.loads) == ("too noisy", 8)
 
 
+@pytest.mark.parametrize(("true_ratio", "least", "most"), [(1.0, 0, 4), (1.5, 360, 400)])
+def test_a_screen_passes_noise_and_stops_a_gross_slowdown(true_ratio, least, most):
+    chance = random.Random(0)
+    found = [screen(lambda: {"a": true_ratio * math.exp(chance.gauss(0, 0.17))}, 1.25) for _ in range(400)]
+    assert least <= sum(decision is not None for decision in found) <= most
+
+
 @pytest.mark.parametrize("count", [4, 7, 20])
 def test_the_interval_covers_the_truth_as_often_as_it_claims(count):
     chance = random.Random(count)
@@ -74,6 +88,43 @@ def test_the_interval_covers_the_truth_as_often_as_it_claims(count):
 )
 def test_steps_in_a_history(values, changed, steps):
     assert find_steps(values, 1.1, changed) == steps
+
+
+@dataclass(frozen=True)
+class Chores:
+    """Stands for a model. Its steps work for so long on one thread or on several, and then sleep."""
+
+    on_one: float = 0.002
+    on_several: float = 0.002
+    asleep: float = 0
+
+    def load(self):
+        return self
+
+    def serve(self, workload):
+        for kind in ("prompt", "decode"):
+            stop = time.thread_time() + (self.on_one if os.environ["OMP_NUM_THREADS"] == "1" else self.on_several)
+            while time.thread_time() < stop:
+                pass
+            time.sleep(self.asleep)
+            yield kind
+
+
+@pytest.mark.skipif(not can_share(), reason="needs Linux's scheduler statistics")
+@pytest.mark.parametrize(
+    ("new", "verdict", "how"),
+    [
+        (Chores(), "same", "on one core"),
+        (Chores(on_one=0.03), "slower", "on one core"),
+        (Chores(asleep=0.03), "slower", "on one core"),
+        (Chores(on_several=0.09), "slower", "on 2 threads"),
+    ],
+)
+def test_work_stalls_and_lost_parallelism_all_count(new, verdict, how, tmp_path, monkeypatch):
+    monkeypatch.setattr("exportgate.timing.pairing._SECONDS_PER_LOAD", 0.04)
+    place = Workplace(tmp_path / "log", 600, print, fresh=True, threads=2)
+    decision = compare_on_one_core(Side(Chores(), place), Side(new, place), Workload(), 3)
+    assert (decision.verdict, how in decision.how) == (verdict, True), decision
 
 
 def test_timing_and_other_work_exclude_each_other():

@@ -188,3 +188,10 @@ def test_budgets_on_time_and_memory(tmp_path, store, llama_checkpoint):
     assert {"load_ms", "decode_p95_ms", "tokens_per_second"} <= set(
         outcome.check("under/onnx", "test_latency")["metrics"]
     )
+
+
+def test_a_budget_on_decoding_needs_room_for_a_second_token(tmp_path, store, llama_onnx):
+    text = f'[models.m]\nminiature = "llama"\nartifacts.a = {{ path = "{llama_onnx}", limits.max_length = 3 }}\n'
+    outcome = run(gate.write_matrix(tmp_path, text + "budgets.a.decode_ms = 9000\n"), store, "-k", "test_latency[m/a]")
+    check = outcome.check("m/a", "test_latency")
+    assert (check["status"], "decode_ms was not measured" in check["message"]) == ("error", True)

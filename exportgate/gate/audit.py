@@ -113,6 +113,7 @@ class Audit:
     def _behaviours(self, aspects: Sequence[str], folder: Path) -> dict[str, dict[str, Any] | None]:
         # Folders whose small files are the same, byte for byte, behave the same.
         files = [file for file in (*folder.glob("*"), *folder.glob("*/*")) if file.is_file() and _may_be_read(file)]
+        files = [file for file in files if file not in self._artifact.graph_files]
         contents = value_digest({str(file.relative_to(folder)): file_digest(file) for file in files})
         known = self._subject.known.setdefault(("behaviour", contents), {})
         if not set(aspects) <= set(known):

@@ -1,9 +1,10 @@
 """The source in eager PyTorch, as a handle. Its answers are stored, so it is loaded only for new questions."""
 
 import contextlib
+import os
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -96,7 +97,7 @@ class Reference:
     def _start(self, rounding: Rounding, taps: bool) -> Worker:
         subject = self._subject
         arguments = (subject.checkpoint, subject.facts, rounding, taps)
-        return Worker(self._place).hold("loading the reference", subject.task.reference, *arguments)
+        return Worker(self._place).hold("loading the reference", _load, subject.task.reference, *arguments)
 
     def _loaded(self, rounding: Rounding) -> Worker:
         if rounding not in self._workers:
@@ -113,6 +114,13 @@ class Reference:
             yield
         except Refused as error:
             raise GateError(f"PyTorch itself fails on {probe.name} ({probe.describe()}): {error}") from None
+
+
+def _load(load: Callable[..., Driver], *arguments: Any) -> Driver:
+    # PyTorch takes fresh pages for each large tensor. With small pages, a long prompt spends a quarter of its time so.
+    if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    return load(*arguments)
 
 
 def _store_answer(driver: Driver, probe: Probe, path: Path) -> None:

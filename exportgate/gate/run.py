@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, cast
 
 from exportgate import hardware, libraries
-from exportgate.checks import all_checks, checks_of, is_upgrade
+from exportgate.checks import all_checks, checks_of, is_upgrade, names_read, suites_of
 from exportgate.errors import GateError, LeftOut, MatrixError, OnlyBuilt
 from exportgate.gate.artifact import Artifact, foreign_runtime, open_foreign, open_own
 from exportgate.gate.building import build
@@ -30,8 +30,9 @@ from exportgate.workers.worker import Workplace
 
 
 class CellRun:
-    def __init__(self, cell: Cell, suites: Collection[str], setting: Setting) -> None:
-        self.cell, self.setting, self._suites = cell, setting, suites
+    def __init__(self, cell: Cell, checks: Collection[str], setting: Setting) -> None:
+        """`checks` are those of ours that are selected."""
+        self.cell, self.setting, self._checks, self._suites = cell, setting, checks, suites_of(checks)
         log = setting.logs / cell.model.name / f"{cell.target.name}.log"
         self.place = Workplace(
             log, cell.model.timeout, lambda message: setting.tell(f"{cell.id}: {message}"), threads=setting.threads
@@ -109,18 +110,19 @@ class CellRun:
     @cached_property
     def reference(self) -> Reference:
         reference = Reference(self.subject, self.probes, self.setting.store, self.place)
-        wanted = [self.probes.baseline, *(probe for suite in self._suites for probe in self.probes.of_suite(suite))]
-        wanted += self.probes.of_suite("upgrade") if self.setting.recording else []
+        probes = self.probes.only({*names_read(self._checks), "watched"})
+        wanted = [probes.baseline, *(probe for suite in self._suites for probe in probes.of_suite(suite))]
+        wanted += probes.of_suite("upgrade") if self.setting.recording else []
         try:
-            if "quality" in self._suites:
-                reference.layers(self.probes.smallest, self.tapped)
+            if "test_not_broken" in self._checks:
+                reference.layers(probes.smallest, self.tapped)
             reference.prepare(wanted)
-            require_responsive(reference.answer(self.probes.baseline))
+            require_responsive(reference.answer(probes.baseline))
             precision = self.artifact.precision
             if precision.twin and precision.twin != EXACT:
-                reference.prepare([self.probes.baseline, *self.probes.predicted(self._suites)], precision.twin)
-            if paired := self.probes.paired(self._suites):
-                reference.prepare([self.probes.baseline, *paired], precision.between_calls or EXACT)
+                reference.prepare([probes.baseline, *probes.predicted(self._suites)], precision.twin)
+            if paired := probes.paired(self._suites):
+                reference.prepare([probes.baseline, *paired], precision.between_calls or EXACT)
         finally:
             reference.close()
         return reference

@@ -60,12 +60,13 @@ class Race:
         in_process = _ours(self._run.artifact) and not self._run.cell.gpu
         one_core = in_process and self._run.cell.model.workload.get("threads", 1) <= 1 and can_share()
         compare = compare_on_one_core if one_core else compare_sides
-        decision = compare(old, new, self._timer.workload, 1 + self._allowed)
+        decision = compare(old, new, self._timer.fit(self._timer.workload, earlier), 1 + self._allowed)
         changes = {name: each.ratio - 1 for name, each in decision.intervals.items()}
         self._conclude(decision.verdict, str(decision), changes)
         require_decided(decision)
         if decision.verdict == "slower":
-            raise AssertionError(f"It is slower by more than {self._allowed:.0%}: {decision}.")
+            hint = " To judge it only on as many threads as serve it, set `threads` in the workload." * one_core
+            raise AssertionError(f"It is slower by more than {self._allowed:.0%}: {decision}.{hint}")
 
     def _against_stored(self, why: str, cure: str) -> None:
         stored, run = self._old.get("times"), self._run

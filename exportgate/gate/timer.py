@@ -45,7 +45,7 @@ class Timer:
         run, given = self._run, self._run.cell.model.workload
         defaults = {"threads": threads() or min(4, hardware.cores())}
         defaults |= {} if run.artifact.limits.cache else {"new_tokens": _FEW_TOKENS}
-        fitted = self._fit(Workload(**{**defaults, **given}))
+        fitted = self.fit(Workload(**{**defaults, **given}))
         cut = [f"{name} = {value}" for name, value in given.items() if getattr(fitted, name) != value]
         if cut and set(run.budgets) & set(TIME_BUDGETS):
             raise GateError(f"It cannot take the workload's {cut[0]}, so its budgets were not measured. Lower that.")
@@ -55,6 +55,8 @@ class Timer:
         """At the workload. A time that is over its budget is measured again, on twice as many fresh loads."""
         budgets = self._run.budgets
         loads, times = self.times_within(budgets)
+        if "decode_ms" in budgets and "decode_ms" not in times:
+            raise GateError("decode_ms was not measured, as there is no room for a second token. Remove that budget.")
         self._record(self.workload, [request for load in loads for request in load.requests], "")
         self._series("load_ms", self.workload, "", [load.seconds for load in loads])
         self._evidence.details["workload"] = asdict(self.workload)
@@ -145,13 +147,14 @@ class Timer:
         few = replace(self.workload, new_tokens=min(self.workload.new_tokens, _FEW_TOKENS))
         for tokens in (_SHORT, _LONG):
             if sized := self._run.subject.task.at_context(few, tokens):
-                sized = self._fit(sized)
+                sized = self.fit(sized)
                 yield f"context {sized.said or sized.prompt_tokens}", sized
-        if (batched := self._fit(replace(few, batch=_BATCH if few.batch == 1 else 1))).batch != few.batch:
+        if (batched := self.fit(replace(few, batch=_BATCH if few.batch == 1 else 1))).batch != few.batch:
             yield f"batch {batched.batch}", batched
 
-    def _fit(self, workload: Workload) -> Workload:
-        limits, subject = self._run.artifact.limits, self._run.subject
+    def fit(self, workload: Workload, other: Artifact | None = None) -> Workload:
+        """Cut to what the cell's artifact takes, or the `other`."""
+        limits, subject = (other or self._run.artifact).limits, self._run.subject
         workload = replace(workload, batch=min(workload.batch, limits.max_batch or workload.batch))
         if not (longest := min(filter(None, (limits.max_length, subject.facts.max_length)), default=0)):
             return workload

@@ -124,10 +124,10 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     _take_shard(config, state, items)
     for item in items:
         if cell := cell_of(item):
-            state.suites[cell.id].add(suite_of(item) or "")
+            state.checks[cell.id].update([item.name.partition("[")[0]] if suite_of(item) else [])
             _expect_known_failure(item, cell)
     if option(config, "gpu") and not hasattr(config, "workerinput"):
-        require_gpu([cell for cell in state.cells if cell.id in state.suites], state.setting)
+        require_gpu([cell for cell in state.cells if cell.id in state.checks], state.setting)
     return result
 
 

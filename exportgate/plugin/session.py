@@ -55,9 +55,9 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     state = session.config.stash[STATE]
-    selected = (cell.target for cell in state.cells if cell.id in state.suites)
+    selected = (cell.target for cell in state.cells if cell.id in state.checks)
     preload(
         name for target in selected for name in (target.runtime if isinstance(target, Target) else OnnxRuntime).modules
     )
-    for cell in state.suites if not session.config.getoption("collectonly") else ():
+    for cell in state.checks if not session.config.getoption("collectonly") else ():
         (state.setting.logs / f"{cell}.log").unlink(missing_ok=True)

@@ -9,7 +9,6 @@ from typing import Any
 
 import pytest
 
-from exportgate.checks import SUITES
 from exportgate.gate.run import CellRun
 from exportgate.gate.setting import Setting
 from exportgate.matrix.schema import Cell, Matrix
@@ -28,8 +27,8 @@ class State:
     briefing: dict[str, Any]
     # Whether this session collects the suites at all.
     collecting: bool = False
-    # The selected suites of each cell, and the cells that matched but were left out, with the option that adds them.
-    suites: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    # The selected checks of each cell, and the cells that matched but were left out, with the option that adds them.
+    checks: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     left_out: dict[str, str] = field(default_factory=dict)
     # The selected cells of all the shards.
     sharded: list[str] = field(default_factory=list)
@@ -46,7 +45,7 @@ class State:
     def run(self, cell: Cell) -> CellRun:
         if self.current is None or self.current.cell is not cell:
             self.close(finished=True)
-            self.current = CellRun(cell, [suite for suite in SUITES if suite in self.suites[cell.id]], self.setting)
+            self.current = CellRun(cell, self.checks[cell.id], self.setting)
         return self.current
 
     def hold_store(self) -> None:

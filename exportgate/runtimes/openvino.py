@@ -46,9 +46,9 @@ class OpenVino(Runtime):
         if loading.taps:
             inner = {name for op in model.get_ops() for port in op.outputs() for name in port.get_names()}
             model.add_outputs([name for name in loading.taps if name in inner])
-        return OpenVinoSession(
-            openvino.Core().compile_model(model, "CPU", {**_EXACT, "INFERENCE_NUM_THREADS": threads()})
-        )
+        # Left alone, it would move a single thread to a core of its own choice, which others may be using.
+        settings = {"INFERENCE_NUM_THREADS": threads(), **({"ENABLE_CPU_PINNING": False} if threads() == 1 else {})}
+        return OpenVinoSession(openvino.Core().compile_model(model, "CPU", {**_EXACT, **settings}))
 
 
 def _read(file: Path) -> Any:

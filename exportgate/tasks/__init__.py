@@ -1,7 +1,7 @@
 """A task is all that is particular to a kind of model. Suites, exporters and runtimes see only these interfaces."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self, cast
@@ -49,7 +49,7 @@ class Probe(Protocol):
 
     @property
     def size(self) -> int:
-        """How many tokens it feeds, padding included. An image or a recording counts as a hundred."""
+        """How many tokens it feeds, padding included. An image or a recording counts as a thousand."""
 
     def digest(self) -> str: ...
 
@@ -89,6 +89,14 @@ class Probes:
         if isinstance(group, str):
             raise NotApplicable(group)
         return cast(tuple[Probe, ...], group)
+
+    def only(self, names: Collection[str]) -> Self:
+        """These groups, with their `_plain` partners."""
+        groups = {
+            suite: {name: group for name, group in found.items() if name.removesuffix("_plain") in names}
+            for suite, found in self.groups.items()
+        }
+        return replace(self, groups=groups)
 
     def of_suite(self, suite: str) -> list[Probe]:
         return [probe for group in self.groups.get(suite, {}).values() if not isinstance(group, str) for probe in group]

@@ -77,11 +77,11 @@ def decide(
 def screen(
     sample: Callable[[], Mapping[str, float]], limit: float, out_of_time: Callable[[], bool] = lambda: False
 ) -> Decision | None:
-    """For a wide limit: None as soon as the medians so far are under it. If they stay over, fresh loads decide."""
+    """For a wide limit: None if a few loads are under it, or fewer are well under. Otherwise fresh loads decide."""
     found = []
-    for _ in range(FEWEST_LOADS):
+    for bound in [math.sqrt(limit)] * (FEWEST_LOADS - 1) + [limit]:
         found.append(sample())
-        if all(statistics.median(each[name] for each in found) <= limit for name in found[0]):
+        if all(statistics.median(each[name] for each in found) <= bound for name in found[0]):
             return None
     decision = decide(sample, limit, out_of_time)
     return decision if decision.verdict in ("slower", "too noisy") else None

@@ -98,8 +98,9 @@ def _loaded(sides: Mapping[int, Side]) -> Iterator[tuple[dict[int, Worker], Thre
     with ExitStack() as stack:
         # Closing the workers comes first on the way out, and ends a call that is still going on.
         pool = stack.enter_context(ThreadPoolExecutor(2))
-        workers = {
-            key: stack.enter_context(closing(Worker(replace(side.place, tell=_quiet)))) for key, side in sides.items()
-        }
+        places = {index: replace(side.place, tell=_quiet) for index, side in sides.items()}
+        # The two work at once, so only one is charged to the cell's timeout.
+        places[0] = replace(places[0], spent=list(places[0].spent))
+        workers = {index: stack.enter_context(closing(Worker(place))) for index, place in places.items()}
         list(pool.map(lambda index: workers[index].hold(_LOADING, Stopwatch, sides[index].source), sides))
         yield workers, pool

@@ -1,9 +1,12 @@
 """Small calls keep only one core busy in PyTorch. Copies of a worker, which share its weights, keep them all busy."""
 
 import os
+import platform
 import sys
 from collections.abc import Callable, Sequence
 
+# On Arm, PyTorch's matrix library may keep a number of threads of its own, and wait for them in a copy.
+SAFE = sys.platform == "linux" and platform.machine() == "x86_64"
 # Each copy has activations of its own, so with more cores the memory that they take is not worth the gain.
 _MOST_COPIES = 4
 
@@ -13,7 +16,7 @@ def attempt_in_copies(jobs: Sequence[Callable[[], None]]) -> None:
     import torch
 
     count = torch.get_num_threads()
-    if sys.platform != "linux" or not 2 <= count <= min(_MOST_COPIES, len(jobs)):
+    if not SAFE or not 2 <= count <= min(_MOST_COPIES, len(jobs)):
         return
     copies = []
     for index in range(count):

@@ -17,9 +17,6 @@ from exportgate.errors import GateError, NotApplicable, Refused, redact, summari
 from exportgate.workers import telemetry
 from exportgate.workers.wire import encode
 
-# PyTorch takes fresh pages for each large tensor. With small ones, a long prompt spends a third of its time on that.
-_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"} if Path("/sys/kernel/mm/transparent_hugepage").is_dir() else {}
-
 
 def serve_descriptor(descriptor: int, log: str) -> None:
     serve(Connection(descriptor), Path(log), dict(os.environ))
@@ -28,7 +25,7 @@ def serve_descriptor(descriptor: int, log: str) -> None:
 def serve(connection: Connection, log: Path, environment: dict[str, str]) -> None:
     """Answer requests until the connection closes. A request either makes the held object, or calls a function."""
     os.environ.clear()
-    os.environ.update({**_HUGE_PAGES, **environment, **telemetry.OPT_OUTS})
+    os.environ.update({**environment, **telemetry.OPT_OUTS})
     with log.open("ab") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)

@@ -10,8 +10,8 @@ from exportgate import Option, Session
 from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.runtimes.openvino import OpenVino, OpenVinoSession
 from exportgate.targets import known_targets
-from tests.catalogue import encoder_faults  # noqa: F401 (it adds to FAULTS)
-from tests.catalogue.faults import FAULTS, Fault
+from tests.catalogue import encoder_faults, faults  # noqa: F401 (they add to FAULTS)
+from tests.catalogue.registry import FAULTS, Fault
 
 
 def plant(job):

@@ -1,7 +1,7 @@
 """Faults planted in models that begin with an encoder."""
 
 from tests.catalogue import surgery
-from tests.catalogue.faults import files, graph, rewrite
+from tests.catalogue.registry import files, graph, rewrite
 
 ENCODER, CROSS, DECODER = "encoder_model.onnx", "cross_attention_model.onnx", "decoder_model.onnx"
 

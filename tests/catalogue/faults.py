@@ -1,59 +1,11 @@
-"""The planted faults. Each is subtle, and `kind` is its number in docs/faults.md."""
-
-import json
-from collections.abc import Callable
-from dataclasses import dataclass
+"""Faults planted in causal language models. Each is subtle."""
 
 import numpy as np
 import onnx_ir as ir
 
 from exportgate.graphs import editing
 from tests.catalogue import surgery
-
-FAULTS = []
-
-
-@dataclass(frozen=True)
-class Fault:
-    name: str
-    kind: int
-    # The check that must fail. Others may too.
-    check: str
-    # Writes a faulty copy of an export: plant(source folder, new folder).
-    plant: Callable
-    # The miniature, and the real checkpoint if any, that it is planted in.
-    models: tuple[str, ...]
-    # The target that it is a copy of, and whose limits judge it.
-    base: str
-    summary: str
-
-
-def files(kind, check, *models, base="onnx"):
-    def register(plant):
-        name = plant.__name__.replace("_", "-")
-        FAULTS.append(Fault(name, kind, check, plant, models or ("llama",), base, plant.__doc__))
-        return plant
-
-    return register
-
-
-def graph(kind, check, *models, base="onnx", file="model.onnx"):
-    def register(edit):
-        def plant(source, folder):
-            with surgery.operate(source, folder, file) as patient:
-                edit(patient)
-
-        plant.__name__, plant.__doc__ = edit.__name__, edit.__doc__
-        return files(kind, check, *models, base=base)(plant)
-
-    return register
-
-
-def rewrite(source, folder, name, change):
-    surgery.copy(source, folder)
-    values = json.loads((folder / name).read_bytes())
-    change(values)
-    (folder / name).write_text(json.dumps(values))
+from tests.catalogue.registry import files, graph, rewrite
 
 
 def angles(p):
@@ -286,7 +238,9 @@ def int8_keeps_five_bits(p):
 @graph(9, "test_not_broken", "llama", "distilgpt2", base="onnx-int4")
 def int4_nibbles_swapped(p):
     """In the first layer of a 4-bit export, each byte's two weights are swapped."""
-    for node in packed_layers(p)[:4]:
+    # Four of the source's matrices. Where queries, keys and values have been joined, they are in two products.
+    joined = packed_layers(p)[0].outputs[0].consumers()[0].op_type == "Split"
+    for node in packed_layers(p)[: 2 if joined else 4]:
         p.edit_weight(node.inputs[1], lambda steps: steps << 4 | steps >> 4)
 
 

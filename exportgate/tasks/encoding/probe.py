@@ -25,7 +25,7 @@ class Probe:
 
     @property
     def size(self) -> int:
-        width = max(len(item.ids) or 100 for item in self.items) + self.extra
+        width = max(len(item.ids) or 1000 for item in self.items) + self.extra
         return width * len(self.items) + (self.target.size if self.target else 0)
 
     @property

@@ -57,7 +57,7 @@ def model_rows(work: Path, names: list[str], selection: str) -> Iterator[str]:
             costs = (
                 f"{cost.seconds:.0f} s | {cost.gigabytes:.1f} GB | {cost.anonymous:.1f} GB | {1.5 * weights + 2:.1f} GB"
             )
-            yield f"| {name} | {weights:.1f} GB | `{target}` | {verdict} | {costs} |"
+            yield f"| {name} | {weights:.1f} GB | `{target}` | {verdict} | {cost.seconds:.0f} s | {sizes} |"
         shutil.rmtree(folder / "artifacts")
 
 

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -72,23 +73,25 @@ def decided(old: Side, new: Side, busy: bool) -> tuple[Decision, float]:
         return compare_on_one_core(old, new, Workload(), 1.05), time.monotonic() - started
 
 
-def trials(work: Path, count: int, busy: bool) -> Iterator[str]:
+def trials(work: Path, count: int, peers: int, busy: bool) -> Iterator[str]:
     _, plain = open_cells(work, f"[models.m]\n{_MODEL}")["onnx"]
     sides = {"itself": plain, "10% more work": replace(plain, source=replace(plain.source, runtime=Burdened()))}
-    results: dict[str, list[tuple[str, float, bool]]] = {name: [] for name in sides}
-    saved = peer_median(plain, busy)
-    for _ in range(count):
-        medians = {name: peer_median(side, busy) for name, side in sides.items()}
+    found: dict[str, list[tuple[str, float]]] = {name: [] for name in sides}
+    alarms, saved = Counter[str](), peer_median(plain, busy)
+    for trial in range(count):
+        if trial < peers:
+            medians = {name: peer_median(side, busy) for name, side in sides.items()}
+            alarms.update(name for name in sides if medians[name] > 1.05 * saved)
+            saved = medians["itself"]
         for name, side in sides.items():
             decision, took = decided(plain, side, busy)
-            results[name].append((decision.verdict, took, medians[name] > 1.05 * saved))
-            print(name, *results[name][-1], decision, sep=" | ", file=sys.stderr, flush=True)
-        saved = medians["itself"]
-    for name, rows in results.items():
-        verdicts, seconds, alarms = zip(*rows, strict=True)
-        found = [verdicts.count("same") + verdicts.count("faster"), *map(verdicts.count, ("slower", "too noisy"))]
-        cells = ["busy" if busy else "quiet", name, count, *found, f"{statistics.median(seconds):.0f} s", sum(alarms)]
-        yield f"| {' | '.join(map(str, cells))} |"
+            found[name].append((decision.verdict, took))
+            print(name, decision.verdict, f"{took:.0f}", alarms[name], decision, sep=" | ", file=sys.stderr, flush=True)
+    for name, results in found.items():
+        verdicts, seconds = zip(*results, strict=True)
+        counts = [verdicts.count("same") + verdicts.count("faster"), *map(verdicts.count, ("slower", "too noisy"))]
+        cells = ["busy" if busy else "quiet", name, count, *counts, f"{statistics.median(seconds):.0f} s"]
+        yield f"| {' | '.join(map(str, cells))} | {alarms[name]} of {min(peers, count)} |"
 
 
 def matrix(work: Path, count: int) -> str:
@@ -102,6 +105,7 @@ def matrix(work: Path, count: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=50)
+    parser.add_argument("--peer-trials", type=int, default=20, help="in how many of them the peer is run too")
     parser.add_argument("--only", choices=["quiet", "busy", "matrix"])
     parser.add_argument("--work", type=Path, default=Path("build/noise"))
     options = parser.parse_args()
@@ -110,7 +114,8 @@ def main() -> None:
     print("| Machine | Against | Trials | Same or faster | Slower | Too noisy | Median time | The peer fails |")
     print("|---" * 8 + "|")
     for part in [options.only] if options.only else ["quiet", "busy", "matrix"]:
-        for row in [matrix(work, 10)] if part == "matrix" else trials(work, options.trials, part == "busy"):
+        counts = options.trials, options.peer_trials
+        for row in [matrix(work, 10)] if part == "matrix" else trials(work, *counts, part == "busy"):
             print(row, flush=True)
 
 

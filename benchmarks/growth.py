@@ -38,7 +38,7 @@ def write_checkpoint(name: str, folder: Path) -> None:
     make_tokenizer().save_pretrained(folder)
 
 
-def model_rows(work: Path, names: list[str], selection: str) -> Iterator[str]:
+def model_rows(work: Path, names: list[str], targets: list[str], selection: str) -> Iterator[str]:
     yield "| Model | fp32 weights | Target | Verdict | Time | Peak memory | Not mapped files | 1.5 x weights + 2 GB |"
     yield "|---" * 8 + "|"
     for name in names:
@@ -51,12 +51,10 @@ def model_rows(work: Path, names: list[str], selection: str) -> Iterator[str]:
         shutil.rmtree(folder / "artifacts", ignore_errors=True)
         # Random weights have no quality to lose, and near-ties everywhere. The twin still judges the rounding.
         gate.write_matrix(folder, '[models.m]\nsource = "source"\nbudgets.onnx-int8.min_top1 = 0\ntimeout = 20000\n')
-        for target in _TARGETS:
+        for target in targets:
             cost = measure([*EXPORTGATE, f"--target={target}", "-k", selection], folder, codes=(0, 1))
             verdict = (folder / "reports" / "summary.md").read_text().partition("\n")[0].rpartition(" ")[2]
-            costs = (
-                f"{cost.seconds:.0f} s | {cost.gigabytes:.1f} GB | {cost.anonymous:.1f} GB | {1.5 * weights + 2:.1f} GB"
-            )
+            sizes = " | ".join(f"{size:.1f} GB" for size in (cost.gigabytes, cost.anonymous, 1.5 * weights + 2))
             yield f"| {name} | {weights:.1f} GB | `{target}` | {verdict} | {cost.seconds:.0f} s | {sizes} |"
         shutil.rmtree(folder / "artifacts")
 
@@ -87,10 +85,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=[*MODELS, "matrix"], help=f"of {', '.join(MODELS)} and matrix")
     parser.add_argument("--all-checks", action="store_true", help=f"not only: {_HEAVIEST}")
+    parser.add_argument("--targets", nargs="+", default=_TARGETS)
     parser.add_argument("--work", type=Path, default=Path("build/growth"))
     options = parser.parse_args()
     work, names = options.work.resolve(), [part for part in options.parts if part != "matrix"]
-    tables = [model_rows(work, names, "not latency" if options.all_checks else _HEAVIEST)] * bool(names)
+    selection = "not latency" if options.all_checks else _HEAVIEST
+    tables = [model_rows(work, names, options.targets, selection)] * bool(names)
     print(hardware.describe_cpu())
     for table in tables + [matrix_rows(work / "matrix")] * ("matrix" in options.parts):
         print()

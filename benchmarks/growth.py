@@ -48,10 +48,10 @@ def model_rows(work: Path, names: list[str], targets: list[str], selection: str)
                 "writing", write_checkpoint, name, folder / "source"
             )
         weights = 2 * sum(file.stat().st_size for file in (folder / "source").glob("*.safetensors")) / 1e9
-        shutil.rmtree(folder / "artifacts", ignore_errors=True)
         # Random weights have no quality to lose, and near-ties everywhere. The twin still judges the rounding.
         gate.write_matrix(folder, '[models.m]\nsource = "source"\nbudgets.onnx-int8.min_top1 = 0\ntimeout = 20000\n')
         for target in targets:
+            shutil.rmtree(folder / "artifacts", ignore_errors=True)
             cost = measure([*EXPORTGATE, f"--target={target}", "-k", selection], folder, codes=(0, 1))
             verdict = (folder / "reports" / "summary.md").read_text().partition("\n")[0].rpartition(" ")[2]
             sizes = " | ".join(f"{size:.1f} GB" for size in (cost.gigabytes, cost.anonymous, 1.5 * weights + 2))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import pytest
 
 from exportgate.reports.history import find_steps
-from exportgate.timing.decision import MOST_LOADS, decide, interval, screen
+from exportgate.timing.decision import MOST_LOADS, decide, interval, keeps_up_at_best
 from exportgate.timing.one_core import can_share
 from exportgate.timing.pairing import Side, compare_on_one_core
 from exportgate.timing.turns import Turns
@@ -61,10 +61,14 @@ def test_sampling_ends_when_time_does():
 
 
 @pytest.mark.parametrize(("true_ratio", "least", "most"), [(1.0, 0, 4), (1.5, 360, 400)])
-def test_a_screen_passes_noise_and_stops_a_gross_slowdown(true_ratio, least, most):
+def test_best_times_pass_a_busy_neighbour_and_stop_a_gross_slowdown(true_ratio, least, most):
     chance = random.Random(0)
-    found = [screen(lambda: {"a": true_ratio * math.exp(chance.gauss(0, 0.17))}, 1.25) for _ in range(400)]
-    assert least <= sum(decision is not None for decision in found) <= most
+
+    def load():
+        """One request in three runs clear, and the others take up to 2.5 times as long."""
+        return [[{"a": cost * max(1, chance.uniform(0.25, 2.5))} for cost in (1, true_ratio)] for _ in range(2)]
+
+    assert least <= sum(not keeps_up_at_best(load, 1.25) for _ in range(400)) <= most
 
 
 @pytest.mark.parametrize("count", [4, 7, 20])

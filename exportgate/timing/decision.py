@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 Verdict = Literal["faster", "same", "slower", "too noisy"]
+# The old side's times and the new side's, for each turn on one pair of loads.
+Pairs = Sequence[tuple[Mapping[str, float], Mapping[str, float]]]
 FEWEST_LOADS, MOST_LOADS = 4, 30
 # A slowdown must still stand after this many more loads.
 _CONFIRMING = 2
@@ -74,14 +76,13 @@ def decide(
     return Decision("slower" if slower else "too noisy", found, loads)
 
 
-def screen(
-    sample: Callable[[], Mapping[str, float]], limit: float, out_of_time: Callable[[], bool] = lambda: False
-) -> Decision | None:
-    """For a wide limit: None if a few loads are under it, or fewer are well under. Otherwise fresh loads decide."""
-    found = []
-    for bound in [math.sqrt(limit)] * (FEWEST_LOADS - 1) + [limit]:
-        found.append(sample())
-        if all(statistics.median(each[name] for each in found) <= bound for name in found[0]):
-            return None
-    decision = decide(sample, limit, out_of_time)
-    return decision if decision.verdict in ("slower", "too noisy") else None
+def keeps_up_at_best(sample: Callable[[], Pairs], limit: float) -> bool:
+    """For a wide limit. Noise only adds time, so each side's best times settle long before its typical ones."""
+    turns = list(sample())
+    # The old side may not have had a clear run yet, so an early pass must be well under the limit.
+    for bound in [math.sqrt(limit)] * 2 + [limit] * 5:
+        turns += sample()
+        old, new = ({name: min(turn[side][name] for turn in turns) for name in turns[0][0]} for side in (0, 1))
+        if all(new[name] <= bound * old[name] for name in old):
+            return True
+    return False

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from exportgate.timing.decision import Decision, decide, screen
+from exportgate.timing.decision import Decision, Pairs, decide, keeps_up_at_best
 from exportgate.timing.stopwatch import Original, Request, Served, Stopwatch
 from exportgate.timing.workload import Workload
 from exportgate.workers.worker import Worker, Workplace
@@ -43,36 +43,45 @@ def medians(request: Request) -> dict[str, float]:
     return {name: statistics.median(samples) for name, samples in request.samples().items() if samples}
 
 
+def _least(request: Request) -> dict[str, float]:
+    return {name: min(samples) for name, samples in request.samples().items() if samples}
+
+
 def compare_sides(old: Side, new: Side, workload: Workload, limit: float, metrics: Metrics = medians) -> Decision:
     """`limit` is the largest acceptable ratio of the new time to the old."""
-    decision = decide(_sampler((old, new), workload, metrics), limit, _patience())
+    decision = _decide(_sampler((old, new), workload, metrics), limit)
     return replace(decision, how=f", timed in turns on {new.place.threads} threads")
 
 
 def compare_on_one_core(old: Side, new: Side, workload: Workload, limit: float) -> Decision:
     """Closely on one thread, which is steady on any machine. Then roughly on all, which shows lost parallelism."""
     narrow = [replace(side, place=replace(side.place, threads=1)) for side in (old, new)]
-    decision = decide(_sampler(narrow, workload, medians, together=True), limit, _patience())
-    if decision.verdict in ("same", "faster") and new.place.threads != 1:
-        gross = screen(_sampler((old, new), workload, medians), max(limit, _GROSS), _patience())
-        if gross:
-            return replace(gross, how=f", timed in turns on {new.place.threads} threads (on one, it is no slower)")
+    decision, wide = _decide(_sampler(narrow, workload, medians, together=True), limit), max(limit, _GROSS)
+    screened = decision.verdict in ("same", "faster") and new.place.threads != 1
+    if screened and not keeps_up_at_best(_sampler((old, new), workload, _least), wide):
+        gross = compare_sides(old, new, workload, wide)
+        if gross.verdict in ("slower", "too noisy"):
+            return replace(gross, how=f"{gross.how} (on one, it is no slower)")
     return replace(decision, how=", timed in turns on one core")
 
 
-def _patience() -> Callable[[], bool]:
+def _decide(sample: Callable[[], Pairs], limit: float) -> Decision:
+    def ratios() -> dict[str, float]:
+        pairs = sample()
+        return {name: statistics.median(new[name] / old[name] for old, new in pairs) for name in pairs[0][0]}
+
     stop = time.monotonic() + _PATIENCE_SECONDS
-    return lambda: time.monotonic() > stop
+    return decide(ratios, limit, lambda: time.monotonic() > stop)
 
 
 def _sampler(
     sides: Sequence[Side], workload: Workload, metrics: Metrics, together: bool = False
-) -> Callable[[], dict[str, float]]:
+) -> Callable[[], Pairs]:
     """Each call loads both sides afresh. They answer in the order A B, B A and so on, or `together` on one core."""
     workload = replace(workload, new_tokens=min(workload.new_tokens, _TOKENS_PER_TURN))
     orders = itertools.cycle([(0, 1), (1, 0)])
 
-    def sample() -> dict[str, float]:
+    def sample() -> Pairs:
         order = next(orders)
         with _loaded({index: sides[index] for index in order}) as (workers, pool):
             at_once: Callable[..., Iterator[Any]] = pool.map if together else map
@@ -88,7 +97,7 @@ def _sampler(
             while len(turns) < _MOST_TURNS and (not turns or time.monotonic() < stop):
                 for each in [order] if together else [order, order[::-1]]:
                     turns.append(dict(zip(each, at_once(ask, each), strict=True)))
-        return {name: statistics.median(turn[1][name] / turn[0][name] for turn in turns) for name in turns[0][0]}
+        return [(turn[0], turn[1]) for turn in turns]
 
     return sample
 

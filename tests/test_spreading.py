@@ -104,7 +104,8 @@ def test_remote_workers_in_other_folders_give_the_same_report_and_build_nothing_
 def socket_worker(home):
     """Only this run's controller connects to it, and it serves that one connection."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        script = "import socket, sys; from execnet.script import socketserver\n"
+        script = "import socket, sys; from execnet import gateway_base; from execnet.script import socketserver\n"
+        script += "socketserver.execmodel = gateway_base.get_execmodel('thread')\n"
         script += "socketserver.startserver(socket.socket(fileno=int(sys.argv[1])))"
         command = [sys.executable, "-c", script, str(listener.fileno())]
         with subprocess.Popen(command, cwd=gate.write_matrix(home, MATRIX), pass_fds=[listener.fileno()]) as server:

@@ -20,8 +20,8 @@ import numpy as np
 from benchmarks.measuring import SMOLLM2, fetched, measure
 from benchmarks.serving import open_cells
 from benchmarks.verdict import export_with_optimum
-from exportgate import hardware
-from exportgate.gate.scoring import scored
+from exportgate.cells.scoring import scored
+from exportgate.core import hardware
 from exportgate.timing.pairing import Side
 from exportgate.timing.workload import Workload
 from exportgate.workers.worker import Worker
@@ -80,7 +80,7 @@ def rows(work: Path, genai: Path | None, intel: Path | None, loads: int) -> Iter
         yield f"| {' | '.join([f'`{name}`', f'{kl[name]:.2g}', *shown, *against, f'{share:.0%}' * (name in _OURS)])} |"
     yield f"\nMemory is read at {bandwidth / 1e9:.0f} GB/s."
     for name in ("onnx-fused", "onnx-int4"):
-        overhead = sides[name].place.run("timing a bare loop", _overhead, sides[name].source)
+        overhead = sides[name].launcher.run("timing a bare loop", _overhead, sides[name].source)
         yield f"On `{name}`, our runner takes {overhead:.3f} of the time of a bare ONNX Runtime loop."
 
 
@@ -110,7 +110,7 @@ def _in_turns(sides: dict[str, Side], loads: int) -> dict[str, dict[str, list[fl
     for _ in range(loads):
         with ExitStack() as stack:
             workers = {
-                name: stack.enter_context(closing(Worker(side.place).hold("loading", _Serving, side.source)))
+                name: stack.enter_context(closing(Worker(side.launcher).hold("loading", _Serving, side.source)))
                 for name, side in sides.items()
             }
             for workload in (_SHORT, _SHORT, _SHORT, _LONG):

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measuring import EXPORTGATE, measure
-from exportgate import hardware
-from exportgate.workers.worker import Workplace
+from exportgate.core import hardware
+from exportgate.workers.worker import WorkerLauncher
 from tests import gate
 
 _FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -28,7 +28,7 @@ def write_checkpoint(name: str, folder: Path) -> None:
     import torch
     import transformers
 
-    from exportgate.sources.miniature_tokenizer import make_tokenizer
+    from exportgate.tasks.miniatures.tokenizer import make_tokenizer
 
     model_type, sizes, others = MODELS[name]
     settings = {**dict(zip(_FIELDS, sizes, strict=True)), **others, "tie_word_embeddings": True}
@@ -44,7 +44,7 @@ def model_rows(work: Path, names: list[str], targets: list[str], selection: str)
     for name in names:
         folder = work / name
         if not (folder / "source").exists():
-            Workplace(folder / "writing.log", 3600, print, fresh=True).run(
+            WorkerLauncher(folder / "writing.log", 3600, print, fresh=True).run(
                 "writing", write_checkpoint, name, folder / "source"
             )
         weights = 2 * sum(file.stat().st_size for file in (folder / "source").glob("*.safetensors")) / 1e9

@@ -17,7 +17,8 @@ from typing import Any
 
 from benchmarks.measuring import EXPORTGATE, measure
 from benchmarks.serving import open_cells
-from exportgate import Loading, Session, hardware
+from exportgate import Loading, Session
+from exportgate.core import hardware
 from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.timing.decision import Decision
 from exportgate.timing.pairing import Side, compare_on_one_core

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks import decoding, verdict
-from exportgate import hardware
+from exportgate.core import hardware
 
 
 def main() -> None:

@@ -3,17 +3,17 @@
 import sys
 from pathlib import Path
 
-from exportgate.checks import all_checks
-from exportgate.gate.run import CellRun
-from exportgate.gate.setting import Setting
-from exportgate.gate.timer import Timer
+from exportgate.assertions.claims import all_checks
+from exportgate.assertions.timer import Timer
+from exportgate.cells.run import CellRun
+from exportgate.cells.run_config import RunConfig
 from exportgate.matrix.reader import read_matrix
+from exportgate.matrix.registry import known_targets
 from exportgate.matrix.selection import select
 from exportgate.parity.evidence import Evidence
-from exportgate.store import Store
-from exportgate.targets import known_targets
+from exportgate.store.objects import Store
+from exportgate.timing.lock import TimingLock
 from exportgate.timing.pairing import Side
-from exportgate.timing.turns import Turns
 from exportgate.workers.worker import preload
 from tests import gate
 
@@ -26,9 +26,11 @@ def open_cells(folder: Path, models: str) -> dict[str, tuple[CellRun, Side]]:
 
     file = gate.write_matrix(folder, "timeout = 999999\n" + models) / "models.toml"
     preload(["onnxruntime", "openvino"])
-    setting = Setting(Store(folder / "artifacts"), folder / "logs", 0, tell, Turns(tell), folder, 0, 5, 1, False, None)
+    run_config = RunConfig(
+        Store(folder / "artifacts"), folder / "logs", 0, tell, TimingLock(tell), folder, 0, 5, 1, False, None
+    )
     cells = select(read_matrix(file, known_targets(), all_checks()), [], large=False, gpu=False)
-    runs = [CellRun(cell, [], setting) for cell in cells]
+    runs = [CellRun(cell, [], run_config) for cell in cells]
     opened = {run.cell.target.name: (run, Timer(run, Evidence()).side(run.artifact)) for run in runs}
-    setting.turns.release()
+    run_config.timing_lock.release()
     return opened

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measuring import EXPORTGATE, SMOLLM2, Cost, fetched, measure
-from exportgate.installing import optimum_python
+from exportgate.core.libraries import optimum_python
 
 _VERDICT = ["-m", "not latency"]
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from exportgate.precision import Precision
-from exportgate.targets import Job, Target
+from exportgate.core.precision import Precision
+from exportgate.targets.base import Job, Target
 
 from .onnx import ONNX
 
@@ -12,10 +12,10 @@ from .onnx import ONNX
 def export(job: Job) -> None:
     from onnxruntime import quantization
 
-    from exportgate.graphs.deriving import quantised, rehearse
+    from exportgate.targets.deriving import calibrate, quantised
 
     typical: dict[str, list[Any]] = {}
-    rehearse(job, lambda file, feeds, outputs: typical.setdefault(file, []).append(feeds))
+    calibrate(job, lambda file, feeds, outputs: typical.setdefault(file, []).append(feeds))
 
     def quantise(source: Path, result: Path, layers: list[str]) -> None:
         feeds = iter(typical[source.name])

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from exportgate.errors import GateError
-from exportgate.precision import Precision, Rounding
-from exportgate.runtimes.pytorch import Safetensors, StateDict
-from exportgate.targets import Job, Target
+from exportgate.core.errors import GateError
+from exportgate.core.precision import Precision, Rounding
+from exportgate.targets.base import Job, Target
+from exportgate.targets.pytorch import Safetensors, StateDict
 from exportgate.tasks import load_task
 
 

@@ -1,13 +1,13 @@
 """`onnx`: the task's graphs, traced by torch.export. One decoder serves the prompt and every later step."""
 
-from exportgate.modules import write_modules
+from exportgate.graphs.module_outputs import write_modules
 from exportgate.runtimes.onnxruntime import OnnxRuntime
-from exportgate.targets import Job, Option, Target
+from exportgate.targets.base import Job, Option, Target
 
 
 def export(job: Job) -> None:
-    from exportgate.graphs.making import make_graphs
     from exportgate.graphs.saving import save
+    from exportgate.targets.tracing import make_graphs
 
     graphs, modules = make_graphs(job)
     save(graphs, job.folder)

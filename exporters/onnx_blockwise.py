@@ -3,16 +3,16 @@
 The rest is fused as in `onnx-fused`, unless the opset is under 23.
 """
 
-from exportgate.precision import Precision, Rounding
-from exportgate.targets import Job, Option, Target
+from exportgate.core.precision import Precision, Rounding
+from exportgate.targets.base import Job, Option, Target
 
 from .onnx import ONNX
 
 
 def _export(job: Job, bits: int) -> None:
     from exportgate.graphs.blockwise import quantise_blockwise
-    from exportgate.graphs.deriving import edited
     from exportgate.graphs.fusing import fuse
+    from exportgate.targets.deriving import edited
 
     with edited(job) as models:
         for model in models.values():

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from exportgate.cpu import CPU_OPTION, chosen_cpu
-from exportgate.precision import Precision, Rounding
-from exportgate.targets import Job, Target
+from exportgate.core.precision import Precision, Rounding
+from exportgate.targets.base import Job, Target
+from exportgate.targets.cpu import CPU_OPTION, chosen_cpu
 
 from .onnx import ONNX
 
@@ -12,7 +12,7 @@ from .onnx import ONNX
 def export(job: Job) -> None:
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
-    from exportgate.graphs.deriving import quantised
+    from exportgate.targets.deriving import quantised
 
     # Without VNNI, x86 adds products of unsigned and signed bytes in 16 bits, which saturate. Unsigned weights do not.
     weights = QuantType.QUInt8 if chosen_cpu(job.options)["cpu"] == "avx2" else QuantType.QInt8

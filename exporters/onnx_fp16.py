@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from exportgate.precision import Precision
-from exportgate.targets import Job, Target
+from exportgate.core.precision import Precision
+from exportgate.targets.base import Job, Target
 
 from .onnx import ONNX
 
@@ -13,8 +13,8 @@ _LARGEST_SAFE = 65504 / 8
 
 
 def export(job: Job) -> None:
-    from exportgate.graphs.deriving import edited, rehearse
-    from exportgate.graphs.half import products, to_half
+    from exportgate.graphs.fp16 import products, to_fp16
+    from exportgate.targets.deriving import calibrate, edited
 
     with edited(job) as models:
         taps = {name: products(model) for name, model in models.items()}
@@ -24,10 +24,10 @@ def export(job: Job) -> None:
             seen = (name for name in taps[file] if name in outputs)
             large[file].update(name for name in seen if abs(outputs[name]).max(initial=0) > _LARGEST_SAFE)
 
-        rehearse(job, watch, taps)
+        calibrate(job, watch, taps)
         for name, model in models.items():
             print(f"{name}: {len(large[name])} values are too large for fp16")
-            to_half(model, large[name])
+            to_fp16(model, large[name])
 
 
 FP16 = Target(

@@ -1,13 +1,13 @@
 """`onnx-fused`: the graphs of `onnx`, with norms, RoPE and attention each as one operator."""
 
-from exportgate.targets import Job, Option, Target
+from exportgate.targets.base import Job, Option, Target
 
 from .onnx import ONNX
 
 
 def export(job: Job) -> None:
-    from exportgate.graphs.deriving import edited
     from exportgate.graphs.fusing import fuse
+    from exportgate.targets.deriving import edited
 
     with edited(job) as models:
         for name, model in models.items():

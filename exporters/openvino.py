@@ -1,8 +1,8 @@
 """`openvino`: OpenVINO IR, converted from an ONNX graph, with the cache kept inside as optimum-intel keeps it."""
 
-from exportgate.modules import modules_of, write_modules
+from exportgate.graphs.module_outputs import modules_of, write_modules
 from exportgate.runtimes.openvino import OpenVino
-from exportgate.targets import Job, Target
+from exportgate.targets.base import Job, Target
 
 from .onnx import ONNX
 
@@ -11,7 +11,7 @@ def export(job: Job) -> None:
     import openvino
 
     from exportgate.graphs import openvino_ir
-    from exportgate.graphs.deriving import parent_graphs
+    from exportgate.targets.deriving import parent_graphs
 
     modules, files = {}, parent_graphs(job)
     for file in files.values():

@@ -4,9 +4,9 @@ import shutil
 from collections.abc import Iterator
 from typing import Any
 
-from exportgate import modules
-from exportgate.precision import Precision, Rounding
-from exportgate.targets import Job, Target
+from exportgate.core.precision import Precision, Rounding
+from exportgate.graphs import module_outputs
+from exportgate.targets.base import Job, Target
 
 from .openvino import OPENVINO
 
@@ -22,7 +22,7 @@ def _edited(job: Job) -> Iterator[Any]:
         model = openvino.Core().read_model(file)
         yield model
         openvino.save_model(model, job.folder / file.name, compress_to_fp16=False)
-    shutil.copy(job.made_from / modules.FILE, job.folder)
+    shutil.copy(job.made_from / module_outputs.FILE, job.folder)
 
 
 def fp16(job: Job) -> None:

@@ -12,12 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from exportgate.content import file_digest
-from exportgate.cpu import CPU_OPTION, chosen_cpu
-from exportgate.errors import GateError
-from exportgate.installing import optimum_python
-from exportgate.limits import Limits
-from exportgate.targets import Job, Option, Target
+from exportgate.core.digests import file_digest
+from exportgate.core.errors import GateError
+from exportgate.core.libraries import optimum_python
+from exportgate.core.limits import Limits
+from exportgate.targets.base import Job, Option, Target
+from exportgate.targets.cpu import CPU_OPTION, chosen_cpu
 from exportgate.tasks import GENERATIVE
 
 from .onnx import ONNX
@@ -69,7 +69,7 @@ def export(job: Job) -> None:
 
 
 def quantise(job: Job) -> None:
-    from exportgate.graphs.deriving import private_copy
+    from exportgate.targets.deriving import private_copy
 
     with private_copy(job.made_from, job.folder) as source:
         _ask(job.options, "quantise", source=source, folder=job.folder, **chosen_cpu(job.options))

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from exportgate import libraries
-from exportgate.content import file_digest
-from exportgate.errors import GateError
-from exportgate.limits import Limits
+from exportgate.core import libraries
+from exportgate.core.digests import file_digest
+from exportgate.core.errors import GateError
+from exportgate.core.limits import Limits
+from exportgate.graphs.ports import PAST, is_cross
+from exportgate.graphs.signature import Port
 from exportgate.runtimes import cuda
-from exportgate.runtimes.base import Port
 from exportgate.runtimes.tensorrt import DISTRIBUTIONS, TensorRt, import_tensorrt, write_signature
-from exportgate.targets import Job, Option, Target
-from exportgate.tasks.ports import PAST, is_cross
+from exportgate.targets.base import Job, Option, Target
 
 from ._qdq import QDQ
 from .onnx import ONNX
@@ -53,8 +53,8 @@ def profile(
 
 
 def export(job: Job) -> None:
-    from exportgate.graphs.deriving import parent_graphs
-    from exportgate.graphs.reading import read_graph
+    from exportgate.graphs.onnx_reader import read_graph
+    from exportgate.targets.deriving import parent_graphs
 
     build = _build if libraries.version(DISTRIBUTIONS) else _build_with_trtexec
     graphs = {role: read_graph(file) for role, file in parent_graphs(job).items()}

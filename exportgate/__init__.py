@@ -7,9 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from exportgate.precision import Precision, Rounding
-    from exportgate.runtimes.base import Graph, Loading, Port, Runtime, Session
-    from exportgate.targets import Job, Option, Target, builtin_target
+    from exportgate.core.precision import Precision, Rounding
+    from exportgate.graphs.signature import Graph, Port
+    from exportgate.matrix.registry import builtin_target
+    from exportgate.runtimes.base import Loading, Runtime, Session
+    from exportgate.targets.base import Job, Option, Target
 
 __all__ = [
     "Graph",
@@ -26,9 +28,12 @@ __all__ = [
 ]
 
 
+_HOMES = ("core.precision", "graphs.signature", "runtimes.base", "targets.base", "matrix.registry")
+
+
 def __getattr__(name: str) -> Any:
     # pytest imports this package in every project, so it must cost nothing until it is used.
     if name not in __all__:
         raise AttributeError(f"module 'exportgate' has no attribute {name!r}")
-    modules = map(import_module, ("exportgate.precision", "exportgate.runtimes.base", "exportgate.targets"))
+    modules = map(import_module, (f"exportgate.{name}" for name in _HOMES))
     return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -2,9 +2,9 @@
 
 import pytest
 
-from exportgate.gate.audit import Audit
-from exportgate.gate.judge import Judge
-from exportgate.gate.runner import Runner
+from exportgate.assertions.audit import Audit
+from exportgate.assertions.judge import Judge
+from exportgate.cells.runner import Runner
 from exportgate.tasks import Probes
 
 pytestmark = pytest.mark.artifact

@@ -2,9 +2,9 @@
 
 import pytest
 
-from exportgate.checks import only_for
-from exportgate.gate.judge import Judge
-from exportgate.gate.timer import Timer
+from exportgate.assertions.claims import only_for
+from exportgate.assertions.judge import Judge
+from exportgate.assertions.timer import Timer
 
 pytestmark = pytest.mark.latency
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from exportgate.checks import only_for
-from exportgate.gate.judge import Judge
-from exportgate.gate.runner import Runner
+from exportgate.assertions.claims import only_for
+from exportgate.assertions.judge import Judge
+from exportgate.cells.runner import Runner
 from exportgate.tasks import Probes
 
 pytestmark = pytest.mark.logits

@@ -2,10 +2,10 @@
 
 import pytest
 
-from exportgate.checks import only_for
-from exportgate.gate.audit import Audit
-from exportgate.gate.judge import Judge
-from exportgate.gate.runner import Runner
+from exportgate.assertions.audit import Audit
+from exportgate.assertions.claims import only_for
+from exportgate.assertions.judge import Judge
+from exportgate.cells.runner import Runner
 from exportgate.tasks import Probes
 
 pytestmark = pytest.mark.quality

@@ -2,7 +2,7 @@
 
 import pytest
 
-from exportgate.gate.judge import Judge
+from exportgate.assertions.judge import Judge
 from exportgate.tasks import Probes
 
 pytestmark = pytest.mark.tokens

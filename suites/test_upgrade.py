@@ -2,19 +2,19 @@
 
 import pytest
 
-from exportgate.checks import even_if_gone, only_for
-from exportgate.gate.judge import Judge
-from exportgate.gate.slowdown import Race
-from exportgate.gate.upgrade import RollCall, Upgrade
+from exportgate.assertions.claims import even_if_gone, only_for
+from exportgate.assertions.judge import Judge
+from exportgate.assertions.slowdown import SpeedComparison
+from exportgate.assertions.upgrade import BaselineCoverage, Upgrade
 
 pytestmark = pytest.mark.upgrade
 
 
 @even_if_gone
 @only_for(lambda cell: cell.recorded)
-def test_nothing_gone(roll_call: RollCall) -> None:
+def test_nothing_gone(coverage: BaselineCoverage) -> None:
     """The matrix still has the cell, and each check that it passed."""
-    roll_call.assert_all_present()
+    coverage.assert_all_present()
 
 
 @only_for(lambda cell: cell.recorded)
@@ -36,6 +36,6 @@ def test_drift(upgrade: Upgrade) -> None:
 
 
 @only_for(lambda cell: cell.recorded and (not cell.model.source.miniature or "max_slowdown" in cell.budgets))
-def test_no_slowdown(race: Race) -> None:
+def test_no_slowdown(speed: SpeedComparison) -> None:
     """It is no slower than the old artifact, by more than max_slowdown."""
-    race.assert_no_slower()
+    speed.assert_no_slower()

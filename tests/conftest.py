@@ -12,7 +12,7 @@ from tests import gate
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_turns():
+def own_timing_lock():
     """Runs wait for each other's timing through a lock in the temporary folder, and these tests need not."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TMPDIR", folder)
@@ -23,7 +23,7 @@ def own_turns():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def warm(own_turns):
+def warm(own_timing_lock):
     command = [sys.executable, Path(__file__).with_name("warm.py")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         gate.WARM.append(process)

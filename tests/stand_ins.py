@@ -112,7 +112,7 @@ class FallsBack(BoundOnCpu):
 
 
 def same_graph(job):
-    from exportgate.graphs.deriving import edited
+    from exportgate.targets.deriving import edited
 
     with edited(job):
         pass

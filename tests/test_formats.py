@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from exportgate.baseline import read_baseline, save_baseline
-from exportgate.errors import MatrixError
-from exportgate.ledger import Ledger, Round
+from exportgate.core.errors import MatrixError
+from exportgate.reports.baseline import read_baseline, save_baseline
 from exportgate.reports.history import read_history
 from exportgate.reports.merging import read_report
 from exportgate.reports.writing import write_reports
-from exportgate.store import Store
+from exportgate.store.ledger import Ledger, RunSummary
+from exportgate.store.objects import Store
 
 CELL = "llama-mini/onnx"
 
@@ -51,7 +51,7 @@ def test_a_manifest_and_its_verdicts_open_and_keep_their_checks(samples, tmp_pat
             samples / f"{name}.json", store.area(place) / ("onnx.json" if name == "verdicts" else "manifest.json")
         )
     ledger = Ledger(store, *CELL.split("/"))
-    ledger.record(manifest["key"], {}, Round(["test_signature"]))
+    ledger.record(manifest["key"], {}, RunSummary(["test_signature"]))
     now = json.loads((ledger.link / "manifest.json").read_bytes())
     assert (now["files"], now["verdicts"][CELL]["complete"]) == (manifest["files"], True)
 

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 from exportgate.exporters import tensorrt
 
-from exportgate import builtin_target, libraries
-from exportgate.errors import GateError
+from exportgate import builtin_target
+from exportgate.core import libraries
+from exportgate.core.errors import GateError
+from exportgate.graphs.signature import Port
 from exportgate.runtimes import cuda
-from exportgate.runtimes.base import Loading, Port
+from exportgate.runtimes.base import Loading
 from exportgate.runtimes.tensorrt import DISTRIBUTIONS
 from tests import gate
 from tests.stand_ins import BoundOnCpu

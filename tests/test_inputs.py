@@ -5,8 +5,8 @@ import pytest
 import soundfile
 from PIL import Image
 
-from exportgate import inputs
-from exportgate.errors import GateError
+from exportgate.core.errors import GateError
+from exportgate.tasks import user_files as inputs
 from exportgate.tasks.encoding.feeding import _sound
 from exportgate.tasks.encoding.files import IMAGES, read_folder
 from exportgate.tasks.encoding.images import open_image

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from hypothesis import strategies
 
-from exportgate.errors import GateError
-from exportgate.limits import Limits
+from exportgate.core.errors import GateError
+from exportgate.core.limits import Limits
+from exportgate.core.precision import Precision, Rounding
 from exportgate.parity.answer import Answer
 from exportgate.parity.evidence import Measure
 from exportgate.parity.metrics import compare, require_responsive
 from exportgate.parity.policy import Policy
-from exportgate.precision import Precision, Rounding
 from exportgate.tasks.text_generation.facts import Facts
 from exportgate.tasks.text_generation.probe import PAD, Probe, real
 from exportgate.tasks.text_generation.probes import make_probes

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from exportgate.installing import optimum_python
+from exportgate.core.libraries import optimum_python
 from tests import gate
 
 MODEL, PROMPT = "distilbert/distilgpt2", "The harbour was closed because"

@@ -11,7 +11,8 @@ from tests import gate
 BROKEN_BACKENDS = """
 import os
 from dataclasses import replace
-from exportgate import Target, builtin_target
+from exportgate import Target
+from exportgate import builtin_target
 
 ONNX = builtin_target("onnx")
 

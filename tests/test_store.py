@@ -14,13 +14,13 @@ import psutil
 import pytest
 from hypothesis import strategies
 
-from exportgate.content import code_digest, value_digest
-from exportgate.errors import GateError, WorkerLost
-from exportgate.ledger import Ledger, Round
-from exportgate.pruning import prune
-from exportgate.store import Store
+from exportgate.cli.gc import prune
+from exportgate.core.digests import code_digest, value_digest
+from exportgate.core.errors import GateError, WorkerLost
+from exportgate.store.ledger import Ledger, RunSummary
+from exportgate.store.objects import Store
 from exportgate.workers.telemetry import OPT_OUTS
-from exportgate.workers.worker import Workplace
+from exportgate.workers.worker import WorkerLauncher
 
 VALUES = strategies.none() | strategies.integers(0, 2) | strategies.text("01,", max_size=2)
 RECIPES = strategies.dictionaries(strategies.text("ab", max_size=2), VALUES | strategies.lists(VALUES, max_size=2))
@@ -36,7 +36,7 @@ def test_an_object_is_built_once_per_recipe(tmp_path):
 
 def test_two_runs_that_share_a_store_build_an_object_once(tmp_path):
     script = (
-        "import pathlib, time; from exportgate.store import Store;"
+        "import pathlib, time; from exportgate.store.objects import Store;"
         "print(Store(pathlib.Path()).obtain({}, lambda folder: time.sleep(1), print).reused)"
     )
     runs = [subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE) for _ in range(2)]
@@ -65,16 +65,16 @@ def test_a_changed_object_is_made_again_and_not_shared(tmp_path):
 def test_the_link_leads_to_the_newest_build_that_failed_nothing(tmp_path):
     store = Store(tmp_path)
     ledger, old, new = Ledger(store, "m", "t"), obtain(store, "old"), obtain(store, "new", "other")
-    ledger.record(old.key, {"a": "passed"}, Round())
-    ledger.record(new.key, {"a": "passed", "b": "failed"}, Round())
+    ledger.record(old.key, {"a": "passed"}, RunSummary())
+    ledger.record(new.key, {"a": "passed", "b": "failed"}, RunSummary())
     assert ledger.link.resolve() == old.path
-    ledger.record(new.key, {"a": "passed"}, Round())
+    ledger.record(new.key, {"a": "passed"}, RunSummary())
     assert ledger.link.resolve() == old.path, "a partial run erased a failure"
-    ledger.record(new.key, {"b": "passed"}, Round())
-    ledger.record(new.key, {"b": "error"}, Round())
+    ledger.record(new.key, {"b": "passed"}, RunSummary())
+    ledger.record(new.key, {"b": "error"}, RunSummary())
     assert ledger.link.resolve() == new.path
-    ledger.record(new.key, {"b": "failed"}, Round())
-    ledger.record(old.key, {"a": "failed"}, Round())
+    ledger.record(new.key, {"b": "failed"}, RunSummary())
+    ledger.record(old.key, {"a": "failed"}, RunSummary())
     assert not ledger.link.is_symlink()
 
 
@@ -85,10 +85,10 @@ def test_an_interrupted_build_is_not_published_and_the_manifest_says_what_has_ru
     def verdict():
         return json.loads((ledger.link / "manifest.json").read_bytes())["verdicts"]["m/t"]
 
-    ledger.record(old.key, {"a": "passed", "b": "n/a"}, Round("ab"))
-    ledger.record(new.key, {"a": "passed"}, Round("ab", finished=False))
+    ledger.record(old.key, {"a": "passed", "b": "n/a"}, RunSummary("ab"))
+    ledger.record(new.key, {"a": "passed"}, RunSummary("ab", finished=False))
     assert (ledger.link.resolve(), verdict()["complete"]) == (old.path, True)
-    ledger.record(new.key, {"a": "passed"}, Round("ab"))
+    ledger.record(new.key, {"a": "passed"}, RunSummary("ab"))
     assert (ledger.link.resolve(), verdict()) == (new.path, {"complete": False, "passed": True, "not_run": ["b"]})
 
 
@@ -96,9 +96,9 @@ def test_gc_removes_only_what_is_ours_and_not_needed(tmp_path):
     store = Store(tmp_path)
     stale, parent, linked, failed = (obtain(store, name, name) for name in ("stale", "parent", "linked", "failed"))
     ledger = Ledger(store, "m", "t")
-    ledger.record(stale.key, {"a": "passed"}, Round())
-    ledger.record(linked.key, {"a": "passed"}, Round(needs=[f"objects/{parent.key}"]))
-    ledger.record(failed.key, {"a": "failed"}, Round())
+    ledger.record(stale.key, {"a": "passed"}, RunSummary())
+    ledger.record(linked.key, {"a": "passed"}, RunSummary(needs=[f"objects/{parent.key}"]))
+    ledger.record(failed.key, {"a": "failed"}, RunSummary())
     theirs, draft = [tmp_path / "notes.txt", store.area("objects") / "mine"], store.area("drafts") / "half"
     for file in (*theirs, draft):
         file.write_text("text")
@@ -124,7 +124,7 @@ def test_a_users_folder_is_never_replaced(tmp_path):
 
 
 def test_a_code_digest_follows_code_and_imports_but_not_comments(tmp_path):
-    texts = ["x = 1", "x = 1  # why", "x = 2", "from exportgate.graphs.half import to_half"]
+    texts = ["x = 1", "x = 1  # why", "x = 2", "from exportgate.graphs.fp16 import to_fp16"]
     for number, text in enumerate(texts):
         (tmp_path / f"{number}.py").write_text(text)
     digests = [code_digest(tmp_path / f"{number}.py") for number in range(len(texts))]
@@ -133,32 +133,33 @@ def test_a_code_digest_follows_code_and_imports_but_not_comments(tmp_path):
 
 
 @pytest.fixture
-def place(tmp_path):
-    return Workplace(tmp_path / "log", 60, print)
+def launcher(tmp_path):
+    return WorkerLauncher(tmp_path / "log", 60, print)
 
 
-def test_a_crash_and_a_hang_cost_one_worker(place):
+def test_a_crash_and_a_hang_cost_one_worker(launcher):
     with pytest.raises(WorkerLost, match=r"crashed \(SIGSEGV\) while falling"):
-        place.run("falling", signal.raise_signal, signal.SIGSEGV)
+        launcher.run("falling", signal.raise_signal, signal.SIGSEGV)
     with pytest.raises(WorkerLost, match="Stopped after 1 s of sleeping"):
-        Workplace(place.log, 1, print).run("sleeping", time.sleep, 60)
-    assert place.run("adding", sum, [1, 2]) == 3
+        WorkerLauncher(launcher.log, 1, print).run("sleeping", time.sleep, 60)
+    assert launcher.run("adding", sum, [1, 2]) == 3
 
 
 @pytest.mark.parametrize("fresh", [False, True])
-def test_noise_goes_to_the_log_and_telemetry_is_off(place, monkeypatch, fresh):
-    place = replace(place, fresh=fresh)
+def test_noise_goes_to_the_log_and_telemetry_is_off(launcher, monkeypatch, fresh):
+    launcher = replace(launcher, fresh=fresh)
     for name, value in OPT_OUTS.items():
         monkeypatch.setenv(name, "0")
-        assert place.run("reading", os.getenv, name) == value
-    place.run("writing", os.write, 2, b"noise")
-    assert place.log.read_text() == "noise"
+        assert launcher.run("reading", os.getenv, name) == value
+    launcher.run("writing", os.write, 2, b"noise")
+    assert launcher.log.read_text() == "noise"
 
 
 def test_a_new_interpreter_ends_with_a_killed_parent(tmp_path):
     script = (
         "import os, pathlib, time; from exportgate.workers.worker import *;"
-        "w = Worker(Workplace(pathlib.Path('log'), 60, print, fresh=True)); print(w.call('', os.getpid), flush=True);"
+        "w = Worker(WorkerLauncher(pathlib.Path('log'), 60, print, fresh=True));"
+        "print(w.call('', os.getpid), flush=True);"
         "w.call('', time.sleep, 60)"
     )
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE) as parent:

@@ -8,7 +8,7 @@ import soundfile
 from huggingface_hub import snapshot_download
 from PIL import Image
 
-from exportgate import libraries
+from exportgate.core import libraries
 from exportgate.runtimes.tensorrt import DISTRIBUTIONS
 from exportgate.tasks.encoding.images import render_line
 from exportgate.tasks.encoding.scoring import error_rate

@@ -13,11 +13,11 @@ import pytest
 
 from exportgate.reports.history import find_steps
 from exportgate.timing.decision import MOST_LOADS, decide, interval, keeps_up_at_best
+from exportgate.timing.lock import TimingLock
 from exportgate.timing.one_core import can_share
 from exportgate.timing.pairing import Side, compare_on_one_core
-from exportgate.timing.turns import Turns
 from exportgate.timing.workload import Workload
-from exportgate.workers.worker import Workplace
+from exportgate.workers.worker import WorkerLauncher
 
 
 def verdicts(true_ratio, noise, trials=400):
@@ -126,22 +126,22 @@ class Chores:
 )
 def test_work_stalls_and_lost_parallelism_all_count(new, verdict, how, tmp_path, monkeypatch):
     monkeypatch.setattr("exportgate.timing.pairing._SECONDS_PER_LOAD", 0.04)
-    place = Workplace(tmp_path / "log", 600, print, fresh=True, threads=2)
-    decision = compare_on_one_core(Side(Chores(), place), Side(new, place), Workload(), 3)
+    launcher = WorkerLauncher(tmp_path / "log", 600, print, fresh=True, threads=2)
+    decision = compare_on_one_core(Side(Chores(), launcher), Side(new, launcher), Workload(), 3)
     assert (decision.verdict, how in decision.how) == (verdict, True), decision
 
 
 def test_timing_and_other_work_exclude_each_other():
     def other_process_gets(mode):
-        script = f"from exportgate.timing.turns import Turns; Turns(print)._lock.acquire_{mode}(timeout=0.1)"
+        script = f"from exportgate.timing.lock import TimingLock; TimingLock(print)._lock.acquire_{mode}(timeout=0.1)"
         return subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
 
-    turns = Turns(print)
+    timing_lock = TimingLock(print)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tempfile.tempdir", None)
-        turns.share()
+        timing_lock.share()
     assert (other_process_gets("read"), other_process_gets("write")) == (True, False)
-    turns.alone()
+    timing_lock.alone()
     assert not other_process_gets("read")
-    turns.release()
+    timing_lock.release()
     assert other_process_gets("write")

@@ -12,9 +12,9 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from exportgate import hardware
-from exportgate.errors import GateError, redact
-from exportgate.sources import room
+from exportgate.core import hardware
+from exportgate.core.errors import GateError, redact
+from exportgate.sources import free_space
 from exportgate.sources.checkpoint import Checkpoint
 from tests import gate
 
@@ -137,9 +137,9 @@ def test_a_token_reaches_no_output_and_no_file(troubled):
 
 
 def test_too_little_room_is_said_beforehand(llama_checkpoint, tmp_path, monkeypatch):
-    room.require_memory(Checkpoint(llama_checkpoint, ""))
+    free_space.require_memory(Checkpoint(llama_checkpoint, ""))
     monkeypatch.setattr(hardware, "free_memory", lambda: 100_000)
     with pytest.raises(GateError, match="of memory is free"):
-        room.require_memory(Checkpoint(llama_checkpoint, ""))
+        free_space.require_memory(Checkpoint(llama_checkpoint, ""))
     with pytest.raises(GateError, match="Exporting takes"):
-        room.require_disk(tmp_path / "not yet", 10**18, "Exporting", "")
+        free_space.require_disk(tmp_path / "not yet", 10**18, "Exporting", "")

@@ -11,7 +11,7 @@ import sys
 from multiprocessing import forkserver
 
 PRELOAD = (
-    "onnxruntime openvino nncf onnxscript.optimizer onnxscript.function_libs.torch_lib.ops exportgate.graphs.making"
+    "onnxruntime openvino nncf onnxscript.optimizer onnxscript.function_libs.torch_lib.ops exportgate.targets.tracing"
 )
 
 

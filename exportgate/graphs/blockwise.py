@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from exportgate.core.arrays import Array
 from exportgate.graphs.editing import append, constant, linear_layers, lookups, take_over, tidy
-from exportgate.runtimes.base import Array
 
 BLOCK = 32
 # 4 lets the kernel round each block of activations to 8 bits. Without it, decoding is several times slower than fp32.

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from exportgate.runtimes.base import Array
+from exportgate.core.arrays import Array
 
 
 def constant(graph: Any, name: str, array: Array) -> Any:

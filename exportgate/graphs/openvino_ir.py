@@ -7,7 +7,7 @@ import openvino
 from openvino import opset13 as ops
 from openvino.op import util
 
-from exportgate.tasks.ports import PAST, PRESENT, is_cross
+from exportgate.graphs.ports import PAST, PRESENT, is_cross
 
 
 def store_outputs_first(model: Any) -> None:

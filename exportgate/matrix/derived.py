@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from exportgate.errors import MatrixError
-from exportgate.matrix.table import Table, suggest
-from exportgate.targets import Option, Target
+from exportgate.core.errors import MatrixError, suggest
+from exportgate.matrix.table import Table
+from exportgate.targets.base import Option, Target
 
 
 def find_target(name: str, targets: Mapping[str, Target]) -> Target:

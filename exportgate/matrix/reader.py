@@ -7,16 +7,16 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast, get_args
 
-from exportgate.errors import MatrixError
-from exportgate.limits import Limits, Padding
-from exportgate.matrix.budgets import read_budgets
+from exportgate.core.errors import MatrixError, suggest
+from exportgate.core.files import read_text
+from exportgate.core.limits import Limits, Padding
+from exportgate.core.precision import PRECISIONS
+from exportgate.matrix.budgets import BUDGET_KEYS, SHARES
 from exportgate.matrix.derived import derive_targets, find_target
 from exportgate.matrix.schema import Foreign, KnownFailure, Matrix, Model, Source
 from exportgate.matrix.table import Table
-from exportgate.precision import PRECISIONS
-from exportgate.targets import Target
+from exportgate.targets.base import Target
 from exportgate.tasks import MINIATURE_TASKS, TASKS
-from exportgate.textfiles import read_text
 
 MOST_MODELS, MOST_PROBE_LENGTH = 10_000, 131_072
 _NAME = re.compile(r"\w[\w.+-]*")
@@ -176,3 +176,17 @@ def _known_failure(row: Table, targets: Collection[str], checks: Collection[str]
     target = next((name for name in targets if name.lower() == row.text("target").lower()), None)
     row.get("check", str, checks)
     return KnownFailure(target or str(row.get("target", str, targets)), row.text("check"), row.text("reason"))
+
+
+def read_budgets(parent: Table, targets: Collection[str] | None) -> dict[str, dict[str, float]]:
+    """By target, its name in lower case. With no `targets`, any name is taken."""
+    budgets: dict[str, dict[str, float]] = {}
+    for target, table in parent.tables("budgets"):
+        if targets is not None and target.lower() not in map(str.lower, targets):
+            raise table.error(f"unknown target {target!r}. {suggest(target, targets)}")
+        table.allow(*BUDGET_KEYS)
+        for key in table.values:
+            value = budgets.setdefault(target.lower(), {})[key] = table.get(key, float) or 0.0
+            if not 0 <= value <= (1 if key in SHARES else 1e9):
+                raise table.error(f"{key} must be {'from 0 to 1' if key in SHARES else '0 or more'}, not {value}.")
+    return budgets

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from exportgate.limits import Limits
-from exportgate.targets import Target
+from exportgate.core.limits import Limits
+from exportgate.targets.base import Target
 
 
 @dataclass(frozen=True)

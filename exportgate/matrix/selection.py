@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from exportgate.errors import MatrixError
+from exportgate.core.errors import MatrixError
 from exportgate.matrix.budgets import misplaced_budget
 from exportgate.matrix.derived import find_target
 from exportgate.matrix.reader import locate
 from exportgate.matrix.schema import Cell, Foreign, Matrix, Model
-from exportgate.targets import Target
+from exportgate.targets.base import Target
 
 NOT_FOR_TASK = "not for its task"
 

@@ -1,11 +1,10 @@
 """Typed access to one table of a TOML file, with errors that say where and what to write."""
 
-import difflib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from exportgate.errors import MatrixError
+from exportgate.core.errors import MatrixError, suggest
 
 T = TypeVar("T")
 
@@ -17,11 +16,6 @@ _KINDS = {
     list: "a list in [brackets]",
     dict: "a table",
 }
-
-
-def suggest(word: str, known: Collection[str]) -> str:
-    nearest = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.5)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(sorted(known)) or '(none)'}."
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from exportgate.content import replacing
-from exportgate.runtimes.base import Array
+from exportgate.core.arrays import Array
+from exportgate.core.files import replacing
 
 FORMAT = 1
 _ARRAYS = ("where", "sketch", "kept", "logits", "labels", "tokens")

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from exportgate.errors import GateError, Refused
+from exportgate.core.arrays import Array
+from exportgate.core.errors import GateError, Refused
 from exportgate.parity.answer import Answer
-from exportgate.runtimes.base import Array
 
 
 @dataclass(frozen=True)

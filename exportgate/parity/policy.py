@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
-from exportgate.errors import GateError
+from exportgate.core.errors import GateError
+from exportgate.core.precision import PRECISIONS, Precision, Rounding
 from exportgate.parity.answer import Answer
 from exportgate.parity.evidence import Measure
 from exportgate.parity.metrics import Comparison, compare
-from exportgate.precision import PRECISIONS, Precision, Rounding
 from exportgate.tasks import Probe
 
 FP32_LIMITS = {"max_error": 1e-3, "mean_error": 2e-4, "mean_kl": 1e-7}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from exportgate.precision import BITS, Rounding
+from exportgate.core.precision import BITS, Rounding
 
 _MANTISSA_BITS = {"fp16": 11, "bf16": 8}
 _FP32_BITS = 23

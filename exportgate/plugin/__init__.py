@@ -2,7 +2,7 @@
 
 import pytest
 
-from exportgate.plugin import benchmarking, collection, fixtures, hookspecs, options, outcomes, session, spreading
+from exportgate.plugin import benchmarking, collection, distributed, fixtures, hookspecs, options, outcomes, session
 from exportgate.workers import telemetry  # noqa: F401 (before a user's own test can import a runtime)
 
 
@@ -10,5 +10,5 @@ def install(config: pytest.Config, parser: pytest.Parser, taken: set[str], argum
     options.add_options(parser, taken)
     config.stash[benchmarking.ASKED] = any(argument.startswith("--benchmark-") for argument in arguments)
     config.pluginmanager.add_hookspecs(hookspecs)
-    for module in (session, collection, fixtures, outcomes, spreading):
+    for module in (session, collection, fixtures, outcomes, distributed):
         config.pluginmanager.register(module)

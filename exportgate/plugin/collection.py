@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from exportgate.checks import SUITES, applies, suite_module
+from exportgate.assertions.claims import SUITES, applies, suite_module
 from exportgate.matrix.budgets import TIME_BUDGETS
 from exportgate.matrix.schema import Cell
 from exportgate.plugin import fixtures
@@ -116,7 +116,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         if "::" in prefix and not any(_asked(item.nodeid, [prefix]) for item in items):
             raise pytest.UsageError(f"There is no check {prefix}. `pytest --collect-only -q` lists them.")
     narrowed = config.getoption("file_or_dir") or any(option(config, name) for name in ("command", "model", "matrix"))
-    state.setting.collected.update(() if narrowed else (item.nodeid for item in items))
+    state.run_config.collected.update(() if narrowed else (item.nodeid for item in items))
     items.sort(key=lambda item: state.order[cell.id] if (cell := cell_of(item)) else -1)
     result = yield
     _follow_benchmark_options(config, items)
@@ -127,7 +127,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             state.checks[cell.id].update([item.name.partition("[")[0]] if suite_of(item) else [])
             _expect_known_failure(item, cell)
     if option(config, "gpu") and not hasattr(config, "workerinput"):
-        require_gpu([cell for cell in state.cells if cell.id in state.checks], state.setting)
+        require_gpu([cell for cell in state.cells if cell.id in state.checks], state.run_config)
     return result
 
 

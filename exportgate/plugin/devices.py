@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import pytest
 
-from exportgate.errors import GateError
-from exportgate.gate.setting import Setting
+from exportgate.cells.run_config import RunConfig
+from exportgate.core.errors import GateError
 from exportgate.matrix.schema import Cell
-from exportgate.targets import Target
-from exportgate.workers.worker import Workplace
+from exportgate.targets.base import Target
+from exportgate.workers.worker import WorkerLauncher
 
 NO_GPU_TARGET = (
     "--gpu: no selected cell has a GPU target. Add onnx-cuda or tensorrt-fp16 to the model's targets, "
@@ -16,15 +16,15 @@ NO_GPU_TARGET = (
 )
 
 
-def require_gpu(cells: Sequence[Cell], setting: Setting) -> None:
+def require_gpu(cells: Sequence[Cell], run_config: RunConfig) -> None:
     targets = [cell.target for cell in cells if cell.gpu and isinstance(cell.target, Target)]
     if not targets:
         raise pytest.UsageError(NO_GPU_TARGET)
-    place = Workplace(setting.logs / "gpu.log", 120, setting.tell, fresh=True)
+    launcher = WorkerLauncher(run_config.logs / "gpu.log", 120, run_config.tell, fresh=True)
     obstacles = []
     for runtime in {type(target.runtime): target.runtime for target in targets}.values():
         try:
-            obstacles.append(runtime.obstacle() or place.run("looking for a GPU", runtime.device_obstacle))
+            obstacles.append(runtime.obstacle() or launcher.run("looking for a GPU", runtime.device_obstacle))
         except GateError as error:
             obstacles.append(str(error))
     if any(obstacles):

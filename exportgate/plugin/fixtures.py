@@ -2,15 +2,15 @@
 
 import pytest
 
-from exportgate.gate.artifact import Artifact
-from exportgate.gate.audit import Audit
-from exportgate.gate.judge import Judge
-from exportgate.gate.reference import Reference
-from exportgate.gate.run import CellRun
-from exportgate.gate.runner import Runner
-from exportgate.gate.slowdown import Race
-from exportgate.gate.timer import Timer
-from exportgate.gate.upgrade import RollCall, Upgrade
+from exportgate.assertions.audit import Audit
+from exportgate.assertions.judge import Judge
+from exportgate.assertions.slowdown import SpeedComparison
+from exportgate.assertions.timer import Timer
+from exportgate.assertions.upgrade import BaselineCoverage, Upgrade
+from exportgate.cells.artifact import Artifact
+from exportgate.cells.reference import Reference
+from exportgate.cells.run import CellRun
+from exportgate.cells.runner import Runner
 from exportgate.matrix.schema import Cell
 from exportgate.plugin.benchmarking import turned_off
 from exportgate.plugin.outcomes import EVIDENCE, started_run
@@ -73,16 +73,16 @@ def _timer(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Timer:
     return Timer(exportgate_run, request.node.stash[EVIDENCE])
 
 
-def _roll_call(request: pytest.FixtureRequest, exportgate_cell: Cell) -> RollCall:
-    return RollCall(exportgate_cell, request.node.stash[EVIDENCE])
+def _coverage(request: pytest.FixtureRequest, exportgate_cell: Cell) -> BaselineCoverage:
+    return BaselineCoverage(exportgate_cell, request.node.stash[EVIDENCE])
 
 
 def _upgrade(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Upgrade:
     return Upgrade(exportgate_run, request.node.stash[EVIDENCE])
 
 
-def _race(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Race:
-    return Race(exportgate_run, request.node.stash[EVIDENCE])
+def _speed(request: pytest.FixtureRequest, exportgate_run: CellRun) -> SpeedComparison:
+    return SpeedComparison(exportgate_run, request.node.stash[EVIDENCE])
 
 
 # All but the first are private, so only our own suites can see them.
@@ -90,6 +90,6 @@ FOR_SUITES = {
     "runner": runner,
     **{
         make.__name__[1:]: pytest.fixture(make, name=make.__name__[1:])
-        for make in (_probes, _judge, _audit, _timer, _roll_call, _upgrade, _race)
+        for make in (_probes, _judge, _audit, _timer, _coverage, _upgrade, _speed)
     },
 }

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import pytest
 
-from exportgate.targets import Target
+from exportgate.targets.base import Target
 
 
 @pytest.hookspec

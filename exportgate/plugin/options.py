@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from exportgate.errors import MatrixError
+from exportgate.core.errors import MatrixError
 
 _OPTIONS: Mapping[str, Mapping[str, Any]] = {
     "matrix": {"metavar": "FILE", "help": "the matrix, instead of ./models.toml"},

@@ -7,19 +7,19 @@ from typing import Any, NoReturn
 
 import pytest
 
-from exportgate.checks import checks_of
-from exportgate.errors import GateError, LeftOut, MatrixError, NotApplicable, OnlyBuilt, Refused, WorkerLost
-from exportgate.gate.description import describe
-from exportgate.gate.diagnosis import Mismatch, diagnose
-from exportgate.gate.run import CellRun
-from exportgate.gate.runner import CannotLoad
-from exportgate.gate.snapshot import snapshot
-from exportgate.ledger import is_sound
+from exportgate.assertions.claims import checks_of
+from exportgate.assertions.diagnosis import Mismatch, diagnose
+from exportgate.cells.run import CellRun
+from exportgate.cells.runner import CannotLoad
+from exportgate.core.errors import GateError, LeftOut, MatrixError, NotApplicable, OnlyBuilt, Refused, WorkerLost
 from exportgate.matrix.schema import Cell
 from exportgate.parity.evidence import Evidence
 from exportgate.plugin.options import option, replay_command
 from exportgate.plugin.state import STATE, State, cell_of, suite_of
+from exportgate.reports.description import describe
 from exportgate.reports.results import NOT_APPLICABLE
+from exportgate.reports.snapshot import snapshot
+from exportgate.store.ledger import is_sound
 
 EVIDENCE = pytest.StashKey[Evidence]()
 _FINISHED = pytest.StashKey[CellRun]()
@@ -57,8 +57,8 @@ def started_run(config: pytest.Config, cell: Cell) -> CellRun:
 def _end_cell(config: pytest.Config, run: CellRun, error: Exception) -> NoReturn:
     kind = "wrong matrix" if isinstance(error, MatrixError) else "error"
     config.stash[STATE].ended[run.cell.id] = kind, f"not run, after the error in {run.cell.id}"
-    log = run.place.log
-    hint = f"\nThe libraries' output is in {run.setting.shown(log)}" if log.is_file() and log.stat().st_size else ""
+    log = run.launcher.log
+    hint = f"\nThe libraries' output is in {run.run_config.shown(log)}" if log.is_file() and log.stat().st_size else ""
     cure = ". Free some space, or choose another --store." if not isinstance(error, GateError) else ""
     raise pytest.fail.Exception(f"{error}{cure}{hint}", pytrace=False) from None
 
@@ -67,7 +67,7 @@ def _end_cell(config: pytest.Config, run: CellRun, error: Exception) -> NoReturn
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if cell_of(item):
         item.stash[EVIDENCE] = Evidence()
-        item.config.stash[STATE].setting.turns.share()
+        item.config.stash[STATE].run_config.timing_lock.share()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -99,7 +99,7 @@ def _explain(item: pytest.Item, run: CellRun, error: Exception) -> str:
     lines = []
     # A known failure has been understood already.
     if isinstance(error, Mismatch) and not item.get_closest_marker("xfail") and not option(item.config, "no-diagnosis"):
-        run.place.tell(f"diagnosing {item.name.partition('[')[0]}")
+        run.launcher.tell(f"diagnosing {item.name.partition('[')[0]}")
         lines = diagnose(error, run, item.stash[EVIDENCE])
     lines.append(("replay", replay_command(item.config, item.name, run.cell.target.name)))
     return "\n".join([str(error), *(f"  {label + ':':<10} {line}" for label, line in lines)])
@@ -119,13 +119,13 @@ def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> 
             finally:
                 # A cell keeps the machine to itself from its first timing to its last.
                 if last or nextitem is None or suite_of(nextitem) != "latency" or suite_of(item) != "latency":
-                    state.setting.turns.release()
+                    state.run_config.timing_lock.release()
 
 
 def _finish(item: pytest.Item, state: State, run: CellRun) -> None:
     try:
         try:
-            if state.setting.recording and run.made("artifact") and is_sound(run.statuses):
+            if state.run_config.recording and run.made("artifact") and is_sound(run.statuses):
                 item.stash[_SNAPSHOT] = snapshot(run)
         finally:
             state.close(finished=True)
@@ -157,7 +157,7 @@ def pytest_runtest_makereport(
         item.user_properties.extend(check["metrics"].items())
         if status := _lasting_status(check):
             name = item.name.partition("[")[0] if suite_of(item) else item.nodeid
-            state.run(cell).note(f"{name} with seed {state.setting.seed}" if name == _SEEDED else name, status)
+            state.run(cell).note(f"{name} with seed {state.run_config.seed}" if name == _SEEDED else name, status)
     vars(report)["exportgate"] = carried
     return report
 

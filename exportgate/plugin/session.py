@@ -4,17 +4,17 @@ import contextlib
 
 import pytest
 
-from exportgate.checks import SUITES
-from exportgate.errors import GateError
+from exportgate.assertions.claims import SUITES
+from exportgate.core.errors import GateError
+from exportgate.plugin.command_line import make_state
 from exportgate.plugin.devices import require_gpu
+from exportgate.plugin.distributed import is_local
 from exportgate.plugin.options import option
-from exportgate.plugin.reading import make_state
-from exportgate.plugin.spreading import is_local
 from exportgate.plugin.state import STATE
 from exportgate.plugin.summary import Summary
 from exportgate.reports.listing import listing
 from exportgate.runtimes.onnxruntime import OnnxRuntime
-from exportgate.targets import Target
+from exportgate.targets.base import Target
 from exportgate.workers.worker import preload
 
 
@@ -36,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Summary(state))
         # Under xdist this process collects nothing, and so cannot wait for the selection.
         if option(config, "gpu") and config.getoption("dist", "no") != "no" and is_local(config):
-            require_gpu(state.cells, state.setting)
+            require_gpu(state.cells, state.run_config)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -45,7 +45,7 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
     # A cell is still open only if the run was interrupted.
     with contextlib.suppress(GateError, OSError):
         state.close(finished=False)
-    state.setting.turns.release()
+    state.run_config.timing_lock.release()
     if state.holding:
         state.holding.close()
     if hasattr(session.config, "workeroutput"):
@@ -60,4 +60,4 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         name for target in selected for name in (target.runtime if isinstance(target, Target) else OnnxRuntime).modules
     )
     for cell in state.checks if not session.config.getoption("collectonly") else ():
-        (state.setting.logs / f"{cell}.log").unlink(missing_ok=True)
+        (state.run_config.logs / f"{cell}.log").unlink(missing_ok=True)

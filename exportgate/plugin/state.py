@@ -9,8 +9,8 @@ from typing import Any
 
 import pytest
 
-from exportgate.gate.run import CellRun
-from exportgate.gate.setting import Setting
+from exportgate.cells.run import CellRun
+from exportgate.cells.run_config import RunConfig
 from exportgate.matrix.schema import Cell, Matrix
 
 CELL = "exportgate_cell"
@@ -22,7 +22,7 @@ class State:
     matrix: Matrix
     matrix_file: Path | None
     report_folder: Path
-    setting: Setting
+    run_config: RunConfig
     # What an xdist worker is told, so that it sees the same cells.
     briefing: dict[str, Any]
     # Whether this session collects the suites at all.
@@ -45,13 +45,13 @@ class State:
     def run(self, cell: Cell) -> CellRun:
         if self.current is None or self.current.cell is not cell:
             self.close(finished=True)
-            self.current = CellRun(cell, self.checks[cell.id], self.setting)
+            self.current = CellRun(cell, self.checks[cell.id], self.run_config)
         return self.current
 
     def hold_store(self) -> None:
         if self.holding is None:
             with ExitStack() as stack:
-                stack.enter_context(self.setting.store.in_use().read_lock())
+                stack.enter_context(self.run_config.store.in_use().read_lock())
                 self.holding = stack.pop_all()
 
     def close(self, finished: bool) -> None:

@@ -6,16 +6,16 @@ from typing import Any
 
 import pytest
 
-from exportgate.baseline import pin, save_baseline
-from exportgate.errors import GateError
+from exportgate.core.errors import GateError
 from exportgate.matrix.selection import NOT_FOR_TASK
 from exportgate.plugin.benchmarking import comparison_fails, hand_over
+from exportgate.plugin.command_line import output_path
 from exportgate.plugin.devices import NO_GPU_TARGET
 from exportgate.plugin.options import option, shard
-from exportgate.plugin.reading import output_path
 from exportgate.plugin.state import State
+from exportgate.reports.baseline import pin, save_baseline
 from exportgate.reports.grid import grid, left_out_lines, upgrade_lines
-from exportgate.reports.results import Results, cell_id, make_report
+from exportgate.reports.results import Results, cell_id, exit_code, make_report
 from exportgate.reports.writing import remove_reports, write_reports
 
 _COLOURS = {"passed": "green", "failed": "red", "error": "red", "built": "yellow", "skipped": "yellow"}
@@ -80,19 +80,17 @@ class Summary:
             # Only under xdist, where the selection is not known at the start.
             self._last_words.append(NO_GPU_TARGET)
             return pytest.ExitCode.USAGE_ERROR
-        checked = any(check["status"] == "passed" or "known_failure" in check for c in cells for check in c["checks"])
-        unproven = any(cell["status"] == "built" for cell in cells) or ((cells or self._state.left_out) and not checked)
-        return pytest.ExitCode.NO_TESTS_COLLECTED if unproven else pytest.ExitCode.OK
+        return exit_code(cells) if cells or self._state.left_out else pytest.ExitCode.OK
 
     def _write(self, session: pytest.Session, cells: list[dict[str, Any]]) -> None:
-        config, state, shown = session.config, self._state, self._state.setting.shown
+        config, state, shown = session.config, self._state, self._state.run_config.shown
         report = make_report(cells, state.left_out, int(session.exitstatus))
         if share := shard(config):
             report["shard"] = {"index": share[0], "count": share[1], "cells": state.sharded}
         write_reports(state.report_folder, report)
         self._last_words.append(f"Reports: {shown(state.report_folder / 'index.html')} and report.json")
         if option(config, "baseline"):
-            pin(output_path(config, "baseline"), state.briefing["baseline"], state.setting.store)
+            pin(output_path(config, "baseline"), state.briefing["baseline"], state.run_config.store)
             recorded = {cell.id for cell in state.cells if cell.recorded}
             if new := [id for id in map(cell_id, cells) if id not in recorded]:
                 self._last_words.append(f"Not in the baseline, so not compared with it: {', '.join(new)}")
@@ -102,13 +100,13 @@ class Summary:
     def _save_baseline(self, session: pytest.Session, cells: list[dict[str, Any]]) -> None:
         state, file = self._state, output_path(session.config, "save-baseline")
         if session.exitstatus != pytest.ExitCode.OK:
-            self._last_words.append(f"The run did not pass, so {state.setting.shown(file)} was not written.")
+            self._last_words.append(f"The run did not pass, so {state.run_config.shown(file)} was not written.")
             return
         wanted = {cell.id for cell in state.cells if not cell.left_out and cell.id not in state.left_out}
         whole = state.matrix_file and not option(session.config, "target") and wanted <= set(map(cell_id, cells))
-        gone = save_baseline(file, self._results.snapshots(), state.setting.store, state.matrix if whole else None)
+        gone = save_baseline(file, self._results.snapshots(), state.run_config.store, state.matrix if whole else None)
         self._last_words.append(
-            f"Baseline: {state.setting.shown(file)}" + f", now without {', '.join(gone)}" * bool(gone)
+            f"Baseline: {state.run_config.shown(file)}" + f", now without {', '.join(gone)}" * bool(gone)
         )
 
     @pytest.hookimpl(trylast=True)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from exportgate.baseline import changes
-from exportgate.content import write_text
-from exportgate.errors import MatrixError
+from exportgate.core.errors import MatrixError
+from exportgate.core.files import write_text
+from exportgate.reports.baseline import changes
 from exportgate.reports.charts import Chart, Point, chart
 from exportgate.reports.grid import digits
 from exportgate.reports.page import render

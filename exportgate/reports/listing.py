@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from exportgate.errors import GateError
-from exportgate.gate.artifact import foreign_runtime
+from exportgate.cells.artifact import foreign_runtime
+from exportgate.core.errors import GateError
 from exportgate.matrix.schema import Cell, Foreign
 from exportgate.matrix.selection import NOT_FOR_TASK
 from exportgate.reports.grid import aligned

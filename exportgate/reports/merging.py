@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from exportgate.errors import MatrixError
+from exportgate.core.errors import MatrixError
 from exportgate.reports.results import FORMAT, cell_id
 
 

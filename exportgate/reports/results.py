@@ -1,11 +1,11 @@
 """Gathers what test reports carry into cells, and those into a report."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from exportgate import libraries
+from exportgate.core import libraries
 
 FORMAT = 1
 # How the message of a check that was skipped by design begins.
@@ -114,3 +114,11 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def exit_code(cells: Sequence[Mapping[str, Any]]) -> int:
+    """What the cells alone call for: 1 if one is wrong or could not be run, 5 if they prove nothing, or else 0."""
+    if any(cell["status"] in ("failed", "error") for cell in cells):
+        return 1
+    checked = any(check["status"] == "passed" or "known_failure" in check for c in cells for check in c["checks"])
+    return 0 if checked and not any(cell["status"] == "built" for cell in cells) else 5

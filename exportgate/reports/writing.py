@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from exportgate.content import write_json, write_text
+from exportgate.core.files import write_json, write_text
 from exportgate.reports.markdown import summary
 from exportgate.reports.page import page
 

@@ -5,7 +5,7 @@ import os
 import sys
 from collections import defaultdict
 
-from exportgate.runtimes.base import Array
+from exportgate.core.arrays import Array
 
 # From cuda.h: two device attributes, and an error.
 _MAJOR, _MINOR, _OUT_OF_MEMORY = 75, 76, 2

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from exportgate.runtimes.base import Graph, Loading, Runtime, Session, threads
+from exportgate.graphs.signature import Graph
+from exportgate.runtimes.base import Loading, Runtime, Session, threads
 
 _PRODUCTS, _PEAK = ("MatMul", "Gemm", "Conv"), "peak of "
 
@@ -20,7 +21,7 @@ class OnnxRuntime(Runtime):
     hides_overflow = True
 
     def inspect(self, file: Path, loading: Loading) -> Graph:
-        from exportgate.graphs.reading import read_graph
+        from exportgate.graphs.onnx_reader import read_graph
 
         return read_graph(file)
 

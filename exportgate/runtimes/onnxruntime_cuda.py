@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from exportgate.errors import GateError
+from exportgate.core.arrays import Array
+from exportgate.core.errors import GateError
 from exportgate.runtimes import cuda
-from exportgate.runtimes.base import Array, Loading, Session
+from exportgate.runtimes.base import Loading, Session
 from exportgate.runtimes.onnxruntime import OnnxRuntime, open_session
 
 _PROVIDER = "CUDAExecutionProvider"

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from exportgate.errors import GateError, summarise
-from exportgate.runtimes.base import Array, Graph, Loading, Port, Runtime, Session, Weight, threads
+from exportgate.core.arrays import Array
+from exportgate.core.errors import GateError, summarise
+from exportgate.graphs.signature import Graph, Port, Weight
+from exportgate.runtimes.base import Loading, Runtime, Session, threads
 
 _PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8", "i4": "int4", "u4": "int4"}
 # Left alone, OpenVINO computes in bf16 where the CPU has it, keeps the cache in 8 bits,

@@ -12,11 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from exportgate import libraries
-from exportgate.content import write_json
-from exportgate.errors import GateError
+from exportgate.core import libraries
+from exportgate.core.arrays import Array
+from exportgate.core.errors import GateError
+from exportgate.core.files import write_json
+from exportgate.graphs.signature import Graph, Port
 from exportgate.runtimes import cuda
-from exportgate.runtimes.base import Array, Graph, Loading, Port, Runtime, Session
+from exportgate.runtimes.base import Loading, Runtime, Session
 
 DISTRIBUTIONS = (
     "tensorrt|tensorrt-cu13|tensorrt-cu12|tensorrt-rtx|tensorrt-rtx-cu13-bindings|tensorrt-rtx-cu12-bindings"

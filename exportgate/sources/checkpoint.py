@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from exportgate.content import file_digest, value_digest
-from exportgate.errors import GateError
+from exportgate.core.digests import file_digest, value_digest
+from exportgate.core.errors import GateError
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 _COMPANIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from exportgate.errors import GateError, summarise
+from exportgate.core.errors import GateError, summarise
 from exportgate.sources.checkpoint import needed_files
-from exportgate.sources.room import require_disk
+from exportgate.sources.free_space import require_disk
 
 
 @dataclass(frozen=True)

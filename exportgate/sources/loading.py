@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import transformers
 
-from exportgate.content import code_digest, value_digest
-from exportgate.errors import GateError, summarise
+from exportgate.core.digests import code_digest, value_digest
+from exportgate.core.errors import GateError, summarise
 from exportgate.sources.checkpoint import Checkpoint, needed_files
 
 _TOKENIZER_FILES = (

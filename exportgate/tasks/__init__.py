@@ -6,12 +6,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self, cast
 
-from exportgate.errors import NotApplicable
-from exportgate.limits import Limits
+from exportgate.core.arrays import Array
+from exportgate.core.errors import NotApplicable
+from exportgate.core.limits import Limits
+from exportgate.core.precision import Rounding
+from exportgate.graphs.signature import Graph
 from exportgate.parity.answer import Answer
-from exportgate.parity.impression import Impression
-from exportgate.precision import Rounding
-from exportgate.runtimes.base import Array, Graph, Session
+from exportgate.parity.fingerprint import OutputFingerprint
+from exportgate.runtimes.base import Session
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.timing.workload import Workload
 
@@ -235,7 +237,7 @@ class Task(Protocol):
 
     def score(self, facts: Any, probes: Sequence[Any], ours: Sequence[Answer], theirs: Sequence[Answer]) -> Score: ...
 
-    def impression(self, facts: Any, probe: Any, answer: Answer) -> Impression:
+    def fingerprint(self, facts: Any, probe: Any, answer: Answer) -> OutputFingerprint:
         """What a baseline keeps of an answer to one of the `watched` probes."""
 
     def broken_promises(self, wiring: Any, facts: Any, options: Mapping[str, Any]) -> list[str]:

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from exportgate.runtimes.base import Array, Session
+from exportgate.core.arrays import Array
+from exportgate.runtimes.base import Session
 from exportgate.tasks.tapping import tap_modules
 from exportgate.tasks.text_generation.calling import cached_tensors
 

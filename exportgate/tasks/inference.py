@@ -2,7 +2,7 @@
 
 import transformers
 
-from exportgate.errors import GateError
+from exportgate.core.errors import GateError
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.loading import load_config
 from exportgate.tasks import TASKS, TEXT_GENERATION

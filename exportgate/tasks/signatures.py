@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from exportgate.errors import GateError
-from exportgate.runtimes.base import Graph, Port
-from exportgate.tasks.ports import PAST, PRESENT
+from exportgate.core.errors import GateError
+from exportgate.graphs.ports import PAST, PRESENT
+from exportgate.graphs.signature import Graph, Port
 
 _CACHED = re.compile(r"past_key_values\.\d+\.(decoder\.|encoder\.)?(key|value)")
 

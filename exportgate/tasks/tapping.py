@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from exportgate.runtimes.base import Array
+from exportgate.core.arrays import Array
 
 
 def tap_modules(model: Any, tapped: dict[str, Array]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from exportgate.timing.decision import Decision, Pairs, decide, keeps_up_at_best
 from exportgate.timing.stopwatch import Original, Request, Served, Stopwatch
 from exportgate.timing.workload import Workload
-from exportgate.workers.worker import Worker, Workplace
+from exportgate.workers.worker import Worker, WorkerLauncher
 
 # Short turns follow the noise more closely than whole requests would.
 _TOKENS_PER_TURN = 7
@@ -29,10 +29,10 @@ Metrics = Callable[[Request], Mapping[str, float]]
 @dataclass(frozen=True)
 class Side:
     source: Served | Original
-    place: Workplace
+    launcher: WorkerLauncher
 
     def start(self) -> Worker:
-        return Worker(self.place).hold(_LOADING, Stopwatch, self.source)
+        return Worker(self.launcher).hold(_LOADING, Stopwatch, self.source)
 
 
 def _quiet(message: str) -> None:
@@ -50,14 +50,14 @@ def _least(request: Request) -> dict[str, float]:
 def compare_sides(old: Side, new: Side, workload: Workload, limit: float, metrics: Metrics = medians) -> Decision:
     """`limit` is the largest acceptable ratio of the new time to the old."""
     decision = _decide(_sampler((old, new), workload, metrics), limit)
-    return replace(decision, how=f", timed in turns on {new.place.threads} threads")
+    return replace(decision, how=f", timed in turns on {new.launcher.threads} threads")
 
 
 def compare_on_one_core(old: Side, new: Side, workload: Workload, limit: float) -> Decision:
     """Closely on one thread, which is steady on any machine. Then roughly on all, which shows lost parallelism."""
-    narrow = [replace(side, place=replace(side.place, threads=1)) for side in (old, new)]
+    narrow = [replace(side, launcher=replace(side.launcher, threads=1)) for side in (old, new)]
     decision, wide = _decide(_sampler(narrow, workload, medians, together=True), limit), max(limit, _GROSS)
-    screened = decision.verdict in ("same", "faster") and new.place.threads != 1
+    screened = decision.verdict in ("same", "faster") and new.launcher.threads != 1
     if screened and not keeps_up_at_best(_sampler((old, new), workload, _least), wide):
         gross = compare_sides(old, new, workload, wide)
         if gross.verdict in ("slower", "too noisy"):
@@ -107,9 +107,9 @@ def _loaded(sides: Mapping[int, Side]) -> Iterator[tuple[dict[int, Worker], Thre
     with ExitStack() as stack:
         # Closing the workers comes first on the way out, and ends a call that is still going on.
         pool = stack.enter_context(ThreadPoolExecutor(2))
-        places = {index: replace(side.place, tell=_quiet) for index, side in sides.items()}
+        launchers = {index: replace(side.launcher, tell=_quiet) for index, side in sides.items()}
         # The two work at once, so only one is charged to the cell's timeout.
-        places[0] = replace(places[0], spent=list(places[0].spent))
-        workers = {index: stack.enter_context(closing(Worker(place))) for index, place in places.items()}
+        launchers[0] = replace(launchers[0], spent=list(launchers[0].spent))
+        workers = {index: stack.enter_context(closing(Worker(launcher))) for index, launcher in launchers.items()}
         list(pool.map(lambda index: workers[index].hold(_LOADING, Stopwatch, sides[index].source), sides))
         yield workers, pool

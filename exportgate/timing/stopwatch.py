@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from exportgate.precision import Rounding
+from exportgate.core.precision import Rounding
 from exportgate.runtimes.base import Loading, Runtime
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import Driver, load_task

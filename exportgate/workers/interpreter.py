@@ -8,7 +8,7 @@ import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from exportgate.errors import GateError
+from exportgate.core.errors import GateError
 
 # Another interpreter gets this package, and none of the libraries that lie beside it.
 _START = """

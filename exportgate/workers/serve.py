@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from exportgate.errors import GateError, NotApplicable, Refused, redact, summarise
+from exportgate.core.errors import GateError, NotApplicable, Refused, redact, summarise
 from exportgate.workers import telemetry
 from exportgate.workers.wire import encode
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from exportgate.errors import WorkerLost
+from exportgate.core.errors import WorkerLost
 from exportgate.workers.interpreter import Interpreter
 from exportgate.workers.serve import serve
 from exportgate.workers.wire import encode
@@ -24,7 +24,7 @@ _HEARTBEAT_SECONDS = 15
 
 
 @dataclass(frozen=True)
-class Workplace:
+class WorkerLauncher:
     """Where one cell's workers send their noise and their progress, and how long they may take in all."""
 
     log: Path
@@ -53,18 +53,18 @@ def preload(modules: Iterable[str]) -> None:
 class Worker:
     """A process that can hold one object, which is then the first argument of each call."""
 
-    def __init__(self, place: Workplace) -> None:
-        self._place, self._closing = place, threading.Lock()
-        place.log.parent.mkdir(parents=True, exist_ok=True)
-        environment = {**os.environ, **({"OMP_NUM_THREADS": str(place.threads)} if place.threads else {})}
+    def __init__(self, launcher: WorkerLauncher) -> None:
+        self._launcher, self._closing = launcher, threading.Lock()
+        launcher.log.parent.mkdir(parents=True, exist_ok=True)
+        environment = {**os.environ, **({"OMP_NUM_THREADS": str(launcher.threads)} if launcher.threads else {})}
         self._connection, theirs = multiprocessing.Pipe()
         self._process: Any
-        if place.fresh and sys.platform != "win32":
-            self._process = Interpreter(place.python, theirs, place.log, environment)
+        if launcher.fresh and sys.platform != "win32":
+            self._process = Interpreter(launcher.python, theirs, launcher.log, environment)
         else:
             context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
             context.set_forkserver_preload(["exportgate.workers.preload"])
-            self._process = context.Process(target=serve, args=(theirs, place.log, environment))
+            self._process = context.Process(target=serve, args=(theirs, launcher.log, environment))
             self._process.start()
         theirs.close()
 
@@ -95,17 +95,17 @@ class Worker:
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     def _request(self, doing: str, request: object) -> Any:
-        started, left = time.monotonic(), self._place.timeout - sum(self._place.spent)
+        started, left = time.monotonic(), self._launcher.timeout - sum(self._launcher.spent)
         try:
             self._connection.send_bytes(encode(request))
             while not self._connection.poll(min(_HEARTBEAT_SECONDS, max(0, started + left - time.monotonic()))):
                 if (elapsed := time.monotonic() - started) >= left:
                     self.close()
                     raise WorkerLost(
-                        f"Stopped after {elapsed:.0f} s of {doing}, at the cell's limit of {self._place.timeout} s. "
+                        f"Stopped after {elapsed:.0f} s of {doing}, at the cell's limit of {self._launcher.timeout} s. "
                         "If it needs longer, raise `timeout`."
                     )
-                self._place.tell(f"still {doing} ({elapsed:.0f} s)")
+                self._launcher.tell(f"still {doing} ({elapsed:.0f} s)")
             result, error = pickle.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
             if not self._connection.closed:
@@ -113,7 +113,7 @@ class Worker:
                 self._end_group()
             raise WorkerLost(f"The worker {_fate(self._process.exitcode)} while {doing}.") from None
         finally:
-            self._place.spent.append(time.monotonic() - started)
+            self._launcher.spent.append(time.monotonic() - started)
         if error is not None:
             raise error
         return result

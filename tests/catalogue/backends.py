@@ -7,9 +7,9 @@ import numpy as np
 from exportgate.exporters.onnx import ONNX
 
 from exportgate import Option, Session
+from exportgate.matrix.registry import known_targets
 from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.runtimes.openvino import OpenVino, OpenVinoSession
-from exportgate.targets import known_targets
 from tests.catalogue import encoder_faults, faults  # noqa: F401 (they add to FAULTS)
 from tests.catalogue.registry import FAULTS, Fault
 
@@ -78,12 +78,12 @@ class StaleCrossCache(OnnxRuntime):
 
 
 def all_in_fp16(job):
-    from exportgate.graphs.deriving import edited
-    from exportgate.graphs.half import to_half
+    from exportgate.graphs.fp16 import to_fp16
+    from exportgate.targets.deriving import edited
 
     with edited(job) as models:
         for model in models.values():
-            to_half(model, large=())
+            to_fp16(model, large=())
 
 
 def drop_cache(job):

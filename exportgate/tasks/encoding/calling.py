@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers.modeling_outputs import BaseModelOutput
 
-from exportgate.errors import GateError
+from exportgate.core.errors import GateError
 from exportgate.sources import loading
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.encoding.kinds import Kind

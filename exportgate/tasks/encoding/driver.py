@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from exportgate.errors import Refused, summarise
+from exportgate.core.arrays import Array
+from exportgate.core.errors import Refused, summarise
+from exportgate.graphs.ports import PAST, PRESENT
 from exportgate.parity.answer import Answer
-from exportgate.runtimes.base import Array, Session
+from exportgate.runtimes.base import Session
 from exportgate.tasks import Taps
 from exportgate.tasks.encoding import feeding
 from exportgate.tasks.encoding.facts import Facts, Item
 from exportgate.tasks.encoding.probe import Probe
 from exportgate.tasks.encoding.wiring import Wiring
-from exportgate.tasks.ports import PAST, PRESENT
 from exportgate.tasks.signatures import Stage
 from exportgate.tasks.text_generation import driver as causal
 from exportgate.timing.workload import Workload

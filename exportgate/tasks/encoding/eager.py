@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from exportgate.runtimes.base import Graph, Port, Session
+from exportgate.graphs.signature import Graph, Port
+from exportgate.runtimes.base import Session
 from exportgate.tasks.eager import EagerSession
 from exportgate.tasks.encoding.calling import decode, encode, encoder_inputs
 from exportgate.tasks.encoding.kinds import Kind

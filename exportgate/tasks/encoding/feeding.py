@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from exportgate.content import value_digest
-from exportgate.errors import GateError, summarise
-from exportgate.runtimes.base import Array
+from exportgate.core.arrays import Array
+from exportgate.core.digests import value_digest
+from exportgate.core.errors import GateError, summarise
 from exportgate.tasks.encoding.facts import Item
 from exportgate.tasks.encoding.kinds import Kind
 

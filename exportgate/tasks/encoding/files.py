@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from exportgate.errors import GateError
-from exportgate.inputs import read_rows, require_few, visible_files
-from exportgate.textfiles import read_text
+from exportgate.core.errors import GateError
+from exportgate.core.files import read_text
+from exportgate.tasks.user_files import read_rows, require_few, visible_files
 
 IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 RECORDINGS = (".wav", ".flac")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont, ImageOps
 
-from exportgate.errors import GateError, summarise
+from exportgate.core.errors import GateError, summarise
 
 
 def render_line(text: str, seed: int) -> Image.Image:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
-from exportgate.content import value_digest
-from exportgate.limits import Limits
+from exportgate.core.digests import value_digest
+from exportgate.core.limits import Limits
 from exportgate.tasks.encoding.facts import Item
 from exportgate.tasks.text_generation.probe import Probe as Target
 

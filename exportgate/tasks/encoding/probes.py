@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from exportgate.limits import Limits
+from exportgate.core.limits import Limits
 from exportgate.tasks import Probes
 from exportgate.tasks.encoding.facts import Facts, Item
 from exportgate.tasks.encoding.probe import Probe

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from exportgate.core.arrays import Array
 from exportgate.parity.answer import Answer
-from exportgate.parity.impression import Impression, odds_of, vector_of
-from exportgate.runtimes.base import Array
+from exportgate.parity.fingerprint import OutputFingerprint, odds_of, vector_of
 from exportgate.tasks import Score
 from exportgate.tasks.encoding.facts import Facts, Item
 from exportgate.tasks.encoding.probe import Probe
@@ -99,8 +99,8 @@ def _embeddings(items: Sequence[Item], ours: Sequence[Array], theirs: Sequence[A
     return Score(metrics | {"neighbours": float(agree.mean())}, examples)
 
 
-def impression(facts: Facts, probe: Probe, answer: Answer) -> Impression:
+def fingerprint(facts: Facts, probe: Probe, answer: Answer) -> OutputFingerprint:
     label = probe.items[0].label
     if facts.kind.head == "none":
-        return Impression(label, "", vector=vector_of(embedding(facts, answer)))
-    return Impression(label, says(facts, answer), odds_of(answer))
+        return OutputFingerprint(label, "", vector=vector_of(embedding(facts, answer)))
+    return OutputFingerprint(label, says(facts, answer), odds_of(answer))

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from exportgate.content import file_digest
-from exportgate.errors import GateError
-from exportgate.inputs import read_prompts
+from exportgate.core.digests import file_digest
+from exportgate.core.errors import GateError
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.loading import load_tokenizer
 from exportgate.tasks.encoding import calling, feeding, files, samples
 from exportgate.tasks.encoding.facts import Facts, Item
 from exportgate.tasks.encoding.kinds import Kind
-from exportgate.tasks.text_generation.samples import PASSAGE, SCRIPTS
-from exportgate.tasks.text_generation.settings import generation_behaviour
+from exportgate.tasks.settings import generation_behaviour
+from exportgate.tasks.texts import PASSAGE, SCRIPTS
+from exportgate.tasks.user_files import read_prompts
 
 _PICTURES = 32
 _LENGTHS = ("max_position_embeddings", "max_target_positions")

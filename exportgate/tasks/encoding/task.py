@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from exportgate.errors import NotApplicable
-from exportgate.limits import Limits
-from exportgate.precision import Rounding
-from exportgate.runtimes.base import Graph, Session
+from exportgate.core.errors import NotApplicable
+from exportgate.core.limits import Limits
+from exportgate.core.precision import Rounding
+from exportgate.graphs.signature import Graph
+from exportgate.runtimes.base import Session
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import Probes, Task
 from exportgate.tasks.encoding import scoring, wiring
@@ -18,7 +19,7 @@ from exportgate.tasks.encoding.feeding import processor_behaviour
 from exportgate.tasks.encoding.kinds import KINDS, Kind
 from exportgate.tasks.encoding.probe import Probe, pattern
 from exportgate.tasks.encoding.probes import make_probes, typical
-from exportgate.tasks.text_generation.settings import generation_behaviour, tokenizer_behaviour
+from exportgate.tasks.settings import generation_behaviour, tokenizer_behaviour
 from exportgate.timing.workload import Workload
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class _Encoding:
     LIBRARIES = ("pillow", "soundfile", "soxr")
     drive = Driver
     facts = staticmethod(Facts.read)
-    impression = staticmethod(scoring.impression)
+    fingerprint = staticmethod(scoring.fingerprint)
     score = staticmethod(scoring.score)
     typical = staticmethod(typical)
     wire = staticmethod(wiring.wire)

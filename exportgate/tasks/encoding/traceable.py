@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import transformers
 
-from exportgate.errors import GateError
+from exportgate.core.errors import GateError
+from exportgate.graphs.ports import PAST, PRESENT, is_cross
 from exportgate.graphs.tracing import Traceable
 from exportgate.tasks.encoding.calling import decode, decoder_cache, encode, encoder_inputs, input_shape
 from exportgate.tasks.encoding.kinds import Kind
-from exportgate.tasks.ports import PAST, PRESENT, is_cross
 
 Tensors = dict[str, torch.Tensor]
 # No size is 0 or 1, which torch.export would take as fixed, and no two are equal.

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from exportgate.errors import GateError
-from exportgate.limits import Limits
-from exportgate.runtimes.base import Graph
+from exportgate.core.errors import GateError
+from exportgate.core.limits import Limits
+from exportgate.graphs.ports import PAST
+from exportgate.graphs.signature import Graph
 from exportgate.tasks.encoding.facts import Facts
 from exportgate.tasks.encoding.kinds import Kind
-from exportgate.tasks.ports import PAST
 from exportgate.tasks.signatures import Stage, find_layout, read_stages, require_known, with_output
 from exportgate.tasks.text_generation import wiring as causal
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers import cache_utils
 
-from exportgate.errors import GateError
+from exportgate.core.errors import GateError
 from exportgate.sources import loading
 from exportgate.sources.checkpoint import Checkpoint
 

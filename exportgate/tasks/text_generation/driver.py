@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from exportgate.core.arrays import Array
 from exportgate.parity.answer import Answer
-from exportgate.runtimes.base import Array, Session
+from exportgate.runtimes.base import Session
 from exportgate.tasks import Taps
 from exportgate.tasks.text_generation.probe import PAD, Probe
 from exportgate.tasks.text_generation.stepper import Decoding, Stepper

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
-from exportgate.runtimes.base import Array, Graph, Port, Session
+from exportgate.core.arrays import Array
+from exportgate.graphs.signature import Graph, Port
+from exportgate.runtimes.base import Session
 from exportgate.tasks.eager import EagerSession
 from exportgate.tasks.text_generation.calling import Output, call, first_call
 

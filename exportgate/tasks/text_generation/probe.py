@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
-from exportgate.content import value_digest
-from exportgate.limits import Limits
+from exportgate.core.digests import value_digest
+from exportgate.core.limits import Limits
 
 PAD = -1
 Row = tuple[int, ...]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from exportgate.limits import Limits
+from exportgate.core.limits import Limits
 from exportgate.tasks import Probes
 from exportgate.tasks.text_generation.facts import Facts, Tokens
 from exportgate.tasks.text_generation.probe import PAD, Probe

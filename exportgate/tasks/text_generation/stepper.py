@@ -6,9 +6,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from exportgate.errors import Refused, summarise
-from exportgate.runtimes.base import Array, Port, Session
-from exportgate.tasks.ports import PAST, is_cross
+from exportgate.core.arrays import Array
+from exportgate.core.errors import Refused, summarise
+from exportgate.graphs.ports import PAST, is_cross
+from exportgate.graphs.signature import Port
+from exportgate.runtimes.base import Session
 from exportgate.tasks.signatures import Stage
 from exportgate.tasks.text_generation.probe import PAD
 from exportgate.tasks.text_generation.wiring import Wiring

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from exportgate.errors import GateError
-from exportgate.inputs import read_prompts
+from exportgate.core.errors import GateError
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.loading import load_tokenizer
-from exportgate.sources.miniature_tokenizer import GREETING
-from exportgate.tasks.text_generation import samples
+from exportgate.tasks import texts as samples
+from exportgate.tasks.miniatures.tokenizer import GREETING
+from exportgate.tasks.settings import generation_behaviour
 from exportgate.tasks.text_generation.calling import cached_tensors, first_call, load_model
 from exportgate.tasks.text_generation.facts import Facts, Tokens
-from exportgate.tasks.text_generation.settings import generation_behaviour
+from exportgate.tasks.user_files import read_prompts
 
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size", "sliding_window_size")
 _FEWEST_DISTINCT = 12

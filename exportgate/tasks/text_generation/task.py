@@ -5,19 +5,20 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from exportgate.core.precision import Rounding
+from exportgate.graphs.signature import Graph
 from exportgate.parity.answer import Answer
-from exportgate.parity.impression import Impression, odds_of
-from exportgate.precision import Rounding
-from exportgate.runtimes.base import Graph, Session
+from exportgate.parity.fingerprint import OutputFingerprint, odds_of
+from exportgate.runtimes.base import Session
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import Score
+from exportgate.tasks.settings import generation_behaviour, tokenizer_behaviour
 from exportgate.tasks.text_generation.driver import Driver as drive
 from exportgate.tasks.text_generation.facts import Facts
 from exportgate.tasks.text_generation.pattern import pattern
 from exportgate.tasks.text_generation.probe import Probe
 from exportgate.tasks.text_generation.probes import make_probes as probes
 from exportgate.tasks.text_generation.probes import typical
-from exportgate.tasks.text_generation.settings import generation_behaviour, tokenizer_behaviour
 from exportgate.tasks.text_generation.wiring import broken_promises, layout, wire
 from exportgate.timing.workload import Workload
 
@@ -50,12 +51,12 @@ def score(facts: Facts, probes: Sequence[Probe], ours: Sequence[Answer], theirs:
     return Score()
 
 
-def impression(facts: Facts, probe: Probe, answer: Answer) -> Impression:
+def fingerprint(facts: Facts, probe: Probe, answer: Answer) -> OutputFingerprint:
     from exportgate.sources.loading import words
 
     assert facts.checkpoint is not None
     prompt, reply = (words(facts.checkpoint, ids) for ids in (probe.rows[0], answer.labels.tolist()))
-    return Impression(prompt, reply, odds_of(answer))
+    return OutputFingerprint(prompt, reply, odds_of(answer))
 
 
 def probe(content: Sequence[int]) -> Probe:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import transformers
 
-from exportgate.errors import GateError
+from exportgate.core.errors import GateError
+from exportgate.graphs.ports import PAST, PRESENT
 from exportgate.graphs.tracing import Traceable
-from exportgate.tasks.ports import PAST, PRESENT
 from exportgate.tasks.text_generation.calling import cached_tensors, call, first_call
 
 # No size is 0 or 1, which torch.export would take as fixed, and no two are equal.

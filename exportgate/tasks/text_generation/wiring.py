@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from exportgate.errors import GateError
-from exportgate.limits import Limits
-from exportgate.runtimes.base import Graph
-from exportgate.tasks.ports import PAST, is_cross
+from exportgate.core.errors import GateError
+from exportgate.core.limits import Limits
+from exportgate.graphs.ports import PAST, is_cross
+from exportgate.graphs.signature import Graph
+from exportgate.tasks.settings import generation_behaviour
 from exportgate.tasks.signatures import Stage, find_layout, read_stages, require_known, with_output
 from exportgate.tasks.text_generation.facts import Facts
 from exportgate.tasks.text_generation.probes import extra_outputs
-from exportgate.tasks.text_generation.settings import generation_behaviour
 
 _PLAIN = ("input_ids", "attention_mask", "position_ids")
 _KNOWN = (*_PLAIN, "cache_position", "beam_idx", "use_cache_branch")

@@ -1,0 +1,67 @@
+"""Shows, for each architecture that takes the short way, that it gives what tracing the whole model gives.
+
+A miniature has one layer of each kind, which leaves nothing to repeat, so these have more.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.serving import open_cells
+from exportgate.tasks import MINIATURE_TASKS
+from exportgate.workers.worker import WorkerLauncher
+
+# Enough for each kind of layer to come again after the traced ones.
+_LAYERS = {"gemma2": 5, "gemma3": 12, "gemma3_text": 12}
+_USUAL_LAYERS = 3
+
+
+def _types() -> list[str]:
+    from exportgate.targets.tracing import REPEATABLE_TYPES
+
+    return sorted(name.rpartition("+")[2] for name in REPEATABLE_TYPES)
+
+
+def _write(model_type: str, folder: Path) -> None:
+    from exportgate.tasks.miniatures.weights import write_miniature
+
+    write_miniature(model_type, MINIATURE_TASKS.get(model_type), folder, _LAYERS.get(model_type, _USUAL_LAYERS))
+
+
+def difference(model_type: str, work: Path) -> float:
+    """The largest, over the probes of the kvcache and shapes suites."""
+    WorkerLauncher(work / "writing.log", 600, print).run("writing", _write, model_type, work / model_type)
+    text = f'[models.m]\nsource = "{model_type}"\ntargets = ["onnx", "whole"]\n'
+    cells = open_cells(work, text + '[targets.whole]\nbase = "onnx"\ntrace_whole = true\n')
+    short, whole = (run for run, _ in cells.values())
+    if not short.stored.needs:
+        raise SystemExit(f"{model_type} did not take the short way. See {short.launcher.log}.")
+    probes = [*short.probes.of_suite("kvcache"), *short.probes.of_suite("shapes")]
+    largest = max(
+        np.abs(short.runner.replay(probe).sketch - whole.runner.replay(probe).sketch).max() for probe in probes
+    )
+    short.unload()
+    whole.unload()
+    return float(largest)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", help="default: all that take the short way")
+    parser.add_argument("--work", type=Path, default=Path("build/short-way"))
+    options = parser.parse_args()
+    work, found = options.work.resolve(), []
+    for model_type in options.types or WorkerLauncher(work / "writing.log", 600, print).run("listing", _types):
+        found.append(difference(model_type, work))
+        print(f"{model_type:12} {found[-1]:.2g}", flush=True)
+    # ONNX Runtime may fuse the two graphs differently, which changes the last bits.
+    return int(not all(each < 2e-5 for each in found))
+
+
+if __name__ == "__main__":
+    # Workers find functions by the name of their module.
+    from benchmarks import layer_repetition
+
+    sys.exit(layer_repetition.main())

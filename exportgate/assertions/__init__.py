@@ -1,0 +1,1 @@
+"""What a claim calls: compare, judge, diagnose."""

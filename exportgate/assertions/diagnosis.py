@@ -1,0 +1,127 @@
+"""Turns a failure into a few lines: the smallest input that shows it, its pattern, and where it starts."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+
+from exportgate.cells.reference import EXACT
+from exportgate.cells.run import CellRun
+from exportgate.cells.runner import Runner
+from exportgate.core.arrays import Array
+from exportgate.core.errors import GateError, Refused
+from exportgate.parity.evidence import Evidence
+from exportgate.parity.metrics import by_layer, inner_errors
+from exportgate.parity.policy import MARGINS
+from exportgate.tasks import Probe
+
+_MOST_ATTEMPTS = 120
+# Relative errors of an inner value that need no explaining.
+_FP32_NOISE, _UNKNOWN_ROUNDING = 5e-5, 0.3
+# Above this, the reference and the artifact are unloaded before their tapped copies are loaded.
+_LARGE_MODEL = 300_000_000
+
+
+@dataclass(frozen=True)
+class Wrong:
+    summary: str
+    # The first position that is wrong. None if there was no answer.
+    first: tuple[int, int] | None = None
+
+
+Attempt = Callable[[Probe, Runner], Wrong | None]
+
+
+class Mismatch(AssertionError):
+    """A failed probe, with the means to try others in the same way."""
+
+    def __init__(self, probe: Probe, wrong: Wrong, attempt: Attempt) -> None:
+        super().__init__(
+            f"{wrong.summary[:1].upper()}{wrong.summary[1:]}\n  on:        {probe.name} ({probe.describe()})"
+        )
+        self.probe, self.attempt = probe, attempt
+
+
+def diagnose(mismatch: Mismatch, run: CellRun, evidence: Evidence) -> list[tuple[str, str]]:
+    """Labelled lines. A diagnosis that breaks off does not hide the failure."""
+    lines = []
+    try:
+        for line in _findings(mismatch, run, evidence):
+            lines.append(line)
+    except (GateError, Refused) as error:
+        lines.append(("stopped", f"the diagnosis could not go on: {error}"))
+        run.runner.close()
+    run.reference.close()
+    return lines
+
+
+def _findings(mismatch: Mismatch, run: CellRun, evidence: Evidence) -> Iterator[tuple[str, str]]:
+    attempt, runner = mismatch.attempt, run.runner
+    if (wrong := attempt(mismatch.probe, runner)) is None:
+        yield "pattern", "it did not fail when fed again, so it depends on chance or on earlier calls"
+        return
+    probe, wrong, finished = _shrink(mismatch.probe, wrong, lambda smaller: attempt(smaller, runner))
+    yield "smallest", probe.describe() + ("" if finished else " (a smaller one may exist)")
+    if finished:
+        hints = run.subject.task.pattern(probe, run.subject.facts, attempt(probe.reworded(), runner) is None)
+        yield "pattern", "; ".join(hints)
+    if run.subject.facts.parameters > _LARGE_MODEL:
+        run.unload()
+    if wrong.first is not None:
+        exact = run.reference.trace(probe)
+        errors = inner_errors(runner.trace(probe), exact)
+        evidence.details["by_layer"] = by_layer(errors)
+        yield "where", _parting(errors, _allowance(run, probe, exact))
+    if (plain := runner.unoptimised()) is None:
+        yield "optimiser", "this runtime's graph optimisation cannot be turned off, so it was not ruled out"
+        return
+    with closing(plain):
+        stays = attempt(probe, plain) is not None
+    verdict = (
+        "stays with graph optimisation off, so it is in the file" if stays else "goes away with graph optimisation off"
+    )
+    yield "optimiser", f"the fault {verdict}"
+
+
+def _shrink(probe: Probe, wrong: Wrong, attempt: Callable[[Probe], Wrong | None]) -> tuple[Probe, Wrong, bool]:
+    tried = {probe}
+    while len(tried) <= _MOST_ATTEMPTS:
+        for smaller in probe.simpler(wrong.first):
+            if smaller not in tried:
+                tried.add(smaller)
+                if found := attempt(smaller):
+                    probe, wrong = smaller, found
+                    break
+        else:
+            return probe, wrong, True
+    return probe, wrong, False
+
+
+def _allowance(run: CellRun, probe: Probe, exact: Mapping[str, Array]) -> Callable[[str], float]:
+    """The error that the artifact's precision explains in each inner value."""
+    twin = run.artifact.precision.twin
+    if twin is None:
+        return lambda name: _UNKNOWN_ROUNDING
+    predicted = {} if twin == EXACT else inner_errors(run.reference.trace(probe, twin), exact)
+    return lambda name: max(_FP32_NOISE, MARGINS["max_error"] * predicted.get(name, 0))
+
+
+def _parting(errors: Mapping[str, float], allowed: Callable[[str], float]) -> str:
+    """Modules where the graph is ours; otherwise each layer's keys and values."""
+    for kind in ("module", "cache"):
+        names = [name for name in errors if name.startswith(kind)]
+        if (index := next((index for index, name in enumerate(names) if errors[name] > allowed(name)), None)) is None:
+            continue
+        name, size = names[index].partition(" ")[2], f"relative error {errors[names[index]]:.2g}"
+        if kind == "module":
+            before = f"; it agrees up to {names[index - 1].partition(' ')[2]}" if index else ""
+            return f"first at the output of {name} ({size}){before}"
+        layer, part = name.split(".")
+        suspect = f"layer {int(layer) - 1}" if layer != "0" else "the embedding"
+        return f"first in the {part}s of layer {layer} ({size}), so in {suspect} or in how layer {layer} makes them"
+    if modules := [name for name in errors if name.startswith("module")]:
+        return f"every module agrees, so after {modules[-1].partition(' ')[2]}"
+    if errors:
+        return (
+            f"every layer's keys and values agree, so in layer {list(errors)[-1].split()[1].split('.')[0]} or after it"
+        )
+    return "unknown: this graph shows none of its layers"

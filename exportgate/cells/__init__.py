@@ -1,0 +1,1 @@
+"""One model on one target: build it, answer it, time it."""

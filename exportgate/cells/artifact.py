@@ -1,0 +1,147 @@
+"""An export on disk, ours or anyone's, and what its files show without running it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
+
+from exportgate.cells.prepared_model import PreparedModel
+from exportgate.core.digests import file_digest, value_digest
+from exportgate.core.errors import GateError
+from exportgate.core.limits import Limits
+from exportgate.core.precision import Activations, Precision
+from exportgate.graphs.signature import Graph
+from exportgate.matrix.schema import Foreign
+from exportgate.runtimes.base import Loading, Runtime
+from exportgate.runtimes.onnxruntime import OnnxRuntime
+from exportgate.runtimes.openvino import OpenVino
+from exportgate.targets.base import Target
+from exportgate.tasks import Facts, Task, Wiring
+from exportgate.workers.worker import WorkerLauncher
+
+_FOREIGN_RUNTIMES = (OnnxRuntime(), OpenVino())
+# Smaller matrices are tables and masks more often than weights.
+_SMALLEST_MATRIX = 1024
+
+
+@dataclass(frozen=True)
+class Artifact:
+    # A folder, or the one file that a user named.
+    path: Path
+    runtime: Runtime
+    # Graph files by their role, and what each holds.
+    files: Mapping[str, Path]
+    graphs: Mapping[str, Graph]
+    wiring: Wiring
+    limits: Limits
+    precision: Precision
+    loading: Loading
+    # Whether exportgate made it, and so promises its signature and its companions.
+    own: bool
+
+    @property
+    def folder(self) -> Path | None:
+        """Where its tokenizer and settings are. Files that merely lie beside a named file are not its own."""
+        return self.path if self.path.is_dir() else None
+
+    @property
+    def graph_files(self) -> list[Path]:
+        return list(dict.fromkeys(file for graph in self.graphs.values() for file in graph.files))
+
+    @property
+    def bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.graph_files if file.is_file())
+
+    def digest(self, known: Mapping[str, str] | None = None) -> str:
+        """Of its graphs and weights. `known` are digests by file name that need not be worked out again."""
+        files = (file for file in self.graph_files if file.is_file())
+        return value_digest(sorted((known or {}).get(file.name) or file_digest(file) for file in files))[:12]
+
+    @property
+    def unchecked(self) -> list[str]:
+        """Other graphs in its folder, of which the verdict says nothing."""
+        found = self.files["model"].parent.glob(f"*{self.runtime.suffix}") if self.folder else ()
+        others = sorted(file.name for file in found if file not in self.files.values() and "tokenizer" not in file.name)
+        return [f"{name} not checked" for name in others]
+
+
+def open_own(target: Target, folder: Path, subject: PreparedModel, launcher: WorkerLauncher) -> Artifact:
+    files = _graph_files(folder, target.runtime, subject.task)
+    if not files:
+        raise GateError(
+            f"{target.name}'s exporter wrote no {target.runtime.suffix} file. Have it write into job.folder."
+        )
+    loading = Loading(subject.task_name, target.precision.name, options=target.settings, source=subject.checkpoint)
+    graphs = _inspect(target.runtime, files, loading, launcher)
+    wiring = subject.task.wire(graphs, subject.facts, {}, folder)
+    stated = (link.limits({**target.settings, "task": subject.task_name}) for link in target.chain if link.limits)
+    limits = reduce(Limits.within, stated, wiring.limits)
+    return Artifact(folder, target.runtime, files, graphs, wiring, limits, target.precision, loading, own=True)
+
+
+def foreign_runtime(foreign: Foreign) -> Runtime:
+    if not foreign.path.exists():
+        raise GateError(f"There is no export at {foreign.path}. Give an .onnx or .xml file, or the folder it is in.")
+    for runtime in _FOREIGN_RUNTIMES:
+        if _candidates(foreign.path, runtime):
+            if obstacle := runtime.obstacle():
+                raise GateError(obstacle)
+            return runtime
+    raise GateError(f"{foreign.path} holds no ONNX graph (.onnx) and no OpenVINO IR (.xml). Give a path that does.")
+
+
+def open_foreign(foreign: Foreign, subject: PreparedModel, launcher: WorkerLauncher) -> Artifact:
+    runtime = foreign_runtime(foreign)
+    files = _graph_files(foreign.path, runtime, subject.task)
+    loading = Loading(subject.task_name)
+    graphs = _inspect(runtime, files, loading, launcher)
+    wiring = subject.task.wire(graphs, subject.facts, foreign.names, foreign.path if foreign.path.is_dir() else None)
+    limits = wiring.limits.within(foreign.limits)
+    name = foreign.precision or stored_precision(graphs, subject.facts) or "fp32"
+    precision = replace(Precision.claimed(name), activations=_activations(graphs))
+    loading = replace(loading, precision=name, options={"outputs": wiring.other_outputs})
+    return Artifact(foreign.path, runtime, files, graphs, wiring, limits, precision, loading, own=False)
+
+
+def stored_precision(graphs: Mapping[str, Graph], facts: Facts) -> str | None:
+    """The precision of most of the matrices."""
+    smallest = min([_SMALLEST_MATRIX, *facts.matrix_sizes])
+    weights = [weight for graph in graphs.values() for weight in graph.weights or () if weight.count >= smallest]
+    return Counter(weight.precision for weight in weights).most_common(1)[0][0] if weights else None
+
+
+def _activations(graphs: Mapping[str, Graph]) -> Activations | None:
+    """The coarsest rounding that a quantised graph's operators may do. None if one scale covers a whole tensor."""
+    operators = frozenset().union(*(graph.operators for graph in graphs.values()))
+    if operators & {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "QuantizeLinear", "QAttention", "FakeQuantize"}:
+        return None
+    # ONNX Runtime fuses a DequantizeLinear and its MatMul into a MatMulNBits.
+    return "int8-block" if operators & {"MatMulNBits", "DequantizeLinear", "QMoE"} else "fp16"
+
+
+def _inspect(
+    runtime: Runtime, files: Mapping[str, Path], loading: Loading, launcher: WorkerLauncher
+) -> dict[str, Graph]:
+    return launcher.run(f"reading {files['model'].name}", _inspect_each, runtime, files, loading)
+
+
+def _inspect_each(runtime: Runtime, files: Mapping[str, Path], loading: Loading) -> dict[str, Graph]:
+    return {role: runtime.inspect(file, loading) for role, file in files.items()}
+
+
+def _candidates(path: Path, runtime: Runtime) -> list[Path]:
+    if path.is_file():
+        return [path] if path.suffix.lower() == runtime.suffix else []
+    # Repositories on the hub keep their graphs in a folder named after the format.
+    found = (sorted(folder.glob(f"*{runtime.suffix}")) for folder in (path, path / "onnx", path / "openvino"))
+    return next(filter(None, found), [])
+
+
+def _graph_files(path: Path, runtime: Runtime, task: Task) -> dict[str, Path]:
+    found = _candidates(path, runtime)
+    if found and path.is_dir() and (files := task.layout(found[0].parent, runtime.suffix)):
+        return files
+    if len(found) > 1:
+        raise GateError(f"{found[0].parent} holds several graphs ({', '.join(file.name for file in found)}). Name one.")
+    return {"model": found[0]} if found else {}

@@ -1,0 +1,136 @@
+"""The source in eager PyTorch, as a handle. Its answers are stored, so it is loaded only for new questions."""
+
+import contextlib
+import os
+import re
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from exportgate.cells.prepared_model import PreparedModel
+from exportgate.core.arrays import Array
+from exportgate.core.digests import value_digest
+from exportgate.core.errors import GateError, Refused
+from exportgate.core.files import replacing
+from exportgate.core.precision import Rounding
+from exportgate.parity.answer import FORMAT, Answer
+from exportgate.store.objects import Store
+from exportgate.tasks import Driver, Probe, Probes
+from exportgate.workers.forking import attempt_in_copies
+from exportgate.workers.worker import Worker, WorkerLauncher
+
+EXACT = Rounding()
+_UNREADABLE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
+# Probes of up to this size take little memory, and are answered side by side.
+_SMALL = 300
+_LAYER = re.compile(r"cache \d+\.value|module \D+\.\d+")
+
+
+class Reference:
+    def __init__(self, subject: PreparedModel, probes: Probes, store: Store, launcher: WorkerLauncher) -> None:
+        self.probes = probes
+        self._subject, self._store, self._launcher = subject, store, launcher
+        self._workers: dict[Rounding, Worker] = {}
+        self._keys: dict[Rounding, str] = {}
+
+    @property
+    def needs(self) -> list[str]:
+        """What it has used of the store."""
+        return [f"answers/{key}" for key in self._keys.values()]
+
+    def logits(self, ids: Any) -> Array:
+        """The logits [length, vocabulary] for one row of token ids."""
+        return self.answer(self._subject.task.probe(ids)).logits
+
+    def answer(self, probe: Probe, rounding: Rounding = EXACT) -> Answer:
+        path = self._path(probe, rounding)
+        # An answer that is absent or fails its checksum is worked out again.
+        with contextlib.suppress(*_UNREADABLE):
+            return Answer.load(path)
+        self._ask(probe, rounding)
+        return Answer.load(path)
+
+    def lacks(self, probes: Iterable[Probe], rounding: Rounding = EXACT) -> list[Probe]:
+        return [probe for probe in dict.fromkeys(probes) if not self._path(probe, rounding).exists()]
+
+    def prepare(self, probes: Iterable[Probe], rounding: Rounding = EXACT) -> None:
+        """Store these answers and leave memory, before the artifact is loaded."""
+        if new := self.lacks(probes, rounding):
+            self._launcher.tell(f"asking the reference{'' if rounding == EXACT else ', rounded,'} {len(new)} probes")
+            if small := sorted((probe for probe in new if probe.size <= _SMALL), key=lambda probe: probe.size):
+                paths = {probe: self._path(probe, rounding) for probe in small}
+                with self._explaining(small[0]):
+                    self._loaded(rounding).call("asking the reference", _store_answers, paths)
+            for probe in self.lacks(new, rounding):
+                self._ask(probe, rounding)
+        self.close()
+
+    def layers(self, probe: Probe, taps: bool) -> dict[str, Array]:
+        """Each layer's cached values, or with `taps`, its output."""
+        path = self._path(probe, EXACT).with_suffix(".taps.npz" if taps else ".cache.npz")
+        with contextlib.suppress(*_UNREADABLE), np.load(path) as file:
+            return {name: file[name] for name in file if name != "format"}
+        with self._explaining(probe):
+            traced = self.trace(probe) if taps else self._loaded(EXACT).call("asking the reference", _trace, probe)
+        layers = {name: value for name, value in traced.items() if _LAYER.fullmatch(name)}
+        with replacing(path) as temporary:
+            np.savez(temporary, allow_pickle=False, format=FORMAT, **layers)
+        return layers
+
+    def trace(self, probe: Probe, rounding: Rounding = EXACT) -> dict[str, Array]:
+        with contextlib.closing(self._start(rounding, taps=True)) as worker:
+            return worker.call("tracing the reference", _trace, probe)
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.popitem()[1].close()
+
+    def _path(self, probe: Probe, rounding: Rounding) -> Path:
+        if rounding not in self._keys:
+            self._keys[rounding] = value_digest([self._subject.identity, asdict(rounding), self._subject.task_code])
+        return self._store.area("answers") / self._keys[rounding] / f"{probe.digest()}.npz"
+
+    def _start(self, rounding: Rounding, taps: bool) -> Worker:
+        subject = self._subject
+        arguments = (subject.checkpoint, subject.facts, rounding, taps)
+        return Worker(self._launcher).hold("loading the reference", _load, subject.task.reference, *arguments)
+
+    def _loaded(self, rounding: Rounding) -> Worker:
+        if rounding not in self._workers:
+            self._workers[rounding] = self._start(rounding, taps=False)
+        return self._workers[rounding]
+
+    def _ask(self, probe: Probe, rounding: Rounding) -> None:
+        with self._explaining(probe):
+            self._loaded(rounding).call("asking the reference", _store_answer, probe, self._path(probe, rounding))
+
+    @contextlib.contextmanager
+    def _explaining(self, probe: Probe) -> Iterator[None]:
+        try:
+            yield
+        except Refused as error:
+            raise GateError(f"PyTorch itself fails on {probe.name} ({probe.describe()}): {error}") from None
+
+
+def _load(load: Callable[..., Driver], *arguments: Any) -> Driver:
+    # PyTorch takes fresh pages for each large tensor. With small pages, a long prompt spends a quarter of its time so.
+    if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    return load(*arguments)
+
+
+def _store_answer(driver: Driver, probe: Probe, path: Path) -> None:
+    driver.replay(probe).save(path)
+
+
+def _store_answers(driver: Driver, paths: Mapping[Probe, Path]) -> None:
+    attempt_in_copies([partial(_store_answer, driver, *pair) for pair in paths.items()])
+
+
+def _trace(driver: Driver, probe: Probe) -> dict[str, Array]:
+    return driver.trace(probe)

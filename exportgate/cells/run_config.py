@@ -1,0 +1,38 @@
+"""What all the cells of a run share."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from exportgate.cells.prepared_model import PreparedModel
+from exportgate.core.errors import GateError
+from exportgate.store.objects import Store
+from exportgate.timing.lock import TimingLock
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    store: Store
+    logs: Path
+    seed: int
+    tell: Callable[[str], None]
+    timing_lock: TimingLock
+    # The folder in which the user typed the command.
+    home: Path
+    # This process's share of the cores; 0 is all of them.
+    threads: int
+    # The least rounds and seconds of timing, from pytest-benchmark's options.
+    rounds: int
+    seconds: float
+    # Whether a baseline is being saved, and the interpreter in which an old one's artifacts run.
+    recording: bool
+    baseline_python: str | None
+    # The model that is ready, or the reason why not, by its name.
+    subjects: dict[str, PreparedModel | GateError] = field(default_factory=dict)
+    # The id of every test that the project has, if this session has collected them all.
+    collected: set[str] = field(default_factory=set)
+
+    def shown(self, path: Path) -> str:
+        """A path as the user would type it."""
+        return os.path.relpath(path, self.home) if path.is_relative_to(self.home) else str(path)

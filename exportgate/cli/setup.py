@@ -1,0 +1,46 @@
+"""`exportgate setup`: the two installs that an extra cannot express."""
+
+import os
+import shlex
+import site
+import subprocess
+import sys
+
+from exportgate.core import libraries
+from exportgate.core.libraries import optimum_python
+
+# accelerate is what lets optimum store tied weights once.
+_OPTIMUM = ["optimum-onnx[onnxruntime]>=0.1,<0.2", "accelerate"]
+_BORROW = (
+    "import os, pathlib, sys, sysconfig; "
+    "pathlib.Path(sysconfig.get_path('purelib'), 'outer.pth').write_text(sys.argv[1].replace(os.pathsep, os.linesep))"
+)
+
+
+def commands(what: str) -> list[list[str]]:
+    pip = [sys.executable, "-m", "pip"]
+    if what == "optimum":
+        python = optimum_python()
+        venv = [sys.executable, "-m", "venv", "--without-pip", str(python.parent.parent)]
+        # Its own packages come first, and it finds PyTorch and pip among ours, which spares a second copy.
+        borrow = [str(python), "-c", _BORROW, os.pathsep.join(site.getsitepackages())]
+        return [venv, borrow, [str(python), "-m", "pip", "install", "--no-warn-conflicts", *_OPTIMUM]]
+    # The two builds of ONNX Runtime write the same files, so removing one after the fact would break the other.
+    release = libraries.version("onnxruntime|onnxruntime-gpu")
+    return [
+        [*pip, "uninstall", "--yes", "onnxruntime", "onnxruntime-gpu"],
+        [*pip, "install", "onnxruntime-gpu[cuda,cudnn]" + (f"=={release}" if release else "")],
+    ]
+
+
+def set_up(what: str) -> int:
+    planned = commands(what)
+    if what == "gpu":
+        # Nothing is removed until pip has found what will replace it.
+        planned.insert(0, [*planned[-1], "--dry-run"])
+    for command in planned:
+        print(f"$ {shlex.join(command)}", flush=True)
+        if subprocess.run(command, check=False).returncode:
+            print(f"exportgate: that command failed. Mend what it reports, and run `exportgate setup {what}` again.")
+            return 1
+    return 0

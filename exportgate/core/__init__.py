@@ -1,0 +1,1 @@
+"""What every layer uses: errors, digests, files, library versions and hardware."""

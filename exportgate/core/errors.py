@@ -1,0 +1,57 @@
+"""The ways in which a check ends without passing. Users see the message, never a traceback."""
+
+import difflib
+import os
+import re
+from collections.abc import Collection
+
+
+class GateError(Exception):
+    """Something could not be done, so nothing was proven. The message names the cause and the cure."""
+
+
+class MatrixError(GateError):
+    """The matrix or the command line is wrong."""
+
+
+class LeftOut(Exception):
+    """A target that came from the defaults makes no sense for the model's task."""
+
+
+class WorkerLost(GateError):
+    """A worker crashed or ran out of time."""
+
+
+class Refused(Exception):
+    """An artifact raised an error on an input that its signature accepts."""
+
+
+class NotApplicable(Exception):
+    """The artifact cannot take this check, by design or by a declared limit."""
+
+
+class OnlyBuilt(Exception):
+    """The artifact is made, and this machine has no device to run it on."""
+
+
+def summarise(error: BaseException, width: int = 400) -> str:
+    """A library's error in one line: that of its innermost cause, where exporters leave the reason."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    text = " ".join(redact(str(error)).split())
+    if any(sign in text.lower() for sign in ("no space left", "disk quota")):
+        return f"the disk is full ({text[:width]}). Free some space, as with `exportgate gc`, or choose another --store"
+    return f"{type(error).__name__}: {text[:width]}{'...' if len(text) > width else ''}"
+
+
+def redact(text: str) -> str:
+    """Libraries quote headers and addresses in their errors, and those may hold a token."""
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
+        if len(token := os.environ.get(name, "").strip()) > 7:
+            text = text.replace(token, "***")
+    return re.sub(r"\bhf_[A-Za-z0-9]{20,}|(?<=Bearer )[^\s'\"]+|(?<=://)[^/\s@]+(?=@)", "***", text)
+
+
+def suggest(word: str, known: Collection[str]) -> str:
+    nearest = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.5)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(sorted(known)) or '(none)'}."

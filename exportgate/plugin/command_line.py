@@ -1,0 +1,140 @@
+"""From a command line to a session's state."""
+
+import os
+import shutil
+import sys
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from exportgate.assertions.claims import all_checks
+from exportgate.cells.run_config import RunConfig
+from exportgate.core import hardware
+from exportgate.core.digests import value_digest
+from exportgate.core.errors import GateError, MatrixError
+from exportgate.core.files import read_text
+from exportgate.entry import MATRIX, PATH_OPTIONS, find_matrix
+from exportgate.matrix.reader import read_matrix, resolve_path
+from exportgate.matrix.registry import known_targets
+from exportgate.matrix.schema import Matrix
+from exportgate.matrix.selection import select, single_model
+from exportgate.plugin.options import option, seed, shard
+from exportgate.plugin.state import State
+from exportgate.reports.baseline import existing_entries, read_baseline, with_baseline
+from exportgate.runtimes import cuda
+from exportgate.runtimes.base import threads
+from exportgate.store.objects import Store
+from exportgate.timing.lock import TimingLock
+
+
+def make_state(config: pytest.Config) -> State:
+    try:
+        return _state(config, getattr(config, "workerinput", {}).get("exportgate", {}))
+    except GateError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def output_path(config: pytest.Config, name: str, default: str = "") -> Path:
+    return resolve_path(option(config, name) or default, config.invocation_params.dir)
+
+
+def _state(config: pytest.Config, briefed: Mapping[str, Any]) -> State:
+    """An xdist worker writes in its own folder. It reads from the controller's, if this machine has that."""
+    own = config.invocation_params.dir
+    home = Path(briefed.get("home", own))
+    folder = home if home.is_dir() else own
+    _require_sense(config)
+    matrix, file = _matrix(config, folder, briefed.get("matrix"))
+    digest = file and value_digest(read_text(file))
+    if digest != briefed.get("digest", digest):
+        raise MatrixError(f"{file} is not the matrix that the controller has. Give every worker the same one.")
+    cells = select(matrix, option(config, "target") or [], option(config, "large"), option(config, "gpu"))
+    entries = briefed.get("baseline")
+    if option(config, "baseline"):
+        entries = read_baseline(output_path(config, "baseline")) if entries is None else entries
+        cells = with_baseline(cells, entries, matrix if file else None)
+    if any(cell.gpu for cell in cells):
+        _choose_gpu(option(config, "gpu-device"), briefed)
+    store, report = output_path(config, "store", "artifacts"), output_path(config, "report", "reports")
+    for name, place in (("store", store), ("report", report)):
+        if any(part.exists() and not part.is_dir() for part in (place, *place.parents)):
+            raise MatrixError(f"{place} cannot be a folder, since a file is in the way. Choose another --{name}.")
+    if option(config, "save-baseline") and not briefed:
+        # It will be added to, so whatever is there must be a baseline.
+        existing_entries(output_path(config, "save-baseline"))
+    neighbours, tell = briefed.get("neighbours", 1), partial(_tell, config)
+    run_config = RunConfig(
+        store=Store(store),
+        logs=report / "logs",
+        seed=seed(config),
+        tell=tell,
+        timing_lock=TimingLock(tell),
+        home=home,
+        threads=max(1, hardware.cores() // neighbours) if neighbours > 1 and not threads() else 0,
+        rounds=config.getoption("benchmark_min_rounds", 5),
+        seconds=float(config.getoption("benchmark_max_time", 1)),
+        recording=bool(option(config, "save-baseline")),
+        baseline_python=_interpreter(option(config, "baseline-python"), folder),
+    )
+    briefing = {"home": str(home), "matrix": file and str(file), "digest": digest, "baseline": entries}
+    return State(cells, matrix, file, report, run_config, briefing)
+
+
+def _require_sense(config: pytest.Config) -> None:
+    model, artifact = option(config, "model"), option(config, "artifact")
+    if empty := [name for name in PATH_OPTIONS if option(config, name) == ""]:
+        raise MatrixError(f"--{empty[0]} is empty. Give it a value, or leave it out.")
+    if artifact and not model:
+        raise MatrixError("--artifact needs the model that it was made from. Add --model=SOURCE.")
+    if artifact and option(config, "target"):
+        raise MatrixError("--artifact checks an existing export, so there is no --target to make. Remove one.")
+    if model and option(config, "matrix"):
+        raise MatrixError("--model checks one model with no matrix file. Remove it or --matrix; -k selects models.")
+    if option(config, "baseline-python") and not option(config, "baseline"):
+        raise MatrixError("--baseline-python runs a baseline's artifacts. Add --baseline=FILE.")
+    shard(config)
+
+
+def _matrix(config: pytest.Config, folder: Path, told: str | None) -> tuple[Matrix, Path | None]:
+    targets = known_targets(target for found in config.hook.pytest_exportgate_targets() for target in found)
+    if model := option(config, "model"):
+        artifact = option(config, "artifact") and resolve_path(option(config, "artifact"), folder)
+        return single_model(model, artifact, folder, targets, option(config, "gpu")), None
+    named = option(config, "matrix") or find_matrix(config.getoption("file_or_dir"), folder) or MATRIX
+    file = Path(told) if told and Path(told).is_file() else resolve_path(str(named), folder)
+    return read_matrix(file, targets, all_checks()), file
+
+
+def _interpreter(name: str | None, folder: Path) -> str | None:
+    if name is None:
+        return None
+    path = resolve_path(name, folder)
+    if found := shutil.which(path / "bin" / "python" if path.is_dir() else path) or shutil.which(name):
+        return found
+    raise MatrixError(f"--baseline-python: there is no interpreter at {path}. Name one, such as old/bin/python.")
+
+
+def _choose_gpu(named: str | None, briefed: Mapping[str, Any]) -> None:
+    """Workers get this process's environment, and use the first GPU that it leaves visible."""
+    if named:
+        os.environ["CUDA_VISIBLE_DEVICES"] = named
+    if briefed.get("neighbours", 1) > 1 and (devices := cuda.visible_devices()):
+        os.environ["CUDA_VISIBLE_DEVICES"] = devices[briefed["place"] % len(devices)]
+
+
+def _tell(config: pytest.Config, message: str) -> None:
+    """Progress goes past pytest's capture. Under xdist, only a worker's stderr reaches the terminal."""
+    capture, terminal = (config.pluginmanager.get_plugin(name) for name in ("capturemanager", "terminalreporter"))
+    with capture.global_and_fixture_disabled() if capture else nullcontext():
+        if terminal and not hasattr(config, "workerinput"):
+            if terminal._tw.width_of_current_line:
+                terminal.write("\n")
+            terminal.currentfspath = None
+            terminal.write_line(message, light=True)
+            terminal.flush()
+        else:
+            print(message, file=sys.stderr, flush=True)

@@ -1,0 +1,115 @@
+"""The file that `--save-baseline` writes and `--baseline` reads."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from exportgate.core.digests import value_digest
+from exportgate.core.errors import GateError, MatrixError
+from exportgate.core.files import read_text, write_json
+from exportgate.matrix.schema import Cell, Foreign, Matrix, Model, Source
+from exportgate.store.objects import Store
+
+FORMAT = 1
+# By cell. In memory each has its model's `answers`; in the file, the cells of one checkpoint share them.
+Entries = dict[str, dict[str, Any]]
+_FIELDS = {"provenance": dict, "artifact": dict, "signature": dict, "scores": dict, "checks": list, "listed": bool}
+
+
+def read_baseline(file: Path) -> Entries:
+    cure = "Make one with --save-baseline=FILE, or restore it from version control."
+    try:
+        stored = json.loads(read_text(file))
+        if stored["format"] > FORMAT:
+            raise MatrixError(f"The baseline {file} has format {stored['format']}. Upgrade exportgate to read it.")
+        entries = {id: {**cell, "answers": stored["answers"][cell["answers"]]} for id, cell in stored["cells"].items()}
+        for id, entry in entries.items():
+            if id.count("/") != 1 or not all(isinstance(entry[name], kind) for name, kind in _FIELDS.items()):
+                raise ValueError(f"the entry {id!r} is damaged")
+    except MatrixError:
+        raise
+    except GateError as error:
+        raise MatrixError(f"{error} {cure}") from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise MatrixError(f"{file} is not a whole baseline ({reason}). {cure}") from None
+    return entries
+
+
+def existing_entries(file: Path) -> Entries:
+    return {} if not file.exists() or (file.is_file() and not file.stat().st_size) else read_baseline(file)
+
+
+def save_baseline(file: Path, measured: Entries, store: Store, matrix: Matrix | None) -> list[str]:
+    """What this run did not measure stays. Returns the cells that go, since the whole `matrix` no longer has them."""
+    with FileLock(store.area("locks") / value_digest(str(file.resolve()))):
+        entries = existing_entries(file)
+        dropped = sorted(set(entries) - {*_still_there(entries, matrix)}) if matrix else []
+        entries = {id: entry for id, entry in entries.items() if id not in dropped}
+        for id, entry in measured.items():
+            earlier = entries.get(id, {})
+            if any(
+                earlier.get("provenance", {}).get(part) != entry["provenance"][part] for part in ("files", "libraries")
+            ):
+                # Those times were of something else.
+                earlier.pop("times", None)
+            kept = [name for name in earlier.get("checks", []) if name in entry["unselected"]]
+            entries[id] = {**earlier, **entry, "checks": sorted({*kept, *entry["checks"]})}
+            del entries[id]["unselected"]
+        answers, cells = {}, {}
+        for id, entry in sorted(entries.items()):
+            name = f"{id.partition('/')[0]} {value_digest(entry['answers'])[:6]}"
+            answers[name], cells[id] = entry["answers"], {**entry, "answers": name}
+        write_json(file, {"format": FORMAT, "cells": cells, "answers": answers})
+    pin(file, entries, store)
+    return dropped
+
+
+def build_keys(entries: Entries) -> list[str]:
+    return sorted({key for entry in entries.values() if (key := entry["artifact"].get("key"))})
+
+
+def pin(file: Path, entries: Entries, store: Store) -> None:
+    """Tell `gc` which builds the baseline refers to."""
+    note = {"format": FORMAT, "baseline": str(file.resolve()), "keys": build_keys(entries)}
+    write_json(store.area("baselines") / f"{value_digest(note['baseline'])}.json", note)
+
+
+def _still_there(entries: Entries, matrix: Matrix) -> Iterator[str]:
+    """The baseline's cells that the matrix has, whether or not this run selects them."""
+    listed = {model.name: [target.name for target in model.targets] for model in matrix.models}
+    for id, entry in entries.items():
+        model, target = id.split("/")
+        # A cell that only --target made was never in the model's list.
+        if model in listed and (target in listed[model] or (not entry["listed"] and target in matrix.targets)):
+            yield id
+
+
+def with_baseline(cells: Sequence[Cell], entries: Entries, matrix: Matrix | None) -> list[Cell]:
+    """Each cell with its entry, then those that have gone. With no matrix file, nothing can have gone from it."""
+    found = [replace(cell, recorded=entries.get(cell.id)) for cell in cells]
+    there = {*(cell.id for cell in cells), *_still_there(entries, matrix)} if matrix else set(entries)
+    for name, target in (id.split("/") for id in entries if id not in there):
+        model = Model(name, Source(hub_id=str(entries[f"{name}/{target}"]["provenance"].get("source"))), ())
+        found.append(Cell(model, Foreign(target, Path()), recorded=entries[f"{name}/{target}"], gone=True))
+    if not any(cell.recorded for cell in found):
+        held = ", ".join(list(entries)[:4]) or "none"
+        raise MatrixError(f"The baseline has none of this run's cells (it has {held}). Use the same names.")
+    return found
+
+
+def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Between two provenances, in words."""
+    found = [name for name in ("weights", "config", "tokenizer", "inputs") if old.get(name) != new.get(name)]
+    pairs = {name: (old.get(name), new.get(name)) for name in ("source", "revision", "hardware")}
+    for group in ("libraries", "options"):
+        before, after = old.get(group, {}), new.get(group, {})
+        pairs |= {name: (before.get(name), after.get(name)) for name in {**before, **after}}
+    for name, values in pairs.items():
+        before, after = (str(value)[:10] if name == "revision" else value for value in values)
+        found += [f"{name} {before} -> {after}"] if values[0] != values[1] else []
+    return found or (["the artifact's files"] if old.get("files") != new.get("files") else [])

@@ -1,0 +1,44 @@
+"""Says so beforehand when memory or disk will plainly not suffice."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+from exportgate.core import hardware
+from exportgate.core.errors import GateError
+from exportgate.sources.checkpoint import WEIGHT_SUFFIXES, Checkpoint, needed_files
+
+_LONGEST_HEADER = 100_000_000
+
+
+def require_memory(checkpoint: Checkpoint) -> None:
+    """The reference holds the whole model in fp32."""
+    names = needed_files((file.name for file in checkpoint.folder.iterdir() if file.is_file()), code=False)
+    files = [checkpoint.folder / name for name in names if name.endswith(WEIGHT_SUFFIXES)]
+    # Pickled weights may be there in several forms, and are not opened to find out.
+    formats = {file.suffix for file in files}
+    needed = min((sum(_fp32_bytes(file) for file in files if file.suffix == each) for each in formats), default=0)
+    if needed > (free := hardware.free_memory()):
+        raise GateError(
+            f"This model takes {needed / 1e9:,.1f} GB in fp32, and {free / 1e9:,.1f} GB of memory is free. "
+            f"Use a machine with {1.5 * needed / 1e9 + 2:,.0f} GB, or mark the model `large` and leave it out here."
+        )
+
+
+def require_disk(folder: Path, needed: int, purpose: str, cure: str) -> None:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if needed > (free := shutil.disk_usage(existing).free):
+        raise GateError(f"{purpose} takes {needed / 1e6:,.0f} MB, and {folder} has {free / 1e6:,.0f} MB free. {cure}")
+
+
+def _fp32_bytes(file: Path) -> int:
+    """A file that cannot be read counts at its own size. Loading it will say what is wrong."""
+    with file.open("rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        try:
+            header = json.loads(stream.read(length if length < _LONGEST_HEADER else 0))
+            sizes: list[int] = [math.prod(entry.get("shape", [0])) for entry in header.values()]
+            return 4 * sum(sizes)
+        except (ValueError, TypeError, AttributeError):
+            return file.stat().st_size

@@ -1,0 +1,1 @@
+"""Immutable objects keyed by content, and the verdicts on them."""

@@ -1,0 +1,1 @@
+"""What an exporter is, and the steps that exporters share."""

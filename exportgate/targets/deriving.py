@@ -1,0 +1,81 @@
+"""For exporters that make their graphs from another target's."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from exportgate.core.errors import GateError
+from exportgate.graphs.editing import untie
+from exportgate.graphs.module_outputs import read_modules, write_modules
+from exportgate.graphs.saving import load, save
+from exportgate.runtimes.base import Loading, Session
+from exportgate.runtimes.onnxruntime import OnnxRuntime
+from exportgate.targets.base import Job
+from exportgate.tasks import load_task
+
+
+def parent_graphs(job: Job) -> dict[str, Path]:
+    """By role."""
+    if not (files := load_task(job.task).layout(job.made_from, ".onnx")):
+        raise GateError("it is made from ONNX graphs with the usual file names. Set `from` to a target that has them.")
+    return files
+
+
+@contextmanager
+def edited(job: Job) -> Iterator[dict[str, Any]]:
+    """The parent's graphs by file name, which are written to the job's folder after the block."""
+    models = {file.name: load(file) for file in parent_graphs(job).values()}
+    yield models
+    save(models, job.folder)
+    write_modules(job.folder, read_modules(job.made_from))
+
+
+def quantised(job: Job, quantise: Callable[[Path, Path, list[str]], None]) -> None:
+    """Run one of ONNX Runtime's file-to-file quantisers on each graph. It also gets the names of the linear layers."""
+    with tempfile.TemporaryDirectory(dir=job.folder) as scratch, edited(job) as models:
+        for name in models:
+            folder = Path(tempfile.mkdtemp(dir=scratch))
+            layers = untie(models[name])
+            save({name: models[name]}, folder)
+            quantise(folder / name, folder / "quantised.onnx", layers)
+            models[name] = load(folder / "quantised.onnx")
+
+
+class _Recorder(Session):
+    def __init__(self, session: Session, watch: Callable[[Mapping[str, Any], Mapping[str, Any]], None]) -> None:
+        self._session, self._watch = session, watch
+
+    def run(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+        outputs = self._session.run(feeds)
+        self._watch(feeds, outputs)
+        return outputs
+
+
+def calibrate(
+    job: Job, watch: Callable[[str, Any, Any], None], taps: Mapping[str, Sequence[str]] | None = None
+) -> None:
+    """Run the parent on typical inputs. `watch` gets each call's file name, feeds, and outputs with the taps."""
+    task, runtime, files = load_task(job.task), OnnxRuntime(), parent_graphs(job)
+    graphs = {role: runtime.inspect(file, Loading(job.task)) for role, file in files.items()}
+    sessions = {
+        role: _Recorder(
+            runtime.load(file, Loading(job.task, taps=tuple((taps or {}).get(file.name, ())))),
+            partial(watch, file.name),
+        )
+        for role, file in files.items()
+    }
+    wiring = task.wire(graphs, job.facts, {}, None)
+    driver = task.drive(sessions, wiring, job.facts, {})
+    for probe in task.typical(job.facts, wiring.limits):
+        driver.replay(probe)
+
+
+@contextmanager
+def private_copy(folder: Path, within: Path) -> Iterator[Path]:
+    """For tools that write beside their input, or that refuse hard links."""
+    with tempfile.TemporaryDirectory(dir=within) as name:
+        yield shutil.copytree(folder, Path(name, "source"))

@@ -1,0 +1,112 @@
+"""From a checkpoint to ONNX graphs.
+
+Tracing takes seconds for each layer. The short way traces one layer of each kind with the weights as inputs, repeats
+them, keeps that graph in the store for the architecture, and binds each checkpoint's weights to it.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from exportgate.graphs.layer_repetition import Irregular, repeat_layers
+from exportgate.graphs.module_outputs import read_modules, write_modules
+from exportgate.graphs.stacks import find_stacks, shortened
+from exportgate.graphs.tracing import fold_transposed_weights, trace
+from exportgate.targets.base import Job
+from exportgate.tasks import load_task
+
+# The model types on which `python -m benchmarks.layer_repetition` shows that both ways give the same outputs.
+REPEATABLE_TYPES = frozenset(
+    [
+        "bert",
+        "distilbert",
+        "gemma",
+        "gemma2",
+        "gemma3",
+        "gemma3_text",
+        "gpt2",
+        "llama",
+        "mistral",
+        "phi3",
+        "qwen2",
+        "qwen3",
+        "t5",
+        "vit",
+        "whisper",
+    ]
+) | {"vit+trocr"}
+# Graphs by their file's name, and for each the name of each module's output.
+Made = tuple[dict[str, Any], dict[str, dict[str, str]]]
+
+
+def make_graphs(job: Job) -> Made:
+    model = load_task(job.task).load_model(job.checkpoint)
+    if architecture(model) in REPEATABLE_TYPES and not job.options["trace_whole"]:
+        try:
+            return _with_repeated_layers(model, job)
+        except Irregular as value:
+            print(f"{value} crosses from one layer to another, so the whole model is traced")
+    return _traced(model, job, weightless=False)
+
+
+def architecture(model: Any) -> str | None:
+    """None for code that is not transformers' own, whatever it calls itself."""
+    if not type(model).__module__.startswith("transformers.models."):
+        return None
+    config = model.config
+    if config.model_type == "vision-encoder-decoder":
+        return f"{config.encoder.model_type}+{config.decoder.model_type}"
+    return str(config.model_type)
+
+
+def _traced(model: Any, job: Job, weightless: bool) -> Made:
+    traceables = load_task(job.task).traceables(model, job.options)
+    traced = {name: trace(each, job.options["opset"], weightless) for name, each in traceables.items()}
+    return {name: pair[0] for name, pair in traced.items()}, {name: pair[1] for name, pair in traced.items()}
+
+
+def _with_repeated_layers(model: Any, job: Job) -> Made:
+    # An inner hidden state is asked for by its number among all the layers.
+    stacks = [] if "layer" in job.options else find_stacks(model)
+
+    def build(folder: Path) -> None:
+        with shortened(model, stacks):
+            graphs, modules = _traced(model, job, weightless=True)
+        for name, graph in graphs.items():
+            for stack in stacks:
+                repeat_layers(graph.graph, modules[name], stack)
+            ir.save(graph, folder / name)
+        write_modules(folder, modules)
+
+    weights = {f"model.{name}": value for name, value in model.state_dict().items()}
+    first: dict[int, str] = {}
+    ties = {name: first.setdefault(value.data_ptr(), name) for name, value in weights.items()}
+    shapes = {name: [tie, *weights[name].shape] for name, tie in ties.items()}
+    config = _without_provenance(json.loads(model.config.to_json_string(use_diff=False)))
+    folder = job.shared({"class": type(model).__name__, "config": config, "weights": shapes}, build)
+    graphs = {file.name: ir.load(file) for file in sorted(folder.glob("*.onnx"))}
+    for graph in graphs.values():
+        _bind(graph.graph, weights, ties)
+        fold_transposed_weights(graph)
+    return graphs, read_modules(folder)
+
+
+def _without_provenance(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {k: _without_provenance(v) for k, v in config.items() if k not in ("_name_or_path", "transformers_version")}
+
+
+def _bind(graph: Any, weights: Mapping[str, Any], ties: Mapping[str, str]) -> None:
+    bound: dict[str, Any] = {}
+    for value in [value for value in graph.inputs if value.name in weights]:
+        graph.inputs.remove(value)
+        if ties[value.name] in bound:
+            value.replace_all_uses_with(bound[ties[value.name]])
+        elif value.uses():
+            value.const_value = ir.Tensor(weights[value.name].numpy(), name=value.name)
+            graph.register_initializer(value)
+            bound[ties[value.name]] = value

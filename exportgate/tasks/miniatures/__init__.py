@@ -1,0 +1,1 @@
+"""Real architectures, small, with seeded random weights."""

@@ -1,0 +1,118 @@
+"""A miniature: a real architecture, small, with seeded random weights under which every part of it matters."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from exportgate.core.errors import GateError, suggest, summarise
+from exportgate.tasks import GENERATIVE, TEXT_GENERATION
+from exportgate.tasks.encoding.kinds import KINDS
+from exportgate.tasks.miniatures.config import miniature_config
+from exportgate.tasks.miniatures.encoders import Respond, encoder_config, make_processor, responder
+from exportgate.tasks.miniatures.tokenizer import BOS, END_OF_TURN, EOS, GREETING, make_tokenizer
+
+# At transformers' 0.02, a lost soft-cap moves logits by less than fp32 noise. At 0.4 the noise itself is large.
+# The smaller ones are for architectures that amplify noise too much at the first.
+_SPREADS = (0.15, 0.05, 0.015)
+_MOST_NOISE = 2e-4
+_MOST_PARAMETERS = 30_000_000
+_TRIAL_TOKENS = 16
+
+
+def write_miniature(model_type: str, task: str | None, folder: Path, layers: int | None = None) -> None:
+    """With no number of `layers`, it has one of each kind."""
+    task = _task_of(model_type, task)
+    kind = KINDS.get(task)
+    tokenizer = make_tokenizer(pairs=bool(kind))
+    try:
+        for spread in _SPREADS:
+            config = encoder_config(model_type, kind, layers) if kind else miniature_config(model_type, layers)
+            model = _random_model(config, kind.auto_class if kind else "AutoModelForCausalLM", spread)
+            respond = responder(kind, model) if kind else _causal
+            if _noise(model, respond) < _MOST_NOISE:
+                break
+        if task in GENERATIVE:
+            reply = _make_talkative(model, respond, [BOS] if kind else tokenizer(GREETING)["input_ids"])
+            # A random model may never say its end token. Ending on one that it does say gives the stopping check work.
+            late = list(dict.fromkeys(reply))[-1]
+            model.generation_config.eos_token_id = list(dict.fromkeys([EOS, END_OF_TURN, late]))
+    except GateError:
+        raise
+    except Exception as error:
+        raise GateError(f"Cannot make a miniature of {model_type}: {summarise(error)}. Use a checkpoint.") from None
+    model.save_pretrained(folder)
+    if task != "image-classification":
+        tokenizer.save_pretrained(folder)
+    if kind and kind.reads != "text":
+        make_processor(kind).save_pretrained(folder)
+
+
+def _task_of(model_type: str, task: str | None) -> str:
+    auto_classes = {TEXT_GENERATION: "AutoModelForCausalLM"} | {name: kind.auto_class for name, kind in KINDS.items()}
+    types = {name: {*getattr(transformers, auto)._model_mapping._model_mapping} for name, auto in auto_classes.items()}
+    types["image-to-text"] = {"trocr"}
+    # A bare model is the last resort, since every type has one.
+    types["feature-extraction"] = types.pop("feature-extraction")
+    if found := next((name for name in ([task] if task else types) if model_type in types[name]), None):
+        return found
+    hint = suggest(model_type, types[task or "feature-extraction"])
+    raise GateError(f"There is no miniature of the model type {model_type!r}{f' for {task}' if task else ''}. {hint}")
+
+
+def _causal(model: Any, ids: torch.Tensor) -> Any:
+    return model(input_ids=ids, use_cache=False).logits
+
+
+def _random_model(config: Any, auto_class: str, spread: float) -> Any:
+    def make() -> Any:
+        return getattr(transformers, auto_class).from_config(config, dtype=torch.float32, attn_implementation="eager")
+
+    with torch.device("meta"):
+        size = make().num_parameters()
+    if size > _MOST_PARAMETERS:
+        raise ValueError(f"its config has sizes that were not recognised, which leave {size:,} parameters")
+    torch.manual_seed(0)
+    model = make().eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.is_floating_point():
+                # Vectors keep their centre: a norm's weight starts at 1 in some models, and at 0 in others.
+                noise = torch.randn_like(parameter) * spread
+                parameter.copy_(noise if parameter.dim() > 1 else parameter + noise)
+        for module in model.modules():
+            # Gemma 4 leaves the scaling of attention scores to its query norm. At 1, attention is all but one-hot.
+            if getattr(module, "scaling", None) == 1 and hasattr(getattr(module, "q_norm", None), "weight"):
+                module.q_norm.weight.mul_(module.q_norm.weight.numel() ** -0.5)
+            # T5 leaves it to the size of its query weights.
+            if hasattr(module, "relative_attention_num_buckets") and hasattr(module, "q"):
+                module.q.weight.mul_(module.key_value_proj_dim**-0.5)
+    return model
+
+
+@torch.no_grad()
+def _noise(model: Any, respond: Respond) -> float:
+    """How far its logits move, relative to their size, when every weight moves by one rounding step."""
+    ids = torch.randint(20, 300, (1, 128))
+    nudged = copy.deepcopy(model)
+    for parameter in nudged.parameters():
+        if parameter.is_floating_point():
+            parameter.copy_(torch.nextafter(parameter, torch.randn_like(parameter)))
+    before, after = (respond(each, ids) for each in (model, nudged))
+    return float((after - before).abs().max() / before.square().mean().sqrt())
+
+
+@torch.no_grad()
+def _make_talkative(model: Any, respond: Respond, prompt: list[int]) -> list[int]:
+    """A large tied embedding makes a model repeat its input for ever. Shrink it until the reply varies."""
+    for _ in range(5):
+        tokens = list(prompt)
+        for _ in range(_TRIAL_TOKENS):
+            tokens.append(int(respond(model, torch.tensor([tokens]))[0, -1].argmax()))
+        reply = tokens[len(prompt) :]
+        if len(set(reply)) >= _TRIAL_TOKENS // 2:
+            break
+        (model.get_decoder() if model.config.is_encoder_decoder else model).get_input_embeddings().weight.mul_(0.5)
+    return reply

@@ -20,8 +20,8 @@ import numpy as np
 from benchmarks.measuring import SMOLLM2, fetched, measure
 from benchmarks.serving import open_cells
 from benchmarks.verdict import export_with_optimum
-from exportgate.cells.scoring import scored
 from exportgate.core import hardware
+from exportgate.parity.metrics import MEAN_KL
 from exportgate.timing.pairing import Side
 from exportgate.timing.workload import Workload
 from exportgate.workers.worker import Worker
@@ -55,7 +55,7 @@ def rows(work: Path, genai: Path | None, intel: Path | None, loads: int) -> Iter
     text += "".join(f'artifacts.{name}.path = "{path}"\n' for name, path in peers.items())
     cells = open_cells(work / "decoding", text)
     sides = {name: side for name, (_, side) in cells.items()}
-    kl = {name: scored(run, run.probes.scored).metrics["mean_kl"] for name, (run, _) in cells.items()}
+    kl = {name: run.answers.scored(run.probes.scored).values[MEAN_KL] for name, (run, _) in cells.items()}
     for run, _ in cells.values():
         run.unload()
     times = _in_turns(sides, loads)

@@ -1,4 +1,4 @@
-"""Shows, for each architecture that takes the short way, that it gives what tracing the whole model gives.
+"""Shows, for each architecture whose layers are repeated, that this gives what tracing the whole model gives.
 
 A miniature has one layer of each kind, which leaves nothing to repeat, so these have more.
 """
@@ -37,8 +37,10 @@ def difference(model_type: str, work: Path) -> float:
     cells = open_cells(work, text + '[targets.whole]\nbase = "onnx"\ntrace_whole = true\n')
     short, whole = (run for run, _ in cells.values())
     if not short.stored.needs:
-        raise SystemExit(f"{model_type} did not take the short way. See {short.launcher.log}.")
-    probes = [*short.probes.of_suite("kvcache"), *short.probes.of_suite("shapes")]
+        raise SystemExit(f"{model_type} was traced whole. See {short.launcher.log}.")
+    probes = short.probes.among(
+        ["decode", "chunks", "windows", "padded_decode", "reordered", "edges", "padded", "drawn"]
+    )
     largest = max(
         np.abs(short.runner.replay(probe).sketch - whole.runner.replay(probe).sketch).max() for probe in probes
     )
@@ -49,8 +51,8 @@ def difference(model_type: str, work: Path) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("types", nargs="*", help="default: all that take the short way")
-    parser.add_argument("--work", type=Path, default=Path("build/short-way"))
+    parser.add_argument("types", nargs="*", help="default: all whose layers are repeated")
+    parser.add_argument("--work", type=Path, default=Path("build/layer-repetition"))
     options = parser.parse_args()
     work, found = options.work.resolve(), []
     for model_type in options.types or WorkerLauncher(work / "writing.log", 600, print).run("listing", _types):

@@ -1,4 +1,4 @@
-"""Makes the recordings in exportgate/tasks/encoding/speech again, from the sentences in samples.py.
+"""Makes the recordings in exportgate/tasks/modalities/speech again, from the sentences in texts.py.
 
 The voice is Piper's en_US-ljspeech-medium, which was trained on the public-domain LJ Speech data. It needs espeak-ng.
 """
@@ -11,8 +11,8 @@ import numpy as np
 import soundfile
 import soxr
 
-from exportgate.tasks.encoding.feeding import SPEECH
-from exportgate.tasks.encoding.samples import SPOKEN
+from exportgate.tasks.modalities.audio import SPEECH
+from exportgate.tasks.texts import SPOKEN
 from exportgate.workers import telemetry  # noqa: F401
 
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"

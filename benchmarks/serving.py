@@ -3,14 +3,13 @@
 import sys
 from pathlib import Path
 
-from exportgate.assertions.claims import all_checks
-from exportgate.assertions.timer import Timer
+from exportgate.cells.answers import Questions
 from exportgate.cells.run import CellRun
 from exportgate.cells.run_config import RunConfig
 from exportgate.matrix.reader import read_matrix
 from exportgate.matrix.registry import known_targets
 from exportgate.matrix.selection import select
-from exportgate.parity.evidence import Evidence
+from exportgate.plugin.suites import all_checks
 from exportgate.store.objects import Store
 from exportgate.timing.lock import TimingLock
 from exportgate.timing.pairing import Side
@@ -30,7 +29,7 @@ def open_cells(folder: Path, models: str) -> dict[str, tuple[CellRun, Side]]:
         Store(folder / "artifacts"), folder / "logs", 0, tell, TimingLock(tell), folder, 0, 5, 1, False, None
     )
     cells = select(read_matrix(file, known_targets(), all_checks()), [], large=False, gpu=False)
-    runs = [CellRun(cell, [], run_config) for cell in cells]
-    opened = {run.cell.target.name: (run, Timer(run, Evidence()).side(run.artifact)) for run in runs}
+    runs = [CellRun(cell, Questions(), run_config) for cell in cells]
+    opened = {run.cell.target.name: (run, run.timings.side(run.artifact)) for run in runs}
     run_config.timing_lock.release()
     return opened

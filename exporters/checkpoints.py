@@ -6,11 +6,12 @@ from exportgate.core.errors import GateError
 from exportgate.core.precision import Precision, Rounding
 from exportgate.targets.base import Job, Target
 from exportgate.targets.pytorch import Safetensors, StateDict
-from exportgate.tasks import load_task
 
 
 def _model(job: Job) -> Any:
-    model = load_task(job.task).load_model(job.checkpoint)
+    from exportgate.tasks.loading import load_model
+
+    model = load_model(job.source.task, job.checkpoint)
     if not hasattr(model, "save_pretrained") or not (job.checkpoint.folder / "config.json").is_file():
         raise GateError(
             "weights alone can be reloaded only into a transformers model. Use a graph target such as onnx."

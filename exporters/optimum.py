@@ -18,7 +18,6 @@ from exportgate.core.libraries import optimum_python
 from exportgate.core.limits import Limits
 from exportgate.targets.base import Job, Option, Target
 from exportgate.targets.cpu import CPU_OPTION, chosen_cpu
-from exportgate.tasks import GENERATIVE
 
 from .onnx import ONNX
 from .onnx_dynamic import DYNAMIC
@@ -61,7 +60,7 @@ def export(job: Job) -> None:
         "export",
         source=job.checkpoint.folder,
         folder=job.folder,
-        task=job.task + ("-with-past" if job.options["cache"] and job.task in GENERATIVE else ""),
+        task=job.source.task.name + ("-with-past" if job.options["cache"] and job.source.facts.decoder else ""),
         opset=job.options["opset"],
         no_post_process=job.options["no_post_process"],
         trust_remote_code=job.checkpoint.trust_remote_code,

@@ -60,7 +60,7 @@ def export(job: Job) -> None:
     graphs = {role: read_graph(file) for role, file in parent_graphs(job).items()}
     encoded = next(iter(graphs["encoder"].outputs.values())).shape[1] if "encoder" in graphs else None
     # A table of positions that is shorter than the profile would fail the build.
-    longest = min(job.options["max_length"], job.facts.max_length or job.options["max_length"])
+    longest = min(job.options["max_length"], job.source.facts.max_length or job.options["max_length"])
     for graph in graphs.values():
         engine = job.folder / graph.files[0].with_suffix(".engine").name
         shapes = profile(graph.inputs, {**job.options, "max_length": longest}, encoded)

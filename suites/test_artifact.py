@@ -3,9 +3,10 @@
 import pytest
 
 from exportgate.assertions.audit import Audit
+from exportgate.assertions.companions import Companions
 from exportgate.assertions.judge import Judge
 from exportgate.cells.runner import Runner
-from exportgate.tasks import Probes
+from exportgate.tasks.probes import Probes
 
 pytestmark = pytest.mark.artifact
 
@@ -38,11 +39,11 @@ def test_weights_stored_once(audit: Audit, judge: Judge) -> None:
     judge.assert_within(*audit.weight_measures())
 
 
-def test_tokenizer(audit: Audit, judge: Judge) -> None:
+def test_tokenizer(companions: Companions, judge: Judge) -> None:
     """The tokenizer and the processor in its folder prepare input, and decode output, as the source's do."""
-    judge.assert_none(audit.differences("tokenizer", "processor"))
+    judge.assert_none(companions.differences("tokenizer", "processor"))
 
 
-def test_generation_settings(audit: Audit, judge: Judge) -> None:
+def test_generation_settings(companions: Companions, judge: Judge) -> None:
     """The end tokens and sampling settings in its folder are the source's."""
-    judge.assert_none(audit.differences("generation"))
+    judge.assert_none(companions.differences("generation settings"))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from exportgate.assertions.claims import only_for
+from exportgate.assertions.claims import claim
 from exportgate.assertions.judge import Judge
 from exportgate.assertions.timer import Timer
 
@@ -24,13 +24,13 @@ def test_other_sizes(timer: Timer) -> None:
     timer.record_other_sizes()
 
 
-@only_for(lambda cell: not cell.model.source.miniature)
+@claim(only_for=lambda cell: not cell.model.source.miniature)
 def test_cache_saves_time(timer: Timer, judge: Judge) -> None:
     """A step through the cache is much quicker than working through the whole context again."""
     judge.assert_within(timer.cache_measure())
 
 
-@only_for(lambda cell: "min_speedup" in cell.budgets)
+@claim(only_for=lambda cell: "min_speedup" in cell.budgets)
 def test_speedup(timer: Timer, judge: Judge) -> None:
     """It is faster than PyTorch by its budget, the two timed in turns."""
     judge.assert_within(timer.speedup_measure())

@@ -2,49 +2,54 @@
 
 import pytest
 
-from exportgate.assertions.claims import only_for
+from exportgate.assertions.claims import claim
 from exportgate.assertions.judge import Judge
 from exportgate.cells.runner import Runner
-from exportgate.tasks import Probes
+from exportgate.tasks.probes import Probes
 
 pytestmark = pytest.mark.logits
 
 
+@claim(against_reference="text")
 def test_prompt(probes: Probes, judge: Judge) -> None:
     """On natural input, text in several scripts included: each graph alone, then all of them in a row."""
     judge.assert_matches_reference(probes.text)
 
 
-@only_for(lambda cell: cell.model.inputs)
+@claim(against_reference="inputs", only_for=lambda cell: cell.model.inputs)
 def test_own_inputs(probes: Probes, judge: Judge) -> None:
     """On each of the user's own inputs."""
     judge.assert_matches_reference(probes.inputs)
 
 
+@claim(against_reference="vocabulary")
 def test_whole_vocabulary(probes: Probes, judge: Judge) -> None:
     """On ids from both ends and every part of the vocabulary."""
     judge.assert_matches_reference(probes.vocabulary)
 
 
+@claim(against_reference="special")
 def test_special_tokens(probes: Probes, judge: Judge) -> None:
     """On every special and added token."""
     judge.assert_matches_reference(probes.special)
 
 
+@claim(against_reference="long")
 def test_long_prompt(probes: Probes, judge: Judge) -> None:
     """At the longest length, past every window, and on both sides of each RoPE switch."""
     judge.assert_matches_reference(probes.long)
 
 
-@only_for(lambda cell: cell.has_other_outputs)
+@claim(against_reference="outputs", only_for=lambda cell: cell.has_other_outputs)
 def test_other_outputs(probes: Probes, judge: Judge) -> None:
     """For hidden states and log-probabilities too: at length 1, in batches and under padding."""
     judge.assert_matches_reference(probes.outputs)
 
 
+@claim(fed="repeated")
 def test_repeated_call(runner: Runner, probes: Probes, judge: Judge) -> None:
     """A call neither changes an earlier result nor leaves anything behind for the next."""
     for probe in probes.repeated:
         first = runner.replay(probe)
-        judge.assert_none(f"The next call overwrites the output {name}." for name in runner.overwritten(probe))
+        judge.assert_none(runner.overwritten(probe))
         judge.assert_same(probe, first, runner.replay(probe), "the same call, repeated")

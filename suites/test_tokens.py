@@ -2,17 +2,20 @@
 
 import pytest
 
+from exportgate.assertions.claims import claim
 from exportgate.assertions.judge import Judge
-from exportgate.tasks import Probes
+from exportgate.tasks.probes import Probes
 
 pytestmark = pytest.mark.tokens
 
 
+@claim(against_reference="prompts")
 def test_greedy_generation(probes: Probes, judge: Judge) -> None:
     """It picks the same tokens, unless the original all but ties two of them."""
     judge.assert_generates_alike(probes.prompts)
 
 
+@claim(scored="prompts")
 def test_stops_at_same_place(probes: Probes, judge: Judge) -> None:
     """It ends its reply where the original does."""
     judge.assert_stops_alike(probes.prompts)

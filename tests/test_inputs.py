@@ -7,9 +7,10 @@ from PIL import Image
 
 from exportgate.core.errors import GateError
 from exportgate.tasks import user_files as inputs
-from exportgate.tasks.encoding.feeding import _sound
-from exportgate.tasks.encoding.files import IMAGES, read_folder
-from exportgate.tasks.encoding.images import open_image
+from exportgate.tasks.modalities.audio import read_sound
+from exportgate.tasks.modalities.image_files import open_image
+from exportgate.tasks.modalities.images import Pictures
+from exportgate.tasks.user_files import read_folder
 
 PRINT = np.where(np.arange(24).reshape(4, 6) % 5, 255, 0).astype(np.uint8)
 
@@ -41,7 +42,7 @@ def test_stereo_at_another_rate_gives_the_same_sound(tmp_path):
         return 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
 
     soundfile.write(tmp_path / "a.flac", np.stack([tone(44100)] * 2, 1), 44100)
-    np.testing.assert_allclose(_sound(tmp_path / "a.flac", 16000)[99:-99], tone(16000)[99:-99], atol=1e-3)
+    np.testing.assert_allclose(read_sound(tmp_path / "a.flac", 16000)[99:-99], tone(16000)[99:-99], atol=1e-3)
 
 
 def test_transcripts_come_from_beside_a_file_or_from_a_table(tmp_path):
@@ -49,7 +50,7 @@ def test_transcripts_come_from_beside_a_file_or_from_a_table(tmp_path):
         (tmp_path / name).touch()
     (tmp_path / "a.txt").write_text("one\r\n", "utf-16")
     (tmp_path / "metadata.csv").write_text("File_Name;Text\nb é.JPG;two, three\n", "utf-8-sig")
-    found = {file.name: text for file, text in read_folder(tmp_path, IMAGES).items()}
+    found = {file.name: text for file, text in read_folder(tmp_path, Pictures.suffixes).items()}
     assert found == {"a.png": "one", "b é.JPG": "two, three", "c.png": None}
 
 
@@ -59,7 +60,7 @@ def test_what_cannot_be_read_is_named(tmp_path):
         open_image(tmp_path / "a.png")
     (tmp_path / "metadata.csv").write_text("file,text\nb.png,x\n")
     with pytest.raises(GateError, match="line 2: there is no file"):
-        read_folder(tmp_path, IMAGES)
+        read_folder(tmp_path, Pictures.suffixes)
 
 
 def test_too_many_inputs_are_refused(tmp_path):

@@ -8,11 +8,11 @@ import hypothesis
 import pytest
 from hypothesis import strategies
 
-from exportgate.assertions.claims import all_checks
 from exportgate.core.errors import GateError
 from exportgate.matrix.reader import read_matrix
 from exportgate.matrix.registry import known_targets
 from exportgate.matrix.selection import select
+from exportgate.plugin.suites import all_checks
 from exportgate.tasks.user_files import read_prompts
 
 MODEL = '[models.a]\nminiature = "llama"\n'

@@ -10,8 +10,8 @@ from PIL import Image
 
 from exportgate.core import libraries
 from exportgate.runtimes.tensorrt import DISTRIBUTIONS
-from exportgate.tasks.encoding.images import render_line
-from exportgate.tasks.encoding.scoring import error_rate
+from exportgate.tasks.heads.generation import CER, WER, error_rate
+from exportgate.tasks.modalities.image_files import render_line
 from tests import gate
 
 TARGETS = {
@@ -75,8 +75,8 @@ def test_a_misreading_shows_both_texts_and_the_report_shows_the_image(outcome, f
 
 
 def test_error_rates_by_hand():
-    assert error_rate(["kitten", "ab"], ["sitting", "abc"], "cer") == 4 / 10
-    assert error_rate(["The cat, sat."], ["the cat sat down"], "wer") == 1 / 4
+    assert error_rate(["kitten", "ab"], ["sitting", "abc"], CER) == 4 / 10
+    assert error_rate(["The cat, sat."], ["the cat sat down"], WER) == 1 / 4
 
 
 def test_a_target_that_is_not_for_the_task_is_an_error_only_where_it_is_named(tmp_path):

@@ -1,71 +1,57 @@
-"""The built-in checks: which there are, and which cells each is for."""
+"""What a check in suites/ declares: the probes that it uses, and the cells that it is for."""
 
-from collections.abc import Callable, Collection, Iterable
-from functools import cache
-from importlib import import_module
-from types import ModuleType
-from typing import Any, TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
 
+from exportgate.cells.answers import Questions
 from exportgate.matrix.schema import Cell
 
 F = TypeVar("F", bound=Callable[..., None])
 
-SUITES = {
-    "artifact": "the files are valid, self-contained and as promised",
-    "logits": "outputs match the original's",
-    "tokens": "greedy generation matches the original's",
-    "kvcache": "decoding through the cache matches the original's",
-    "shapes": "any batch, length and padding gives the original's outputs",
-    "quality": "the loss on natural text is within its budget",
-    "latency": "time and memory are within their budgets",
-    "upgrade": "nothing has gone or become worse since the baseline",
-}
+
+@dataclass(frozen=True)
+class Claim:
+    questions: Questions = field(default_factory=Questions)
+    # Groups that only the artifact is fed.
+    fed: frozenset[str] = frozenset()
+    # Other cells do not have the check at all, so it is not counted as skipped there.
+    only_for: Callable[[Cell], object] = bool
+    # Whether it is also for a baseline's cell which the matrix no longer has.
+    even_if_gone: bool = False
+
+    @property
+    def groups(self) -> frozenset[str]:
+        """The only ones that its `probes` fixture gives it."""
+        return self.questions.groups | self.fed
+
+    def applies(self, cell: Cell) -> bool:
+        return (self.even_if_gone or not cell.gone) and bool(self.only_for(cell))
 
 
-def only_for(applies: Callable[[Cell], object]) -> Callable[[F], F]:
-    """A check that other cells do not have at all, so that it is not counted as skipped there."""
+def claim(
+    against_reference: str = "",
+    against_itself: str = "",
+    scored: str = "",
+    fed: str = "",
+    layers: bool = False,
+    only_for: Callable[[Cell], object] = bool,
+    even_if_gone: bool = False,
+) -> Callable[[F], F]:
+    """The first four name groups of probes, with spaces between them. `Questions` says what each use means."""
+    matched, paired, scores, others = (
+        frozenset(names.split()) for names in (against_reference, against_itself, scored, fed)
+    )
 
-    def mark(check: F) -> F:
-        vars(check)["exportgate_applies"] = applies
+    def declare(check: F) -> F:
+        vars(check)["exportgate_claim"] = Claim(
+            Questions(matched, paired, scores, layers), others, only_for, even_if_gone
+        )
         return check
 
-    return mark
+    return declare
 
 
-def even_if_gone(check: F) -> F:
-    """A check that is also for a baseline's cell which the matrix no longer has."""
-    vars(check)["exportgate_if_gone"] = True
-    return check
-
-
-def applies(check: Any, cell: Cell) -> bool:
-    there = not cell.gone or hasattr(check, "exportgate_if_gone")
-    return there and bool(getattr(check, "exportgate_applies", bool)(cell))
-
-
-def checks_of(cell: Cell) -> list[str]:
-    return [name for name, check in all_checks().items() if applies(check, cell)]
-
-
-def is_upgrade(name: str) -> bool:
-    """Whether a check's verdict is about a baseline, and not about the build alone."""
-    return name.startswith("test_") and hasattr(suite_module("upgrade"), name)
-
-
-def suites_of(checks: Collection[str]) -> list[str]:
-    return [suite for suite in SUITES if any(hasattr(suite_module(suite), check) for check in checks)]
-
-
-def names_read(checks: Iterable[str]) -> set[str]:
-    """Among them are the groups of probes that these checks take, as in `probes.text`."""
-    return {name for check in checks for name in all_checks()[check].__code__.co_names}
-
-
-def suite_module(suite: str) -> ModuleType:
-    return import_module(f"exportgate.suites.test_{suite}")
-
-
-@cache
-def all_checks() -> dict[str, Any]:
-    modules = map(suite_module, SUITES)
-    return {name: check for module in modules for name, check in vars(module).items() if name.startswith("test_")}
+def claim_of(check: object) -> Claim:
+    """A check that declares nothing uses no probes, and is for every cell."""
+    return getattr(check, "exportgate_claim", None) or Claim()

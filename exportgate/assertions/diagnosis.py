@@ -4,15 +4,17 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 
-from exportgate.cells.reference import EXACT
-from exportgate.cells.run import CellRun
+from exportgate.assertions.pattern import pattern
+from exportgate.cells.answers import Answers
 from exportgate.cells.runner import Runner
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError, Refused
+from exportgate.core.precision import EXACT
+from exportgate.parity.comparison import by_layer, inner_errors
 from exportgate.parity.evidence import Evidence
-from exportgate.parity.metrics import by_layer, inner_errors
+from exportgate.parity.metrics import MAX_ERROR
 from exportgate.parity.policy import MARGINS
-from exportgate.tasks import Probe
+from exportgate.pipelines.probe import Probe
 
 _MOST_ATTEMPTS = 120
 # Relative errors of an inner value that need no explaining.
@@ -41,36 +43,36 @@ class Mismatch(AssertionError):
         self.probe, self.attempt = probe, attempt
 
 
-def diagnose(mismatch: Mismatch, run: CellRun, evidence: Evidence) -> list[tuple[str, str]]:
+def diagnose(mismatch: Mismatch, answers: Answers, evidence: Evidence) -> list[tuple[str, str]]:
     """Labelled lines. A diagnosis that breaks off does not hide the failure."""
     lines = []
     try:
-        for line in _findings(mismatch, run, evidence):
+        for line in _findings(mismatch, answers, evidence):
             lines.append(line)
     except (GateError, Refused) as error:
         lines.append(("stopped", f"the diagnosis could not go on: {error}"))
-        run.runner.close()
-    run.reference.close()
+        answers.runner.close()
+    answers.reference.close()
     return lines
 
 
-def _findings(mismatch: Mismatch, run: CellRun, evidence: Evidence) -> Iterator[tuple[str, str]]:
-    attempt, runner = mismatch.attempt, run.runner
+def _findings(mismatch: Mismatch, answers: Answers, evidence: Evidence) -> Iterator[tuple[str, str]]:
+    attempt, runner = mismatch.attempt, answers.runner
     if (wrong := attempt(mismatch.probe, runner)) is None:
         yield "pattern", "it did not fail when fed again, so it depends on chance or on earlier calls"
         return
     probe, wrong, finished = _shrink(mismatch.probe, wrong, lambda smaller: attempt(smaller, runner))
     yield "smallest", probe.describe() + ("" if finished else " (a smaller one may exist)")
     if finished:
-        hints = run.subject.task.pattern(probe, run.subject.facts, attempt(probe.reworded(), runner) is None)
+        hints = pattern(probe, answers.source.facts, attempt(probe.reworded(), runner) is None)
         yield "pattern", "; ".join(hints)
-    if run.subject.facts.parameters > _LARGE_MODEL:
-        run.unload()
+    if answers.source.facts.parameters.needed > _LARGE_MODEL:
+        answers.unload()
     if wrong.first is not None:
-        exact = run.reference.trace(probe)
+        exact = answers.reference.trace(probe)
         errors = inner_errors(runner.trace(probe), exact)
         evidence.details["by_layer"] = by_layer(errors)
-        yield "where", _parting(errors, _allowance(run, probe, exact))
+        yield "where", _parting(errors, _allowance(answers, probe, exact))
     if (plain := runner.unoptimised()) is None:
         yield "optimiser", "this runtime's graph optimisation cannot be turned off, so it was not ruled out"
         return
@@ -96,13 +98,13 @@ def _shrink(probe: Probe, wrong: Wrong, attempt: Callable[[Probe], Wrong | None]
     return probe, wrong, False
 
 
-def _allowance(run: CellRun, probe: Probe, exact: Mapping[str, Array]) -> Callable[[str], float]:
+def _allowance(answers: Answers, probe: Probe, exact: Mapping[str, Array]) -> Callable[[str], float]:
     """The error that the artifact's precision explains in each inner value."""
-    twin = run.artifact.precision.twin
+    twin = answers.precision.twin
     if twin is None:
         return lambda name: _UNKNOWN_ROUNDING
-    predicted = {} if twin == EXACT else inner_errors(run.reference.trace(probe, twin), exact)
-    return lambda name: max(_FP32_NOISE, MARGINS["max_error"] * predicted.get(name, 0))
+    predicted = {} if twin == EXACT else inner_errors(answers.reference.trace(probe, twin), exact)
+    return lambda name: max(_FP32_NOISE, MARGINS[MAX_ERROR] * predicted.get(name, 0))
 
 
 def _parting(errors: Mapping[str, float], allowed: Callable[[str], float]) -> str:

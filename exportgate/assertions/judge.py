@@ -1,63 +1,74 @@
-"""The assertions that suites make about answers. Each records what it measured, and says what was expected."""
+"""The assertions that suites make about answers. Each counts what it compared, and says what was expected."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from exportgate.assertions.diagnosis import Attempt, Mismatch, Wrong
+from exportgate.cells.answers import Answers
 from exportgate.cells.run import CellRun
 from exportgate.cells.runner import Runner
-from exportgate.cells.scoring import scored
-from exportgate.core.errors import Refused
+from exportgate.core.errors import NotApplicable, Refused
 from exportgate.parity.answer import Answer
-from exportgate.parity.evidence import Evidence, Measure
-from exportgate.parity.metrics import Comparison, by_layer, common_steps, compare, inner_errors, scale
-from exportgate.parity.policy import Policy
-from exportgate.tasks import Probe
+from exportgate.parity.budgets import budget_measures
+from exportgate.parity.comparison import Comparison, by_layer, common_steps, compare, inner_errors, scale
+from exportgate.parity.evidence import Evidence, Findings
+from exportgate.parity.metrics import MAX_ERROR, MEAN_KL, Measure, Metric
+from exportgate.parity.policy import Policy, is_noise, largest_error
+from exportgate.pipelines.probe import Probe
 
 Judged = tuple[Comparison, list[Measure]]
 Replay = Callable[[Probe], Answer]
-Judging = Callable[[Probe, Replay, Policy], Judged]
+Judging = Callable[[Probe, Replay, Policy[Probe]], Judged]
 # Enough for a cache that is rounded to 8 bits each time that it is written.
 _CACHE_CHANGE = 0.02
+_MORE_BITS = "The export that it was made from, or one with more bits, would show it."
 
 
 class Judge:
     def __init__(self, run: CellRun, evidence: Evidence) -> None:
         self._run, self._evidence = run, evidence
 
-    def assert_none(self, problems: Iterable[str], among: int = 1) -> None:
-        """`among` is how many things were looked at."""
-        self._evidence.add(among, {})
-        if found := list(problems):
+    @property
+    def _answers(self) -> Answers:
+        return self._run.answers
+
+    def assert_none(self, findings: Findings) -> None:
+        self._evidence.compared += findings.compared
+        self._evidence.doubts += filter(None, [findings.doubt])
+        if found := list(findings.problems):
             more = [f"... and {len(found) - 4} more"] if len(found) > 4 else []
             raise AssertionError("\n".join(found[:4] + more))
 
     def assert_within(self, *measures: Measure) -> None:
-        self._evidence.add(0, {measure.name: measure.value for measure in measures}, measures)
-        self.assert_none((str(measure) for measure in measures if not measure.holds), len(measures))
+        self._evidence.add(0, {measure.metric: measure.value for measure in measures}, measures)
+        self.assert_none(Findings(len(measures), [str(measure) for measure in measures if not measure.holds]))
 
-    def record(self, **metrics: float) -> None:
-        self._evidence.add(0, metrics)
+    def record(self, **values: float) -> None:
+        self._evidence.record(**values)
 
     def record_layers(self) -> None:
         """The error in each layer, for the report. An artifact that raises is left to the assertions."""
-        run, probe = self._run, self._run.probes.smallest
         with suppress(Refused):
-            if run.tapped:
-                run.unload()
-            ours = run.runner.trace(probe) if run.tapped else run.runner.cache(probe)
-            self._evidence.details["by_layer"] = by_layer(inner_errors(ours, run.reference.layers(probe, run.tapped)))
+            self._evidence.details["by_layer"] = by_layer(inner_errors(*self._answers.layers()))
 
     def assert_matches_reference(self, probes: Sequence[Probe]) -> None:
         """Both sides get the same tokens in the same steps, and every position is compared."""
         self._assert_all(probes, self._against_reference)
 
     def assert_matches_itself(self, probes: Sequence[Probe]) -> None:
-        """The artifact answers as it does to each row alone, unpadded and in one step."""
+        """The artifact answers as it does to each row alone, unpadded and in one step.
+
+        Where the original does not, an artifact that follows it is no fault, and proves nothing either.
+        """
         self._assert_all(probes, self._against_itself)
+        decoder = self._answers.source.facts.decoder
+        for probe in (probe for probe in probes if not is_noise(compare(*self._original_both_ways(probe)))):
+            ignored = " and ".join(decoder.ignored if decoder else ())
+            cure = f"Its forward takes no {ignored}: add that, or never pad on the left." if ignored else "Feed it so."
+            self._evidence.doubts.append(f"On {probe.name}, the original too differs from each row fed plainly. {cure}")
 
     def assert_cache_keeps_its_past(self, probes: Sequence[Probe]) -> None:
         """The last probe goes on from the first, and its further steps only add to the cache.
@@ -68,102 +79,123 @@ class Judge:
         # A layer that keeps only a window of a few tokens has moved its entries, and is left to the other checks.
         grown = [name for name in before if len(after[name]) > len(before[name])]
         self.record(cached_tensors=len(grown))
+        if not grown and (decoder := self._answers.source.facts.decoder) and decoder.cache:
+            self._evidence.doubts.append(
+                "Its logits agree, but no tensor of its cache was seen to grow, so the earlier entries were not "
+                "compared. An export with its cache as ports, and room for 10 tokens, would settle it."
+            )
         for name in grown:
             change = scale(after[name][: len(before[name])] - before[name]).max() / max(scale(before[name]).max(), 1e-9)
-            self.assert_within(
-                Measure("cache_change", float(change), _CACHE_CHANGE, f"in the earlier entries of {name}")
-            )
+            basis = f"in the earlier entries of {name}"
+            self.assert_within(Measure(Metric("cache_change"), float(change), _CACHE_CHANGE, basis))
 
     def assert_same(self, probe: Probe, first: Answer, second: Answer, what: str) -> None:
         """Two answers of one artifact to one probe."""
         if not np.isfinite(first.sketch).all():
             raise AssertionError(f"The output for {probe.name} is not finite ({probe.describe()}).")
-        error = compare(second, first).metrics()["max_error"]
-        self.assert_within(Measure("change", error, 1e-5, f"{what}, against the first answer"))
+        error = compare(second, first).metrics()[MAX_ERROR]
+        self.assert_within(Measure(Metric("change"), error, 1e-5, f"{what}, against the first answer"))
 
     def assert_within_budget(self, probes: Sequence[Probe]) -> None:
-        score = scored(self._run, probes)
-        metrics = score.metrics
-        measures = self._run.policy.lossy(metrics, score.count, self._run.subject.task.BUDGETS)
-        self._evidence.add(score.count, metrics, measures)
+        answers, policy = self._answers, self._answers.policy
+        score, precision = answers.scored(probes), policy.precision
+        # Random weights have no quality to lose. The user's budgets hold, and the twin stands in for the defaults.
+        stand_in = bool(self._run.cell.model.source.miniature) and precision.twin is not None
+        metrics, defaults = answers.source.task.head.metrics, None if stand_in else precision.name
+        measures = budget_measures(metrics, score.values, score.count, self._run.budgets, defaults)
+        measures += policy.on_natural_input() if stand_in and tuple(probes) == answers.probes.scored else []
+        self._evidence.add(score.count * bool(measures), score.values, measures)
+        self._evidence.unjudged = "a miniature has no default budgets"
         self._evidence.details |= {"examples": list(score.examples)} if score.examples else {}
         if over := [str(measure) for measure in measures if not measure.holds]:
             texts = [{k: v for k, v in example.items() if k != "image"} for example in score.examples[:3]]
             lines = [f"  {label + ':':<12}{text[:200]!r}" for example in texts for label, text in example.items()]
-            raise AssertionError("\n".join([f"{self._kind_of_loss(metrics)}: {'; '.join(over)}.", *lines]))
+            raise AssertionError("\n".join([f"{self._kind_of_loss(score.values)}: {'; '.join(over)}.", *lines]))
 
     def assert_generates_alike(self, probes: Sequence[Probe]) -> None:
         """A first differing token is a fault unless the reference all but tied it with its own."""
         for probe in probes:
             ours, theirs, same = self._generate(probe)
-            self._evidence.add(same, {"distinct_tokens": len(set(theirs.labels.tolist()))})
+            self._evidence.add(same, {Metric("distinct_tokens"): len(set(theirs.labels.tolist()))})
             if same == min(len(ours.labels), len(theirs.labels)):
                 continue
-            scores, token, expected = theirs.logits[same], ours.labels[same], theirs.labels[same]
-            gap = (scores[expected] - scores[token]) / max(scale(scores), 1e-3) if token < len(scores) else np.inf
-            # Each of the two scores may be off by the limit.
-            limit = 2 * _largest_error(self._run.policy.broken(probe, compare(theirs, theirs)))
-            tie = Measure("tie_gap", float(gap), limit, "a near-tie")
-            self._evidence.add(1, {tie.name: tie.value}, [tie])
+            tie = self._answers.policy.tie(probe, theirs, same, token := ours.labels[same])
+            self._evidence.add(1, {tie.metric: tie.value}, [tie])
+            summary = f"Generated token {same + 1} is id {token}, and the reference's is {theirs.labels[same]}"
             if not tie.holds:
                 forced = probe.continued(theirs.labels[:same].tolist())
-                summary = f"Generated token {same + 1} is id {token}, and the reference's is {expected}: {tie}"
-                raise Mismatch(forced, Wrong(summary), self._attempt(self._against_reference))
+                raise Mismatch(forced, Wrong(f"{summary}: {tie}"), self._attempt(self._against_reference))
+            if tie.in_doubt:
+                self._evidence.doubts.append(
+                    f"{summary}. That is no near-tie, but rounding could explain it. {_MORE_BITS}"
+                )
 
     def assert_stops_alike(self, probes: Sequence[Probe]) -> None:
         """Where the two say the same, they end in the same place. Each uses the end tokens in its own folder."""
-        stops = 0
+        decoders = self._answers.source.facts.decoder, self._run.artifact.wiring.decoder
+        if not any(decoder and decoder.stop_ids for decoder in decoders):
+            raise NotApplicable("it has no end token")
         for probe in probes:
             ours, theirs, same = self._generate(probe)
             stopped = [len(answer.labels) == same and len(answer.tokens) > same for answer in (ours, theirs)]
-            stops += stopped[1]
-            self._evidence.add(max(same, 1), {"stops_reached": stops})
+            self._evidence.compared += any(stopped)
+            self.record(stops_reached=self._evidence.compared)
             if stopped[0] != stopped[1]:
                 ends, goes_on = ("artifact", "reference") if stopped[0] else ("reference", "artifact")
                 raise AssertionError(
                     f"On {probe.name}, the {ends} stops at token {same} (id {ours.labels[same - 1]}) "
                     f"and the {goes_on} does not. Compare eos_token_id in the two generation configs."
                 )
+        if not self._evidence.compared:
+            self._evidence.doubts.append(
+                "No reply ended while the two agreed. Begin `inputs` with one whose reply ends within 24 tokens."
+            )
 
     def _generate(self, probe: Probe) -> tuple[Answer, Answer, int]:
         """Both replies, and for how many tokens they agree."""
-        theirs = self._run.reference.answer(probe)
+        theirs = self._answers.reference.answer(probe)
         try:
-            ours = self._run.replay(probe)
+            ours = self._answers.actual(probe)
         except Refused as error:
             forced = probe.continued(theirs.labels[:-1].tolist())
             raise Mismatch(forced, Wrong(str(error)), self._attempt(self._against_reference)) from None
         same = common_steps(ours, theirs)
-        # NaN would pick token 0, by chance the right one.
-        if not np.isfinite(ours.logits[:same]).all():
+        # NaN would pick token 0, by chance the right one or a near-tie.
+        if not np.isfinite(ours.logits[: same + 1]).all():
             raise AssertionError(f"The logits are not finite while generating from {probe.name}.")
         return ours, theirs, same
 
-    def _kind_of_loss(self, metrics: Mapping[str, float]) -> str:
-        policy = self._run.policy
+    def _kind_of_loss(self, values: Mapping[Metric, float]) -> str:
+        policy = self._answers.policy
         if policy.precision.twin is None:
             return "Over budget (with no known recipe, broken cannot be told from lossy)"
-        if policy.unexplained() or not np.isfinite(metrics["max_error"]):
+        if not all(measure.holds for measure in policy.on_natural_input()) or not np.isfinite(values[MAX_ERROR]):
             return f"Broken ({policy.precision.name} does not explain the error)"
-        if rate := next((rate for rate in ("cer", "wer") if metrics.get(rate) == 0), None):
-            return f"Over budget, as the original is (the two read alike, so the {rate.upper()} is the model's own)"
+        if (own := self._answers.source.task.head.metrics[0]) != MEAN_KL and own.loss(values[own]) == 0:
+            return (
+                f"Over budget, as the original is (the two answer alike, so the {own.name.upper()} is the model's own)"
+            )
         return f"Lossy, not broken ({policy.precision.name} explains the error; widen the budget or use more bits)"
 
-    def _against_reference(self, probe: Probe, replay: Replay, policy: Policy) -> Judged:
-        expected = self._run.reference.answer(probe)
+    def _against_reference(self, probe: Probe, replay: Replay, policy: Policy[Probe]) -> Judged:
+        expected = self._answers.reference.answer(probe)
         found = compare(replay(probe), expected)
         return found, policy.broken(probe, found)
 
-    def _against_itself(self, probe: Probe, replay: Replay, policy: Policy) -> Judged:
-        reference = self._run.reference
+    def _against_itself(self, probe: Probe, replay: Replay, policy: Policy[Probe]) -> Judged:
         alone = np.concatenate([replay(row).sketch for row in probe.plain()])
         if not np.isfinite(alone).all():
             raise Refused("the output is not finite")
-        # Whatever difference the plan makes to the original, as across a RoPE switch, it may make here too.
-        expected = reference.answer(probe)
-        effect = expected.sketch - np.concatenate([reference.answer(row).sketch for row in probe.plain()])
-        found = compare(replay(probe).sketch_only(), replace(expected.sketch_only(), sketch=alone + effect))
+        # Whatever difference the plan makes to the original, as across a RoPE switch, is no fault of the artifact's.
+        together, apart = self._original_both_ways(probe)
+        found = compare(replay(probe).sketch_only(), replace(apart, sketch=alone + together.sketch - apart.sketch))
         return found, policy.inconsistent(probe, found)
+
+    def _original_both_ways(self, probe: Probe) -> tuple[Answer, Answer]:
+        """The reference's answer to the probe, and to its rows when each is fed plainly."""
+        ask = self._answers.reference.answer
+        together = ask(probe).sketch_only()
+        return together, replace(together, sketch=np.concatenate([ask(row).sketch for row in probe.plain()]))
 
     def _assert_all(self, probes: Sequence[Probe], judged: Judging) -> None:
         attempt = self._attempt(judged, self._evidence)
@@ -173,30 +205,38 @@ class Judge:
                 raise Mismatch(probe, wrong, self._attempt(judged))
 
     def _attempt(self, judged: Judging, evidence: Evidence | None = None) -> Attempt:
-        subject = "its own when fed plainly" if judged == self._against_itself else "the reference's"
-        # Shrinking tries a hundred probes, which is too many to draw more twins for.
-        policy = self._run.policy if evidence else replace(self._run.policy, redrawn=None)
+        other, policy = (
+            "its own when fed plainly" if judged == self._against_itself else "the reference's",
+            self._answers.policy,
+        )
+        if not evidence:
+            # Shrinking tries a hundred probes, which is too many to draw more twins, or swap the two sides, for.
+            policy = replace(policy, redraws=False, reference=self._answers.reference.answer)
 
         def attempt(probe: Probe, runner: Runner) -> Wrong | None:
             try:
-                found, measures = judged(probe, self._run.replay if evidence else runner.replay, policy)
+                found, measures = judged(probe, self._answers.actual if evidence else runner.replay, policy)
             except Refused as error:
                 return Wrong(str(error))
+            limit = largest_error(measures)
             if evidence:
                 worst = evidence.worst
                 evidence.add(len(found.errors), found.metrics(), measures)
                 if evidence.worst is not worst:
-                    curve = {"probe": probe.name, "limit": _largest_error(measures), "points": found.by_position()}
-                    evidence.details["by_position"] = curve
+                    evidence.details["by_position"] = {
+                        "probe": probe.name,
+                        "limit": limit,
+                        "points": found.by_position(),
+                    }
+                if any(measure.in_doubt for measure in measures):
+                    evidence.doubts.append(
+                        f"On {probe.name}, its error is near that of unrelated outputs, but rounding could explain "
+                        f"it. {_MORE_BITS}"
+                    )
             if not (over := [measure for measure in measures if not measure.holds]):
                 return None
-            limit = _largest_error(measures)
             if not np.isfinite(found.errors).all():
                 return Wrong(f"there is NaN or infinity in {found.output}", found.first_over(1e300))
-            return Wrong(f"the values of {found.output} differ from {subject}: {over[0]}", found.first_over(limit))
+            return Wrong(f"the values of {found.output} differ from {other}: {over[0]}", found.first_over(limit))
 
         return attempt
-
-
-def _largest_error(measures: Iterable[Measure]) -> float:
-    return next(measure.limit for measure in measures if measure.name == "max_error")

@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from exportgate.assertions.timer import Timer, require_decided
+from exportgate.assertions.timer import require_decided
 from exportgate.cells.artifact import Artifact, open_foreign, open_own
 from exportgate.cells.building import build
 from exportgate.cells.prepared_model import prepare
@@ -11,7 +11,8 @@ from exportgate.cells.run import CellRun
 from exportgate.core import hardware, libraries
 from exportgate.core.errors import GateError, WorkerLost
 from exportgate.matrix.schema import Foreign
-from exportgate.parity.evidence import Evidence, Measure
+from exportgate.parity.evidence import Evidence
+from exportgate.parity.metrics import Measure, Metric
 from exportgate.store.objects import Stored
 from exportgate.targets.base import Target
 from exportgate.timing.one_core import can_share
@@ -24,7 +25,7 @@ STORED_SLOWDOWN = 0.25
 
 class SpeedComparison:
     def __init__(self, run: CellRun, evidence: Evidence) -> None:
-        self._run, self._evidence, self._timer = run, evidence, Timer(run, evidence)
+        self._run, self._evidence, self._timings = run, evidence, run.timings
         self._old = run.cell.recorded or {}
         self._allowed = run.budgets.get("max_slowdown", SLOWDOWN)
 
@@ -48,7 +49,7 @@ class SpeedComparison:
             self._side_by_side(earlier, python, then)
 
     def _side_by_side(self, earlier: Artifact, python: str | None, then: dict[str, str | None]) -> None:
-        old, new = (self._timer.side(each, fresh=bool(python)) for each in (earlier, self._run.artifact))
+        old, new = (self._timings.side(each, fresh=bool(python)) for each in (earlier, self._run.artifact))
         if python:
             old = replace(old, launcher=replace(old.launcher, python=python))
             if (
@@ -60,7 +61,7 @@ class SpeedComparison:
         in_process = _ours(self._run.artifact) and not self._run.cell.gpu
         one_core = in_process and self._run.cell.model.workload.get("threads", 1) <= 1 and can_share()
         compare = compare_on_one_core if one_core else compare_sides
-        decision = compare(old, new, self._timer.fit(self._timer.workload, earlier), 1 + self._allowed)
+        decision = compare(old, new, self._timings.fit(self._timings.workload, earlier), 1 + self._allowed)
         changes = {name: each.ratio - 1 for name, each in decision.intervals.items()}
         self._conclude(decision.verdict, str(decision), changes)
         require_decided(decision)
@@ -75,12 +76,12 @@ class SpeedComparison:
         elif stored["hardware"] != run.provenance["hardware"]:
             lack = f"was timed on other hardware, {stored['hardware']}"
         else:
-            lack = "" if stored["workload"] == asdict(self._timer.workload) else "was timed on another workload"
+            lack = "" if stored["workload"] == asdict(self._timings.workload) else "was timed on another workload"
         if lack or not stored:
             raise GateError(f"Speed cannot be compared: {why}, and the baseline {lack}. {cure}")
         allowed = max(STORED_SLOWDOWN, self._allowed)
-        _, times = self._timer.times_within({name: time * (1 + allowed) for name, time in stored["ms"].items()})
-        changes = {name: time / stored["ms"][name] - 1 for name, time in times.items()}
+        _, times = self._timings.within({name: time * (1 + allowed) for name, time in stored["ms"].items()})
+        changes = {name: time / stored["ms"][name] - 1 for name, time in times.items() if name in stored["ms"]}
         worst = max(changes.values())
         found = ", ".join(f"{name.removesuffix('_ms')} {change:+.0%}" for name, change in changes.items())
         how = f"{found}, against stored times, which is weaker and allows {allowed:.0%}, since {why}"
@@ -89,8 +90,12 @@ class SpeedComparison:
             raise AssertionError(f"It is slower: {how}. {cure}")
 
     def _conclude(self, verdict: str, how: str, changes: dict[str, float], allowed: float | None = None) -> None:
-        metrics = {f"{name.removesuffix('_ms')}_slowdown": change for name, change in changes.items()}
-        self._evidence.add(1, metrics, [Measure(*pair, allowed or self._allowed) for pair in metrics.items()])
+        metrics = {Metric(f"{name.removesuffix('_ms')}_slowdown"): change for name, change in changes.items()}
+        self._evidence.add(
+            len(metrics) or len(self._run.artifact.graph_files),
+            metrics,
+            [Measure(*pair, allowed or self._allowed) for pair in metrics.items()],
+        )
         self._evidence.details["speed"] = {"verdict": verdict, "how": how}
 
     def _earlier(self) -> Artifact | None:
@@ -98,7 +103,7 @@ class SpeedComparison:
         run, recorded, target = self._run, self._old["artifact"], self._run.cell.target
         # A baseline from another machine has other keys for the same files.
         keys = (
-            [recorded["key"], *[key for key in run.ledger.builds() if key != run.key][:-4:-1]]
+            [recorded["key"], *[key for key in run.ledger.builds() if not run.stored or key != run.stored.key][:-4:-1]]
             if recorded["key"]
             else []
         )
@@ -113,8 +118,8 @@ class SpeedComparison:
         run, target = self._run, self._run.cell.target
         try:
             if isinstance(target, Foreign):
-                return open_foreign(replace(target, path=path), run.subject, run.launcher)
-            return open_own(target, path, run.subject, run.launcher)
+                return open_foreign(replace(target, path=path), run.model.source, run.launcher)
+            return open_own(target, path, run.model.source, run.launcher)
         except WorkerLost:
             raise
         except GateError as error:
@@ -134,8 +139,8 @@ class SpeedComparison:
         try:
             source = replace(run.cell.model.source, hub_id=old["source"], folder=None, revision=old["revision"])
             model = replace(run.cell.model, source=source)
-            subject = run.subject if same_source else prepare(model, run.run_config.store, run.launcher)
-            return build(target.with_options(**old["options"]), subject, run.run_config.store, run.launcher)
+            prepared = run.model if same_source else prepare(model, run.run_config.store, run.launcher)
+            return build(target.with_options(**old["options"]), prepared, run.run_config.store, run.launcher)
         except WorkerLost:
             raise
         except GateError as error:

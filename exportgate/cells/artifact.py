@@ -6,18 +6,20 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 
-from exportgate.cells.prepared_model import PreparedModel
 from exportgate.core.digests import file_digest, value_digest
 from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
 from exportgate.core.precision import Activations, Precision
 from exportgate.graphs.signature import Graph
 from exportgate.matrix.schema import Foreign
+from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.pipeline import Pipeline, Promise
+from exportgate.pipelines.wiring import Wiring
 from exportgate.runtimes.base import Loading, Runtime
 from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.runtimes.openvino import OpenVino
-from exportgate.targets.base import Target
-from exportgate.tasks import Facts, Task, Wiring
+from exportgate.targets.base import Target, promise_of
+from exportgate.tasks.source_model import SourceModel
 from exportgate.workers.worker import WorkerLauncher
 
 _FOREIGN_RUNTIMES = (OnnxRuntime(), OpenVino())
@@ -39,6 +41,7 @@ class Artifact:
     loading: Loading
     # Whether exportgate made it, and so promises its signature and its companions.
     own: bool
+    promise: Promise
 
     @property
     def folder(self) -> Path | None:
@@ -66,18 +69,29 @@ class Artifact:
         return [f"{name} not checked" for name in others]
 
 
-def open_own(target: Target, folder: Path, subject: PreparedModel, launcher: WorkerLauncher) -> Artifact:
-    files = _graph_files(folder, target.runtime, subject.task)
+def open_own(target: Target, folder: Path, source: SourceModel, launcher: WorkerLauncher) -> Artifact:
+    files = _graph_files(folder, target.runtime, source.task.pipeline)
     if not files:
         raise GateError(
             f"{target.name}'s exporter wrote no {target.runtime.suffix} file. Have it write into job.folder."
         )
-    loading = Loading(subject.task_name, target.precision.name, options=target.settings, source=subject.checkpoint)
+    loading = Loading(source.task.name, target.precision.name, options=target.settings, source=source.checkpoint)
     graphs = _inspect(target.runtime, files, loading, launcher)
-    wiring = subject.task.wire(graphs, subject.facts, {}, folder)
-    stated = (link.limits({**target.settings, "task": subject.task_name}) for link in target.chain if link.limits)
+    wiring = source.wire(graphs, {}, folder)
+    stated = (link.limits({**target.settings, "task": source.task.name}) for link in target.chain if link.limits)
     limits = reduce(Limits.within, stated, wiring.limits)
-    return Artifact(folder, target.runtime, files, graphs, wiring, limits, target.precision, loading, own=True)
+    return Artifact(
+        folder,
+        target.runtime,
+        files,
+        graphs,
+        wiring,
+        limits,
+        target.precision,
+        loading,
+        True,
+        promise_of(target.settings),
+    )
 
 
 def foreign_runtime(foreign: Foreign) -> Runtime:
@@ -91,22 +105,33 @@ def foreign_runtime(foreign: Foreign) -> Runtime:
     raise GateError(f"{foreign.path} holds no ONNX graph (.onnx) and no OpenVINO IR (.xml). Give a path that does.")
 
 
-def open_foreign(foreign: Foreign, subject: PreparedModel, launcher: WorkerLauncher) -> Artifact:
+def open_foreign(foreign: Foreign, source: SourceModel, launcher: WorkerLauncher) -> Artifact:
     runtime = foreign_runtime(foreign)
-    files = _graph_files(foreign.path, runtime, subject.task)
-    loading = Loading(subject.task_name)
+    files = _graph_files(foreign.path, runtime, source.task.pipeline)
+    loading = Loading(source.task.name)
     graphs = _inspect(runtime, files, loading, launcher)
-    wiring = subject.task.wire(graphs, subject.facts, foreign.names, foreign.path if foreign.path.is_dir() else None)
+    wiring = source.wire(graphs, foreign.names, foreign.path if foreign.path.is_dir() else None)
     limits = wiring.limits.within(foreign.limits)
-    name = foreign.precision or stored_precision(graphs, subject.facts) or "fp32"
+    name = foreign.precision or stored_precision(graphs, source.facts) or "fp32"
     precision = replace(Precision.claimed(name), activations=_activations(graphs))
-    loading = replace(loading, precision=name, options={"outputs": wiring.other_outputs})
-    return Artifact(foreign.path, runtime, files, graphs, wiring, limits, precision, loading, own=False)
+    loading = replace(loading, precision=name)
+    return Artifact(
+        foreign.path,
+        runtime,
+        files,
+        graphs,
+        wiring,
+        limits,
+        precision,
+        loading,
+        False,
+        Promise(outputs=wiring.other_outputs),
+    )
 
 
 def stored_precision(graphs: Mapping[str, Graph], facts: Facts) -> str | None:
     """The precision of most of the matrices."""
-    smallest = min([_SMALLEST_MATRIX, *facts.matrix_sizes])
+    smallest = min([_SMALLEST_MATRIX, *facts.parameters.matrices])
     weights = [weight for graph in graphs.values() for weight in graph.weights or () if weight.count >= smallest]
     return Counter(weight.precision for weight in weights).most_common(1)[0][0] if weights else None
 
@@ -138,9 +163,9 @@ def _candidates(path: Path, runtime: Runtime) -> list[Path]:
     return next(filter(None, found), [])
 
 
-def _graph_files(path: Path, runtime: Runtime, task: Task) -> dict[str, Path]:
+def _graph_files(path: Path, runtime: Runtime, pipeline: Pipeline) -> dict[str, Path]:
     found = _candidates(path, runtime)
-    if found and path.is_dir() and (files := task.layout(found[0].parent, runtime.suffix)):
+    if found and path.is_dir() and (files := pipeline.find_files(found[0].parent, runtime.suffix)):
         return files
     if len(found) > 1:
         raise GateError(f"{found[0].parent} holds several graphs ({', '.join(file.name for file in found)}). Name one.")

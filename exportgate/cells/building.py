@@ -7,7 +7,7 @@ from pathlib import Path
 
 from exportgate.cells.prepared_model import PreparedModel
 from exportgate.core import libraries
-from exportgate.core.digests import code_digest, module_file
+from exportgate.core.digests import code_digest
 from exportgate.core.errors import GateError, WorkerLost
 from exportgate.core.precision import BITS
 from exportgate.sources.free_space import require_disk
@@ -16,16 +16,16 @@ from exportgate.targets.base import Job, Target
 from exportgate.workers.worker import WorkerLauncher
 
 
-def build(target: Target, subject: PreparedModel, store: Store, launcher: WorkerLauncher) -> Stored:
-    parent = build(target.parent, subject, store, launcher) if target.parent else None
+def build(target: Target, model: PreparedModel, store: Store, launcher: WorkerLauncher) -> Stored:
+    parent = build(target.parent, model, store, launcher) if target.parent else None
     options, launcher = target.settings, replace(launcher, fresh=target.runtime.gpu and target.environment is not None)
     recipe = {
-        "source": subject.identity,
+        "source": model.identity,
         "exporter": f"{target.export.__module__}:{target.export.__qualname__}",
-        "exporter_code": code_digest(Path(inspect.getfile(target.export)), module_file(subject.task.GRAPH_CODE)),
+        "exporter_code": code_digest(Path(inspect.getfile(target.export)), Path(__file__)),
         "options": options,
         "parent": parent and parent.key,
-        "inputs": [subject.inputs_digest, subject.task_code] if target.calibrated else None,
+        "inputs": [model.inputs_digest, model.code] if target.calibrated else None,
         "libraries": libraries.versions(target.requires),
         "environment": target.environment and launcher.run("reading the environment", target.environment, options),
     }
@@ -33,14 +33,14 @@ def build(target: Target, subject: PreparedModel, store: Store, launcher: Worker
     needs = [*parent.needs, f"objects/{parent.key}"] if parent else []
 
     def export(folder: Path) -> None:
-        size = subject.facts.parameters * BITS[target.precision.name] // 8
+        size = model.source.facts.parameters.needed * BITS[target.precision.name] // 8
         cure = "Free some space, as with `exportgate gc`, or choose another --store."
         require_disk(store.root, size, f"Exporting {target.name}", cure)
         launcher.tell(f"exporting {target.name}")
         started = time.monotonic()
-        general = {**recipe, "source": {**subject.identity, "checkpoint": None}}
+        general = {**recipe, "source": {**model.identity, "checkpoint": None}}
         made_from = parent.path if parent else None
-        job = Job(subject.checkpoint, subject.task_name, options, folder, made_from, subject.facts, store, general)
+        job = Job(model.source, options, folder, made_from, store, general)
         try:
             needs.extend(launcher.run(f"exporting {target.name}", _export, target, job))
         except WorkerLost:
@@ -49,8 +49,8 @@ def build(target: Target, subject: PreparedModel, store: Store, launcher: Worker
             raise GateError(f"Cannot export {target.name}: {error}") from None
         launcher.tell(f"exported {target.name} in {time.monotonic() - started:.0f} s")
 
-    source = subject.model.source
-    about = {"source": str(source), "miniature": bool(source.miniature), "commit": subject.checkpoint.commit}
+    source = model.entry.source
+    about = {"source": str(source), "miniature": bool(source.miniature), "commit": model.source.checkpoint.commit}
     return store.obtain(recipe, export, launcher.tell, {**about, "precision": target.precision.name, "needs": needs})
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from exportgate.core import libraries
-from exportgate.core.digests import code_digest, module_file, value_digest
+from exportgate.core.digests import code_digest, value_digest
 from exportgate.core.errors import GateError
 from exportgate.matrix.schema import Source
 from exportgate.sources import hub
@@ -49,7 +49,7 @@ def _miniature(model_type: str, task: str | None, store: Store, launcher: Worker
         launcher.tell(f"making a miniature of {model_type}")
         launcher.run("making the miniature", _write_miniature, model_type, task, folder)
 
-    code = code_digest(module_file("exportgate.tasks.miniatures.weights"))
+    code = code_digest(Path(__file__))
     recipe = {"miniature": model_type, "task": task, "code": code, "libraries": libraries.versions(libraries.CORE)}
     return store.obtain(recipe, build, launcher.tell).path
 

@@ -4,11 +4,10 @@ import contextlib
 import os
 import re
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,14 +16,15 @@ from exportgate.core.arrays import Array
 from exportgate.core.digests import value_digest
 from exportgate.core.errors import GateError, Refused
 from exportgate.core.files import replacing
-from exportgate.core.precision import Rounding
+from exportgate.core.precision import EXACT, Rounding
 from exportgate.parity.answer import FORMAT, Answer
+from exportgate.pipelines.driver import Driver
+from exportgate.pipelines.probe import Probe
 from exportgate.store.objects import Store
-from exportgate.tasks import Driver, Probe, Probes
+from exportgate.tasks.source_model import SourceModel
 from exportgate.workers.forking import attempt_in_copies
 from exportgate.workers.worker import Worker, WorkerLauncher
 
-EXACT = Rounding()
 _UNREADABLE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
 # Probes of up to this size take little memory, and are answered side by side.
 _SMALL = 300
@@ -32,9 +32,8 @@ _LAYER = re.compile(r"cache \d+\.value|module \D+\.\d+")
 
 
 class Reference:
-    def __init__(self, subject: PreparedModel, probes: Probes, store: Store, launcher: WorkerLauncher) -> None:
-        self.probes = probes
-        self._subject, self._store, self._launcher = subject, store, launcher
+    def __init__(self, model: PreparedModel, store: Store, launcher: WorkerLauncher) -> None:
+        self._model, self._store, self._launcher = model, store, launcher
         self._workers: dict[Rounding, Worker] = {}
         self._keys: dict[Rounding, str] = {}
 
@@ -43,9 +42,9 @@ class Reference:
         """What it has used of the store."""
         return [f"answers/{key}" for key in self._keys.values()]
 
-    def logits(self, ids: Any) -> Array:
+    def logits(self, ids: Sequence[int]) -> Array:
         """The logits [length, vocabulary] for one row of token ids."""
-        return self.answer(self._subject.task.probe(ids)).logits
+        return self.answer(self._model.source.probe(ids)).logits
 
     def answer(self, probe: Probe, rounding: Rounding = EXACT) -> Answer:
         path = self._path(probe, rounding)
@@ -68,7 +67,7 @@ class Reference:
                     self._loaded(rounding).call("asking the reference", _store_answers, paths)
             for probe in self.lacks(new, rounding):
                 self._ask(probe, rounding)
-        self.close()
+            self.close()
 
     def layers(self, probe: Probe, taps: bool) -> dict[str, Array]:
         """Each layer's cached values, or with `taps`, its output."""
@@ -76,7 +75,9 @@ class Reference:
         with contextlib.suppress(*_UNREADABLE), np.load(path) as file:
             return {name: file[name] for name in file if name != "format"}
         with self._explaining(probe):
-            traced = self.trace(probe) if taps else self._loaded(EXACT).call("asking the reference", _trace, probe)
+            traced = (
+                self.trace(probe) if taps else self._loaded(EXACT).call("asking the reference", Driver.trace, probe)
+            )
         layers = {name: value for name, value in traced.items() if _LAYER.fullmatch(name)}
         with replacing(path) as temporary:
             np.savez(temporary, allow_pickle=False, format=FORMAT, **layers)
@@ -84,7 +85,7 @@ class Reference:
 
     def trace(self, probe: Probe, rounding: Rounding = EXACT) -> dict[str, Array]:
         with contextlib.closing(self._start(rounding, taps=True)) as worker:
-            return worker.call("tracing the reference", _trace, probe)
+            return worker.call("tracing the reference", Driver.trace, probe)
 
     def close(self) -> None:
         while self._workers:
@@ -92,13 +93,11 @@ class Reference:
 
     def _path(self, probe: Probe, rounding: Rounding) -> Path:
         if rounding not in self._keys:
-            self._keys[rounding] = value_digest([self._subject.identity, asdict(rounding), self._subject.task_code])
+            self._keys[rounding] = value_digest([self._model.identity, asdict(rounding), self._model.code])
         return self._store.area("answers") / self._keys[rounding] / f"{probe.digest()}.npz"
 
     def _start(self, rounding: Rounding, taps: bool) -> Worker:
-        subject = self._subject
-        arguments = (subject.checkpoint, subject.facts, rounding, taps)
-        return Worker(self._launcher).hold("loading the reference", _load, subject.task.reference, *arguments)
+        return Worker(self._launcher).hold("loading the reference", _load, self._model.source, rounding, taps)
 
     def _loaded(self, rounding: Rounding) -> Worker:
         if rounding not in self._workers:
@@ -117,11 +116,11 @@ class Reference:
             raise GateError(f"PyTorch itself fails on {probe.name} ({probe.describe()}): {error}") from None
 
 
-def _load(load: Callable[..., Driver], *arguments: Any) -> Driver:
+def _load(source: SourceModel, rounding: Rounding, taps: bool) -> Driver:
     # PyTorch takes fresh pages for each large tensor. With small pages, a long prompt spends a quarter of its time so.
     if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    return load(*arguments)
+    return source.reference(rounding, taps)
 
 
 def _store_answer(driver: Driver, probe: Probe, path: Path) -> None:
@@ -130,7 +129,3 @@ def _store_answer(driver: Driver, probe: Probe, path: Path) -> None:
 
 def _store_answers(driver: Driver, paths: Mapping[Probe, Path]) -> None:
     attempt_in_copies([partial(_store_answer, driver, *pair) for pair in paths.items()])
-
-
-def _trace(driver: Driver, probe: Probe) -> dict[str, Array]:
-    return driver.trace(probe)

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from exportgate.cells.prepared_model import PreparedModel
+from exportgate.cells.prepared_model import PreparedModel, prepare
 from exportgate.core.errors import GateError
+from exportgate.matrix.schema import Model
 from exportgate.store.objects import Store
 from exportgate.timing.lock import TimingLock
+from exportgate.workers.worker import WorkerLauncher
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,21 @@ class RunConfig:
     recording: bool
     baseline_python: str | None
     # The model that is ready, or the reason why not, by its name.
-    subjects: dict[str, PreparedModel | GateError] = field(default_factory=dict)
+    _models: dict[str, PreparedModel | GateError] = field(default_factory=dict)
     # The id of every test that the project has, if this session has collected them all.
     collected: set[str] = field(default_factory=set)
+
+    def prepared(self, entry: Model, launcher: WorkerLauncher) -> PreparedModel:
+        """A model's cells come one after another, so only the last model is kept."""
+        if entry.name not in self._models:
+            self._models.clear()
+            try:
+                self._models[entry.name] = prepare(entry, self.store, launcher)
+            except GateError as error:
+                self._models[entry.name] = error
+        if isinstance(model := self._models[entry.name], GateError):
+            raise model
+        return model
 
     def shown(self, path: Path) -> str:
         """A path as the user would type it."""

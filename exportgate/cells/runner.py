@@ -4,39 +4,43 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from exportgate.cells.artifact import Artifact
-from exportgate.cells.prepared_model import PreparedModel
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError, Refused, summarise
 from exportgate.graphs.module_outputs import modules_of
 from exportgate.parity.answer import Answer
-from exportgate.runtimes.base import Session
-from exportgate.tasks import Driver, Probe
+from exportgate.parity.evidence import Findings
+from exportgate.pipelines.driver import Driver
+from exportgate.pipelines.probe import Probe
+from exportgate.tasks.source_model import SourceModel
 from exportgate.workers.worker import Worker, WorkerLauncher
 
 
 class Runner:
     """It loads on first use."""
 
-    def __init__(self, artifact: Artifact, subject: PreparedModel, launcher: WorkerLauncher) -> None:
-        self._artifact, self._subject, self._launcher = artifact, subject, launcher
+    def __init__(self, artifact: Artifact, source: SourceModel, launcher: WorkerLauncher) -> None:
+        self._artifact, self._source, self._launcher = artifact, source, launcher
         self._worker: Worker | None = None
         # What took effect in the runtime, once it is loaded.
         self.effective: Mapping[str, str] = {}
 
-    def logits(self, ids: Any) -> Array:
+    def logits(self, ids: Sequence[int]) -> Array:
         """The logits [length, vocabulary] for one row of token ids."""
-        return self.replay(self._subject.task.probe(ids)).logits
+        return self.replay(self._source.probe(ids)).logits
 
     def replay(self, probe: Probe) -> Answer:
-        return self._loaded().call(f"running {probe.name}", _Loaded.replay, probe)
+        return self._loaded().call(f"running {probe.name}", Driver.replay, probe)
 
-    def overwritten(self, probe: Probe) -> list[str]:
-        return self._loaded().call(f"running {probe.name}", _Loaded.overwritten, probe)
+    def overwritten(self, probe: Probe) -> Findings:
+        outputs = self._loaded().call(f"running {probe.name}", Driver.overwritten, probe)
+        return Findings(
+            len(outputs), [f"The next call overwrites the output {name}." for name in outputs if outputs[name]]
+        )
 
     def settings(self) -> Mapping[str, str]:
         self._loaded()
@@ -44,12 +48,16 @@ class Runner:
 
     def cache(self, probe: Probe) -> dict[str, Array]:
         """What its cache holds after the probe, with a row for each position."""
-        return self._loaded().call(f"running {probe.name}", _Loaded.trace, probe)
+        return self._loaded().call(f"running {probe.name}", Driver.trace, probe)
+
+    @property
+    def can_tap(self) -> bool:
+        return any(map(modules_of, self._artifact.files.values()))
 
     def trace(self, probe: Probe) -> dict[str, Array]:
         taps = tuple({value for file in self._artifact.files.values() for value in modules_of(file).values()})
         with closing(self._variant(loading=replace(self._artifact.loading, taps=taps))) as runner:
-            return runner._loaded().call("tracing the artifact", _Loaded.trace, probe)
+            return runner._loaded().call("tracing the artifact", Driver.trace, probe)
 
     def unoptimised(self) -> "Runner | None":
         """The same with the runtime's graph optimisation off, if it can be turned off."""
@@ -57,10 +65,10 @@ class Runner:
             return None
         return self._variant(loading=replace(self._artifact.loading, optimise=False))
 
-    def overflows(self, probes: Sequence[Probe]) -> Iterator[str]:
+    def overflows(self, probes: Sequence[Probe]) -> Findings:
         """Where an fp16 graph would overflow on a device that really computes in fp16."""
         if self._artifact.precision.name != "fp16" or not self._artifact.runtime.hides_overflow:
-            return
+            return Findings(0)
         self.close()
         with closing(self._variant(loading=replace(self._artifact.loading, watch_range=True))) as runner:
             for probe in probes:
@@ -69,8 +77,9 @@ class Runner:
                 except Refused as error:
                     if OverflowError.__name__ not in str(error):
                         raise
-                    yield f"On {probe.name}, {error}. The CPU hides that, and a GPU would not. Keep that part in fp32."
-                    return
+                    cure = "The CPU hides that, and a GPU would not. Keep that part in fp32."
+                    return Findings(len(probes), [f"On {probe.name}, {error}. {cure}"])
+        return Findings(len(probes))
 
     @contextmanager
     def moved(self, scratch: Path) -> Iterator["Runner"]:
@@ -94,15 +103,12 @@ class Runner:
         self._worker = None
 
     def _variant(self, **changes: Any) -> "Runner":
-        return Runner(replace(self._artifact, **changes), self._subject, self._launcher)
+        return Runner(replace(self._artifact, **changes), self._source, self._launcher)
 
     def _loaded(self) -> Worker:
         if self._worker is None:
-            subject = self._subject
-            self._worker = Worker(self._launcher).hold(
-                "loading the artifact", _load, self._artifact, replace(subject, known={})
-            )
-            self.effective = self._worker.call("reading the runtime's settings", _Loaded.settings)
+            self._worker = Worker(self._launcher).hold("loading the artifact", _load, self._artifact, self._source)
+            self.effective = self._worker.call("reading the runtime's settings", _settings)
         return self._worker
 
 
@@ -110,25 +116,11 @@ class CannotLoad(GateError):
     """The runtime rejects the artifact, so none of its checks can run."""
 
 
-@dataclass(frozen=True)
-class _Loaded:
-    driver: Driver
-    session: Session
-
-    def replay(self, probe: Probe) -> Answer:
-        return self.driver.replay(probe)
-
-    def overwritten(self, probe: Probe) -> list[str]:
-        return self.driver.overwritten(probe)
-
-    def trace(self, probe: Probe) -> dict[str, Array]:
-        return self.driver.trace(probe)
-
-    def settings(self) -> dict[str, str]:
-        return dict(self.session.settings())
+def _settings(driver: Driver) -> dict[str, str]:
+    return dict(driver.sessions["model"].settings())
 
 
-def _load(artifact: Artifact, subject: PreparedModel) -> _Loaded:
+def _load(artifact: Artifact, source: SourceModel) -> Driver:
     sessions = {}
     for role, file in artifact.files.items():
         try:
@@ -138,4 +130,4 @@ def _load(artifact: Artifact, subject: PreparedModel) -> _Loaded:
             raise CannotLoad(f"The runtime cannot load {file.name}: {reason}") from None
     tapped = artifact.files.items() if artifact.loading.taps else ()
     taps = {role: {f"module {module}": value for module, value in modules_of(file).items()} for role, file in tapped}
-    return _Loaded(subject.task.drive(sessions, artifact.wiring, subject.facts, taps), sessions["model"])
+    return source.driver(sessions, artifact.wiring, taps)

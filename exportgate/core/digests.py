@@ -4,17 +4,10 @@ import ast
 import hashlib
 import json
 from functools import cache
-from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
 
-# The parts of the package that decide what is computed or written. The rest only arranges the work.
-_FOLLOWED = (
-    "exportgate.graphs.",
-    "exportgate.sources.",
-    "exportgate.tasks.",
-    "exportgate.parity.",
-    "exportgate.targets.",
-)
+_PACKAGE = Path(__file__).parents[1]
 
 
 def file_digest(path: Path) -> str:
@@ -27,31 +20,36 @@ def value_digest(value: object) -> str:
 
 
 def code_digest(*files: Path) -> str:
-    """A digest of Python files and of every module of ours that they import, wherever those are installed."""
+    """A digest of Python files and of all that they import from exportgate or from beside themselves, at any depth."""
     seen: dict[Path, str] = {}
     waiting = list(files)
     while waiting:
-        if (file := waiting.pop()) not in seen:
+        if (file := waiting.pop().resolve()) not in seen:
             seen[file], imported = _source(file)
             waiting += imported
     return value_digest(sorted(seen.values()))
 
 
-def module_file(name: str) -> Path:
-    spec = find_spec(name)
-    assert spec is not None
-    return Path(str(spec.origin))
-
-
 @cache
 def _source(file: Path) -> tuple[str, list[Path]]:
-    """A file's digest, which comments and layout do not change, and the modules that it imports."""
+    """A file's digest, which comments and layout do not change, and the files that it imports."""
     tree = ast.parse(file.read_bytes())
-    names = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("exportgate."):
-            assert node.module is not None
-            package = module_file(node.module).name == "__init__.py"
-            names += [f"{node.module}.{alias.name}" for alias in node.names] if package else [node.module]
-    followed = [name for name in names if name.startswith(_FOLLOWED) and find_spec(name)]
-    return value_digest(ast.dump(tree)), [module_file(name) for name in followed]
+    # A file's own code is its package, or else what lies in its folder. Libraries count by their versions.
+    packages = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), file.parents))
+    top, stems = file.parents[len(packages)], list[Path]()
+    for node in (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)):
+        module, level = (node.module or "", node.level) if isinstance(node, ast.ImportFrom) else ("", 0)
+        for name in (module, *(f"{module}.{alias.name}".lstrip(".") for alias in node.names)):
+            parts = name.split(".")
+            if level:
+                stems.append(file.parents[level - 1].joinpath(*parts))
+            elif parts[0] == "exportgate":
+                # A checkout keeps exporters/ beside the package, and a wheel inside it.
+                stems += [
+                    _PACKAGE.joinpath(*parts[1:]),
+                    *[_PACKAGE.parent.joinpath(*parts[1:])] * ("exporters" in parts),
+                ]
+            elif name and (parts[0] == packages[-1].name if packages else top.name != "site-packages"):
+                stems.append(top.joinpath(*parts))
+    found = (path for stem in stems for path in (stem.with_name(f"{stem.name}.py"), stem / "__init__.py"))
+    return value_digest(ast.dump(tree)), [path for path in found if path.is_file()]

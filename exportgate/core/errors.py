@@ -30,6 +30,18 @@ class NotApplicable(Exception):
     """The artifact cannot take this check, by design or by a declared limit."""
 
 
+class Inconclusive(Exception):
+    """The check ran and could not tell. The message says why, and what would settle it."""
+
+
+class Undecided(Inconclusive):
+    """The same, of a budget or a baseline that the user asked to be held to. No other check can make up for it."""
+
+
+class OnlyMeasured(Exception):
+    """The check measured something, and has no budget to hold it to."""
+
+
 class OnlyBuilt(Exception):
     """The artifact is made, and this machine has no device to run it on."""
 

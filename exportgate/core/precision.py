@@ -21,11 +21,14 @@ class Rounding:
     draw: int = 0
 
 
+EXACT = Rounding()
+
+
 @dataclass(frozen=True)
 class Precision:
     name: str = "fp32"
     # None where the recipe is unknown. Only budgets can judge such an artifact.
-    twin: Rounding | None = Rounding()
+    twin: Rounding | None = EXACT
     # With no twin: how its graph rounds activations, where that can be told from its operators.
     activations: Activations | None = None
 
@@ -38,5 +41,5 @@ class Precision:
     @classmethod
     def claimed(cls, name: str) -> "Precision":
         """What follows from a name alone: a float format implies its rounding, and an integer one does not."""
-        floats = {"fp32": Rounding(), "fp16": Rounding("fp16", None, "fp16"), "bf16": Rounding("bf16", None, "bf16")}
+        floats = {"fp32": EXACT, "fp16": Rounding("fp16", None, "fp16"), "bf16": Rounding("bf16", None, "bf16")}
         return cls(name, floats.get(name))

@@ -1,55 +1,52 @@
-"""What one check measured, which its test report carries to the grid and report.json."""
+"""What one check found, which decides whether it may pass, and which its test report carries to report.json."""
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-HIGHER_IS_BETTER = ("top1", "cosine", "neighbours", "speedup", "tokens_per_second")
+from exportgate.core.errors import GateError, Inconclusive, OnlyMeasured
+from exportgate.parity.metrics import Measure, Metric
 
 
 @dataclass(frozen=True)
-class Measure:
-    name: str
-    value: float
-    limit: float
-    # What sets the limit, in words.
-    basis: str = ""
+class Findings:
+    """What is wrong among the things that were looked at."""
 
-    @property
-    def load(self) -> float:
-        """The share of the limit that is used. Over 1 fails."""
-        if self.name == "speedup":
-            return self.limit / self.value if self.value > 0 else math.inf
-        used, allowed = (1 - self.value, 1 - self.limit) if self.name in HIGHER_IS_BETTER else (self.value, self.limit)
-        if math.isnan(used):
-            return math.inf
-        return used / allowed if allowed > 0 else (math.inf if used > 0 else 0.0)
-
-    @property
-    def holds(self) -> bool:
-        return self.load <= 1
-
-    def __str__(self) -> str:
-        side = "under" if self.name in HIGHER_IS_BETTER else "over"
-        return f"{self.name} is {self.value:.3g}, {side} the limit of {self.limit:.3g} ({self.basis})"
+    compared: int
+    problems: Sequence[str] = ()
+    # What could not be seen, and what would settle it.
+    doubt: str | None = None
 
 
 @dataclass
 class Evidence:
-    # How many things were really compared. A check of ours that passes with none is an error.
+    # How many values, tensors or texts were held against something.
     compared: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     worst: Measure | None = None
+    # Why the check cannot tell, each with what would settle it.
+    doubts: list[str] = field(default_factory=list)
+    # Why it has nothing to hold its values against, if it is only a measurement.
+    unjudged: str | None = None
     # What the reports show beside the numbers: examples and curves. It must fit in JSON.
-    details: dict[str, Any] = field(default_factory=dict)
+    details: dict[str, object] = field(default_factory=dict)
     # Series of times, for pytest-benchmark.
-    samples: list[dict[str, Any]] = field(default_factory=list)
+    samples: list[dict[str, object]] = field(default_factory=list)
 
-    def add(self, compared: int, metrics: Mapping[str, float], measures: Iterable[Measure] = ()) -> None:
+    def add(self, compared: int, values: Mapping[Metric, float], measures: Iterable[Measure] = ()) -> None:
         """Over several probes, each metric keeps its worst value."""
         self.compared += compared
-        for name, value in metrics.items():
-            pick = min if name in HIGHER_IS_BETTER else max
-            self.metrics[name] = pick(value, self.metrics.get(name, value))
+        for metric, value in values.items():
+            self.metrics[metric.name] = max(value, self.metrics.get(metric.name, value), key=metric.loss)
         self.worst = max([*measures, *filter(None, [self.worst])], key=lambda measure: measure.load, default=None)
+
+    def record(self, **values: float) -> None:
+        """Numbers that are only reported."""
+        self.metrics |= values
+
+    def require_proof(self) -> None:
+        """A check that raised nothing passes only if it compared something, and could tell."""
+        if self.doubts:
+            raise Inconclusive(self.doubts[0])
+        if not self.compared:
+            nothing = GateError("This check found nothing to compare, so it proved nothing.")
+            raise OnlyMeasured(self.unjudged) if self.unjudged else nothing

@@ -1,7 +1,6 @@
 """The twin: the reference with an artifact's rounding applied, which predicts how large its error should be."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
@@ -15,7 +14,7 @@ _ROWS_AT_ONCE = 1024
 
 
 @torch.no_grad()
-def apply_rounding(model: Any, rounding: Rounding) -> Any:
+def apply_rounding(model: torch.nn.Module, rounding: Rounding) -> torch.nn.Module:
     transposed = {id(module.weight) for module in model.modules() if isinstance(module, Conv1D)}
     kernels = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Conv1d | torch.nn.Conv2d)}
     chance = torch.Generator().manual_seed(rounding.draw) if rounding.draw else None
@@ -25,7 +24,7 @@ def apply_rounding(model: Any, rounding: Rounding) -> Any:
         elif rounding.weights != "fp32" and weight.dim() > 1:
             view = weight.T if id(weight) in transposed else weight.flatten(1) if id(weight) in kernels else weight
             # In pieces, since an embedding can be gigabytes.
-            for piece in view.split(_ROWS_AT_ONCE):
+            for piece in torch.split(view, _ROWS_AT_ONCE):
                 piece.copy_(_round_integer(piece, BITS[rounding.weights], rounding.group, chance))
     for module in model.modules():
         if rounding.activations in _MANTISSA_BITS:
@@ -55,13 +54,13 @@ def _round_integer(
     return (_whole(groups / step, chance) * step).flatten(-2)[..., :width]
 
 
-def _round_output(name: str, module: Any, inputs: Any, output: Any) -> Any:
+def _round_output(name: str, module: torch.nn.Module, inputs: object, output: object) -> torch.Tensor | None:
     if isinstance(output, torch.Tensor) and output.dtype == torch.float32:
         return _round_float(output, _MANTISSA_BITS[name])
     return None
 
 
-def _round_input(name: str, module: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+def _round_input(name: str, module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
     values = inputs[0]
     if name == "int8-block":
         return (_round_integer(values, 8, _ACTIVATION_BLOCK), *inputs[1:])

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from exportgate.assertions.claims import SUITES, applies, suite_module
+from exportgate.assertions.claims import claim_of
 from exportgate.matrix.budgets import TIME_BUDGETS
 from exportgate.matrix.schema import Cell
 from exportgate.plugin import fixtures
@@ -18,6 +18,7 @@ from exportgate.plugin.devices import require_gpu
 from exportgate.plugin.options import option, shard
 from exportgate.plugin.outcomes import Fault
 from exportgate.plugin.state import CELL, STATE, State, cell_of, suite_of
+from exportgate.plugin.suites import SUITES, suite_module
 
 _SUITE_ARGUMENT = re.compile(r"(?:\./)?(suites(?:/|/test_(\w+)\.py(::.+)?)?)")
 _WANTED = pytest.StashKey[list[str]]()
@@ -103,7 +104,8 @@ def pytest_make_collect_report(
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if CELL in metafunc.fixturenames:
-        cells = [cell for cell in metafunc.config.stash[STATE].cells if applies(metafunc.function, cell)]
+        claim = claim_of(metafunc.function)
+        cells = [cell for cell in metafunc.config.stash[STATE].cells if claim.applies(cell)]
         metafunc.parametrize(CELL, cells, ids=[cell.id for cell in cells], indirect=True)
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import pytest
 
-from exportgate.assertions.claims import all_checks
 from exportgate.cells.run_config import RunConfig
 from exportgate.core import hardware
 from exportgate.core.digests import value_digest
@@ -24,6 +23,7 @@ from exportgate.matrix.schema import Matrix
 from exportgate.matrix.selection import select, single_model
 from exportgate.plugin.options import option, seed, shard
 from exportgate.plugin.state import State
+from exportgate.plugin.suites import all_checks
 from exportgate.reports.baseline import existing_entries, read_baseline, with_baseline
 from exportgate.runtimes import cuda
 from exportgate.runtimes.base import threads

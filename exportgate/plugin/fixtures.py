@@ -3,6 +3,8 @@
 import pytest
 
 from exportgate.assertions.audit import Audit
+from exportgate.assertions.claims import claim_of
+from exportgate.assertions.companions import Companions
 from exportgate.assertions.judge import Judge
 from exportgate.assertions.slowdown import SpeedComparison
 from exportgate.assertions.timer import Timer
@@ -14,7 +16,8 @@ from exportgate.cells.runner import Runner
 from exportgate.matrix.schema import Cell
 from exportgate.plugin.benchmarking import turned_off
 from exportgate.plugin.outcomes import EVIDENCE, started_run
-from exportgate.tasks import Probes
+from exportgate.plugin.suites import checks_of
+from exportgate.tasks.probes import Probes
 
 
 @pytest.fixture
@@ -54,8 +57,8 @@ def reference(exportgate_run: CellRun) -> Reference:
     return exportgate_run.reference
 
 
-def _probes(exportgate_run: CellRun) -> Probes:
-    return exportgate_run.probes
+def _probes(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Probes:
+    return exportgate_run.probes.only(claim_of(request.function).groups)
 
 
 def _judge(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Judge:
@@ -66,6 +69,10 @@ def _audit(exportgate_run: CellRun) -> Audit:
     return Audit(exportgate_run)
 
 
+def _companions(exportgate_run: CellRun) -> Companions:
+    return Companions(exportgate_run)
+
+
 def _timer(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Timer:
     if turned_off(request.config):
         reason = "Its budgets on time were not measured, since pytest-benchmark's options turn timing off."
@@ -74,7 +81,7 @@ def _timer(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Timer:
 
 
 def _coverage(request: pytest.FixtureRequest, exportgate_cell: Cell) -> BaselineCoverage:
-    return BaselineCoverage(exportgate_cell, request.node.stash[EVIDENCE])
+    return BaselineCoverage(exportgate_cell, checks_of(exportgate_cell), request.node.stash[EVIDENCE])
 
 
 def _upgrade(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Upgrade:
@@ -90,6 +97,6 @@ FOR_SUITES = {
     "runner": runner,
     **{
         make.__name__[1:]: pytest.fixture(make, name=make.__name__[1:])
-        for make in (_probes, _judge, _audit, _timer, _coverage, _upgrade, _speed)
+        for make in (_probes, _judge, _audit, _companions, _timer, _coverage, _upgrade, _speed)
     },
 }

@@ -2,30 +2,48 @@
 
 import sqlite3
 from collections.abc import Generator, Mapping
-from dataclasses import asdict
 from typing import Any, NoReturn
 
 import pytest
 
-from exportgate.assertions.claims import checks_of
 from exportgate.assertions.diagnosis import Mismatch, diagnose
 from exportgate.cells.run import CellRun
 from exportgate.cells.runner import CannotLoad
-from exportgate.core.errors import GateError, LeftOut, MatrixError, NotApplicable, OnlyBuilt, Refused, WorkerLost
+from exportgate.core.errors import (
+    GateError,
+    Inconclusive,
+    LeftOut,
+    MatrixError,
+    NotApplicable,
+    OnlyBuilt,
+    OnlyMeasured,
+    Refused,
+    Undecided,
+    WorkerLost,
+)
 from exportgate.matrix.schema import Cell
 from exportgate.parity.evidence import Evidence
 from exportgate.plugin.options import option, replay_command
 from exportgate.plugin.state import STATE, State, cell_of, suite_of
+from exportgate.plugin.suites import checks_of
+from exportgate.plugin.verdicts import Verdicts
 from exportgate.reports.description import describe
-from exportgate.reports.results import NOT_APPLICABLE
+from exportgate.reports.results import INCONCLUSIVE, MEASURED, NOT_APPLICABLE
 from exportgate.reports.snapshot import snapshot
 from exportgate.store.ledger import is_sound
 
 EVIDENCE = pytest.StashKey[Evidence]()
-_FINISHED = pytest.StashKey[CellRun]()
+_FINISHED = pytest.StashKey[Verdicts]()
 _SNAPSHOT = pytest.StashKey[dict[str, Any]]()
 # A pass with one seed must not erase a failure with another.
 _SEEDED = "test_drawn_shapes"
+# How the message of each kind of skipped check begins, and the keys that are true in its report.
+_SKIPS: dict[type[Exception], tuple[str, list[str]]] = {
+    NotApplicable: (NOT_APPLICABLE, []),
+    Inconclusive: (INCONCLUSIVE, ["inconclusive"]),
+    Undecided: (INCONCLUSIVE, ["inconclusive", "required"]),
+    OnlyMeasured: (MEASURED, ["measured"]),
+}
 
 
 class Fault(pytest.fail.Exception):  # type: ignore[name-defined,misc]
@@ -38,7 +56,7 @@ class Fault(pytest.fail.Exception):  # type: ignore[name-defined,misc]
 def started_run(config: pytest.Config, cell: Cell) -> CellRun:
     """A cell that cannot be built fails its first check, and its other checks are not run."""
     state = config.stash[STATE]
-    run = state.run(cell)
+    run = state.open(cell).run
     if cell.id not in state.ended:
         try:
             state.hold_store()
@@ -75,11 +93,16 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
     item, cell = pyfuncitem, cell_of(pyfuncitem)
     if cell is None:
         return (yield)
-    run = item.config.stash[STATE].run(cell)
+    run = item.config.stash[STATE].open(cell).run
     try:
         result = yield
-    except NotApplicable as reason:
-        raise pytest.skip.Exception(f"{NOT_APPLICABLE}{reason}", _use_item_location=True) from None
+        if suite_of(item):
+            item.stash[EVIDENCE].require_proof()
+        return result
+    except (NotApplicable, Inconclusive, OnlyMeasured) as reason:
+        start, keys = _SKIPS[type(reason)]
+        item.stash[EVIDENCE].details |= dict.fromkeys(keys, True)
+        raise pytest.skip.Exception(f"{start}{reason}", _use_item_location=True) from None
     except (WorkerLost, CannotLoad, OSError) as error:
         if isinstance(error, OSError) and not suite_of(item):
             raise
@@ -90,9 +113,6 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
         if not suite_of(item):
             raise
         raise Fault(_explain(item, run, error), pytrace=False) from None
-    if suite_of(item) and not item.stash[EVIDENCE].compared:
-        pytest.fail("This check found nothing to compare, so it proved nothing.", pytrace=False)
-    return result
 
 
 def _explain(item: pytest.Item, run: CellRun, error: Exception) -> str:
@@ -100,7 +120,7 @@ def _explain(item: pytest.Item, run: CellRun, error: Exception) -> str:
     # A known failure has been understood already.
     if isinstance(error, Mismatch) and not item.get_closest_marker("xfail") and not option(item.config, "no-diagnosis"):
         run.launcher.tell(f"diagnosing {item.name.partition('[')[0]}")
-        lines = diagnose(error, run, item.stash[EVIDENCE])
+        lines = diagnose(error, run.answers, item.stash[EVIDENCE])
     lines.append(("replay", replay_command(item.config, item.name, run.cell.target.name)))
     return "\n".join([str(error), *(f"  {label + ':':<10} {line}" for label, line in lines)])
 
@@ -112,20 +132,21 @@ def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> 
     finally:
         if cell := cell_of(item):
             state, last = item.config.stash[STATE], cell_of(nextitem) is not cell
-            item.stash[_FINISHED] = run = state.run(cell)
+            item.stash[_FINISHED] = verdicts = state.open(cell)
             try:
                 if last:
-                    _finish(item, state, run)
+                    _finish(item, state, verdicts)
             finally:
                 # A cell keeps the machine to itself from its first timing to its last.
                 if last or nextitem is None or suite_of(nextitem) != "latency" or suite_of(item) != "latency":
                     state.run_config.timing_lock.release()
 
 
-def _finish(item: pytest.Item, state: State, run: CellRun) -> None:
+def _finish(item: pytest.Item, state: State, verdicts: Verdicts) -> None:
+    run = verdicts.run
     try:
         try:
-            if state.run_config.recording and run.made("artifact") and is_sound(run.statuses):
+            if state.run_config.recording and run.made("artifact") and is_sound(verdicts.statuses):
                 item.stash[_SNAPSHOT] = snapshot(run)
         finally:
             state.close(finished=True)
@@ -148,7 +169,8 @@ def pytest_runtest_makereport(
             "expected": checks_of(cell),
             "ended": state.ended.get(cell.id, ("",))[0],
         }
-        carried["cell"] = {**about, **describe(item.stash[_FINISHED]), "snapshot": item.stash.get(_SNAPSHOT, None)}
+        about |= describe(item.stash[_FINISHED].run, item.stash[_FINISHED].earlier_failures)
+        carried["cell"] = {**about, "snapshot": item.stash.get(_SNAPSHOT, None)}
         if report.failed:
             carried["check"] = _check(item, call, report)
     elif call.when == "call" or not report.passed:
@@ -157,7 +179,7 @@ def pytest_runtest_makereport(
         item.user_properties.extend(check["metrics"].items())
         if status := _lasting_status(check):
             name = item.name.partition("[")[0] if suite_of(item) else item.nodeid
-            state.run(cell).note(f"{name} with seed {state.run_config.seed}" if name == _SEEDED else name, status)
+            state.open(cell).note(f"{name} with seed {state.run_config.seed}" if name == _SEEDED else name, status)
     vars(report)["exportgate"] = carried
     return report
 
@@ -166,16 +188,15 @@ def _lasting_status(check: Mapping[str, Any]) -> str | None:
     """What the ledger keeps. A check that was skipped after an error has not run."""
     if check["status"] != "skipped":
         return str(check["status"])
-    return (
-        "known failure" if "known_failure" in check else "n/a" if check["message"].startswith(NOT_APPLICABLE) else None
-    )
+    kinds = (key.replace("_", " ") for key in ("known_failure", "inconclusive", "measured") if check.get(key))
+    return next(kinds, "n/a" if check["message"].startswith(NOT_APPLICABLE) else None)
 
 
 def _check(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> dict[str, Any]:
     evidence, error = item.stash.get(EVIDENCE, Evidence()), call.excinfo.value if call.excinfo else None
     check: dict[str, Any] = {"id": item.nodeid, "suite": suite_of(item) or "user", "status": report.outcome}
     check |= {"metrics": {**evidence.metrics, "compared": evidence.compared}, "message": str(error or "")}
-    check |= evidence.details
+    check |= {"compared": evidence.compared, "inconclusive": False, **evidence.details}
     if hasattr(report, "wasxfail") and report.skipped:
         return check | {"known_failure": report.wasxfail}
     if report.failed and error is None and suite_of(item):
@@ -183,6 +204,9 @@ def _check(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestRe
         report.longrepr = check["message"]
     elif report.failed and (call.when != "call" or (suite_of(item) and not isinstance(error, Fault))):
         check["status"] = "error"
-    if evidence.worst:
-        check["worst"] = {**asdict(evidence.worst), "load": evidence.worst.load}
+    if worst := evidence.worst:
+        check["worst"] = {
+            "name": worst.metric.name,
+            **{k: getattr(worst, k) for k in ("value", "limit", "basis", "load")},
+        }
     return check

@@ -4,13 +4,13 @@ import contextlib
 
 import pytest
 
-from exportgate.assertions.claims import SUITES
 from exportgate.core.errors import GateError
 from exportgate.plugin.command_line import make_state
 from exportgate.plugin.devices import require_gpu
 from exportgate.plugin.distributed import is_local
 from exportgate.plugin.options import option
 from exportgate.plugin.state import STATE
+from exportgate.plugin.suites import SUITES
 from exportgate.plugin.summary import Summary
 from exportgate.reports.listing import listing
 from exportgate.runtimes.onnxruntime import OnnxRuntime

@@ -9,9 +9,12 @@ from typing import Any
 
 import pytest
 
+from exportgate.cells.answers import Questions
 from exportgate.cells.run import CellRun
 from exportgate.cells.run_config import RunConfig
 from exportgate.matrix.schema import Cell, Matrix
+from exportgate.plugin.suites import all_checks
+from exportgate.plugin.verdicts import Verdicts
 
 CELL = "exportgate_cell"
 
@@ -34,7 +37,7 @@ class State:
     sharded: list[str] = field(default_factory=list)
     # Cells that cannot go on: the status and the reason that their remaining checks get.
     ended: dict[str, tuple[str, str]] = field(default_factory=dict)
-    current: CellRun | None = None
+    current: Verdicts | None = None
     # Holds the store against `gc`, from the first cell that starts.
     holding: ExitStack | None = None
 
@@ -42,10 +45,14 @@ class State:
     def order(self) -> dict[str, int]:
         return {cell.id: index for index, cell in enumerate(self.cells)}
 
-    def run(self, cell: Cell) -> CellRun:
-        if self.current is None or self.current.cell is not cell:
+    def open(self, cell: Cell) -> Verdicts:
+        """One cell is open at a time."""
+        if self.current is None or self.current.run.cell is not cell:
             self.close(finished=True)
-            self.current = CellRun(cell, self.checks[cell.id], self.run_config)
+            questions = Questions(scored=frozenset(["watched", "scored", "own_scored"] * self.run_config.recording))
+            for name in self.checks[cell.id]:
+                questions |= all_checks()[name].questions
+            self.current = Verdicts(CellRun(cell, questions, self.run_config))
         return self.current
 
     def hold_store(self) -> None:

@@ -1,5 +1,7 @@
 """What is known of a cell so far, for the reports."""
 
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -8,30 +10,32 @@ from exportgate.matrix.budgets import UPGRADE_BUDGETS
 from exportgate.reports.baseline import changes
 
 
-def describe(run: CellRun) -> dict[str, Any]:
+def describe(run: CellRun, earlier_failures: Sequence[str]) -> dict[str, Any]:
     source = run.cell.model.source
     about: dict[str, Any] = {"source": str(source), "miniature": bool(source.miniature), "artifact": _files(run)}
     notes = ["miniature"] if source.miniature else []
     if run.made("artifact"):
-        artifact, subject, precision = run.artifact, run.subject, run.artifact.precision
-        about |= {"precision": precision.name, "commit": subject.checkpoint.commit, "task": subject.task_name}
+        artifact, model, precision = run.artifact, run.model.source, run.artifact.precision
+        about |= {"precision": precision.name, "commit": model.checkpoint.commit, "task": model.task.name}
         about["provenance"] = run.provenance
         if run.cell.recorded:
             about["changes"] = changes(run.cell.recorded["provenance"], run.provenance)
-        notes += [*artifact.limits.notes(), *artifact.unchecked, *subject.facts.notes]
+        notes += [*artifact.limits.notes(), *artifact.unchecked, *model.facts.notes]
+        if (decoder := model.facts.decoder) and "attention_mask" in decoder.ignored:
+            notes.append("the model takes no attention_mask")
         if not artifact.own and precision.name != "fp32":
             notes.append(f"judged as {precision.name}" + ("" if precision.twin else ", by budgets"))
         for key, value in run.cell.budgets.items():
             idle = " (no baseline, so not measured)" * (key in UPGRADE_BUDGETS and not run.cell.recorded)
             notes.append(f"budget {key} = {value:g}{idle if key in run.budgets else ' (not for its task)'}")
     if run.made("probes"):
-        about["coverage"] = coverage = dict(run.probes.coverage)
+        about["coverage"] = coverage = asdict(run.probes.coverage)
         notes += [f"{boundary} not reached" for boundary in coverage.get("not_reached", [])]
         notes += [f"{count} of your inputs cut to fit" for count in [coverage.get("inputs_cut")] if count]
     if run.made("runner"):
         about["runtime"] = dict(run.runner.effective)
-    if run.earlier_failures:
-        notes.append(f"not linked until {', '.join(run.earlier_failures[:3])} passes")
+    if earlier_failures:
+        notes.append(f"not linked until {', '.join(earlier_failures[:3])} passes")
     return {**about, "notes": notes, "log": run.run_config.shown(run.launcher.log)}
 
 

@@ -5,7 +5,16 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from exportgate.reports.results import NOT_APPLICABLE, cell_id, check_name, check_of, metrics_of, speed_of
+from exportgate.reports.results import (
+    INCONCLUSIVE,
+    NOT_APPLICABLE,
+    cell_id,
+    check_name,
+    check_of,
+    is_unproven,
+    metrics_of,
+    speed_of,
+)
 
 HEADER = ("model", "target", "verdict", "checks", "nearest its limit", "speed", "size", "files", "notes")
 _PLAIN = ("artifact", "latency", "upgrade")
@@ -23,7 +32,7 @@ def grid(cells: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, str | None]]
         yield from zip(aligned([HEADER, *map(row, cells)]), [None, *(cell["status"] for cell in cells)], strict=True)
     if any(cell.get("miniature") for cell in cells):
         yield MINIATURES, None
-    yield from ((line, None) for line in fastest_lines(cells))
+    yield from ((line, None) for line in (*fastest_lines(cells), *inconclusive_lines(cells)))
 
 
 def by_model(cells: Sequence[Mapping[str, Any]]) -> dict[str, list[Mapping[str, Any]]]:
@@ -50,6 +59,31 @@ def fastest_lines(cells: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     for model, group in by_model(cells).items():
         if len(group) > 1 and not group[0].get("miniature") and (best := fastest(group)):
             yield f"Fastest that passed for {model}: {best}"
+
+
+def inconclusive_lines(cells: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """One for each cause, which says what would settle it."""
+    causes: dict[str, dict[str, list[str]]] = {}
+    for cell, check in ((each, check) for each in cells for check in each["checks"] if check.get("inconclusive")):
+        causes.setdefault(check["message"].removeprefix(INCONCLUSIVE), {}).setdefault(check_name(check), []).append(
+            cell_id(cell)
+        )
+    for cause, checks in causes.items():
+        where = dict.fromkeys(id for ids in checks.values() for id in ids)
+        yield f"Inconclusive: {', '.join(checks)} in {', '.join(where)}. {cause}"
+
+
+def unjudged_drift(cell: Mapping[str, Any]) -> str | None:
+    drift = metrics_of(cell, "test_drift").get("drift")
+    return f"drift {drift:.2g} not judged" if drift and check_of(cell, "test_drift").get("measured") else None
+
+
+def verdict(cell: Mapping[str, Any]) -> str:
+    """The status, or for a cell that proved nothing, the reason."""
+    if cell["status"] != "skipped":
+        return str(cell["status"])
+    measured = any(check.get("measured") for check in cell["checks"])
+    return "not proven" if is_unproven(cell) else "measured" if measured else "skipped"
 
 
 def upgrade_lines(cells: Sequence[Mapping[str, Any]]) -> Iterator[str]:
@@ -83,19 +117,23 @@ def left_out_lines(left_out: Mapping[str, str], width: int) -> Iterator[str]:
 def row(cell: Mapping[str, Any]) -> tuple[str, ...]:
     checks, artifact = cell["checks"], cell["artifact"]
     passed = sum(check["status"] == "passed" for check in checks)
-    unfit = sum(check["message"].startswith(NOT_APPLICABLE) for check in checks)
+    apart = {kind: sum(bool(check.get(kind)) for check in checks) for kind in ("inconclusive", "measured")}
+    apart["n/a"] = sum(check["message"].startswith(NOT_APPLICABLE) for check in checks)
+    counts = ", ".join(f"{count} {kind}" for kind, count in apart.items() if count)
+    caveats = ", ".join(filter(None, ["partial" * (not cell["complete"]), unjudged_drift(cell)]))
     scores = metrics_of(cell, "test_within_budget")
     # Sizes and times say nothing about the answers, so they are shown only when they fail.
     telling = [check for check in checks if check["suite"] not in _PLAIN or check["status"] == "failed"]
     worst = max((check["worst"] for check in telling if "worst" in check), key=_load, default=None)
     known = [f"known failure: {check_name(check)}" for check in checks if "known_failure" in check]
+    known += [check["note"] for check in checks if "note" in check]
     skipped = [check["message"] for check in checks if check["suite"] == "artifact" and check["status"] == "skipped"]
     absent = [message.removeprefix(NOT_APPLICABLE) for message in skipped if message.startswith(f"{NOT_APPLICABLE}it")]
     return (
         cell["model"],
         cell["target"],
-        cell["status"] + ("" if cell["complete"] else " (partial)"),
-        f"{passed}/{len(checks) - unfit}" + (f" ({unfit} n/a)" if unfit else ""),
+        verdict(cell) + f" ({caveats})" * bool(caveats),
+        f"{passed}/{len(checks) - sum(apart.values())}" + f" ({counts})" * bool(counts),
         nearest(worst) if worst else "-",
         _speed(metrics_of(cell, "test_latency")),
         _size(cell, scores) if artifact else "-",

@@ -6,21 +6,41 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from exportgate.reports.grid import HEADER, MINIATURES, fastest_lines, left_out_lines, row, upgrade_lines
+from exportgate.reports.grid import (
+    HEADER,
+    MINIATURES,
+    fastest_lines,
+    inconclusive_lines,
+    left_out_lines,
+    row,
+    unjudged_drift,
+    upgrade_lines,
+    verdict,
+)
 from exportgate.reports.results import cell_id, check_name
 
 _MARKUP = re.compile(r"[\\`*\[\]|~$@#]|(?<!\w)_|_(?!\w)|:(?=//)|(?<=www)\.")
 
 
 def headline(report: Mapping[str, Any]) -> str:
-    counts = Counter(cell["status"] for cell in report["cells"])
+    counts = Counter(map(verdict, report["cells"]))
     cells = ", ".join(f"{count} {status}" for status, count in counts.items()) or "no cells"
-    endings = {0: "Passed", 2: "Interrupted", 4: "Wrong matrix or option", 5: "Not proven"}
-    return f"{endings.get(report['exit_code'], 'Failed')}: {cells}"
+    endings = {
+        0: "Passed" if set(counts) != {"measured"} else "Nothing judged",
+        2: "Interrupted",
+        4: "Wrong matrix or option",
+        5: "Not proven",
+    }
+    drifts = [f"{cell_id(cell)}: {drift}" for cell in report["cells"] if (drift := unjudged_drift(cell))]
+    doubts = sum(bool(check.get("inconclusive")) for cell in report["cells"] for check in cell["checks"])
+    caveats = [f"{doubts} check{'s' * (doubts > 1)} inconclusive"] * bool(doubts)
+    caveats += [f"{', '.join(drifts[:3])}{', and more' * bool(drifts[3:])} (set max_drift)"] * bool(drifts)
+    return "; ".join([f"{endings.get(report['exit_code'], 'Failed')}: {cells}", *caveats])
 
 
 def remarks(report: Mapping[str, Any]) -> Iterator[str]:
     yield from report.get("problems", [])
+    yield from inconclusive_lines(report["cells"])
     if shard := report.get("shard"):
         yield f"This is shard {shard['index']} of {shard['count']}."
     if any(cell.get("miniature") for cell in report["cells"]):
@@ -30,7 +50,7 @@ def remarks(report: Mapping[str, Any]) -> Iterator[str]:
 
 def summary(report: Mapping[str, Any]) -> str:
     cells = report["cells"]
-    lines = [f"## exportgate. {headline(report)}", "", _cells(HEADER), "|---" * len(HEADER) + "|"]
+    lines = [f"## exportgate. {_plain(headline(report))}", "", _cells(HEADER), "|---" * len(HEADER) + "|"]
     lines += [*(_cells(row(cell)) for cell in cells), ""]
     for line in (*fastest_lines(cells), *upgrade_lines(cells), *remarks(report)):
         lines.append(f"{'  ' * line.startswith(' ')}- {_plain(line)}")

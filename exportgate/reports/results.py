@@ -10,6 +10,8 @@ from exportgate.core import libraries
 FORMAT = 1
 # How the message of a check that was skipped by design begins.
 NOT_APPLICABLE = "does not apply: "
+# The same for one that ran and could not tell, and for one that has no budget. Each also has its key set to true.
+INCONCLUSIVE, MEASURED = "inconclusive: ", "measured, not judged: "
 TIMES = ("first_token_ms", "decode_ms", "latency_ms")
 _LIBRARIES = ("exportgate", *libraries.CORE, "onnx", "onnxruntime|onnxruntime-gpu", "openvino")
 
@@ -54,7 +56,7 @@ class Results:
                 found[cell_id(cell)] = entry = dict(raw["snapshot"])
                 entry["checks"] = [name for name, check in ours.items() if check["status"] == "passed"]
                 entry["unselected"] = [name for name in raw["expected"] if name not in ours]
-                if "test_latency" in entry["checks"]:
+                if "workload" in ours.get("test_latency", {}) and "known_failure" not in ours["test_latency"]:
                     times = {k: float(f"{v:.3g}") for k, v in ours["test_latency"]["metrics"].items() if k in TIMES}
                     about = {"hardware": cell["provenance"]["hardware"], "workload": ours["test_latency"]["workload"]}
                     entry["times"] = {**about, "ms": times}
@@ -67,7 +69,7 @@ def _finished(model: str, target: str, cell: Mapping[str, Any]) -> dict[str, Any
     checks = sorted(cell["checks"], key=lambda check: places.get(check_name(check), len(places)))
     statuses = {check["status"] for check in checks}
     built = cell.get("ended") == "built"
-    ranked = ["failed", "error", *([] if built else ["passed"])]
+    ranked = ["failed", "error", *([] if built or any(check.get("required") for check in checks) else ["passed"])]
     status = next((status for status in ranked if status in statuses), "built" if built else "skipped")
     ran = {check_name(check) for check in checks if check["suite"] != "user"}
     about = {
@@ -116,9 +118,18 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def is_unproven(cell: Mapping[str, Any]) -> bool:
+    """Whether it was only built, or a check could not tell and no other makes up for that."""
+    doubts = [check for check in cell["checks"] if check.get("inconclusive")]
+    alone = doubts and not any(check["status"] == "passed" for check in cell["checks"])
+    return bool(cell["status"] == "built" or alone or any(check.get("required") for check in doubts))
+
+
 def exit_code(cells: Sequence[Mapping[str, Any]]) -> int:
-    """What the cells alone call for: 1 if one is wrong or could not be run, 5 if they prove nothing, or else 0."""
-    if any(cell["status"] in ("failed", "error") for cell in cells):
+    """What the cells alone call for: 1 if one is wrong or could not be run, 5 if one is unproven, or else 0."""
+    checks = [check for cell in cells for check in cell["checks"]]
+    if any(each["status"] in ("failed", "error") for each in (*cells, *checks)):
         return 1
-    checked = any(check["status"] == "passed" or "known_failure" in check for c in cells for check in c["checks"])
-    return 0 if checked and not any(cell["status"] == "built" for cell in cells) else 5
+    # A run of measurements alone has done what it was asked, and its verdict line says that it judged nothing.
+    ran = any(check["status"] == "passed" or "known_failure" in check or check.get("measured") for check in checks)
+    return 0 if ran and not any(map(is_unproven, cells)) else 5

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from exportgate.core import libraries
-from exportgate.core.arrays import Array
+from exportgate.core.arrays import Array, DeviceArray
 from exportgate.graphs.signature import Graph
 from exportgate.sources.checkpoint import Checkpoint
 
@@ -41,10 +41,10 @@ class Session(ABC):
     """A loaded graph."""
 
     @abstractmethod
-    def run(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+    def run(self, feeds: Mapping[str, DeviceArray]) -> Mapping[str, DeviceArray]:
         """Outputs by name. They belong to the caller: the next call must not change them."""
 
-    def to_host(self, value: Any) -> Array:
+    def to_host(self, value: DeviceArray) -> Array:
         """An output as a numpy array. Outputs that are only fed back may stay on a device."""
         return np.asarray(value)
 

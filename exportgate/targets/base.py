@@ -8,26 +8,30 @@ from typing import Any
 from exportgate.core import libraries
 from exportgate.core.limits import Limits
 from exportgate.core.precision import Precision
+from exportgate.pipelines.pipeline import Promise
 from exportgate.runtimes.base import Runtime
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.store.objects import Store
-from exportgate.tasks import TEXT_GENERATION, Facts
+from exportgate.tasks import TEXT_GENERATION
+from exportgate.tasks.source_model import SourceModel
 
 
 @dataclass(frozen=True)
 class Job:
     """What an exporter is given. It writes its files into `folder`; tokenizer and configs are added for it."""
 
-    checkpoint: Checkpoint
-    task: str
+    source: SourceModel
     options: Mapping[str, Any]
     folder: Path
     parent: Path | None
-    facts: Facts
     store: Store
     # What decides the artifact, apart from the checkpoint.
     recipe: Mapping[str, Any]
     needs: list[str] = field(default_factory=list)
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.source.checkpoint
 
     @property
     def made_from(self) -> Path:
@@ -111,3 +115,8 @@ class Target:
         # A conversion cannot bring back what its input has already rounded away.
         precision = graph.precision if self.precision.name == "fp32" else self.precision
         return replace(self, parent=self.parent.made_from(graph), precision=precision)
+
+
+def promise_of(options: Mapping[str, Any]) -> Promise:
+    shape = options.get("static_shape")
+    return Promise(options.get("cache"), shape and tuple(shape), tuple(options["outputs"]), options.get("layer"))

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,12 @@ from exportgate.graphs.saving import load, save
 from exportgate.runtimes.base import Loading, Session
 from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.targets.base import Job
-from exportgate.tasks import load_task
+from exportgate.tasks.probes import calibration_probes
 
 
 def parent_graphs(job: Job) -> dict[str, Path]:
     """By role."""
-    if not (files := load_task(job.task).layout(job.made_from, ".onnx")):
+    if not (files := job.source.task.pipeline.find_files(job.made_from, ".onnx")):
         raise GateError("it is made from ONNX graphs with the usual file names. Set `from` to a target that has them.")
     return files
 
@@ -59,18 +60,18 @@ def calibrate(
     job: Job, watch: Callable[[str, Any, Any], None], taps: Mapping[str, Sequence[str]] | None = None
 ) -> None:
     """Run the parent on typical inputs. `watch` gets each call's file name, feeds, and outputs with the taps."""
-    task, runtime, files = load_task(job.task), OnnxRuntime(), parent_graphs(job)
-    graphs = {role: runtime.inspect(file, Loading(job.task)) for role, file in files.items()}
+    runtime, files, loading = OnnxRuntime(), parent_graphs(job), Loading(job.source.task.name)
+    graphs = {role: runtime.inspect(file, loading) for role, file in files.items()}
     sessions = {
         role: _Recorder(
-            runtime.load(file, Loading(job.task, taps=tuple((taps or {}).get(file.name, ())))),
+            runtime.load(file, replace(loading, taps=tuple((taps or {}).get(file.name, ())))),
             partial(watch, file.name),
         )
         for role, file in files.items()
     }
-    wiring = task.wire(graphs, job.facts, {}, None)
-    driver = task.drive(sessions, wiring, job.facts, {})
-    for probe in task.typical(job.facts, wiring.limits):
+    wiring = job.source.wire(graphs, {}, None)
+    driver = job.source.driver(sessions, wiring)
+    for probe in calibration_probes(job.source.facts, wiring.limits):
         driver.replay(probe)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from exportgate.graphs.signature import Graph, Weight
 from exportgate.runtimes.base import Loading, Runtime, Session
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.tasks import load_task
+from exportgate.tasks import TASKS
 
 _PRECISIONS = {"torch.float32": "fp32", "torch.float16": "fp16", "torch.bfloat16": "bf16"}
 
@@ -20,19 +20,24 @@ class _PyTorch(Runtime):
     def tensors(self, file: Path) -> dict[str, Any]: ...
 
     def inspect(self, file: Path, loading: Loading) -> Graph:
-        graph, _ = self._open(file, loading)
+        from exportgate.pipelines.eager import eager_graph
+
+        graph = eager_graph(TASKS[loading.task].pipeline, self._model(file, loading))
         distinct = {tensor.data_ptr(): tensor for tensor in self.tensors(file).values()}.values()
         matrices = [tensor for tensor in distinct if tensor.dim() > 1 and str(tensor.dtype) in _PRECISIONS]
         weights = tuple(Weight(_PRECISIONS[str(tensor.dtype)], tensor.numel()) for tensor in matrices)
         return replace(graph, files=(file,), weights=weights, whole_model=True)
 
     def load(self, file: Path, loading: Loading) -> Session:
-        return self._open(file, loading)[1]
+        from exportgate.pipelines.eager import EagerSession
 
-    def _open(self, file: Path, loading: Loading) -> tuple[Graph, Session]:
+        return EagerSession(TASKS[loading.task].pipeline, self._model(file, loading))
+
+    def _model(self, file: Path, loading: Loading) -> Any:
+        from exportgate.tasks.loading import load_model
+
         assert loading.source is not None
-        task = load_task(loading.task)
-        return task.eager(task.load_model(self._checkpoint(loading.source, file)))
+        return load_model(TASKS[loading.task], self._checkpoint(loading.source, file))
 
     def _checkpoint(self, source: Checkpoint, file: Path) -> Checkpoint:
         return replace(source, folder=file.parent)

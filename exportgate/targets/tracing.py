@@ -1,7 +1,7 @@
 """From a checkpoint to ONNX graphs.
 
-Tracing takes seconds for each layer. The short way traces one layer of each kind with the weights as inputs, repeats
-them, keeps that graph in the store for the architecture, and binds each checkpoint's weights to it.
+Tracing takes seconds for each layer. Where it is safe, one layer of each kind is traced with the weights as inputs and
+then repeated. That graph is stored for the architecture, and each checkpoint's weights are bound to it.
 """
 
 import json
@@ -15,35 +15,19 @@ from exportgate.graphs.layer_repetition import Irregular, repeat_layers
 from exportgate.graphs.module_outputs import read_modules, write_modules
 from exportgate.graphs.stacks import find_stacks, shortened
 from exportgate.graphs.tracing import fold_transposed_weights, trace
-from exportgate.targets.base import Job
-from exportgate.tasks import load_task
+from exportgate.pipelines.tracing import traceables
+from exportgate.targets.base import Job, promise_of
+from exportgate.tasks.loading import load_model
 
 # The model types on which `python -m benchmarks.layer_repetition` shows that both ways give the same outputs.
-REPEATABLE_TYPES = frozenset(
-    [
-        "bert",
-        "distilbert",
-        "gemma",
-        "gemma2",
-        "gemma3",
-        "gemma3_text",
-        "gpt2",
-        "llama",
-        "mistral",
-        "phi3",
-        "qwen2",
-        "qwen3",
-        "t5",
-        "vit",
-        "whisper",
-    ]
-) | {"vit+trocr"}
+REPEATABLE_TYPES = {"gemma", "gemma2", "gemma3", "gemma3_text", "gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3"}
+REPEATABLE_TYPES |= {"bert", "distilbert", "t5", "vit", "vit+trocr", "whisper"}
 # Graphs by their file's name, and for each the name of each module's output.
 Made = tuple[dict[str, Any], dict[str, dict[str, str]]]
 
 
 def make_graphs(job: Job) -> Made:
-    model = load_task(job.task).load_model(job.checkpoint)
+    model = load_model(job.source.task, job.checkpoint)
     if architecture(model) in REPEATABLE_TYPES and not job.options["trace_whole"]:
         try:
             return _with_repeated_layers(model, job)
@@ -63,8 +47,9 @@ def architecture(model: Any) -> str | None:
 
 
 def _traced(model: Any, job: Job, weightless: bool) -> Made:
-    traceables = load_task(job.task).traceables(model, job.options)
-    traced = {name: trace(each, job.options["opset"], weightless) for name, each in traceables.items()}
+    source, promise = job.source, promise_of(job.options)
+    stages = traceables(source.task.pipeline, model, source.facts, promise, job.options["trace_length"])
+    traced = {name: trace(each, job.options["opset"], weightless) for name, each in stages.items()}
     return {name: pair[0] for name, pair in traced.items()}, {name: pair[1] for name, pair in traced.items()}
 
 

@@ -7,24 +7,13 @@ from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.loading import load_config
 from exportgate.tasks import TASKS, TEXT_GENERATION
 
-# How the name of a model's class ends.
-_HEADS = {
-    "ForCausalLM": TEXT_GENERATION,
-    "LMHeadModel": TEXT_GENERATION,
-    "ForSequenceClassification": "text-classification",
-    "ForImageClassification": "image-classification",
-    "EncoderModel": "feature-extraction",
-    "ForMaskedLM": "feature-extraction",
-    "ForPreTraining": "feature-extraction",
-}
-
 
 def infer_task(checkpoint: Checkpoint) -> str:
     if checkpoint.model_class:
         return TEXT_GENERATION
     config = load_config(checkpoint)
     name = (config.architectures or [""])[0]
-    if task := next((task for head, task in _HEADS.items() if name.endswith(head)), None):
+    if task := next((task.name for task in TASKS.values() if name.endswith(task.class_endings)), None):
         return task
     if config.model_type == "vision-encoder-decoder":
         return "image-to-text"

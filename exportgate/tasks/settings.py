@@ -7,7 +7,7 @@ from typing import Any
 
 from exportgate.core.digests import value_digest
 from exportgate.core.errors import GateError
-from exportgate.tasks import texts as samples
+from exportgate.tasks import texts
 
 # The settings that change what is generated, and what transformers does where one is absent.
 _DEFAULTS = {
@@ -45,23 +45,29 @@ def generation_behaviour(folder: Path) -> dict[str, Any] | None:
     return {"eos_token_id": _ids(values.get("eos_token_id")), **found}
 
 
+def end_tokens(folder: Path) -> tuple[int, ...] | None:
+    """None if the folder has no settings at all."""
+    settings = generation_behaviour(folder)
+    return None if settings is None else tuple(settings["eos_token_id"])
+
+
 def tokenizer_behaviour(folder: Path, trust_remote_code: bool) -> dict[str, Any] | None:
     from exportgate.sources.loading import load_tokenizer
 
     tokenizer = load_tokenizer(folder, trust_remote_code)
     if tokenizer is None:
         return None
-    texts = [samples.PASSAGE, *samples.SCRIPTS, " ".join(sorted(tokenizer.get_added_vocab()))]
-    encoded = {text: tokenizer(text)["input_ids"] for text in texts}
+    samples = [texts.PASSAGE, *texts.SCRIPTS, " ".join(sorted(tokenizer.get_added_vocab()))]
+    encoded = {text: tokenizer(text)["input_ids"] for text in samples}
     # An export may add a padding token where the source has none.
     padding = {} if tokenizer.pad_token_id is None else {"the padding token": tokenizer.pad_token_id}
     return {
         "the vocabulary": f"{len(tokenizer)} tokens with digest {value_digest(tokenizer.get_vocab())[:8]}",
         "the first and last token": [tokenizer.bos_token_id, tokenizer.eos_token_id],
         **padding,
-        "the ids of a pair of texts": dict(tokenizer(*samples.OPENINGS)),
-        "the chat template's output": _chat(tokenizer, samples.CONVERSATION[1:], prompt=True),
-        "its output with a system message": _chat(tokenizer, samples.CONVERSATION[:-1], prompt=False),
+        "the ids of a pair of texts": dict(tokenizer(*texts.OPENINGS)),
+        "the chat template's output": _chat(tokenizer, texts.CONVERSATION[1:], prompt=True),
+        "its output with a system message": _chat(tokenizer, texts.CONVERSATION[:-1], prompt=False),
         **{f"the ids of {text[:24]!r}": ids for text, ids in encoded.items()},
         **{f"decoding {text[:24]!r}": tokenizer.decode(ids, skip_special_tokens=True) for text, ids in encoded.items()},
     }

@@ -43,6 +43,7 @@ SCRIPTS = (
 )
 
 # Continued as they are, and, where the model has a chat template, asked as questions, which it should finish.
+GREETING = "Hello there, and what comes next?"
 OPENINGS = ("The first thing to do when a bicycle chain comes off is", "On the morning of the wedding, the baker")
 QUESTIONS = ("What colour is a ripe banana? Answer in one word.",)
 CONVERSATION = (
@@ -50,4 +51,94 @@ CONVERSATION = (
     {"role": "user", "content": "When does the ferry leave?"},
     {"role": "assistant", "content": "At nine."},
     {"role": "user", "content": "Et en hiver ?"},
+)
+
+# Rendered as lines of print.
+LINES = (
+    "Fresh bread every morning",
+    "Total due 48.20",
+    "The ferry leaves at nine",
+    "Please close the gate",
+    "Invoice number 70315",
+    "Two coffees and a scone",
+    "Open Monday to Friday",
+    "Thank you for your visit",
+    "Platform 6 for the coast",
+    "Keep this receipt",
+    "Apples 3 for 1.50",
+    "No parking after dark",
+    "Harbour Road Garage",
+    "Paid by card",
+    "Delivery on 14 March",
+    "Wet paint on the stairs",
+    "Room 208 second floor",
+    "Half price until Sunday",
+    "Library books are due",
+    "Salt and black pepper",
+    "Change given 6.75",
+    "Ring the bell twice",
+    "Yellow wool socks",
+    "Table for four at eight",
+    "Quality checked by hand",
+    "Next collection 5 pm",
+    "Frozen peas 900 g",
+    "Mind the low beam",
+    "Return ticket adult",
+    "Jam made in the village",
+    "Weight 12 kg",
+    "Exit through the garden",
+)
+# In threes on one subject, so that each has near neighbours; pleased, displeased and plain, so that labels vary.
+SENTENCES = (
+    "The soup was wonderful, and the bread was still warm.",
+    "Our dinner came cold and an hour late.",
+    "The restaurant serves lunch from noon until three.",
+    "I loved every minute of this clever, gentle film.",
+    "The film is long, loud and very dull.",
+    "The cinema shows two films on Saturday.",
+    "The train was clean, quiet and right on time.",
+    "Our train broke down twice, and nobody told us why.",
+    "The last train to the city leaves at eleven.",
+    "This phone has a beautiful screen.",
+    "The battery of my new phone died after a week.",
+    "The phone comes with a cable and a case.",
+    "It was a perfect day for a walk in the hills.",
+    "The rain ruined our holiday.",
+    "Tomorrow will be cloudy, with wind from the west.",
+    "She is the best teacher that our school has ever had.",
+    "The lessons were confusing and badly planned.",
+    "The school year begins in September.",
+    "The doctor was kind and explained everything clearly.",
+    "I waited five hours at the hospital and saw no one.",
+    "Take one tablet with water before breakfast.",
+    "What a splendid goal in the final minute!",
+    "The team played terribly and deserved to lose.",
+    "The match starts at half past two.",
+    "The roses in the garden have never looked better.",
+    "Slugs have eaten all of my lettuces again.",
+    "Plant the seeds in spring, two centimetres deep.",
+    "This book made me laugh from the first page to the last.",
+    "I gave up on the novel after three tedious chapters.",
+    "The library lends books for up to a month.",
+    "The bank sorted out my problem in minutes.",
+    "They charged me twice and refused to pay it back.",
+    "Interest is added to the account every year.",
+    "Our hotel room had a glorious view of the sea.",
+    "The bed was hard and the room smelled of smoke.",
+    "Guests must leave their rooms by ten.",
+)
+# What each of the recordings in speech/ says, in the order of their names.
+SPOKEN = (
+    "The ferry leaves the harbor every morning.",
+    "Please put the bread on the kitchen table.",
+    "My sister works at the hospital in the city.",
+    "It rained all night, and the river is high.",
+    "Could you tell me the way to the station?",
+    "The children are playing in the garden.",
+    "We need more milk, some eggs and a bag of sugar.",
+    "He opened the window and looked at the stars.",
+    "The meeting will begin after lunch.",
+    "She is reading a long book about birds.",
+    "Turn left at the church and cross the bridge.",
+    "Winter is cold here, but the summer is warm.",
 )

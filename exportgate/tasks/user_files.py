@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from exportgate.core.digests import file_digest, value_digest
@@ -12,6 +12,8 @@ from exportgate.core.files import read_text
 
 MOST_INPUTS, MOST_TEXT_BYTES = 10_000, 64_000_000
 _TEXT = ("text", "prompt")
+_TABLES = ("metadata.csv", "metadata.jsonl", "transcripts.csv", "transcripts.jsonl")
+_FILE, _TRANSCRIPT = ("file_name", "file", "filename", "path"), ("text", "transcript", "transcription")
 Rows = Iterator[tuple[int, list[str]]]
 
 
@@ -51,6 +53,25 @@ def read_prompts(path: Path) -> list[str]:
         raise GateError(f"{path} holds no prompts. Write one per line, or remove `inputs`.")
     require_few(len(prompts), path)
     return prompts
+
+
+def read_folder(path: Path, suffixes: Collection[str]) -> dict[Path, str | None]:
+    """A transcript is in a .txt file of the same name, or in a table. Other files are ignored."""
+    present = visible_files(path)
+    files = [file for file in present if file.suffix.lower() in suffixes]
+    if not files:
+        raise GateError(f"{path} holds no {', '.join(suffixes)} files. Give a folder that does, or remove `inputs`.")
+    require_few(len(files), path)
+    beside = {file.with_suffix(""): file for file in present if file.suffix.lower() == ".txt"}
+    found = {file: read_text(text).strip() if (text := beside.get(file.with_suffix(""))) else None for file in files}
+    for table in (file for file in present if file.name.lower() in _TABLES):
+        for line, (name, transcript) in read_rows(table, _FILE, _TRANSCRIPT):
+            if (file := table.parent / name.strip().replace("\\", "/")) not in found:
+                raise GateError(
+                    f"{table}, line {line}: there is no file {name!r}. Correct the name, or remove the row."
+                )
+            found[file] = transcript.strip()
+    return found
 
 
 def read_rows(path: Path, *fields: Sequence[str]) -> Rows:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from exportgate.timing.decision import Decision, Pairs, decide, keeps_up_at_best
-from exportgate.timing.stopwatch import Original, Request, Served, Stopwatch
+from exportgate.timing.stopwatch import Loadable, Request, Stopwatch
 from exportgate.timing.workload import Workload
 from exportgate.workers.worker import Worker, WorkerLauncher
 
@@ -28,7 +28,7 @@ Metrics = Callable[[Request], Mapping[str, float]]
 
 @dataclass(frozen=True)
 class Side:
-    source: Served | Original
+    source: Loadable
     launcher: WorkerLauncher
 
     def start(self) -> Worker:

@@ -5,46 +5,24 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
-from exportgate.core.precision import Rounding
-from exportgate.runtimes.base import Loading, Runtime
-from exportgate.sources.checkpoint import Checkpoint
-from exportgate.tasks import Driver, load_task
 from exportgate.timing.one_core import move_to_one_core
 from exportgate.timing.workload import Workload
 
 _MOST_ROUNDS = 10
 
 
-@dataclass(frozen=True)
-class Served:
-    """An artifact, as much of it as serving needs."""
-
-    runtime: Runtime
-    files: Mapping[str, Path]
-    loading: Loading
-    wiring: Any
-    facts: Any
-
-    def load(self) -> Driver:
-        sessions = {role: self.runtime.load(file, self.loading) for role, file in self.files.items()}
-        return load_task(self.loading.task).drive(sessions, self.wiring, self.facts, {})
+class Server(Protocol):
+    def serve(self, workload: Workload) -> Iterator[str]:
+        """One request. After each step, its kind: "encode", "prompt" or "decode"."""
 
 
-@dataclass(frozen=True)
-class Original:
-    """The source, in PyTorch."""
-
-    checkpoint: Checkpoint
-    task: str
-    facts: Any
-
-    def load(self) -> Driver:
-        return load_task(self.task).reference(self.checkpoint, self.facts, Rounding(), False)
+class Loadable(Protocol):
+    def load(self) -> Server: ...
 
 
 @dataclass(frozen=True)
@@ -65,7 +43,7 @@ class Request:
 
 
 class Stopwatch:
-    def __init__(self, source: Served | Original) -> None:
+    def __init__(self, source: Loadable) -> None:
         started = time.perf_counter()
         self._driver = source.load()
         self._load_seconds = time.perf_counter() - started

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import transformers
 
-from exportgate.tasks.encoding import calling
-from exportgate.tasks.encoding.kinds import Kind
+from exportgate.pipelines import calling
+from exportgate.tasks.base import Task
 from exportgate.tasks.miniatures.config import HEAD, WIDTH, miniature_config
 from exportgate.tasks.miniatures.tokenizer import BOS, EOS, PAD
 
@@ -30,11 +30,11 @@ _SIZES = {
 }
 
 
-def encoder_config(model_type: str, kind: Kind, layers: int | None) -> Any:
+def encoder_config(model_type: str, task: Task, layers: int | None) -> Any:
     if model_type != "trocr":
         config = miniature_config(model_type, layers, _SIZES)
         config.decoder_start_token_id = BOS
-        if kind.head == "classifier":
+        if not task.pipeline.stages[0].per_position:
             config.num_labels = 5
         return config
     # As in the released ones, the encoder has a width of its own, and the config asks for no cache.
@@ -44,19 +44,13 @@ def encoder_config(model_type: str, kind: Kind, layers: int | None) -> Any:
     return transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder, **ids)
 
 
-def make_processor(kind: Kind) -> Any:
-    if kind.reads == "speech":
-        return transformers.WhisperFeatureExtractor(chunk_length=_SECONDS)
-    return transformers.ViTImageProcessorPil(size={"height": _IMAGE, "width": _IMAGE})
-
-
-def responder(kind: Kind, example: Any) -> Respond:
-    source = (
-        torch.randint(20, 300, (1, 32)) if kind.reads == "text" else torch.rand(1, *calling.input_shape(kind, example))
-    )
+def responder(task: Task, media: tuple[int, ...] | None) -> Respond:
+    """`media` is the shape of one image or recording."""
+    pipeline, source = task.pipeline, torch.rand(1, *media) if media else torch.randint(20, 300, (1, 32))
 
     def respond(model: Any, ids: torch.Tensor) -> torch.Tensor:
-        output = calling.encode(kind, model, {kind.inputs[0]: source})
-        return calling.decode(model, ids, output, None, None, False).logits if kind.head == "decoder" else output
+        output = calling.encode(pipeline, model, {task.modality.inputs[0]: source})
+        feeds = {"input_ids": ids, "encoder_hidden_states": output}
+        return calling.decode(model, feeds, None, use_cache=False).logits if pipeline.decoder else output
 
     return respond

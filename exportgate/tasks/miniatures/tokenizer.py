@@ -9,7 +9,6 @@ PAD, EOS, BOS, END_OF_TURN = 0, 1, 2, 3
 # The first id that a multimodal config may take for its placeholders.
 PLACEHOLDERS = 5
 VOCABULARY = 384
-GREETING = "Hello there, and what comes next?"
 
 _SPECIAL = ["<pad>", "<eos>", "<bos>", "<end>", "<turn>", *(f"<media{number}>" for number in range(11))]
 _PAIRS = ["th", "he", "in", "er", "an", "re", "on", "at", "en", "nd", "ti", "es", "or", "te", "of", "ed", "is", "it"]

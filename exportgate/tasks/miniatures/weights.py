@@ -8,11 +8,12 @@ import torch
 import transformers
 
 from exportgate.core.errors import GateError, suggest, summarise
-from exportgate.tasks import GENERATIVE, TEXT_GENERATION
-from exportgate.tasks.encoding.kinds import KINDS
+from exportgate.tasks import TASKS
+from exportgate.tasks.base import Task
 from exportgate.tasks.miniatures.config import miniature_config
-from exportgate.tasks.miniatures.encoders import Respond, encoder_config, make_processor, responder
-from exportgate.tasks.miniatures.tokenizer import BOS, END_OF_TURN, EOS, GREETING, make_tokenizer
+from exportgate.tasks.miniatures.encoders import Respond, encoder_config, responder
+from exportgate.tasks.miniatures.tokenizer import BOS, END_OF_TURN, EOS, make_tokenizer
+from exportgate.tasks.texts import GREETING
 
 # At transformers' 0.02, a lost soft-cap moves logits by less than fp32 noise. At 0.4 the noise itself is large.
 # The smaller ones are for architectures that amplify noise too much at the first.
@@ -22,20 +23,22 @@ _MOST_PARAMETERS = 30_000_000
 _TRIAL_TOKENS = 16
 
 
-def write_miniature(model_type: str, task: str | None, folder: Path, layers: int | None = None) -> None:
-    """With no number of `layers`, it has one of each kind."""
-    task = _task_of(model_type, task)
-    kind = KINDS.get(task)
-    tokenizer = make_tokenizer(pairs=bool(kind))
+def write_miniature(model_type: str, name: str | None, folder: Path, layers: int | None = None) -> None:
+    """For the task of that `name`, or else the type's own. With no number of `layers`, it has one of each kind."""
+    task = _task_of(model_type, name)
+    pipeline, tokenizer = task.pipeline, make_tokenizer(pairs=bool(task.pipeline.encoder))
     try:
         for spread in _SPREADS:
-            config = encoder_config(model_type, kind, layers) if kind else miniature_config(model_type, layers)
-            model = _random_model(config, kind.auto_class if kind else "AutoModelForCausalLM", spread)
-            respond = responder(kind, model) if kind else _causal
+            config = (
+                encoder_config(model_type, task, layers) if pipeline.encoder else miniature_config(model_type, layers)
+            )
+            model = _random_model(config, task.auto_classes[-1], spread)
+            processor, shape = task.modality.miniature(getattr(config, "encoder", config)) or (None, None)
+            respond = responder(task, shape) if pipeline.encoder else _causal
             if _noise(model, respond) < _MOST_NOISE:
                 break
-        if task in GENERATIVE:
-            reply = _make_talkative(model, respond, [BOS] if kind else tokenizer(GREETING)["input_ids"])
+        if pipeline.decoder:
+            reply = _make_talkative(model, respond, [BOS] if pipeline.encoder else tokenizer(GREETING)["input_ids"])
             # A random model may never say its end token. Ending on one that it does say gives the stopping check work.
             late = list(dict.fromkeys(reply))[-1]
             model.generation_config.eos_token_id = list(dict.fromkeys([EOS, END_OF_TURN, late]))
@@ -43,23 +46,21 @@ def write_miniature(model_type: str, task: str | None, folder: Path, layers: int
         raise
     except Exception as error:
         raise GateError(f"Cannot make a miniature of {model_type}: {summarise(error)}. Use a checkpoint.") from None
-    model.save_pretrained(folder)
-    if task != "image-classification":
-        tokenizer.save_pretrained(folder)
-    if kind and kind.reads != "text":
-        make_processor(kind).save_pretrained(folder)
+    for part in (model, processor, tokenizer if pipeline.decoder or not processor else None):
+        if part is not None:
+            part.save_pretrained(folder)
 
 
-def _task_of(model_type: str, task: str | None) -> str:
-    auto_classes = {TEXT_GENERATION: "AutoModelForCausalLM"} | {name: kind.auto_class for name, kind in KINDS.items()}
-    types = {name: {*getattr(transformers, auto)._model_mapping._model_mapping} for name, auto in auto_classes.items()}
-    types["image-to-text"] = {"trocr"}
-    # A bare model is the last resort, since every type has one.
-    types["feature-extraction"] = types.pop("feature-extraction")
-    if found := next((name for name in ([task] if task else types) if model_type in types[name]), None):
-        return found
-    hint = suggest(model_type, types[task or "feature-extraction"])
-    raise GateError(f"There is no miniature of the model type {model_type!r}{f' for {task}' if task else ''}. {hint}")
+def _task_of(model_type: str, name: str | None) -> Task:
+    tasks = [TASKS[name]] if name else list(TASKS.values())
+    for task in tasks:
+        known = getattr(transformers, task.auto_classes[-1])._model_mapping._model_mapping
+        # A decoder of images is put together from two types, so only those that the task lists can be made.
+        types = task.miniatures if task.pipeline.decoder and "pixel_values" in task.modality.inputs else list(known)
+        if model_type in types:
+            return task
+    hint = suggest(model_type, types)
+    raise GateError(f"There is no miniature of the model type {model_type!r}{f' for {name}' if name else ''}. {hint}")
 
 
 def _causal(model: Any, ids: torch.Tensor) -> Any:

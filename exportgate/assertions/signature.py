@@ -1,0 +1,74 @@
+"""An artifact's ports against what the source's config implies and its target promises."""
+
+from collections.abc import Iterator, Sequence
+
+from exportgate.cells.artifact import Artifact
+from exportgate.graphs.ports import PAST
+from exportgate.graphs.signature import Port
+from exportgate.parity.evidence import Findings
+from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts
+from exportgate.pipelines.pipeline import Promise
+from exportgate.pipelines.wiring import DecoderWiring, EncoderWiring, Fixed
+
+
+def signature_findings(artifact: Artifact, facts: Facts) -> Findings:
+    wiring, promise, graphs, broken = artifact.wiring, artifact.promise, artifact.graphs.values(), list[str]()
+    if wiring.encoder and facts.encoder:
+        broken += _encoder(wiring.encoder, facts.encoder, promise)
+    if wiring.decoder and facts.decoder:
+        # After an encoder, a decoder is never padded on the left, and so needs no mask.
+        needed = () if wiring.encoder or "hidden" in promise.outputs else ("attention_mask",)
+        broken += _decoder(wiring.decoder, facts.decoder, promise, needed)
+    problems, opset = (
+        [f"The signature is not as promised: {each}." for each in broken],
+        artifact.loading.options.get("opset"),
+    )
+    for graph in (graph for graph in graphs if graph.opset and opset not in (None, graph.opset)):
+        problems.append(f"{graph.files[0].name} has opset {graph.opset}, and the target asks for {opset}.")
+    return Findings(sum(len(graph.inputs) + len(graph.outputs) for graph in graphs), problems)
+
+
+def _encoder(wiring: EncoderWiring, facts: EncoderFacts, promise: Promise) -> Iterator[str]:
+    inputs, stage = {name: port for name, (_, port) in wiring.ports.inputs.items()}, wiring.stage
+    yield from _columns(stage.output, wiring.ports.outputs[stage.output][1], facts.output_shape[-1])
+    yield from _integers(inputs)
+    for name, sizes in facts.shapes.items():
+        if name not in inputs:
+            yield from [f"it has no input {name}, which the source takes"] * (promise.cache is not None)
+        elif any(found not in (None, size) for found, size in zip(inputs[name].shape[1:], sizes, strict=False)):
+            yield f"{name} is {inputs[name]}, and the source's processor makes {list(sizes)}"
+    yield from _sizes(stage.inputs[0], inputs, wiring.fixed, promise)
+
+
+def _decoder(wiring: DecoderWiring, facts: DecoderFacts, promise: Promise, needed: Sequence[str]) -> Iterator[str]:
+    inputs = {name: port for graph in wiring.decode for name, (_, port) in graph.inputs.items()}
+    outputs = {name: port for graph in wiring.prompt for name, (_, port) in graph.outputs.items()}
+    yield from _columns("logits", outputs["logits"], facts.vocabulary)
+    yield from _integers(inputs)
+    if promise.cache is None:
+        return
+    if wiring.limits.cache != (cache := promise.cache and not promise.static_shape and facts.incremental):
+        yield f"it has {'no' if cache else 'a'} cache, and the target promises {'one' if cache else 'none'}"
+    yield from _sizes("input_ids", inputs, wiring.fixed, promise)
+    yield from (f"it has no input {name}" for name in needed if name not in inputs)
+    yield from (f"it has no output {name}" for name in promise.outputs if name not in outputs)
+    for name, (heads, width) in facts.cache.items() if wiring.limits.cache and not wiring.stateful else ():
+        past = inputs.get(PAST + name)
+        if past is None or past.shape[1:2] not in ((None,), (heads,)) or past.shape[3:] not in ((None,), (width,)):
+            yield f"{PAST}{name} is {past or 'missing'}, and the source has {heads} heads of width {width}"
+
+
+def _columns(name: str, port: Port, width: int) -> Iterator[str]:
+    if (columns := (port.shape or [None])[-1]) not in (None, width):
+        yield f"{name} has {columns} columns, and the source's has {width}"
+
+
+def _integers(inputs: dict[str, Port]) -> Iterator[str]:
+    for name in ("input_ids", "position_ids"):
+        if name in inputs and inputs[name].dtype not in ("int64", "int32"):
+            yield f"{name} is {inputs[name].dtype}, which cannot hold every value"
+
+
+def _sizes(name: str, inputs: dict[str, Port], fixed: Fixed, promise: Promise) -> Iterator[str]:
+    if promise.cache is not None and fixed != (promise.static_shape or (None, None)):
+        yield f"{name} is {inputs[name]}, and the target promises {promise.static_shape or 'any batch and length'}"

@@ -1,0 +1,132 @@
+"""Both sides' answers to a cell's probes, and the order that keeps only one side in memory."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from exportgate.cells.reference import Reference
+from exportgate.cells.runner import Runner
+from exportgate.core.arrays import Array
+from exportgate.core.precision import EXACT, Precision, Rounding
+from exportgate.parity.answer import Answer
+from exportgate.parity.comparison import Comparison, aligned, compare, require_responsive
+from exportgate.parity.metrics import Metric
+from exportgate.parity.policy import Policy
+from exportgate.pipelines.probe import Probe
+from exportgate.tasks.base import Compared
+from exportgate.tasks.probes import Probes
+from exportgate.tasks.source_model import SourceModel
+
+
+@dataclass(frozen=True)
+class Questions:
+    """Groups of probes, by what the artifact's answers to them are held against. That decides who else is asked."""
+
+    # The reference's, within what a twin explains; its own to each row alone; and those for which no twin is needed.
+    against_reference: frozenset[str] = frozenset()
+    against_itself: frozenset[str] = frozenset()
+    scored: frozenset[str] = frozenset()
+    # Whether the error in each layer is recorded.
+    layers: bool = False
+
+    def __or__(self, other: "Questions") -> "Questions":
+        return Questions(**{name: value | getattr(other, name) for name, value in vars(self).items()})
+
+    @property
+    def groups(self) -> frozenset[str]:
+        return self.against_reference | self.against_itself | self.scored
+
+
+@dataclass(frozen=True)
+class Scored:
+    values: Mapping[Metric, float]
+    count: int
+    examples: Sequence[Mapping[str, str]]
+
+
+class Answers:
+    def __init__(
+        self, source: SourceModel, probes: Probes, reference: Reference, runner: Runner, precision: Precision
+    ) -> None:
+        self.source, self.probes, self.reference, self.runner = source, probes, reference, runner
+        self.precision = precision
+        self._kept: dict[Probe, Answer] = {}
+        self._scores: dict[tuple[Probe, ...], Scored] = {}
+
+    def prepare(self, questions: Questions) -> None:
+        """Have the reference and its twins store all that will be asked of them, before the artifact is loaded."""
+        probes, precision = self.probes, self.precision
+        matched, paired = (
+            probes.among(sorted(questions.against_reference)),
+            probes.among(sorted(questions.against_itself)),
+        )
+        plain, natural = [row for probe in paired for row in probe.plain()], probes.natural
+        try:
+            if questions.layers:
+                self.reference.layers(probes.smallest, self.tapped)
+            self.reference.prepare([*natural, *matched, *paired, *plain, *probes.among(sorted(questions.scored))])
+            require_responsive(self.reference.answer(natural[0]))
+            if precision.twin and precision.twin != EXACT:
+                self.reference.prepare([natural[0], *(probe.forced() for probe in matched)], precision.twin)
+            if paired and precision.between_calls:
+                self.reference.prepare([natural[0], *paired], precision.between_calls)
+        finally:
+            self.reference.close()
+
+    @cached_property
+    def policy(self) -> Policy[Probe]:
+        return Policy(self.precision, self.probes.natural, self.expected, self.actual)
+
+    @property
+    def tapped(self) -> bool:
+        """Whether its layers are seen through taps on its modules, for want of a cache that shows them."""
+        return not self.probes.among(["decode"]) and self.runner.can_tap
+
+    def actual(self, probe: Probe) -> Answer:
+        """The artifact's. Those that several checks look at are worked out once."""
+        if probe not in self._asked_again:
+            return self.runner.replay(probe)
+        if probe not in self._kept:
+            self._kept[probe] = self.runner.replay(probe)
+        return self._kept[probe]
+
+    def expected(self, probe: Probe, rounding: Rounding = EXACT) -> Answer:
+        return self.all_expected([probe], rounding)[0]
+
+    def all_expected(self, probes: Sequence[Probe], rounding: Rounding = EXACT) -> list[Answer]:
+        """The reference's. If it has to be loaded for them, the artifact leaves memory first."""
+        if self.reference.lacks(probes, rounding):
+            self.unload()
+            self.reference.prepare(probes, rounding)
+        return [self.reference.answer(probe, rounding) for probe in probes]
+
+    def layers(self) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Each layer's values on the smallest probe: the artifact's, and the reference's."""
+        if self.tapped:
+            self.unload()
+        ours = (self.runner.trace if self.tapped else self.runner.cache)(self.probes.smallest)
+        return ours, self.reference.layers(self.probes.smallest, self.tapped)
+
+    def scored(self, probes: Sequence[Probe]) -> Scored:
+        """All the probes count as one text, or as one set of inputs."""
+        if tuple(probes) not in self._scores:
+            theirs, ours, source = self.all_expected(probes), list(map(self.actual, probes)), self.source
+            found = Comparison.joined([compare(*aligned(*pair)) for pair in zip(ours, theirs, strict=True)])
+            items = [item for probe in probes for item in probe.items]
+            score = source.task.head.score(Compared(source.facts, source.checkpoint, items, ours, theirs))
+            examples = []
+            for item, texts in score.examples:
+                more = {"transcript": item.transcript, "image": source.task.modality.preview(item, source.inputs)}
+                examples.append({"input": item.label, **texts} | {k: v for k, v in more.items() if v is not None})
+            values = {**found.metrics(), **score.values}
+            self._scores[tuple(probes)] = Scored(values, len(found.kl) or len(probes), examples)
+        return self._scores[tuple(probes)]
+
+    def unload(self) -> None:
+        """Both load again when they are next asked."""
+        self.runner.close()
+        self.reference.close()
+
+    @cached_property
+    def _asked_again(self) -> set[Probe]:
+        return {self.probes.natural[0], *self.probes.among(["prompts", "stepwise", "batched"])}

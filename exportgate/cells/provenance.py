@@ -1,0 +1,30 @@
+"""All that a later run needs in order to say what has changed."""
+
+from exportgate.cells.artifact import Artifact
+from exportgate.cells.prepared_model import PreparedModel
+from exportgate.cells.run_config import RunConfig
+from exportgate.core import hardware, libraries
+from exportgate.matrix.schema import Cell, Foreign
+from exportgate.runtimes import cuda
+from exportgate.store.objects import Stored
+
+Provenance = dict[str, object]
+
+
+def provenance(
+    cell: Cell, model: PreparedModel, artifact: Artifact, stored: Stored | None, run_config: RunConfig
+) -> Provenance:
+    source, checkpoint = cell.model.source, model.source.checkpoint
+    chain = [] if isinstance(cell.target, Foreign) else cell.target.chain
+    needed = [*libraries.CORE, *(name for link in chain for name in link.requires), *artifact.runtime.requires]
+    return {
+        "source": run_config.shown(source.folder) if source.folder else str(source),
+        "revision": checkpoint.commit,
+        **dict(checkpoint.parts),
+        "inputs": model.inputs_digest,
+        "chain": [link.name for link in chain],
+        "options": {k: v for k, v in artifact.loading.options.items() if chain and k != "outputs" and v is not None},
+        "files": artifact.digest(stored.digests if stored else {}),
+        "libraries": libraries.versions(needed),
+        "hardware": hardware.describe_cpu() + (f", {cuda.device_name()}" if cell.gpu else ""),
+    }

@@ -1,0 +1,101 @@
+"""Each stage in PyTorch, whichever arguments a model's forward takes. The reference and the tracer both call these."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+import transformers
+from transformers import Cache, PreTrainedModel, cache_utils
+from transformers.modeling_outputs import BaseModelOutput
+
+from exportgate.pipelines.pipeline import Pipeline
+
+Tensors = Mapping[str, torch.Tensor]
+# transformers 5.27 renames `past_key_values` to `cache`; models with code of their own keep the older names.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer)
+
+
+@dataclass(frozen=True)
+class Output:
+    logits: torch.Tensor
+    cache: Cache | None = None
+    hidden_states: tuple[torch.Tensor, ...] = ()
+
+
+def encoder_of(pipeline: Pipeline, model: PreTrainedModel) -> PreTrainedModel:
+    return model.get_encoder() if pipeline.decoder else model
+
+
+def encoder_inputs(pipeline: Pipeline, model: PreTrainedModel) -> list[str]:
+    """A model with one kind of segment takes token_type_ids only to add the same vector to every token."""
+    assert pipeline.encoder
+    accepted = inspect.signature(encoder_of(pipeline, model).forward).parameters
+    segments = getattr(model.config, "type_vocab_size", 0) > 1
+    return [name for name in pipeline.encoder.inputs if name in accepted and (segments or name != "token_type_ids")]
+
+
+def encode(pipeline: Pipeline, model: PreTrainedModel, feeds: Tensors) -> torch.Tensor:
+    assert pipeline.encoder
+    output: torch.Tensor = encoder_of(pipeline, model)(**feeds, return_dict=True)[pipeline.encoder.output]
+    return output
+
+
+def ignored_inputs(model: PreTrainedModel) -> tuple[str, ...]:
+    """Those that `decode` cannot pass to a causal model. They are among its facts, so that no check rests on them."""
+    return tuple(name for name in ("attention_mask", "position_ids") if name not in _accepted(model))
+
+
+def decode(
+    model: PreTrainedModel, feeds: Tensors, cache: Cache | None, use_cache: bool, hidden: bool = False
+) -> Output:
+    """One step. `feeds` have the names of a decoder's ports."""
+    ids = feeds["input_ids"]
+    if (states := feeds.get("encoder_hidden_states")) is not None:
+        masks = {"attention_mask": feeds["encoder_attention_mask"]} if "encoder_attention_mask" in feeds else {}
+        encoded = BaseModelOutput(last_hidden_state=states)
+        result = model(encoder_outputs=encoded, decoder_input_ids=ids, cache=cache, use_cache=use_cache, **masks)
+        return Output(result.logits, result.cache)
+    accepted = _accepted(model)
+    cache_name = next((name for name in _CACHE_NAMES if name in accepted), "")
+    offered = {**feeds, "input_ids": None, "use_cache": use_cache, "output_hidden_states": hidden, cache_name: cache}
+    result = model(ids, **{name: value for name, value in offered.items() if name in accepted and value is not None})
+    if isinstance(result, torch.Tensor | tuple):
+        return Output(result if isinstance(result, torch.Tensor) else result[0])
+    values = result if isinstance(result, dict) else vars(result)
+    kept = next((values[name] for name in _CACHE_NAMES if values.get(name) is not None), None)
+    return Output(values["logits"], kept if cache_name else None, values.get("hidden_states") or ())
+
+
+@torch.no_grad()
+def first_step(model: PreTrainedModel, states: torch.Tensor | None = None) -> Output:
+    """A short call, which shows the width of the logits and the kind of cache."""
+    ids = torch.tensor([[1, 2]])
+    feeds = {"attention_mask": torch.ones_like(ids)} if states is None else {"encoder_hidden_states": states[:1]}
+    return decode(model, {"input_ids": ids, **feeds}, None, use_cache=True)
+
+
+def cached_tensors(cache: Cache | None, cross: bool = False) -> dict[str, torch.Tensor]:
+    """Keys and values by names such as "0.key"; with `cross`, "0.decoder.key" and "0.encoder.key".
+
+    Empty if the cache holds anything else.
+    """
+    if cross and cache is not None:
+        sides = {".decoder.": cache.self_attention_cache, ".encoder.": cache.cross_attention_cache}
+        return {k.replace(".", side): v for side, part in sides.items() for k, v in cached_tensors(part).items()}
+    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", [])
+    if not all(type(layer) in _PLAIN_LAYERS for layer in layers):
+        return {}
+    return {
+        f"{index}.{part}": tensor
+        for index, layer in enumerate(layers)
+        if getattr(layer, "keys", None) is not None
+        for part, tensor in (("key", layer.keys), ("value", layer.values))
+    }
+
+
+def _accepted(model: PreTrainedModel) -> set[str]:
+    names = set(inspect.signature(model.forward).parameters)
+    passed_on = isinstance(model, transformers.PreTrainedModel) and "kwargs" in names
+    return names | {"output_hidden_states", "use_cache"} if passed_on else names

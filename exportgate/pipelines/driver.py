@@ -1,0 +1,194 @@
+"""The one loop. The reference and every artifact go through it, with the same rows, padding and steps."""
+
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from exportgate.core.arrays import Array, DeviceArray
+from exportgate.core.errors import Refused
+from exportgate.graphs.ports import PAST, PRESENT
+from exportgate.parity.answer import Answer
+from exportgate.pipelines import recording
+from exportgate.pipelines.facts import Facts, Item
+from exportgate.pipelines.ports import GraphPorts
+from exportgate.pipelines.probe import Probe
+from exportgate.pipelines.stepper import Stepper, run_graph
+from exportgate.pipelines.token_plan import TokenPlan
+from exportgate.pipelines.wiring import Wiring
+from exportgate.runtimes.base import Session
+from exportgate.timing.workload import Workload
+
+Feeds = Mapping[str, Array]
+Returned = Mapping[str, DeviceArray]
+# By a graph's role, then by module: the name of that module's output among the graph's outputs.
+Taps = Mapping[str, Mapping[str, str]]
+
+
+@dataclass(frozen=True)
+class Driver:
+    """Loaded graphs, or the reference, ready for probes. It lives in a worker."""
+
+    sessions: Mapping[str, Session]
+    wiring: Wiring
+    facts: Facts
+    # An encoder's inputs for a probe, by the processor in a folder if that has one; and tokens as text.
+    prepare: Callable[[Probe, Path | None], Feeds]
+    spell: Callable[[Sequence[int]], str]
+    taps: Taps
+
+    def replay(self, probe: Probe) -> Answer:
+        feeds = self._feeds(probe)
+        if probe.plan is None:
+            assert self.wiring.encoder
+            assert self.facts.encoder
+            return recording.encoded(self.wiring.encoder.stage, self._encode(feeds)[0], feeds, self.facts.encoder.scale)
+        context = self._context(self._states(probe, feeds), feeds)
+        if probe.plan.generate:
+            return self._generate(probe.plan, context)
+        return recording.decoded(probe.plan, _steps(probe.plan, self._stepper(probe.batch, context)))
+
+    def overwritten(self, probe: Probe) -> dict[str, bool]:
+        """For each output of one call, whether the next call changes it."""
+        feeds, held = self._feeds(probe), {}
+        if encoder := self.wiring.encoder:
+            held[encoder.stage.output] = self._encode(feeds)[0]
+        context = self._context(held[encoder.stage.output].copy() if encoder else None, feeds)
+        if probe.plan:
+            held |= list(_steps(probe.plan, self._stepper(probe.batch, context)))[-1]
+        copies = {name: value.copy() for name, value in held.items()}
+        if encoder:
+            self._encode({name: value[::-1, ::-1].copy() for name, value in feeds.items()})
+        if probe.plan:
+            list(_steps(probe.plan.reworded(), self._stepper(probe.batch, context)))
+        return {name: not np.array_equal(held[name], copies[name], equal_nan=True) for name in held}
+
+    def trace(self, probe: Probe) -> dict[str, Array]:
+        """Inner values at the probe's real positions, one row each, in the order in which they are computed."""
+        feeds, found = self._feeds(probe), dict[str, Array]()
+        states = self._states(probe, feeds) if probe.made_up else None
+        if self.wiring.encoder and not probe.made_up:
+            states, returned = self._encode(feeds)
+            found |= recording.modules(
+                self._tapped(self.wiring.encoder.ports.role, returned), feeds.get("attention_mask")
+            )
+        if plan := probe.plan:
+            list(_steps(plan, stepper := self._stepper(probe.batch, self._context(states, feeds))))
+            mask, role = stepper.mask[:, : plan.width], "decode" if "decode" in stepper.returned else "model"
+            found |= recording.modules(self._tapped(role, stepper.returned[role]), mask[:, -plan.steps[-1] :])
+            found |= recording.cached(stepper.cache(), mask)
+        return found
+
+    def serve(self, workload: Workload) -> Iterator[str]:
+        """One request, as a server would make it. After each step, its kind: "encode", "prompt" or "decode".
+
+        There is no processor, whose time is not the artifact's, and no end token, so that all requests do the same.
+        """
+        # Ids that every vocabulary has. Their meaning makes no difference to the time.
+        ids, context = tuple(3 + index % 11 for index in range(max(workload.prompt_tokens, workload.said))), {}
+        said = workload.said or workload.prompt_tokens
+        if encoder := self.facts.encoder:
+            shapes = encoder.shapes.items()
+            feeds: Feeds = {name: np.full((workload.batch, *shape), 0.1, np.float32) for name, shape in shapes}
+            if encoder.reads_tokens:
+                feeds = self.prepare(Probe("", (Item("", ids[: workload.prompt_tokens]),) * workload.batch), None)
+            context = self._context(self._encode(feeds)[0], feeds)
+            said = workload.said or len(self.facts.samples.builtin[0].opening)
+            yield "encode"
+        tokens = np.tile(np.resize(ids, said), (workload.batch, 1))
+        for step in range(workload.new_tokens) if self.wiring.decoder else ():
+            if step and self.wiring.limits.cache:
+                tokens = tokens[:, -1:]
+            else:
+                stepper = self._stepper(workload.batch, context)
+            tokens = np.concatenate([tokens, stepper.step(tokens)["logits"][:, -1:].argmax(-1)], axis=1)
+            yield "decode" if step else "prompt"
+
+    def _feeds(self, probe: Probe) -> Feeds:
+        needed = probe.longest or (probe.items and not probe.made_up)
+        return self.prepare(probe, self.wiring.folder if probe.served else None) if needed else {}
+
+    def _encode(self, feeds: Feeds) -> tuple[Array, Returned]:
+        """The encoder's output, and all that its runtime returned."""
+        wiring, facts = self.wiring.encoder, self.facts.encoder
+        assert wiring
+        assert facts
+        name, main, (batch, length) = wiring.stage.output, feeds[wiring.stage.inputs[0]], wiring.fixed
+        # A graph of fixed size gets copies of the last row, and masked columns, to fill it.
+        rows = np.minimum(np.arange(batch or len(main)), len(main) - 1)
+        filled = {key: value[rows] for key, value in feeds.items()} if batch else dict(feeds)
+        for key, value in filled.items() if length else ():
+            filler = self.facts.pad_id if key == "input_ids" else 0
+            filled[key] = np.pad(value, ((0, 0), (0, (length or 0) - main.shape[1])), constant_values=filler)
+        returned = self._run(wiring.ports, filled)
+        output = self.sessions[wiring.ports.role].to_host(returned[wiring.ports.outputs[name][0]])
+        per_token = facts.reads_tokens and wiring.stage.per_position
+        if output.shape[:-1] != (len(rows), *([length or main.shape[1]] if per_token else facts.output_shape[:-1])):
+            raise Refused(f"{name} has shape {list(output.shape)} for an input of shape {list(main.shape)}")
+        return (output[: len(main), : main.shape[1]] if per_token else output[: len(main)]), returned
+
+    def _run(self, ports: GraphPorts, values: Feeds) -> Returned:
+        feeds = {name: np.ascontiguousarray(values[ours], port.dtype) for ours, (name, port) in ports.inputs.items()}
+        return run_graph(self.sessions[ports.role], feeds)
+
+    def _states(self, probe: Probe, feeds: Feeds) -> Array | None:
+        if self.facts.encoder is None:
+            return None
+        if not probe.made_up:
+            return self._encode(feeds)[0]
+        mean, spread = np.array(self.facts.encoder.channels, np.float32)
+        mask = feeds.get("attention_mask", np.ones((probe.batch, self.facts.encoder.output_shape[0]))) > 0
+        # What is under the padding is far from zero too, so that a decoder which reads it goes wrong.
+        states = np.tile(mean + spread, (*mask.shape, 1))
+        for row, item in enumerate(probe.items):
+            chance = np.random.RandomState(zlib.crc32(repr((item.label, item.ids, item.seed)).encode()))
+            # One shift for the whole row, or attention would average the noise away and all sources look alike.
+            noise = chance.standard_normal((mask[row].sum(), len(mean))) + chance.standard_normal(len(mean))
+            states[row, mask[row]] = mean + spread * noise * 0.5**0.5
+        return states
+
+    def _context(self, states: Array | None, feeds: Feeds) -> dict[str, DeviceArray]:
+        """What the stages that run once have made, under the names of the decoder's inputs."""
+        if states is None or self.wiring.decoder is None:
+            return {}
+        mask = feeds.get("attention_mask", np.ones(states.shape[:2], np.int64))
+        context = {"encoder_hidden_states": states, "encoder_attention_mask": mask}
+        for ports in self.wiring.decoder.once:
+            returned = self._run(ports, context)
+            context |= {ours.replace(PRESENT, PAST): returned[name] for ours, (name, _) in ports.outputs.items()}
+        return context
+
+    def _stepper(self, batch: int, context: Returned) -> Stepper:
+        assert self.wiring.decoder
+        return Stepper(self.sessions, self.wiring.decoder, self.facts, batch, context)
+
+    def _generate(self, plan: TokenPlan, context: Returned) -> Answer:
+        assert self.wiring.decoder
+        stepper, stop_ids = self._stepper(1, context), self.wiring.decoder.stop_ids
+        for outputs in _steps(plan, stepper):
+            scores = [outputs["logits"][0, -1].astype(np.float32)]
+        tokens = [int(scores[0].argmax())]
+        while len(tokens) < plan.generate and tokens[-1] not in stop_ids:
+            stepper = stepper if plan.cached else self._stepper(1, context)
+            logits = stepper.step(np.array([tokens[-1:] if plan.cached else [*plan.rows[0], *tokens]]))["logits"]
+            scores.append(logits[0, -1].astype(np.float32))
+            tokens.append(int(scores[-1].argmax()))
+        return replace(recording.generated(plan, np.stack(scores), tokens[-1] in stop_ids), text=self.spell(tokens))
+
+    def _tapped(self, role: str, returned: Returned) -> dict[str, Array]:
+        """Each module's output. PyTorch returns them under the modules' own names."""
+        names = self.taps.get(role) or {name: name for name in returned if name.startswith("module ")}
+        return {
+            module: self.sessions[role].to_host(returned[name]) for module, name in names.items() if name in returned
+        }
+
+
+def _steps(plan: TokenPlan, stepper: Stepper) -> Iterator[dict[str, Array]]:
+    tokens, start = np.array(plan.rows), 0
+    for number, size in enumerate(plan.steps, 1):
+        if plan.reorder and number == len(plan.steps):
+            stepper.reorder(plan.reorder)
+        yield stepper.step(tokens[:, start : start + size], ("logits", *plan.outputs))
+        start += size

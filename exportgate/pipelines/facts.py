@@ -1,0 +1,103 @@
+"""What a checkpoint shows of itself when it is loaded once. Probes are made from it, and signatures judged by it."""
+
+from dataclasses import dataclass, field, replace
+
+Tokens = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Item:
+    """One input: tokens, a file, or an image that is drawn from a seed."""
+
+    label: str
+    # An encoder's tokens, and where the second text of a pair begins among them; 0 if there is only one.
+    ids: Tokens = ()
+    second: int = 0
+    # A file's name and digest. It is among the user's `inputs`, or else among our own recordings.
+    file: str | None = None
+    digest: str | None = None
+    own: bool = False
+    seed: int = 0
+    transcript: str | None = None
+    # The tokens that a decoder starts from: a prompt, or those that name a language. Then tokens to force on it.
+    opening: Tokens = ()
+    reply: Tokens = ()
+
+    def cut(self, length: int | None) -> "Item":
+        """The last token stays, since it closes the text."""
+        if length is None or len(self.ids) <= length:
+            return self
+        return replace(self, ids=(*self.ids[: length - 1], self.ids[-1]), second=self.second * (self.second < length))
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A modality's inputs, ready for one checkpoint."""
+
+    builtin: tuple[Item, ...]
+    own: tuple[Item, ...]
+    # Enough natural input for a steady mean, and other input for exporters that set their ranges from some.
+    natural: tuple[Item, ...]
+    calibration: tuple[Item, ...]
+    scripts: tuple[Item, ...] = ()
+    pairs: tuple[Item, ...] = ()
+    # For text: tokens to make other texts of, and how many ids there are.
+    passage: Tokens = ()
+    vocabulary: int = 0
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class EncoderFacts:
+    # The sizes of each input, and of the output, after the batch axis. Those of text inputs are free, and empty here.
+    shapes: dict[str, Tokens]
+    output_shape: Tokens
+    # The output's usual root mean square.
+    scale: float
+    # The mean and spread of each of its channels, from which states are made up for a decoder alone.
+    channels: tuple[tuple[float, ...], ...] = ()
+
+    @property
+    def reads_tokens(self) -> bool:
+        return "input_ids" in self.shapes
+
+
+@dataclass(frozen=True)
+class DecoderFacts:
+    vocabulary: int
+    passage: Tokens
+    stop_ids: Tokens = ()
+    layers: int = 0
+    # Heads and width of each cached tensor, by names such as "0.key". Empty for a model with no such cache.
+    cache: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # Whether it carries anything from step to step. A recurrent model does, with no keys and values.
+    incremental: bool = True
+    # Where the config changes behaviour: the length, and "window" or "RoPE switch".
+    boundaries: tuple[tuple[int, str], ...] = ()
+    # Those of attention_mask and position_ids that its `forward` does not take.
+    ignored: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Parameters:
+    # How many an export needs, counting tied ones once; how many of those it uses twice; and with the unused parts.
+    needed: int
+    tied: int
+    total: int
+    # How many values each distinct matrix has.
+    matrices: Tokens
+
+
+@dataclass(frozen=True)
+class Facts:
+    samples: Samples
+    parameters: Parameters
+    encoder: EncoderFacts | None = None
+    decoder: DecoderFacts | None = None
+    # The most tokens that it has positions for.
+    max_length: int | None = None
+    pad_id: int = 0
+    special_ids: Tokens = ()
+    # What a classifier's columns mean.
+    labels: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,76 @@
+"""A model as named stages: graphs that run once, then a graph that runs at each step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+_STEP = ("input_ids", "attention_mask", "position_ids", "cache_position", "beam_idx", "use_cache_branch")
+
+
+@dataclass(frozen=True)
+class Stage:
+    # Its key among an artifact's graphs.
+    role: str
+    # What it can be fed beside a cache, in their usual order. The first is needed.
+    inputs: tuple[str, ...]
+    output: str
+    each_step: bool = False
+    # Whether its output has a vector for each position of a row, and not one for the row.
+    per_position: bool = True
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    stages: tuple[Stage, ...]
+    # File names by role, the layouts that serving code prefers first.
+    layouts: tuple[Mapping[str, str], ...] = ({"model": "model"},)
+
+    @property
+    def encoder(self) -> Stage | None:
+        return next((stage for stage in self.stages if not stage.each_step), None)
+
+    @property
+    def decoder(self) -> Stage | None:
+        return next((stage for stage in self.stages if stage.each_step), None)
+
+    def find_files(self, folder: Path, suffix: str) -> dict[str, Path]:
+        """The first layout whose files are all there. OpenVINO's names are ONNX's with a prefix."""
+        for names in self.layouts:
+            for prefix in ("", "openvino_"):
+                files = {role: folder / f"{prefix}{name}{suffix}" for role, name in names.items()}
+                if all(file.is_file() for file in files.values()):
+                    return files
+        return {}
+
+
+@dataclass(frozen=True)
+class Promise:
+    """What a target's options say that its graphs are. An export made elsewhere promises nothing."""
+
+    cache: bool | None = None
+    static_shape: tuple[int, int] | None = None
+    # Outputs beside the main one. `hidden` is that of `layer`, or else of the last layer but one.
+    outputs: tuple[str, ...] = ()
+    layer: int | None = None
+
+
+_ONE_DECODER = ({"model": "decoder_model_merged"}, {"model": "decoder_model", "decode": "decoder_with_past_model"})
+
+
+def encoder_only(inputs: tuple[str, ...], output: str, per_position: bool) -> Pipeline:
+    return Pipeline((Stage("model", inputs, output, per_position=per_position),))
+
+
+def decoder_only() -> Pipeline:
+    layouts = ({"model": "model"}, *_ONE_DECODER, {"model": "backbone", "head": "lm_head"})
+    return Pipeline((Stage("model", _STEP, "logits", each_step=True),), layouts)
+
+
+def encoder_decoder(inputs: tuple[str, ...]) -> Pipeline:
+    """Our exports work out cross-attention's keys and values once, in a graph between the two."""
+    step = (_STEP[0], "encoder_hidden_states", "encoder_attention_mask", *_STEP[1:])
+    layouts = ({"cross": "cross_attention_model", "model": "decoder_model"}, *_ONE_DECODER, {"model": "decoder_model"})
+    return Pipeline(
+        (Stage("encoder", inputs, "last_hidden_state"), Stage("model", step, "logits", each_step=True)),
+        tuple({"encoder": "encoder_model", **layout} for layout in layouts),
+    )

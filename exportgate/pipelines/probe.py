@@ -1,0 +1,126 @@
+"""A fixed input for any pipeline, with a plan for feeding it. Probes are hashable, and equal if they feed the same."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+
+from exportgate.core.digests import value_digest
+from exportgate.core.limits import Limits
+from exportgate.pipelines.facts import Item
+from exportgate.pipelines.token_plan import TokenPlan
+
+# A row and a column.
+Position = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str = field(compare=False)
+    # What the encoder is fed, and what the decoder is fed, row for row. Either may be absent.
+    items: tuple[Item, ...] = ()
+    plan: TokenPlan | None = None
+    # Whether the decoder runs alone, on states that are made up from the items.
+    made_up: bool = False
+    # Columns of padding beyond the longest item, and the side that their padding is on.
+    extra: int = 0
+    left: bool = False
+    # Whether the artifact's own processor prepares the input, as it would in service. If not, the source's does.
+    served: bool = True
+    # The input in words, where it is one of the samples.
+    label: str = field(default="", compare=False)
+
+    @property
+    def batch(self) -> int:
+        return len(self.plan.rows if self.plan else self.items)
+
+    @property
+    def longest(self) -> int:
+        return max((len(item.ids) for item in self.items), default=0)
+
+    @property
+    def size(self) -> int:
+        """How many tokens it feeds, padding included. An image or a recording counts as a thousand."""
+        return ((self.longest or 1000) + self.extra) * len(self.items) + (self.plan.size if self.plan else 0)
+
+    @property
+    def padded(self) -> bool:
+        return bool(self.extra) or len({len(item.ids) for item in self.items}) > 1
+
+    def digest(self) -> str:
+        return value_digest({**asdict(self), "name": None, "label": None})
+
+    def describe(self) -> str:
+        parts = [f"batch {self.batch}"]
+        if self.longest:
+            parts.append(f"source lengths {[len(item.ids) for item in self.items[:6]]}")
+        elif not self.made_up:
+            parts += [repr(item.label) for item in self.items[:2]]
+        if self.padded:
+            parts.append(f"padded on the {'left' if self.left else 'right'} to {self.longest + self.extra}")
+        if self.plan:
+            parts.append(f"decoder{' alone' * self.made_up}: " * bool(self.items) + self.plan.describe())
+        return ", ".join(parts)
+
+    def forced(self) -> "Probe":
+        """The probe without any free generation, so that two models get the same input throughout."""
+        return replace(self, plan=self.plan and self.plan.forced())
+
+    def continued(self, tokens: Sequence[int]) -> "Probe":
+        """The steps that generating `tokens` took, as a forced probe."""
+        return replace(self, plan=self.plan and self.plan.continued(tokens))
+
+    def plain(self) -> list["Probe"]:
+        """Each row alone, unpadded and in one step. In order, their answers line up with this probe's."""
+        plans: Sequence[TokenPlan | None] = self.plan.plain() if self.plan else [None] * self.batch
+        return [
+            replace(self, items=self.items[row : row + 1], plan=plan, extra=0, left=False)
+            for row, plan in enumerate(plans)
+        ]
+
+    def fit(self, limits: Limits) -> "Probe":
+        """The nearest probe that is inside `limits`. After an encoder, a decoder is padded on the right."""
+        plan = self.plan and self.plan.fit(replace(limits, padding="right") if self.items else limits)
+        items = [item.cut(limits.max_length) for item in self.items[: len(plan.rows) if plan else limits.max_batch]]
+        if not items:
+            return replace(self, plan=plan)
+        if limits.padding == "none":
+            items = [item.cut(min(len(other.ids) for other in items)) for item in items]
+        longest = max(len(item.ids) for item in items)
+        room = 0 if limits.padding == "none" else (limits.max_length or longest + self.extra) - longest
+        left = self.left if limits.padding == "any" else limits.padding == "left"
+        items = [item if limits.pairs else replace(item, second=0) for item in items]
+        return replace(self, items=tuple(items), plan=plan, extra=min(self.extra, room), left=left)
+
+    def simpler(self, first_wrong: Position | None) -> Iterator["Probe"]:
+        """Smaller probes that may fail in the same way, boldest first."""
+        return (probe for probe in self._simpler(first_wrong) if probe != self)
+
+    def _simpler(self, first_wrong: Position | None) -> Iterator["Probe"]:
+        if self.items:
+            yield replace(self, served=False)
+            if not self.made_up:
+                yield replace(self, plan=None)
+                yield replace(self, made_up=self.plan is not None)
+            rows = range(self.batch)
+            yield from (self.rows([row]) for row in [*(first_wrong or ())[:1], *rows[:2]] if len(rows) > 1)
+            yield from (self.rows([other for other in rows if other != row]) for row in rows if len(rows) > 2)
+            yield replace(self, extra=0)
+            yield replace(self, left=False)
+            yield replace(self, items=tuple(replace(item, second=0) for item in self.items))
+        for plan in self.plan.simpler(first_wrong) if self.plan else ():
+            if len(self.items) in (0, len(plan.rows)):
+                yield replace(self, plan=plan)
+        longest = self.longest
+        for cut in [longest - 1, *(longest >> n for n in range(1, longest.bit_length()))] if longest > 1 else ():
+            yield replace(self, items=tuple(item.cut(longest - cut) for item in self.items))
+
+    def rows(self, chosen: Sequence[int]) -> "Probe":
+        plan = self.plan and replace(self.plan, rows=tuple(self.plan.rows[row] for row in chosen), reorder=None)
+        return replace(self, items=tuple(self.items[row] for row in chosen), plan=plan)
+
+    def reworded(self) -> "Probe":
+        """The same shapes with other tokens and images. A file stays as it is."""
+        items = [
+            replace(item, ids=TokenPlan.of(item.ids).reworded().rows[0] if item.ids else (), seed=item.seed + 100)
+            for item in self.items
+        ]
+        return replace(self, items=tuple(items), plan=self.plan and self.plan.reworded())

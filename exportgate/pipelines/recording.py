@@ -1,0 +1,94 @@
+"""From what graphs return to what is kept of it: answers, and inner values at the real positions."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from exportgate.core.arrays import Array
+from exportgate.parity.answer import Answer
+from exportgate.pipelines.pipeline import Stage
+from exportgate.pipelines.token_plan import PAD, TokenPlan
+
+_SKETCH_COLUMNS = 512
+
+
+def encoded(stage: Stage, output: Array, feeds: Mapping[str, Array], scale: float) -> Answer:
+    output, none = output.astype(np.float32), np.zeros(0, np.int64)
+    if stage.per_position:
+        mask = feeds.get("attention_mask", np.ones(output.shape[:2])) > 0
+        return Answer(np.argwhere(mask), output[mask], none, output[mask][:0], none, output=stage.output)
+    # One logit is a score, or the odds of a yes against a no.
+    logits = output if output.shape[1] > 1 else np.pad(output, ((0, 0), (1, 0)))
+    rows = np.arange(len(logits))
+    return Answer(np.stack([rows, 0 * rows], 1), logits, rows, logits, 0 * rows - 1, least_scale=scale)
+
+
+def decoded(plan: TokenPlan, steps: Iterable[Mapping[str, Array]]) -> Answer:
+    """Each step is cut down as it comes, since the logits of all of them can take gigabytes."""
+    tokens, start = np.array(plan.rows), 0
+    where = np.argwhere(tokens != PAD)
+    # Spread evenly, ending at the last position.
+    kept = np.unique(np.linspace(len(where) - 1, 0, min(plan.keep, len(where))).round().astype(np.int64))
+    rows, columns = where[kept].T
+    sketches, whole = [], {}
+    extras: dict[str, list[Array]] = {name: [] for name in plan.outputs}
+    for outputs in steps:
+        logits = outputs["logits"]
+        sketches.append(_sketch(logits))
+        for index in np.flatnonzero((start <= columns) & (columns < start + logits.shape[1])):
+            whole[int(index)] = logits[rows[index], columns[index] - start].astype(np.float32)
+        for name in plan.outputs:
+            extras[name].append(outputs[name].astype(np.float32))
+        start += logits.shape[1]
+    following = np.pad(tokens[:, 1:], ((0, 0), (0, 1)), constant_values=PAD)
+    return Answer(
+        where=where,
+        sketch=np.concatenate(sketches, axis=1)[tokens != PAD],
+        kept=kept,
+        logits=np.stack([whole[index] for index in range(len(kept))]),
+        labels=following[rows, columns],
+        extras={name: _by_position(np.concatenate(parts, axis=1), tokens, following) for name, parts in extras.items()},
+    )
+
+
+def generated(plan: TokenPlan, logits: Array, stopped: bool) -> Answer:
+    steps, tokens = np.arange(len(logits)), logits.argmax(-1)
+    where = np.stack([0 * steps, plan.width - 1 + steps], axis=1)
+    # A last -1 says that it stopped by itself.
+    return Answer(where, _sketch(logits), steps, logits, tokens, np.array([*tokens, *[-1] * stopped]))
+
+
+def modules(tapped: Mapping[str, Array], mask: Array | None) -> dict[str, Array]:
+    """Those that have a value for each position, or for each row."""
+    found = {}
+    for module, value in tapped.items():
+        if mask is not None and value.ndim > 1 and (value.shape[:2] == mask.shape or value.shape[:-1] == (mask.size,)):
+            found[module] = value.reshape(*mask.shape, -1)[mask > 0]
+        elif mask is None or (value.ndim == 2 and len(value) == len(mask)):
+            found[module] = value.reshape(-1, value.shape[-1] if value.ndim else 1)
+    return found
+
+
+def cached(cache: Mapping[str, Array], mask: Array) -> dict[str, Array]:
+    found = {}
+    for name in sorted(cache, key=lambda name: (int(name.partition(".")[0]), name)):
+        # A sliding layer may keep only its latest columns.
+        value = cache[name].transpose(0, 2, 1, 3)
+        if 0 < value.shape[1] <= mask.shape[1]:
+            found[f"cache {name}"] = value.reshape(*value.shape[:2], -1)[mask[:, -value.shape[1] :]]
+    return found
+
+
+def _sketch(logits: Array) -> Array:
+    size = logits.shape[-1]
+    sketch = logits[..., np.linspace(0, size - 1, min(size, _SKETCH_COLUMNS)).astype(np.int64)].astype(np.float32)
+    # A value that is not finite must show, whichever column it is in.
+    sketch[~(np.isfinite(logits.max(axis=-1)) & np.isfinite(logits.min(axis=-1)))] = np.nan
+    return sketch
+
+
+def _by_position(values: Array, tokens: Array, following: Array) -> Array:
+    if values.ndim == 2:
+        # A log-probability means nothing where no token follows.
+        values = np.where(following == PAD, 0, np.pad(values, ((0, 0), (0, 1))))[..., None]
+    return np.asarray(values[tokens != PAD])

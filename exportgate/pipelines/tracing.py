@@ -1,0 +1,143 @@
+"""Each stage as a flat function of tensors, with optimum's names for them.
+
+After an encoder, cross-attention's keys and values are a graph of their own, so that no layer is in two graphs.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import transformers
+from transformers import Cache, PreTrainedModel
+
+from exportgate.core.errors import GateError
+from exportgate.graphs.ports import PAST, PRESENT, is_cross
+from exportgate.graphs.tracing import Traceable
+from exportgate.pipelines.calling import Tensors, cached_tensors, decode, encode, first_step
+from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.pipeline import Pipeline, Promise
+
+Function = Callable[[PreTrainedModel, Tensors], Tensors]
+# No size is 0 or 1, which torch.export would take as fixed, and no two are equal.
+_BATCH, _MORE_PAST, _MORE_SOURCE = 2, 2, 4
+
+
+class _Flat(torch.nn.Module):
+    def __init__(self, model: PreTrainedModel, inputs: list[str], function: Function) -> None:
+        super().__init__()
+        self.model, self._inputs, self._function = model, inputs, function
+
+    def forward(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        return tuple(self._function(self.model, dict(zip(self._inputs, tensors, strict=True))).values())
+
+
+@torch.no_grad()
+def traceables(
+    pipeline: Pipeline, model: PreTrainedModel, facts: Facts, promise: Promise, length: int
+) -> dict[str, Traceable]:
+    """By the name of each one's ONNX file. `length` is that of the example."""
+    if length < 2 and not promise.static_shape:
+        raise GateError("trace_length must be at least 2, since PyTorch takes a length of 1 to be fixed.")
+    made, context, states = dict[str, Traceable](), {}, None
+
+    def add(role: str, function: Function, example: Tensors) -> Tensors:
+        outputs, encodes = function(model, example), bool(pipeline.encoder) and not made
+        axes = {name: _axes(name, pipeline, facts, encodes, promise) for name in (*example, *outputs)}
+        traceable = Traceable(_Flat(model, list(example), function).eval(), example, list(outputs), axes)
+        made[f"{pipeline.layouts[0][role]}.onnx"] = traceable
+        return outputs
+
+    if (stage := pipeline.encoder) and facts.encoder:
+        source = {
+            name: torch.ones(_BATCH, *shape) if shape else torch.ones(_BATCH, length + _MORE_SOURCE, dtype=torch.long)
+            for name, shape in facts.encoder.shapes.items()
+        }
+        (states,) = add(
+            stage.role, lambda model, given: {stage.output: encode(pipeline, model, given)}, source
+        ).values()
+        context = {"encoder_attention_mask": source["attention_mask"].clone()} if facts.encoder.reads_tokens else {}
+    if facts.decoder is None:
+        return made
+    cached = bool(promise.cache and not promise.static_shape and facts.decoder.incremental)
+    if cached and not facts.decoder.cache:
+        raise GateError(
+            "This model's state is not plain keys and values, so it has no graph with a cache. Use onnx-nocache."
+        )
+    layer = _layer(facts.decoder.layers, promise.layer) if "hidden" in promise.outputs else None
+    batch, length = promise.static_shape or (_BATCH, length)
+    past, example = (
+        (length + _MORE_PAST) * cached,
+        {"input_ids": torch.ones(batch, length, dtype=torch.long), **context},
+    )
+    if states is None and layer is None:
+        example["attention_mask"] = torch.ones(batch, past + length, dtype=torch.long)
+        example["position_ids"] = torch.arange(past, past + length).repeat(batch, 1)
+    if states is not None and cached:
+        add("cross", _cross, {"encoder_hidden_states": states})
+    elif states is not None:
+        example["encoder_hidden_states"] = states
+    for name, tensor in cached_tensors(first_step(model, states).cache, states is not None).items() if cached else ():
+        heads, columns, width = tensor.shape[1:]
+        example[PAST + name] = torch.zeros(batch, heads, columns if is_cross(PAST + name) else past, width)
+    add("model", partial(_step, layer, 0 if states is None else states.shape[-1]), example)
+    return made
+
+
+def _axes(name: str, pipeline: Pipeline, facts: Facts, encodes: bool, promise: Promise) -> dict[int, str]:
+    """The names of a port's free axes."""
+    length = "decoder_sequence_length" if pipeline.encoder else "sequence_length"
+    total = f"past_{length} + {length}"
+    if encodes or is_cross(name) or name.startswith("encoder_"):
+        one_vector = name == pipeline.stages[0].output and not pipeline.stages[0].per_position
+        free = {2 if is_cross(name) else 1: "sequence_length" if encodes else "encoder_sequence_length"}
+        free = free if facts.encoder and facts.encoder.reads_tokens and not one_vector else {}
+    elif name.startswith((PAST, PRESENT)):
+        free = {2: f"past_{length}" if name.startswith(PAST) else total}
+    else:
+        cached = promise.cache and facts.decoder and facts.decoder.incremental
+        free = {1: total if name == "attention_mask" and cached else length}
+    return {} if promise.static_shape else {0: "batch_size", **free}
+
+
+def _layer(depth: int, chosen: int | None) -> int:
+    if not depth:
+        raise GateError("Splitting needs a transformers model, which can return its hidden states. Use onnx-nocache.")
+    if chosen is not None and not -depth - 1 <= chosen <= depth:
+        raise GateError(f"layer = {chosen} is out of range. This model has hidden states 0 to {depth}.")
+    return depth - 1 if chosen is None else chosen
+
+
+def _plain_cache(given: Tensors, cross: bool) -> Cache:
+    """A cache made without a config keeps every column in every layer, so one graph serves any length."""
+    own, other = transformers.DynamicCache(), transformers.DynamicCache()
+    for name in (name for name in given if name.endswith(".key")):
+        key, value, layer = given[name], given[name.removesuffix("key") + "value"], int(name.split(".")[1])
+        (other if is_cross(name) else own).update(key, value, layer)
+        if is_cross(name):
+            # update() has joined them to an empty tensor, which would be a copy in every step.
+            other.layers[layer].keys, other.layers[layer].values = key, value
+    return transformers.EncoderDecoderCache(own, other) if cross else own
+
+
+def _cross(model: PreTrainedModel, given: Tensors) -> Tensors:
+    """The decoder takes one step, and the tracer drops all of it that these keys and values do not need."""
+    cache, ids = _plain_cache({}, cross=True), torch.ones(given["encoder_hidden_states"].shape[0], 1, dtype=torch.long)
+    decode(model, {"input_ids": ids, **given}, cache, use_cache=True)
+    return {PRESENT + name: tensor for name, tensor in cached_tensors(cache, True).items() if ".encoder." in name}
+
+
+def _step(layer: int | None, source_width: int, model: PreTrainedModel, given: Tensors) -> Tensors:
+    feeds = {name: value for name, value in given.items() if not name.startswith(PAST)}
+    cache = _plain_cache(given, bool(source_width)) if len(feeds) < len(given) else None
+    if not source_width:
+        feeds.setdefault("attention_mask", torch.ones_like(feeds["input_ids"]))
+    elif cache is not None:
+        # With its keys and values in the cache, cross-attention reads only the shape of the states.
+        first = given[f"{PAST}0.encoder.key"]
+        feeds["encoder_hidden_states"] = torch.zeros(first.shape[0], first.shape[2], source_width)
+    output = decode(model, feeds, cache, use_cache=cache is not None, hidden=layer is not None)
+    if layer is not None:
+        states = output.hidden_states
+        return {"logits": output.logits, "hidden": states[layer].clone(), "full_hidden": states[-1]}
+    tensors = cached_tensors(cache, bool(source_width)).items()
+    return {"logits": output.logits} | {PRESENT + name: each for name, each in tensors if ".encoder." not in name}

@@ -1,0 +1,144 @@
+"""Works out from their signatures how to drive an export's graphs, whoever made them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from exportgate.core.errors import GateError
+from exportgate.core.limits import Limits
+from exportgate.graphs.ports import PAST, is_cross
+from exportgate.graphs.signature import Graph
+from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts
+from exportgate.pipelines.pipeline import Pipeline, Stage
+from exportgate.pipelines.ports import GraphPorts, read_ports, require_known, with_output
+
+# How the encoder's inputs begin where one graph is both encoder and decoder, as a PyTorch model is.
+SOURCE = "source."
+# The roles of graphs that, by design, hold weights which another graph holds too.
+REPEATING_ROLES = ("decode", "head")
+# The batch and length that a signature fixes, if it does.
+Fixed = tuple[int | None, int | None]
+
+
+@dataclass(frozen=True)
+class EncoderWiring:
+    stage: Stage
+    ports: GraphPorts
+    fixed: Fixed
+    limits: Limits
+
+
+@dataclass(frozen=True)
+class DecoderWiring:
+    # The graphs that run once on the encoder's states; in turn for the first step; and in turn for later ones.
+    once: tuple[GraphPorts, ...]
+    prompt: tuple[GraphPorts, ...]
+    decode: tuple[GraphPorts, ...]
+    fixed: Fixed
+    limits: Limits
+    stateful: bool
+    # Shorter steps are filled up to this length.
+    shortest: int
+    stop_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Wiring:
+    encoder: EncoderWiring | None
+    decoder: DecoderWiring | None
+    # Where its own processor may be.
+    folder: Path | None
+
+    @property
+    def limits(self) -> Limits:
+        """An encoder decides the padding, since a decoder after it is only ever padded on the right."""
+        first, *later = (part.limits for part in (self.encoder, self.decoder) if part)
+        return first.within(replace(later[0], padding="any")) if later else first
+
+    @property
+    def other_outputs(self) -> tuple[str, ...]:
+        """Those whose meaning is known from their names. Which layer a foreign `hidden` is cannot be known."""
+        graphs = self.decoder.prompt if self.decoder and not self.encoder else ()
+        return tuple(name for name in ("token_logprobs", "full_hidden") if any(name in each.outputs for each in graphs))
+
+
+def wire(
+    pipeline: Pipeline,
+    graphs: Mapping[str, Graph],
+    facts: Facts,
+    names: Mapping[str, str],
+    folder: Path | None,
+    stop_ids: Sequence[int] | None,
+) -> Wiring:
+    """Each side of a comparison stops at the `stop_ids` in its own folder, if that names any."""
+    ports, encoder, decoder = read_ports(graphs, names), None, None
+    if pipeline.encoder and facts.encoder:
+        if pipeline.encoder.role not in ports:
+            ports |= _halves(ports["model"], graphs["model"])
+        own = ports.pop(pipeline.encoder.role)
+        encoder = _encoder(pipeline.encoder, own, graphs[own.role], facts.encoder, bool(pipeline.decoder))
+    if pipeline.decoder and facts.decoder:
+        decoder = _decoder(pipeline.decoder, ports, graphs, facts.decoder)
+        decoder = decoder if stop_ids is None else replace(decoder, stop_ids=tuple(stop_ids))
+    return Wiring(encoder, decoder, folder)
+
+
+def _halves(whole: GraphPorts, graph: Graph) -> dict[str, GraphPorts]:
+    source = {name.removeprefix(SOURCE): port for name, port in whole.inputs.items() if name.startswith(SOURCE)}
+    if not source:
+        raise GateError(
+            f"{graph.files[0].name} is one graph, and this model has an encoder and a decoder. "
+            "Give the folder that holds encoder_model and decoder_model."
+        )
+    rest = {name: port for name, port in whole.inputs.items() if not name.startswith(SOURCE)}
+    return {"encoder": replace(whole, inputs=source), "model": replace(whole, inputs=rest)}
+
+
+def _encoder(stage: Stage, ports: GraphPorts, graph: Graph, facts: EncoderFacts, decoder: bool) -> EncoderWiring:
+    ports = with_output(ports, stage.output, facts.output_shape[-1])
+    require_known(ports, graph, stage.inputs, stage.output)
+    batch, length, *_ = *ports.inputs[stage.inputs[0]][1].shape, None, None
+    length = length if facts.reads_tokens else None
+    masked = not facts.reads_tokens or "attention_mask" in ports.inputs
+    if (length and not masked) or (batch and decoder):
+        lack = "a fixed batch and a decoder" if masked else "a fixed length and no attention_mask"
+        raise GateError(f"{graph.files[0].name} has {lack}. Export it with free sizes.")
+    limits = Limits("any" if masked else "none", batch, length, static=bool(batch or length))
+    return EncoderWiring(stage, ports, (batch, length), limits)
+
+
+def _decoder(
+    stage: Stage, found: Mapping[str, GraphPorts], graphs: Mapping[str, Graph], facts: DecoderFacts
+) -> DecoderWiring:
+    ports, graph = dict(found), graphs["model"]
+    others = {"cross": (("encoder_hidden_states",), None), "head": (("full_hidden",), stage.output)}
+    for role, each in found.items():
+        inputs, output = others.get(role, (stage.inputs, "full_hidden" if "head" in found else stage.output))
+        if output == stage.output and "full_hidden" not in each.outputs:
+            ports[role] = with_output(each, stage.output, facts.vocabulary)
+        require_known(ports[role], graphs[role], inputs, output)
+    prompt = tuple(ports[role] for role in ("model", "head") if role in ports)
+    decode = (ports["decode"],) if "decode" in ports else prompt
+    first, later = prompt[0], decode[0]
+    batch, length = first.inputs["input_ids"][1].shape or (None, None)
+    cache = graph.stateful or bool(later.pasts)
+    pasts = [port for name, (_, port) in later.inputs.items() if name.startswith(PAST) and not is_cross(name)]
+    if (cache and length) or any(len(port.shape) != 4 or port.shape[2] for port in pasts):
+        raise GateError(
+            f"{graph.files[0].name} has a cache of fixed length or unknown layout, which cannot be driven. "
+            "Export it with [batch, heads, past, width] tensors and free lengths, or without a cache."
+        )
+    one_by_one = later.inputs["input_ids"][1].shape[1:] == (1,)
+    limits = Limits(
+        # With no mask, a causal model is still right under padding that comes after the tokens.
+        padding="any" if "attention_mask" in first.inputs else "right",
+        max_batch=batch,
+        max_length=length,
+        cache=cache,
+        # ONNX Runtime's CPU kernel refuses several tokens on top of a cache unless the batch is one row.
+        chunks="none" if one_by_one else "alone" if "GroupQueryAttention" in graph.operators else "any",
+        reorder=not graph.stateful or "beam_idx" in first.inputs,
+        static=bool(length),
+    )
+    once, shortest = (ports["cross"],) if "cross" in ports else (), length or graph.shortest
+    return DecoderWiring(once, prompt, decode, (batch, length), limits, graph.stateful, shortest, facts.stop_ids)

@@ -1,0 +1,52 @@
+"""Takes the verdicts on the cell that is open to its ledger."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from exportgate.cells.run import CellRun
+from exportgate.core.errors import GateError
+from exportgate.plugin.suites import all_checks, checks_of, is_upgrade
+from exportgate.store.ledger import RunSummary, is_sound
+
+
+@dataclass
+class Verdicts:
+    run: CellRun
+    statuses: dict[str, str] = field(default_factory=dict)
+    # Checks that did not run now, or could not tell, and whose last verdict keeps this build from being linked.
+    earlier_failures: list[str] = field(default_factory=list)
+
+    def note(self, check: str, status: str) -> None:
+        """A failure is written at once, so that it outlives this process."""
+        self.statuses[check] = status
+        if status == "failed":
+            with suppress(GateError, OSError):
+                self._record(finished=False)
+
+    def close(self, finished: bool) -> None:
+        """It is not `finished` if the run was interrupted before the last of its selected checks."""
+        self.run.unload()
+        self._record(finished)
+        if self.run.stored and finished:
+            verdicts = self.run.ledger.builds()[self.run.stored.key].items()
+            self.earlier_failures = [k for k, v in verdicts if v != self.statuses.get(k) and not is_sound({k: v})]
+
+    def _record(self, finished: bool) -> None:
+        run = self.run
+        needs = [*run.stored.needs, f"objects/{run.stored.key}"] if run.stored else []
+        needs += run.model.needs if run.made("model") else []
+        needs += run.reference.needs if run.made("reference") else []
+        if run.stored:
+            expected = [name for name in checks_of(run.cell) if not is_upgrade(name)]
+            run.ledger.record(run.stored.key, self.statuses, RunSummary(expected, needs, finished, self._outdated))
+        elif run.made("artifact"):
+            run.ledger.record_foreign(needs)
+
+    def _outdated(self, name: str) -> bool:
+        """A verdict on a check that the cell no longer has, or against a baseline that is being replaced."""
+        cell, run_config = self.run.cell, self.run.run_config
+        if is_upgrade(name):
+            return run_config.recording or bool(cell.recorded and name not in checks_of(cell))
+        if "::" in name:
+            return bool(run_config.collected) and name not in run_config.collected
+        return name in all_checks() and name not in checks_of(cell)

@@ -1,0 +1,118 @@
+"""A task is a modality, which says what goes in, and a head, which says what comes out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from exportgate.core.arrays import Array
+from exportgate.parity.answer import Answer
+from exportgate.parity.fingerprint import OutputFingerprint, odds_of
+from exportgate.parity.metrics import MEAN_KL, TOP1, Metric
+from exportgate.pipelines.facts import Facts, Item, Samples
+from exportgate.pipelines.pipeline import Pipeline
+from exportgate.pipelines.probe import Probe
+from exportgate.sources.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
+
+# What some files do, by names that read well in a sentence. A value of `...` is one that their format cannot state.
+Behaviour = Mapping[str, object]
+
+
+class Modality(ABC):
+    """Reads the user's files, has samples of its own, and runs the processor. Its methods run in a worker."""
+
+    # The encoder's inputs, the main one first. Empty where text goes straight to a decoder.
+    inputs: tuple[str, ...] = ()
+    # What shapes those inputs, beside transformers.
+    libraries: tuple[str, ...] = ()
+
+    @abstractmethod
+    def read(self, checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline, own: Path | None) -> Samples:
+        """The built-in inputs and the user's `own`."""
+
+    def feeds(self, probe: Probe, checkpoint: Checkpoint, own: Path | None, pad_id: int) -> dict[str, Array]:
+        """The encoder's inputs, by the processor in the checkpoint's folder."""
+        return {}
+
+    def behaviour(self, checkpoint: Checkpoint) -> Behaviour | None:
+        """What the processor in a folder does; None if there is none."""
+        return None
+
+    def preview(self, item: Item, own: Path | None) -> str | None:
+        """A picture of an input for the report, as a data URL."""
+        return None
+
+    def miniature(self, config: "PreTrainedConfig") -> "tuple[ProcessorMixin, tuple[int, ...]] | None":
+        """A processor for a miniature's encoder, and the shape of one input that it makes."""
+        return None
+
+
+@dataclass(frozen=True)
+class Score:
+    """A task's own measure of quality, over several answers."""
+
+    values: Mapping[Metric, float] = field(default_factory=dict)
+    # The inputs on which the two differ most, with texts for a person to look at.
+    examples: Sequence[tuple[Item, Mapping[str, str]]] = ()
+
+
+@dataclass(frozen=True)
+class Compared:
+    """Both sides' answers to some inputs, one by one."""
+
+    facts: Facts
+    checkpoint: Checkpoint
+    items: Sequence[Item]
+    ours: Sequence[Answer]
+    theirs: Sequence[Answer]
+
+
+class Head(ABC):
+    """What the outputs mean, how they become the user's answer, and how its quality is scored."""
+
+    metrics: tuple[Metric, ...] = (MEAN_KL, TOP1)
+    # How the names of weights begin that it never reads, and that a checkpoint may therefore lack.
+    unused_weights: tuple[str, ...] = ()
+
+    @abstractmethod
+    def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
+        """The stages from a modality's inputs to this head's outputs."""
+
+    def says(self, facts: Facts, answer: Answer) -> str:
+        """The answer, for people."""
+        return answer.text
+
+    def score(self, compared: Compared) -> Score:
+        """Beside KL and top-1 agreement, which whatever has logits gets."""
+        return Score()
+
+    def fingerprint(self, facts: Facts, checkpoint: Checkpoint, label: str, answer: Answer) -> OutputFingerprint:
+        """What a baseline keeps of an answer."""
+        return OutputFingerprint(label, self.says(facts, answer), odds_of(answer))
+
+    def behaviour(self, folder: Path) -> Behaviour | None:
+        """What files in a folder say of how outputs become the answer; None if there are none."""
+        return None
+
+
+@dataclass(frozen=True)
+class Task:
+    # transformers' name for it.
+    name: str
+    modality: Modality
+    head: Head
+    # The first of these that knows a checkpoint's config loads it.
+    auto_classes: tuple[str, ...]
+    # How the names of its models' classes end, by which it is inferred.
+    class_endings: tuple[str, ...] = ()
+    # Model types whose miniature is for this task, unless `task` says otherwise.
+    miniatures: tuple[str, ...] = ()
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        return self.head.pipeline(self.modality.inputs)

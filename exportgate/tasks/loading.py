@@ -1,0 +1,43 @@
+"""A checkpoint's model for a task, in eager PyTorch and fp32. This runs in a worker."""
+
+import transformers
+from transformers import PreTrainedModel
+
+from exportgate.core.errors import GateError
+from exportgate.pipelines.calling import encoder_of
+from exportgate.sources import loading
+from exportgate.sources.checkpoint import Checkpoint
+from exportgate.tasks.base import Task
+
+
+def load_model(task: Task, checkpoint: Checkpoint) -> PreTrainedModel:
+    pipeline, unused = task.pipeline, task.head.unused_weights
+    auto_class = task.auto_classes[-1] if checkpoint.model_class else _auto_class(task, checkpoint)
+    model = loading.load_model(checkpoint, auto_class, unused)
+    if not pipeline.encoder:
+        return model
+    main = pipeline.encoder.inputs[0]
+    if model.main_input_name != main or (pipeline.decoder and not model.config.is_encoder_decoder):
+        raise GateError(f"{type(model).__name__} is not supported: {task.name} needs an encoder of {main}.")
+    if unused and getattr(encoder_of(pipeline, model), "pooler", None) is not None:
+        encoder_of(pipeline, model).pooler = None
+    return model
+
+
+def _auto_class(task: Task, checkpoint: Checkpoint) -> str:
+    config = loading.load_config(checkpoint)
+    own_code, classes = getattr(config, "auto_map", None) or {}, config.architectures or []
+    known = [
+        name
+        for name in task.auto_classes
+        if name in own_code or type(config) in getattr(transformers, name)._model_mapping
+    ]
+    if not task.pipeline.encoder:
+        # An encoder loads as a causal model too, but goes on reading in both directions.
+        encoder = getattr(config, "is_decoder", True) is False and not any("CausalLM" in name for name in classes)
+        if not known or config.is_encoder_decoder or encoder:
+            kind = classes[0] if classes else config.model_type
+            raise GateError(f"{kind} is not a causal language model. Remove `task`, or name the one that it has.")
+    if not known:
+        raise GateError(f"{config.model_type} has no model for the task {task.name}. Remove `task`, or name another.")
+    return known[0]

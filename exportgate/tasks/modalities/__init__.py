@@ -1,0 +1,1 @@
+"""What goes into a model: prompts, text, images and sound."""

@@ -1,0 +1,95 @@
+"""What images and sound share: a folder of files with their transcripts, and a processor that makes one array."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from exportgate.core.arrays import Array
+from exportgate.core.digests import file_digest, value_digest
+from exportgate.core.errors import GateError
+from exportgate.pipelines.facts import Item, Samples
+from exportgate.pipelines.pipeline import Pipeline
+from exportgate.pipelines.probe import Probe
+from exportgate.sources.checkpoint import Checkpoint
+from exportgate.tasks.base import Behaviour, Modality
+from exportgate.tasks.user_files import read_folder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, ProcessorMixin
+
+
+class Media(Modality):
+    suffixes: tuple[str, ...]
+    # TrOCR's AutoProcessor is only a tokenizer, so the part is asked for by itself.
+    processor_class: str
+
+    @abstractmethod
+    def builtin(self) -> list[Item]: ...
+
+    @abstractmethod
+    def process(self, processor: "ProcessorMixin", items: Sequence[Item], own: Path | None) -> Array: ...
+
+    def notes(self, processor: "ProcessorMixin", items: Sequence[Item], own: Path | None) -> tuple[str, ...]:
+        """What the processor leaves out of the user's files."""
+        return ()
+
+    def read(self, checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline, own: Path | None) -> Samples:
+        if (processor := self.processor(checkpoint)) is None:
+            raise GateError(
+                f"{checkpoint.folder} has no preprocessor_config.json. Save the model's processor there too."
+            )
+        items = []
+        for file, transcript in read_folder(own, self.suffixes).items() if own else ():
+            name = file.relative_to(_folder(own)).as_posix()
+            items.append(Item(name, file=name, digest=file_digest(file), own=True, transcript=transcript))
+            # A file that cannot be read is reported before anything is exported.
+            self.process(processor, items[-1:], own)
+        builtin, notes = tuple(self.builtin()), self.notes(processor, items, own)
+        # Calibrating on the very inputs that are scored would flatter the result.
+        varied = tuple(replace(item, seed=item.seed + 1000) for item in builtin[-4:])
+        return Samples(builtin, tuple(items), builtin[: 4 if pipeline.decoder else 16], varied, notes=notes)
+
+    def feeds(self, probe: Probe, checkpoint: Checkpoint, own: Path | None, pad_id: int) -> dict[str, Array]:
+        return {self.inputs[0]: np.asarray(self.process(self.processor(checkpoint), probe.items, own), np.float32)}
+
+    def behaviour(self, checkpoint: Checkpoint) -> Behaviour | None:
+        if self.processor(checkpoint) is None:
+            return None
+        ((name, values),) = self.feeds(Probe("", tuple(self.builtin()[:2])), checkpoint, None, 0).items()
+        return {
+            f"the shape of {name}": list(values.shape[1:]),
+            f"the mean and spread of {name}": [round(float(value), 4) for value in (values.mean(), values.std())],
+            f"the digest of {name}": value_digest(values.ravel()[::53].round(4).tolist())[:8],
+        }
+
+    def processor(self, checkpoint: Checkpoint) -> "ProcessorMixin | None":
+        return _load(self.processor_class, checkpoint.folder, checkpoint.trust_remote_code)
+
+
+def has_processor(folder: Path) -> bool:
+    return any(folder.glob("*processor_config.json"))
+
+
+def own_file(item: Item, own: Path | None) -> Path:
+    return _folder(own) / str(item.file)
+
+
+def _folder(own: Path | None) -> Path:
+    assert own is not None
+    return own if own.is_dir() else own.parent
+
+
+@cache
+def _load(name: str, folder: Path, trusted: bool) -> "ProcessorMixin | None":
+    import transformers
+
+    return (
+        getattr(transformers, name).from_pretrained(folder, trust_remote_code=trusted)
+        if has_processor(folder)
+        else None
+    )

@@ -1,0 +1,65 @@
+"""Text that goes straight to a decoder."""
+
+import random
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from exportgate.core.errors import GateError
+from exportgate.pipelines.facts import Item, Samples, Tokens
+from exportgate.pipelines.pipeline import Pipeline
+from exportgate.sources.checkpoint import Checkpoint
+from exportgate.tasks import texts
+from exportgate.tasks.base import Modality
+from exportgate.tasks.user_files import read_prompts
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_FEWEST_DISTINCT, _NATURAL_TOKENS = 12, 512
+
+
+class Prompts(Modality):
+    def read(self, checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline, own: Path | None) -> Samples:
+        from exportgate.pipelines.calling import first_step
+        from exportgate.sources.loading import load_tokenizer, words
+
+        prompts, vocabulary = read_prompts(own) if own else [], first_step(model).logits.shape[-1]
+        tokenizer = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
+        if tokenizer is None and prompts:
+            raise GateError(f"{checkpoint.folder} has no tokenizer to read {own} with. Add one, or remove `inputs`.")
+        # A toy tokenizer reads all our text as one unknown token, on which most faults would not show.
+        literate = tokenizer is not None and len(set(tokenizer(texts.PASSAGE)["input_ids"])) >= _FEWEST_DISTINCT
+
+        def read(text: str, framed: bool = True) -> Tokens:
+            ids = tuple(tokenizer(text, add_special_tokens=framed)["input_ids"])
+            if max(ids, default=0) >= vocabulary:
+                raise GateError(f"The tokenizer has more than the model's {vocabulary} tokens. Save the two together.")
+            return ids
+
+        def encode(text: str, framed: bool = True) -> Tokens:
+            return (literate and read(text, framed)) or tuple(
+                random.Random(text).choices(range(vocabulary), k=len(text) // 4)
+            )
+
+        def item(ids: Tokens, own: bool = False) -> Item:
+            return Item(words(checkpoint, ids), own=own, opening=ids)
+
+        if unread := [prompt for prompt in prompts if not read(prompt)]:
+            raise GateError(f"The tokenizer makes nothing of {unread[0][:60]!r}. Remove it from {own}.")
+        openings = [encode(text) for text in (texts.GREETING, *texts.OPENINGS)]
+        for question in texts.QUESTIONS if tokenizer and tokenizer.chat_template else ():
+            chat = [{"role": "user", "content": question}]
+            openings.append(
+                encode(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True), False)
+            )
+        builtin, scripts = tuple(map(item, openings)), tuple(item(encode(text)) for text in texts.SCRIPTS)
+        return Samples(
+            builtin=builtin,
+            own=tuple(item(read(prompt), own=True) for prompt in prompts),
+            natural=(item(encode(texts.PASSAGE)[:_NATURAL_TOKENS]),),
+            calibration=builtin + scripts,
+            scripts=scripts,
+            passage=encode(texts.PASSAGE),
+            vocabulary=vocabulary,
+            notes=() if literate else ("no tokenizer for our text, so random ids stand in for it",),
+        )

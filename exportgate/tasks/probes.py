@@ -1,0 +1,120 @@
+"""The probes of a cell, by group: made from the source's facts, and fitted to the artifact's limits."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from exportgate.core.errors import NotApplicable
+from exportgate.core.limits import Limits
+from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.pipeline import Promise
+from exportgate.pipelines.probe import Probe
+from exportgate.tasks.probe_maker import BEYOND, ProbeMaker, spread_ids
+
+# A group that the artifact cannot take is the reason why.
+Group = tuple[Probe, ...] | str
+_NEW_TOKENS = 24
+
+
+@dataclass(frozen=True)
+class Coverage:
+    # The longest probe, the switches in the config that it crosses and does not, and inputs that were cut.
+    longest: int | None
+    crossed: list[str]
+    not_reached: list[str]
+    inputs_cut: int
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Groups read as attributes: `probes.text`."""
+
+    groups: Mapping[str, Group]
+    smallest: Probe
+    coverage: Coverage
+
+    def __getattr__(self, name: str) -> tuple[Probe, ...]:
+        group: Group | None = vars(self).get("groups", {}).get(name)
+        if group is None:
+            raise AttributeError(f"there is no group of probes {name!r}, or the claim does not declare it")
+        if isinstance(group, str):
+            raise NotApplicable(group)
+        return group
+
+    def only(self, names: Collection[str]) -> "Probes":
+        return replace(self, groups={name: self.groups[name] for name in names})
+
+    def among(self, names: Iterable[str]) -> list[Probe]:
+        """Those of these groups that the artifact can take."""
+        return [probe for name in names if not isinstance(group := self.groups[name], str) for probe in group]
+
+
+def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, seed: int) -> Probes:
+    samples, decoder = facts.samples, facts.decoder
+    limits = limits.within(Limits(max_length=facts.max_length, cache=not decoder or decoder.incremental))
+    make = ProbeMaker(facts, limits, min(length + BEYOND, limits.max_length or length + BEYOND))
+
+    def fit(probes: Iterable[Probe], impossible: str | None = None) -> Group:
+        return impossible or tuple(dict.fromkeys(probe.fit(limits) for probe in probes))
+
+    no_tokens = None if samples.vocabulary or decoder else "it takes no tokens"
+    no_decoder = None if decoder else "it generates nothing"
+    no_cache = no_decoder or (None if limits.cache else "it has no cache")
+    no_chunks = "it takes one token per cached step" if limits.chunks == "none" else None
+    no_padding = "it takes no padding" if limits.padding == "none" else None
+    no_batch = "it takes one row at a time" if limits.max_batch == 1 else None
+    no_reorder = None if limits.reorder else "it keeps its cache inside and takes no beam_idx"
+
+    size = 1 if no_padding else limits.max_batch or len(samples.natural)
+    natural = [make.whole("natural input", samples.natural[n : n + size]) for n in range(0, len(samples.natural), size)]
+    own = [make.whole(f"your input {item.label[:40]!r}", [item], among=len(samples.own)) for item in samples.own]
+    others = [make.whole(f"script {number}", [item], keep=4) for number, item in enumerate(samples.scripts, 1)]
+    others += [make.whole("a pair of texts", [item], keep=4) for item in samples.pairs]
+    padded, replies = list(make.sparing(make.padded())), bool(facts.encoder)
+    groups = {
+        "text": fit([*make.each_graph(), natural[0], *others]),
+        "inputs": fit(own),
+        "vocabulary": fit(make.listing("ids from the whole vocabulary", spread_ids), no_tokens),
+        "special": fit(make.listing("special and added tokens", make.special_ids), no_tokens),
+        "long": fit(make.long(), no_tokens),
+        "repeated": fit([make.batch("a repeated call", 9, steps=[1])]),
+        "outputs": fit(make.with_outputs(promise)) or "it has no other output of known meaning",
+        "prompts": fit(make.answered([*samples.builtin[:4], *samples.own[:4]], _NEW_TOKENS), no_decoder),
+        "decode": fit(make.decode(), no_cache),
+        "chunks": fit(make.chunks(), no_cache or no_chunks),
+        "empty": fit([make.alone("from an empty cache", 6, steps=[1] * 6)], no_cache),
+        "windows": fit(make.crossings(), no_cache),
+        "padded_decode": fit(make.padded_decode(), no_cache or no_padding),
+        "reordered": fit(make.reordered(), no_cache or no_batch or no_reorder),
+        "stepwise": fit(make.stepwise(), no_cache),
+        "growing": fit((make.alone("a growing cache", 7 + n, steps=[1] * n, source=6) for n in (1, 3)), no_cache),
+        "edges": fit(make.sparing(make.edges())),
+        "padded": fit(padded, no_padding),
+        # An encoder counts positions from the first column, so padding on the left rightly changes its answer.
+        "batched": fit((probe for probe in padded if not probe.left), no_padding),
+        "drawn": fit(make.sparing(make.drawn(seed))),
+        "natural": fit(natural),
+        # A causal model is scored on text that is forced on it, and any other on its own answers.
+        "scored": fit(make.answered(samples.builtin) if replies else natural),
+        "own_scored": fit(make.answered(samples.own) if replies else own),
+        "watched": tuple(make.watched()),
+    }
+    boundaries, longest = decoder.boundaries if decoder else (), facts.max_length or float("inf")
+    coverage = Coverage(
+        longest=None if no_tokens else make.reach,
+        crossed=[f"{kind} at {n}" for n, kind in boundaries if n < make.reach],
+        not_reached=[
+            f"{kind} at {n}" for n, kind in boundaries if make.reach <= n and (n < longest or "dynamic" in kind)
+        ],
+        inputs_cut=sum(len(item.ids or item.opening) > (limits.max_length or longest) for item in samples.own),
+    )
+    smallest = make.whole("a short input", samples.builtin[:1]) if replies else make.batch("a short text", 8, steps=[1])
+    return Probes(groups, smallest.fit(limits), coverage)
+
+
+def calibration_probes(facts: Facts, limits: Limits) -> list[Probe]:
+    """The user's own inputs, or else natural ones, for an exporter that sets its ranges from them."""
+    limits = limits.within(Limits(max_length=facts.max_length))
+    items = (
+        replace(item, opening=item.opening[:128]) for item in (facts.samples.own or facts.samples.calibration)[:64]
+    )
+    return [ProbeMaker(facts, limits, 0).whole("typical input", [item]).fit(limits) for item in items]

@@ -1,0 +1,66 @@
+"""A checkpoint with its task and its facts: all that a worker needs to ask it, or an artifact of it, a probe."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from exportgate.core.arrays import Array
+from exportgate.core.errors import NotApplicable
+from exportgate.core.precision import EXACT, Rounding
+from exportgate.graphs.signature import Graph
+from exportgate.pipelines.driver import Driver, Taps
+from exportgate.pipelines.facts import Facts, Item
+from exportgate.pipelines.probe import Probe
+from exportgate.pipelines.token_plan import TokenPlan
+from exportgate.pipelines.wiring import Wiring, wire
+from exportgate.runtimes.base import Session
+from exportgate.sources.checkpoint import Checkpoint
+from exportgate.tasks.base import Task
+from exportgate.tasks.modalities.media import has_processor
+from exportgate.tasks.settings import end_tokens
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    task: Task
+    checkpoint: Checkpoint
+    facts: Facts
+    # The user's own.
+    inputs: Path | None = None
+
+    def wire(self, graphs: Mapping[str, Graph], names: Mapping[str, str], folder: Path | None) -> Wiring:
+        """An artifact is served with the end tokens and the processor in its own `folder`, where that has them."""
+        stop_ids = end_tokens(folder) if folder and self.task.pipeline.decoder else None
+        own = folder if folder and has_processor(folder) else None
+        return wire(self.task.pipeline, graphs, self.facts, names, own, stop_ids)
+
+    def driver(self, sessions: Mapping[str, Session], wiring: Wiring, taps: Taps | None = None) -> Driver:
+        return Driver(sessions, wiring, self.facts, self._feeds, self._spell, taps or {})
+
+    def reference(self, rounding: Rounding = EXACT, taps: bool = False) -> Driver:
+        """The source in eager PyTorch; with a `rounding`, a twin."""
+        from exportgate.parity.twin import apply_rounding
+        from exportgate.pipelines.eager import EagerSession, eager_graph
+        from exportgate.tasks.loading import load_model
+
+        pipeline, model = self.task.pipeline, apply_rounding(load_model(self.task, self.checkpoint), rounding)
+        wiring = self.wire({"model": eager_graph(pipeline, model)}, {}, None)
+        return self.driver({"model": EagerSession(pipeline, model, taps)}, wiring)
+
+    def probe(self, ids: Sequence[int]) -> Probe:
+        """A user's own token ids, as a probe that keeps all its logits."""
+        name, tokens, encoder = "your own ids", tuple(map(int, ids)), self.facts.encoder
+        if encoder is None:
+            return Probe(name, plan=TokenPlan.of(tokens, keep=len(tokens)))
+        if not encoder.reads_tokens or self.task.pipeline.stages[0].per_position:
+            raise NotApplicable(f"a model for {self.task.name} does not go straight from token ids to logits")
+        return Probe(name, (Item(name, tokens),))
+
+    def _feeds(self, probe: Probe, folder: Path | None) -> dict[str, Array]:
+        checkpoint = replace(self.checkpoint, folder=folder or self.checkpoint.folder)
+        return self.task.modality.feeds(probe, checkpoint, self.inputs, self.facts.pad_id)
+
+    def _spell(self, ids: Sequence[int]) -> str:
+        from exportgate.sources.loading import words
+
+        return words(self.checkpoint, ids)

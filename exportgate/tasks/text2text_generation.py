@@ -1,0 +1,13 @@
+"""Models that answer one text with another, as T5 does."""
+
+from exportgate.tasks.base import Task
+from exportgate.tasks.heads.generation import Reply
+from exportgate.tasks.modalities.text import Text
+
+TASK = Task(
+    "text2text-generation",
+    Text(),
+    Reply(),
+    auto_classes=("AutoModelForSeq2SeqLM",),
+    miniatures=("t5",),
+)

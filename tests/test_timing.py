@@ -9,7 +9,9 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
+from scipy.stats import mstats
 
 from exportgate.reports.history import find_steps
 from exportgate.timing.decision import MOST_LOADS, decide, interval, keeps_up_at_best
@@ -45,7 +47,9 @@ def test_a_gain_is_called_faster():
 
 
 def test_a_slowdown_within_the_threshold_is_not_a_failure():
-    assert verdicts(1.02, 0.02)["slower"] <= 400 / 50
+    found = verdicts(1.02, 0.02)
+    assert found["slower"] <= 400 / 50
+    assert found["same"] >= 0.95 * 400
 
 
 def test_great_noise_is_said_to_be_so_and_rarely_hides_a_slowdown():
@@ -76,6 +80,14 @@ def test_the_interval_covers_the_truth_as_often_as_it_claims(count):
     chance = random.Random(count)
     found = [interval([math.exp(chance.gauss(0, 0.05)) for _ in range(count)]) for _ in range(2000)]
     assert 0.92 < sum(each.low < 1 < each.high for each in found) / 2000 < 0.98
+
+
+@pytest.mark.parametrize(("count", "cut"), [(4, 0), (5, 0), (6, 1), (11, 2), (30, 5)])
+def test_the_interval_is_that_of_a_trimmed_mean(count, cut):
+    logarithms = np.random.default_rng(count).normal(0, 0.05, count)
+    found = interval(np.exp(logarithms))
+    expected = mstats.trimmed_mean_ci(logarithms, limits=((cut + 1e-9) / count,) * 2)
+    assert np.log([found.low, found.high]) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

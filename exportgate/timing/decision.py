@@ -1,10 +1,11 @@
 """From ratios of times to a decision. One sample is one pair of fresh loads, since the load is what varies."""
 
 import math
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+import numpy as np
 
 Verdict = Literal["faster", "same", "slower", "too noisy"]
 # The old side's times and the new side's, for each turn on one pair of loads.
@@ -12,8 +13,6 @@ Pairs = Sequence[tuple[Mapping[str, float], Mapping[str, float]]]
 FEWEST_LOADS, MOST_LOADS = 4, 30
 # A slowdown must still stand after this many more loads.
 _CONFIRMING = 2
-# Student's t at 97.5%, by degrees of freedom from 1.
-_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
 
 @dataclass(frozen=True)
@@ -42,12 +41,13 @@ class Decision:
 
 def interval(ratios: Sequence[float]) -> Interval:
     """Tukey and McLaughlin's, around a trimmed mean of logarithms, so that one unlucky load does not widen it."""
-    values, cut = sorted(map(math.log, ratios)), (len(ratios) - 1) // 5
+    # mstats.trimmed_mean_ci is far slower to import and to call, and in scipy 1.17 it raises when nothing is cut.
+    from scipy.special import stdtrit
+
+    values, cut = np.sort(np.log(ratios)), (len(ratios) - 1) // 5
     kept = values[cut : len(values) - cut]
-    spread = statistics.stdev([kept[0]] * cut + kept + [kept[-1]] * cut)
-    freedom, centre = len(kept) - 1, statistics.fmean(kept)
-    t = _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.65 / freedom
-    half = t * spread * math.sqrt(len(values)) / len(kept)
+    error = values.clip(kept[0], kept[-1]).std(ddof=1) * math.sqrt(len(values)) / len(kept)
+    centre, half = kept.mean(), stdtrit(len(kept) - 1, 0.975) * error
     return Interval(math.exp(centre - half), math.exp(centre), math.exp(centre + half))
 
 

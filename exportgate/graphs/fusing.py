@@ -8,6 +8,7 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+from onnxscript import version_converter
 
 from exportgate.graphs.editing import append, constant, take_over, tidy
 from exportgate.graphs.patterns import Attention, find_attention, find_rms_norm, find_rotation, made_by, sole_reader
@@ -19,17 +20,15 @@ _HEADS_FIRST = [0, 2, 1, 3]
 def fuse(model: Any, opset: int) -> Counter[str]:
     """Raise the graph to `opset`, and fuse what that allows. How many of each operator were made."""
     if model.opset_imports[""] < opset:
-        from onnxscript import version_converter
-
         version_converter.convert_version(model, opset)
     if opset < FUSED_OPSET:
         return Counter()
     fuser = _Fuser(model.graph)
     for node in list(model.graph):
-        if node.op_type == "Softmax" and (found := find_attention(node)):
+        if node.op_type == "MatMul" and (found := find_attention(node.outputs[0])):
             fuser.attention(found)
     for node in list(model.graph):
-        if node.op_type == "Mul" and (norm := find_rms_norm(node)):
+        if node.op_type == "Mul" and (norm := find_rms_norm(node.outputs[0])):
             fuser.norm(*norm)
     tidy(model)
     fused = ("Attention", "RotaryEmbedding", "RMSNormalization")

@@ -1,9 +1,17 @@
-"""Recognises attention, RoPE and RMS norms in the graphs that torch.export makes of transformers' eager code."""
+"""Recognises attention, RoPE and RMS norms in the graphs that torch.export makes of transformers' eager code.
 
+onnxscript 0.7 skips the checks on a named variable, and those inside an OrValue unless each of its alternatives is a
+different operator. Such conditions are tested after the match.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
+from onnxscript.rewriter.pattern import ANY_VALUE, OrValue, Pattern, Var
+
+Check = Callable[[Any, Any], bool]
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,72 @@ class Attention:
     result: Any
 
 
+def find_attention(result: Any) -> Attention | None:
+    def pattern(op: Any) -> Any:
+        product = op.MatMul(Var("query"), op.Transpose(Var("key"), perm=[0, 1, 3, 2]))
+        scaled = OrValue([product * Var("scale"), product])
+        capped = OrValue([op.Tanh(scaled / Var("divisor")) * Var("cap"), scaled])
+        weights = op.Softmax(OrValue([capped + Var("mask"), capped]), _check=_on_axis(-1, 3), _outputs=["weights"])
+        return op.MatMul(weights, Var("value"))
+
+    if not (found := _match(pattern, result)) or not sole_reader(found["weights"], "MatMul"):
+        return None
+    numbers = {name: _number(found[name]) or 0.0 for name in ("scale", "divisor", "cap") if name in found}
+    if min(numbers.values(), default=1) <= 0 or numbers.get("divisor") != numbers.get("cap"):
+        return None
+    query, key, value, mask = found["query"], _unrepeated(found["key"]), _unrepeated(found["value"]), found.get("mask")
+    if not all(map(_is_heads, (query, key, value))) or key.shape[1] != value.shape[1]:
+        return None
+    # The kernel spreads a mask over rows and heads, but not over positions.
+    if mask is not None and (mask.shape is None or len(mask.shape) != 4 or 1 in list(mask.shape)[2:]):
+        return None
+    return Attention(query, key, value, mask, numbers.get("scale", 1.0), numbers.get("cap"), result)
+
+
+def _unrepeated(value: Any) -> Any:
+    found = _match(lambda op: op.Reshape(op.Expand(op.Unsqueeze(Var("once"), _is(2)), ANY_VALUE), ANY_VALUE), value)
+    return found["once"] if found else value
+
+
+def find_rotation(value: Any) -> tuple[Any, Any, Any] | None:
+    """x, cos and sin, where the value is x * cos + rotate_half(x) * sin. The tables are [batch, length, width]."""
+
+    def table(op: Any, name: str) -> Any:
+        # The kernel reads half of a table, so its two halves must be the same.
+        twice = op.Concat(*[Var(f"angles of {name}")] * 2, _check=_on_axis(-1, 2))
+        waves = [op.Cos(twice), op.Sin(twice)]
+        return op.Unsqueeze(OrValue([*waves, OrValue(waves) * _is_over(0)], name), _is(1))
+
+    def pattern(op: Any) -> Any:
+        x, width = Var("x"), value.shape[3]
+        first = op.Slice(x, _is(0), _is(width // 2), _is(-1, 3), _is(1))
+        second = op.Slice(x, _is(width // 2), _is_over(width - 1), _is(-1, 3), _is(1))
+        return x * table(op, "cos") + op.Concat(op.Neg(second), first, _check=_on_axis(-1, 3)) * table(op, "sin")
+
+    if not _is_heads(value) or not (found := _match(pattern, value)) or not _is_heads(found["x"]):
+        return None
+    by_row = all(found[name].shape is not None and found[name].shape[0] != 1 for name in ("cos", "sin"))
+    return (found["x"], found["cos"], found["sin"]) if by_row else None
+
+
+def find_rms_norm(result: Any) -> tuple[Any, Any, float, Any] | None:
+    """The input, the weight if there is one, the epsilon and the result."""
+
+    def pattern(op: Any) -> Any:
+        square = op.ReduceMean(Var("x") ** _is(2), _is(-1)) + Var("epsilon")
+        return Var("x") * OrValue([op.Reciprocal(op.Sqrt(square)), square ** _is(-0.5)])
+
+    if not (found := _match(pattern, result)) or (epsilon := _number(found["epsilon"])) is None:
+        return None
+    if not (x := found["x"]).shape or not isinstance(x.shape[-1], int):
+        return None
+    scaling = sole_reader(result, "Mul")
+    for weight in scaling.inputs if scaling else ():
+        if weight is not result and weight.shape is not None and list(weight.shape) == [x.shape[-1]]:
+            return x, weight, epsilon, scaling.outputs[0]
+    return x, None, epsilon, result
+
+
 def made_by(value: Any, operator: str) -> Any:
     node = value.producer()
     return node if node is not None and node.op_type == operator else None
@@ -28,105 +102,31 @@ def sole_reader(value: Any, operator: str) -> Any:
     return readers[0] if len(readers) == 1 and readers[0].op_type == operator and not value.is_graph_output() else None
 
 
+def _match(pattern: Callable[[Any], Any], value: Any) -> dict[str, Any]:
+    """The pattern's variables, if it describes how the value is made. Its parts may have other readers."""
+    node = value.producer()
+    found = node and Pattern(pattern).match(None, node.graph, node, check_nodes_are_removable=False)
+    return dict(found.bindings) if found else {}
+
+
 def _number(value: Any) -> float | None:
     tensor = ir.convenience.get_const_tensor(value)
     return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
 
 
-def _with_number(value: Any, operator: str) -> tuple[Any, float] | None:
-    """x and n, where the value is operator(x, n)."""
-    node = made_by(value, operator)
-    number = node and _number(node.inputs[1])
-    return None if number is None else (node.inputs[0], number)
+def _is(*numbers: float) -> Check:
+    return lambda _, value: _number(value) in numbers
+
+
+def _is_over(bound: float) -> Check:
+    return lambda _, value: (_number(value) or bound) > bound
+
+
+def _on_axis(*axes: int) -> Check:
+    return lambda _, node: node.attributes.get_int("axis", -1) in axes
 
 
 def _is_heads(value: Any) -> bool:
     shape = value.shape
     fixed = shape is not None and len(shape) == 4 and isinstance(shape[1], int) and isinstance(shape[3], int)
     return fixed and value.dtype == ir.DataType.FLOAT
-
-
-def find_attention(softmax: Any) -> Attention | None:
-    scores, mask, cap = softmax.inputs[0], None, None
-    if masking := made_by(scores, "Add"):
-        scores, mask = masking.inputs
-    if (outer := _with_number(scores, "Mul")) and (tanh := made_by(outer[0], "Tanh")):
-        inner = _with_number(tanh.inputs[0], "Div")
-        if not inner or inner[1] != outer[1]:
-            return None
-        scores, cap = inner
-    scores, scale = _with_number(scores, "Mul") or (scores, 1.0)
-    product, weighted = made_by(scores, "MatMul"), sole_reader(softmax.outputs[0], "MatMul")
-    turn = product and made_by(product.inputs[1], "Transpose")
-    if not turn or not weighted or softmax.attributes.get_int("axis", -1) not in (-1, 3):
-        return None
-    query, key, value = product.inputs[0], _unrepeated(turn.inputs[0]), _unrepeated(weighted.inputs[1])
-    plain = list(turn.attributes.get_ints("perm", ())) == [0, 1, 3, 2] and weighted.inputs[0] is softmax.outputs[0]
-    if not plain or not all(map(_is_heads, (query, key, value))) or key.shape[1] != value.shape[1] or scale <= 0:
-        return None
-    # The kernel spreads a mask over rows and heads, but not over positions.
-    if mask is not None and (mask.shape is None or len(mask.shape) != 4 or 1 in list(mask.shape)[2:]):
-        return None
-    return Attention(query, key, value, mask, scale, cap, weighted.outputs[0])
-
-
-def _unrepeated(value: Any) -> Any:
-    merge = made_by(value, "Reshape")
-    spread = merge and made_by(merge.inputs[0], "Expand")
-    widen = spread and made_by(spread.inputs[0], "Unsqueeze")
-    return widen.inputs[0] if widen and _number(widen.inputs[1]) == 2 else value
-
-
-def find_rotation(value: Any) -> tuple[Any, Any, Any] | None:
-    """x, cos and sin, where the value is x * cos + rotate_half(x) * sin. The tables are [batch, length, width]."""
-    total = made_by(value, "Add")
-    if not total:
-        return None
-    straight, turned = (made_by(part, "Mul") for part in total.inputs)
-    halves = straight and turned and made_by(turned.inputs[0], "Concat")
-    negated = halves and len(halves.inputs) == 2 and made_by(halves.inputs[0], "Neg")
-    if not negated or not _is_heads(value) or halves.attributes.get_int("axis") not in (-1, 3):
-        return None
-    plain, width = straight.inputs[0], value.shape[3]
-    cuts = [_cut(part, plain, width) for part in (halves.inputs[1], negated.inputs[0])]
-    tables = [_table(product.inputs[1]) for product in (straight, turned)]
-    fits = cuts == [(0, width // 2), (width // 2, width)] and all(table is not None for table in tables)
-    return (plain, tables[0], tables[1]) if fits and _is_heads(plain) else None
-
-
-def _cut(value: Any, whole: Any, width: int) -> tuple[float, float] | None:
-    node = made_by(value, "Slice")
-    if not node or node.inputs[0] is not whole or len(node.inputs) != 5:
-        return None
-    start, stop, axis, step = map(_number, node.inputs[1:])
-    return (start, min(stop, width)) if start is not None and stop and axis in (-1, 3) and step == 1 else None
-
-
-def _table(value: Any) -> Any:
-    """Only one whose two halves are the same, with a row for each row of the batch."""
-    widen = made_by(value, "Unsqueeze")
-    if not widen or _number(widen.inputs[1]) != 1 or (table := widen.inputs[0]).shape is None or table.shape[0] == 1:
-        return None
-    wave = (_with_number(table, "Mul") or (table,))[0].producer()
-    twice: Any = wave and wave.op_type in ("Cos", "Sin") and made_by(wave.inputs[0], "Concat")
-    same = twice and len(twice.inputs) == 2 and twice.inputs[0] is twice.inputs[1]
-    return table if same and twice.attributes.get_int("axis") in (-1, 2) else None
-
-
-def find_rms_norm(product: Any) -> tuple[Any, Any, float, Any] | None:
-    """The input, the weight if there is one, the epsilon and the result."""
-    value, factor = product.inputs
-    inverse, power = made_by(factor, "Reciprocal"), _with_number(factor, "Pow")
-    root = inverse and made_by(inverse.inputs[0], "Sqrt")
-    under = root.inputs[0] if root else power[0] if power and power[1] == -0.5 else None
-    shifted = None if under is None else _with_number(under, "Add")
-    mean = shifted and made_by(shifted[0], "ReduceMean")
-    if not shifted or not mean or len(mean.inputs) != 2 or _number(mean.inputs[1]) != -1:
-        return None
-    if _with_number(mean.inputs[0], "Pow") != (value, 2) or not value.shape or not isinstance(value.shape[-1], int):
-        return None
-    if scaling := sole_reader(product.outputs[0], "Mul"):
-        (weight,) = (each for each in scaling.inputs if each is not product.outputs[0])
-        if weight.shape is not None and list(weight.shape) == [value.shape[-1]]:
-            return value, weight, shifted[1], scaling.outputs[0]
-    return value, None, shifted[1], product.outputs[0]

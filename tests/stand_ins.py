@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import replace
+from enum import IntEnum
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,33 +17,41 @@ from exportgate.runtimes.onnxruntime_cuda import BoundSession
 from exportgate.runtimes.tensorrt import EngineSession
 
 TRT = SimpleNamespace(TensorIOMode=SimpleNamespace(INPUT="input"), nptype=lambda dtype: dtype)
+Status = IntEnum("Status", {"CUDA_SUCCESS": 0, "CUDA_ERROR_OUT_OF_MEMORY": 2, "CUDA_ERROR_NO_DEVICE": 100})
+OK = Status.CUDA_SUCCESS
 
 
 class Driver:
-    """libcuda, with host memory. New memory is filled with NaN, as a GPU's is with rubbish."""
+    """cuda.bindings.driver, with host memory. New memory is filled with NaN, as a GPU's is with rubbish."""
 
-    def __init__(self):
-        self.blocks = {}
+    def __init__(self, memory=1 << 32):
+        self.blocks, self.memory = {}, memory
 
     def __getattr__(self, name):
-        return lambda *arguments: 0
+        given = {"cuInit": (), "cuDeviceGetName": (b"A stand-in\0\xff",)}
+        return lambda *arguments: (OK, *given.get(name, (1,)))
 
-    def cuMemAlloc_v2(self, pointer, size):
-        assert size.value > 0
-        block = np.full(size.value, 0xFF, np.uint8)
-        pointer._obj.value = block.ctypes.data
+    def cuMemAlloc(self, size):
+        assert size > 0
+        if size + sum(map(len, self.blocks.values())) > self.memory:
+            return Status.CUDA_ERROR_OUT_OF_MEMORY, None
+        block = np.full(size, 0xFF, np.uint8)
         self.blocks[block.ctypes.data] = block
-        return 0
+        return OK, block.ctypes.data
 
-    def cuMemcpyHtoD_v2(self, device, host, size):
-        assert size.value <= len(self.blocks[device.value])
-        ctypes.memmove(device.value, host, size.value)
-        return 0
+    def cuMemFree(self, device):
+        del self.blocks[device]
+        return (OK,)
 
-    def cuMemcpyDtoH_v2(self, host, device, size):
-        assert size.value <= len(self.blocks[device.value])
-        ctypes.memmove(host, device.value, size.value)
-        return 0
+    def cuMemcpyHtoD(self, device, host, size):
+        assert size <= len(self.blocks[device])
+        ctypes.memmove(device, host, size)
+        return (OK,)
+
+    def cuMemcpyDtoH(self, host, device, size):
+        assert size <= len(self.blocks[device])
+        ctypes.memmove(host, device, size)
+        return (OK,)
 
 
 class Engine:

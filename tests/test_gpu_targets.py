@@ -15,7 +15,7 @@ from exportgate.runtimes import cuda
 from exportgate.runtimes.base import Loading
 from exportgate.runtimes.tensorrt import DISTRIBUTIONS
 from tests import gate
-from tests.stand_ins import BoundOnCpu
+from tests.stand_ins import BoundOnCpu, Driver, Status
 
 LLAMA = '[models.gpu]\nminiature = "llama"\n'
 INPUTS = {
@@ -24,6 +24,32 @@ INPUTS = {
     "past_key_values.0.key": Port("float32", (None, 2, None, 16)),
 }
 OPTIONS = builtin_target("tensorrt").settings
+
+
+def test_each_reason_for_no_gpu_has_its_cure(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(GateError, match="pip install cuda-bindings"):
+        cuda.Device()
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert "driver is not installed" in cuda.driver_obstacle()
+    driver = Driver()
+    monkeypatch.setattr(cuda, "_driver", lambda: driver)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert (cuda.driver_obstacle(), cuda.device_name(), cuda.visible_devices()) == (None, "A stand-in", ["0"])
+    driver.cuInit = lambda flags: (Status.CUDA_ERROR_NO_DEVICE,)
+    assert "sees none (CUDA_ERROR_NO_DEVICE). Check nvidia-smi" in cuda.driver_obstacle()
+    assert (cuda.device_name(), cuda.compute_capability(), cuda.visible_devices()) == (None, None, [])
+
+
+def test_spare_buffers_are_freed_before_memory_runs_out(monkeypatch):
+    driver = Driver(memory=4096)
+    monkeypatch.setattr(cuda, "_driver", lambda: driver)
+    device = cuda.Device()
+    device.release(device.allocate(2000), 2000)
+    assert [device.allocate(4000)] == list(driver.blocks)
+    with pytest.raises(RuntimeError, match="the GPU is out of memory"):
+        device.allocate(1)
 
 
 def test_profiles_cover_the_cache_and_the_mask():
@@ -46,6 +72,8 @@ def test_trtexec_gets_the_profile(tmp_path, monkeypatch):
     tensorrt._build_with_trtexec(tmp_path / "a.onnx", tmp_path / "a.engine", tensorrt.profile(INPUTS, OPTIONS), 512)
     words = (tmp_path / "a.engine").read_text().split()
     assert "--minShapes=input_ids:1x1,attention_mask:1x1,past_key_values.0.key:1x2x0x16" in words
+    assert "--optShapes=input_ids:1x32,attention_mask:1x64,past_key_values.0.key:1x2x32x16" in words
+    assert "--maxShapes=input_ids:2x2048,attention_mask:2x4095,past_key_values.0.key:2x2x2047x16" in words
     assert {"--memPoolSize=workspace:512", "--noTF32"} <= set(words)
 
 

@@ -1,28 +1,43 @@
 """Asks NVIDIA's driver about the GPU. A runtime that imports cleanly does not prove that there is one."""
 
-import ctypes
 import os
 import sys
 from collections import defaultdict
+from typing import Any
 
 from exportgate.core.arrays import Array
+from exportgate.core.errors import GateError
 
-# From cuda.h: two device attributes, and an error.
-_MAJOR, _MINOR, _OUT_OF_MEMORY = 75, 76, 2
+_NO_DRIVER = "there is no usable GPU: NVIDIA's driver is not installed. Run this on a machine with an NVIDIA GPU."
 
 
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+def _driver() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+def _call(function: str, *arguments: object) -> Any:
+    """What the function gives beside its status, if anything."""
+    status, *results = getattr(_driver(), function)(*arguments)
+    if status:
+        reason = "the GPU is out of memory" if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else status.name
+        raise RuntimeError(f"{function} failed: {reason}")
+    return results[0] if results else None
 
 
 def driver_obstacle() -> str | None:
     try:
-        driver = _driver()
-    except OSError:
-        return "there is no usable GPU: NVIDIA's driver is not installed. Run this on a machine with an NVIDIA GPU."
-    count = ctypes.c_int()
-    if (code := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) or not count.value:
-        return f"there is no usable GPU: the driver sees none (code {code}). Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        (status,) = _driver().cuInit(0)
+    except ImportError:
+        absent = f"there is no usable GPU: cuda-bindings is missing. Run: {sys.executable} -m pip install cuda-bindings"
+        return _NO_DRIVER if sys.platform == "darwin" else absent
+    except RuntimeError:
+        return _NO_DRIVER
+    if status or not _call("cuDeviceGetCount"):
+        return (
+            f"there is no usable GPU: the driver sees none ({status.name}). Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        )
     return None
 
 
@@ -30,80 +45,64 @@ def visible_devices() -> list[str]:
     """As CUDA_VISIBLE_DEVICES names them."""
     if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name.strip() for name in named.split(",") if name.strip()]
-    count = ctypes.c_int()
-    if not driver_obstacle():
-        _driver().cuDeviceGetCount(ctypes.byref(count))
-    return list(map(str, range(count.value)))
+    return [] if driver_obstacle() else list(map(str, range(_call("cuDeviceGetCount"))))
 
 
 def device_name() -> str | None:
     """The name of the first GPU that CUDA_VISIBLE_DEVICES leaves visible, which is the one that is used."""
     if driver_obstacle():
         return None
-    driver, device, name = _driver(), ctypes.c_int(), ctypes.create_string_buffer(256)
-    driver.cuDeviceGet(ctypes.byref(device), 0)
-    driver.cuDeviceGetName(name, len(name), device)
-    return name.value.decode()
+    # The whole buffer comes back, with whatever lies after the name.
+    return bytes(_call("cuDeviceGetName", 256, _call("cuDeviceGet", 0))).partition(b"\0")[0].decode()
 
 
 def compute_capability() -> str | None:
     """Of that GPU, such as "SM86"."""
     if driver_obstacle():
         return None
-    driver, device, major, minor = _driver(), ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-    driver.cuDeviceGet(ctypes.byref(device), 0)
-    driver.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR, device)
-    driver.cuDeviceGetAttribute(ctypes.byref(minor), _MINOR, device)
-    return f"SM{major.value}{minor.value}"
+    known, device = _driver().CUdevice_attribute, _call("cuDeviceGet", 0)
+    parts = known.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, known.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+    return "SM" + "".join(str(_call("cuDeviceGetAttribute", part, device)) for part in parts)
 
 
 class Device:
     """Memory and a stream on that GPU, through the driver's API, which needs no CUDA toolkit."""
 
     def __init__(self) -> None:
+        # The interpreter of a baseline has not been asked before.
+        if obstacle := driver_obstacle():
+            raise GateError(obstacle)
         self.name = device_name() or "cuda"
-        self._driver = _driver()
         self._spare: dict[int, list[int]] = defaultdict(list)
-        device, context, stream = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_void_p()
-        self._call("cuDeviceGet", ctypes.byref(device), 0)
         # The primary context is the one that TensorRT uses, through the runtime API.
-        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-        self._call("cuCtxSetCurrent", context)
+        _call("cuCtxSetCurrent", _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", 0)))
         # Flags of 0: work on this stream waits for the copies, which go on the default stream.
-        self._call("cuStreamCreate", ctypes.byref(stream), 0)
-        self.stream = stream.value or 0
+        self.stream = int(_call("cuStreamCreate", 0))
 
     def allocate(self, size: int) -> int:
         if spare := self._spare[_bucket(size)]:
             return spare.pop()
-        address, wanted = ctypes.c_uint64(), ctypes.c_size_t(_bucket(size))
-        if self._driver.cuMemAlloc_v2(ctypes.byref(address), wanted):
-            for spare in self._spare.values():
+        try:
+            return int(_call("cuMemAlloc", _bucket(size)))
+        except RuntimeError:
+            for spare in list(self._spare.values()):
                 while spare:
-                    self._call("cuMemFree_v2", ctypes.c_uint64(spare.pop()))
-            self._call("cuMemAlloc_v2", ctypes.byref(address), wanted)
-        return address.value
+                    _call("cuMemFree", spare.pop())
+        return int(_call("cuMemAlloc", _bucket(size)))
 
     def release(self, address: int, size: int) -> None:
         self._spare[_bucket(size)].append(address)
 
     def upload(self, address: int, array: Array) -> None:
         if array.nbytes:
-            host = ctypes.c_void_p(array.ctypes.data)
-            self._call("cuMemcpyHtoD_v2", ctypes.c_uint64(address), host, ctypes.c_size_t(array.nbytes))
+            _call("cuMemcpyHtoD", address, array.ctypes.data, array.nbytes)
 
     def download(self, address: int, array: Array) -> None:
         if array.nbytes:
-            host = ctypes.c_void_p(array.ctypes.data)
-            self._call("cuMemcpyDtoH_v2", host, ctypes.c_uint64(address), ctypes.c_size_t(array.nbytes))
+            _call("cuMemcpyDtoH", array.ctypes.data, address, array.nbytes)
 
     def synchronise(self) -> None:
-        self._call("cuStreamSynchronize", ctypes.c_void_p(self.stream))
-
-    def _call(self, function: str, *arguments: object) -> None:
-        if code := getattr(self._driver, function)(*arguments):
-            reason = "the GPU is out of memory" if code == _OUT_OF_MEMORY else f"CUDA error {code}"
-            raise RuntimeError(f"{function} failed: {reason}")
+        _call("cuStreamSynchronize", self.stream)
 
 
 def _bucket(size: int) -> int:

@@ -26,6 +26,12 @@ DERIVED = {
 CELLS = [f"llama/{target}" for target in [*OWN, "for-avx2", "fixed", "from-optimum"]]
 CELLS += ["gemma4/safetensors", "gemma4/onnx-split", "gemma2/onnx-fused", "gpt2/onnx-int8", "gpt2/onnx-fp16"]
 CELLS += ["own/onnx", *["mixtral/openvino", "llama/optimum-plain"] * gate.ALL]
+CACHE = {"test_one_token_per_step", "test_several_tokens_per_step", "test_from_empty_cache", "test_across_windows"}
+CACHE |= {"test_padded_decoding", "test_reordered_rows", "test_cached_matches_uncached"}
+# A cell passes with checks skipped, so an export that lost its cache would pass too. Only these may be.
+SKIPPED = {f"llama/{target}": CACHE for target in ("onnx-nocache", "onnx-logprobs", "fixed", "optimum-plain")}
+SKIPPED |= {"gemma4/onnx-split": CACHE, "own/onnx": CACHE | {"test_tokenizer", "test_generation_settings"}}
+SKIPPED |= {"llama/ort": {"test_weights_stored_once"}}
 OWN_CLASS = """
 import torch
 
@@ -70,9 +76,9 @@ def outcome(tmp_path_factory, store):
 @pytest.mark.parametrize("cell", CELLS)
 def test_the_target_passes_every_suite(outcome, cell):
     found = outcome.cells[cell]
-    assert (found["status"], len(found["checks"]) >= 27) == ("passed", True), [
-        check["message"] for check in found["checks"]
-    ]
+    others = {gate.name_of(check): check["message"] for check in found["checks"] if check["status"] != "passed"}
+    assert (found["status"], set(others)) == ("passed", SKIPPED.get(cell, set())), others
+    assert len(found["checks"]) >= 27
 
 
 def test_budgets_fail_a_sound_export_as_lossy(outcome):
@@ -99,10 +105,17 @@ def test_optimums_options_reach_its_files(outcome, store):
     assert not any("past" in port.name for port in plain.graph.input)
 
 
-def test_the_option_cpu_reaches_the_file(outcome, store):
-    graph = onnx.load(store / "llama" / "for-avx2" / "model.onnx", load_external_data=False).graph
-    weights = {node.input[1] for node in graph.node if node.op_type == "MatMulInteger"}
-    assert {tensor.data_type for tensor in graph.initializer if tensor.name in weights} == {onnx.TensorProto.UINT8}
+def test_the_option_cpu_reaches_the_file(store, tmp_path):
+    """Both kinds, since one of them is what this machine would get with the option ignored."""
+    kinds = {"avx2": onnx.TensorProto.UINT8, "vnni": onnx.TensorProto.INT8}
+    text = "".join(f'[targets.only-{cpu}]\nbase = "onnx-int8-dynamic"\ncpu = "{cpu}"\n' for cpu in kinds)
+    text += '[models.cpus]\nminiature = "llama"\ntargets = ["only-avx2", "only-vnni"]\n'
+    built = gate.run(gate.write_matrix(tmp_path, text), f"--store={store}", "-k", "test_signature")
+    for cpu, dtype in kinds.items():
+        folder = tmp_path / built.cells[f"cpus/only-{cpu}"]["artifact"]["path"]
+        graph = onnx.load(folder / "model.onnx", load_external_data=False).graph
+        weights = {node.input[1] for node in graph.node if node.op_type == "MatMulInteger"}
+        assert {tensor.data_type for tensor in graph.initializer if tensor.name in weights} == {dtype}
 
 
 def test_variants_share_their_weights_on_disk(outcome, store, llama_onnx):

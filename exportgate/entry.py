@@ -2,28 +2,59 @@
 
 import itertools
 import re
+import sys
 from collections.abc import Generator
 from pathlib import Path
 
 import pytest
+from _pytest.config import ConftestImportFailure
 
 MATRIX = "models.toml"
 # Our options whose value is a path that must never be taken for a place to look for tests.
 PATH_OPTIONS = ("matrix", "model", "artifact", "store", "report", "baseline", "save-baseline", "baseline-python")
-_TABLE = re.compile(rb"^\W*?\[\s*exportgate\s*\]", re.MULTILINE)
+_OURS = r"""(["']?tool["']?\s*\.\s*)?["']?exportgate["']?\s*"""
 
 
 def find_matrix(paths: list[str], folder: Path) -> Path | None:
-    """The models.toml with our table, in a path given to pytest or else in the working folder."""
+    """The models.toml that is meant for us, in a path given to pytest or else in the working folder."""
     for path in [*(folder / path for path in paths), folder]:
         file = path if path.name == MATRIX else path / MATRIX
         try:
             # Without its zero bytes, UTF-16 reads as ASCII.
-            if any(b"#" not in match for match in _TABLE.findall(file.read_bytes().replace(b"\0", b""))):
-                return file
+            text = file.read_bytes().replace(b"\0", b"").decode("utf-8-sig", "ignore")
         except (OSError, ValueError):
             continue
+        if "exportgate" in text.lower() and _has_our_table(re.sub(r"\r\n?", "\n", text)):
+            return file
     return None
+
+
+def _has_our_table(text: str) -> bool:
+    """Even misspelt, or in a broken file: the reader then says what to mend."""
+    import tomllib
+
+    try:
+        top = tomllib.loads(text)
+    except (ValueError, RecursionError):
+        text = re.sub(r"""(?s)#[^\n]*|("{3}|'{3}).*?\1|(?<==)[ \t]*(["'])(?!\2\2)[^\n]*""", "", text)
+        before_tables = re.split(r"(?m)^[ \t]*\[", text)[0]
+        header, key = rf"(?im)^[^\w\n]*\[\s*{_OURS}([.\]]|$)", rf"(?im)^[ \t]*{_OURS}(\.|=\s*\{{)"
+        return bool(re.search(header, text) or re.search(key, before_tables))
+    tools = [table for name, table in top.items() if name.lower() == "tool" and isinstance(table, dict)]
+    entries = (entry for table in (top, *tools) for entry in table.items())
+    return any(name.lower() == "exportgate" and isinstance(value, dict | list) for name, value in entries)
+
+
+def guard_reports(config: pytest.Config, args: list[str]) -> None:
+    """Only a cleanup sees every exit 4: pytest runs it while the error is on its way out."""
+
+    def clean() -> None:
+        if isinstance(sys.exception(), pytest.UsageError | ConftestImportFailure):
+            from exportgate.plugin.stale import remove_stale_reports
+
+            remove_stale_reports(config, args, _taken(config._parser))
+
+    config.add_cleanup(clean)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -35,19 +66,23 @@ def pytest_load_initial_conftests(
     named = {arg.partition("=")[0] for arg in args} & {"--matrix", "--model"}
     if found or named - _taken(parser):
         _keep_out_of_values(early_config, args)
+    if found:
+        guard_reports(early_config, args)
     result = yield
     # Only now have the project's conftest files said which short names are theirs.
     if found or named - _taken(parser):
         from exportgate.plugin import install
 
         install(early_config, parser, _taken(parser), args)
+        if not found:
+            guard_reports(early_config, args)
     return result
 
 
 def _taken(parser: pytest.Parser) -> set[str]:
-    return {
-        name for group in (parser._anonymous, *parser._groups) for option in group.options for name in option.names()
-    }
+    """The names of other people's options."""
+    groups = (group for group in (parser._anonymous, *parser._groups) if group.name != "exportgate")
+    return {name for group in groups for option in group.options for name in option.names()}
 
 
 def _keep_out_of_values(config: pytest.Config, args: list[str]) -> None:

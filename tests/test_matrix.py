@@ -9,10 +9,11 @@ import pytest
 from hypothesis import strategies
 
 from exportgate.assertions.claims import all_checks
+from exportgate.cli.init import init
 from exportgate.core.errors import GateError
 from exportgate.matrix.reader import read_matrix
 from exportgate.matrix.registry import known_targets
-from exportgate.matrix.selection import select
+from exportgate.matrix.selection import select, unused_settings
 from exportgate.tasks.user_files import read_prompts
 
 MODEL = '[models.a]\nminiature = "llama"\n'
@@ -107,6 +108,28 @@ def test_selection(read, large, gpu, expected):
 def test_named_targets_replace_the_lists(read):
     cells = select(read(MODEL), ["tensorrt", "openvino", "openvino"], large=False, gpu=False)
     assert [(cell.id, cell.left_out) for cell in cells] == [("a/tensorrt", None), ("a/openvino", None)]
+
+
+def test_settings_for_a_target_that_is_not_there_are_named(read):
+    known = 'known_failures = [{ target = "onnx-fp16", check = "test_prompt", reason = "r" }]\n'
+    budgets = "budgets = { ONNX.max_kl = 1, onnx-int8.max_kl = 1 }\n[budgets]\nonnx.max_kl = 1\nopenvino.max_kl = 1\n"
+    matrix = read(MODEL + known + budgets + '[models.b]\nminiature = "llama"')
+
+    def remarks(running, *named):
+        found = unused_settings(matrix, select(matrix, named, False, False), running)
+        return [remark.removeprefix("Not used: ").partition(",")[0] for remark in found]
+
+    assert remarks("a") == ["a has a budget for onnx-int8", "a has a known failure for onnx-fp16", "[budgets.openvino]"]
+    assert remarks("b") == ["[budgets.openvino]"]
+    assert remarks("a", "onnx-int8", "onnx-fp16", "openvino") == []
+
+
+def test_init_limits_the_drift_of_every_cell(read, tmp_path):
+    list(init(tmp_path))
+    matrix = read((tmp_path / "models.toml").read_text() + MODEL)
+    cells = select(matrix, [], False, False)
+    assert [cell.budgets for cell in cells] == [{"max_drift": 0.05}] * 4
+    assert not list(unused_settings(matrix, cells, ["a", "llama-mini"]))
 
 
 def test_the_shipped_matrix_reads():

@@ -78,6 +78,26 @@ def test_the_link_leads_to_the_newest_build_that_failed_nothing(tmp_path):
     assert not ledger.link.is_symlink()
 
 
+@pytest.mark.parametrize("status", [None, "n/a", "known failure", "inconclusive", "measured"])
+def test_a_build_that_passed_nothing_is_linked_only_for_want_of_a_proven_one(tmp_path, status):
+    store, statuses = Store(tmp_path), {"a": status} if status else {}
+    ledger, old, new = Ledger(store, "m", "t"), obtain(store, "old"), obtain(store, "new", "other")
+    ledger.record(new.key, statuses, RunSummary("a"))
+    verdict = json.loads((ledger.link / "manifest.json").read_bytes())["verdicts"]["m/t"]
+    assert (verdict["passed"], verdict["complete"]) == (False, bool(status))
+    ledger.record(old.key, {"a": "passed"}, RunSummary("a"))
+    ledger.record(new.key, statuses, RunSummary("a"))
+    prune(store, [], dry_run=False)
+    assert (ledger.link.resolve(), new.path.exists()) == (old.path, True)
+
+
+def test_a_check_that_could_not_tell_erases_no_failure(tmp_path):
+    ledger, key = Ledger(Store(tmp_path), "m", "t"), obtain(Store(tmp_path), "a").key
+    ledger.record(key, {"a": "failed", "b": "failed"}, RunSummary())
+    ledger.record(key, {"a": "inconclusive", "b": "measured"}, RunSummary())
+    assert ledger.builds()[key] == {"a": "failed", "b": "measured"}
+
+
 def test_an_interrupted_build_is_not_published_and_the_manifest_says_what_has_run(tmp_path):
     store = Store(tmp_path)
     ledger, old, new = Ledger(store, "m", "t"), obtain(store, "old"), obtain(store, "new", "other")

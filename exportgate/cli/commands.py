@@ -6,13 +6,13 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import pytest
 
 from exportgate.cli.setup import set_up
 from exportgate.core.errors import GateError, MatrixError
-from exportgate.entry import PATH_OPTIONS
+from exportgate.entry import PATH_OPTIONS, guard_reports
 
 _COMMANDS = {
     "run": "export and check the matrix, or one --model; takes pytest's options (see `exportgate run --help`)",
@@ -23,6 +23,14 @@ _COMMANDS = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(pytest.ExitCode.USAGE_ERROR, f"{self.format_usage()}exportgate: {message}\n")
+
+
+class _FromTheStart:
+    """pytest refuses a mistake in one of its own options before it loads any installed plugin."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_cmdline_parse(self, pluginmanager: pytest.PytestPluginManager, args: list[str]) -> None:
+        guard_reports(cast(pytest.Config, pluginmanager.get_plugin("pytestconfig")), args)
 
 
 def _parser() -> _Parser:
@@ -61,7 +69,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not in_pytest:
             return int(given.action(given))
         # Named outright, the plugin loads even where PYTEST_DISABLE_PLUGIN_AUTOLOAD is set.
-        return int(pytest.main(["-p", "exportgate", f"--exportgate-command={given.command}", *_joined(arguments[1:])]))
+        words = ["-p", "exportgate", f"--exportgate-command={given.command}", *_joined(arguments[1:])]
+        return int(pytest.main(words, plugins=[_FromTheStart()]))
     except BrokenPipeError:
         # The reader, such as `head`, has left. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

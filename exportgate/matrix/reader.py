@@ -31,10 +31,15 @@ def read_matrix(file: Path, known: Mapping[str, Target], checks: Collection[str]
         raise MatrixError(
             f"There is no matrix at {file}. Name one with --matrix=FILE, or one model with --model=SOURCE."
         )
+    if "\0" in (text := read_text(file)):
+        raise MatrixError(f"{file} is not UTF-8. Save the file as UTF-8.")
     try:
-        top = Table(tomllib.loads(read_text(file)), str(file))
-    except tomllib.TOMLDecodeError as error:
-        raise MatrixError(f"{file} is not valid TOML: {error}.") from None
+        top = Table(tomllib.loads(text), str(file))
+    except (ValueError, RecursionError) as error:
+        raise MatrixError(f"{file} is not valid TOML: {error}. Mend it there.") from None
+    for name, value in top.values.items():
+        if name.lower() == "tool" and isinstance(value, dict) and "exportgate" in map(str.lower, value):
+            raise top.error("write [exportgate] in place of [tool.exportgate], and [models.NAME] for each model.")
     top.allow("exportgate", "models", "targets", "budgets")
     top.table("exportgate").allow(*_SHARED_KEYS)
     targets = derive_targets(dict(_named(top, "targets")), known)
@@ -43,8 +48,8 @@ def read_matrix(file: Path, known: Mapping[str, Target], checks: Collection[str]
     models = tuple(_model(name, table, top, targets, checks, file.parent) for name, table in _named(top, "models"))
     if not models:
         raise top.error('there are no models. Add [models.NAME] with source = "a hub id or a folder".')
-    read_budgets(top, {*targets, *(target.name for model in models for target in model.targets)})
-    return Matrix(models, targets)
+    budgets = read_budgets(top, {*targets, *(target.name for model in models for target in model.targets)})
+    return Matrix(models, targets, budgets)
 
 
 def resolve_path(text: str, base: Path) -> Path:

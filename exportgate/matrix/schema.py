@@ -66,6 +66,8 @@ class Model:
 class Matrix:
     models: tuple[Model, ...]
     targets: Mapping[str, Target]
+    # Those for every model, by target name in lower case.
+    budgets: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """From a matrix and a command line to cells."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -51,3 +51,19 @@ def select(matrix: Matrix, named: Sequence[str], large: bool, gpu: bool) -> list
                 cell = replace(cell, left_out="--large")
             cells.append(cell)
     return cells
+
+
+def unused_settings(matrix: Matrix, cells: Sequence[Cell], running: Collection[str]) -> Iterator[str]:
+    """Of the `running` models and of the matrix. They are no error, since `--target` may yet ask for that target."""
+    has = {model.name: {target.name.lower() for target in model.targets} for model in matrix.models}
+    for cell in (cell for cell in cells if not cell.gone):
+        has[cell.model.name].add(cell.target.name.lower())
+    cure = "Add the target, name it with --target, or remove the entry."
+    for model in (model for model in matrix.models if model.name in running):
+        known = dict.fromkeys(failure.target for failure in model.known_failures)
+        for kind, targets in (("budget", model.own_budgets), ("known failure", known)):
+            if idle := ", ".join(target for target in targets if target.lower() not in has[model.name]):
+                yield f"Not used: {model.name} has a {kind} for {idle}, and no such target. {cure}"
+    anywhere = set().union(*has.values())
+    if running and (idle := ", ".join(f"[budgets.{target}]" for target in matrix.budgets if target not in anywhere)):
+        yield f"Not used: {idle}, since no model has such a target. {cure}"

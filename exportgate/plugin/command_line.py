@@ -22,6 +22,7 @@ from exportgate.matrix.reader import read_matrix, resolve_path
 from exportgate.matrix.registry import known_targets
 from exportgate.matrix.schema import Matrix
 from exportgate.matrix.selection import select, single_model
+from exportgate.plugin.benchmarking import turned_off
 from exportgate.plugin.options import option, seed, shard
 from exportgate.plugin.state import State
 from exportgate.reports.baseline import existing_entries, read_baseline, with_baseline
@@ -29,6 +30,9 @@ from exportgate.runtimes import cuda
 from exportgate.runtimes.base import threads
 from exportgate.store.objects import Store
 from exportgate.timing.lock import TimingLock
+
+# Ours, then those of GitHub, GitLab, Buildkite and Azure. Each stays the same when one job is run again.
+_RUN_IDS = ("EXPORTGATE_RUN_ID", "GITHUB_RUN_ID", "CI_PIPELINE_ID", "BUILDKITE_BUILD_ID", "BUILD_BUILDID")
 
 
 def make_state(config: pytest.Config) -> State:
@@ -40,6 +44,29 @@ def make_state(config: pytest.Config) -> State:
 
 def output_path(config: pytest.Config, name: str, default: str = "") -> Path:
     return resolve_path(option(config, name) or default, config.invocation_params.dir)
+
+
+def shard_identity(config: pytest.Config, state: State) -> dict[str, object]:
+    """What the shards of one run have in common. No path is among it, since each may run on its own machine."""
+    entries = state.briefing["baseline"]
+    # Shards that take turns to save into the baseline each see another one.
+    rewritten = output_path(config, "baseline") == output_path(config, "save-baseline")
+    options = {
+        "-k": config.getoption("keyword"),
+        "-m": config.getoption("markexpr"),
+        "--deselect": sorted(config.getoption("deselect") or ()),
+        "suites": sorted(path[path.rindex("suites/") :] for path in config.option.file_or_dir if "suites/t" in path),
+        "--target": sorted({name.lower() for name in option(config, "target") or ()}),
+        "--large": option(config, "large"),
+        "--gpu": option(config, "gpu"),
+        "--hypothesis-seed": seed(config),
+        "--baseline": entries and ("rewritten" if rewritten else value_digest(entries)),
+        "--baseline-python": bool(option(config, "baseline-python")),
+        "--benchmark-skip": turned_off(config),
+        "--benchmark-only": config.getoption("benchmark_only", False),
+    }
+    run = next(filter(None, map(os.environ.get, _RUN_IDS)), None)
+    return {"run": run, "matrix": state.briefing["digest"], "options": options}
 
 
 def _state(config: pytest.Config, briefed: Mapping[str, Any]) -> State:

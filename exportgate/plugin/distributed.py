@@ -23,6 +23,20 @@ def _host(spec: str) -> str:
     return "" if host in _LOOPBACK else host
 
 
+def refuse(config: pytest.Config, items: list[pytest.Item], reason: str) -> None:
+    """Exit 4, for what only collection shows. A worker runs nothing, and leaves the error to the controller."""
+    items.clear()
+    if not hasattr(config, "workeroutput"):
+        raise pytest.UsageError(reason)
+    config.workeroutput["exportgate_refusal"] = reason
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node: Any) -> None:
+    if reason := getattr(node, "workeroutput", {}).pop("exportgate_refusal", None):
+        raise pytest.UsageError(reason)
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes(config: pytest.Config) -> None:
     given = config.invocation_params

@@ -11,6 +11,14 @@ import pytest
 
 from exportgate.core.errors import MatrixError
 
+# Where a second value would silently leave something unchecked, and what to do instead.
+_ONCE = {
+    "matrix": "Put the models in one file, or make one run for each.",
+    "model": "List the models in a models.toml, or make one run for each.",
+    "artifact": "List the exports under [models.NAME.artifacts] in a models.toml, or make one run for each.",
+    "baseline": "Save the cells into one file, or make one run for each.",
+    "shard": "Make one run for each.",
+}
 _OPTIONS: Mapping[str, Mapping[str, Any]] = {
     "matrix": {"metavar": "FILE", "help": "the matrix, instead of ./models.toml"},
     "model": {"metavar": "SOURCE", "help": "check one hub id or folder, with no matrix file"},
@@ -29,11 +37,20 @@ _OPTIONS: Mapping[str, Mapping[str, Any]] = {
 }
 
 
+class _Once(argparse.Action):
+    def __call__(self, parser: object, namespace: argparse.Namespace, value: object, spelt: str | None = None) -> None:
+        if (earlier := getattr(namespace, self.dest, None)) not in (None, value):
+            cure = _ONCE[self.dest.removeprefix("exportgate_")]
+            raise pytest.UsageError(f"{spelt} takes one value, and was given {earlier} and {value}. {cure}")
+        setattr(namespace, self.dest, value)
+
+
 def add_options(parser: pytest.Parser, taken: set[str]) -> None:
     group = parser.getgroup("exportgate")
     for name, settings in _OPTIONS.items():
         short = [] if f"--{name}" in taken else [f"--{name}"]
-        group.addoption(*short, f"--exportgate-{name}", dest=f"exportgate_{name}", **settings)
+        once = {"action": _Once} if name in _ONCE else {}
+        group.addoption(*short, f"--exportgate-{name}", dest=f"exportgate_{name}", **settings, **once)
     # How the `exportgate` command says which of its subcommands this is.
     group.addoption("--exportgate-command", choices=["run", "list"], help=argparse.SUPPRESS)
     # Loads the plugin in an xdist worker whose folder has no matrix.

@@ -1,17 +1,21 @@
 """The start and end of a session, in every process."""
 
 import contextlib
+from collections.abc import Generator
 
 import pytest
 
 from exportgate.assertions.claims import SUITES
 from exportgate.core.errors import GateError
+from exportgate.entry import MATRIX, find_matrix
+from exportgate.matrix.selection import unused_settings
 from exportgate.plugin.command_line import make_state
 from exportgate.plugin.devices import require_gpu
-from exportgate.plugin.distributed import is_local
+from exportgate.plugin.distributed import is_local, refuse
 from exportgate.plugin.options import option
 from exportgate.plugin.state import STATE
 from exportgate.plugin.summary import Summary
+from exportgate.reports.baseline import nothing_in_common
 from exportgate.reports.listing import listing
 from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.targets.base import Target
@@ -22,7 +26,11 @@ from exportgate.workers.worker import preload
 def pytest_cmdline_main(config: pytest.Config) -> int | None:
     if option(config, "command") != "list" or config.getoption("help"):
         return None
-    print("\n".join(listing(make_state(config).cells)))
+    state = make_state(config)
+    models, file = {cell.model.name for cell in state.cells}, state.matrix_file
+    print(*listing(state.cells), *unused_settings(state.matrix, state.cells, models), sep="\n")
+    if file and file.name == MATRIX and not find_matrix([], file.parent):
+        print(f"Plain `pytest` will not run {file}, since it has no [exportgate] table. Add that line at its end.")
     return 0
 
 
@@ -51,6 +59,17 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
     if hasattr(session.config, "workeroutput"):
         selection = {name: getattr(state, name) for name in ("left_out", "collecting", "sharded")}
         session.config.workeroutput["exportgate"] = selection
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None, object, object]:
+    """A baseline must have some of the cells that are left after -k and -m, in one shard or another."""
+    result = yield
+    state = config.stash[STATE]
+    entries, selected = state.briefing["baseline"], {*state.sharded, *state.checks}
+    if entries is not None and selected and selected.isdisjoint(entries):
+        refuse(config, items, nothing_in_common(entries))
+    return result
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:

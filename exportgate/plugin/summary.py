@@ -1,15 +1,15 @@
 """The end of a run, in the process that the user started: the reports, the baseline, the exit code and the grid."""
 
 import shutil
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
 
 from exportgate.core.errors import GateError
-from exportgate.matrix.selection import NOT_FOR_TASK
+from exportgate.matrix.selection import NOT_FOR_TASK, unused_settings
 from exportgate.plugin.benchmarking import comparison_fails, hand_over
-from exportgate.plugin.command_line import output_path
+from exportgate.plugin.command_line import output_path, shard_identity
 from exportgate.plugin.devices import NO_GPU_TARGET
 from exportgate.plugin.options import option, shard
 from exportgate.plugin.state import State
@@ -85,17 +85,25 @@ class Summary:
     def _write(self, session: pytest.Session, cells: list[dict[str, Any]]) -> None:
         config, state, shown = session.config, self._state, self._state.run_config.shown
         report = make_report(cells, state.left_out, int(session.exitstatus))
+        report["problems"] = [*report.get("problems", ()), *self._remarks(config, cells)]
+        self._last_words += report["problems"]
         if share := shard(config):
-            report["shard"] = {"index": share[0], "count": share[1], "cells": state.sharded}
+            identity = shard_identity(config, state)
+            report["shard"] = {"index": share[0], "count": share[1], "cells": state.sharded, **identity}
         write_reports(state.report_folder, report)
         self._last_words.append(f"Reports: {shown(state.report_folder / 'index.html')} and report.json")
         if option(config, "baseline"):
             pin(output_path(config, "baseline"), state.briefing["baseline"], state.run_config.store)
-            recorded = {cell.id for cell in state.cells if cell.recorded}
-            if new := [id for id in map(cell_id, cells) if id not in recorded]:
-                self._last_words.append(f"Not in the baseline, so not compared with it: {', '.join(new)}")
         if option(config, "save-baseline"):
             self._save_baseline(session, cells)
+
+    def _remarks(self, config: pytest.Config, cells: list[dict[str, Any]]) -> Iterator[str]:
+        """What was asked for and not done. None of it decides the exit code."""
+        state = self._state
+        recorded = {cell.id for cell in state.cells if cell.recorded}
+        if option(config, "baseline") and (new := [id for id in map(cell_id, cells) if id not in recorded]):
+            yield f"Not in the baseline, so not compared with it: {', '.join(new)}"
+        yield from unused_settings(state.matrix, state.cells, {cell["model"] for cell in cells})
 
     def _save_baseline(self, session: pytest.Session, cells: list[dict[str, Any]]) -> None:
         state, file = self._state, output_path(session.config, "save-baseline")

@@ -97,9 +97,14 @@ def with_baseline(cells: Sequence[Cell], entries: Entries, matrix: Matrix | None
         model = Model(name, Source(hub_id=str(entries[f"{name}/{target}"]["provenance"].get("source"))), ())
         found.append(Cell(model, Foreign(target, Path()), recorded=entries[f"{name}/{target}"], gone=True))
     if not any(cell.recorded for cell in found):
-        held = ", ".join(list(entries)[:4]) or "none"
-        raise MatrixError(f"The baseline has none of this run's cells (it has {held}). Use the same names.")
+        raise MatrixError(nothing_in_common(entries))
     return found
+
+
+def nothing_in_common(entries: Entries) -> str:
+    held = ", ".join(list(entries)[:4]) + ", ..." * (len(entries) > 4) or "none"
+    cure = "Use the same names, or add these cells to it with --save-baseline and no --baseline."
+    return f"The baseline has none of this run's cells (it has {held}). {cure}"
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

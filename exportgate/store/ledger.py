@@ -1,4 +1,4 @@
-"""The verdicts on a cell's builds, and the link that leads to the newest build that has failed no check."""
+"""The verdicts on a cell's builds, and the link that leads to the newest build that is proven."""
 
 import json
 import os
@@ -53,8 +53,11 @@ class Ledger:
             new = key not in builds
             checks = {name: status for name, status in builds.pop(key, {}).items() if not round.outdated(name)}
             # A check that could not run this time says nothing new about the same bytes.
-            proven = not new and is_sound(checks) and not _not_run(checks, round.expected)
-            checks |= {k: status for k, status in statuses.items() if status != "error" or not (proven or k in checks)}
+            settled = not new and is_sound(checks) and not _not_run(checks, round.expected)
+            for name, status in statuses.items():
+                unknown = status == "error" and (settled or name in checks)
+                if not unknown and (status, checks.get(name)) != ("inconclusive", "failed"):
+                    checks[name] = status
             if round.finished:
                 checks.pop(_INTERRUPTED, None)
             elif new:
@@ -62,9 +65,9 @@ class Ledger:
             builds[key], needs[key] = checks, sorted({*needs.get(key, ()), *round.needs})
             self._tell_manifest(key, checks, round.expected)
         with self._open() as ledger:
-            objects = self.store.area("objects")
-            sound = [name for name, checks in ledger["builds"].items() if is_sound(checks)]
-            self._point_at(next((objects / name for name in reversed(sound) if (objects / name).is_dir()), None))
+            builds, objects = ledger["builds"], self.store.area("objects")
+            ranked = [name for good in (_is_proven, is_sound) for name in reversed(builds) if good(builds[name])]
+            self._point_at(next((objects / name for name in ranked if (objects / name).is_dir()), None))
 
     def record_foreign(self, needs: Sequence[str]) -> None:
         with self._open() as ledger:
@@ -81,9 +84,10 @@ class Ledger:
             return dict(ledger["needs"])
 
     def current(self) -> list[str]:
-        """The build that the link leads to, and the newest if it failed, since a report points at that one."""
-        failed = [key for key, checks in list(self.builds().items())[-1:] if not is_sound(checks)]
-        return [*([self.link.readlink().name] if self.link.is_symlink() else []), *failed, FOREIGN]
+        """The build that the link leads to, and the newest if that is another, since a report points at it."""
+        linked = [self.link.readlink().name] if self.link.is_symlink() else []
+        newest = [key for key, checks in list(self.builds().items())[-1:] if linked or not is_sound(checks)]
+        return [*linked, *newest, FOREIGN]
 
     @contextmanager
     def _open(self) -> Iterator[dict[str, Any]]:
@@ -102,7 +106,7 @@ class Ledger:
 
     def _tell_manifest(self, key: str, checks: Mapping[str, str], expected: Sequence[str]) -> None:
         missing = _not_run(checks, expected)
-        verdict = {"complete": bool(expected) and not missing, "passed": is_sound(checks), "not_run": missing}
+        verdict = {"complete": bool(expected) and not missing, "passed": _is_proven(checks), "not_run": missing}
 
         def change(manifest: Mapping[str, Any]) -> dict[str, Any]:
             return {"verdicts": {**manifest.get("verdicts", {}), f"{self.model}/{self.target}": verdict}}
@@ -119,6 +123,10 @@ class Ledger:
 
 def is_sound(checks: Mapping[str, str]) -> bool:
     return not {"failed", "error"} & set(checks.values())
+
+
+def _is_proven(checks: Mapping[str, str]) -> bool:
+    return is_sound(checks) and "passed" in checks.values()
 
 
 def _not_run(checks: Mapping[str, str], expected: Sequence[str]) -> list[str]:

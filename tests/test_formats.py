@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from exportgate.core.errors import MatrixError
+from exportgate.cli.gc import prune
+from exportgate.core.errors import GateError, MatrixError
 from exportgate.reports.baseline import read_baseline, save_baseline
 from exportgate.reports.history import read_history
 from exportgate.reports.merging import read_report
@@ -24,10 +25,13 @@ def samples(request, tmp_path):
 
 def test_a_baseline_opens_and_saves_as_it_was(samples, tmp_path):
     file = samples / "baseline.json"
+    stored = json.loads(file.read_bytes()) | {"later": 1}
+    stored["cells"][CELL]["later"] = 2
+    file.write_text(json.dumps(stored))
     before = read_baseline(file)
     assert before[CELL]["answers"][0]["odds"]
     save_baseline(file, {}, Store(tmp_path), None)
-    assert read_baseline(file) == before
+    assert json.loads(file.read_bytes()) == stored
 
 
 def test_a_report_opens_and_renders(samples, monkeypatch):
@@ -54,6 +58,40 @@ def test_a_manifest_and_its_verdicts_open_and_keep_their_checks(samples, tmp_pat
     ledger.record(manifest["key"], {}, RunSummary(["test_signature"]))
     now = json.loads((ledger.link / "manifest.json").read_bytes())
     assert (now["files"], now["verdicts"][CELL]["complete"]) == (manifest["files"], True)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "place"),
+    [
+        ("baseline.json", '"listed": true', '"listed": "yes"', "listed"),
+        ("baseline.json", '"bytes"', '"size"', "bytes"),
+        ("baseline.json", '"answers": "', '"answers": "x', CELL),
+        ("baseline.json", '"format": 1', '"format": "1"', "format"),
+        ("report.json", '"status": "passed"', '"status": "fine"', r"cells\[0\].status"),
+        ("report.json", '"left_out": {}', '"left_out": {}, "shard": {"index": 1}', "count"),
+        ("report.json", '"left_out": {}', "", "line"),
+    ],
+)
+def test_a_damaged_record_names_its_file_the_place_and_the_cure(samples, name, old, new, place):
+    (samples / name).write_text((samples / name).read_text().replace(old, new))
+    with pytest.raises(MatrixError, match=rf"{name} is not a whole .*{place}.*\)\. (Make one|Run that)"):
+        (read_baseline if name == "baseline.json" else read_report)(samples / name)
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"builds": [], "keys": 1}', '{"format": 2}'])
+@pytest.mark.parametrize("place", ["verdicts/m", "baselines"])
+def test_gc_stops_at_a_record_that_it_cannot_read(tmp_path, place, text):
+    (Store(tmp_path).area(place) / "x.json").write_text(text)
+    with pytest.raises(GateError, match=r"x\.json.*(Delete it|Upgrade exportgate)"):
+        prune(Store(tmp_path), [], dry_run=False)
+
+
+@pytest.mark.parametrize("key", ["hardware", "median", "datetime"])
+def test_a_damaged_saved_run_is_named_and_left_out(samples, key):
+    (file,) = (samples / "history").iterdir()
+    file.with_name("bad.json").write_text(file.read_text().replace(f'"{key}"', '"lost"'))
+    machines, (problem,) = read_history(samples / "history")
+    assert (len(machines), "bad.json is not a whole saved run" in problem) == (1, True)
 
 
 def test_a_newer_format_is_refused_with_the_cure(samples):

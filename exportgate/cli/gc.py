@@ -1,7 +1,6 @@
 """`exportgate gc`: removes what the store made and no longer needs, and nothing else."""
 
 import contextlib
-import json
 import re
 import shutil
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from exportgate.core.errors import GateError, MatrixError
-from exportgate.reports.baseline import build_keys, read_baseline
+from exportgate.reports.baseline import PIN, build_keys, read_baseline
 from exportgate.store.ledger import Ledger
 from exportgate.store.objects import Store
 
@@ -53,7 +52,7 @@ def _needed(store: Store, baselines: list[Path]) -> set[str]:
 
 def _pinned(store: Store) -> Iterator[str]:
     for file in store.area("baselines").glob("[!.]*.json"):
-        note = json.loads(file.read_bytes())
+        note = PIN.read(file)
         if (baseline := Path(note["baseline"])).exists():
             yield from note["keys"]
             with contextlib.suppress(MatrixError):

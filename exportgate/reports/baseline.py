@@ -1,43 +1,63 @@
 """The file that `--save-baseline` writes and `--baseline` reads."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from filelock import FileLock
 
 from exportgate.core.digests import value_digest
-from exportgate.core.errors import GateError, MatrixError
-from exportgate.core.files import read_text, write_json
+from exportgate.core.errors import MatrixError
+from exportgate.core.files import write_json
 from exportgate.matrix.schema import Cell, Foreign, Matrix, Model, Source
 from exportgate.store.objects import Store
+from exportgate.store.records import RecordType
 
 FORMAT = 1
 # By cell. In memory each has its model's `answers`; in the file, the cells of one checkpoint share them.
 Entries = dict[str, dict[str, Any]]
-_FIELDS = {"provenance": dict, "artifact": dict, "signature": dict, "scores": dict, "checks": list, "listed": bool}
+
+
+class _Artifact(TypedDict):
+    key: str | None
+    path: str
+    bytes: int
+
+
+class _Entry(TypedDict):
+    listed: bool
+    provenance: dict[str, Any]
+    artifact: _Artifact
+    signature: dict[str, list[str]]
+    scores: dict[str, dict[str, float]]
+    checks: list[str]
+    answers: str
+    times: NotRequired[dict[str, Any]]
+
+
+class _Baseline(TypedDict):
+    format: int
+    cells: dict[str, _Entry]
+    answers: dict[str, list[dict[str, Any]]]
+
+
+class _Pin(TypedDict):
+    baseline: str
+    keys: list[str]
+
+
+_CURE = "Make one with --save-baseline=FILE, or restore it from version control."
+_BASELINE = RecordType(_Baseline, "baseline", FORMAT, _CURE, MatrixError)
+PIN = RecordType(_Pin, "note of a baseline", FORMAT, "Delete it, and name that baseline with --baseline=FILE.")
 
 
 def read_baseline(file: Path) -> Entries:
-    cure = "Make one with --save-baseline=FILE, or restore it from version control."
-    try:
-        stored = json.loads(read_text(file))
-        if stored["format"] > FORMAT:
-            raise MatrixError(f"The baseline {file} has format {stored['format']}. Upgrade exportgate to read it.")
-        entries = {id: {**cell, "answers": stored["answers"][cell["answers"]]} for id, cell in stored["cells"].items()}
-        for id, entry in entries.items():
-            if id.count("/") != 1 or not all(isinstance(entry[name], kind) for name, kind in _FIELDS.items()):
-                raise ValueError(f"the entry {id!r} is damaged")
-    except MatrixError:
-        raise
-    except GateError as error:
-        raise MatrixError(f"{error} {cure}") from None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise MatrixError(f"{file} is not a whole baseline ({reason}). {cure}") from None
-    return entries
+    stored = _BASELINE.read(file)
+    for id, cell in stored["cells"].items():
+        if id.count("/") != 1 or cell["answers"] not in stored["answers"]:
+            raise _BASELINE.damaged(file, f"the entry {id!r} is damaged")
+    return {id: {**cell, "answers": stored["answers"][cell["answers"]]} for id, cell in stored["cells"].items()}
 
 
 def existing_entries(file: Path) -> Entries:
@@ -47,7 +67,7 @@ def existing_entries(file: Path) -> Entries:
 def save_baseline(file: Path, measured: Entries, store: Store, matrix: Matrix | None) -> list[str]:
     """What this run did not measure stays. Returns the cells that go, since the whole `matrix` no longer has them."""
     with FileLock(store.area("locks") / value_digest(str(file.resolve()))):
-        entries = existing_entries(file)
+        entries = before = existing_entries(file)
         dropped = sorted(set(entries) - {*_still_there(entries, matrix)}) if matrix else []
         entries = {id: entry for id, entry in entries.items() if id not in dropped}
         for id, entry in measured.items():
@@ -64,7 +84,9 @@ def save_baseline(file: Path, measured: Entries, store: Store, matrix: Matrix | 
         for id, entry in sorted(entries.items()):
             name = f"{id.partition('/')[0]} {value_digest(entry['answers'])[:6]}"
             answers[name], cells[id] = entry["answers"], {**entry, "answers": name}
-        write_json(file, {"format": FORMAT, "cells": cells, "answers": answers})
+        write_json(
+            file, {**(_BASELINE.read(file) if before else {}), "format": FORMAT, "cells": cells, "answers": answers}
+        )
     pin(file, entries, store)
     return dropped
 

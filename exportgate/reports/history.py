@@ -1,21 +1,23 @@
 """`exportgate history`: each cell over time, from what pytest-benchmark has saved."""
 
 import itertools
-import json
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-from exportgate.core.errors import MatrixError
+import msgspec
+
+from exportgate.core.errors import GateError, MatrixError
 from exportgate.core.files import write_text
 from exportgate.reports.baseline import changes
 from exportgate.reports.charts import Chart, Point, chart
 from exportgate.reports.grid import digits
 from exportgate.reports.page import render
 from exportgate.reports.results import TIMES, cell_id, metrics_of
+from exportgate.store.records import RecordType
 
 FORMAT = 1
 _PARITY = ("max_error", "mean_error", "mean_kl", "top1", "cer", "wer", "cosine")
@@ -23,6 +25,30 @@ _PARITY = ("max_error", "mean_error", "mean_kl", "top1", "cer", "wer", "cosine")
 _STEPS = {"size_mb": (1.02, 1e-9), "mean_error": (2.0, 2e-4), **dict.fromkeys(TIMES, (1.1, 1e-9))}
 _WINDOW = 3
 _BARS = "▁▂▃▄▅▆▇█"
+
+
+class _Info(TypedDict):
+    cell: str
+    hardware: str
+    miniature: bool
+    metric: str
+    label: str | None
+    workload: dict[str, Any] | None
+    parity: dict[str, float]
+    size_mb: float
+
+
+class _Benchmark(TypedDict):
+    extra_info: dict[str, Any]
+    stats: dict[str, Any]
+
+
+class _Run(TypedDict):
+    datetime: str
+    benchmarks: list[_Benchmark]
+
+
+_RUN = RecordType(_Run, "saved run", FORMAT, "Delete it.")
 
 
 def entry_info(cell: Mapping[str, Any], series: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,10 +123,10 @@ def read_history(storage: Path, wanted: str = "") -> tuple[dict[str, dict[str, l
     runs, problems = [], []
     for file in sorted(storage.rglob("*.json")):
         try:
-            saved = json.loads(file.read_bytes())
-            runs.append((str(saved["datetime"]), list(_values(saved["benchmarks"]))))
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            problems.append(f"Left out, since it cannot be read: {file} ({error})")
+            saved = _RUN.read(file)
+            runs.append((saved["datetime"], list(_values(file, saved["benchmarks"]))))
+        except (GateError, msgspec.ValidationError) as error:
+            problems.append(f"Left out: {error if isinstance(error, GateError) else _RUN.damaged(file, error)}")
     found: dict[str, dict[str, dict[str, Series]]] = {}
     for when, values in sorted(runs, key=lambda run: run[0]):
         for name, value, info in (each for each in values if wanted.lower() in each[2]["cell"].lower()):
@@ -112,13 +138,14 @@ def read_history(storage: Path, wanted: str = "") -> tuple[dict[str, dict[str, l
     return machines, problems
 
 
-def _values(entries: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, float, Mapping[str, Any]]]:
-    for entry in entries:
+def _values(file: Path, entries: Sequence[_Benchmark]) -> Iterator[tuple[str, float, Mapping[str, Any]]]:
+    """A project's own benchmarks lie among ours."""
+    for entry in (entry for entry in entries if "exportgate_format" in entry["extra_info"]):
         info = entry["extra_info"]
-        if info.get("exportgate_format", 0) > FORMAT:
-            raise ValueError("a newer exportgate wrote it")
-        if "exportgate_format" in info and info["metric"] in TIMES and not info["label"]:
-            yield info["metric"], 1000 * entry["stats"]["median"], info
+        if msgspec.convert(info["exportgate_format"], int) > FORMAT:
+            raise GateError(f"{file} has format {info['exportgate_format']}. Upgrade exportgate to read it.")
+        if msgspec.convert(info, _Info)["metric"] in TIMES and not info["label"]:
+            yield info["metric"], 1000 * msgspec.convert(entry["stats"].get("median"), float), info
             if info["metric"] != "decode_ms":
                 others = {"size_mb": info["size_mb"], **info["parity"]}
                 yield from ((name, others[name], info) for name in ("size_mb", "mean_error") if name in others)

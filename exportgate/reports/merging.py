@@ -1,26 +1,53 @@
 """`exportgate merge`: one report from those of the shards."""
 
 import contextlib
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict
 
 from exportgate.core.errors import MatrixError
 from exportgate.reports.results import FORMAT, cell_id, exit_code
 from exportgate.reports.writing import remove_reports
+from exportgate.store.records import RecordType
 
 
-def read_report(file: Path) -> dict[str, Any]:
-    try:
-        report: dict[str, Any] = json.loads(file.read_bytes())
-        if report["format"] > FORMAT:
-            raise MatrixError(f"{file} has format {report['format']}. Upgrade exportgate to read it.")
-        for cell in report["cells"]:
-            cell_id(cell)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise MatrixError(f"{file} is not a whole report ({error}). Run that shard again.") from None
-    return report
+class _Check(TypedDict):
+    id: str
+    suite: str
+    status: Literal["passed", "failed", "error", "skipped"]
+    message: str
+    metrics: dict[str, float | None]
+
+
+class _Cell(TypedDict):
+    model: str
+    target: str
+    status: Literal["passed", "failed", "error", "skipped", "built"]
+    complete: bool
+    artifact: dict[str, Any] | None
+    checks: list[_Check]
+
+
+class _Shard(TypedDict):
+    index: int
+    count: int
+    cells: list[str]
+    run: NotRequired[str | None]
+    matrix: NotRequired[str | None]
+    options: NotRequired[dict[str, object]]
+
+
+class Report(TypedDict):
+    format: int
+    exit_code: int
+    libraries: dict[str, str | None]
+    cells: list[_Cell]
+    left_out: dict[str, str]
+    problems: NotRequired[list[str]]
+    shard: NotRequired[_Shard]
+
+
+read_report = RecordType(Report, "report", FORMAT, "Run that shard again.", MatrixError).read
 
 
 def merge(paths: Sequence[Path], output: Path) -> dict[str, Any]:
@@ -47,7 +74,7 @@ def merge(paths: Sequence[Path], output: Path) -> dict[str, Any]:
     }
 
 
-def _read_shards(paths: Sequence[Path], output: Path) -> dict[int, dict[str, Any]]:
+def _read_shards(paths: Sequence[Path], output: Path) -> dict[int, Report]:
     files = {file.resolve() for path in paths for file in ([path] if path.is_file() else path.rglob("report.json"))}
     with contextlib.suppress(MatrixError):
         # If this merge is refused, an earlier verdict must not pass for its own.
@@ -60,7 +87,7 @@ def _read_shards(paths: Sequence[Path], output: Path) -> dict[int, dict[str, Any
         raise MatrixError(f"There is no shard's report.json in {', '.join(map(str, paths))}. Name the shards' folders.")
     if output.resolve() in reports:
         raise MatrixError(f"{output} is a shard's report, and would be lost. Choose another --report.")
-    shards: dict[int, dict[str, Any]] = {}
+    shards: dict[int, Report] = {}
     for file, report in reports.items():
         if "shard" not in report:
             raise MatrixError(f"{file} is not from a shard. Make each with --shard=I/N.")
@@ -69,7 +96,7 @@ def _read_shards(paths: Sequence[Path], output: Path) -> dict[int, dict[str, Any
     return shards
 
 
-def _require_one_run(*pair: dict[str, Any]) -> None:
+def _require_one_run(*pair: Report) -> None:
     one, other = (report["shard"] for report in pair)
     if (one["count"], one["cells"]) != (other["count"], other["cells"]):
         raise MatrixError("These shards did not split the same cells. Give each the same matrix, options and N.")
@@ -95,7 +122,7 @@ def _judged(cell: Mapping[str, Any]) -> dict[str, Any]:
     return {**cell, "status": next((status for status in ("failed", "error") if status in statuses), cell["status"])}
 
 
-def _faults(shards: Mapping[int, dict[str, Any]], reported: set[str]) -> Iterator[str]:
+def _faults(shards: Mapping[int, Report], reported: set[str]) -> Iterator[str]:
     plan = next(iter(shards.values()))["shard"]
     yield from (f"Shard {n}/{plan['count']} is missing." for n in range(1, plan["count"] + 1) if n not in shards)
     for number, report in shards.items():

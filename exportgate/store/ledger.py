@@ -6,18 +6,28 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from filelock import FileLock
 
 from exportgate.core.errors import GateError
 from exportgate.core.files import replacing, write_json
 from exportgate.store.objects import Store
+from exportgate.store.records import RecordType
 
 FORMAT = 1
 # What an export made elsewhere has in place of a key.
 FOREIGN = "elsewhere"
 _INTERRUPTED = "the run"
+
+
+class _Verdicts(TypedDict, total=False):
+    format: int
+    builds: dict[str, dict[str, str]]
+    needs: dict[str, list[str]]
+
+
+_VERDICTS = RecordType(_Verdicts, "ledger", FORMAT, "Delete it, and run all of this cell's checks again.")
 
 
 @dataclass(frozen=True)
@@ -90,15 +100,12 @@ class Ledger:
         return [*linked, *newest, FOREIGN]
 
     @contextmanager
-    def _open(self) -> Iterator[dict[str, Any]]:
+    def _open(self) -> Iterator[_Verdicts]:
         file = self.store.area("verdicts") / self.model / f"{self.target}.json"
         file.parent.mkdir(exist_ok=True)
         with FileLock(file.with_suffix(".lock")):
-            try:
-                text = file.read_text(encoding="utf-8") if file.exists() else "{}"
-                ledger = {"format": FORMAT, "builds": {}, "needs": {}, **json.loads(text)}
-            except (ValueError, TypeError):
-                raise GateError(f"{file} is damaged. Delete it, and run all of this cell's checks again.") from None
+            ledger: _Verdicts = {"format": FORMAT, "builds": {}, "needs": {}}
+            ledger |= _VERDICTS.read(file) if file.exists() else {}
             before = json.dumps(ledger)
             yield ledger
             if json.dumps(ledger) != before:

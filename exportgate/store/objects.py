@@ -6,16 +6,32 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from filelock import FileLock, ReadWriteLock
 
 from exportgate.core.digests import file_digest, value_digest
+from exportgate.core.errors import GateError
 from exportgate.core.files import replacing, write_json
+from exportgate.store.records import RecordType
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 _SHARED = ".onnx_data"
+
+
+class _File(TypedDict):
+    bytes: int
+    sha256: str
+
+
+class Manifest(TypedDict):
+    files: dict[str, _File]
+    needs: NotRequired[list[str]]
+    verdicts: NotRequired[dict[str, dict[str, Any]]]
+
+
+_MANIFEST = RecordType(Manifest, "manifest", FORMAT, "Run again, and it is made anew.")
 
 
 @dataclass(frozen=True)
@@ -43,11 +59,11 @@ class Store:
         """Runs hold it for reading, and `gc` for writing."""
         return ReadWriteLock(self.area("") / "in-use.lock")
 
-    def annotate(self, key: str, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    def annotate(self, key: str, change: Callable[[Manifest], dict[str, Any]]) -> None:
         """Add to an object's manifest, which is the one file in it that may change."""
         file = self.area("objects") / key / MANIFEST
         with FileLock(self.area("locks") / key):
-            manifest = json.loads(file.read_bytes())
+            manifest = _MANIFEST.read(file)
             if (changed := {**manifest, **change(manifest)}) != manifest:
                 write_json(file, changed)
 
@@ -84,7 +100,7 @@ class Store:
                 shutil.rmtree(draft, ignore_errors=True)
         return _opened(path, reused=False)
 
-    def _share_weights(self, draft: Path, key: str, files: Mapping[str, Mapping[str, Any]]) -> None:
+    def _share_weights(self, draft: Path, key: str, files: Mapping[str, _File]) -> None:
         """Where another object has the same weight file, as a model's variants do, both become links to one copy."""
         for name in (name for name in files if name.endswith(_SHARED)):
             digest = files[name]["sha256"]
@@ -95,19 +111,19 @@ class Store:
                     with replacing(draft / name) as link:
                         link.hardlink_to(holder)
                     continue
-            except (OSError, ValueError, KeyError):
+            except (OSError, ValueError, KeyError, TypeError):
                 # There is no such file yet, or this file system has no hard links.
                 pass
             write_json(note, {"format": FORMAT, "holder": f"{key}/{name}"})
 
 
 def _opened(path: Path, reused: bool) -> Stored:
-    manifest = json.loads((path / MANIFEST).read_bytes())
+    manifest = _MANIFEST.read(path / MANIFEST)
     digests = {name: entry["sha256"] for name, entry in manifest["files"].items()}
     return Stored(path.name, path, reused, digests, manifest.get("needs", ()))
 
 
-def _inventory(folder: Path) -> dict[str, dict[str, Any]]:
+def _inventory(folder: Path) -> dict[str, _File]:
     return {
         file.relative_to(folder).as_posix(): {"bytes": file.stat().st_size, "sha256": file_digest(file)}
         for file in sorted(folder.rglob("*"))
@@ -118,8 +134,8 @@ def _inventory(folder: Path) -> dict[str, dict[str, Any]]:
 def _damage(folder: Path) -> str | None:
     """The name of a file that is not as its manifest says."""
     try:
-        recorded = dict(json.loads((folder / MANIFEST).read_bytes())["files"])
-    except (OSError, ValueError, KeyError, TypeError):
+        recorded = _MANIFEST.read(folder / MANIFEST)["files"]
+    except GateError:
         return MANIFEST
     found = _inventory(folder)
     return next((name for name, entry in recorded.items() if found.get(name) != entry), None)

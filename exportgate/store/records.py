@@ -1,0 +1,44 @@
+"""Reads the JSON files that exportgate stores, each against its type."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar, cast
+
+import msgspec
+
+from exportgate.core.errors import GateError
+from exportgate.core.files import read_text
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RecordType(Generic[T]):
+    """`shape` is a TypedDict of the keys that we rely on. Others are kept, since a later release may add some."""
+
+    shape: type[T]
+    name: str
+    newest: int
+    cure: str
+    error: type[GateError] = GateError
+
+    def read(self, file: Path) -> T:
+        try:
+            # Python's decoder takes the NaN that other writers leave in keys that are not ours.
+            stored = json.loads(read_text(file))
+            if (number := msgspec.convert(stored, _Numbered).format) <= self.newest:
+                msgspec.convert(stored, self.shape)
+                return cast(T, stored)
+        except GateError as error:
+            raise self.error(f"{error} {self.cure}") from None
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+            raise self.damaged(file, error) from None
+        raise self.error(f"The {self.name} {file} has format {number}. Upgrade exportgate to read it.")
+
+    def damaged(self, file: Path, reason: object) -> GateError:
+        return self.error(f"{file} is not a whole {self.name} ({reason}). {self.cure}")
+
+
+class _Numbered(msgspec.Struct):
+    format: int = 0

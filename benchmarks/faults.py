@@ -118,7 +118,9 @@ def clean_table(rows: list[dict[str, Any]]) -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=[*CLEAN, "smollm2", "flan-t5-small"], help="default: all")
+    parser.add_argument(
+        "models", nargs="*", default=[*CLEAN, "llama+inputs", "smollm2", "flan-t5-small"], help="default: all"
+    )
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--only", choices=["planted", "clean"])
     parser.add_argument("--work", type=Path, default=Path("build/faults"))

@@ -19,6 +19,7 @@ class Pausing(Session):
         self._session, self._options = session, options
 
     def run(self, feeds):
+        assert len(feeds["input_ids"]) <= self._options["rows"]
         time.sleep((self._options["ms"] + self._options["ms_per_token"] * feeds["attention_mask"].shape[1]) / 1000)
         return self._session.run(feeds)
 
@@ -33,5 +34,5 @@ class Paused(OnnxRuntime):
 
 
 def pytest_exportgate_targets():
-    options = {"ms": Option(0, int), "ms_per_token": Option(0.0, float)}
+    options = {"ms": Option(0, int), "ms_per_token": Option(0.0, float), "rows": Option(99, int)}
     return [Target("paused", export, Paused(), builtin_target("onnx"), options)]

@@ -62,7 +62,9 @@ def test_a_whole_run_reports_every_check(whole, store):
         assert {"manifest.json", "config.json", "tokenizer.json", "generation_config.json"} <= set(
             cell["artifact"]["files"]
         )
-        assert all(check["status"] == "passed" and check["metrics"]["compared"] for check in cell["checks"])
+        for check in cell["checks"]:
+            found = check["status"], check["compared"] > 0, check.get("measured", False)
+            assert found == (("skipped", False, True) if check["suite"] == "latency" else ("passed", True, False))
         assert whole.check(name, "test_drawn_shapes")["metrics"]["cases"] >= 25
         assert whole.check(name, "test_stops_at_same_place")["metrics"]["stops_reached"] >= 1
         assert whole.check(name, "test_greedy_generation")["metrics"]["distinct_tokens"] >= 8

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from tests import gate
+from exportgate.plugin.suites import all_checks
+from tests import gate, test_targets, test_upgrade
 from tests.catalogue import trial
 from tests.catalogue.backends import CATALOGUE
 
@@ -61,12 +62,21 @@ def test_the_diagnosis_says_where(outcome, cell, phrases):
     assert len(message.splitlines()) <= 7
 
 
-def test_a_failed_build_is_not_published(outcome, store):
-    assert outcome.code == 1
-    assert not (store / "llama" / "int8-keeps-five-bits").exists()
+def test_a_build_that_fails_one_check_is_not_published_and_a_sound_one_is(outcome, folder, store):
+    cells = ["llama/int8-keeps-five-bits", "llama/onnx-int8"]
+    targets = [f"--target={cell.partition('/')[2]}" for cell in cells]
+    later = gate.run(folder, f"--store={store}", *targets, "-k", " or ".join(f"test_valid[{cell}]" for cell in cells))
+    assert (outcome.code, later.code, list(later.cells)) == (1, 0, cells), later.output
+    assert [(store / cell / "model.onnx").exists() for cell in cells] == [False, True]
+    assert "not linked until test_not_broken passes" in later.cells[cells[0]]["notes"]
 
 
-def test_every_suite_and_every_kind_has_a_fault(outcome):
-    suites = {check["suite"] for cell in outcome.cells.values() for check in cell["checks"]}
-    assert suites == {"artifact", "logits", "tokens", "kvcache", "shapes", "quality"}
+def test_every_kind_has_a_fault():
     assert {fault.kind for _, fault in PLANTED} == set(range(1, 21))
+
+
+def test_every_claim_has_an_artifact_that_fails_it():
+    """Each of these tables is one that a test holds to its failures."""
+    refuted = {fault.check for _, fault in PLANTED} | test_targets.OVER_BUDGET
+    refuted |= {check for _, check, _ in test_upgrade.REGRESSIONS}.union(*test_upgrade.TOO_SLOW.values())
+    assert refuted == set(all_checks())

@@ -186,3 +186,29 @@ def test_a_new_interpreter_ends_with_a_killed_parent(tmp_path):
         worker = psutil.Process(int(parent.stdout.readline()))
         parent.kill()
     assert psutil.wait_procs([worker], timeout=20)[1] == []
+
+
+def test_a_code_digest_follows_a_backends_own_modules(tmp_path):
+    def digest(name, helper):
+        (package := tmp_path / name / "backend").mkdir(parents=True)
+        files = {"__init__": "", "export": "from . import a", "a": "import backend.b", "b": helper, "unused": name}
+        for module, text in files.items():
+            (package / f"{module}.py").write_text(text)
+        return code_digest(package / "export.py")
+
+    assert digest("first", "x = 1") == digest("second", "x = 1") != digest("third", "x = 2")
+
+
+@pytest.mark.parametrize(
+    ("exporter", "used"),
+    [
+        ("tensorrt", "exportgate/runtimes/tensorrt.py"),
+        ("tensorrt", "exporters/_qdq.py"),
+        ("onnx_blockwise", "exportgate/core/precision.py"),
+        ("onnx", "exportgate/pipelines/calling.py"),
+    ],
+)
+def test_an_exporters_digest_has_all_the_code_that_decides_its_result(exporter, used):
+    root = Path(__file__).parent.parent
+    file = root / "exporters" / f"{exporter}.py"
+    assert code_digest(file) == code_digest(file, root / used) != code_digest(file, root / "exportgate/cli/gc.py")

@@ -28,10 +28,12 @@ CELLS += ["gemma4/safetensors", "gemma4/onnx-split", "gemma2/onnx-fused", "gpt2/
 CELLS += ["own/onnx", *["mixtral/openvino", "llama/optimum-plain"] * gate.ALL]
 CACHE = {"test_one_token_per_step", "test_several_tokens_per_step", "test_from_empty_cache", "test_across_windows"}
 CACHE |= {"test_padded_decoding", "test_reordered_rows", "test_cached_matches_uncached"}
+STOPS = "test_stops_at_same_place"
 # A cell passes with checks skipped, so an export that lost its cache would pass too. Only these may be.
 SKIPPED = {f"llama/{target}": CACHE for target in ("onnx-nocache", "onnx-logprobs", "fixed", "optimum-plain")}
-SKIPPED |= {"gemma4/onnx-split": CACHE, "own/onnx": CACHE | {"test_tokenizer", "test_generation_settings"}}
-SKIPPED |= {"llama/ort": {"test_weights_stored_once"}}
+SKIPPED |= {"gemma4/onnx-split": CACHE, "own/onnx": CACHE | {"test_tokenizer", "test_generation_settings", STOPS}}
+SKIPPED |= {"llama/ort": {"test_weights_stored_once", "test_precision"}}
+OVER_BUDGET = {"test_within_budget", "test_own_inputs_within_budget", "test_size"}
 OWN_CLASS = """
 import torch
 
@@ -82,7 +84,7 @@ def test_the_target_passes_every_suite(outcome, cell):
 
 
 def test_budgets_fail_a_sound_export_as_lossy(outcome):
-    assert outcome.failed("strict/onnx-int4") == {"test_within_budget", "test_own_inputs_within_budget", "test_size"}
+    assert outcome.failed("strict/onnx-int4") == OVER_BUDGET
     assert outcome.check("strict/onnx-int4", "test_within_budget")["message"].startswith("Lossy, not broken")
     assert "1 of your inputs cut to fit" in outcome.cells["strict/onnx-int4"]["notes"]
 

@@ -18,6 +18,22 @@ SELECTED = "test_signature or test_within_budget or test_latency[ or test_size o
 WORKLOAD = "workload = { prompt_tokens = 8, new_tokens = 3 }\n"
 
 
+REGRESSIONS = [
+    ("slowed/slow", "test_no_slowdown", "loads of each"),
+    ("tuned/onnx", "test_drift", "These moved most"),
+    ("reshaped/t", "test_same_signature", "have gained past_key_values.N.key float16"),
+    ("coarser/q", "test_no_worse", "max_loss_growth is 1"),
+    ("unbudgeted/onnx", "test_nothing_gone", "test_size passed in the baseline"),
+    ("dropped/onnx", "test_nothing_gone", "has gone from the matrix"),
+    ("bumped/onnx", "test_no_slowdown", "against stored times, which is weaker"),
+]
+TOO_SLOW = {
+    "over/slow": {"test_latency", "test_memory", "test_speedup"},
+    "uncached/wasteful": {"test_cache_saves_time"},
+    "narrow/one-row": {"test_other_sizes"},
+}
+
+
 def matrix(**changes):
     parts = {
         "slowed": 'source = "tiny"\ntargets = ["slow"]\n[targets.slow]\nbase = "paused"\nms = 2',
@@ -29,6 +45,7 @@ def matrix(**changes):
         "steady": 'source = "tiny"',
         "bumped": 'source = "tiny"',
         "moved": 'source = "tiny"',
+        "unwatched": 'source = "tuned"\nbudgets.onnx.max_slowdown = 9',
     }
     return WORKLOAD + "".join(f"[models.{name}]\n{text}\n" for name, text in (parts | changes).items() if text)
 
@@ -82,18 +99,7 @@ def gated(folder, store, saved):
     return outcome
 
 
-@pytest.mark.parametrize(
-    ("cell", "check", "message"),
-    [
-        ("slowed/slow", "test_no_slowdown", "loads of each"),
-        ("tuned/onnx", "test_drift", "These moved most"),
-        ("reshaped/t", "test_same_signature", "have gained past_key_values.N.key float16"),
-        ("coarser/q", "test_no_worse", "max_loss_growth is 1"),
-        ("unbudgeted/onnx", "test_nothing_gone", "test_size passed in the baseline"),
-        ("dropped/onnx", "test_nothing_gone", "has gone from the matrix"),
-        ("bumped/onnx", "test_no_slowdown", "against stored times, which is weaker"),
-    ],
-)
+@pytest.mark.parametrize(("cell", "check", "message"), REGRESSIONS)
 def test_each_kind_of_regression_fails_its_own_check(gated, cell, check, message):
     assert check in gated.failed(cell), gated.output
     assert message in gated.check(cell, check)["message"]
@@ -106,6 +112,14 @@ def test_what_has_not_changed_passes_and_what_has_is_named(gated):
     assert not gated.cells["tuned/onnx"]["artifact"]["reused"], "new weights under the same name were not exported"
     assert gated.cells["bumped/onnx"]["changes"][0].startswith("onnxruntime 1.0.0 -> ")
     assert "Not in the baseline, so not compared with it: new/onnx" in gated.output
+
+
+def test_drift_with_no_budget_is_a_measurement_that_the_verdict_line_shows(gated, folder):
+    check = gated.check("unwatched/onnx", "test_drift")
+    assert (check["status"], check["measured"], check["compared"]) == ("skipped", True, 0)
+    drift = f"drift {check['metrics']['drift']:.2g} not judged"
+    assert f"passed (partial, {drift})" in gated.output
+    assert f"unwatched/onnx: {drift}" in (folder / "gated" / "summary.md").read_text().partition("\n")[0]
 
 
 def test_times_from_other_hardware_are_not_compared_and_that_is_no_pass(gated):
@@ -178,20 +192,24 @@ def test_budgets_on_time_and_memory(tmp_path, store, llama_checkpoint):
     text += entry.format("over", "slow") + "budgets.slow = { decode_ms = 20, memory_mb = 5, min_speedup = 2 }\n"
     text += entry.format("under", "onnx") + "budgets.onnx = { first_token_ms = 9000, memory_mb = 150 }\n"
     text += entry.format("uncached", "wasteful")
+    text += entry.format("narrow", "one-row") + '[targets.one-row]\nbase = "paused"\nrows = 1\n'
     text += entry.format("unmeasured", "onnx") + "workload.prompt_tokens = 9999\nbudgets.onnx.decode_ms = 9000\n"
     gate.use_backends(gate.write_matrix(tmp_path, text), "tests.slow_backends")
-    selection = "(uncached and cache_saves) or (not uncached and (test_latency[ or memory or speedup))"
+    selection = "(uncached and cache_saves) or (narrow and other_sizes) or "
+    selection += "(not (uncached or narrow) and (test_latency[ or memory or speedup))"
     outcome = run(tmp_path, store, "-k", selection)
-    assert outcome.failed("over/slow") == {"test_latency", "test_memory", "test_speedup"}, outcome.output
-    assert outcome.failed("uncached/wasteful") == {"test_cache_saves_time"}
+    assert {cell: outcome.failed(cell) for cell in TOO_SLOW} == TOO_SLOW, outcome.output
     assert (outcome.statuses()["under/onnx"], outcome.statuses()["unmeasured/onnx"]) == ("passed", "error")
     assert {"load_ms", "decode_p95_ms", "tokens_per_second"} <= set(
         outcome.check("under/onnx", "test_latency")["metrics"]
     )
 
 
-def test_a_budget_on_decoding_needs_room_for_a_second_token(tmp_path, store, llama_onnx):
-    text = f'[models.m]\nminiature = "llama"\nartifacts.a = {{ path = "{llama_onnx}", limits.max_length = 3 }}\n'
-    outcome = run(gate.write_matrix(tmp_path, text + "budgets.a.decode_ms = 9000\n"), store, "-k", "test_latency[m/a]")
+def test_decoding_needs_room_for_a_second_token(tmp_path, store, llama_onnx):
+    entry = f'miniature = "llama"\nartifacts.a = {{ path = "{llama_onnx}", limits.max_length = 3 }}\n'
+    text = f"[models.free]\n{entry}[models.m]\n{entry}budgets.a.decode_ms = 9000\n"
+    outcome = run(gate.write_matrix(tmp_path, text), store, "-k", "test_latency[")
     check = outcome.check("m/a", "test_latency")
     assert (check["status"], "decode_ms was not measured" in check["message"]) == ("error", True)
+    (row,) = (line for line in outcome.output.splitlines() if line.startswith("free "))
+    assert all(words in row for words in ("measured (partial)", "0/0 (1 measured)", "decode_ms was not measured"))

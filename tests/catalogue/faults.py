@@ -43,6 +43,12 @@ def length_capped(p):
     p.wrap(p.port("position_ids"), lambda positions: p.op("Gather", list(range(600)), positions))
 
 
+@graph(1, "test_drawn_shapes")
+def four_rows(p):
+    """A batch of exactly four rows, which no fixed probe has, takes a branch that scales its logits by 1.01."""
+    p.wrap(p.port("logits"), lambda logits: p.when(p.op("Equal", p.size(p.port("input_ids"), 0), 4), logits, 1.01))
+
+
 # Padding
 
 
@@ -82,6 +88,13 @@ def masked_row_nan(p):
 def cache_drifts(p):
     """One layer's cached values shrink by 1% each time that they are fed back."""
     p.wrap(p.port("past_key_values.1.value"), lambda past: p.op("Mul", past, 0.99))
+
+
+@graph(4, "test_from_empty_cache")
+def cache_of_one(p):
+    """A cache of one token has its values halved."""
+    one = p.op("Equal", p.size(p.port("past_key_values.0.key"), 2), 1)
+    p.wrap(p.port("past_key_values.1.value"), lambda past: p.when(one, past, 0.5))
 
 
 @graph(4, "test_several_tokens_per_step")
@@ -295,6 +308,12 @@ def ids_retyped(p):
     ids.type = ir.TensorType(ir.DataType.UINT8)
 
 
+@graph(14, "test_other_outputs", "llama", base="onnx-logprobs")
+def logprobs_shifted(p):
+    """Beside right logits, the log-probabilities are 0.05 too low."""
+    p.wrap(p.port("token_logprobs"), lambda values: p.op("Sub", values, 0.05))
+
+
 @graph(15, "test_prompt", "llama", "distilgpt2")
 def stale_weights(p):
     """One matrix is from before a fine-tuning step that moved it by 2%."""
@@ -315,6 +334,13 @@ def calls_differ(p):
 def weights_left_behind(source, folder):
     """The weight file was not copied."""
     surgery.copy(source, folder).unlink()
+
+
+@files(17, "test_valid", "llama")
+def weights_cut_short(source, folder):
+    """The weight file has lost its end."""
+    weights = surgery.copy(source, folder)
+    weights.write_bytes(weights.read_bytes()[:-9])
 
 
 @files(17, "test_weights_stored_once", "llama", "distilgpt2")
@@ -373,3 +399,14 @@ def special_token_wrong(p):
 def last_ids_clamped(p):
     """The last three ids are read as the one before them."""
     p.wrap(p.port("input_ids"), lambda ids: p.op("Min", ids, p.port("logits").shape[-1] - 4))
+
+
+@graph(20, "test_own_inputs", "llama+inputs")
+def repeats_wrong(p):
+    """After eight equal tokens, as only the user's input has, the logits are 1% too large."""
+    tail, long = (
+        p.op("Slice", p.port("input_ids"), [-8], [2**62], [1]),
+        p.op("Greater", p.size(p.port("input_ids"), 1), 8),
+    )
+    equal = p.op("Equal", p.op("ReduceMin", tail), p.op("ReduceMax", tail))
+    p.wrap(p.port("logits"), lambda logits: p.when(p.op("And", equal, long), logits, 1.01))

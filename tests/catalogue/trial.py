@@ -14,12 +14,15 @@ REAL = {
 
 
 def entry(model, targets):
-    source = f'source = "{REAL[model]}"' if model in REAL else f'miniature = "{model}"'
-    return f"[models.{model}]\n{source}\ntargets = {json.dumps(sorted(targets))}\n"
+    source = f'source = "{REAL[model]}"' if model in REAL else f'miniature = "{model.partition("+")[0]}"'
+    source += '\ninputs = "inputs.txt"' * model.endswith("+inputs")
+    return f"[models.'{model}']\n{source}\ntargets = {json.dumps(sorted(targets))}\n"
 
 
 def prepare(folder, store, planted):
     """Write a matrix with a cell for each (model, fault)."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "inputs.txt").write_text("A rule follows: " + "~" * 12)
     models = dict.fromkeys(model for model, _ in planted)
     foreign = [(model, fault) for model, fault in planted if is_foreign(fault)]
     bases = {model: {fault.base for other, fault in foreign if other == model} for model, _ in foreign}

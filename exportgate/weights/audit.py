@@ -1,0 +1,93 @@
+"""Reads an artifact's weights back, and says which are not the checkpoint's."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from exportgate.core.arrays import Array
+from exportgate.sources.checkpoint import Checkpoint
+from exportgate.weights.comparing import Comparison
+from exportgate.weights.matching import expert_of, match
+from exportgate.weights.matrix import Matrix
+from exportgate.weights.reading import read_artifact, read_checkpoint
+
+_LISTED = 8
+
+
+@dataclass(frozen=True)
+class WeightFault:
+    # The checkpoint's name for the tensor.
+    tensor: str
+    expert: int | None
+    # As the checkpoint numbers them. Both are empty where the whole matrix is wrong.
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    # What is wrong, in words.
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.tensor}{'' if self.expert is None else f', expert {self.expert}'}: {self.detail}"
+
+
+@dataclass(frozen=True)
+class WeightAudit:
+    # Of the values in the checkpoint's matrices, those that were compared, right or wrong.
+    share: float
+    matrices: int
+    rows: int
+    faults: tuple[WeightFault, ...]
+    # The checkpoint's tensors that were not found, and the files or tensors that could not be read. Neither is a fault.
+    unmatched: tuple[str, ...]
+    unread: tuple[str, ...]
+
+
+def audit_weights(checkpoint: Checkpoint, graphs: Sequence[Path]) -> WeightAudit:
+    source, artifact = read_checkpoint(checkpoint), read_artifact(graphs)
+    comparisons = match(source.matrices, artifact.matrices)
+    covered: dict[Matrix, list[Array]] = {}
+    for pairing in (comparison.pairing for comparison in comparisons):
+        masks = covered.setdefault(pairing.source, [np.zeros(size, bool) for size in pairing.source.shape])
+        masks[pairing.source_axis][pairing.source_lines] = True
+    values = sum(matrix.size - int((~rows).sum() * (~columns).sum()) for matrix, (rows, columns) in covered.items())
+    faults = [_fault(comparison) for comparison in comparisons if comparison.wrong_share]
+    return WeightAudit(
+        share=values / max(1, sum(matrix.size for matrix in source.matrices)),
+        matrices=len(covered),
+        rows=sum(len(rows) if columns.any() else int(rows.sum()) for rows, columns in covered.values()),
+        faults=tuple(dict.fromkeys([*faults, *_lost_experts(source.matrices, covered)])),
+        unmatched=tuple(dict.fromkeys(matrix.name for matrix in source.matrices if matrix not in covered)),
+        unread=tuple(dict.fromkeys(name for name, _ in (*source.unread, *artifact.unread))),
+    )
+
+
+def _fault(comparison: Comparison) -> WeightFault:
+    pairing = comparison.pairing
+    name, expert, precision = pairing.source.name, expert_of(pairing.source)[1], pairing.stored.precision
+    if comparison.wrong_share > 0.5:
+        detail = (
+            f"differs by {comparison.distance:.2%}, {comparison.error:,.1f} times what {precision} rounding explains"
+        )
+        return WeightFault(name, expert, (), (), detail)
+    across = int(comparison.wrong[0].mean() != comparison.wrong_share)
+    numbers = np.flatnonzero(comparison.wrong[1]) if across else np.sort(pairing.source_lines[comparison.wrong[0]])
+    axis, found = pairing.source_axis ^ across, tuple(numbers.tolist())
+    listed = ", ".join(map(str, found[:_LISTED])) + (", ..." if len(found) > _LISTED else "")
+    detail = (
+        f"{len(found):,} of {pairing.source.shape[axis]:,} {('rows', 'columns')[axis]} ({listed}) differ, by up to "
+        f"{comparison.errors[across].max():,.1f} times what {precision} rounding explains"
+    )
+    return WeightFault(name, expert, () if axis else found, found if axis else (), detail)
+
+
+def _lost_experts(sources: Sequence[Matrix], covered: Mapping[Matrix, object]) -> Iterator[WeightFault]:
+    """An exporter that folds or rotates experts does it to all of them."""
+    experts = [(source, *expert_of(source)) for source in sources]
+    sizes = Counter(family for _, family, _ in experts)
+    matched = Counter(family for source, family, _ in experts if source in covered)
+    for source, family, number in experts:
+        if number is not None and source not in covered and matched[family] * 2 >= sizes[family] and source.data.any():
+            detail = f"is not in the artifact, though {matched[family]} of the {sizes[family]} experts are"
+            yield WeightFault(source.name, number, (), (), detail)

@@ -1,0 +1,173 @@
+"""How far some lines of an artifact's matrix are from a checkpoint's, in units of the artifact's own rounding."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from exportgate.core.arrays import Array
+from exportgate.weights.matrix import ALL, Index, Matrix
+
+# Errors are root mean squares, and plain rounding's is 1. Calibrated methods stay under this for a whole matrix.
+_MOST_ERROR = 3.0
+# A line is wrong at this many times the error of its matrix's other lines.
+_OUTLIER = 2.5
+# Up to here, a matrix was rounded to the nearest step and no more.
+_PLAIN = 1.05
+# A factor that is nearer to 1 than this is a drift. No architecture has one to fold.
+_LEAST_FOLD = 1.25
+_BLOCK = 2**17
+_SAMPLE = 256
+
+
+@dataclass(frozen=True)
+class Fold:
+    """What an exporter multiplied or added into a matrix: a scale, a norm's weights, a constant row."""
+
+    factor: float | Array = 1.0
+    shift: float | Array = 0.0
+    # Whether each line has a factor of its own as well, and whether that may be 0.
+    per_line: bool = False
+    vanishing: bool = False
+
+    def apply(self, source: Array, stored: Array) -> Array:
+        source = (source * self.factor + self.shift).astype(np.float32)
+        if self.per_line:
+            factors = _slopes(stored, source, 1)
+            source *= (factors if self.vanishing else np.where(factors == 0, 1, factors))[:, None]
+        return source
+
+
+@dataclass(frozen=True, eq=False)
+class Pairing:
+    """Lines are rows (axis 0) or columns (axis 1). The source's `source_lines` lie at the artifact's `lines`."""
+
+    source: Matrix
+    source_axis: int
+    source_lines: Array
+    stored: Matrix
+    axis: int
+    lines: Array
+    fold: Fold | None = None
+
+    @property
+    def width(self) -> int:
+        return self.stored.shape[1 - self.axis]
+
+    def blocks(self) -> Iterator[tuple[Index, Index]]:
+        count = max(32, _BLOCK // self.width)
+        for start in range(0, len(self.lines), count):
+            yield _index(self.source_lines[start : start + count]), _index(self.lines[start : start + count])
+
+    def sample(self, count: int) -> "Pairing":
+        stride = -(-len(self.lines) // count)
+        return replace(self, source_lines=self.source_lines[::stride], lines=self.lines[::stride])
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    pairing: Pairing
+    # For each line, and for each position across the lines: its error, and whether that is too much.
+    errors: tuple[Array, Array]
+    wrong: tuple[Array, Array]
+    # The size of the difference, as a share of the source's.
+    distance: float
+
+    @property
+    def error(self) -> float:
+        return float(np.median(self.errors[0]))
+
+    @property
+    def wrong_share(self) -> float:
+        """By the direction that explains the difference with the least."""
+        return min((float(wrong.mean()) for wrong in self.wrong if wrong.any()), default=0.0)
+
+
+def compare(pairing: Pairing) -> Comparison:
+    """Tries each innocent explanation before it calls anything wrong."""
+    plain = _measure(pairing, clipped=False)
+    if plain.wrong_share and pairing.stored.scale:
+        plain = _measure(pairing, clipped=True)
+    if (plain.wrong_share or plain.error > _PLAIN) and (fold := _find_fold(pairing)):
+        folded = _measure(replace(pairing, fold=fold), clipped=bool(pairing.stored.scale))
+        if folded.wrong_share <= plain.wrong_share and folded.error < plain.error:
+            return folded
+    return plain
+
+
+def _index(numbers: Array) -> Index:
+    """A slice reads much faster than a list."""
+    return slice(int(numbers[0]), int(numbers[-1]) + 1) if (np.diff(numbers) == 1).all() else numbers
+
+
+def _measure(pairing: Pairing, clipped: bool) -> Comparison:
+    stored, axis, energy = pairing.stored, pairing.axis, 0.0
+    along, across = [], np.zeros((2, pairing.width))
+    for source_index, index in pairing.blocks():
+        values, steps = stored.read_with_steps(*((ALL, index) if axis else (index, ALL)))
+        values, steps = (values.T, steps.T) if axis else (values, steps)
+        source = pairing.source.lines(pairing.source_axis, source_index)
+        source = pairing.fold.apply(source, values) if pairing.fold else source
+        energy += float(np.einsum("ij,ij->", source, source))
+        if clipped:
+            # A quantiser may give up a group's largest values for a finer step.
+            beyond = (np.abs(values) >= steps * 2 ** (stored.bits - 2)) & (source / values > 1)
+            source = np.where(beyond, values, source)
+        values -= source
+        along.append([np.einsum("ij,ij->i", part, part) for part in (values, steps)])
+        across += [np.einsum("ij,ij->j", part, part) for part in (values, steps)]
+    sums = np.concatenate(along, 1, dtype=np.float64), across
+    errors = [np.nan_to_num(np.sqrt(12 * squares / steps), nan=np.inf, posinf=np.inf) for squares, steps in sums]
+    usual = [float(np.quantile(error, 0.75, method="lower")) for error in errors]
+    wrong = [error > _OUTLIER * min(max(q, 1), _MOST_ERROR) for error, q in zip(errors, usual, strict=True)]
+    if stored.scale and min(usual) > _PLAIN:
+        # Calibration moves error onto the inputs that matter least, so only output channels can be held to the rest.
+        inputs = int(stored.scale.group[0] == 1 or stored.scale.group[1] > 1)
+        wrong[inputs != axis] &= bool(wrong[inputs == axis].mean() > 0.5)
+    if min(np.median(error) for error in errors) > _MOST_ERROR:
+        wrong = [error > _MOST_ERROR for error in errors]
+    distance = float(np.sqrt(sums[0][0].sum() / max(energy, 1e-30)))
+    return Comparison(pairing, (errors[0], errors[1]), (wrong[0], wrong[1]), distance)
+
+
+def _slopes(stored: Array, source: Array, axis: int) -> Array:
+    products, squares = ((part * source).sum(axis, dtype=np.float64) for part in (stored, source))
+    return np.asarray(np.divide(products, squares, out=np.ones_like(squares), where=squares > 0))
+
+
+def _find_fold(pairing: Pairing) -> Fold | None:
+    """Fits stored = line factors x source x position factors to a sample, and keeps those that are more than noise."""
+    sample = pairing.sample(max(32, min(_SAMPLE, 2**21 // pairing.width)))
+    stored = sample.stored.lines(sample.axis, sample.lines)
+    source = sample.source.lines(sample.source_axis, sample.source_lines)
+    if len(stored) > 1:
+        shift = np.median((stored - source)[:33], 0)
+        if np.abs(stored - source - shift).mean() < np.abs(stored - source).mean() / 4:
+            return Fold(shift=shift)
+    factors, lines = np.ones(pairing.width, np.float32), np.ones((len(stored), 1), np.float32)
+    for _ in range(3 if sample.stored.scale else 12):
+        lines = _slopes(stored, source * factors, 1).astype(np.float32)[:, None]
+        # Wrong lines must not bend the fit.
+        misfit = np.square(stored - lines * source * factors).sum(1) / (np.square(stored).sum(1) + 1e-30)
+        kept = misfit <= 9 * np.nanmedian(misfit)
+        if len(stored) > 1:
+            factors = _slopes(stored[kept], (lines * source)[kept], 0).astype(np.float32)
+    fitted = lines * source * factors
+    by_line, by_position = (_varies(f, stored, fitted, axis) for f, axis in ((lines[:, 0], 1), (factors, 0)))
+    overall = float(np.median(lines) * np.median(factors))
+    if not (by_line or by_position):
+        if not overall or 1 / _LEAST_FOLD < overall < _LEAST_FOLD:
+            return None
+        return Fold(float(_slopes(stored[kept].ravel(), source[kept].ravel(), 0)))
+    low, high = np.quantile(np.abs(lines[lines != 0]), [0.1, 0.9]) if by_line else (1, 1)
+    factor = factors * np.median(lines[lines != 0]) if by_position else 1.0
+    return Fold(factor, per_line=by_line, vanishing=bool(high > 1.5 * low))
+
+
+def _varies(factors: Array, stored: Array, fitted: Array, axis: int) -> bool:
+    """Whether a fifth of the factors differ from the rest by more than the fit's own uncertainty."""
+    if not (live := np.isfinite(factors) & (factors != 0)).any():
+        return False
+    variance = np.square((stored - fitted) * fitted).sum(axis) / np.square(np.square(fitted).sum(axis))
+    departure = np.square(1 - np.median(factors[live]) / factors) / (variance + 1e-12)
+    return bool(np.nanquantile(departure[live], 0.8) > 10)

@@ -1,0 +1,69 @@
+"""The matrices of an artifact, of a checkpoint's files and of a loaded model."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from exportgate.sources.checkpoint import WEIGHT_SUFFIXES, Checkpoint, needed_files
+from exportgate.weights.matrix import Contents, Matrix, Tensor, mapped, matrices
+
+_TORCH_KINDS = {"torch.float64": "f64", "torch.float32": "f32", "torch.float16": "f16", "torch.bfloat16": "bf16"}
+
+
+def read_artifact(graphs: Sequence[Path]) -> Contents:
+    """`graphs` are .onnx or .xml files. Any other format is unread."""
+    suffixes = {file.suffix.lower() for file in graphs}
+    if suffixes == {".onnx"}:
+        from exportgate.weights.onnx_weights import read_onnx
+
+        return read_onnx(graphs)
+    if suffixes == {".xml"}:
+        from exportgate.weights.openvino_weights import read_openvino
+
+        return read_openvino(graphs)
+    return Contents((), tuple((file.name, 1) for file in graphs), None)
+
+
+def read_checkpoint(checkpoint: Checkpoint) -> Contents:
+    names = needed_files((file.name for file in checkpoint.folder.glob("*")), code=False)
+    files = [checkpoint.folder / name for name in names if name.endswith(WEIGHT_SUFFIXES)]
+    found, unread = list[Matrix](), []
+    for file in [checkpoint.state_dict] if checkpoint.state_dict else files:
+        try:
+            tensors = _safetensors(file) if file.suffix == ".safetensors" else _pickled(file)
+            # A "bias" of several axes is an attention mask that an old checkpoint saved.
+            found += [matrix for tensor in tensors if not tensor.name.endswith("bias") for matrix in matrices(tensor)]
+        except Exception:
+            unread.append((file.name, 1))
+    return Contents(tuple(found), tuple(unread), "fp32")
+
+
+def torch_tensors(state: Mapping[str, Any], prefix: str = "") -> Iterator[Tensor]:
+    """Views of the floats in a state dict, or in a training checkpoint that has one inside."""
+    import torch
+
+    for name, value in state.items():
+        if isinstance(value, Mapping) and "optim" not in str(name):
+            yield from torch_tensors(value, f"{prefix}{name}.")
+        elif isinstance(value, torch.Tensor) and (kind := _TORCH_KINDS.get(str(value.dtype))):
+            data = value.detach().view(torch.uint16) if kind == "bf16" else value.detach()
+            yield Tensor(f"{prefix}{name}", kind, tuple(value.shape), data.numpy())
+
+
+def _safetensors(file: Path) -> Iterator[Tensor]:
+    """The library's own numpy reader copies each tensor, and has no bf16."""
+    content = mapped(file)
+    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+    for name, entry in json.loads(content[8:start].tobytes()).items():
+        if name != "__metadata__" and (kind := entry["dtype"].lower()) in _TORCH_KINDS.values():
+            yield Tensor.at(name, kind, entry["shape"], content, start + entry["data_offsets"][0])
+
+
+def _pickled(file: Path) -> Iterator[Tensor]:
+    import zipfile
+
+    import torch
+
+    # Files from before torch 1.6 are not archives, and cannot be mapped.
+    return torch_tensors(torch.load(file, "cpu", mmap=zipfile.is_zipfile(file), weights_only=True))

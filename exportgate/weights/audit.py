@@ -52,12 +52,13 @@ def audit_weights(checkpoint: Checkpoint, graphs: Sequence[Path]) -> WeightAudit
         masks = covered.setdefault(pairing.source, [np.zeros(size, bool) for size in pairing.source.shape])
         masks[pairing.source_axis][pairing.source_lines] = True
     values = sum(matrix.size - int((~rows).sum() * (~columns).sum()) for matrix, (rows, columns) in covered.items())
-    faults = [_fault(comparison) for comparison in comparisons if comparison.wrong_share]
+    faults = [*(_fault(each) for each in comparisons if each.wrong_share), *_lost_experts(source.matrices, covered)]
     return WeightAudit(
         share=values / max(1, sum(matrix.size for matrix in source.matrices)),
         matrices=len(covered),
         rows=sum(len(rows) if columns.any() else int(rows.sum()) for rows, columns in covered.values()),
-        faults=tuple(dict.fromkeys([*faults, *_lost_experts(source.matrices, covered)])),
+        # One tensor may lie in the artifact several times, or in pieces.
+        faults=tuple({(fault.tensor, fault.expert, fault.rows, fault.columns): fault for fault in faults}.values()),
         unmatched=tuple(dict.fromkeys(matrix.name for matrix in source.matrices if matrix not in covered)),
         unread=tuple(dict.fromkeys(name for name, _ in (*source.unread, *artifact.unread))),
     )

@@ -90,7 +90,7 @@ def compare(pairing: Pairing) -> Comparison:
         plain = _measure(pairing, clipped=True)
     if (plain.wrong_share or plain.error > _PLAIN) and (fold := _find_fold(pairing)):
         folded = _measure(replace(pairing, fold=fold), clipped=bool(pairing.stored.scale))
-        if folded.wrong_share <= plain.wrong_share and folded.error < plain.error:
+        if (folded.wrong_share, folded.error) < (plain.wrong_share, plain.error):
             return folded
     return plain
 

@@ -30,6 +30,7 @@ _QUANTISED = {
 }
 _PASSING = ("Identity", "Cast", "Transpose", "Reshape")
 _LOOKUPS = ("Gather", "GatherBlockQuantized", "EmbedLayerNormalization")
+_SMALLEST = 256
 # From the finest to the coarsest.
 _ROUNDINGS: tuple[Activations | None, ...] = ("fp32", "fp16", "int8-block", "int8-tensor", None)
 
@@ -81,7 +82,7 @@ def read_onnx(files: Sequence[Path]) -> Contents:
             scopes += _scopes(opened.graph(file), _Scope(), opened, file.parent, unread)
         except Exception:
             unread.append((file.name, 1))
-    found: dict[object, list[Matrix]] = {}
+    found: dict[tuple[tuple[int, int], ...], list[Matrix]] = {}
     used, tables, roundings = set[tuple[int, int]](), set[tuple[int, int]](), set[Activations | None]()
     for node, scope in ((node, scope) for graph, scope in scopes for node in graph.node):
         roundings.add(_rounding(node, scope))
@@ -102,10 +103,9 @@ def read_onnx(files: Sequence[Path]) -> Contents:
         if address not in used and tensor.floating:
             found[address,] = list(matrices(tensor))
         # Bytes that are all 0 or 1 are a mask.
-        elif address not in used and math.prod(tensor.shape) >= 256 and tensor.data.max() > 1:
-            if len(tensor.shape) > 1 or tensor.data.size > 2**14:
-                unread.append((tensor.name, math.prod(tensor.shape)))
-    read = [replace(matrix, lookup=key[0] in tables) for key, stack in found.items() for matrix in stack]  # type: ignore[index]
+        elif address not in used and math.prod(tensor.shape) >= _SMALLEST and tensor.data.max() > 1:
+            unread.append((tensor.name, math.prod(tensor.shape)))
+    read = [replace(matrix, lookup=key[0] in tables) for key, stack in found.items() for matrix in stack]
     return Contents(tuple(read), tuple(unread), max(roundings, key=_ROUNDINGS.index, default=None))
 
 
@@ -175,11 +175,9 @@ def _rounding(node: Any, scope: _Scope) -> Activations | None:
         return "int8-tensor"
     if operator == "QMoE" or (operator == "MatMulNBits" and _settings(node).get("accuracy_level") == 4):
         return "int8-block"
-    if operator in ("MatMul", "Gemm") and node.input[1] in scope.makers:
-        # ONNX Runtime fuses the pair into a MatMulNBits of accuracy level 4.
-        if scope.makers[node.input[1]].op_type == "DequantizeLinear":
-            return "int8-block"
-    if operator in ("MatMul", "Gemm", "Conv", "MatMulNBits"):
-        kinds = {scope.tensors[name].kind for name in node.input if name in scope.tensors}
-        return "fp16" if "f16" in kinds else "fp32"
-    return "fp32"
+    maker = scope.makers.get(node.input[1]) if operator in ("MatMul", "Gemm") else None
+    # ONNX Runtime fuses the pair into a MatMulNBits of accuracy level 4.
+    if maker and maker.op_type == "DequantizeLinear":
+        return "int8-block"
+    inputs = node.input if operator in ("MatMul", "Gemm", "Conv", "MatMulNBits") else ()
+    return "fp16" if any(scope.tensors[name].kind == "f16" for name in inputs if name in scope.tensors) else "fp32"

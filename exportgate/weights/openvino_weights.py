@@ -75,7 +75,7 @@ def read_openvino(files: Sequence[Path]) -> Contents:
 
 def _matrices(networks: Sequence[_Network], unread: list[tuple[str, int]]) -> list[Matrix]:
     found: dict[tuple[tuple[int, int], ...], list[Matrix]] = {}
-    for network, layer in ((network, layer) for network in networks for layer in network.layers.values()):
+    for network, layer in ((each, layer) for each in networks for layer in each.layers.values()):
         kind = _data(layer).get("element_type")
         if layer.get("type") != "Const" or kind not in (*TYPES, *_OTHER_QUANTISED) or len(_shape(layer)) < 2:
             continue

@@ -241,6 +241,7 @@ LAYOUTS = {
     "padded": lambda q, k: [np.pad(q, ((0, 32), (0, 0))), k],
     "scaled": lambda q, k: [q / 8, k * 24],
     "scaled in part": lambda q, k: [np.vstack([q[:48] / 8, q[48:]]), k],
+    "with a row added": lambda q, k: [q + K[0] / 2, k],
     "with a norm": lambda q, k: [np.vstack([q, k]) * NORM],
     "with both sides scaled": lambda q, k: [q * NORM * np.exp(noise(128, 1) * 4), k],
 }
@@ -366,3 +367,12 @@ def test_the_twin_unties_a_head_and_counts_what_has_no_place(tmp_path):
     assert (loaded.share, loaded.unplaced) == (0.5, ("other",))
     np.testing.assert_array_equal(model[0].weight, Q)
     np.testing.assert_array_equal(model[1].weight, head * scales.repeat(32, 1))
+
+
+@pytest.mark.parametrize("value", [0, 0.5, np.nan, np.inf, 1e30])
+@pytest.mark.parametrize("count", [1, 60])
+def test_rows_that_hold_nonsense_are_named(audit, value, count):
+    broken, mask = Q.copy(), np.triu(np.full((64, 64), -np.inf))
+    broken[-count:] = value
+    found = audit({"q": Q, "zeros": K * 0}, [broken, K * 0, mask])
+    assert addresses(found) == [("q", None, tuple(range(128 - count, 128)), ())]

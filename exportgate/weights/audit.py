@@ -67,9 +67,9 @@ def audit_weights(checkpoint: Checkpoint, graphs: Sequence[Path]) -> WeightAudit
 def _fault(comparison: Comparison) -> WeightFault:
     pairing = comparison.pairing
     name, expert, precision = pairing.source.name, expert_of(pairing.source)[1], pairing.stored.precision
-    if comparison.wrong_share > 0.5:
+    if comparison.wrong_share > 0.75:
         detail = (
-            f"differs by {comparison.distance:.2%}, {comparison.error:,.1f} times what {precision} rounding explains"
+            f"differs by {comparison.distance:.2%}, {comparison.error:.3g} times what {precision} rounding explains"
         )
         return WeightFault(name, expert, (), (), detail)
     across = int(comparison.wrong[0].mean() != comparison.wrong_share)
@@ -78,7 +78,7 @@ def _fault(comparison: Comparison) -> WeightFault:
     listed = ", ".join(map(str, found[:_LISTED])) + (", ..." if len(found) > _LISTED else "")
     detail = (
         f"{len(found):,} of {pairing.source.shape[axis]:,} {('rows', 'columns')[axis]} ({listed}) differ, by up to "
-        f"{comparison.errors[across].max():,.1f} times what {precision} rounding explains"
+        f"{comparison.errors[across].max():.3g} times what {precision} rounding explains"
     )
     return WeightFault(name, expert, () if axis else found, found if axis else (), detail)
 

@@ -12,8 +12,13 @@ from exportgate.weights.matrix import ALL, Index, Matrix
 _MOST_ERROR = 3.0
 # A line is wrong at this many times the error of its matrix's other lines.
 _OUTLIER = 2.5
-# Up to here, a matrix was rounded to the nearest step and no more.
-_PLAIN = 1.05
+# Up to here, a matrix was rounded to the nearest step and no more. From the second, it was calibrated.
+_PLAIN, _CALIBRATED = 1.05, 1.1
+# No line that was only rounded is further out than this, unless it is very short.
+_STRAINED = 1.35
+# In a calibrated matrix, a line is wrong only if it is off by this share of its size or has this error.
+# GPTQ at 4 bits takes one row of SmolLM2 to 0.84 and 6.2.
+_LOST, _MOST_CALIBRATED = 0.95, 20.0
 # A factor that is nearer to 1 than this is a drift. No architecture has one to fold.
 _LEAST_FOLD = 1.25
 _BLOCK = 2**17
@@ -101,33 +106,45 @@ def _index(numbers: Array) -> Index:
 
 
 def _measure(pairing: Pairing, clipped: bool) -> Comparison:
-    stored, axis, energy = pairing.stored, pairing.axis, 0.0
-    along, across = [], np.zeros((2, pairing.width))
+    stored, axis = pairing.stored, pairing.axis
+    along, across = [], np.zeros((3, pairing.width))
     for source_index, index in pairing.blocks():
         values, steps = stored.read_with_steps(*((ALL, index) if axis else (index, ALL)))
         values, steps = (values.T, steps.T) if axis else (values, steps)
         source = pairing.source.lines(pairing.source_axis, source_index)
         source = pairing.fold.apply(source, values) if pairing.fold else source
-        energy += float(np.einsum("ij,ij->", source, source))
         if clipped:
             # A quantiser may give up a group's largest values for a finer step.
             beyond = (np.abs(values) >= steps * 2 ** (stored.bits - 2)) & (source / values > 1)
             source = np.where(beyond, values, source)
         values -= source
-        along.append([np.einsum("ij,ij->i", part, part) for part in (values, steps)])
-        across += [np.einsum("ij,ij->j", part, part) for part in (values, steps)]
+        along.append([np.einsum("ij,ij->i", part, part) for part in (values, steps, source)])
+        across += [np.einsum("ij,ij->j", part, part) for part in (values, steps, source)]
     sums = np.concatenate(along, 1, dtype=np.float64), across
-    errors = [np.nan_to_num(np.sqrt(12 * squares / steps), nan=np.inf, posinf=np.inf) for squares, steps in sums]
+    errors = [np.nan_to_num(np.sqrt(12 * squares / steps), nan=np.inf, posinf=np.inf) for squares, steps, _ in sums]
+    distances = [np.sqrt(squares / sources) for squares, _, sources in sums]
+    distance = float(np.sqrt(across[0].sum() / across[2].sum()))
+    first, second = _wrong(pairing, errors, distances)
+    return Comparison(pairing, (errors[0], errors[1]), (first, second), distance)
+
+
+def _wrong(pairing: Pairing, errors: list[Array], distances: list[Array]) -> list[Array]:
+    if min(np.median(error) for error in errors) > _MOST_ERROR:
+        return [error > _MOST_ERROR for error in errors]
     usual = [float(np.quantile(error, 0.75, method="lower")) for error in errors]
     wrong = [error > _OUTLIER * min(max(q, 1), _MOST_ERROR) for error, q in zip(errors, usual, strict=True)]
-    if stored.scale and min(usual) > _PLAIN:
-        # Calibration moves error onto the inputs that matter least, so only output channels can be held to the rest.
-        inputs = int(stored.scale.group[0] == 1 or stored.scale.group[1] > 1)
-        wrong[inputs != axis] &= bool(wrong[inputs == axis].mean() > 0.5)
-    if min(np.median(error) for error in errors) > _MOST_ERROR:
-        wrong = [error > _MOST_ERROR for error in errors]
-    distance = float(np.sqrt(sums[0][0].sum() / max(energy, 1e-30)))
-    return Comparison(pairing, (errors[0], errors[1]), (wrong[0], wrong[1]), distance)
+    if scale := pairing.stored.scale:
+        # Output channels are the lines that have scales of their own.
+        outputs = int(scale.group[0] > 1 and scale.group[1] == 1) ^ pairing.axis
+        inputs = 1 - outputs
+        # Calibration moves any amount of error onto the inputs that matter least, but by degrees, with no gap.
+        between = (errors[inputs] > _STRAINED) & ~wrong[inputs]
+        if (min(usual) > _PLAIN or 4 * between.sum() >= wrong[inputs].sum()) and wrong[outputs].mean() < 0.5:
+            wrong[inputs][:] = False
+        # It also strains the few channels that carry outsized activations.
+        if usual[outputs] > _CALIBRATED:
+            wrong[outputs] &= (distances[outputs] > _LOST) | (errors[outputs] > _MOST_CALIBRATED)
+    return wrong
 
 
 def _slopes(stored: Array, source: Array, axis: int) -> Array:
@@ -140,9 +157,10 @@ def _find_fold(pairing: Pairing) -> Fold | None:
     sample = pairing.sample(max(32, min(_SAMPLE, 2**21 // pairing.width)))
     stored = sample.stored.lines(sample.axis, sample.lines)
     source = sample.source.lines(sample.source_axis, sample.source_lines)
-    if len(stored) > 1:
+    if len(stored) > 1 and not pairing.source_axis:
+        # As when a table of positions has taken in the one token type.
         shift = np.median((stored - source)[:33], 0)
-        if np.abs(stored - source - shift).mean() < np.abs(stored - source).mean() / 4:
+        if np.abs(stored - source - shift).mean() < np.quantile(np.abs(shift), 0.25):
             return Fold(shift=shift)
     factors, lines = np.ones(pairing.width, np.float32), np.ones((len(stored), 1), np.float32)
     for _ in range(3 if sample.stored.scale else 12):
@@ -156,7 +174,7 @@ def _find_fold(pairing: Pairing) -> Fold | None:
     by_line, by_position = (_varies(f, stored, fitted, axis) for f, axis in ((lines[:, 0], 1), (factors, 0)))
     overall = float(np.median(lines) * np.median(factors))
     if not (by_line or by_position):
-        if not overall or 1 / _LEAST_FOLD < overall < _LEAST_FOLD:
+        if not overall > 0 or 1 / _LEAST_FOLD < overall < _LEAST_FOLD:
             return None
         return Fold(float(_slopes(stored[kept].ravel(), source[kept].ravel(), 0)))
     low, high = np.quantile(np.abs(lines[lines != 0]), [0.1, 0.9]) if by_line else (1, 1)

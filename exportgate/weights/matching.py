@@ -1,6 +1,7 @@
 """Finds where each of a checkpoint's matrices lies in an artifact, by value."""
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -33,7 +34,7 @@ def expert_of(matrix: Matrix) -> tuple[str, int | None]:
 
 def match(sources: Sequence[Matrix], stored: Sequence[Matrix]) -> list[Comparison]:
     # Masks hold infinities, and a broken matrix may hold anything.
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         index = _Fingerprints(sources)
         found = {matrix: _best(index.candidates(matrix)) for matrix in stored}
         # Few lines, or coarse ones, may share no fingerprint.
@@ -64,7 +65,9 @@ class _Fingerprints:
     def candidates(self, matrix: Matrix) -> Iterator[Pairing]:
         for axis in _axes(matrix):
             keys = self._keys(matrix, axis)
-            first, last = (self._sorted.searchsorted(keys, side) for side in ("left", "right"))
+            # Keys in order are found several times faster.
+            order = keys.argsort()
+            first, last = (self._sorted.searchsorted(keys[order], side) for side in ("left", "right"))
             lines, nth = np.nonzero(np.arange(_MOST_COLLISIONS) < (last - first)[:, None])
             # Each line starts elsewhere in a crowded bucket, so that all its members get votes.
             hits = self._order[first[lines] + (lines + nth) % (last - first)[lines]]
@@ -73,14 +76,14 @@ class _Fingerprints:
                 source, source_axis = self._sides[side]
                 counts = source.shape[source_axis], matrix.shape[axis]
                 if votes > min(counts) / 50 and (min(counts) >= 4 or counts[0] == counts[1] or counts[0] < 4):
-                    theirs, ours = hits[sides == side] - self._starts[side], lines[sides == side]
+                    theirs, ours = hits[sides == side] - self._starts[side], order[lines[sides == side]]
                     offsets, tally = np.unique(ours - theirs, return_counts=True)
                     # Neighbours in a table of positions are alike, so the commonest offset may be one out.
                     tried = {0, *offsets[np.argsort(-tally)[:2]].tolist()}
                     shifted = [_shifted(source, source_axis, matrix, axis, offset) for offset in sorted(tried, key=abs)]
                     whole = [pairing for pairing in shifted if len(pairing.lines) * 2 > min(counts)]
-                    best = min(whole, key=_unlikeness)
-                    if _unlikeness(best) > 1 - _ALIKE or tally.max() < votes / 2:
+                    best = min(whole, key=_unlikeness) if len(whole) > 1 else whole[0]
+                    if tally.max() < votes / 2:
                         hinted = Pairing(source, source_axis, theirs, matrix, axis, ours)
                         if min(counts) >= _FEWEST_PERMUTED and _unlikeness(hinted) < 0.1:
                             best = _permuted(best)
@@ -104,7 +107,8 @@ def _same_shape(source: Matrix, stored: Matrix) -> Iterator[Pairing]:
 
 
 def _heads(matrix: Matrix, axis: int, lines: Array) -> Array:
-    heads = np.nan_to_num(matrix.lines(axis, lines, _HEAD), posinf=0, neginf=0)
+    heads = matrix.lines(axis, lines, _HEAD)
+    heads[~np.isfinite(heads)] = 0
     return np.asarray(heads / (np.linalg.norm(heads, axis=1, keepdims=True) + 1e-30))
 
 
@@ -115,8 +119,9 @@ def _cosines(pairing: Pairing) -> Array:
 
 
 def _unlikeness(pairing: Pairing) -> float:
+    """By its best third, so that a matrix is still known when much of it is wrong."""
     cosines = np.sort(_cosines(pairing.sample(61)))
-    return float(1 - cosines[len(cosines) // 3 :].mean()) if len(cosines) else 1.0
+    return float(1 - cosines[len(cosines) * 2 // 3 :].mean()) if len(cosines) else 1.0
 
 
 def _permuted(pairing: Pairing) -> Pairing:

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +18,8 @@ _SIGNS = 24
 _MOST_COLLISIONS = 8
 # The least cosine at which lines are taken for the same. Rounding to 2 bits leaves about 0.9.
 _ALIKE = 0.8
+# One scale for a whole tensor with an outlier leaves less. That is enough to recognise it, but not to accuse it.
+_FAINT = 0.45
 # Beyond this share of its size, a matrix has not moved but is another.
 _FARTHEST = 0.35
 # Fewer lines out of place than this are a mistake and not a layout.
@@ -41,7 +43,8 @@ def match(sources: Sequence[Matrix], stored: Sequence[Matrix]) -> list[Compariso
         taken = {comparison.pairing.source for comparisons in found.values() for comparison in comparisons}
         left = [source for source in sources if source not in taken]
         for matrix in [matrix for matrix in stored if not found[matrix]]:
-            found[matrix] = _best(pairing for source in left for pairing in _same_shape(source, matrix))
+            pairings = [pairing for source in left for pairing in _same_shape(source, matrix)]
+            found[matrix] = _best(pairings) or [each for each in _best(pairings, _FAINT) if not each.wrong_share]
         _align_experts(sources, found)
     return [comparison for comparisons in found.values() for comparison in comparisons]
 
@@ -147,12 +150,12 @@ def _permuted(pairing: Pairing) -> Pairing:
     return replace(pairing, source_lines=source_lines, lines=lines)
 
 
-def _best(candidates: Iterator[Pairing]) -> list[Comparison]:
+def _best(candidates: Iterable[Pairing], alike: float = _ALIKE) -> list[Comparison]:
     """Each line of the artifact's matrix goes to the likest source, and to that source's exact copies."""
     by_source: dict[Matrix, list[Pairing]] = {}
     scores: dict[Matrix, float] = {}
     for pairing in candidates:
-        if (score := _unlikeness(pairing)) < 1 - _ALIKE:
+        if (score := _unlikeness(pairing)) < 1 - alike:
             by_source.setdefault(pairing.source, []).append(pairing)
             scores[pairing.source] = min(score, scores.get(pairing.source, 1))
     kept: list[Comparison] = []

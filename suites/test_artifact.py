@@ -29,6 +29,11 @@ def test_signature(audit: Audit, judge: Judge) -> None:
     judge.assert_none(audit.signature_problems())
 
 
+def test_no_randomness(audit: Audit, judge: Judge) -> None:
+    """No node draws random numbers, not even one that this runtime's optimiser would delete."""
+    judge.assert_none(audit.randomness())
+
+
 def test_precision(audit: Audit, judge: Judge) -> None:
     """It is stored and run in the precision that it claims, on the device that it is for."""
     judge.assert_none(audit.precision_problems())

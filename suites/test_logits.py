@@ -40,9 +40,15 @@ def test_long_prompt(probes: Probes, judge: Judge) -> None:
     judge.assert_matches_reference(probes.long)
 
 
+@claim(against_reference="far")
+def test_far_positions(probes: Probes, judge: Judge) -> None:
+    """At positions up to the model's own limit, whatever probe_length is."""
+    judge.assert_matches_far_off(probes.far)
+
+
 @claim(against_reference="outputs", only_for=lambda cell: cell.has_other_outputs)
 def test_other_outputs(probes: Probes, judge: Judge) -> None:
-    """For hidden states and log-probabilities too: at length 1, in batches and under padding."""
+    """For hidden states, pooled vectors and probabilities too: at length 1, in batches and under padding."""
     judge.assert_matches_reference(probes.outputs)
 
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.quality
 def test_not_broken(runner: Runner, probes: Probes, judge: Judge) -> None:
     """On natural input, its error is no more than its precision explains, and nothing overflows."""
     judge.record_layers()
-    judge.assert_matches_reference(probes.natural)
+    judge.assert_matches_reference(probes.natural, original_too=True)
     judge.assert_none(runner.overflows([*probes.natural, *probes.own_scored[:16]]))
 
 

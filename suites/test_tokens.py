@@ -15,7 +15,7 @@ def test_greedy_generation(probes: Probes, judge: Judge) -> None:
     judge.assert_generates_alike(probes.prompts)
 
 
-@claim(scored="prompts")
+@claim(against_reference="prompts")
 def test_stops_at_same_place(probes: Probes, judge: Judge) -> None:
     """It ends its reply where the original does."""
     judge.assert_stops_alike(probes.prompts)

@@ -5,6 +5,10 @@ from dataclasses import replace
 import hypothesis
 import numpy as np
 import pytest
+from exportgate.tasks.text_generation.facts import Facts
+from exportgate.tasks.text_generation.probe import PAD, Probe, real
+from exportgate.tasks.text_generation.probes import make_probes
+from exportgate.tasks.text_generation.shapes import draw_shapes
 from hypothesis import strategies
 
 from exportgate.core.errors import GateError
@@ -14,10 +18,6 @@ from exportgate.parity.answer import Answer
 from exportgate.parity.evidence import Measure
 from exportgate.parity.metrics import compare, require_responsive
 from exportgate.parity.policy import Policy
-from exportgate.tasks.text_generation.facts import Facts
-from exportgate.tasks.text_generation.probe import PAD, Probe, real
-from exportgate.tasks.text_generation.probes import make_probes
-from exportgate.tasks.text_generation.shapes import draw_shapes
 
 PROBE = Probe.of("any", [1, 2])
 LOGITS = np.random.default_rng(0).normal(size=(200, 50))

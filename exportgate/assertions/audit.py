@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from exportgate.assertions.signature import signature_findings
 from exportgate.cells.artifact import stored_precision
 from exportgate.cells.run import CellRun
-from exportgate.core.errors import Inconclusive
+from exportgate.core.errors import Inconclusive, NotApplicable
 from exportgate.core.precision import BITS
 from exportgate.graphs.signature import Weight
 from exportgate.parity.evidence import Findings
@@ -77,6 +77,28 @@ class Audit:
             Measure(Metric("repeated_weights"), spare / parameters, limit, twice),
             Measure(Metric("unused_bytes"), unused, 0, "in its weight files; were they appended to?"),
         ]
+
+    def randomness(self) -> Findings:
+        if not (graphs := [graph for graph in self._artifact.graphs.values() if graph.operators]):
+            raise NotApplicable("this format does not show its operators")
+        cure = "Export the model after calling eval()."
+        problems = [
+            f"{graph.files[0].name} draws random numbers in {node}. {cure}"
+            for graph in graphs
+            for node in graph.random_nodes
+        ]
+        return Findings(sum(len(graph.operators) for graph in graphs), problems)
+
+    def matched_share(self) -> float:
+        return self._run.weights.audit.share
+
+    def wrong_weights(self) -> Findings:
+        """What cannot be matched is unknown, not a fault: its maker may have folded or rotated it."""
+        found = self._run.weights.audit
+        unmatched = "None of its matrices is the checkpoint's. If its maker folded or rotated them, an export without that would settle it."
+        return Findings(
+            found.rows, list(map(str, found.faults)), None if found.matrices else _UNSEEN if found.unread else unmatched
+        )
 
     def sizes(self) -> dict[str, float]:
         counts = self._facts.parameters

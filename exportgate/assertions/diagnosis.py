@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 
+from exportgate.assertions.causes import candidates
 from exportgate.assertions.pattern import pattern
 from exportgate.cells.answers import Answers
 from exportgate.cells.runner import Runner
@@ -36,16 +37,16 @@ Attempt = Callable[[Probe, Runner], Wrong | None]
 class Mismatch(AssertionError):
     """A failed probe, with the means to try others in the same way."""
 
-    def __init__(self, probe: Probe, wrong: Wrong, attempt: Attempt) -> None:
+    def __init__(self, probe: Probe, wrong: Wrong, attempt: Attempt, answers: Answers) -> None:
         super().__init__(
             f"{wrong.summary[:1].upper()}{wrong.summary[1:]}\n  on:        {probe.name} ({probe.describe()})"
         )
-        self.probe, self.attempt = probe, attempt
+        self.probe, self.attempt, self.answers = probe, attempt, answers
 
 
-def diagnose(mismatch: Mismatch, answers: Answers, evidence: Evidence) -> list[tuple[str, str]]:
+def diagnose(mismatch: Mismatch, evidence: Evidence) -> list[tuple[str, str]]:
     """Labelled lines. A diagnosis that breaks off does not hide the failure."""
-    lines = []
+    lines, answers = [], mismatch.answers
     try:
         for line in _findings(mismatch, answers, evidence):
             lines.append(line)
@@ -61,6 +62,10 @@ def _findings(mismatch: Mismatch, answers: Answers, evidence: Evidence) -> Itera
     if (wrong := attempt(mismatch.probe, runner)) is None:
         yield "pattern", "it did not fail when fed again, so it depends on chance or on earlier calls"
         return
+    for cause, changed in candidates(mismatch.probe, runner.wiring, answers.source.facts):
+        if attempt(changed, runner) is None:
+            yield "cause", cause
+            return
     probe, wrong, finished = _shrink(mismatch.probe, wrong, lambda smaller: attempt(smaller, runner))
     yield "smallest", probe.describe() + ("" if finished else " (a smaller one may exist)")
     if finished:

@@ -1,30 +1,25 @@
 """The assertions that suites make about answers. Each counts what it compared, and says what was expected."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from exportgate.assertions.diagnosis import Attempt, Mismatch, Wrong
+from exportgate.assertions.diagnosis import Wrong
+from exportgate.assertions.matching import MORE_BITS, AgainstItself, AgainstReference
 from exportgate.cells.answers import Answers
 from exportgate.cells.run import CellRun
-from exportgate.cells.runner import Runner
-from exportgate.core.errors import NotApplicable, Refused
+from exportgate.core.errors import Inconclusive, NotApplicable, Refused
 from exportgate.parity.answer import Answer
 from exportgate.parity.budgets import budget_measures
-from exportgate.parity.comparison import Comparison, by_layer, common_steps, compare, inner_errors, scale
+from exportgate.parity.comparison import by_layer, common_steps, compare, inner_errors, scale
 from exportgate.parity.evidence import Evidence, Findings
 from exportgate.parity.metrics import MAX_ERROR, MEAN_KL, Measure, Metric
-from exportgate.parity.policy import Policy, is_noise, largest_error
 from exportgate.pipelines.probe import Probe
 
-Judged = tuple[Comparison, list[Measure]]
-Replay = Callable[[Probe], Answer]
-Judging = Callable[[Probe, Replay, Policy[Probe]], Judged]
 # Enough for a cache that is rounded to 8 bits each time that it is written.
 _CACHE_CHANGE = 0.02
-_MORE_BITS = "The export that it was made from, or one with more bits, would show it."
 
 
 class Judge:
@@ -54,21 +49,32 @@ class Judge:
         with suppress(Refused):
             self._evidence.details["by_layer"] = by_layer(inner_errors(*self._answers.layers()))
 
-    def assert_matches_reference(self, probes: Sequence[Probe]) -> None:
-        """Both sides get the same tokens in the same steps, and every position is compared."""
-        self._assert_all(probes, self._against_reference)
+    def assert_matches_reference(self, probes: Sequence[Probe], original_too: bool = False) -> None:
+        """Both sides get the same tokens in the same steps, and every position is compared.
+
+        Where there is an exact twin, that is the reference, unless the `original_too` is asked for.
+        """
+        for answers in dict.fromkeys([*self._run.closest, *[self._answers] * original_too]):
+            AgainstReference(answers).assert_all(probes, self._evidence)
+
+    def assert_matches_far_off(self, probes: Sequence[Probe]) -> None:
+        """Gaps in position_ids prove nothing of an artifact that works its positions out for itself."""
+        if not probes:
+            raise Inconclusive(
+                "Gaps in position_ids do not reach its last position, and a real input that long is costly. Raise "
+                "probe_length to its limit."
+            )
+        for probe in (probe for probe in probes if probe.sensitive):
+            near = replace(probe, plan=probe.plan and replace(probe.plan, gaps=()))
+            with suppress(Refused):
+                if np.array_equal(*(self._run.runner.replay(each).sketch for each in (probe, near))):
+                    raise Inconclusive("It takes position_ids and does not read them. Raise probe_length to its limit.")
+        self.assert_matches_reference(probes)
 
     def assert_matches_itself(self, probes: Sequence[Probe]) -> None:
-        """The artifact answers as it does to each row alone, unpadded and in one step.
-
-        Where the original does not, an artifact that follows it is no fault, and proves nothing either.
-        """
-        self._assert_all(probes, self._against_itself)
-        decoder = self._answers.source.facts.decoder
-        for probe in (probe for probe in probes if not is_noise(compare(*self._original_both_ways(probe)))):
-            ignored = " and ".join(decoder.ignored if decoder else ())
-            cure = f"Its forward takes no {ignored}: add that, or never pad on the left." if ignored else "Feed it so."
-            self._evidence.doubts.append(f"On {probe.name}, the original too differs from each row fed plainly. {cure}")
+        """The artifact answers as it does to each row alone, unpadded and in one step."""
+        for answers in self._run.closest:
+            AgainstItself(answers).assert_all(probes, self._evidence)
 
     def assert_cache_keeps_its_past(self, probes: Sequence[Probe]) -> None:
         """The last probe goes on from the first, and its further steps only add to the cache.
@@ -119,15 +125,15 @@ class Judge:
             self._evidence.add(same, {Metric("distinct_tokens"): len(set(theirs.labels.tolist()))})
             if same == min(len(ours.labels), len(theirs.labels)):
                 continue
-            tie = self._answers.policy.tie(probe, theirs, same, token := ours.labels[same])
+            tie = self._run.closest[0].policy.tie(probe, theirs, same, token := ours.labels[same])
             self._evidence.add(1, {tie.metric: tie.value}, [tie])
             summary = f"Generated token {same + 1} is id {token}, and the reference's is {theirs.labels[same]}"
             if not tie.holds:
                 forced = probe.continued(theirs.labels[:same].tolist())
-                raise Mismatch(forced, Wrong(f"{summary}: {tie}"), self._attempt(self._against_reference))
+                raise AgainstReference(self._run.closest[0]).mismatch(forced, Wrong(f"{summary}: {tie}"))
             if tie.in_doubt:
                 self._evidence.doubts.append(
-                    f"{summary}. That is no near-tie, but rounding could explain it. {_MORE_BITS}"
+                    f"{summary}. That is no near-tie, but rounding could explain it. {MORE_BITS}"
                 )
 
     def assert_stops_alike(self, probes: Sequence[Probe]) -> None:
@@ -153,12 +159,13 @@ class Judge:
 
     def _generate(self, probe: Probe) -> tuple[Answer, Answer, int]:
         """Both replies, and for how many tokens they agree."""
-        theirs = self._answers.reference.answer(probe)
+        answers = self._run.closest[0]
+        theirs = answers.reference.answer(probe)
         try:
-            ours = self._answers.actual(probe)
+            ours = answers.actual(probe)
         except Refused as error:
             forced = probe.continued(theirs.labels[:-1].tolist())
-            raise Mismatch(forced, Wrong(str(error)), self._attempt(self._against_reference)) from None
+            raise AgainstReference(answers).mismatch(forced, Wrong(str(error))) from None
         same = common_steps(ours, theirs)
         # NaN would pick token 0, by chance the right one or a near-tie.
         if not np.isfinite(ours.logits[: same + 1]).all():
@@ -176,67 +183,3 @@ class Judge:
                 f"Over budget, as the original is (the two answer alike, so the {own.name.upper()} is the model's own)"
             )
         return f"Lossy, not broken ({policy.precision.name} explains the error; widen the budget or use more bits)"
-
-    def _against_reference(self, probe: Probe, replay: Replay, policy: Policy[Probe]) -> Judged:
-        expected = self._answers.reference.answer(probe)
-        found = compare(replay(probe), expected)
-        return found, policy.broken(probe, found)
-
-    def _against_itself(self, probe: Probe, replay: Replay, policy: Policy[Probe]) -> Judged:
-        alone = np.concatenate([replay(row).sketch for row in probe.plain()])
-        if not np.isfinite(alone).all():
-            raise Refused("the output is not finite")
-        # Whatever difference the plan makes to the original, as across a RoPE switch, is no fault of the artifact's.
-        together, apart = self._original_both_ways(probe)
-        found = compare(replay(probe).sketch_only(), replace(apart, sketch=alone + together.sketch - apart.sketch))
-        return found, policy.inconsistent(probe, found)
-
-    def _original_both_ways(self, probe: Probe) -> tuple[Answer, Answer]:
-        """The reference's answer to the probe, and to its rows when each is fed plainly."""
-        ask = self._answers.reference.answer
-        together = ask(probe).sketch_only()
-        return together, replace(together, sketch=np.concatenate([ask(row).sketch for row in probe.plain()]))
-
-    def _assert_all(self, probes: Sequence[Probe], judged: Judging) -> None:
-        attempt = self._attempt(judged, self._evidence)
-        self.record(cases=len(probes))
-        for probe in probes:
-            if wrong := attempt(probe, self._run.runner):
-                raise Mismatch(probe, wrong, self._attempt(judged))
-
-    def _attempt(self, judged: Judging, evidence: Evidence | None = None) -> Attempt:
-        other, policy = (
-            "its own when fed plainly" if judged == self._against_itself else "the reference's",
-            self._answers.policy,
-        )
-        if not evidence:
-            # Shrinking tries a hundred probes, which is too many to draw more twins, or swap the two sides, for.
-            policy = replace(policy, redraws=False, reference=self._answers.reference.answer)
-
-        def attempt(probe: Probe, runner: Runner) -> Wrong | None:
-            try:
-                found, measures = judged(probe, self._answers.actual if evidence else runner.replay, policy)
-            except Refused as error:
-                return Wrong(str(error))
-            limit = largest_error(measures)
-            if evidence:
-                worst = evidence.worst
-                evidence.add(len(found.errors), found.metrics(), measures)
-                if evidence.worst is not worst:
-                    evidence.details["by_position"] = {
-                        "probe": probe.name,
-                        "limit": limit,
-                        "points": found.by_position(),
-                    }
-                if any(measure.in_doubt for measure in measures):
-                    evidence.doubts.append(
-                        f"On {probe.name}, its error is near that of unrelated outputs, but rounding could explain "
-                        f"it. {_MORE_BITS}"
-                    )
-            if not (over := [measure for measure in measures if not measure.holds]):
-                return None
-            if not np.isfinite(found.errors).all():
-                return Wrong(f"there is NaN or infinity in {found.output}", found.first_over(1e300))
-            return Wrong(f"the values of {found.output} differ from {other}: {over[0]}", found.first_over(limit))
-
-        return attempt

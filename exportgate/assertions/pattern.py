@@ -46,6 +46,8 @@ def _of_steps(plan: TokenPlan, facts: Facts) -> Iterator[str]:
         yield "only after rows are reordered"
     elif len(plan.steps) > 1:
         yield "only through the cache" + (", with several tokens in a step" if plan.steps[-1] > 1 else "")
-    if plan.width > max(2, len(plan.steps)) and facts.decoder:
-        near = [f", and the config's {kind} is {n}" for n, kind in facts.decoder.boundaries if abs(plan.width - n) < 3]
-        yield f"from position {plan.width} (counting from 1){''.join(near)}"
+    if plan.farthest > max(2, len(plan.steps)) and facts.decoder:
+        near = [
+            f", and the config's {kind} is {n}" for n, kind in facts.decoder.boundaries if abs(plan.farthest - n) < 3
+        ]
+        yield f"from position {plan.farthest} (counting from 1){''.join(near)}"

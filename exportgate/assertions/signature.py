@@ -30,7 +30,8 @@ def signature_findings(artifact: Artifact, facts: Facts) -> Findings:
 
 def _encoder(wiring: EncoderWiring, facts: EncoderFacts, promise: Promise) -> Iterator[str]:
     inputs, stage = {name: port for name, (_, port) in wiring.ports.inputs.items()}, wiring.stage
-    yield from _columns(stage.output, wiring.ports.outputs[stage.output][1], facts.output_shape[-1])
+    if wiring.output == stage.output and len((port := wiring.ports.outputs[stage.output][1]).shape) > 1:
+        yield from _columns(stage.output, port, facts.output_shape[-1])
     yield from _integers(inputs)
     for name, sizes in facts.shapes.items():
         if name not in inputs:
@@ -43,7 +44,7 @@ def _encoder(wiring: EncoderWiring, facts: EncoderFacts, promise: Promise) -> It
 def _decoder(wiring: DecoderWiring, facts: DecoderFacts, promise: Promise, needed: Sequence[str]) -> Iterator[str]:
     inputs = {name: port for graph in wiring.decode for name, (_, port) in graph.inputs.items()}
     outputs = {name: port for graph in wiring.prompt for name, (_, port) in graph.outputs.items()}
-    yield from _columns("logits", outputs["logits"], facts.vocabulary)
+    yield from _columns(wiring.output, outputs[wiring.output], facts.vocabulary)
     yield from _integers(inputs)
     if promise.cache is None:
         return

@@ -39,7 +39,7 @@ class SpeedComparison:
         if now != then and not python:
             upgraded = ", ".join(f"{name} {version}" for name, version in then.items() if version != now[name])
             self._against_stored(f"the baseline ran on {upgraded}", "Name a Python that has it with --baseline-python.")
-        elif now == then and all(old[part] == run.provenance[part] for part in parts) and _ours(run.artifact):
+        elif now == then and all(old[part] == run.provenance[part] for part in parts) and run.artifact.runtime.built_in:
             self._conclude("same", "the files and the runtime are the same, so there is nothing to time", {})
         elif (earlier := self._earlier()) is None:
             self._against_stored("the old artifact cannot be found or rebuilt", "Keep the store between runs.")
@@ -58,7 +58,7 @@ class SpeedComparison:
                 raise GateError(f"{python} has {found}, and the baseline ran on {then}. Install those there.")
         self._run.launcher.tell("timing it beside the baseline's artifact")
         # A user's runtime may work in another process or on a device, where the two would hold each other up.
-        in_process = _ours(self._run.artifact) and not self._run.cell.gpu
+        in_process = self._run.artifact.runtime.built_in and not self._run.cell.gpu
         one_core = in_process and self._run.cell.model.workload.get("threads", 1) <= 1 and can_share()
         compare = compare_on_one_core if one_core else compare_sides
         decision = compare(old, new, self._timings.fit(self._timings.workload, earlier), 1 + self._allowed)
@@ -146,7 +146,3 @@ class SpeedComparison:
         except GateError as error:
             run.launcher.tell(f"the baseline's artifact cannot be rebuilt: {error}")
             return None
-
-
-def _ours(artifact: Artifact) -> bool:
-    return type(artifact.runtime).__module__.startswith("exportgate.")

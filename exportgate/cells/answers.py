@@ -1,6 +1,6 @@
 """Both sides' answers to a cell's probes, and the order that keeps only one side in memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -46,10 +46,17 @@ class Scored:
 
 class Answers:
     def __init__(
-        self, source: SourceModel, probes: Probes, reference: Reference, runner: Runner, precision: Precision
+        self,
+        source: SourceModel,
+        probes: Probes,
+        reference: Reference,
+        runner: Runner,
+        precision: Precision,
+        unload: Callable[[], None],
     ) -> None:
+        """`unload` takes every side of the cell out of memory."""
         self.source, self.probes, self.reference, self.runner = source, probes, reference, runner
-        self.precision = precision
+        self.precision, self.unload = precision, unload
         self._kept: dict[Probe, Answer] = {}
         self._scores: dict[tuple[Probe, ...], Scored] = {}
 
@@ -121,11 +128,6 @@ class Answers:
             values = {**found.metrics(), **score.values}
             self._scores[tuple(probes)] = Scored(values, len(found.kl) or len(probes), examples)
         return self._scores[tuple(probes)]
-
-    def unload(self) -> None:
-        """Both load again when they are next asked."""
-        self.runner.close()
-        self.reference.close()
 
     @cached_property
     def _asked_again(self) -> set[Probe]:

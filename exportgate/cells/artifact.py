@@ -14,7 +14,7 @@ from exportgate.graphs.signature import Graph
 from exportgate.matrix.schema import Foreign
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.pipeline import Pipeline, Promise
-from exportgate.pipelines.wiring import Wiring
+from exportgate.pipelines.wiring import PROBABILITIES, Wiring
 from exportgate.runtimes.base import Loading, Runtime
 from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.runtimes.openvino import OpenVino
@@ -63,10 +63,12 @@ class Artifact:
 
     @property
     def unchecked(self) -> list[str]:
-        """Other graphs in its folder, of which the verdict says nothing."""
+        """Other graphs in its folder, and other outputs of its own, of which the verdict says nothing."""
         found = self.files["model"].parent.glob(f"*{self.runtime.suffix}") if self.folder else ()
         others = sorted(file.name for file in found if file not in self.files.values() and "tokenizer" not in file.name)
-        return [f"{name} not checked" for name in others]
+        eager = any(graph.whole_model for graph in self.graphs.values())
+        outputs = [] if eager else [f"output {name}" for name in self.wiring.outputs_beside(self.promise.outputs)]
+        return [f"{name} not checked" for name in (*others, *outputs)]
 
 
 def open_own(target: Target, folder: Path, source: SourceModel, launcher: WorkerLauncher) -> Artifact:
@@ -90,7 +92,7 @@ def open_own(target: Target, folder: Path, source: SourceModel, launcher: Worker
         target.precision,
         loading,
         True,
-        promise_of(target.settings),
+        _as_wired(promise_of(target.settings), wiring, source.facts, {}),
     )
 
 
@@ -115,17 +117,19 @@ def open_foreign(foreign: Foreign, source: SourceModel, launcher: WorkerLauncher
     name = foreign.precision or stored_precision(graphs, source.facts) or "fp32"
     precision = replace(Precision.claimed(name), activations=_activations(graphs))
     loading = replace(loading, precision=name)
-    return Artifact(
-        foreign.path,
-        runtime,
-        files,
-        graphs,
-        wiring,
-        limits,
-        precision,
-        loading,
-        False,
-        Promise(outputs=wiring.other_outputs),
+    promise = _as_wired(Promise(outputs=wiring.other_outputs), wiring, source.facts, foreign.transforms)
+    return Artifact(foreign.path, runtime, files, graphs, wiring, limits, precision, loading, False, promise)
+
+
+def _as_wired(promise: Promise, wiring: Wiring, facts: Facts, declared: Mapping[str, str]) -> Promise:
+    outputs = [wiring.output, *promise.outputs]
+    if unknown := [name for name in declared if name not in outputs]:
+        raise GateError(f"`transforms` names {unknown[0]}, and its checked outputs are {', '.join(outputs)}. Name one.")
+    transforms = {**({PROBABILITIES: facts.probabilities} if PROBABILITIES in outputs else {}), **declared}
+    usual = wiring.output in ("logits", "last_hidden_state")
+    positions = bool(wiring.decoder and "position_ids" in wiring.decoder.prompt[0].inputs)
+    return replace(
+        promise, main="" if usual else wiring.output, transforms=tuple(transforms.items()), takes_positions=positions
     )
 
 

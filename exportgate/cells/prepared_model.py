@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -49,26 +50,31 @@ def prepare(entry: Model, store: Store, launcher: WorkerLauncher) -> PreparedMod
     require_memory(checkpoint)
     needs, code = [f"objects/{checkpoint.folder.name}"] * bool(entry.source.miniature), code_digest(Path(__file__))
 
-    def stored(name: str, kind: type[T], recipe: Mapping[str, object], work: Callable[[], T]) -> T:
-        def build(folder: Path) -> None:
-            (folder / f"{name}.json").write_bytes(msgspec.json.encode({"format": _FORMAT, name: work()}))
-
-        found = store.obtain({name: recipe}, build, launcher.tell)
-        needs.append(f"objects/{found.key}")
-        return msgspec.convert(msgspec.json.decode((found.path / f"{name}.json").read_bytes())[name], kind)
-
     identity = {"checkpoint": checkpoint.digest, "trust_remote_code": checkpoint.trust_remote_code}
     identity |= {"libraries": libraries.versions(libraries.CORE)}
-    recipe = {**identity, "code": code}
-    task = TASKS[
-        entry.task or stored("task", str, recipe, lambda: launcher.run("reading the config", _infer, checkpoint))
-    ]
+    recipe, infer = {**identity, "code": code}, partial(launcher.run, "reading the config", _infer, checkpoint)
+    task = TASKS[entry.task or remembered(store, "task", str, recipe, infer, needs)]
     identity, code = {**identity, "task": task.name}, value_digest([code, libraries.versions(task.modality.libraries)])
     recipe, arguments = {**identity, "code": code, "inputs": inputs}, (task, checkpoint, entry.inputs)
-    facts = stored("facts", Facts, recipe, lambda: launcher.run("reading the checkpoint", _study, *arguments))
+    facts = remembered(
+        store, "facts", Facts, recipe, partial(launcher.run, "reading the checkpoint", _study, *arguments), needs
+    )
     return PreparedModel(
         entry, SourceModel(task, checkpoint, facts, entry.inputs), identity, code, inputs, tuple(needs)
     )
+
+
+def remembered(
+    store: Store, name: str, kind: type[T], recipe: Mapping[str, object], work: Callable[[], T], needs: list[str]
+) -> T:
+    """What `work` gives, kept in the store under the recipe. Its entry there is added to `needs`."""
+
+    def build(folder: Path) -> None:
+        (folder / f"{name}.json").write_bytes(msgspec.json.encode({"format": _FORMAT, name: work()}))
+
+    found = store.obtain({name: recipe}, build, lambda message: None)
+    needs.append(f"objects/{found.key}")
+    return msgspec.convert(msgspec.json.decode((found.path / f"{name}.json").read_bytes())[name], kind)
 
 
 def _infer(checkpoint: Checkpoint) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from exportgate.cells.prepared_model import PreparedModel
+from exportgate.cells.weights import ExactTwin
 from exportgate.core.arrays import Array
 from exportgate.core.digests import value_digest
 from exportgate.core.errors import GateError, Refused
@@ -32,7 +33,11 @@ _LAYER = re.compile(r"cache \d+\.value|module \D+\.\d+")
 
 
 class Reference:
-    def __init__(self, model: PreparedModel, store: Store, launcher: WorkerLauncher) -> None:
+    def __init__(
+        self, model: PreparedModel, store: Store, launcher: WorkerLauncher, twin: ExactTwin | None = None
+    ) -> None:
+        """With a `twin`, it holds an artifact's own weights."""
+        self.name, self._twin = "the exact twin" if twin else "the reference", twin
         self._model, self._store, self._launcher = model, store, launcher
         self._workers: dict[Rounding, Worker] = {}
         self._keys: dict[Rounding, str] = {}
@@ -60,7 +65,7 @@ class Reference:
     def prepare(self, probes: Iterable[Probe], rounding: Rounding = EXACT) -> None:
         """Store these answers and leave memory, before the artifact is loaded."""
         if new := self.lacks(probes, rounding):
-            self._launcher.tell(f"asking the reference{'' if rounding == EXACT else ', rounded,'} {len(new)} probes")
+            self._launcher.tell(f"asking {self.name}{'' if rounding == EXACT else ', rounded,'} {len(new)} probes")
             if small := sorted((probe for probe in new if probe.size <= _SMALL), key=lambda probe: probe.size):
                 paths = {probe: self._path(probe, rounding) for probe in small}
                 with self._explaining(small[0]):
@@ -93,11 +98,15 @@ class Reference:
 
     def _path(self, probe: Probe, rounding: Rounding) -> Path:
         if rounding not in self._keys:
-            self._keys[rounding] = value_digest([self._model.identity, asdict(rounding), self._model.code])
+            self._keys[rounding] = value_digest(
+                [self._model.identity, asdict(rounding), self._model.code, self._twin and self._twin.digest]
+            )
         return self._store.area("answers") / self._keys[rounding] / f"{probe.digest()}.npz"
 
     def _start(self, rounding: Rounding, taps: bool) -> Worker:
-        return Worker(self._launcher).hold("loading the reference", _load, self._model.source, rounding, taps)
+        return Worker(self._launcher).hold(
+            "loading the reference", _load, self._model.source, rounding, taps, self._twin.graphs if self._twin else ()
+        )
 
     def _loaded(self, rounding: Rounding) -> Worker:
         if rounding not in self._workers:
@@ -116,11 +125,11 @@ class Reference:
             raise GateError(f"PyTorch itself fails on {probe.name} ({probe.describe()}): {error}") from None
 
 
-def _load(source: SourceModel, rounding: Rounding, taps: bool) -> Driver:
+def _load(source: SourceModel, rounding: Rounding, taps: bool, weights: Sequence[Path]) -> Driver:
     # PyTorch takes fresh pages for each large tensor. With small pages, a long prompt spends a quarter of its time so.
     if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    return source.reference(rounding, taps)
+    return source.reference(rounding, taps, weights)
 
 
 def _store_answer(driver: Driver, probe: Probe, path: Path) -> None:

@@ -12,7 +12,9 @@ from exportgate.cells.reference import Reference
 from exportgate.cells.run_config import RunConfig
 from exportgate.cells.runner import Runner
 from exportgate.cells.timings import Timings
+from exportgate.cells.weights import ExactTwin, Weights
 from exportgate.core.errors import GateError, OnlyBuilt
+from exportgate.core.precision import Precision, Rounding
 from exportgate.matrix.budgets import budgets_for
 from exportgate.matrix.schema import Cell, Foreign
 from exportgate.store.ledger import Ledger
@@ -34,6 +36,7 @@ class CellRun:
         self._on_device = replace(self.launcher, fresh=cell.gpu)
         self.ledger = Ledger(run_config.store, cell.model.name, cell.target.name)
         self.stored: Stored | None = None
+        self._sides: set[Reference | Runner] = set()
 
     def made(self, part: str) -> bool:
         return part in vars(self)
@@ -41,7 +44,7 @@ class CellRun:
     def start(self) -> None:
         """Do what can fail for the whole cell. The reference leaves memory before the artifact enters it."""
         if self.artifact and self._questions.groups and self.probes.among(self._questions.groups):
-            self.answers  # noqa: B018
+            self.answers, self.closest  # noqa: B018
 
     @cached_property
     def model(self) -> PreparedModel:
@@ -81,16 +84,55 @@ class CellRun:
 
     @cached_property
     def runner(self) -> Runner:
-        return Runner(self.artifact, self.model.source, self._on_device)
+        self._sides.add(runner := Runner(self.artifact, self.model.source, self._on_device))
+        return runner
 
     @cached_property
     def reference(self) -> Reference:
-        return Reference(self.model, self.run_config.store, self.launcher)
+        self._sides.add(reference := Reference(self.model, self.run_config.store, self.launcher))
+        return reference
+
+    @cached_property
+    def weights(self) -> Weights:
+        parts = self.model, self.run_config.store, self.launcher
+        return Weights(self.artifact, str(self.provenance["files"]), *parts, needs=[])
 
     @cached_property
     def answers(self) -> Answers:
-        answers = Answers(self.model.source, self.probes, self.reference, self.runner, self.artifact.precision)
-        answers.prepare(self._questions)
+        """The artifact's and the original's."""
+        questions = self._questions
+        if self._exact_twin:
+            questions = replace(questions, against_reference=frozenset(), against_itself=frozenset())
+        return self._paired(self.reference, self.runner, self.artifact.precision, questions)
+
+    @cached_property
+    def closest(self) -> list[Answers]:
+        """Those that hold the artifact most tightly. The first is of the artifact as it is served."""
+        if not (twin := self._exact_twin):
+            return [self.answers]
+        reference, name = (
+            Reference(self.model, self.run_config.store, self.launcher, twin),
+            self.artifact.precision.name,
+        )
+        questions = replace(self._questions, scored=frozenset(), layers=False)
+        sides = [
+            (self.runner, twin.activations),
+            *([(self.runner.unrounded(), twin.unrounded)] if twin.unrounded else []),
+        ]
+        return [
+            self._paired(reference, runner, Precision(name, Rounding(activations=activations)), questions)
+            for runner, activations in sides
+        ]
+
+    @property
+    def _exact_twin(self) -> ExactTwin | None:
+        asked = self._questions.against_reference | self._questions.against_itself
+        return self.weights.exact_twin if asked else None
+
+    def _paired(self, reference: Reference, runner: Runner, precision: Precision, questions: Questions) -> Answers:
+        self._sides |= {reference, runner}
+        answers = Answers(self.model.source, self.probes, reference, runner, precision, self.unload)
+        answers.prepare(questions)
         return answers
 
     @cached_property
@@ -98,7 +140,18 @@ class CellRun:
         parts = self.artifact, self.model.source, self.run_config, self._on_device
         return Timings(*parts, self.cell.model.workload, self.unload)
 
+    @property
+    def needs(self) -> list[str]:
+        """The entries of the store that it has used."""
+        parts = [getattr(self, name) for name in ("model", "weights") if self.made(name)]
+        found = [
+            need
+            for part in (*parts, *(side for side in self._sides if isinstance(side, Reference)))
+            for need in part.needs
+        ]
+        return found + ([*self.stored.needs, f"objects/{self.stored.key}"] if self.stored else [])
+
     def unload(self) -> None:
-        """Both load again when they are next asked."""
-        for name in filter(self.made, ("runner", "reference")):
-            getattr(self, name).close()
+        """Each side loads again when it is next asked."""
+        for side in self._sides:
+            side.close()

@@ -16,6 +16,7 @@ from exportgate.parity.answer import Answer
 from exportgate.parity.evidence import Findings
 from exportgate.pipelines.driver import Driver
 from exportgate.pipelines.probe import Probe
+from exportgate.pipelines.wiring import Wiring
 from exportgate.tasks.source_model import SourceModel
 from exportgate.workers.worker import Worker, WorkerLauncher
 
@@ -51,6 +52,10 @@ class Runner:
         return self._loaded().call(f"running {probe.name}", Driver.trace, probe)
 
     @property
+    def wiring(self) -> Wiring:
+        return self._artifact.wiring
+
+    @property
     def can_tap(self) -> bool:
         return any(map(modules_of, self._artifact.files.values()))
 
@@ -64,6 +69,10 @@ class Runner:
         if not self._artifact.runtime.optimisation_is_optional:
             return None
         return self._variant(loading=replace(self._artifact.loading, optimise=False))
+
+    def unrounded(self) -> "Runner":
+        """The same with its quantised weights multiplied in floats."""
+        return self._variant(loading=replace(self._artifact.loading, round_activations=False))
 
     def overflows(self, probes: Sequence[Probe]) -> Findings:
         """Where an fp16 graph would overflow on a device that really computes in fp16."""

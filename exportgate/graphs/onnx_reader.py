@@ -61,6 +61,7 @@ def read_graph(file: Path) -> Graph:
         stray_bytes=stray,
         operators=frozenset(node.op_type for node in nodes),
         opset=next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None),
+        random_nodes=tuple(_random_nodes([*nodes, *(n for each in model.functions for n in each.node)], tensors)),
         problems=tuple(problems or _objections(model, graphs)),
     )
 
@@ -119,6 +120,20 @@ def _weights(tensors: dict[str, Any], nodes: list[Any]) -> Iterator[Weight]:
             if name in packed:
                 precision, bits = f"int{packed[name]}", packed[name]
             yield Weight(precision, _bytes(tensor) * 8 // bits)
+
+
+def _random_nodes(nodes: list[Any], tensors: dict[str, Any]) -> Iterator[str]:
+    def is_off(name: str) -> bool:
+        tensor = tensors.get(name)
+        inline = tensor is not None and tensor.data_location != onnx.TensorProto.EXTERNAL
+        return inline and not onnx.numpy_helper.to_array(tensor).any()
+
+    for node in nodes:
+        # ONNX Runtime's optimiser deletes a Dropout even in training mode, and other runtimes keep it.
+        ratio, training = [*node.input[1:], "", ""][:2]
+        live = node.op_type == "Dropout" and training and not is_off(training) and not is_off(ratio)
+        if live or node.op_type.startswith(("Random", "Bernoulli", "Multinomial")):
+            yield f"{node.op_type} {node.name or node.output[0]}" + " (in training mode)" * bool(live)
 
 
 def _objections(model: Any, graphs: list[Any]) -> list[str]:

@@ -42,3 +42,5 @@ class Graph:
     opset: int | None = None
     # What the format's own validator objects to.
     problems: tuple[str, ...] = ()
+    # Its nodes that draw random numbers, each as its operator and name.
+    random_nodes: tuple[str, ...] = ()

@@ -15,6 +15,7 @@ from exportgate.matrix.budgets import BUDGET_KEYS, SHARES
 from exportgate.matrix.derived import derive_targets, find_target
 from exportgate.matrix.schema import Foreign, KnownFailure, Matrix, Model, Source
 from exportgate.matrix.table import Table
+from exportgate.pipelines.transforms import TRANSFORMS
 from exportgate.targets.base import Target
 from exportgate.tasks import MINIATURE_TASKS, TASKS
 
@@ -139,7 +140,7 @@ def _source(table: Table, base: Path) -> Source:
 def _foreign(name: str, table: Table, targets: Mapping[str, Target], base: Path) -> Foreign:
     if name in targets:
         raise table.error(f"{name!r} is the name of a target. Give this export another name.")
-    table.allow("path", "precision", "names", "limits")
+    table.allow("path", "precision", "names", "limits", "transforms")
     limits = table.table("limits")
     limits.allow("padding", "max_length", "max_batch", "one_token_steps", "pairs")
     return Foreign(
@@ -147,6 +148,9 @@ def _foreign(name: str, table: Table, targets: Mapping[str, Target], base: Path)
         path=resolve_path(table.text("path"), base),
         precision=table.get("precision", str, PRECISIONS),
         names=dict(_names(table.table("names"))),
+        transforms={
+            key: str(table.table("transforms").get(key, str, TRANSFORMS)) for key in table.table("transforms").values
+        },
         limits=Limits(
             padding=cast(Padding, limits.get("padding", str, get_args(Padding)) or "any"),
             max_batch=limits.count("max_batch"),

@@ -33,6 +33,8 @@ class Foreign:
     precision: str | None = None
     names: Mapping[str, str] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
+    # By output: the function that is baked in after it.
+    transforms: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

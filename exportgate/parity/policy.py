@@ -25,6 +25,8 @@ MANY_POSITIONS, LEAST_MARGIN = 128, 1.4
 NEAR_CHANCE = 0.8
 # A twin is one draw of the rounding. Some inputs tip a model one way or another, so a near miss gets further draws.
 NEAR_MISS, MORE_DRAWS = 3.0, 6
+# How many times further off a probe at far positions may be, and still get them.
+FAR_MISS = 100
 # A token that the reference finds this many times less likely than its own is no near-tie, whatever the rounding.
 TIE_ODDS = 20
 TIE_GAP, USUAL_ERROR = Metric("tie_gap"), Metric("usual_error")
@@ -33,6 +35,9 @@ Errors = Mapping[Metric, float]
 
 
 class Forceable(Protocol):
+    @property
+    def sensitive(self) -> bool: ...
+
     def forced(self) -> Self: ...
 
 
@@ -81,13 +86,18 @@ class Policy(Generic[P]):
     def _against_twin(self, probe: P, found: Comparison, rounding: Rounding) -> list[Measure]:
         exact, baseline = rounding == EXACT, self.natural[0]
         twins = [] if exact else [self._twin_error(each, rounding) for each in (probe.forced(), baseline)]
-        basis = "fp32" if exact else f"what {self.precision.name} rounding explains"
+        basis = (
+            "fp32"
+            if exact
+            else f"what {rounding.activations if rounding.weights == 'fp32' else rounding.weights} rounding explains"
+        )
         for draw in range(MORE_DRAWS + 1):
             twins += [self._twin_error(probe.forced(), replace(rounding, draw=draw))] if draw else []
             predicted = {metric: max([0, *(twin.get(metric, 0) for twin in twins)]) for metric in MARGINS}
             measures = _measures(found, predicted, basis) if exact else self._within(found, predicted, basis)
             # Not on natural text, where a slight fault that is everywhere would hide behind the worst of the draws.
-            if not (self.redraws and probe != baseline and 1 < max(each.load for each in measures) <= NEAR_MISS):
+            load = max(each.load for each in measures)
+            if not (self.redraws and probe != baseline and 1 < load <= NEAR_MISS * (1 + FAR_MISS * probe.sensitive)):
                 break
         return measures
 

@@ -18,6 +18,9 @@ def apply_rounding(model: torch.nn.Module, rounding: Rounding) -> torch.nn.Modul
     transposed = {id(module.weight) for module in model.modules() if isinstance(module, Conv1D)}
     kernels = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Conv1d | torch.nn.Conv2d)}
     chance = torch.Generator().manual_seed(rounding.draw) if rounding.draw else None
+    # RoPE's frequencies are buffers. Their last bit matters at far positions, where exports may work them out anew.
+    for table in (each for each in model.buffers() if chance and each.dtype == torch.float32 and each.dim() == 1):
+        table.copy_(_round_float(table, _FP32_BITS, torch.Generator().manual_seed(rounding.draw)))
     for weight in model.parameters():
         if rounding.weights in _MANTISSA_BITS or (rounding.weights == "fp32" and chance):
             weight.copy_(_round_float(weight, _MANTISSA_BITS.get(rounding.weights, _FP32_BITS), chance))

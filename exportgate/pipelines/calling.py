@@ -36,10 +36,13 @@ def encoder_inputs(pipeline: Pipeline, model: PreTrainedModel) -> list[str]:
     return [name for name in pipeline.encoder.inputs if name in accepted and (segments or name != "token_type_ids")]
 
 
+def encode_all(pipeline: Pipeline, model: PreTrainedModel, feeds: Tensors) -> Tensors:
+    outputs: Tensors = encoder_of(pipeline, model)(**feeds, return_dict=True)
+    return outputs
+
+
 def encode(pipeline: Pipeline, model: PreTrainedModel, feeds: Tensors) -> torch.Tensor:
-    assert pipeline.encoder
-    output: torch.Tensor = encoder_of(pipeline, model)(**feeds, return_dict=True)[pipeline.encoder.output]
-    return output
+    return encode_all(pipeline, model, feeds)[pipeline.stages[0].output]
 
 
 def ignored_inputs(model: PreTrainedModel) -> tuple[str, ...]:

@@ -14,9 +14,10 @@ from exportgate.parity.answer import Answer
 from exportgate.pipelines import recording
 from exportgate.pipelines.facts import Facts, Item
 from exportgate.pipelines.ports import GraphPorts
-from exportgate.pipelines.probe import Probe
+from exportgate.pipelines.probe import Probe, Tampering
 from exportgate.pipelines.stepper import Stepper, run_graph
 from exportgate.pipelines.token_plan import TokenPlan
+from exportgate.pipelines.transforms import as_logits, transformed
 from exportgate.pipelines.wiring import Wiring
 from exportgate.runtimes.base import Session
 from exportgate.timing.workload import Workload
@@ -38,31 +39,38 @@ class Driver:
     prepare: Callable[[Probe, Path | None], Feeds]
     spell: Callable[[Sequence[int]], str]
     taps: Taps
+    # The reference applies the transforms that an artifact has baked in, and is never tampered with.
+    is_reference: bool = False
 
     def replay(self, probe: Probe) -> Answer:
-        feeds = self._feeds(probe)
+        feeds, encoder = self._feeds(probe), self.wiring.encoder
         if probe.plan is None:
-            assert self.wiring.encoder
+            assert encoder
             assert self.facts.encoder
-            return recording.encoded(self.wiring.encoder.stage, self._encode(feeds)[0], feeds, self.facts.encoder.scale)
+            name = probe.output or encoder.output
+            output, scale = self._view(probe, name, self._encode(feeds, name, probe)[0]), self.facts.encoder.scale
+            return recording.encoded(
+                name.partition(":")[0], output, feeds, None if encoder.stage.per_position else scale
+            )
         context = self._context(self._states(probe, feeds), feeds)
         if probe.plan.generate:
-            return self._generate(probe.plan, context)
-        return recording.decoded(probe.plan, _steps(probe.plan, self._stepper(probe.batch, context)))
+            return self._generate(probe, probe.plan, context)
+        answer = recording.decoded(probe.plan, self._steps(probe, probe.plan, self._stepper(probe.batch, context)))
+        return replace(answer, output=probe.output or self.wiring.output)
 
     def overwritten(self, probe: Probe) -> dict[str, bool]:
         """For each output of one call, whether the next call changes it."""
         feeds, held = self._feeds(probe), {}
         if encoder := self.wiring.encoder:
-            held[encoder.stage.output] = self._encode(feeds)[0]
-        context = self._context(held[encoder.stage.output].copy() if encoder else None, feeds)
+            held[encoder.output] = self._encode(feeds)[0]
+        context = self._context(held[encoder.output].copy() if encoder else None, feeds)
         if probe.plan:
-            held |= list(_steps(probe.plan, self._stepper(probe.batch, context)))[-1]
+            held |= list(self._steps(Probe(""), probe.plan, self._stepper(probe.batch, context)))[-1]
         copies = {name: value.copy() for name, value in held.items()}
         if encoder:
             self._encode({name: value[::-1, ::-1].copy() for name, value in feeds.items()})
         if probe.plan:
-            list(_steps(probe.plan.reworded(), self._stepper(probe.batch, context)))
+            list(self._steps(Probe(""), probe.plan.reworded(), self._stepper(probe.batch, context)))
         return {name: not np.array_equal(held[name], copies[name], equal_nan=True) for name in held}
 
     def trace(self, probe: Probe) -> dict[str, Array]:
@@ -75,7 +83,7 @@ class Driver:
                 self._tapped(self.wiring.encoder.ports.role, returned), feeds.get("attention_mask")
             )
         if plan := probe.plan:
-            list(_steps(plan, stepper := self._stepper(probe.batch, self._context(states, feeds))))
+            list(self._steps(probe, plan, stepper := self._stepper(probe.batch, self._context(states, feeds))))
             mask, role = stepper.mask[:, : plan.width], "decode" if "decode" in stepper.returned else "model"
             found |= recording.modules(self._tapped(role, stepper.returned[role]), mask[:, -plan.steps[-1] :])
             found |= recording.cached(stepper.cache(), mask)
@@ -97,35 +105,39 @@ class Driver:
             context = self._context(self._encode(feeds)[0], feeds)
             said = workload.said or len(self.facts.samples.builtin[0].opening)
             yield "encode"
-        tokens = np.tile(np.resize(ids, said), (workload.batch, 1))
+        tokens, wanted = np.tile(np.resize(ids, said), (workload.batch, 1)), [self.wiring.output]
         for step in range(workload.new_tokens) if self.wiring.decoder else ():
             if step and self.wiring.limits.cache:
                 tokens = tokens[:, -1:]
             else:
                 stepper = self._stepper(workload.batch, context)
-            tokens = np.concatenate([tokens, stepper.step(tokens)["logits"][:, -1:].argmax(-1)], axis=1)
+            tokens = np.concatenate([tokens, stepper.step(tokens, wanted)[wanted[0]][:, -1:].argmax(-1)], axis=1)
             yield "decode" if step else "prompt"
 
     def _feeds(self, probe: Probe) -> Feeds:
         needed = probe.longest or (probe.items and not probe.made_up)
         return self.prepare(probe, self.wiring.folder if probe.served else None) if needed else {}
 
-    def _encode(self, feeds: Feeds) -> tuple[Array, Returned]:
-        """The encoder's output, and all that its runtime returned."""
+    def _encode(self, feeds: Feeds, name: str = "", probe: Probe | None = None) -> tuple[Array, Returned]:
+        """One of the encoder's outputs, and all that its runtime returned."""
         wiring, facts = self.wiring.encoder, self.facts.encoder
         assert wiring
         assert facts
-        name, main, (batch, length) = wiring.stage.output, feeds[wiring.stage.inputs[0]], wiring.fixed
+        name, main, (batch, length) = name or wiring.output, feeds[wiring.stage.inputs[0]], wiring.fixed
         # A graph of fixed size gets copies of the last row, and masked columns, to fill it.
         rows = np.minimum(np.arange(batch or len(main)), len(main) - 1)
         filled = {key: value[rows] for key, value in feeds.items()} if batch else dict(feeds)
         for key, value in filled.items() if length else ():
             filler = self.facts.pad_id if key == "input_ids" else 0
             filled[key] = np.pad(value, ((0, 0), (0, (length or 0) - main.shape[1])), constant_values=filler)
-        returned = self._run(wiring.ports, filled)
-        output = self.sessions[wiring.ports.role].to_host(returned[wiring.ports.outputs[name][0]])
-        per_token = facts.reads_tokens and wiring.stage.per_position
-        if output.shape[:-1] != (len(rows), *([length or main.shape[1]] if per_token else facts.output_shape[:-1])):
+        returned = self._run(wiring.ports, tampering.apply(filled) if (tampering := self._tampering(probe)) else filled)
+        port, _ = wiring.ports.outputs.get(name) or wiring.ports.outputs[name.partition(":")[0]]
+        output = self.sessions[wiring.ports.role].to_host(returned[port])
+        # A lone logit may come without its axis.
+        output = output[:, None] if output.ndim == 1 and facts.output_shape == (1,) else output
+        per_token, axes = facts.reads_tokens and wiring.stage.per_position, facts.output_shape[:-1]
+        per_token, axes = (per_token, axes) if name == wiring.stage.output else (False, ())
+        if output.shape[:-1] != (len(rows), *([length or main.shape[1]] if per_token else axes)):
             raise Refused(f"{name} has shape {list(output.shape)} for an input of shape {list(main.shape)}")
         return (output[: len(main), : main.shape[1]] if per_token else output[: len(main)]), returned
 
@@ -137,7 +149,7 @@ class Driver:
         if self.facts.encoder is None:
             return None
         if not probe.made_up:
-            return self._encode(feeds)[0]
+            return self._encode(feeds, probe=probe)[0]
         mean, spread = np.array(self.facts.encoder.channels, np.float32)
         mask = feeds.get("attention_mask", np.ones((probe.batch, self.facts.encoder.output_shape[0]))) > 0
         # What is under the padding is far from zero too, so that a decoder which reads it goes wrong.
@@ -164,18 +176,37 @@ class Driver:
         assert self.wiring.decoder
         return Stepper(self.sessions, self.wiring.decoder, self.facts, batch, context)
 
-    def _generate(self, plan: TokenPlan, context: Returned) -> Answer:
+    def _generate(self, probe: Probe, plan: TokenPlan, context: Returned) -> Answer:
         assert self.wiring.decoder
         stepper, stop_ids = self._stepper(1, context), self.wiring.decoder.stop_ids
-        for outputs in _steps(plan, stepper):
+        for outputs in self._steps(probe, plan, stepper):
             scores = [outputs["logits"][0, -1].astype(np.float32)]
         tokens = [int(scores[0].argmax())]
         while len(tokens) < plan.generate and tokens[-1] not in stop_ids:
             stepper = stepper if plan.cached else self._stepper(1, context)
-            logits = stepper.step(np.array([tokens[-1:] if plan.cached else [*plan.rows[0], *tokens]]))["logits"]
-            scores.append(logits[0, -1].astype(np.float32))
+            fed = TokenPlan.of(tokens[-1:] if plan.cached else [*plan.rows[0], *tokens])
+            scores.append(next(self._steps(probe, fed, stepper))["logits"][0, -1].astype(np.float32))
             tokens.append(int(scores[-1].argmax()))
         return replace(recording.generated(plan, np.stack(scores), tokens[-1] in stop_ids), text=self.spell(tokens))
+
+    def _steps(self, probe: Probe, plan: TokenPlan, stepper: Stepper) -> Iterator[dict[str, Array]]:
+        tokens, start, name = np.array(plan.rows), 0, probe.output or self.wiring.output
+        tampering = None if probe.items else self._tampering(probe)
+        for number, size in enumerate(plan.steps, 1):
+            if plan.reorder and number == len(plan.steps):
+                stepper.reorder(plan.reorder)
+            span = slice(start, start := start + size)
+            outputs = stepper.step(tokens[:, span], (name, *plan.outputs), plan.gaps[span], tampering)
+            yield {"logits": self._view(probe, name, outputs.pop(name)), **outputs}
+
+    def _view(self, probe: Probe, name: str, values: Array) -> Array:
+        """An output in the form in which both sides' are compared."""
+        if (transform := dict(probe.transforms).get(name.partition(":")[0])) is None:
+            return values
+        return as_logits(transform, transformed(transform, values) if self.is_reference else values)
+
+    def _tampering(self, probe: Probe | None) -> Tampering | None:
+        return probe.tampering if probe and not self.is_reference else None
 
     def _tapped(self, role: str, returned: Returned) -> dict[str, Array]:
         """Each module's output. PyTorch returns them under the modules' own names."""
@@ -183,12 +214,3 @@ class Driver:
         return {
             module: self.sessions[role].to_host(returned[name]) for module, name in names.items() if name in returned
         }
-
-
-def _steps(plan: TokenPlan, stepper: Stepper) -> Iterator[dict[str, Array]]:
-    tokens, start = np.array(plan.rows), 0
-    for number, size in enumerate(plan.steps, 1):
-        if plan.reorder and number == len(plan.steps):
-            stepper.reorder(plan.reorder)
-        yield stepper.step(tokens[:, start : start + size], ("logits", *plan.outputs))
-        start += size

@@ -1,22 +1,27 @@
 """A PyTorch model behind the interface of one stateful graph, which holds all of its stages."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from transformers import Cache, PreTrainedModel
 
 from exportgate.core.arrays import Array
 from exportgate.graphs.signature import Graph, Port
-from exportgate.pipelines.calling import Output, cached_tensors, decode, encode, encoder_inputs, first_step
+from exportgate.pipelines.calling import Output, cached_tensors, decode, encode_all, encoder_inputs, first_step
 from exportgate.pipelines.pipeline import Pipeline
-from exportgate.pipelines.wiring import SOURCE
+from exportgate.pipelines.wiring import PROBABILITIES, SOURCE
 from exportgate.runtimes.base import Session
 
 _IDS, _FLOATS = Port("int64", (None, None)), Port("float32", ())
 
 
-def eager_graph(pipeline: Pipeline, model: PreTrainedModel) -> Graph:
+# Outputs that a head makes of the main one and the mask, by name.
+Derived = Mapping[str, Callable[[Array, Array], Array]]
+
+
+def eager_graph(pipeline: Pipeline, model: PreTrainedModel, others: Sequence[str] = ()) -> Graph:
     inputs, outputs, stateful = {}, {stage.output: _FLOATS for stage in pipeline.stages}, bool(pipeline.decoder)
     if pipeline.encoder:
         text = "input_ids" in pipeline.encoder.inputs
@@ -26,20 +31,27 @@ def eager_graph(pipeline: Pipeline, model: PreTrainedModel) -> Graph:
         first, config = first_step(model), getattr(model, "config", None)
         text_config = config.get_text_config() if config and hasattr(config, "get_text_config") else None
         depth, stateful = getattr(text_config, "num_hidden_layers", 0), first.cache is not None
-        others = ["token_logprobs", "full_hidden", *(f"hidden.{layer}" for layer in range(-depth - 1, depth + 1))]
-        outputs = {"logits": Port("float32", (None, None, first.logits.shape[-1])), **dict.fromkeys(others, _FLOATS)}
+        others = [
+            *others,
+            "token_logprobs",
+            "full_hidden",
+            *(f"hidden.{layer}" for layer in range(-depth - 1, depth + 1)),
+        ]
+        outputs = {"logits": Port("float32", (None, None, first.logits.shape[-1]))}
         context = {"attention_mask": _IDS, "position_ids": _IDS}
     if pipeline.decoder:
         inputs |= {"input_ids": _IDS, **context, "beam_idx": Port("int64", (None,))}
-    return Graph(inputs, outputs, files=(), stateful=stateful)
+    return Graph(inputs, outputs | dict.fromkeys(others, _FLOATS), files=(), stateful=stateful)
 
 
 class EagerSession(Session):
     """It uses the cache that the model makes for itself, not the plain one that exports are traced with."""
 
-    def __init__(self, pipeline: Pipeline, model: PreTrainedModel, taps: bool = False) -> None:
+    def __init__(
+        self, pipeline: Pipeline, model: PreTrainedModel, taps: bool = False, derived: Derived | None = None
+    ) -> None:
         """With `taps`, each call also returns its modules' outputs, in the order in which they are computed."""
-        self._pipeline, self._model = pipeline, model
+        self._pipeline, self._model, self._derived = pipeline, model, derived or {}
         self._cache: Cache | None = None
         self._tapped: dict[str, Array] = {}
         for name, module in list(model.named_modules())[1:] if taps else ():
@@ -50,7 +62,17 @@ class EagerSession(Session):
         given = {name.removeprefix(SOURCE): torch.from_numpy(value) for name, value in feeds.items()}
         self._tapped.clear()
         if (beams := given.pop("beam_idx", None)) is None:
-            return {self._pipeline.stages[0].output: encode(self._pipeline, self._model, given).numpy(), **self._tapped}
+            found = {
+                k: v.numpy() for k, v in encode_all(self._pipeline, self._model, given).items() if torch.is_tensor(v)
+            }
+            main = found[self._pipeline.stages[0].output]
+            mask = feeds.get("attention_mask", np.ones(main.shape[:2]))
+            return (
+                found
+                | {name: make(main, mask) for name, make in self._derived.items()}
+                | {PROBABILITIES: main}
+                | self._tapped
+            )
         if self._cache is not None and not torch.equal(beams, torch.arange(len(beams))):
             self._cache.reorder_cache(beams)
         output = decode(self._model, given, self._cache, use_cache=True, hidden=True)
@@ -81,6 +103,9 @@ class _Outputs(dict[str, Array]):
         self._ids, self._output = ids, output
 
     def __missing__(self, name: str) -> Array:
+        if name == PROBABILITIES:
+            # The loop applies the softmax, as it does any transform.
+            return self["logits"]
         if name == "token_logprobs":
             return self._output.logits[:, :-1].log_softmax(-1).gather(-1, self._ids[:, 1:, None])[..., 0].numpy()
         return self._output.hidden_states[-1 if name == "full_hidden" else int(name.partition(".")[2])].numpy()

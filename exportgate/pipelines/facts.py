@@ -56,6 +56,8 @@ class EncoderFacts:
     scale: float
     # The mean and spread of each of its channels, from which states are made up for a decoder alone.
     channels: tuple[tuple[float, ...], ...] = ()
+    # The outputs with one vector for a row that the reference can also give. After a colon comes a way to get one wrong.
+    other_outputs: tuple[str, ...] = ()
 
     @property
     def reads_tokens(self) -> bool:
@@ -76,6 +78,8 @@ class DecoderFacts:
     boundaries: tuple[tuple[int, str], ...] = ()
     # Those of attention_mask and position_ids that its `forward` does not take.
     ignored: tuple[str, ...] = ()
+    # Whether gaps in position_ids change its answers.
+    takes_gaps: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,4 +104,6 @@ class Facts:
     special_ids: Tokens = ()
     # What a classifier's columns mean.
     labels: tuple[str, ...] = ()
+    # What makes probabilities of its logits.
+    probabilities: str = "softmax"
     notes: tuple[str, ...] = ()

@@ -45,13 +45,17 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class Promise:
-    """What a target's options say that its graphs are. An export made elsewhere promises nothing."""
+    """What a target's options say that its graphs are. Of an export made elsewhere, what its names and its entry say."""
 
     cache: bool | None = None
     static_shape: tuple[int, int] | None = None
     # Outputs beside the main one. `hidden` is that of `layer`, or else of the last layer but one.
     outputs: tuple[str, ...] = ()
     layer: int | None = None
+    # The output that stands for a main one which it lacks, and the functions that are baked in after outputs.
+    main: str = ""
+    transforms: tuple[tuple[str, str], ...] = ()
+    takes_positions: bool = False
 
 
 _ONE_DECODER = ({"model": "decoder_model_merged"}, {"model": "decoder_model", "decode": "decoder_with_past_model"})

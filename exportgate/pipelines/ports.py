@@ -14,6 +14,7 @@ _SYNONYMS = {
     "decoder_attention_mask": "attention_mask",
     "decoder_position_ids": "position_ids",
     "token_embeddings": "last_hidden_state",
+    "probs": "probabilities",
 }
 _CACHED = re.compile(r"past_key_values\.\d+\.(decoder\.|encoder\.)?(key|value)")
 

@@ -1,8 +1,9 @@
 """A fixed input for any pipeline, with a plan for feeding it. Probes are hashable, and equal if they feed the same."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
+from exportgate.core.arrays import Array
 from exportgate.core.digests import value_digest
 from exportgate.core.limits import Limits
 from exportgate.pipelines.facts import Item
@@ -10,6 +11,20 @@ from exportgate.pipelines.token_plan import TokenPlan
 
 # A row and a column.
 Position = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Tampering:
+    """A change to what only the artifact is fed, by which a diagnosis tests an explanation."""
+
+    crossed: tuple[str, ...] = ()
+    inverted: bool = False
+    shift: int = 0
+
+    def apply(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        changed = {**feeds, **{one: feeds[other] for one, other in zip(self.crossed, self.crossed[::-1], strict=True)}}
+        changed |= {"attention_mask": 1 - feeds["attention_mask"]} if self.inverted else {}
+        return changed | ({"position_ids": feeds["position_ids"] + self.shift} if self.shift else {})
 
 
 @dataclass(frozen=True)
@@ -25,6 +40,10 @@ class Probe:
     left: bool = False
     # Whether the artifact's own processor prepares the input, as it would in service. If not, the source's does.
     served: bool = True
+    # The output to compare, if not the last stage's usual one; and which outputs the artifact has put through what.
+    output: str = ""
+    transforms: tuple[tuple[str, str], ...] = ()
+    tampering: Tampering | None = None
     # The input in words, where it is one of the samples.
     label: str = field(default="", compare=False)
 
@@ -45,8 +64,13 @@ class Probe:
     def padded(self) -> bool:
         return bool(self.extra) or len({len(item.ids) for item in self.items}) > 1
 
+    @property
+    def sensitive(self) -> bool:
+        """Whether the last bit of a RoPE frequency alone can move its answer far past the limits."""
+        return bool(self.plan and any(self.plan.gaps))
+
     def digest(self) -> str:
-        return value_digest({**asdict(self), "name": None, "label": None})
+        return value_digest({**asdict(self), "name": None, "label": None, "tampering": None})
 
     def describe(self) -> str:
         parts = [f"batch {self.batch}"]
@@ -98,7 +122,7 @@ class Probe:
         if self.items:
             yield replace(self, served=False)
             if not self.made_up:
-                yield replace(self, plan=None)
+                yield replace(self, plan=None, output="" if self.plan else self.output)
                 yield replace(self, made_up=self.plan is not None)
             rows = range(self.batch)
             yield from (self.rows([row]) for row in [*(first_wrong or ())[:1], *rows[:2]] if len(rows) > 1)

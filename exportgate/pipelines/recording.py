@@ -6,21 +6,22 @@ import numpy as np
 
 from exportgate.core.arrays import Array
 from exportgate.parity.answer import Answer
-from exportgate.pipelines.pipeline import Stage
 from exportgate.pipelines.token_plan import PAD, TokenPlan
 
 _SKETCH_COLUMNS = 512
 
 
-def encoded(stage: Stage, output: Array, feeds: Mapping[str, Array], scale: float) -> Answer:
+def encoded(name: str, output: Array, feeds: Mapping[str, Array], scale: float | None) -> Answer:
+    """`scale` is the usual size of a classifier's logits. Any other output is a vector for each position, or row."""
     output, none = output.astype(np.float32), np.zeros(0, np.int64)
-    if stage.per_position:
-        mask = feeds.get("attention_mask", np.ones(output.shape[:2])) > 0
-        return Answer(np.argwhere(mask), output[mask], none, output[mask][:0], none, output=stage.output)
+    if scale is None:
+        output, given = (output, feeds) if output.ndim > 2 else (output[:, None], {})
+        mask = given.get("attention_mask", np.ones(output.shape[:2])) > 0
+        return Answer(np.argwhere(mask), output[mask], none, output[mask][:0], none, output=name)
     # One logit is a score, or the odds of a yes against a no.
     logits = output if output.shape[1] > 1 else np.pad(output, ((0, 0), (1, 0)))
     rows = np.arange(len(logits))
-    return Answer(np.stack([rows, 0 * rows], 1), logits, rows, logits, 0 * rows - 1, least_scale=scale)
+    return Answer(np.stack([rows, 0 * rows], 1), logits, rows, logits, 0 * rows - 1, output=name, least_scale=scale)
 
 
 def decoded(plan: TokenPlan, steps: Iterable[Mapping[str, Array]]) -> Answer:

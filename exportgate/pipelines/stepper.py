@@ -11,6 +11,7 @@ from exportgate.graphs.ports import PAST, is_cross
 from exportgate.graphs.signature import Port
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.ports import GraphPorts
+from exportgate.pipelines.probe import Tampering
 from exportgate.pipelines.token_plan import PAD
 from exportgate.pipelines.wiring import DecoderWiring
 from exportgate.runtimes.base import Session
@@ -49,8 +50,14 @@ class Stepper:
     def mask(self) -> Array:
         return self._mask[: self._batch].astype(bool)
 
-    def step(self, tokens: Array, wanted: Sequence[str] = ("logits",)) -> dict[str, Array]:
-        """Outputs for `tokens` [batch, length], in which PAD marks padding."""
+    def step(
+        self,
+        tokens: Array,
+        wanted: Sequence[str] = ("logits",),
+        gaps: Sequence[int] = (),
+        tampering: Tampering | None = None,
+    ) -> dict[str, Array]:
+        """Outputs for `tokens` [batch, length], in which PAD marks padding. `gaps` are added to their positions."""
         length, past = tokens.shape[1], self._mask.shape[1]
         filler = max(0, self._wiring.shortest - length)
         # A graph with a fixed length gets tokens after the real ones, where a causal model does not look.
@@ -65,6 +72,9 @@ class Stepper:
             "use_cache_branch": np.array([past > 0]),
             **self._given,
         }
+        if gaps:
+            values["position_ids"] = values["position_ids"] + np.pad(gaps, (0, filler))
+        values = tampering.apply(values) if tampering else values
         found: dict[str, Array] = {}
         stages = self._wiring.decode if past else self._wiring.prompt
         for stage in stages:

@@ -33,6 +33,8 @@ class TokenPlan:
     keep: int = 16
     # Outputs to compare beside the logits.
     outputs: tuple[str, ...] = ()
+    # For each column, how much is added to its position. That reaches far positions with few tokens.
+    gaps: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, *rows: Iterable[int], last_steps: Sequence[int] = (), keep: int = 16) -> "TokenPlan":
@@ -58,6 +60,11 @@ class TokenPlan:
     def padded_right(self) -> bool:
         return any(row[-1] == PAD for row in self.rows)
 
+    @property
+    def farthest(self) -> int:
+        """The last position, counting from 1."""
+        return self.width + max(self.gaps, default=0)
+
     def describe(self) -> str:
         parts = [f"length {self.width}"]
         if self.padded_left:
@@ -69,6 +76,8 @@ class TokenPlan:
             parts.append("steps " + " + ".join(f"{count} x {size}" if count > 1 else f"{size}" for size, count in runs))
         if self.reorder:
             parts.append(f"rows reordered as {list(self.reorder)}")
+        if any(self.gaps):
+            parts.append(f"positions up to {self.farthest}")
         if self.size <= 12:
             parts.append("ids " + str([list(row) for row in self.rows]).replace(str(PAD), "pad"))
         return ", ".join(parts)
@@ -89,7 +98,9 @@ class TokenPlan:
         steps = tuple(after - before for before, after in itertools.pairwise(edges))
         rows = tuple(row[start:stop] for row in self.rows if real(row[start:stop]))
         reordered = len(rows) == len(self.rows) and len(steps) > 1 and stop > self.width - self.steps[-1]
-        return replace(self, rows=rows, steps=steps, reorder=self.reorder if reordered else None)
+        return replace(
+            self, rows=rows, steps=steps, reorder=self.reorder if reordered else None, gaps=self.gaps[start:stop]
+        )
 
     def filled(self, left: bool, right: bool) -> "TokenPlan":
         """The same shape, with tokens in place of padding."""
@@ -148,6 +159,9 @@ class TokenPlan:
         for cut in filter(None, dict.fromkeys(cuts)):
             yield self.columns(cut, self.width)
             yield self.columns(0, self.width - cut)
+        largest = max(self.gaps, default=0)
+        for cut in (largest >> shift for shift in range(largest.bit_length())):
+            yield replace(self, gaps=tuple(min(gap, largest - cut) for gap in self.gaps))
 
     def reworded(self) -> "TokenPlan":
         """The same plan with other tokens: past the usual special ones if they can be, and none above the largest."""

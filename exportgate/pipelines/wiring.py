@@ -1,12 +1,12 @@
 """Works out from their signatures how to drive an export's graphs, whoever made them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
-from exportgate.graphs.ports import PAST, is_cross
+from exportgate.graphs.ports import PAST, PRESENT, is_cross
 from exportgate.graphs.signature import Graph
 from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts
 from exportgate.pipelines.pipeline import Pipeline, Stage
@@ -16,6 +16,7 @@ from exportgate.pipelines.ports import GraphPorts, read_ports, require_known, wi
 SOURCE = "source."
 # The roles of graphs that, by design, hold weights which another graph holds too.
 REPEATING_ROLES = ("decode", "head")
+PROBABILITIES = "probabilities"
 # The batch and length that a signature fixes, if it does.
 Fixed = tuple[int | None, int | None]
 
@@ -26,6 +27,8 @@ class EncoderWiring:
     ports: GraphPorts
     fixed: Fixed
     limits: Limits
+    output: str
+    other_outputs: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class DecoderWiring:
     # Shorter steps are filled up to this length.
     shortest: int
     stop_ids: tuple[int, ...]
+    output: str
+    other_outputs: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -56,10 +61,27 @@ class Wiring:
         return first.within(replace(later[0], padding="any")) if later else first
 
     @property
+    def output(self) -> str:
+        """The one that probes compare, unless they name another."""
+        last = self.decoder or self.encoder
+        assert last
+        return last.output
+
+    @property
     def other_outputs(self) -> tuple[str, ...]:
         """Those whose meaning is known from their names. Which layer a foreign `hidden` is cannot be known."""
-        graphs = self.decoder.prompt if self.decoder and not self.encoder else ()
-        return tuple(name for name in ("token_logprobs", "full_hidden") if any(name in each.outputs for each in graphs))
+        last = self.decoder or self.encoder
+        assert last
+        return last.other_outputs
+
+    def outputs_beside(self, checked: Sequence[str]) -> Iterator[str]:
+        """By the graph's own names: those that are neither checked nor fed to another graph."""
+        used = {self.output, *checked, *([self.encoder.output] if self.encoder else [])}
+        graphs = [*([self.encoder.ports] if self.encoder else []), *(self.decoder.prompt if self.decoder else ())]
+        for ports in graphs:
+            yield from (
+                name for ours, (name, _) in ports.outputs.items() if ours not in used and not ours.startswith(PRESENT)
+            )
 
 
 def wire(
@@ -95,8 +117,15 @@ def _halves(whole: GraphPorts, graph: Graph) -> dict[str, GraphPorts]:
 
 
 def _encoder(stage: Stage, ports: GraphPorts, graph: Graph, facts: EncoderFacts, decoder: bool) -> EncoderWiring:
-    ports = with_output(ports, stage.output, facts.output_shape[-1])
-    require_known(ports, graph, stage.inputs, stage.output)
+    known = [stage.output, *(name for name in facts.other_outputs if ":" not in name)]
+    if not any(name in ports.outputs for name in known):
+        # A lone output with no axis for positions can only be a pooled one.
+        pooled = "sentence_embedding" in known and [len(port.shape) for _, port in ports.outputs.values()] == [2]
+        ports = with_output(ports, "sentence_embedding" if pooled else stage.output, facts.output_shape[-1])
+    elif stage.per_position and any(len(port.shape) == 3 for _, port in ports.outputs.values()):
+        ports = with_output(ports, stage.output, facts.output_shape[-1])
+    output, *others = [name for name in known if name in ports.outputs] or [stage.output]
+    require_known(ports, graph, stage.inputs, output)
     batch, length, *_ = *ports.inputs[stage.inputs[0]][1].shape, None, None
     length = length if facts.reads_tokens else None
     masked = not facts.reads_tokens or "attention_mask" in ports.inputs
@@ -104,7 +133,7 @@ def _encoder(stage: Stage, ports: GraphPorts, graph: Graph, facts: EncoderFacts,
         lack = "a fixed batch and a decoder" if masked else "a fixed length and no attention_mask"
         raise GateError(f"{graph.files[0].name} has {lack}. Export it with free sizes.")
     limits = Limits("any" if masked else "none", batch, length, static=bool(batch or length))
-    return EncoderWiring(stage, ports, (batch, length), limits)
+    return EncoderWiring(stage, ports, (batch, length), limits, output, tuple(others))
 
 
 def _decoder(
@@ -112,8 +141,11 @@ def _decoder(
 ) -> DecoderWiring:
     ports, graph = dict(found), graphs["model"]
     others = {"cross": (("encoder_hidden_states",), None), "head": (("full_hidden",), stage.output)}
+    main = (
+        PROBABILITIES if {*found["model"].outputs} & {stage.output, PROBABILITIES} == {PROBABILITIES} else stage.output
+    )
     for role, each in found.items():
-        inputs, output = others.get(role, (stage.inputs, "full_hidden" if "head" in found else stage.output))
+        inputs, output = others.get(role, (stage.inputs, "full_hidden" if "head" in found else main))
         if output == stage.output and "full_hidden" not in each.outputs:
             ports[role] = with_output(each, stage.output, facts.vocabulary)
         require_known(ports[role], graphs[role], inputs, output)
@@ -141,4 +173,8 @@ def _decoder(
         static=bool(length),
     )
     once, shortest = (ports["cross"],) if "cross" in ports else (), length or graph.shortest
-    return DecoderWiring(once, prompt, decode, (batch, length), limits, graph.stateful, shortest, facts.stop_ids)
+    known = [PROBABILITIES, *(() if "encoder_hidden_states" in stage.inputs else ("token_logprobs", "full_hidden"))]
+    more = tuple(name for name in known if name != main and any(name in each.outputs for each in prompt))
+    return DecoderWiring(
+        once, prompt, decode, (batch, length), limits, graph.stateful, shortest, facts.stop_ids, main, more
+    )

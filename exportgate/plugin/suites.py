@@ -9,6 +9,7 @@ from exportgate.matrix.schema import Cell
 
 SUITES = {
     "artifact": "the files are valid, self-contained and as promised",
+    "weights": "the weights in the files are the checkpoint's",
     "logits": "outputs match the original's",
     "tokens": "greedy generation matches the original's",
     "kvcache": "decoding through the cache matches the original's",

@@ -33,9 +33,7 @@ class Verdicts:
 
     def _record(self, finished: bool) -> None:
         run = self.run
-        needs = [*run.stored.needs, f"objects/{run.stored.key}"] if run.stored else []
-        needs += run.model.needs if run.made("model") else []
-        needs += run.reference.needs if run.made("reference") else []
+        needs = run.needs
         if run.stored:
             expected = [name for name in checks_of(run.cell) if not is_upgrade(name)]
             run.ledger.record(run.stored.key, self.statuses, RunSummary(expected, needs, finished, self._outdated))

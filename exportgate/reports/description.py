@@ -23,8 +23,12 @@ def describe(run: CellRun, earlier_failures: Sequence[str]) -> dict[str, Any]:
         notes += [*artifact.limits.notes(), *artifact.unchecked, *model.facts.notes]
         if (decoder := model.facts.decoder) and "attention_mask" in decoder.ignored:
             notes.append("the model takes no attention_mask")
+        if run.made("closest"):
+            about["exact_twin"] = run.closest[0] is not run.answers
         if not artifact.own and precision.name != "fp32":
-            notes.append(f"judged as {precision.name}" + ("" if precision.twin else ", by budgets"))
+            how = ", with an exact twin" if about.get("exact_twin") else "" if precision.twin else ", by budgets"
+            notes.append(f"judged as {precision.name}{how}")
+        notes += [f"{name} is after {transform}" for name, transform in artifact.promise.transforms]
         for key, value in run.cell.budgets.items():
             idle = " (no baseline, so not measured)" * (key in UPGRADE_BUDGETS and not run.cell.recorded)
             notes.append(f"budget {key} = {value:g}{idle if key in run.budgets else ' (not for its task)'}")

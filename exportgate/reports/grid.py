@@ -126,6 +126,8 @@ def row(cell: Mapping[str, Any]) -> tuple[str, ...]:
     telling = [check for check in checks if check["suite"] not in _PLAIN or check["status"] == "failed"]
     worst = max((check["worst"] for check in telling if "worst" in check), key=_load, default=None)
     known = [f"known failure: {check_name(check)}" for check in checks if "known_failure" in check]
+    share = metrics_of(cell, "test_weights_match").get("matched_share", 1)
+    known += [f"{math.floor(100 * share)}% of the checkpoint's weights matched"] * (share < 1)
     known += [check["note"] for check in checks if "note" in check]
     skipped = [check["message"] for check in checks if check["suite"] == "artifact" and check["status"] == "skipped"]
     absent = [message.removeprefix(NOT_APPLICABLE) for message in skipped if message.startswith(f"{NOT_APPLICABLE}it")]

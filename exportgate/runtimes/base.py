@@ -29,6 +29,8 @@ class Loading:
     options: Mapping[str, Any] = field(default_factory=dict)
     # For formats that hold weights alone: which class, and whose code, may load them.
     source: Checkpoint | None = None
+    # Whether products with quantised weights may round their other input, as the file asks.
+    round_activations: bool = True
 
 
 def threads() -> int:
@@ -74,12 +76,18 @@ class Runtime(ABC):
     optimisation_is_optional: bool = False
     # Whether it computes fp16 values in fp32, and so shows their overflow only under `Loading.watch_range`.
     hides_overflow: bool = False
+    # Whether it can load a graph with `Loading.round_activations` off.
+    rounding_is_optional: bool = False
 
     @abstractmethod
     def inspect(self, file: Path, loading: Loading) -> Graph: ...
 
     @abstractmethod
     def load(self, file: Path, loading: Loading) -> Session: ...
+
+    @property
+    def built_in(self) -> bool:
+        return type(self).__module__.startswith("exportgate.")
 
     @property
     def serving(self) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ class OnnxRuntime(Runtime):
     modules: tuple[str, ...] = ("onnxruntime",)
     optimisation_is_optional = True
     hides_overflow = True
+    rounding_is_optional = True
 
     def inspect(self, file: Path, loading: Loading) -> Graph:
         from exportgate.graphs.onnx_reader import read_graph
@@ -39,17 +40,28 @@ def open_session(file: Path, loading: Loading, providers: list[Any]) -> Any:
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if not loading.optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if not loading.taps and not loading.watch_range:
+    if not loading.taps and not loading.watch_range and loading.round_activations:
         return onnxruntime.InferenceSession(file, options, providers=providers)
     import onnx
 
     model = onnx.load(file, load_external_data=False)
     inner = {name for node in model.graph.node for name in node.output} - {value.name for value in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in loading.taps if name in inner)
+    if not loading.round_activations:
+        _multiply_in_floats(model.graph)
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     if loading.watch_range:
         _add_peaks(model.graph)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.parent))
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=providers)
+
+
+def _multiply_in_floats(graph: Any) -> None:
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
+        elif attribute.HasField("g"):
+            _multiply_in_floats(attribute.g)
 
 
 def _add_peaks(graph: Any) -> None:

@@ -18,7 +18,7 @@ _HEAVY = ("MatMul", "FusedMatMul", "Gemm", "MatMulNBits")
 
 class OnnxRuntimeCuda(OnnxRuntime):
     modules = ()
-    hides_overflow = False
+    hides_overflow = rounding_is_optional = False
     gpu = True
 
     def device_obstacle(self) -> str | None:

@@ -39,6 +39,11 @@ class OpenVino(Runtime):
             stray_bytes=max(0, weights.stat().st_size - used - 64 * len(constants)),
             operators=frozenset(op.get_type_name() for op in model.get_ops()),
             stateful=bool(model.get_variables()),
+            random_nodes=tuple(
+                f"{op.get_type_name()} {op.get_friendly_name()}"
+                for op in model.get_ordered_ops()
+                if op.get_type_name() in ("RandomUniform", "Multinomial")
+            ),
         )
 
     def load(self, file: Path, loading: Loading) -> Session:

@@ -86,7 +86,7 @@ def load_config(checkpoint: Checkpoint) -> Any:
 
 
 def load_model(checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] = ()) -> Any:
-    """The model in eager PyTorch and fp32, with every weight from the checkpoint but those that begin as `unused`."""
+    """The model in eager PyTorch and fp32, with every weight from the checkpoint but `unused` modules, which may go."""
     if checkpoint.model_class:
         loader = user_class(checkpoint.model_class)
         if not (inspect.isclass(loader) and issubclass(loader, transformers.PreTrainedModel)):
@@ -122,6 +122,11 @@ def load_model(checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] 
             f"The checkpoint lacks {len(absent)} of the model's weights, such as {absent[0]}, which would be random. "
             "Save the whole model, head included."
         )
+    for module in (
+        prefix.rstrip(".") for prefix in unused if any(key.startswith(prefix) for key in report["missing_keys"])
+    ):
+        parent, _, name = module.rpartition(".")
+        setattr(model.get_submodule(parent), name, None)
     return model.eval()
 
 

@@ -1,7 +1,7 @@
 """A task is a modality, which says what goes in, and a head, which says what comes out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -82,6 +82,10 @@ class Head(ABC):
     @abstractmethod
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
         """The stages from a modality's inputs to this head's outputs."""
+
+    def derived_outputs(self, folder: Path) -> Mapping[str, Callable[[Array, Array], Array]]:
+        """Outputs that exports add, each as a function of the main output and the mask. See `EncoderFacts`."""
+        return {}
 
     def says(self, facts: Facts, answer: Answer) -> str:
         """The answer, for people."""

@@ -10,7 +10,8 @@ from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Task
 
 
-def load_model(task: Task, checkpoint: Checkpoint) -> PreTrainedModel:
+def load_model(task: Task, checkpoint: Checkpoint, whole: bool = False) -> PreTrainedModel:
+    """Unless it is `whole`, without a pooler that the task does not read."""
     pipeline, unused = task.pipeline, task.head.unused_weights
     auto_class = task.auto_classes[-1] if checkpoint.model_class else _auto_class(task, checkpoint)
     model = loading.load_model(checkpoint, auto_class, unused)
@@ -19,8 +20,12 @@ def load_model(task: Task, checkpoint: Checkpoint) -> PreTrainedModel:
     main = pipeline.encoder.inputs[0]
     if model.main_input_name != main or (pipeline.decoder and not model.config.is_encoder_decoder):
         raise GateError(f"{type(model).__name__} is not supported: {task.name} needs an encoder of {main}.")
-    if unused and getattr(encoder_of(pipeline, model), "pooler", None) is not None:
-        encoder_of(pipeline, model).pooler = None
+    return model if whole else without_pooler(task, model)
+
+
+def without_pooler(task: Task, model: PreTrainedModel) -> PreTrainedModel:
+    if task.head.unused_weights and getattr(encoder := encoder_of(task.pipeline, model), "pooler", None) is not None:
+        encoder.pooler = None
     return model
 
 

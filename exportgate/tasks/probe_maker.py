@@ -10,6 +10,7 @@ from exportgate.pipelines.facts import Facts, Item, Tokens
 from exportgate.pipelines.pipeline import Promise
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD, TokenPlan
+from exportgate.pipelines.wiring import PROBABILITIES
 
 # Left and right padding of each row.
 Padding = Sequence[tuple[int, int]]
@@ -20,6 +21,8 @@ _LONGEST_STEP, _MOST_KEPT_VALUES = 1100, 40_000_000
 _SAMPLED_IDS = 1024
 _LONGEST_REPLY, _MOST_WATCHED, _WATCHED_TOKENS = 128, 64, 12
 _MOST_IMAGES = 5
+# A real input of a model's whole length is fed only up to this many tokens, and tokens times parameters.
+_LONGEST_INPUT, _MOST_WORK = 8200, 4e11
 
 
 def spread_ids(size: int) -> Tokens:
@@ -158,19 +161,46 @@ class ProbeMaker:
                 yield self._without_encoder(Probe(name, items, _plan([lead + ids])))
 
     def long(self) -> Iterator[Probe]:
-        if self.facts.encoder and not self._media:
-            yield self.batch(f"a source of {self.reach} tokens", 8, source=self.reach)
         # A window shows position by position. A RoPE switch changes every position once the length is past it.
         switches = [size + past for size, kind in self._boundaries if kind != "window" for past in (0, 1)]
-        for length in [*(size for size in switches if size < self.reach), self.reach] if self.facts.decoder else ():
-            yield self._without_encoder(self.batch(f"a prompt of {length} tokens", length, keep=32, source=9))
+        yield from (self.batch(f"a prompt of {n} tokens", n, keep=32) for n in switches if n < self.reach)
+        yield from self._longest()
+
+    def _longest(self) -> Iterator[Probe]:
+        if self.facts.encoder and not self._media:
+            yield self.batch(f"a source of {self.reach} tokens", 8, source=self.reach)
+        if self.facts.decoder:
+            yield self._without_encoder(self.batch(f"a prompt of {self.reach} tokens", self.reach, keep=32, source=9))
+
+    def far(self, takes_positions: bool) -> Iterator[Probe]:
+        """Up to the model's own limit: by gaps in position_ids, or else by one long input, if that is cheap."""
+        facts, limit = self.facts, self.limits.max_length or 0
+        if limit <= self.reach:
+            return
+        if takes_positions and facts.decoder and facts.decoder.takes_gaps:
+            # Runs of three, so that near and far pairs of tokens both occur, with gaps that grow evenly and by doubling.
+            most = limit - (width := min(96, self.reach // 3 * 3))
+            count = width // 6
+            starts = sorted(
+                [*(most >> n for n in range(count)), *(most * n // count for n in range(width // 3 - count))]
+            )
+            probe = self.batch(f"positions up to {limit}", width, steps=[1, 1], keep=32)
+            gaps = tuple(start for start in starts for _ in range(3))
+            yield replace(probe, plan=probe.plan and replace(probe.plan, gaps=gaps))
+        elif limit <= _LONGEST_INPUT and limit * facts.parameters.needed <= _MOST_WORK:
+            yield from replace(self, reach=limit)._longest()
 
     def with_outputs(self, promise: Promise) -> Iterator[Probe]:
-        if self.facts.decoder and promise.outputs:
-            layer = self.facts.decoder.layers - 1 if promise.layer is None else promise.layer
-            outputs = tuple(f"hidden.{layer}" if name == "hidden" else name for name in promise.outputs)
-            for probe in (self.batch("one token", 1), self.batch("natural text", 96), *self.padded()):
-                yield replace(probe, plan=probe.plan and replace(probe.plan, outputs=outputs))
+        """A decoder's hidden states and log-probabilities come beside its logits. Any other output takes their place."""
+        decoder = self.facts.decoder
+        apart = [name for name in promise.outputs if not decoder or name == PROBABILITIES]
+        layer = decoder.layers - 1 if decoder and promise.layer is None else promise.layer
+        beside = tuple(f"hidden.{layer}" if name == "hidden" else name for name in promise.outputs if name not in apart)
+        for probe in (
+            (self.batch("one token", 1), self.batch("natural input", 96), *self.padded()) if promise.outputs else ()
+        ):
+            yield from (replace(probe, output=name) for name in apart)
+            yield from [replace(probe, plan=replace(probe.plan, outputs=beside))] if beside and probe.plan else ()
 
     def decode(self) -> Iterator[Probe]:
         yield self.alone("one token per step", 33, steps=[1] * 16)

@@ -54,7 +54,16 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
     make = ProbeMaker(facts, limits, min(length + BEYOND, limits.max_length or length + BEYOND))
 
     def fit(probes: Iterable[Probe], impossible: str | None = None) -> Group:
-        return impossible or tuple(dict.fromkeys(probe.fit(limits) for probe in probes))
+        fitted = (replace(probe.fit(limits), transforms=promise.transforms) for probe in probes)
+        # An encoder that runs without its decoder has its usual output.
+        fitted = (
+            each if each.output or (decoder and not each.plan) else replace(each, output=promise.main)
+            for each in fitted
+        )
+        # Pooling takes the first column for the first token, so it is not held to padding on the left.
+        return impossible or tuple(
+            dict.fromkeys(replace(each, left=False) if each.output == "sentence_embedding" else each for each in fitted)
+        )
 
     no_tokens = None if samples.vocabulary or decoder else "it takes no tokens"
     no_decoder = None if decoder else "it generates nothing"
@@ -70,12 +79,17 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
     others = [make.whole(f"script {number}", [item], keep=4) for number, item in enumerate(samples.scripts, 1)]
     others += [make.whole("a pair of texts", [item], keep=4) for item in samples.pairs]
     padded, replies = list(make.sparing(make.padded())), bool(facts.encoder)
+    far, limit = list(make.far(promise.takes_positions)), limits.max_length or 0
+    unreached = f"positions {make.reach + 1} to {limit}" if limit > make.reach and not far and not no_tokens else ""
     groups = {
         "text": fit([*make.each_graph(), natural[0], *others]),
         "inputs": fit(own),
         "vocabulary": fit(make.listing("ids from the whole vocabulary", spread_ids), no_tokens),
         "special": fit(make.listing("special and added tokens", make.special_ids), no_tokens),
         "long": fit(make.long(), no_tokens),
+        "far": fit(
+            far, no_tokens or (None if far or unreached else "it states no limit that other probes do not reach")
+        ),
         "repeated": fit([make.batch("a repeated call", 9, steps=[1])]),
         "outputs": fit(make.with_outputs(promise)) or "it has no other output of known meaning",
         "prompts": fit(make.answered([*samples.builtin[:4], *samples.own[:4]], _NEW_TOKENS), no_decoder),
@@ -102,13 +116,12 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
     coverage = Coverage(
         longest=None if no_tokens else make.reach,
         crossed=[f"{kind} at {n}" for n, kind in boundaries if n < make.reach],
-        not_reached=[
-            f"{kind} at {n}" for n, kind in boundaries if make.reach <= n and (n < longest or "dynamic" in kind)
-        ],
+        not_reached=[unreached] * bool(unreached)
+        + [f"{kind} at {n}" for n, kind in boundaries if make.reach <= n and (n < longest or "dynamic" in kind)],
         inputs_cut=sum(len(item.ids or item.opening) > (limits.max_length or longest) for item in samples.own),
     )
     smallest = make.whole("a short input", samples.builtin[:1]) if replies else make.batch("a short text", 8, steps=[1])
-    return Probes(groups, smallest.fit(limits), coverage)
+    return Probes(groups, replace(smallest.fit(limits), output=promise.main, transforms=promise.transforms), coverage)
 
 
 def calibration_probes(facts: Facts, limits: Limits) -> list[Probe]:

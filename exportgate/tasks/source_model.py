@@ -12,7 +12,7 @@ from exportgate.pipelines.driver import Driver, Taps
 from exportgate.pipelines.facts import Facts, Item
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import TokenPlan
-from exportgate.pipelines.wiring import Wiring, wire
+from exportgate.pipelines.wiring import PROBABILITIES, Wiring, wire
 from exportgate.runtimes.base import Session
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Task
@@ -37,15 +37,20 @@ class SourceModel:
     def driver(self, sessions: Mapping[str, Session], wiring: Wiring, taps: Taps | None = None) -> Driver:
         return Driver(sessions, wiring, self.facts, self._feeds, self._spell, taps or {})
 
-    def reference(self, rounding: Rounding = EXACT, taps: bool = False) -> Driver:
-        """The source in eager PyTorch; with a `rounding`, a twin."""
+    def reference(self, rounding: Rounding = EXACT, taps: bool = False, weights: Sequence[Path] = ()) -> Driver:
+        """The source in eager PyTorch. With a `rounding`, or the quantised `weights` of some graphs, a twin."""
         from exportgate.parity.twin import apply_rounding
         from exportgate.pipelines.eager import EagerSession, eager_graph
         from exportgate.tasks.loading import load_model
+        from exportgate.weights.exact_twin import load_exact_weights
 
-        pipeline, model = self.task.pipeline, apply_rounding(load_model(self.task, self.checkpoint), rounding)
-        wiring = self.wire({"model": eager_graph(pipeline, model)}, {}, None)
-        return self.driver({"model": EagerSession(pipeline, model, taps)}, wiring)
+        pipeline, model = self.task.pipeline, load_model(self.task, self.checkpoint, whole=True)
+        if weights:
+            load_exact_weights(model, weights)
+        others = [PROBABILITIES] if pipeline.decoder or not self.facts.encoder else self.facts.encoder.other_outputs
+        wiring = self.wire({"model": eager_graph(pipeline, apply_rounding(model, rounding), others)}, {}, None)
+        session = EagerSession(pipeline, model, taps, self.task.head.derived_outputs(self.checkpoint.folder))
+        return replace(self.driver({"model": session}, wiring), is_reference=True)
 
     def probe(self, ids: Sequence[int]) -> Probe:
         """A user's own token ids, as a probe that keeps all its logits."""

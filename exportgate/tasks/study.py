@@ -13,11 +13,12 @@ from exportgate.pipelines import calling
 from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts, Item, Parameters, Samples, Tokens
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
+from exportgate.pipelines.wiring import PROBABILITIES
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.loading import load_tokenizer
 from exportgate.tasks import texts
 from exportgate.tasks.base import Task
-from exportgate.tasks.loading import load_model
+from exportgate.tasks.loading import load_model, without_pooler
 from exportgate.tasks.settings import end_tokens
 
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size", "sliding_window_size")
@@ -27,7 +28,7 @@ Prepare = Callable[[tuple[Item, ...]], dict[str, torch.Tensor]]
 
 @torch.no_grad()
 def study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
-    pipeline, model = task.pipeline, load_model(task, checkpoint)
+    pipeline, model = task.pipeline, load_model(task, checkpoint, whole=True)
     tokenizer = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
     if tokenizer is None and pipeline.encoder and (pipeline.decoder or "input_ids" in pipeline.encoder.inputs):
         raise GateError(f"{checkpoint.folder} has no tokenizer. Save the model's tokenizer there too.")
@@ -37,7 +38,11 @@ def study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
         [getattr(tokenizer, "pad_token_id", None), *stop_ids * (not pipeline.encoder), 0],
     )
     pad_id = next(id for id in pads if id is not None and 0 <= id < (samples.vocabulary or id + 1))
-    facts, states = Facts(samples, _parameters(pipeline, model), pad_id=pad_id, notes=samples.notes), None
+    others = _other_outputs(task, checkpoint, model)
+    facts, states = (
+        Facts(samples, _parameters(pipeline, without_pooler(task, model)), pad_id=pad_id, notes=samples.notes),
+        None,
+    )
 
     def prepare(items: tuple[Item, ...]) -> dict[str, torch.Tensor]:
         feeds = task.modality.feeds(Probe("", items), checkpoint, inputs, pad_id)
@@ -46,9 +51,11 @@ def study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
     if stage := pipeline.encoder:
         given = prepare(samples.builtin[: None if samples.passage else 1 if pipeline.decoder else 4])
         states = calling.encode(pipeline, model, given)
-        facts = replace(facts, encoder=_encoder(given, states, bool(pipeline.decoder)))
+        facts = replace(facts, encoder=replace(_encoder(given, states, bool(pipeline.decoder)), other_outputs=others))
         if not stage.per_position:
             facts = replace(facts, labels=tuple(str(label) for _, label in sorted(model.config.id2label.items())))
+            if len(facts.labels) == 1 or model.config.problem_type == "multi_label_classification":
+                facts = replace(facts, probabilities="sigmoid")
         elif not pipeline.decoder and any("For" in name for name in model.config.architectures or ()):
             facts = replace(facts, notes=(*facts.notes, "its head is not exported"))
     if pipeline.decoder:
@@ -67,12 +74,35 @@ def study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
             incremental=first.cache is not None,
             boundaries=tuple(sorted(set(_boundaries(config)))),
             ignored=calling.ignored_inputs(model) if states is None else (),
+            takes_gaps=states is None and _takes_gaps(model, passage, _max_length(config, None)),
         )
         facts = replace(facts, decoder=decoder)
     size = samples.vocabulary or (facts.decoder.vocabulary if facts.decoder else 0)
     special = {*stop_ids, *([*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder] if tokenizer else ())}
     length = _max_length(config, model if pipeline.encoder else None) if size else None
     return replace(facts, max_length=length, special_ids=tuple(sorted(id for id in special if 0 <= id < size)))
+
+
+def _other_outputs(task: Task, checkpoint: Checkpoint, model: PreTrainedModel) -> tuple[str, ...]:
+    if task.pipeline.decoder:
+        return ()
+    pooler = ["pooler_output"] * (getattr(model, "pooler", None) is not None)
+    known = pooler if task.pipeline.stages[0].per_position else [PROBABILITIES]
+    return (*task.head.derived_outputs(checkpoint.folder), *known)
+
+
+def _takes_gaps(model: PreTrainedModel, passage: Tokens, limit: int | None) -> bool:
+    """A model may take position_ids and never read them, or have a table of them that ends before its limit."""
+    ids = torch.tensor([passage[:3]])
+    feeds = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    try:
+        near, far = (
+            calling.decode(model, feeds | {"position_ids": torch.tensor([[0, 1, last]])}, None, use_cache=False).logits
+            for last in (2, (limit or 3) - 1)
+        )
+    except (IndexError, RuntimeError, ValueError):
+        return False
+    return not torch.equal(near, far)
 
 
 def _text_config(model: PreTrainedModel) -> PreTrainedConfig:

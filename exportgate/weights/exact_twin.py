@@ -22,8 +22,9 @@ class TwinLoad:
     share: float
     # The artifact's names for the rest.
     unplaced: tuple[str, ...]
-    # How the artifact rounds activations, which the model does not do yet. None where scales come from calibration.
+    # How the artifact rounds activations, which the model does not do yet. None where a twin cannot follow it.
     activations: Activations | None
+    half: bool
 
 
 def load_exact_weights(model: Any, graphs: Sequence[Path]) -> TwinLoad:
@@ -64,7 +65,9 @@ def load_exact_weights(model: Any, graphs: Sequence[Path]) -> TwinLoad:
     missing = [*((matrix.name, _missing(matrix, *placed[matrix])) for matrix in quantised), *artifact.unread]
     total = sum(matrix.size for matrix in quantised) + sum(count for _, count in artifact.unread)
     share = 1 - sum(count for _, count in missing) / total if total else 0.0
-    return TwinLoad(share, tuple(dict.fromkeys(name for name, count in missing if count)), artifact.activations)
+    return TwinLoad(
+        share, tuple(dict.fromkeys(name for name, count in missing if count)), artifact.activations, artifact.half
+    )
 
 
 def _views(name: str, tensor: torch.Tensor) -> list[Matrix]:

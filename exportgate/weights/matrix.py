@@ -222,3 +222,5 @@ class Contents:
     unread: tuple[tuple[str, int], ...]
     # None where scales come from calibration.
     activations: Activations | None
+    # Whether any of its floats have 16 bits.
+    half: bool = False

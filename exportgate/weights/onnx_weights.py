@@ -106,7 +106,8 @@ def read_onnx(files: Sequence[Path]) -> Contents:
         elif address not in used and math.prod(tensor.shape) >= _SMALLEST and tensor.data.max() > 1:
             unread.append((tensor.name, math.prod(tensor.shape)))
     read = [replace(matrix, lookup=key[0] in tables) for key, stack in found.items() for matrix in stack]
-    return Contents(tuple(read), tuple(unread), max(roundings, key=_ROUNDINGS.index, default=None))
+    half = any(tensor.kind in ("f16", "bf16") for _, scope in scopes for tensor in scope.tensors.values())
+    return Contents(tuple(read), tuple(unread), max(roundings, key=_ROUNDINGS.index, default=None), half)
 
 
 def _scopes(
@@ -170,6 +171,9 @@ def _dequantised(node: Any, scope: _Scope) -> tuple[list[Tensor], list[Matrix]]:
 def _rounding(node: Any, scope: _Scope) -> Activations | None:
     operator = node.op_type
     if operator == "QuantizeLinear" or operator.startswith("QLinear"):
+        return None
+    # A twin rounds only what goes into linear layers.
+    if operator == "ConvInteger" or (operator == "MatMulInteger" and scope.origin(node.input[1]) not in scope.tensors):
         return None
     if operator in ("DynamicQuantizeLinear", "DynamicQuantizeMatMul"):
         return "int8-tensor"

@@ -12,7 +12,7 @@ _TORCH_KINDS = {"torch.float64": "f64", "torch.float32": "f32", "torch.float16":
 
 
 def read_artifact(graphs: Sequence[Path]) -> Contents:
-    """`graphs` are .onnx or .xml files. Any other format is unread."""
+    """`graphs` are .onnx or .xml files, or weights alone. Any other format is unread."""
     suffixes = {file.suffix.lower() for file in graphs}
     if suffixes == {".onnx"}:
         from exportgate.weights.onnx_weights import read_onnx
@@ -22,14 +22,20 @@ def read_artifact(graphs: Sequence[Path]) -> Contents:
         from exportgate.weights.openvino_weights import read_openvino
 
         return read_openvino(graphs)
+    if suffixes <= set(WEIGHT_SUFFIXES):
+        return _state_dicts(graphs)
     return Contents((), tuple((file.name, 1) for file in graphs), None)
 
 
 def read_checkpoint(checkpoint: Checkpoint) -> Contents:
     names = needed_files((file.name for file in checkpoint.folder.glob("*")), code=False)
     files = [checkpoint.folder / name for name in names if name.endswith(WEIGHT_SUFFIXES)]
+    return _state_dicts([checkpoint.state_dict] if checkpoint.state_dict else files)
+
+
+def _state_dicts(files: Sequence[Path]) -> Contents:
     found, unread = list[Matrix](), []
-    for file in [checkpoint.state_dict] if checkpoint.state_dict else files:
+    for file in files:
         try:
             tensors = _safetensors(file) if file.suffix == ".safetensors" else _pickled(file)
             # A "bias" of several axes is an attention mask that an old checkpoint saved.

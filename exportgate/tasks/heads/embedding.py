@@ -1,6 +1,6 @@
 """A vector for each token, pooled into one for the text."""
 
-import json
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +11,10 @@ from exportgate.parity.fingerprint import OutputFingerprint, vector_of
 from exportgate.parity.metrics import Metric
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.pipeline import Pipeline, encoder_only
+from exportgate.pipelines.transforms import transformed
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Behaviour, Compared, Head, Score
+from exportgate.tasks.heads.sentence_modules import SentenceModules
 
 COSINE = Metric("cosine", 1, "min_cosine", (0.99999, 0.999, 0.995, 0.98, 0.9), noise=1e-5)
 NEIGHBOURS = Metric("neighbours", 1, "min_neighbours", (0.99, 0.97, 0.93, 0.85, 0.6), noise=0.01, counted=True)
@@ -26,8 +28,14 @@ class Embedding(Head):
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
         return encoder_only(inputs, "last_hidden_state", per_position=True)
 
+    def derived_outputs(self, folder: Path) -> Mapping[str, Callable[[Array, Array], Array]]:
+        if not (modules := SentenceModules.read(folder)).known:
+            return {}
+        wrong = {f"sentence_embedding: {how}": other.embed for how, other in modules.near_misses()}
+        return {"sentence_embedding": modules.embed, **wrong}
+
     def score(self, compared: Compared) -> Score:
-        items, mode = compared.items, _pooling(compared.checkpoint.folder)
+        items, mode = compared.items, SentenceModules.read(compared.checkpoint.folder)
         ours, theirs = ([_pooled(mode, answer) for answer in side] for side in (compared.ours, compared.theirs))
         cosines = np.nan_to_num(np.sum(np.multiply(ours, theirs), axis=1), nan=-1)
         values = {COSINE: float(cosines.mean()), Metric("least_cosine", 1): float(cosines.min())}
@@ -44,23 +52,16 @@ class Embedding(Head):
         return Score(values | {NEIGHBOURS: float(agree.mean())}, examples)
 
     def fingerprint(self, facts: Facts, checkpoint: Checkpoint, label: str, answer: Answer) -> OutputFingerprint:
-        return OutputFingerprint(label, "", vector=vector_of(_pooled(_pooling(checkpoint.folder), answer)))
+        return OutputFingerprint(label, "", vector=vector_of(_pooled(SentenceModules.read(checkpoint.folder), answer)))
 
     def behaviour(self, folder: Path) -> Behaviour | None:
-        return {"the pooling": _pooling(folder)} if (folder / "1_Pooling").is_dir() else None
+        return (
+            {"the pooling": " and ".join(SentenceModules.read(folder).poolings)}
+            if (folder / "1_Pooling").is_dir()
+            else None
+        )
 
 
-def _pooling(folder: Path) -> str:
-    """As sentence-transformers' files in the folder say; with none, the mean."""
-    file = folder / "1_Pooling" / "config.json"
-    config = json.loads(file.read_bytes()) if file.is_file() else {}
-    flags = {"cls": "pooling_mode_cls_token", "lasttoken": "pooling_mode_lasttoken", "max": "pooling_mode_max_tokens"}
-    return next(
-        (mode for mode, flag in flags.items() if config.get(flag) or config.get("pooling_mode") == mode), "mean"
-    )
-
-
-def _pooled(mode: str, answer: Answer) -> Array:
-    states = answer.sketch.astype(np.float64)
-    pooled = {"cls": states[0], "lasttoken": states[-1], "max": states.max(0)}.get(mode, states.mean(0))
-    return np.asarray(pooled / max(np.linalg.norm(pooled), 1e-12))
+def _pooled(modules: SentenceModules, answer: Answer) -> Array:
+    """An answer that is pooled already has one position."""
+    return transformed("l2", modules.pool(answer.sketch.astype(np.float64)))

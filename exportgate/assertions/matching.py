@@ -1,0 +1,114 @@
+"""Holds an artifact's answers to probes against the reference's, or against its own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from exportgate.assertions.diagnosis import Mismatch, Wrong
+from exportgate.cells.answers import Answers
+from exportgate.cells.runner import Runner
+from exportgate.core.errors import Refused
+from exportgate.parity.answer import Answer
+from exportgate.parity.comparison import Comparison, compare
+from exportgate.parity.evidence import Evidence
+from exportgate.parity.metrics import Measure
+from exportgate.parity.policy import Policy, is_noise, largest_error
+from exportgate.pipelines.probe import Probe
+
+MORE_BITS = "The export that it was made from, or one with more bits, would show it."
+Judged = tuple[Comparison, list[Measure]]
+Replay = Callable[[Probe], Answer]
+
+
+class Matching(ABC):
+    def __init__(self, answers: Answers) -> None:
+        self._answers = answers
+
+    @property
+    @abstractmethod
+    def _other(self) -> str:
+        """Whose values the artifact's are held against, in words."""
+
+    @abstractmethod
+    def _judged(self, probe: Probe, replay: Replay, policy: Policy[Probe]) -> Judged: ...
+
+    def assert_all(self, probes: Sequence[Probe], evidence: Evidence) -> None:
+        evidence.record(cases=len(probes))
+        for probe in probes:
+            try:
+                found, measures = self._judged(probe, self._answers.actual, self._answers.policy)
+            except Refused as error:
+                raise self.mismatch(probe, Wrong(str(error))) from None
+            worst = evidence.worst
+            evidence.add(len(found.errors), found.metrics(), measures)
+            if evidence.worst is not worst:
+                curve = {"probe": probe.name, "limit": largest_error(measures), "points": found.by_position()}
+                evidence.details["by_position"] = curve
+            if wrong := self._wrong(found, measures):
+                raise self.mismatch(probe, wrong)
+            if any(measure.in_doubt for measure in measures):
+                near = "its error is near that of unrelated outputs, but rounding could explain it"
+                evidence.doubts.append(f"On {probe.name}, {near}. {MORE_BITS}")
+
+    def mismatch(self, probe: Probe, wrong: Wrong) -> Mismatch:
+        # A diagnosis tries a hundred probes, which is too many to draw more twins, or swap the two sides, for.
+        policy = replace(self._answers.policy, redraws=False, reference=self._answers.reference.answer)
+
+        def attempt(other: Probe, runner: Runner) -> Wrong | None:
+            try:
+                return self._wrong(*self._judged(other, runner.replay, policy))
+            except Refused as error:
+                return Wrong(str(error))
+
+        return Mismatch(probe, wrong, attempt, self._answers)
+
+    def _wrong(self, found: Comparison, measures: Sequence[Measure]) -> Wrong | None:
+        if not (over := [measure for measure in measures if not measure.holds]):
+            return None
+        if not np.isfinite(found.errors).all():
+            return Wrong(f"there is NaN or infinity in {found.output}", found.first_over(1e300))
+        summary = f"the values of {found.output} differ from {self._other}: {over[0]}"
+        return Wrong(summary, found.first_over(largest_error(measures)))
+
+
+class AgainstReference(Matching):
+    @property
+    def _other(self) -> str:
+        return f"{self._answers.reference.name}'s"
+
+    def _judged(self, probe: Probe, replay: Replay, policy: Policy[Probe]) -> Judged:
+        expected = self._answers.reference.answer(probe)
+        found = compare(replay(probe), expected)
+        return found, policy.broken(probe, found)
+
+
+class AgainstItself(Matching):
+    """Against each row alone, unpadded and in one step."""
+
+    _other = "its own when fed plainly"
+
+    def assert_all(self, probes: Sequence[Probe], evidence: Evidence) -> None:
+        """Where the original differs from itself too, an artifact that follows it is no fault, and proves nothing."""
+        super().assert_all(probes, evidence)
+        decoder = self._answers.source.facts.decoder
+        for probe in (probe for probe in probes if not is_noise(compare(*self._both_ways(probe)))):
+            ignored = " and ".join(decoder.ignored if decoder else ())
+            cure = f"Its forward takes no {ignored}: add that, or never pad on the left." if ignored else "Feed it so."
+            evidence.doubts.append(f"On {probe.name}, the original too differs from each row fed plainly. {cure}")
+
+    def _judged(self, probe: Probe, replay: Replay, policy: Policy[Probe]) -> Judged:
+        alone = np.concatenate([replay(row).sketch for row in probe.plain()])
+        if not np.isfinite(alone).all():
+            raise Refused("the output is not finite")
+        # Whatever difference the plan makes to the original, as across a RoPE switch, is no fault of the artifact's.
+        together, apart = self._both_ways(probe)
+        found = compare(replay(probe).sketch_only(), replace(apart, sketch=alone + together.sketch - apart.sketch))
+        return found, policy.inconsistent(probe, found)
+
+    def _both_ways(self, probe: Probe) -> tuple[Answer, Answer]:
+        """The reference's answer to the probe, and to its rows when each is fed plainly."""
+        ask = self._answers.reference.answer
+        together = ask(probe).sketch_only()
+        return together, replace(together, sketch=np.concatenate([ask(row).sketch for row in probe.plain()]))

@@ -1,0 +1,67 @@
+"""What reading an artifact's weights back shows, and whether they make an exact twin."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from exportgate.cells.artifact import Artifact
+from exportgate.cells.prepared_model import PreparedModel, remembered
+from exportgate.core.precision import BITS, Activations
+from exportgate.store.objects import Store
+from exportgate.tasks.source_model import SourceModel
+from exportgate.weights.audit import WeightAudit, audit_weights
+from exportgate.workers.worker import WorkerLauncher
+
+
+@dataclass(frozen=True)
+class ExactTwin:
+    """The reference can hold every quantised weight of these graphs, so only activations' rounding is left."""
+
+    graphs: tuple[Path, ...]
+    digest: str
+    activations: Activations
+    # What is left of that if the runtime is told not to round them, where it can be.
+    unrounded: Activations | None
+
+
+@dataclass
+class Weights:
+    artifact: Artifact
+    # Of the artifact's files.
+    digest: str
+    model: PreparedModel
+    store: Store
+    launcher: WorkerLauncher
+    # The entries of the store that it has used.
+    needs: list[str]
+
+    @cached_property
+    def audit(self) -> WeightAudit:
+        graphs = list(self.artifact.files.values())
+        return self.launcher.run("reading the weights", audit_weights, self.model.source.checkpoint, graphs)
+
+    @cached_property
+    def exact_twin(self) -> ExactTwin | None:
+        """None for wrong weights, which a twin would take in and so hide, and where a runtime's rounding is unknown."""
+        artifact, graphs = self.artifact, tuple(self.artifact.files.values())
+        if BITS[artifact.precision.name] > 8 or not artifact.runtime.built_in or not self.audit.matrices:
+            return None
+        if self.audit.faults:
+            return None
+
+        def fit() -> tuple[Activations | None, Activations]:
+            return self.launcher.run("fitting the exact twin", _fit, self.model.source, graphs)
+
+        recipe = {**self.model.identity, "code": self.model.code, "files": self.digest}
+        kind = tuple[Activations | None, Activations]
+        activations, floats = remembered(self.store, "twin", kind, recipe, fit, self.needs)
+        optional = activations == "int8-block" and artifact.runtime.rounding_is_optional
+        return activations and ExactTwin(graphs, self.digest, activations, floats if optional else None)
+
+
+def _fit(source: SourceModel, graphs: tuple[Path, ...]) -> tuple[Activations | None, Activations]:
+    from exportgate.tasks.loading import load_model
+    from exportgate.weights.exact_twin import load_exact_weights
+
+    loaded = load_exact_weights(load_model(source.task, source.checkpoint, whole=True), graphs)
+    return loaded.activations if loaded.share == 1 else None, "fp16" if loaded.half else "fp32"

@@ -1,0 +1,14 @@
+"""Read back from its files, the artifact's weights are the checkpoint's."""
+
+import pytest
+
+from exportgate.assertions.audit import Audit
+from exportgate.assertions.judge import Judge
+
+pytestmark = pytest.mark.weights
+
+
+def test_weights_match(audit: Audit, judge: Judge) -> None:
+    """Every row of every matrix that can be matched is the checkpoint's, or a fair rounding of it."""
+    judge.record(matched_share=audit.matched_share())
+    judge.assert_none(audit.wrong_weights())

@@ -50,8 +50,16 @@ def test_transcripts_come_from_beside_a_file_or_from_a_table(tmp_path):
         (tmp_path / name).touch()
     (tmp_path / "a.txt").write_text("one\r\n", "utf-16")
     (tmp_path / "metadata.csv").write_text("File_Name;Text\nb é.JPG;two, three\n", "utf-8-sig")
-    found = {file.name: text for file, text in read_folder(tmp_path, Pictures.suffixes).items()}
+    found = {file.name: text for file, text in read_folder(tmp_path, Pictures.suffixes)[0].items()}
     assert found == {"a.png": "one", "b é.JPG": "two, three", "c.png": None}
+
+
+def test_the_columns_of_a_folders_table_that_are_not_read_are_named(tmp_path):
+    (tmp_path / "a.png").touch()
+    (tmp_path / "metadata.csv").write_text("file_name,Writer,text\na.png,Ann,one\n")
+    assert read_folder(tmp_path, Pictures.suffixes)[1] == ("not used from metadata.csv: Writer",)
+    found = read_folder(tmp_path, Pictures.suffixes, transcribed=False)
+    assert found == ({tmp_path / "a.png": None}, ("not used from metadata.csv: Writer; text",))
 
 
 def test_what_cannot_be_read_is_named(tmp_path):
@@ -66,4 +74,4 @@ def test_what_cannot_be_read_is_named(tmp_path):
 def test_too_many_inputs_are_refused(tmp_path):
     (tmp_path / "a.txt").write_text("x\n" * (inputs.MOST_INPUTS + 1))
     with pytest.raises(GateError, match="more than 10,000 inputs"):
-        inputs.read_prompts(tmp_path / "a.txt")
+        inputs.read_texts(tmp_path / "a.txt")

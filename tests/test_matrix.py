@@ -14,7 +14,7 @@ from exportgate.matrix.reader import read_matrix
 from exportgate.matrix.registry import known_targets
 from exportgate.matrix.selection import select, unused_settings
 from exportgate.plugin.suites import all_checks
-from exportgate.tasks.user_files import read_prompts
+from exportgate.tasks.user_files import read_texts
 
 MODEL = '[models.a]\nminiature = "llama"\n'
 
@@ -149,7 +149,7 @@ def test_the_shipped_matrix_reads():
 )
 def test_prompts_as_people_save_them(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
-    assert read_prompts(tmp_path / name) == ["one, two", "très"]
+    assert read_texts(tmp_path / name).inputs == [("one, two",), ("très",)]
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_prompts_as_people_save_them(tmp_path, name, text):
 def test_unclear_prompts_name_the_line(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(GateError, match=message):
-        read_prompts(tmp_path / name)
+        read_texts(tmp_path / name)
 
 
 KEYS = "source miniature targets task inputs large workload budgets budgets.onnx budgets.onnx.max_kl artifacts.v.path"

@@ -8,7 +8,7 @@ from exportgate.cells.run import CellRun
 from exportgate.core.errors import GateError, Inconclusive, OnlyMeasured
 from exportgate.matrix.schema import Cell
 from exportgate.parity.evidence import Evidence, Findings
-from exportgate.parity.fingerprint import OutputFingerprint, drift
+from exportgate.parity.fingerprint import OutputFingerprint, drift, misordered
 from exportgate.parity.metrics import Measure, Metric
 from exportgate.pipelines.probe import Probe
 from exportgate.reports import snapshot
@@ -17,6 +17,7 @@ from exportgate.reports import snapshot
 SIZE_GROWTH, LOSS_GROWTH = 0.05, 1.0
 ACCEPT = "If that is meant, save the baseline again from a run of the whole matrix."
 _EXAMPLES = 3
+_GROUPS = {"natural": "", "with_pairs": " with pairs", "own": " on your inputs", "own_pairs": " on your pairs"}
 _SIZE = Metric("size_mb", budget="size_mb")
 
 
@@ -55,19 +56,22 @@ class Upgrade:
         before, after = self._old["artifact"]["bytes"] / 1e6, self._run.artifact.bytes / 1e6
         measures = list(self._measures(_SIZE, before, after, 0))
         rows = [{"metric": "size_mb", "baseline": before, "now": after}]
-        for group, (found, count) in snapshot.scores(self._run).items():
-            old = self._old["scores"].get(group, {}) if group == "natural" or self._same_inputs else {}
+        known = [group for group in self._old["scores"] if self._same_inputs or not group.startswith("own")]
+        for group, (found, count) in snapshot.scores(self._run, known).items():
+            old = self._old["scores"][group]
             for metric in (metric for metric in found if metric.name in old):
                 noise = max(metric.noise or 0, 3 / count * metric.counted)
                 measures += self._measures(metric, old[metric.name], found[metric], noise)
-                label = metric.name + " on your inputs" * (group == "own")
+                label = metric.name + _GROUPS[group]
                 rows.append({"metric": label, "baseline": old[metric.name], "now": found[metric]})
         self._evidence.details["against_baseline"] = rows
         return measures
 
     def assert_drift_within_budget(self, probes: Sequence[Probe]) -> None:
         budget, old = self._run.budgets.get("max_drift"), {each["id"]: each for each in self._old["answers"]}
-        now = snapshot.fingerprints(self._run, probes)
+        # A baseline that knows nothing of the user's pairs has answers to their first texts.
+        unpaired = self._run.probes.unpaired_watched if "own" in self._old["scores"] else ()
+        now = snapshot.fingerprints(self._run, unpaired or probes)
         pairs = [(old[new["id"]], new) for new in now if new["id"] in old]
         if self._same_inputs and len(now) == len(self._old["answers"]):
             # A new tokenizer may spell an input differently, and such an input matters most.
@@ -79,14 +83,28 @@ class Upgrade:
             if budget is None:
                 raise Inconclusive(f"Drift was not measured: {reason}")
             raise GateError(f"max_drift was not measured: {reason}")
+        if unpaired or (any(map(snapshot.is_pair, probes)) and not any("query" in before for before, _ in pairs)):
+            self._unseen("on pairs", "no answers to these pairs")
+        elif any("logits" in after and "logits" not in before for before, after in pairs):
+            self._unseen("on logits", "only probabilities, which hide a change in a confident answer")
         moved = sorted(((drift(*map(_fingerprint, pair)), *pair) for pair in pairs), key=lambda each: -each[0])
-        mean = statistics.fmean(each[0] for each in moved)
+        # Each kind by itself, so that single texts which stay put cannot hide pairs that move.
+        kinds = ([size for size, _, after in moved if ("query" in after) == paired] for paired in (False, True))
+        mean = max(statistics.fmean(sizes) for sizes in kinds if sizes)
+        ranked = [
+            (new["query"], float(was["score"]), float(new["score"]))
+            for was, new in pairs
+            if "query" in was and "query" in new
+        ]
+        if ranked and (order := misordered(*zip(*ranked, strict=True))) is not None:
+            self._evidence.record(order_drift=order)
+            mean = max(mean, order)
         examples = [
             {"input": after["input"], "before": before["says"], "now": after["says"], "drift": f"{size:.2g}"}
             for size, before, after in moved[:_EXAMPLES]
             if size > 1e-3
         ]
-        self._evidence.record(drift=mean, largest_drift=moved[0][0])
+        self._evidence.record(drift=mean, largest_drift=max(mean, moved[0][0]))
         self._evidence.details["examples"] = examples
         if budget is None:
             raise OnlyMeasured("it has no budget max_drift")
@@ -94,6 +112,10 @@ class Upgrade:
         if not measure.holds:
             lines = [f"  {name + ':':<8}{text!r}" for example in examples for name, text in example.items()]
             raise AssertionError("\n".join([f"The model answers differently: {measure}. These moved most:", *lines]))
+
+    def _unseen(self, where: str, held: str) -> None:
+        note, cure = f"drift {where} not measured", "Save it again with --save-baseline, from the model as it was."
+        self._evidence.details |= {"note": note, "unseen": f"{note}: the baseline has {held}. {cure}"}
 
     def _measures(self, metric: Metric, old: float, new: float, noise: float) -> Iterator[Measure]:
         """A budget on the value itself takes the place of the default growth."""
@@ -120,4 +142,6 @@ def _was_limited(note: str, earlier: list[str]) -> bool:
 
 
 def _fingerprint(stored: dict[str, Any]) -> OutputFingerprint:
-    return OutputFingerprint(**{name: value for name, value in stored.items() if name != "id"})
+    return OutputFingerprint(
+        **{name: value for name, value in stored.items() if name in OutputFingerprint.__annotations__}
+    )

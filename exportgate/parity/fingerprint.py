@@ -1,5 +1,8 @@
 """What is kept of an answer so that a later model can be compared with it: small, and readable in a diff."""
 
+import math
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +11,9 @@ from exportgate.core.arrays import Array
 from exportgate.parity.answer import Answer
 
 _CHOICES, _STEPS = 5, 12
-_DIRECTIONS = 64
+_DIRECTIONS, _LOGITS = 64, 16
+# Scores that differ by less than this share of the largest are tied: saving in bf16 can swap them.
+_TIE = 0.01
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,11 @@ class OutputFingerprint:
     odds: str = ""
     # For an embedding: its length along each of some fixed directions.
     vector: str = ""
+    # For a classifier: its largest logits as "id:logit".
+    logits: str = ""
+    # For a pair: a digest of its first text, and the score that it is ranked by among that text's pairs.
+    query: str = ""
+    score: str = ""
 
 
 def odds_of(answer: Answer) -> str:
@@ -31,6 +41,30 @@ def odds_of(answer: Answer) -> str:
     return " | ".join(steps)
 
 
+def logits_of(answer: Answer, softmax: bool) -> str:
+    """Under a softmax only their differences count. Otherwise each stands against zero, which is then listed too."""
+    logits = answer.logits[0]
+    largest = [f"{id}:{logits[id]:.4f}" for id in np.argsort(-logits, kind="stable")[:_LOGITS]]
+    return " ".join(largest + ["zero:0"] * (not softmax))
+
+
+def misordered(queries: Sequence[str], right: Sequence[float], found: Sequence[float]) -> float | None:
+    """Of every two passages of one query, the share that is out of order, weighed by the gap in their `right` scores.
+
+    None if no query has two passages.
+    """
+    groups = defaultdict[str, list[tuple[float, float]]](list)
+    for query, *scores in zip(queries, right, found, strict=True):
+        groups[query].append((scores[0], scores[1]))
+    ranked = [np.array(rows).T for query, rows in groups.items() if query and len(rows) > 1]
+    lost = total = 0.0
+    for before, after in ranked:
+        tie = _TIE * max(np.abs(before).max(), 0.1)
+        for gaps, ahead in ((old - before, new > after) for old, new in zip(before, after, strict=True)):
+            lost, total = lost + gaps[(gaps > tie) & ~ahead].sum(), total + gaps[gaps > tie].sum()
+    return float(lost / (total or 1)) if ranked else None
+
+
 def vector_of(embedding: Array) -> str:
     # NumPy promises that this generator's stream will never change, which a stored baseline needs.
     directions = np.random.RandomState(0).standard_normal((_DIRECTIONS, len(embedding)))
@@ -38,7 +72,7 @@ def vector_of(embedding: Array) -> str:
 
 
 def drift(old: OutputFingerprint, new: OutputFingerprint) -> float:
-    """From 0 to 1: the share of probability that has moved, or for embeddings, 1 minus the cosine."""
+    """From 0 to 1: the share of probability that has moved or could have, or for embeddings, 1 minus the cosine."""
     if bool(old.vector) != bool(new.vector):
         return 1.0
     if old.vector:
@@ -55,7 +89,14 @@ def drift(old: OutputFingerprint, new: OutputFingerprint) -> float:
         if next(iter(before)) != next(iter(after)):
             # From here on the two continue different texts.
             break
-    return float(np.mean(moved))
+    return max(float(np.mean(moved)), _logit_drift(old.logits, new.logits))
+
+
+def _logit_drift(old: str, new: str) -> float:
+    """The most probability that this change of logits can move: what it would move were the model undecided."""
+    before, after = _steps(old)[0], _steps(new)[0]
+    shifts = [after[id] - before[id] for id in before if id in after]
+    return math.tanh((max(shifts, default=0) - min(shifts, default=0)) / 4)
 
 
 def _steps(odds: str) -> list[dict[str, float]]:

@@ -10,9 +10,12 @@ class Item:
     """One input: tokens, a file, or an image that is drawn from a seed."""
 
     label: str
-    # An encoder's tokens, and where the second text of a pair begins among them; 0 if there is only one.
+    # An encoder's tokens, and where the second text of a pair begins among them; 0 if it has no token types.
     ids: Tokens = ()
     second: int = 0
+    # For a pair: its first text, and where the tokens of each text start and stop.
+    query: str = ""
+    spans: tuple[tuple[int, int], ...] = ()
     # A file's name and digest. It is among the user's `inputs`, or else among our own recordings.
     file: str | None = None
     digest: str | None = None
@@ -27,7 +30,21 @@ class Item:
         """The last token stays, since it closes the text."""
         if length is None or len(self.ids) <= length:
             return self
-        return replace(self, ids=(*self.ids[: length - 1], self.ids[-1]), second=self.second * (self.second < length))
+        room = length - len(self.ids) + sum(stop - start for start, stop in self.spans)
+        if len(self.spans) == 2 and room >= 2:
+            return self._cut_pair(room)
+        ids = (*self.ids[: length - 1], self.ids[-1])
+        return replace(self, ids=ids, second=self.second * (self.second < length), spans=())
+
+    def _cut_pair(self, room: int) -> "Item":
+        """As a tokenizer's `longest_first` does: the shorter text keeps up to half of the room."""
+        (start, stop), (later, end) = self.spans
+        shorter = min(stop - start, end - later, room // 2)
+        first = shorter if stop - start <= end - later else room - shorter
+        lost, last = stop - start - first, later + room - first
+        ids = self.ids[: start + first] + self.ids[stop:last] + self.ids[end:]
+        spans = (start, start + first), (later - lost, last - lost)
+        return replace(self, ids=ids, second=self.second and self.second - lost, spans=spans)
 
 
 @dataclass(frozen=True)
@@ -41,6 +58,10 @@ class Samples:
     calibration: tuple[Item, ...]
     scripts: tuple[Item, ...] = ()
     pairs: tuple[Item, ...] = ()
+    # For a model that takes pairs: queries, each with several passages.
+    ranked: tuple[Item, ...] = ()
+    # Where the user's inputs hold pairs: each row's text alone, for a baseline that knows only those.
+    unpaired: tuple[Item, ...] = ()
     # For text: tokens to make other texts of, and how many ids there are.
     passage: Tokens = ()
     vocabulary: int = 0

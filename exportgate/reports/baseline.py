@@ -36,10 +36,21 @@ class _Entry(TypedDict):
     times: NotRequired[dict[str, Any]]
 
 
+class _Answer(TypedDict):
+    id: str
+    input: str
+    says: str
+    odds: NotRequired[str]
+    vector: NotRequired[str]
+    logits: NotRequired[str]
+    query: NotRequired[str]
+    score: NotRequired[str]
+
+
 class _Baseline(TypedDict):
     format: int
     cells: dict[str, _Entry]
-    answers: dict[str, list[dict[str, Any]]]
+    answers: dict[str, list[_Answer]]
 
 
 class _Pin(TypedDict):

@@ -92,6 +92,10 @@ def upgrade_lines(cells: Sequence[Mapping[str, Any]]) -> Iterator[str]:
         yield f"{cell_id(cell)} since the baseline. Changed: {', '.join(cell['changes']) or 'nothing'}."
         if drift.get("largest_drift"):
             yield f"  drift {drift['drift']:.2g}, and {drift['largest_drift']:.2g} at most"
+        if drift.get("order_drift"):
+            yield f"  the order of passages drifted by {drift['order_drift']:.2g}"
+        if unseen := check_of(cell, "test_drift").get("unseen"):
+            yield f"  {unseen}"
         for example in check_of(cell, "test_drift").get("examples", [])[:1]:
             yield f"  moved most: {example['input'][:60]!r}: {example['before'][:60]!r} -> {example['now'][:60]!r}"
         if speed:

@@ -3,8 +3,8 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from exportgate.cells.run import CellRun
@@ -50,22 +50,36 @@ def signature(run: CellRun) -> dict[str, Any]:
     return found
 
 
-def scores(run: CellRun) -> dict[str, tuple[dict[Metric, float], int]]:
-    """Those that an upgrade is held to, on our inputs and on the user's, with the number of positions."""
-    groups = {"natural": run.probes.scored, "own": run.probes.own_scored}
+def scores(run: CellRun, known: Collection[str] | None = None) -> dict[str, tuple[dict[Metric, float], int]]:
+    """Those that an upgrade is held to, with the number of positions. A baseline has those that are `known`.
+
+    A name always stands for the same inputs, so a group that has pairs in it has a name of its own.
+    """
+    probes = run.probes
+    single = tuple(probe for probe in probes.scored if not is_pair(probe))
+    groups = {"natural": single, "with_pairs": probes.scored if single != probes.scored else ()}
+    groups["own_pairs" if probes.unpaired_scored or any(map(is_pair, probes.own_scored)) else "own"] = probes.own_scored
+    if known is not None:
+        groups = {name: each for name, each in {"own": probes.unpaired_scored, **groups}.items() if name in known}
+        # Budgets are for the whole group, and a part of it may well be over them.
+        groups |= {"natural": ()} if groups.get("with_pairs") else {}
     held = [metric for metric in (MEAN_ERROR, *run.model.source.task.head.metrics) if metric.noise is not None]
-    found = {name: run.answers.scored(probes) for name, probes in groups.items() if probes}
+    found = {name: run.answers.scored(group) for name, group in groups.items() if group}
     return {name: ({k: each.values[k] for k in held if k in each.values}, each.count) for name, each in found.items()}
+
+
+def is_pair(probe: Probe) -> bool:
+    return any(item.query for item in probe.items)
 
 
 def fingerprints(run: CellRun, probes: Sequence[Probe]) -> list[dict[str, str]]:
     """Of the model itself, in PyTorch."""
-    source, answers = run.model.source, zip(probes, run.answers.all_expected(probes), strict=True)
-    found = (
-        source.task.head.fingerprint(source.facts, source.checkpoint, probe.label, each) for probe, each in answers
-    )
-    return [
-        {"id": value_digest(each.input)[:8], **{k: v for k, v in asdict(each).items() if v or k == "says"}}
-        | {"input": each.input[:_LONGEST_TEXT]}
-        for each in found
-    ]
+    source, found = run.model.source, []
+    for probe, answer in zip(probes, run.answers.all_expected(probes), strict=True):
+        each = source.task.head.fingerprint(source.facts, source.checkpoint, probe.label, answer)
+        each = (
+            replace(each, query=value_digest(probe.items[0].query)[:8]) if is_pair(probe) else replace(each, score="")
+        )
+        kept = {name: value for name, value in asdict(each).items() if value or name == "says"}
+        found.append({"id": value_digest(each.input)[:8], **kept, "input": each.input[:_LONGEST_TEXT]})
+    return found

@@ -122,14 +122,16 @@ class ProbeMaker:
             plan = replace(_plan([item.opening]), generate=tokens) if self.facts.decoder else None
             yield Probe(repr(item.label[:40]), (item,) if self.facts.encoder else (), plan, label=item.label)
 
-    def watched(self) -> Iterator[Probe]:
+    def watched(self, own: Sequence[Item]) -> Iterator[Probe]:
         """What a baseline keeps answers to. Only the reference gets these, so they are not fitted to the artifact."""
         facts, samples = self.facts, self.facts.samples
         if facts.encoder or not facts.decoder:
-            probes = self.answered(samples.own[:_MOST_WATCHED] or samples.builtin[:12])
+            single = [item for item in own or samples.builtin[:12] if not item.query]
+            pairs = [item for item in own if item.query] or samples.ranked
+            probes = self.answered([*single[:_MOST_WATCHED], *pairs[:_MOST_WATCHED]])
             return (probe.fit(Limits(max_length=facts.max_length)) for probe in probes)
         room, limits = (facts.max_length or _LONGEST_STEP) - _WATCHED_TOKENS, Limits(cache=facts.decoder.incremental)
-        items = (samples.own or samples.builtin + samples.scripts)[:_MOST_WATCHED]
+        items = (own or samples.builtin + samples.scripts)[:_MOST_WATCHED]
         probes = self.answered((replace(item, opening=item.opening[:room]) for item in items), _WATCHED_TOKENS)
         return (probe.fit(limits) for probe in probes)
 

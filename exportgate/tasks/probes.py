@@ -69,6 +69,8 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
     own = [make.whole(f"your input {item.label[:40]!r}", [item], among=len(samples.own)) for item in samples.own]
     others = [make.whole(f"script {number}", [item], keep=4) for number, item in enumerate(samples.scripts, 1)]
     others += [make.whole("a pair of texts", [item], keep=4) for item in samples.pairs]
+    ranked = samples.ranked if limits.pairs else ()
+    others += [make.whole("queries with their passages", ranked)] if ranked else []
     padded, replies = list(make.sparing(make.padded())), bool(facts.encoder)
     groups = {
         "text": fit([*make.each_graph(), natural[0], *others]),
@@ -94,9 +96,12 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
         "drawn": fit(make.sparing(make.drawn(seed))),
         "natural": fit(natural),
         # A causal model is scored on text that is forced on it, and any other on its own answers.
-        "scored": fit(make.answered(samples.builtin) if replies else natural),
+        "scored": fit(make.answered(samples.builtin + ranked) if replies else natural),
         "own_scored": fit(make.answered(samples.own) if replies else own),
-        "watched": tuple(make.watched()),
+        "watched": tuple(make.watched(samples.own)),
+        # The last two as a baseline has them that was saved without the second text of the user's pairs.
+        "unpaired_scored": fit(make.answered(samples.unpaired)),
+        "unpaired_watched": tuple(make.watched(samples.unpaired)) if samples.unpaired else (),
     }
     boundaries, longest = decoder.boundaries if decoder else (), facts.max_length or float("inf")
     coverage = Coverage(

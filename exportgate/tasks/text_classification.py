@@ -7,7 +7,7 @@ from exportgate.tasks.modalities.text import Text
 TASK = Task(
     "text-classification",
     Text(),
-    Classifier(),
+    Classifier(pairs=True),
     auto_classes=("AutoModelForSequenceClassification",),
     class_endings=("ForSequenceClassification",),
     miniatures=("distilbert",),

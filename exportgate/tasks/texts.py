@@ -127,6 +127,81 @@ SENTENCES = (
     "The bed was hard and the room smelled of smoke.",
     "Guests must leave their rooms by ten.",
 )
+# A query, a passage that answers it, one that is only on its subject, and one that has nothing to do with it.
+SEARCHES = (
+    (
+        "how long should an egg boil",
+        "Boil an egg for six minutes for a soft yolk, or ten for a hard one.",
+        "Eggs keep for about a month in the fridge, and a fresh egg sinks in water.",
+        "The bridge was closed to lorries after the storm.",
+    ),
+    (
+        "why do leaves turn yellow in autumn",
+        "In autumn, leaves turn yellow because their green chlorophyll breaks down and other pigments show.",
+        "Rake up fallen leaves in autumn and add them to the compost.",
+        "A return ticket costs less after half past nine.",
+    ),
+    (
+        "what is the capital of Portugal",
+        "Lisbon is the capital of Portugal and its largest city.",
+        "Portugal grows much of the world's cork.",
+        "Whisk the cream until it holds its shape.",
+    ),
+    (
+        "how to mend a bicycle puncture",
+        "To mend a puncture, take out the bicycle's inner tube, find the hole and glue a patch over it.",
+        "A bicycle chain needs oil after a ride in the rain.",
+        "The choir meets on Thursdays in the village hall.",
+    ),
+    (
+        "when does the library open on Sunday",
+        "On Sundays the library opens at eleven and closes at four.",
+        "The library has a new room for children's books.",
+        "Copper conducts heat better than steel does.",
+    ),
+    (
+        "How many legs does a spider have?",
+        "A spider has eight legs, two more than an insect.",
+        "Many spiders spin a new web every night.",
+        "Our office has moved to the third floor.",
+    ),
+    (
+        "what causes the tides",
+        "Tides are caused by the pull of the moon and the sun on the oceans.",
+        "At low tide you can walk across the sand to the island.",
+        "She paid for the piano in twelve instalments.",
+    ),
+    (
+        "reset a forgotten password",
+        "If you have forgotten your password, choose Reset on the sign-in page and follow the link that we email you.",
+        "A good password is long and is used for only one account.",
+        "Plums ripen towards the end of August.",
+    ),
+    (
+        "Who wrote Pride and Prejudice?",
+        "Jane Austen wrote Pride and Prejudice, which was published in 1813.",
+        "Pride and Prejudice has been filmed several times.",
+        "The pump must be drained before the first frost.",
+    ),
+    (
+        "symptoms of flu",
+        "Flu usually brings a sudden fever, aching muscles, a dry cough and tiredness.",
+        "The chemist offers flu vaccines from October.",
+        "The goalkeeper was sold for a record fee.",
+    ),
+    (
+        "at what temperature does water freeze",
+        "Water freezes at 0 degrees Celsius, which is 32 degrees Fahrenheit.",
+        "The water in the lake is warmest in late summer.",
+        "He keeps his stamps in a leather album.",
+    ),
+    (
+        "Can I return shoes that I have worn?",
+        "Shoes that have been worn outdoors cannot be returned unless they are faulty.",
+        "These shoes come in brown and black, and in half sizes.",
+        "Jupiter is the largest of the planets.",
+    ),
+)
 # What each of the recordings in speech/ says, in the order of their names.
 SPOKEN = (
     "The ferry leaves the harbor every morning.",

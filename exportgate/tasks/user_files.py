@@ -3,8 +3,10 @@
 import csv
 import io
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from exportgate.core.digests import file_digest, value_digest
 from exportgate.core.errors import GateError
@@ -14,7 +16,63 @@ MOST_INPUTS, MOST_TEXT_BYTES = 10_000, 64_000_000
 _TEXT = ("text", "prompt")
 _TABLES = ("metadata.csv", "metadata.jsonl", "transcripts.csv", "transcripts.jsonl")
 _FILE, _TRANSCRIPT = ("file_name", "file", "filename", "path"), ("text", "transcript", "transcription")
-Rows = Iterator[tuple[int, list[str]]]
+_QUERY, _TEXT_PAIR = ("query", "question"), (_TEXT, ("text_pair",))
+# The names of a pair's first text, and of its second, which may be a list of passages.
+_PAIRS = (
+    _TEXT_PAIR,
+    (_QUERY, ("passage", "document", "context", "answer", "passages", "documents", "text")),
+    (("sentence1", "text1", "text_a", "question1"), ("sentence2", "text2", "text_b", "question2")),
+    (("premise",), ("hypothesis",)),
+)
+# What a model makes of pairs. Unless they are expected, `text` is a row's input, and a `query` beside it is a remark.
+Pairs = Literal["never", "possible", "expected"]
+
+
+@dataclass(frozen=True)
+class Texts:
+    # Each input: one text, or a pair.
+    inputs: list[tuple[str, ...]]
+    # Each row's `text` alone. A baseline that has no answers to pairs has answers to these.
+    alone: list[str]
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Row:
+    """A JSON line or a table's row, which keeps track of the fields that have been read."""
+
+    path: Path
+    line: int
+    values: Mapping[str, object]
+    used: set[str] = field(default_factory=set)
+
+    def key(self, names: Sequence[str]) -> str | None:
+        keys = {key.strip().lower(): key for key in self.values}
+        return next((keys[name] for name in names if name in keys), None)
+
+    def get(self, names: Sequence[str]) -> object:
+        return self.values[key] if (key := self.key(names)) else None
+
+    def take(self, names: Sequence[str], more: str = "") -> str:
+        if (key := self.key(names)) and isinstance(value := self.values[key], str):
+            self.used.add(key)
+            return value
+        if _is_table(self.path):
+            raise GateError(f"{self.path}: no column is named {' or '.join(names[:2])}. Add a header with one.{more}")
+        raise GateError(f'{self.path}, line {self.line}: there is no {names[0]}. Write {{"{names[0]}": "..."}}.{more}')
+
+    def texts(self, pairs: Pairs) -> list[tuple[str, ...]]:
+        """Its pairs, or else its one text: a row may leave the second empty."""
+        plain = self.key(_TEXT)
+        spellings = () if pairs == "never" else [_TEXT_PAIR] if plain and pairs == "possible" else _PAIRS
+        present = [(firsts, key) for firsts, seconds in spellings if self.key(firsts) and (key := self.key(seconds))]
+        for firsts, key in present:
+            seconds = value if isinstance(value := self.values[key], list) else [value]
+            if seconds and all(isinstance(text, str) and text.strip() for text in [self.get(firsts), *seconds]):
+                self.used.add(key)
+                return [(self.take(firsts), str(second)) for second in seconds]
+        cure = " This model takes no pairs." if pairs == "never" else " For a pair, add text_pair."
+        return [(self.take(present[0][0] if present and not plain else _TEXT, cure),)]
 
 
 def visible_files(path: Path) -> list[Path]:
@@ -39,24 +97,31 @@ def require_few(count: int, path: Path) -> None:
         raise GateError(f"{path} holds more than {MOST_INPUTS:,} inputs, which is the limit. Give a sample of them.")
 
 
-def read_prompts(path: Path) -> list[str]:
-    """One prompt per line, or the `text` or `prompt` field of each JSON line or CSV row."""
+def read_texts(path: Path, pairs: Pairs = "never") -> Texts:
+    """One text per line, or the text or the pair in each JSON line or row."""
     if path.is_dir():
         raise GateError(f"{path} is a folder, and this model reads text. Give a .txt, .jsonl or .csv file.")
     if path.stat().st_size > MOST_TEXT_BYTES:
         raise GateError(f"{path} is over {MOST_TEXT_BYTES // 10**6} MB, which is the limit. Give a sample of it.")
     if path.suffix.lower() in (".json", ".xlsx", ".xls", ".ods", ".parquet", ".docx"):
         raise GateError(f"{path}: this kind of file is not read. Save it as .txt, .jsonl or .csv.")
-    tabular = path.suffix.lower() in (".jsonl", ".ndjson", ".csv", ".tsv")
-    texts = [row[0] for _, row in read_rows(path, _TEXT)] if tabular else read_text(path).split("\n")
-    if not (prompts := [text for text in texts if text.strip()]):
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".csv", ".tsv"):
+        rows = _read_rows(path)
+    else:
+        rows = [_Row(path, number, {"text": line}) for number, line in enumerate(read_text(path).split("\n"), 1)]
+    inputs = [texts for row in rows for texts in row.texts(pairs)]
+    if not (inputs := [texts for texts in inputs if texts[0].strip()]):
         raise GateError(f"{path} holds no prompts. Write one per line, or remove `inputs`.")
-    require_few(len(prompts), path)
-    return prompts
+    require_few(len(inputs), path)
+    dropped = pairs == "never" and any(row.get(["text_pair"]) for row in rows)
+    notes = tuple(note + " (this model takes no pairs)" * dropped for note in _unused(rows))
+    return Texts(inputs, [text for row in rows if isinstance(text := row.get(_TEXT), str) and text.strip()], notes)
 
 
-def read_folder(path: Path, suffixes: Collection[str]) -> dict[Path, str | None]:
-    """A transcript is in a .txt file of the same name, or in a table. Other files are ignored."""
+def read_folder(
+    path: Path, suffixes: Collection[str], transcribed: bool = True
+) -> tuple[dict[Path, str | None], tuple[str, ...]]:
+    """Files with their transcripts, and notes. A transcript is in a .txt file of the same name, or in a table."""
     present = visible_files(path)
     files = [file for file in present if file.suffix.lower() in suffixes]
     if not files:
@@ -64,22 +129,36 @@ def read_folder(path: Path, suffixes: Collection[str]) -> dict[Path, str | None]
     require_few(len(files), path)
     beside = {file.with_suffix(""): file for file in present if file.suffix.lower() == ".txt"}
     found = {file: read_text(text).strip() if (text := beside.get(file.with_suffix(""))) else None for file in files}
+    notes = list[str]()
     for table in (file for file in present if file.name.lower() in _TABLES):
-        for line, (name, transcript) in read_rows(table, _FILE, _TRANSCRIPT):
-            if (file := table.parent / name.strip().replace("\\", "/")) not in found:
+        for row in (rows := _read_rows(table)):
+            if (file := table.parent / (name := row.take(_FILE)).strip().replace("\\", "/")) not in found:
                 raise GateError(
-                    f"{table}, line {line}: there is no file {name!r}. Correct the name, or remove the row."
+                    f"{table}, line {row.line}: there is no file {name!r}. Correct the name, or remove the row."
                 )
-            found[file] = transcript.strip()
-    return found
+            if transcribed:
+                found[file] = row.take(_TRANSCRIPT).strip()
+        notes += _unused(rows)
+    return found, tuple(dict.fromkeys(notes))
 
 
-def read_rows(path: Path, *fields: Sequence[str]) -> Rows:
-    """Each row's line, and its value for each field. A field has several possible names."""
-    return (_table if path.suffix.lower() in (".csv", ".tsv") else _json_lines)(path, fields)
+def _unused(rows: Sequence[_Row]) -> Iterator[str]:
+    """A note of the fields that hold something that was not read."""
+    used = {key for row in rows for key in row.used}
+    left = {k: None for row in rows for k, value in row.values.items() if k not in row.used and value not in ("", None)}
+    if names := [(key if key.isprintable() and key else ascii(key)) + " in some rows" * (key in used) for key in left]:
+        yield f"not used from {rows[0].path.name}: {'; '.join(names)}"
 
 
-def _json_lines(path: Path, fields: Sequence[Sequence[str]]) -> Rows:
+def _is_table(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv")
+
+
+def _read_rows(path: Path) -> list[_Row]:
+    return list(_table(path) if _is_table(path) else _json_lines(path))
+
+
+def _json_lines(path: Path) -> Iterator[_Row]:
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
             continue
@@ -87,17 +166,12 @@ def _json_lines(path: Path, fields: Sequence[Sequence[str]]) -> Rows:
             value = json.loads(line)
         except ValueError as error:
             raise GateError(f"{path}, line {number}: this is not JSON ({error}). Write one object per line.") from None
-        named = (
-            {key.strip().lower(): item for key, item in value.items()} if isinstance(value, dict) else {"text": value}
-        )
-        row = [next((named[name] for name in names if name in named), None) for names in fields]
-        for names, item in zip(fields, row, strict=True):
-            if not isinstance(item, str):
-                raise GateError(f'{path}, line {number}: there is no {names[0]}. Write {{"{names[0]}": "..."}}.')
-        yield number, list(map(str, row))
+        if isinstance(value, list) and len(value) == 2 and all(isinstance(text, str) for text in value):
+            value = {"text": value[0], "text_pair": value[1]}
+        yield _Row(path, number, value if isinstance(value, dict) else {"text": value})
 
 
-def _table(path: Path, fields: Sequence[Sequence[str]]) -> Rows:
+def _table(path: Path) -> Iterator[_Row]:
     text = read_text(path)
     header = next((line for line in text.split("\n") if line.strip()), "")
     # Excel names its separator in a line of its own.
@@ -109,18 +183,14 @@ def _table(path: Path, fields: Sequence[Sequence[str]]) -> Rows:
     )
     filled = (row for row in rows if any(map(str.strip, row)))
     try:
-        names = [name.strip().lower() for name in next(filled, [])]
-        columns = [next((names.index(name) for name in field if name in names), -1) for field in fields]
-        if -1 in columns:
-            wanted = " or ".join(fields[columns.index(-1)][:2])
-            raise GateError(
-                f"{path}, line {rows.line_num or 1}: no column is named {wanted}. Add a header that has one."
-            )
+        names = list[str]()
+        for number, name in enumerate(map(str.strip, next(filled, [])), 1):
+            names.append(name if name and name.lower() not in map(str.lower, names) else f"column {number}")
         for row in filled:
             if any(row[len(names) :]):
                 raise GateError(
                     f"{path}, line {rows.line_num}: more fields than the header. Put the text in double quotes."
                 )
-            yield rows.line_num, [row[column] if column < len(row) else "" for column in columns]
+            yield _Row(path, rows.line_num, dict.fromkeys(names, "") | dict(zip(names, row, strict=False)))
     except csv.Error as error:
         raise GateError(f'{path}, line {rows.line_num}: {error}. Write a " inside quoted text as "".') from None

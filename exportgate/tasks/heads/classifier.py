@@ -1,13 +1,28 @@
 """One row of logits for each input: a label for each column, or a lone score."""
 
+import json
+import re
+
+import numpy as np
+
 from exportgate.parity.answer import Answer
+from exportgate.parity.fingerprint import OutputFingerprint, logits_of, misordered, odds_of
+from exportgate.parity.metrics import MEAN_KL, TOP1, Metric
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.pipeline import Pipeline, encoder_only
+from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Compared, Head, Score
 from exportgate.tasks.heads.generation import most_different
 
+RANKS = Metric("rank_agreement", 1, "min_rank_agreement", (0.999, 0.99, 0.98, 0.97, 0.9), noise=0.01, counted=True)
+_AGREEING = re.compile("entail|relevant|duplicate|equivalent|paraphrase|yes|true", re.IGNORECASE)
+
 
 class Classifier(Head):
+    def __init__(self, pairs: bool = False) -> None:
+        """With `pairs`, its inputs may be queries with passages, which it puts in order."""
+        self.metrics = (MEAN_KL, TOP1, RANKS) if pairs else (MEAN_KL, TOP1)
+
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
         return encoder_only(inputs, "logits", per_position=False)
 
@@ -16,5 +31,23 @@ class Classifier(Head):
         return facts.labels[scores.argmax()] if len(facts.labels) == len(scores) else f"{scores[-1]:.2f}"
 
     def score(self, compared: Compared) -> Score:
-        said, meant = ([self.says(compared.facts, each) for each in side] for side in (compared.ours, compared.theirs))
-        return Score({}, most_different(compared, said, meant))
+        facts, sides = compared.facts, (compared.ours, compared.theirs)
+        said, meant = ([self.says(facts, each) for each in side] for side in sides)
+        ours, theirs = ([_relevance(facts, each) for each in side] for side in sides)
+        lost = misordered([item.query for item in compared.items], theirs, ours)
+        return Score({} if lost is None else {RANKS: 1 - lost}, most_different(compared, said, meant))
+
+    def fingerprint(self, facts: Facts, checkpoint: Checkpoint, label: str, answer: Answer) -> OutputFingerprint:
+        kind = json.loads((checkpoint.folder / "config.json").read_bytes()).get("problem_type")
+        logits = logits_of(answer, softmax=kind not in ("multi_label_classification", "regression"))
+        score = f"{_relevance(facts, answer):.4f}"
+        return OutputFingerprint(label, self.says(facts, answer), odds_of(answer), logits=logits, score=score)
+
+
+def _relevance(facts: Facts, answer: Answer) -> float:
+    """What passages are ranked by: a lone logit, or the log-odds of the label that says yes, or else of the last."""
+    logits = answer.logits[0].astype(np.float64)
+    labels = facts.labels if len(facts.labels) == len(logits) else ()
+    column = next((index for index, label in enumerate(labels) if _AGREEING.match(label)), -1)
+    with np.errstate(invalid="ignore"):
+        return float(logits[column] - np.logaddexp.reduce(np.delete(logits, column)))

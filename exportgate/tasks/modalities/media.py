@@ -44,12 +44,13 @@ class Media(Modality):
                 f"{checkpoint.folder} has no preprocessor_config.json. Save the model's processor there too."
             )
         items = []
-        for file, transcript in read_folder(own, self.suffixes).items() if own else ():
+        files, unused = read_folder(own, self.suffixes, transcribed=bool(pipeline.decoder)) if own else ({}, ())
+        for file, transcript in files.items():
             name = file.relative_to(_folder(own)).as_posix()
             items.append(Item(name, file=name, digest=file_digest(file), own=True, transcript=transcript))
             # A file that cannot be read is reported before anything is exported.
             self.process(processor, items[-1:], own)
-        builtin, notes = tuple(self.builtin()), self.notes(processor, items, own)
+        builtin, notes = tuple(self.builtin()), (*unused, *self.notes(processor, items, own))
         # Calibrating on the very inputs that are scored would flatter the result.
         varied = tuple(replace(item, seed=item.seed + 1000) for item in builtin[-4:])
         return Samples(builtin, tuple(items), builtin[: 4 if pipeline.decoder else 16], varied, notes=notes)

@@ -10,7 +10,7 @@ from exportgate.pipelines.pipeline import Pipeline
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import texts
 from exportgate.tasks.base import Modality
-from exportgate.tasks.user_files import read_prompts
+from exportgate.tasks.user_files import Texts, read_texts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -23,7 +23,8 @@ class Prompts(Modality):
         from exportgate.pipelines.calling import first_step
         from exportgate.sources.loading import load_tokenizer, words
 
-        prompts, vocabulary = read_prompts(own) if own else [], first_step(model).logits.shape[-1]
+        given = read_texts(own) if own else Texts([], [])
+        prompts, vocabulary = given.alone, first_step(model).logits.shape[-1]
         tokenizer = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
         if tokenizer is None and prompts:
             raise GateError(f"{checkpoint.folder} has no tokenizer to read {own} with. Add one, or remove `inputs`.")
@@ -61,5 +62,5 @@ class Prompts(Modality):
             scripts=scripts,
             passage=encode(texts.PASSAGE),
             vocabulary=vocabulary,
-            notes=() if literate else ("no tokenizer for our text, so random ids stand in for it",),
+            notes=given.notes + ("no tokenizer for our text, so random ids stand in for it",) * (not literate),
         )

@@ -1,5 +1,7 @@
 """Text for an encoder, alone or in pairs."""
 
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,10 +15,14 @@ from exportgate.pipelines.probe import Probe
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import texts
 from exportgate.tasks.base import Modality
-from exportgate.tasks.user_files import read_prompts
+from exportgate.tasks.user_files import Pairs, Texts, read_texts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+# Labels that are said of two texts, and labels that do not tell what a classifier is for.
+_OF_PAIRS = re.compile("entail|contradict|relevan|duplicate|equivalent|paraphrase", re.IGNORECASE)
+_UNTELLING = re.compile(r"(label_)?\d+|yes|no|true|false", re.IGNORECASE)
 
 
 class Text(Modality):
@@ -38,26 +44,49 @@ class Text(Modality):
         )
 
         def item(*parts: str, own: bool = False) -> Item:
-            encoded = tokenizer(*parts, return_token_type_ids=True)
+            encoded = tokenizer(*parts, return_token_type_ids=True, return_special_tokens_mask=True)
             ids, types = tuple(encoded["input_ids"]), list(encoded["token_type_ids"])
             if not ids or max(ids) >= size:
                 raise GateError(
                     f"The tokenizer makes no ids of {parts[0][:60]!r} that the model has. Save the two together."
                 )
-            return Item(" / ".join(parts), ids, types.index(1) if segments and 1 in types else 0, own=own)
+            found = Item(" / ".join(parts), ids, types.index(1) if segments and 1 in types else 0, own=own)
+            if len(parts) == 1:
+                return found
+            # Without token types, only the first text's length tells where the second lies.
+            words = [place for place, added in enumerate(encoded["special_tokens_mask"]) if not added]
+            count = len(tokenizer(parts[0], add_special_tokens=False)["input_ids"])
+            spans = tuple((part[0], part[-1] + 1) for part in (words[:count], words[count:]) if part)
+            return replace(found, query=parts[0], spans=spans)
 
+        classifies = not pipeline.stages[0].per_position
+        labels = [str(label) for label in model.config.id2label.values()] if classifies else []
+        for_pairs = len(labels) == 1 or any(map(_OF_PAIRS.search, labels))
+        use: Pairs = "never" if pipeline.decoder else "expected" if for_pairs else "possible"
+        given = read_texts(own, use) if own else Texts([], [])
+        inputs, notes, paired = given.inputs, given.notes, any(len(parts) == 2 for parts in given.inputs)
+        if paired and not classifies:
+            # An embedder is served a query and a passage apart.
+            inputs = list(dict.fromkeys((text,) for parts in inputs for text in parts))
+            notes += ("the two texts of each pair are embedded apart",)
+        elif for_pairs and own and not paired:
+            notes += ("your inputs hold no pairs, so built-in ones are added",)
+        ranks = classifies and (for_pairs or paired or (not own and all(map(_UNTELLING.fullmatch, labels))))
         builtin, scripts = tuple(item(prefix + text) for text in texts.SENTENCES), tuple(map(item, texts.SCRIPTS))
         pairs, passage = tuple(item(*texts.SENTENCES[start : start + 2]) for start in (0, 4, 8)), item(texts.PASSAGE)
         return Samples(
             builtin=builtin,
-            own=tuple(item(text, own=True) for text in (read_prompts(own) if own else ())),
+            own=tuple(item(*parts, own=True) for parts in inputs),
             # A decoder has many positions for each input, and a classifier one.
             natural=builtin[: 12 if pipeline.decoder else None],
             calibration=(*scripts, *pairs, passage.cut(96)),
             scripts=scripts,
             pairs=pairs,
+            ranked=tuple(item(query, each) for query, *passages in texts.SEARCHES if ranks for each in passages),
+            unpaired=tuple(item(text, own=True) for text in given.alone if paired),
             passage=passage.ids,
             vocabulary=size,
+            notes=notes,
         )
 
     def feeds(self, probe: Probe, checkpoint: Checkpoint, own: Path | None, pad_id: int) -> dict[str, Array]:

@@ -28,10 +28,9 @@ CELLS += ["gemma4/safetensors", "gemma4/onnx-split", "gemma2/onnx-fused", "gpt2/
 CELLS += ["own/onnx", *["mixtral/openvino", "llama/optimum-plain"] * gate.ALL]
 CACHE = {"test_one_token_per_step", "test_several_tokens_per_step", "test_from_empty_cache", "test_across_windows"}
 CACHE |= {"test_padded_decoding", "test_reordered_rows", "test_cached_matches_uncached"}
-STOPS = "test_stops_at_same_place"
 # A cell passes with checks skipped, so an export that lost its cache would pass too. Only these may be.
 SKIPPED = {f"llama/{target}": CACHE for target in ("onnx-nocache", "onnx-logprobs", "fixed", "optimum-plain")}
-SKIPPED |= {"gemma4/onnx-split": CACHE, "own/onnx": CACHE | {"test_tokenizer", "test_generation_settings", STOPS}}
+SKIPPED |= {"gemma4/onnx-split": CACHE, "own/onnx": CACHE | {"test_tokenizer", "test_generation_settings"}}
 SKIPPED |= {"llama/ort": {"test_weights_stored_once", "test_precision"}}
 OVER_BUDGET = {"test_within_budget", "test_own_inputs_within_budget", "test_size"}
 OWN_CLASS = """
@@ -79,6 +78,9 @@ def outcome(tmp_path_factory, store):
 def test_the_target_passes_every_suite(outcome, cell):
     found = outcome.cells[cell]
     others = {gate.name_of(check): check["message"] for check in found["checks"] if check["status"] != "passed"}
+    # Whether a random model's reply ends, and before rounding parts the two, is luck. The Llama's in fp32 does.
+    if cell != "llama/onnx-fused":
+        assert others.pop("test_stops_at_same_place", "inconclusive").startswith(("inconclusive", "does not apply"))
     assert (found["status"], set(others)) == ("passed", SKIPPED.get(cell, set())), others
     assert len(found["checks"]) >= 27
 

@@ -1,0 +1,23 @@
+"""Answers made from arrays, for the tests of the code that compares and judges."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from exportgate.parity.answer import Answer
+from exportgate.pipelines.probe import Probe
+from exportgate.pipelines.token_plan import TokenPlan
+
+LOGITS = np.random.default_rng(0).normal(size=(200, 50))
+NATURAL, OTHER = Probe("natural", plan=TokenPlan.of([1, 2])), Probe("other", plan=TokenPlan.of([3, 4]))
+
+
+def answer(logits, **fields):
+    """One row, with whole logits at each position. Token 0 is always the one that follows."""
+    logits = np.asarray(logits, np.float32)
+    positions = np.arange(len(logits))
+    return replace(Answer(np.stack([0 * positions, positions], 1), logits, positions, logits, 0 * positions), **fields)
+
+
+def noisy(size, seed=1):
+    return answer(LOGITS + size * np.random.default_rng(seed).normal(size=LOGITS.shape))

@@ -1,0 +1,145 @@
+"""The probes that are made from a model's facts, for each kind of pipeline."""
+
+from dataclasses import replace
+
+import hypothesis
+import pytest
+from hypothesis import strategies
+
+from exportgate.assertions.claims import claim, claim_of
+from exportgate.core.errors import NotApplicable
+from exportgate.core.limits import Limits
+from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts, Item, Parameters, Samples
+from exportgate.pipelines.pipeline import Promise
+from exportgate.pipelines.token_plan import PAD, real
+from exportgate.tasks.probes import make_probes
+from exportgate.tasks.shapes import draw_shapes
+
+PASSAGE = tuple(range(10, 500))
+DECODER = DecoderFacts(5000, PASSAGE, (1,), 2, boundaries=((96, "window"), (1024, "window"), (4096, "RoPE switch")))
+ENCODER = EncoderFacts({"input_ids": ()}, (32,), 1.0)
+
+
+def facts(item, encoder=None, decoder=None, **more):
+    """`item` makes an input from some tokens."""
+    builtin, natural = (item((6, 7, 8)), item((9, 8, 7, 6))), (item(PASSAGE[:40]), item(PASSAGE[40:70]))
+    samples = Samples(builtin, (item((9,) * 300),), natural, natural, (item((3, 4, 5)),), passage=PASSAGE)
+    samples = replace(samples, vocabulary=5000, **more)
+    return Facts(samples, Parameters(1, 0, 1, ()), encoder, decoder, 8192, special_ids=tuple(range(4700, 5000)))
+
+
+CAUSAL = facts(lambda ids: Item("a text", opening=ids), decoder=DECODER)
+KINDS = {
+    "causal": CAUSAL,
+    "encoder": facts(lambda ids: Item("a text", ids), ENCODER, pairs=(Item("a pair", (5, 6, 7, 8, 9), second=3),)),
+    "encoder-decoder": facts(lambda ids: Item("a text", ids, opening=(2,), reply=ids), ENCODER, DECODER),
+}
+
+
+def test_seeds_draw_their_own_cases_even_in_ci(monkeypatch):
+    monkeypatch.setenv("CI", "true")
+    assert draw_shapes(1) == draw_shapes(1) != draw_shapes(2)
+    assert all(len(set(draw_shapes(seed))) >= 25 for seed in range(5))
+
+
+def test_probes_follow_the_config():
+    probes = make_probes(CAUSAL, Limits(), Promise(), 1024, 0)
+    assert probes.coverage.crossed == ["window at 96", "window at 1024"]
+    assert probes.coverage.not_reached == ["RoPE switch at 4096"]
+    assert {token for probe in probes.special for token in probe.plan.rows[0]} >= set(CAUSAL.special_ids)
+    assert {token for probe in probes.vocabulary for token in probe.plan.rows[0]} >= {0, 4999}
+    assert [probe.plan.width for probe in make_probes(CAUSAL, Limits(), Promise(), 4096, 0).long] == [4096, 4097, 4112]
+
+
+def assert_plan_inside(plan, limits):
+    assert sum(plan.steps) == plan.width
+    assert min(plan.steps) > 0
+    assert all(real(row) for row in plan.rows)
+    assert plan.width + plan.generate <= (limits.max_length or 9999)
+    assert limits.padding in ("any", "left") or not plan.padded_left
+    assert limits.padding in ("any", "right") or not plan.padded_right
+    assert limits.cache or len(plan.steps) == 1
+    assert not plan.reorder or (len(plan.reorder) == len(plan.rows) > max(plan.reorder) and len(plan.steps) > 1)
+    if limits.chunks == "none" or (limits.chunks == "alone" and (len(plan.rows) > 1 or PAD in plan.rows[0])):
+        assert set(plan.steps[1:]) <= {1}
+
+
+def assert_items_inside(probe, limits):
+    assert len(probe.items) == probe.batch
+    assert all(item.second < len(item.ids) for item in probe.items)
+    assert probe.longest + probe.extra <= (limits.max_length or 9999)
+    assert not probe.padded or limits.padding in ("any", "left" if probe.left else "right")
+    assert limits.pairs or not any(item.second for item in probe.items)
+
+
+@pytest.fixture(scope="module")
+def shapes_drawn_once():
+    shapes = draw_shapes(0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("exportgate.tasks.shapes.draw_shapes", lambda seed: shapes)
+        yield
+
+
+@pytest.mark.usefixtures("shapes_drawn_once")
+@pytest.mark.parametrize("kind", KINDS)
+@hypothesis.seed(0)
+# Shrinking a failure takes minutes, and Limits are small enough to read as they are.
+@hypothesis.settings(max_examples=12, deadline=None, database=None, phases=[hypothesis.Phase.generate])
+@hypothesis.given(
+    strategies.builds(
+        Limits,
+        padding=strategies.sampled_from(["any", "left", "right", "none"]),
+        max_batch=strategies.none() | strategies.integers(1, 4),
+        max_length=strategies.none() | strategies.integers(1, 130),
+        cache=strategies.booleans(),
+        chunks=strategies.sampled_from(["any", "alone", "none"]),
+        static=strategies.just(False),
+        pairs=strategies.booleans(),
+    )
+)
+def test_probes_and_their_shrinks_stay_inside_any_limits(kind, limits):
+    probes = make_probes(KINDS[kind], limits, Promise(), 200, 0)
+    # Only the reference answers the watched probes.
+    fitted = probes.among(name for name in probes.groups if name != "watched")
+    shrunk = [
+        smaller
+        for probe in fitted
+        for smaller in probe.forced().simpler((0, (probe.plan or probe).size // probe.batch // 2))
+    ]
+    if limits.padding == "left":
+        # The next test holds the one shrink that is known to leave the limits.
+        shrunk = [probe for probe in shrunk if probe.left or not probe.items]
+    for probe in fitted + shrunk:
+        assert 0 < probe.batch <= (limits.max_batch or 99)
+        if probe.items:
+            assert_items_inside(probe, limits)
+        if probe.plan:
+            # After an encoder, a decoder is padded on the right.
+            assert_plan_inside(probe.plan, replace(limits, padding="right") if probe.items else limits)
+
+
+@pytest.mark.xfail(strict=True, reason="Probe.simpler moves an encoder's padding to the right, whatever the limits")
+def test_shrinking_keeps_an_encoder_padded_on_the_only_side_that_it_takes():
+    probe = make_probes(KINDS["encoder"], Limits(padding="left"), Promise(), 200, 0).padded[0]
+    assert all(smaller.left for smaller in probe.simpler(None) if smaller.padded)
+
+
+@pytest.mark.parametrize("kind", ["causal", "encoder-decoder"])
+def test_a_short_context_still_gets_steps_through_the_cache(kind):
+    probes = make_probes(replace(KINDS[kind], max_length=16), Limits(), Promise(), 1024, 0)
+    assert all(len(probe.plan.steps) > 3 for probe in (*probes.decode, *probes.stepwise))
+
+
+def test_a_claim_gets_only_the_groups_that_it_declares():
+    @claim(against_reference="text edges", against_itself="batched", scored="scored", fed="decode")
+    def check(): ...
+
+    every = make_probes(KINDS["encoder"], Limits(), Promise(), 200, 0)
+    probes = every.only(claim_of(check).groups)
+    assert set(probes.groups) == {"text", "edges", "batched", "scored", "decode"}
+    assert probes.text == every.text
+    with pytest.raises(NotApplicable, match="generates nothing"):
+        _ = probes.decode
+    with pytest.raises(AttributeError, match="'long', or the claim does not declare it"):
+        _ = probes.long
+    assert not every.only(claim_of(lambda: None).groups).groups

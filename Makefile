@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MUTANTS ?= 'exportgate.parity.*' 'exportgate.assertions.judge.*' '*.x_exit_code__*' '*.x_is_unproven__*'
 
-.PHONY: run test test-all setup lint
+.PHONY: run test test-all setup lint mutants
 
 run: .venv/ready
 	$(BIN)/pytest -k "llama-mini or gemma4-mini"
@@ -19,6 +20,14 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# Not in CI. Lists the changes to the code that compares and judges which no test notices.
+mutants: .venv/ready
+	$(BIN)/pip install --quiet --constraint constraints.txt mutmut==3.10.0
+	rm -rf build/mutants
+	mkdir -p build
+	OMP_NUM_THREADS=1 $(BIN)/mutmut run --max-children 1 $(MUTANTS)
+	$(BIN)/mutmut results | grep -v 'not checked' || true
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

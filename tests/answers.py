@@ -21,3 +21,13 @@ def answer(logits, **fields):
 
 def noisy(size, seed=1):
     return answer(LOGITS + size * np.random.default_rng(seed).normal(size=LOGITS.shape))
+
+
+def off(error=0.0, count=2):
+    """Logits of scale 1, each `error` too high. Two positions that are swapped have an error of 2."""
+    return answer(np.resize([[1, -1], [-1, 1]], (count, 2)) + np.reshape(error, (-1, 1)))
+
+
+def reply(logits, stopped=False):
+    tokens = np.argmax(logits, -1)
+    return answer(logits, labels=tokens, tokens=np.array([*tokens, *[-1] * stopped]))

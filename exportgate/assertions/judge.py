@@ -105,6 +105,7 @@ class Judge:
         measures = budget_measures(metrics, score.values, score.count, self._run.budgets, defaults)
         measures += policy.on_natural_input() if stand_in and tuple(probes) == answers.probes.scored else []
         self._evidence.add(score.count * bool(measures), score.values, measures)
+        self._evidence.doubts += _doubts(answers.probes.natural[0], measures)
         self._evidence.unjudged = "a miniature has no default budgets"
         self._evidence.details |= {"examples": list(score.examples)} if score.examples else {}
         if over := [str(measure) for measure in measures if not measure.holds]:
@@ -228,11 +229,7 @@ class Judge:
                         "limit": limit,
                         "points": found.by_position(),
                     }
-                if any(measure.in_doubt for measure in measures):
-                    evidence.doubts.append(
-                        f"On {probe.name}, its error is near that of unrelated outputs, but rounding could explain "
-                        f"it. {_MORE_BITS}"
-                    )
+                evidence.doubts += _doubts(probe, measures)
             if not (over := [measure for measure in measures if not measure.holds]):
                 return None
             if not np.isfinite(found.errors).all():
@@ -240,3 +237,8 @@ class Judge:
             return Wrong(f"the values of {found.output} differ from {other}: {over[0]}", found.first_over(limit))
 
         return attempt
+
+
+def _doubts(probe: Probe, measures: Sequence[Measure]) -> list[str]:
+    why = f"On {probe.name}, its error is near that of unrelated outputs, but rounding could explain it. {_MORE_BITS}"
+    return [why] if any(measure.in_doubt for measure in measures) else []

@@ -95,7 +95,7 @@ class Audit:
     def wrong_weights(self) -> Findings:
         """What cannot be matched is unknown, not a fault: its maker may have folded or rotated it."""
         found = self._run.weights.audit
-        unmatched = "None of its matrices is the checkpoint's. If its maker folded or rotated them, an export without that would settle it."
+        unmatched = "None of its matrices was matched. An export that does not fold or rotate them would settle it."
         return Findings(
             found.rows, list(map(str, found.faults)), None if found.matrices else _UNSEEN if found.unread else unmatched
         )

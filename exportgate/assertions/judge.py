@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from exportgate.assertions.diagnosis import Wrong
-from exportgate.assertions.matching import MORE_BITS, AgainstItself, AgainstReference
+from exportgate.assertions.matching import MORE_BITS, AgainstItself, AgainstReference, doubts
 from exportgate.cells.answers import Answers
 from exportgate.cells.run import CellRun
 from exportgate.core.errors import Inconclusive, NotApplicable, Refused
@@ -67,7 +67,7 @@ class Judge:
         for probe in (probe for probe in probes if probe.sensitive):
             near = replace(probe, plan=probe.plan and replace(probe.plan, gaps=()))
             with suppress(Refused):
-                if np.array_equal(*(self._run.runner.replay(each).sketch for each in (probe, near))):
+                if np.array_equal(self._run.runner.replay(probe).sketch, self._run.runner.replay(near).sketch):
                     raise Inconclusive("It takes position_ids and does not read them. Raise probe_length to its limit.")
         self.assert_matches_reference(probes)
 
@@ -111,6 +111,7 @@ class Judge:
         measures = budget_measures(metrics, score.values, score.count, self._run.budgets, defaults)
         measures += policy.on_natural_input() if stand_in and tuple(probes) == answers.probes.scored else []
         self._evidence.add(score.count * bool(measures), score.values, measures)
+        self._evidence.doubts += doubts(answers.probes.natural[0], measures)
         self._evidence.unjudged = "a miniature has no default budgets"
         self._evidence.details |= {"examples": list(score.examples)} if score.examples else {}
         if over := [str(measure) for measure in measures if not measure.holds]:

@@ -48,9 +48,7 @@ class Matching(ABC):
                 evidence.details["by_position"] = curve
             if wrong := self._wrong(found, measures):
                 raise self.mismatch(probe, wrong)
-            if any(measure.in_doubt for measure in measures):
-                near = "its error is near that of unrelated outputs, but rounding could explain it"
-                evidence.doubts.append(f"On {probe.name}, {near}. {MORE_BITS}")
+            evidence.doubts += doubts(probe, measures)
 
     def mismatch(self, probe: Probe, wrong: Wrong) -> Mismatch:
         # A diagnosis tries a hundred probes, which is too many to draw more twins, or swap the two sides, for.
@@ -112,3 +110,8 @@ class AgainstItself(Matching):
         ask = self._answers.reference.answer
         together = ask(probe).sketch_only()
         return together, replace(together, sketch=np.concatenate([ask(row).sketch for row in probe.plain()]))
+
+
+def doubts(probe: Probe, measures: Sequence[Measure]) -> list[str]:
+    why = f"On {probe.name}, its error is near that of unrelated outputs, but rounding could explain it. {MORE_BITS}"
+    return [why] if any(measure.in_doubt for measure in measures) else []

@@ -1,7 +1,7 @@
 """What reading an artifact's weights back shows, and whether they make an exact twin."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from exportgate.cells.artifact import Artifact
@@ -44,24 +44,26 @@ class Weights:
     def exact_twin(self) -> ExactTwin | None:
         """None for wrong weights, which a twin would take in and so hide, and where a runtime's rounding is unknown."""
         artifact, graphs = self.artifact, tuple(self.artifact.files.values())
-        if BITS[artifact.precision.name] > 8 or not artifact.runtime.built_in or not self.audit.matrices:
+        if BITS[artifact.precision.name] > 8 or not artifact.runtime.built_in or self.audit.faults:
             return None
-        if self.audit.faults:
-            return None
-
-        def fit() -> tuple[Activations | None, Activations]:
-            return self.launcher.run("fitting the exact twin", _fit, self.model.source, graphs)
 
         recipe = {**self.model.identity, "code": self.model.code, "files": self.digest}
-        kind = tuple[Activations | None, Activations]
-        activations, floats = remembered(self.store, "twin", kind, recipe, fit, self.needs)
-        optional = activations == "int8-block" and artifact.runtime.rounding_is_optional
-        return activations and ExactTwin(graphs, self.digest, activations, floats if optional else None)
+        work = partial(self.launcher.run, "fitting the exact twin", _fit, self.model.source, graphs)
+        fit = remembered(self.store, "twin", _Fit, recipe, work, self.needs)
+        optional = fit.activations == "int8-block" and artifact.runtime.rounding_is_optional
+        return fit.activations and ExactTwin(graphs, self.digest, fit.activations, fit.floats if optional else None)
 
 
-def _fit(source: SourceModel, graphs: tuple[Path, ...]) -> tuple[Activations | None, Activations]:
+@dataclass(frozen=True)
+class _Fit:
+    # None if some weights found no place, or if a twin cannot follow how it rounds.
+    activations: Activations | None
+    floats: Activations
+
+
+def _fit(source: SourceModel, graphs: tuple[Path, ...]) -> _Fit:
     from exportgate.tasks.loading import load_model
     from exportgate.weights.exact_twin import load_exact_weights
 
     loaded = load_exact_weights(load_model(source.task, source.checkpoint, whole=True), graphs)
-    return loaded.activations if loaded.share == 1 else None, "fp16" if loaded.half else "fp32"
+    return _Fit(loaded.activations if loaded.share == 1 else None, "fp16" if loaded.half else "fp32")

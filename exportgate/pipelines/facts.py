@@ -77,7 +77,7 @@ class EncoderFacts:
     scale: float
     # The mean and spread of each of its channels, from which states are made up for a decoder alone.
     channels: tuple[tuple[float, ...], ...] = ()
-    # The outputs with one vector for a row that the reference can also give. After a colon comes a way to get one wrong.
+    # Further outputs that the reference can give, one vector for a row. After a colon comes a way to get one wrong.
     other_outputs: tuple[str, ...] = ()
 
     @property

@@ -45,7 +45,7 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class Promise:
-    """What a target's options say that its graphs are. Of an export made elsewhere, what its names and its entry say."""
+    """What a target's options say that its graphs are. For an export made elsewhere, its names and entry say."""
 
     cache: bool | None = None
     static_shape: tuple[int, int] | None = None

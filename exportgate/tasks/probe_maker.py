@@ -180,7 +180,7 @@ class ProbeMaker:
         if limit <= self.reach:
             return
         if takes_positions and facts.decoder and facts.decoder.takes_gaps:
-            # Runs of three, so that near and far pairs of tokens both occur, with gaps that grow evenly and by doubling.
+            # Runs of three, so that near and far pairs both occur, with gaps that grow evenly and by doubling.
             most = limit - (width := min(96, self.reach // 3 * 3))
             count = width // 6
             starts = sorted(
@@ -193,7 +193,7 @@ class ProbeMaker:
             yield from replace(self, reach=limit)._longest()
 
     def with_outputs(self, promise: Promise) -> Iterator[Probe]:
-        """A decoder's hidden states and log-probabilities come beside its logits. Any other output takes their place."""
+        """A decoder's hidden states and log-probabilities come beside its logits; others take their place."""
         decoder = self.facts.decoder
         apart = [name for name in promise.outputs if not decoder or name == PROBABILITIES]
         layer = decoder.layers - 1 if decoder and promise.layer is None else promise.layer

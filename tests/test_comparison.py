@@ -134,6 +134,10 @@ def test_chance_is_the_error_of_outputs_that_are_half_the_input_away():
     assert chance_error([off(count=1)]) == np.inf
     assert chance_error([answer([[1, -1]]), answer([[-1, 1]])]) == 2
     assert chance_error([answer([[1, -1]] * 3, least_scale=4), answer([[-1, 1]] * 3)]) == 0.5
+    assert (
+        chance_error([answer([[1, -1]] * 2), answer([[-2, 2]] * 2), answer([[4, -4]] * 2)])
+        == (3 + 3 + 3 + 1.5 + 0.75 + 1.5) / 6
+    )
     # Only the second answer has whole logits, and theirs is the larger error.
     whole = replace(answer([[2, 2]] * 2), logits=np.array([[0.0, 0], [0, 8]]))
     assert chance_error([answer([[1, 1]] * 2).sketch_only(), whole]) == (1 + 1 + 4 + 4) / 4

@@ -36,6 +36,7 @@ def judging(ours=None, theirs=None, twin=0, precision=None, decoder=DECODER, cac
         return found
 
     def reference(probe, rounding=EXACT):
+        assert isinstance(probe, Probe)
         right = (theirs or {}).get(probe, off())
         shift = more.get("redrawn", twin) if rounding.draw else twin * (rounding.weights == "int4")
         return replace(right, sketch=right.sketch + shift)
@@ -133,7 +134,8 @@ def test_a_near_miss_gets_more_twins_except_while_shrinking():
 
 def test_an_error_near_chance_that_the_twin_explains_is_inconclusive():
     judge, evidence = judging({OTHER: off(1.5)}, twin=0.8)
-    judge.assert_matches_reference([OTHER])
+    judge.assert_matches_reference([OTHER, NATURAL])
+    judge.assert_within_budget([NATURAL])
     assert_inconclusive(evidence, "On other, its error is near that of unrelated outputs")
 
 
@@ -233,6 +235,9 @@ def test_a_token_that_is_no_tie_fails_with_the_steps_that_led_to_it(ours, twin, 
 
 
 def test_a_token_that_nan_picked_is_neither_right_nor_a_near_tie():
+    # What follows a near-tie continues another text, and is not judged.
+    ours = reply([*picking(1).logits, SCORES * np.nan])
+    judging({PROMPT: ours}, {PROMPT: picking(0, 0)}, twin=0.8)[0].assert_generates_alike([PROMPT])
     for theirs in (picking(0, 0), picking(0, 1)):
         judge, _ = judging({PROMPT: reply([SCORES, SCORES * np.nan])}, {PROMPT: theirs}, twin=0.8)
         with pytest.raises(AssertionError, match="not finite while generating"):

@@ -40,10 +40,10 @@ def test_weights_stored_once(audit: Audit, judge: Judge) -> None:
 
 
 def test_tokenizer(companions: Companions, judge: Judge) -> None:
-    """The tokenizer and the processor in its folder prepare input, and decode output, as the source's do."""
-    judge.assert_none(companions.differences("tokenizer", "processor"))
+    """The tokenizer, processor and labels in its folder prepare input, and read output, as the source's do."""
+    judge.assert_none(companions.differences("tokenizer", "processor", "labels", "sentence-transformers settings"))
 
 
 def test_generation_settings(companions: Companions, judge: Judge) -> None:
-    """The end tokens and sampling settings in its folder are the source's."""
+    """Every setting in its folder that can change what is generated is the source's."""
     judge.assert_none(companions.differences("generation settings"))

@@ -17,6 +17,7 @@ import transformers
 from exportgate.core.digests import code_digest, value_digest
 from exportgate.core.errors import GateError, summarise
 from exportgate.sources.checkpoint import Checkpoint, needed_files
+from exportgate.sources.config_files import model_config
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -153,3 +154,11 @@ def copy_companions(checkpoint: Checkpoint, folder: Path) -> None:
     for name in names:
         if (source / name).exists() and not (folder / name).exists():
             (shutil.copytree if (source / name).is_dir() else shutil.copyfile)(source / name, folder / name)
+    # transformers 5 saves config.json without the generation settings that older checkpoints keep there.
+    if not (folder / "generation_config.json").exists() and (kept := _generation(source)) != _generation(folder):
+        (folder / "generation_config.json").write_text(json.dumps(kept, indent=2))
+
+
+def _generation(folder: Path) -> dict[str, Any]:
+    names = {*vars(transformers.GenerationConfig()), "forced_decoder_ids"} - {"transformers_version"}
+    return {name: value for name, value in (model_config(folder) or {}).items() if name in names and value is not None}

@@ -15,12 +15,10 @@ from exportgate.pipelines.facts import Facts, Item, Samples
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.sources.checkpoint import Checkpoint
+from exportgate.tasks.settings.comparison import Behaviour as Behaviour
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
-
-# What some files do, by names that read well in a sentence. A value of `...` is one that their format cannot state.
-Behaviour = Mapping[str, object]
 
 
 class Modality(ABC):

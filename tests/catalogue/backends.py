@@ -10,7 +10,7 @@ from exportgate import Option, Session
 from exportgate.matrix.registry import known_targets
 from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.runtimes.openvino import OpenVino, OpenVinoSession
-from tests.catalogue import encoder_faults, faults  # noqa: F401 (they add to FAULTS)
+from tests.catalogue import encoder_faults, faults, setting_faults  # noqa: F401 (they add to FAULTS)
 from tests.catalogue.registry import FAULTS, Fault
 
 

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from exportgate.core.arrays import Array
-from exportgate.core.digests import file_digest, value_digest
+from exportgate.core.digests import file_digest
 from exportgate.core.errors import GateError
 from exportgate.pipelines.facts import Item, Samples
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Behaviour, Modality
+from exportgate.tasks.settings.processor import processor_behaviour
 from exportgate.tasks.user_files import read_folder
 
 if TYPE_CHECKING:
@@ -58,14 +59,8 @@ class Media(Modality):
         return {self.inputs[0]: np.asarray(self.process(self.processor(checkpoint), probe.items, own), np.float32)}
 
     def behaviour(self, checkpoint: Checkpoint) -> Behaviour | None:
-        if self.processor(checkpoint) is None:
-            return None
-        ((name, values),) = self.feeds(Probe("", tuple(self.builtin()[:2])), checkpoint, None, 0).items()
-        return {
-            f"the shape of {name}": list(values.shape[1:]),
-            f"the mean and spread of {name}": [round(float(value), 4) for value in (values.mean(), values.std())],
-            f"the digest of {name}": value_digest(values.ravel()[::53].round(4).tolist())[:8],
-        }
+        processor = self.processor(checkpoint)
+        return None if processor is None else processor_behaviour(processor, self.inputs[0])
 
     def processor(self, checkpoint: Checkpoint) -> "ProcessorMixin | None":
         return _load(self.processor_class, checkpoint.folder, checkpoint.trust_remote_code)

@@ -13,6 +13,7 @@ from exportgate.core.errors import GateError, WorkerLost
 from exportgate.matrix.schema import Foreign
 from exportgate.parity.evidence import Evidence
 from exportgate.parity.metrics import Measure, Metric
+from exportgate.sources.hub_exports import Address
 from exportgate.store.objects import Stored
 from exportgate.targets.base import Target
 from exportgate.timing.one_core import can_share
@@ -108,7 +109,9 @@ class SpeedComparison:
             else []
         )
         places = [run.run_config.store.area("objects") / Path(key).name for key in dict.fromkeys(keys)]
-        for path in (path for path in [*places, run.run_config.home / recorded["path"]] if path.exists()):
+        # An export from the hub is fetched again at its commit, wherever it was kept.
+        on_hub = "export" in self._old["provenance"]
+        for path in (path for path in [*places, run.run_config.home / recorded["path"]] if on_hub or path.exists()):
             if (artifact := self._opened(path)) and artifact.digest() == self._old["provenance"]["files"]:
                 return artifact
         rebuilt = self._rebuilt(target) if isinstance(target, Target) and recorded["key"] else None
@@ -118,7 +121,10 @@ class SpeedComparison:
         run, target = self._run, self._run.cell.target
         try:
             if isinstance(target, Foreign):
-                return open_foreign(replace(target, path=path), run.model.source, run.launcher)
+                hub = Address.parse(export) if (export := self._old["provenance"].get("export")) else None
+                graphs = target.graphs if path.is_dir() and not hub else ()
+                old = replace(target, path=path, hub=hub, listing=None, graphs=graphs)
+                return open_foreign(old, run.model.source, run.run_config.store, run.launcher)
             return open_own(target, path, run.model.source, run.launcher)
         except WorkerLost:
             raise

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 
+from exportgate.cells.foreign import Location, find_foreign, find_in_folder, foreign_runtime
 from exportgate.core.digests import file_digest, value_digest
 from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
@@ -13,24 +14,21 @@ from exportgate.core.precision import Activations, Precision
 from exportgate.graphs.signature import Graph
 from exportgate.matrix.schema import Foreign
 from exportgate.pipelines.facts import Facts
-from exportgate.pipelines.pipeline import Pipeline, Promise
+from exportgate.pipelines.pipeline import Promise
 from exportgate.pipelines.wiring import Wiring
 from exportgate.runtimes.base import Loading, Runtime
-from exportgate.runtimes.onnxruntime import OnnxRuntime
-from exportgate.runtimes.openvino import OpenVino
+from exportgate.store.objects import Store
 from exportgate.targets.base import Target, promise_of
 from exportgate.tasks.source_model import SourceModel
 from exportgate.workers.worker import WorkerLauncher
 
-_FOREIGN_RUNTIMES = (OnnxRuntime(), OpenVino())
 # Smaller matrices are tables and masks more often than weights.
 _SMALLEST_MATRIX = 1024
 
 
 @dataclass(frozen=True)
 class Artifact:
-    # A folder, or the one file that a user named.
-    path: Path
+    location: Location
     runtime: Runtime
     # Graph files by their role, and what each holds.
     files: Mapping[str, Path]
@@ -44,9 +42,12 @@ class Artifact:
     promise: Promise
 
     @property
+    def path(self) -> Path:
+        return self.location.path
+
+    @property
     def folder(self) -> Path | None:
-        """Where its tokenizer and settings are. Files that merely lie beside a named file are not its own."""
-        return self.path if self.path.is_dir() else None
+        return self.location.folder
 
     @property
     def graph_files(self) -> list[Path]:
@@ -63,14 +64,11 @@ class Artifact:
 
     @property
     def unchecked(self) -> list[str]:
-        """Other graphs in its folder, of which the verdict says nothing."""
-        found = self.files["model"].parent.glob(f"*{self.runtime.suffix}") if self.folder else ()
-        others = sorted(file.name for file in found if file not in self.files.values() and "tokenizer" not in file.name)
-        return [f"{name} not checked" for name in others]
+        return list(self.location.unchecked)
 
 
 def open_own(target: Target, folder: Path, source: SourceModel, launcher: WorkerLauncher) -> Artifact:
-    files = _graph_files(folder, target.runtime, source.task.pipeline)
+    location, files = find_in_folder(folder, target.runtime, source.task.pipeline)
     if not files:
         raise GateError(
             f"{target.name}'s exporter wrote no {target.runtime.suffix} file. Have it write into job.folder."
@@ -81,7 +79,7 @@ def open_own(target: Target, folder: Path, source: SourceModel, launcher: Worker
     stated = (link.limits({**target.settings, "task": source.task.name}) for link in target.chain if link.limits)
     limits = reduce(Limits.within, stated, wiring.limits)
     return Artifact(
-        folder,
+        location,
         target.runtime,
         files,
         graphs,
@@ -94,29 +92,18 @@ def open_own(target: Target, folder: Path, source: SourceModel, launcher: Worker
     )
 
 
-def foreign_runtime(foreign: Foreign) -> Runtime:
-    if not foreign.path.exists():
-        raise GateError(f"There is no export at {foreign.path}. Give an .onnx or .xml file, or the folder it is in.")
-    for runtime in _FOREIGN_RUNTIMES:
-        if _candidates(foreign.path, runtime):
-            if obstacle := runtime.obstacle():
-                raise GateError(obstacle)
-            return runtime
-    raise GateError(f"{foreign.path} holds no ONNX graph (.onnx) and no OpenVINO IR (.xml). Give a path that does.")
-
-
-def open_foreign(foreign: Foreign, source: SourceModel, launcher: WorkerLauncher) -> Artifact:
+def open_foreign(foreign: Foreign, source: SourceModel, store: Store, launcher: WorkerLauncher) -> Artifact:
     runtime = foreign_runtime(foreign)
-    files = _graph_files(foreign.path, runtime, source.task.pipeline)
+    location, files = find_foreign(foreign, source.task.pipeline, store, launcher)
     loading = Loading(source.task.name)
     graphs = _inspect(runtime, files, loading, launcher)
-    wiring = source.wire(graphs, foreign.names, foreign.path if foreign.path.is_dir() else None)
+    wiring = source.wire(graphs, foreign.names, location.folder)
     limits = wiring.limits.within(foreign.limits)
     name = foreign.precision or stored_precision(graphs, source.facts) or "fp32"
     precision = replace(Precision.claimed(name), activations=_activations(graphs))
     loading = replace(loading, precision=name)
     return Artifact(
-        foreign.path,
+        location,
         runtime,
         files,
         graphs,
@@ -153,20 +140,3 @@ def _inspect(
 
 def _inspect_each(runtime: Runtime, files: Mapping[str, Path], loading: Loading) -> dict[str, Graph]:
     return {role: runtime.inspect(file, loading) for role, file in files.items()}
-
-
-def _candidates(path: Path, runtime: Runtime) -> list[Path]:
-    if path.is_file():
-        return [path] if path.suffix.lower() == runtime.suffix else []
-    # Repositories on the hub keep their graphs in a folder named after the format.
-    found = (sorted(folder.glob(f"*{runtime.suffix}")) for folder in (path, path / "onnx", path / "openvino"))
-    return next(filter(None, found), [])
-
-
-def _graph_files(path: Path, runtime: Runtime, pipeline: Pipeline) -> dict[str, Path]:
-    found = _candidates(path, runtime)
-    if found and path.is_dir() and (files := pipeline.find_files(found[0].parent, runtime.suffix)):
-        return files
-    if len(found) > 1:
-        raise GateError(f"{found[0].parent} holds several graphs ({', '.join(file.name for file in found)}). Name one.")
-    return {"model": found[0]} if found else {}

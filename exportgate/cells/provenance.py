@@ -20,6 +20,7 @@ def provenance(
     return {
         "source": run_config.shown(source.folder) if source.folder else str(source),
         "revision": checkpoint.commit,
+        **({"export": str(artifact.location.origin)} if artifact.location.origin else {}),
         **dict(checkpoint.parts),
         "inputs": model.inputs_digest,
         "chain": [link.name for link in chain],

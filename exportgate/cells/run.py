@@ -4,8 +4,9 @@ from dataclasses import replace
 from functools import cached_property
 
 from exportgate.cells.answers import Answers, Questions
-from exportgate.cells.artifact import Artifact, foreign_runtime, open_foreign, open_own
+from exportgate.cells.artifact import Artifact, open_foreign, open_own
 from exportgate.cells.building import build
+from exportgate.cells.foreign import foreign_runtime
 from exportgate.cells.prepared_model import PreparedModel
 from exportgate.cells.provenance import Provenance, provenance
 from exportgate.cells.reference import Reference
@@ -61,7 +62,7 @@ class CellRun:
             raise GateError(obstacle)
         self.budgets  # noqa: B018
         if isinstance(target, Foreign):
-            return open_foreign(target, self.model.source, self.launcher)
+            return open_foreign(target, self.model.source, self.run_config.store, self.launcher)
         self.ledger.require_free_link()
         self.stored = build(target, self.model, self.run_config.store, self.launcher)
         if self.cell.gpu and (obstacle := self._on_device.run("looking for a GPU", target.runtime.device_obstacle)):

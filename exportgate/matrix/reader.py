@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -13,6 +13,7 @@ from exportgate.core.limits import Limits, Padding
 from exportgate.core.precision import PRECISIONS
 from exportgate.matrix.budgets import BUDGET_KEYS, SHARES
 from exportgate.matrix.derived import derive_targets, find_target
+from exportgate.matrix.exports import Exports
 from exportgate.matrix.schema import Foreign, KnownFailure, Matrix, Model, Source
 from exportgate.matrix.table import Table
 from exportgate.targets.base import Target
@@ -25,7 +26,9 @@ _SHARED_KEYS = ("targets", "probe_length", "timeout", "workload")
 _SOURCE_KEYS = ("source", "miniature", "revision", "trust_remote_code", "class")
 
 
-def read_matrix(file: Path, known: Mapping[str, Target], checks: Collection[str]) -> Matrix:
+def read_matrix(
+    file: Path, known: Mapping[str, Target], checks: Collection[str], exports: Exports | None = None
+) -> Matrix:
     """`checks` are the names that a known failure may give."""
     if not file.is_file():
         raise MatrixError(
@@ -45,10 +48,11 @@ def read_matrix(file: Path, known: Mapping[str, Target], checks: Collection[str]
     targets = derive_targets(dict(_named(top, "targets")), known)
     if len(top.table("models").values) > MOST_MODELS:
         raise top.error(f"there are more than {MOST_MODELS:,} models, which is the limit. Split the file.")
-    models = tuple(_model(name, table, top, targets, checks, file.parent) for name, table in _named(top, "models"))
+    shared = top, targets, checks, file.parent, exports or Exports()
+    models = tuple(_model(name, table, *shared) for name, table in _named(top, "models"))
     if not models:
         raise top.error('there are no models. Add [models.NAME] with source = "a hub id or a folder".')
-    budgets = read_budgets(top, {*targets, *(target.name for model in models for target in model.targets)})
+    budgets = read_budgets(top, {*targets, *_target_names((each for model in models for each in model.targets), top)})
     return Matrix(models, targets, budgets)
 
 
@@ -78,29 +82,36 @@ def _named(parent: Table, key: str) -> Iterator[tuple[str, Table]]:
 
 
 def _model(
-    name: str, table: Table, top: Table, targets: Mapping[str, Target], checks: Collection[str], base: Path
+    name: str,
+    table: Table,
+    top: Table,
+    targets: Mapping[str, Target],
+    checks: Collection[str],
+    base: Path,
+    exports: Exports,
 ) -> Model:
     table.allow(*_SHARED_KEYS, *_SOURCE_KEYS, "task", "inputs", "large", "budgets", "artifacts", "known_failures")
     shared = top.table("exportgate")
-    foreign = {key: _foreign(key, entry, targets, base) for key, entry in _named(table, "artifacts")}
+    foreign = _all_foreign(table, targets, base, exports)
     lister = table if "targets" in table.values or foreign else shared
     listed = lister.texts("targets")
     if listed is None:
         listed = [] if foreign else ["onnx"]
     try:
-        own = {target.name: target for target in (find_target(key, targets) for key in listed if key not in foreign)}
+        ours = (key for key in listed if not any(each.answers_to(key) for each in foreign))
+        own = {target.name: target for target in (find_target(key, targets) for key in ours)}
     except MatrixError as error:
         raise lister.error(str(error)) from None
     if not own and not foreign:
         raise lister.error('targets is empty, so nothing would be checked. Name one, such as "onnx".')
-    names = {*targets, *foreign}
-    everyone, mine = read_budgets(top, None), read_budgets(table, names)
+    names = {*targets, *_target_names(foreign, table)}
+    everyone, mine = (_inherited(each, foreign) for each in (read_budgets(top, None), read_budgets(table, names)))
     inputs = table.get("inputs", str)
     lengths = [each.count("probe_length", MOST_PROBE_LENGTH) for each in (table, shared)]
     return Model(
         name=name,
         source=_source(table, base),
-        targets=(*own.values(), *foreign.values()),
+        targets=(*own.values(), *foreign),
         task=table.get("task", str, TASKS) or MINIATURE_TASKS.get(table.get("miniature", str) or ""),
         inputs=resolve_path(inputs, base) if inputs else None,
         large=bool(table.get("large", bool)),
@@ -110,7 +121,9 @@ def _model(
         own_budgets=mine,
         lists_targets=lister is table,
         workload=_workload(shared, table),
-        known_failures=tuple(_known_failure(row, names, checks) for row in table.rows("known_failures")),
+        known_failures=tuple(
+            each for row in table.rows("known_failures") for each in _known_failures(row, names, checks, foreign)
+        ),
     )
 
 
@@ -134,6 +147,36 @@ def _source(table: Table, base: Path) -> Source:
     if source.folder and source.revision:
         raise table.error(f"{source.folder} is a folder, which has no revision. Remove revision.")
     return source
+
+
+def _all_foreign(model: Table, targets: Mapping[str, Target], base: Path, exports: Exports) -> list[Foreign]:
+    found: list[Foreign] = []
+    for name, table in _named(model, "artifacts"):
+        entry, text = _foreign(name, table, targets, base), table.text("path")
+        try:
+            variants = exports.expand(entry, text)
+        except MatrixError as error:
+            raise table.error(str(error)) from None
+        others = {*targets, *model.table("artifacts").values, *(each.name for each in found)} - {name}
+        if clash := {each.name.lower() for each in variants if each.entry} & set(map(str.lower, others)):
+            raise table.error(f"its variant {min(clash)!r} has the name of another target. Rename this export.")
+        found += variants
+    return found
+
+
+def _target_names(targets: Iterable[Target | Foreign], table: Table) -> Iterator[str]:
+    """Those that a budget or a known failure in `table` may give."""
+    given = [*table.table("budgets").values, *(row.text("target") for row in table.rows("known_failures"))]
+    for target in targets:
+        yield target.name
+        if isinstance(target, Foreign) and target.entry:
+            yield from (target.entry, *filter(target.answers_to, given))
+
+
+def _inherited(budgets: Mapping[str, dict[str, float]], foreign: Sequence[Foreign]) -> dict[str, dict[str, float]]:
+    """A variant has its entry's budgets, but for those that are set for it."""
+    pairs = ((each.name.lower(), (each.entry or "").lower()) for each in foreign)
+    return {**budgets, **{name: budgets[entry] | budgets.get(name, {}) for name, entry in pairs if entry in budgets}}
 
 
 def _foreign(name: str, table: Table, targets: Mapping[str, Target], base: Path) -> Foreign:
@@ -176,11 +219,15 @@ def _workload(*tables: Table) -> dict[str, int]:
     return values
 
 
-def _known_failure(row: Table, targets: Collection[str], checks: Collection[str]) -> KnownFailure:
+def _known_failures(
+    row: Table, targets: Collection[str], checks: Collection[str], foreign: Sequence[Foreign]
+) -> list[KnownFailure]:
     row.allow("target", "check", "reason")
     target = next((name for name in targets if name.lower() == row.text("target").lower()), None)
     row.get("check", str, checks)
-    return KnownFailure(target or str(row.get("target", str, targets)), row.text("check"), row.text("reason"))
+    target = target or str(row.get("target", str, targets))
+    names = [each.name for each in foreign if each.entry == target] or [target]
+    return [KnownFailure(name, row.text("check"), row.text("reason")) for name in names]
 
 
 def read_budgets(parent: Table, targets: Collection[str] | None) -> dict[str, dict[str, float]]:

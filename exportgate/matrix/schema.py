@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from exportgate.core.limits import Limits
+from exportgate.sources.hub_exports import Address, Listing
 from exportgate.targets.base import Target
 
 
@@ -33,6 +34,18 @@ class Foreign:
     precision: str | None = None
     names: Mapping[str, str] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
+    # In place of `path`, with the repository's files if they have been listed.
+    hub: Address | None = None
+    listing: Listing | None = None
+    # For a variant: the name of the entry that stands for them all, and its own graphs in the folder.
+    entry: str | None = None
+    graphs: tuple[str, ...] = ()
+    # Why an entry's variants could not be listed.
+    problem: str | None = None
+
+    def answers_to(self, name: str) -> bool:
+        """An entry that could not be listed stands in for any of its variants."""
+        return name in (self.name, self.entry) or bool(self.problem and name.startswith(f"{self.name}-"))
 
 
 @dataclass(frozen=True)

@@ -8,34 +8,37 @@ from pathlib import Path
 from exportgate.core.errors import MatrixError
 from exportgate.matrix.budgets import misplaced_budget
 from exportgate.matrix.derived import find_target
-from exportgate.matrix.reader import locate
+from exportgate.matrix.exports import Exports
+from exportgate.matrix.reader import locate, resolve_path
 from exportgate.matrix.schema import Cell, Foreign, Matrix, Model
 from exportgate.targets.base import Target
 
 NOT_FOR_TASK = "not for its task"
 
 
-def single_model(text: str, artifact: Path | None, base: Path, targets: Mapping[str, Target], gpu: bool) -> Matrix:
+def single_model(
+    text: str, artifact: str | None, base: Path, targets: Mapping[str, Target], gpu: bool, exports: Exports
+) -> Matrix:
     """The matrix that `--model` stands for."""
     source = locate(text, base)
     name = source.folder.resolve().name if source.folder else text.rsplit("/", 1)[-1]
     defaults = ["onnx", *(["onnx-cuda", "tensorrt-fp16"] if gpu else [])]
-    chosen: list[Target | Foreign] = [Foreign("external", artifact)] if artifact else [targets[n] for n in defaults]
+    foreign = exports.expand(Foreign("external", resolve_path(artifact, base)), artifact) if artifact else []
+    chosen: Sequence[Target | Foreign] = foreign or [targets[name] for name in defaults]
     return Matrix((Model(re.sub(r"[^\w.+-]+", "-", name).lstrip(".+-") or "model", source, tuple(chosen)),), targets)
 
 
 def select(matrix: Matrix, named: Sequence[str], large: bool, gpu: bool) -> list[Cell]:
     """Every cell, with those that this run leaves out marked as such."""
-    foreign = {target.name for model in matrix.models for target in model.targets if isinstance(target, Foreign)}
     try:
-        chosen = [None if name in foreign else find_target(name, matrix.targets) for name in named]
+        ours = (name for name in named if not any(_exports_named(model, name) for model in matrix.models))
+        chosen = {name: [find_target(name, matrix.targets)] for name in ours}
     except MatrixError as error:
         raise MatrixError(f"--target: {error}") from None
     cells = []
     for model in matrix.models:
-        own = {target.name: target for target in model.targets}
-        wanted = [target or own.get(name) for name, target in zip(named, chosen, strict=True)] or list(own.values())
-        for target in {target.name: target for target in wanted if target}.values():
+        wanted: list[Target | Foreign] = [each for n in named for each in chosen.get(n) or _exports_named(model, n)]
+        for target in {target.name: target for target in (wanted if named else model.targets)}.values():
             # --target speaks of every model at once, as the defaults do.
             cell = Cell(model, target, named=len(matrix.models) == 1 if named else model.lists_targets)
             misfit = model.task and cell.misfit(model.task)
@@ -53,11 +56,22 @@ def select(matrix: Matrix, named: Sequence[str], large: bool, gpu: bool) -> list
     return cells
 
 
+def _exports_named(model: Model, name: str) -> list[Foreign]:
+    return [target for target in model.targets if isinstance(target, Foreign) and target.answers_to(name)]
+
+
 def unused_settings(matrix: Matrix, cells: Sequence[Cell], running: Collection[str]) -> Iterator[str]:
     """Of the `running` models and of the matrix. They are no error, since `--target` may yet ask for that target."""
     has = {model.name: {target.name.lower() for target in model.targets} for model in matrix.models}
     for cell in (cell for cell in cells if not cell.gone):
         has[cell.model.name].add(cell.target.name.lower())
+    for model in matrix.models:
+        given = (*matrix.budgets, *model.own_budgets, *(failure.target for failure in model.known_failures))
+        for each in (target for target in model.targets if isinstance(target, Foreign) and target.entry):
+            has[model.name] |= {name.lower() for name in (str(each.entry), *filter(each.answers_to, given))}
+            if each.problem:
+                # -k may have named a variant, and so have left out the cell that is the error.
+                yield f"The variants of {model.name}/{each.name} are unknown, so none is checked."
     cure = "Add the target, name it with --target, or remove the entry."
     for model in (model for model in matrix.models if model.name in running):
         known = dict.fromkeys(failure.target for failure in model.known_failures)

@@ -33,14 +33,18 @@ class Pipeline:
     def decoder(self) -> Stage | None:
         return next((stage for stage in self.stages if stage.each_step), None)
 
+    def file_names(self, ending: str) -> list[dict[str, str]]:
+        """Of each layout, for an ending such as `_q4.onnx`. OpenVINO's names are ONNX's with a prefix."""
+        return [
+            {role: f"{prefix}{name}{ending}" for role, name in names.items()}
+            for names in self.layouts
+            for prefix in ("", "openvino_")
+        ]
+
     def find_files(self, folder: Path, suffix: str) -> dict[str, Path]:
-        """The first layout whose files are all there. OpenVINO's names are ONNX's with a prefix."""
-        for names in self.layouts:
-            for prefix in ("", "openvino_"):
-                files = {role: folder / f"{prefix}{name}{suffix}" for role, name in names.items()}
-                if all(file.is_file() for file in files.values()):
-                    return files
-        return {}
+        """The first layout whose files are all there."""
+        layouts = ({role: folder / name for role, name in names.items()} for names in self.file_names(suffix))
+        return next((files for files in layouts if all(map(Path.is_file, files.values()))), {})
 
 
 @dataclass(frozen=True)

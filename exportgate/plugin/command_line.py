@@ -17,6 +17,7 @@ from exportgate.core.digests import value_digest
 from exportgate.core.errors import GateError, MatrixError
 from exportgate.core.files import read_text
 from exportgate.entry import MATRIX, PATH_OPTIONS, find_matrix
+from exportgate.matrix.exports import Exports
 from exportgate.matrix.reader import read_matrix, resolve_path
 from exportgate.matrix.registry import known_targets
 from exportgate.matrix.schema import Matrix
@@ -75,7 +76,8 @@ def _state(config: pytest.Config, briefed: Mapping[str, Any]) -> State:
     home = Path(briefed.get("home", own))
     folder = home if home.is_dir() else own
     _require_sense(config)
-    matrix, file = _matrix(config, folder, briefed.get("matrix"))
+    exports = Exports(briefed.get("listings", {}))
+    matrix, file = _matrix(config, folder, briefed.get("matrix"), exports)
     digest = file and value_digest(read_text(file))
     if digest != briefed.get("digest", digest):
         raise MatrixError(f"{file} is not the matrix that the controller has. Give every worker the same one.")
@@ -108,7 +110,7 @@ def _state(config: pytest.Config, briefed: Mapping[str, Any]) -> State:
         baseline_python=_interpreter(option(config, "baseline-python"), folder),
     )
     briefing = {"home": str(home), "matrix": file and str(file), "digest": digest, "baseline": entries}
-    return State(cells, matrix, file, report, run_config, briefing)
+    return State(cells, matrix, file, report, run_config, {**briefing, "listings": exports.listings})
 
 
 def _require_sense(config: pytest.Config) -> None:
@@ -126,14 +128,13 @@ def _require_sense(config: pytest.Config) -> None:
     shard(config)
 
 
-def _matrix(config: pytest.Config, folder: Path, told: str | None) -> tuple[Matrix, Path | None]:
+def _matrix(config: pytest.Config, folder: Path, told: str | None, exports: Exports) -> tuple[Matrix, Path | None]:
     targets = known_targets(target for found in config.hook.pytest_exportgate_targets() for target in found)
     if model := option(config, "model"):
-        artifact = option(config, "artifact") and resolve_path(option(config, "artifact"), folder)
-        return single_model(model, artifact, folder, targets, option(config, "gpu")), None
+        return single_model(model, option(config, "artifact"), folder, targets, option(config, "gpu"), exports), None
     named = option(config, "matrix") or find_matrix(config.getoption("file_or_dir"), folder) or MATRIX
     file = Path(told) if told and Path(told).is_file() else resolve_path(str(named), folder)
-    return read_matrix(file, targets, all_checks()), file
+    return read_matrix(file, targets, all_checks(), exports), file
 
 
 def _interpreter(name: str | None, folder: Path) -> str | None:

@@ -23,7 +23,10 @@ _OPTIONS: Mapping[str, Mapping[str, Any]] = {
     "matrix": {"metavar": "FILE", "help": "the matrix, instead of ./models.toml"},
     "model": {"metavar": "SOURCE", "help": "check one hub id or folder, with no matrix file"},
     "target": {"metavar": "NAME", "action": "append", "help": "use this target for every model; repeatable"},
-    "artifact": {"metavar": "PATH", "help": "with --model: check this existing export instead of making one"},
+    "artifact": {
+        "metavar": "PATH",
+        "help": "with --model: check this existing export, which may be hf://OWNER/REPO/FILE",
+    },
     "gpu": {"action": "store_true", "help": "add the GPU targets and the large models"},
     "gpu-device": {"metavar": "N", "help": "the GPU, or GPUs, to use, as CUDA_VISIBLE_DEVICES names them"},
     "large": {"action": "store_true", "help": "add the models that are marked large"},

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from exportgate.cells.artifact import foreign_runtime
+from exportgate.cells.foreign import foreign_runtime
 from exportgate.core.errors import GateError
 from exportgate.matrix.schema import Cell, Foreign
 from exportgate.matrix.selection import NOT_FOR_TASK

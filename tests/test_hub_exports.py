@@ -22,7 +22,7 @@ from exportgate.matrix.schema import Foreign
 from exportgate.matrix.selection import select, unused_settings
 from exportgate.pipelines.pipeline import decoder_only, encoder_decoder
 from exportgate.plugin.suites import all_checks
-from exportgate.sources.hub_exports import Address
+from exportgate.sources.hub_exports import Address, list_files
 from exportgate.sources.variants import find_variants
 from tests import gate
 
@@ -160,6 +160,16 @@ def test_a_matrix_with_no_hub_export_does_not_import_the_hubs_client(tmp_path):
     listed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "v-model_q4" in listed.stdout
     assert "huggingface_hub" not in listed.stderr
+
+
+def test_offline_a_cache_that_another_tool_filled_is_known_to_be_partial(tmp_path, monkeypatch):
+    for name, value in {"HF_HUB_OFFLINE": True, "HF_HUB_CACHE": tmp_path, "HF_ASSETS_CACHE": tmp_path}.items():
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+    touch(tmp_path / "models--a--b", f"refs/main snapshots/{OLD}/onnx/model.onnx")
+    (tmp_path / "models--a--b" / "refs" / "main").write_text(OLD)
+    listing = list_files(Address("a/b"))
+    assert (listing["commit"], list(listing["sizes"]), listing["partial"]) == (OLD, ["onnx/model.onnx"], True)
+    assert "HF_HUB_OFFLINE" in listing["unreached"]
 
 
 class Hub(http.server.BaseHTTPRequestHandler):

@@ -112,10 +112,14 @@ def _weights(tensors: dict[str, Any], nodes: list[Any]) -> Iterator[Weight]:
     }
     # A reshaped copy of packed weights, which lets an embedding share the head's, is packed too.
     packed |= {node.input[0]: packed[node.output[0]] for node in nodes if node.output and node.output[0] in packed}
+    # bitsandbytes' layout is one flat row of bytes, whose matrix only the operator knows.
+    flat = {node.input[1] for node in nodes if node.op_type == "MatMulBnb4"}
+    packed |= dict.fromkeys(flat, 4)
     # Several tensors may name the same bytes of a weight file, which are then stored once.
     distinct = {str(tensor.external_data or name): (name, tensor) for name, tensor in tensors.items()}
     for name, tensor in distinct.values():
-        if tensor.data_type in _PRECISIONS and sum(size > 1 for size in tensor.dims) > 1 and name not in side:
+        is_matrix = name in flat or sum(size > 1 for size in tensor.dims) > 1
+        if tensor.data_type in _PRECISIONS and is_matrix and name not in side:
             precision, bits = _PRECISIONS[tensor.data_type]
             if name in packed:
                 precision, bits = f"int{packed[name]}", packed[name]

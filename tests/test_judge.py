@@ -38,7 +38,7 @@ def judging(ours=None, theirs=None, twin=0, precision=None, decoder=DECODER, cac
     def reference(probe, rounding=EXACT):
         assert isinstance(probe, Probe)
         right = (theirs or {}).get(probe, off())
-        shift = more.get("redrawn", twin) if rounding.draw else twin * (rounding.weights == "int4")
+        shift = more.get("redrawn", twin) if rounding.draw else twin if rounding.weights == "int4" else 0
         return replace(right, sketch=right.sketch + shift)
 
     head = Fake(metrics=more.get("metrics", (MEAN_KL, TOP1)), score=lambda _: Score(more.get("values", {})))
@@ -46,11 +46,11 @@ def judging(ours=None, theirs=None, twin=0, precision=None, decoder=DECODER, cac
     groups = {"natural": (NATURAL,), "scored": (NATURAL,)} | dict.fromkeys(["prompts", "stepwise", "batched"], ())
     runner = Fake(replay=replay, cache=(caches or {}).get)
     precision = precision or (Precision("int4", Rounding("int4")) if twin else Precision())
-    answers = Answers(
-        source, Probes(groups, NATURAL, None), Fake(answer=reference, lacks=lambda *_: False), runner, precision
-    )
+    original = Fake(answer=reference, lacks=lambda *_: False, name="the reference")
+    answers = Answers(source, Probes(groups, NATURAL, None), original, runner, precision, lambda: None)
     cell, artifact = Fake(model=Fake(source=Fake(miniature=more.get("miniature")))), Fake(wiring=Fake(decoder=decoder))
     run = Fake(answers=answers, runner=runner, cell=cell, artifact=artifact, budgets=more.get("budgets", {}))
+    run.closest = [more.get("exact_twin", answers)]
     return Judge(run, evidence := Evidence()), evidence
 
 
@@ -121,6 +121,45 @@ def test_a_wrong_answer_to_any_probe_fails_and_can_be_tried_again(ours, message,
     assert mismatch.attempt(mismatch.probe, judge._run.runner).first == first
     assert mismatch.attempt(mismatch.probe, Fake(replay=lambda probe: off())) is None
     assert (mismatch.probe, evidence.compared) == (OTHER, compared)
+
+
+def test_an_exact_twin_is_the_reference_and_the_original_is_asked_too_on_request():
+    # The artifact is 0.5 off the original, which int4 explains, and 0.01 off its own weights, which nothing does.
+    twin = judging({OTHER: off(0.5)}, {OTHER: off(0.49)})[0]._run.answers
+    with pytest.raises(Mismatch, match=r"over the limit of 0\.001"):
+        judging({OTHER: off(0.5)}, twin=0.25, exact_twin=twin)[0].assert_matches_reference([OTHER])
+    twin = judging({OTHER: off(9)}, {OTHER: off(9)})[0]._run.answers
+    judge, _ = judging({OTHER: off(9)}, twin=0.125, exact_twin=twin)
+    judge.assert_matches_reference([OTHER])
+    with pytest.raises(Mismatch, match="max_error is 9"):
+        judge.assert_matches_reference([OTHER], original_too=True)
+
+
+def test_far_positions_prove_nothing_if_none_is_reached_or_the_gaps_are_not_read():
+    far = Probe("far", plan=replace(OTHER.plan, gaps=(0, 5000)))
+    with pytest.raises(Inconclusive, match="Raise probe_length"):
+        judging()[0].assert_matches_far_off([])
+    with pytest.raises(Inconclusive, match="does not read them"):
+        judging()[0].assert_matches_far_off([far])
+    with pytest.raises(Mismatch):
+        judging({far: off(1)})[0].assert_matches_far_off([far])
+    judge, evidence = judging({far: off(1)}, {far: off(1)})
+    judge.assert_matches_far_off([far])
+    assert_proven(evidence, 2)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_twin_that_overflows_sets_no_limit():
+    judge, evidence = judging({OTHER: off(0.25)}, twin=np.inf)
+    judge.assert_matches_reference([OTHER])
+    assert_inconclusive(evidence, "overflows")
+
+
+def test_a_window_that_has_begun_to_move_is_not_taken_for_a_changed_past():
+    longer = Probe("longer", plan=TokenPlan.of([1, 2, 3, 4]))
+    judge, evidence = judging(caches={NATURAL: {"0.key": np.ones((2, 2))}, longer: {"0.key": np.zeros((3, 2))}})
+    judge.assert_cache_keeps_its_past([NATURAL, longer])
+    assert_inconclusive(evidence, "no tensor of its cache")
 
 
 def test_a_near_miss_gets_more_twins_except_while_shrinking():

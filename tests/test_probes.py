@@ -46,6 +46,7 @@ def test_probes_follow_the_config():
     probes = make_probes(CAUSAL, Limits(), Promise(), 1024, 0)
     assert probes.coverage.crossed == ["window at 96", "window at 1024"]
     assert probes.coverage.not_reached == ["RoPE switch at 4096"]
+    assert [probe.plan.width for probe in probes.far] == [8192]
     assert {token for probe in probes.special for token in probe.plan.rows[0]} >= set(CAUSAL.special_ids)
     assert {token for probe in probes.vocabulary for token in probe.plan.rows[0]} >= {0, 4999}
     assert [probe.plan.width for probe in make_probes(CAUSAL, Limits(), Promise(), 4096, 0).long] == [4096, 4097, 4112]
@@ -100,15 +101,14 @@ def shapes_drawn_once():
 def test_probes_and_their_shrinks_stay_inside_any_limits(kind, limits):
     probes = make_probes(KINDS[kind], limits, Promise(), 200, 0)
     # Only the reference answers the watched probes.
-    fitted = probes.among(name for name in probes.groups if name != "watched")
+    fitted = probes.among(name for name in probes.groups if "watched" not in name)
     shrunk = [
         smaller
         for probe in fitted
-        for smaller in probe.forced().simpler((0, (probe.plan or probe).size // probe.batch // 2))
+        for smaller in probe.forced().simpler(
+            (0, (probe.plan or probe).size // probe.batch // 2), limits.padding == "left"
+        )
     ]
-    if limits.padding == "left":
-        # The next test holds the one shrink that is known to leave the limits.
-        shrunk = [probe for probe in shrunk if probe.left or not probe.items]
     for probe in fitted + shrunk:
         assert 0 < probe.batch <= (limits.max_batch or 99)
         if probe.items:
@@ -118,10 +118,29 @@ def test_probes_and_their_shrinks_stay_inside_any_limits(kind, limits):
             assert_plan_inside(probe.plan, replace(limits, padding="right") if probe.items else limits)
 
 
-@pytest.mark.xfail(strict=True, reason="Probe.simpler moves an encoder's padding to the right, whatever the limits")
-def test_shrinking_keeps_an_encoder_padded_on_the_only_side_that_it_takes():
-    probe = make_probes(KINDS["encoder"], Limits(padding="left"), Promise(), 200, 0).padded[0]
-    assert all(smaller.left for smaller in probe.simpler(None) if smaller.padded)
+def test_far_positions_are_reached_by_gaps_or_by_a_real_input_or_are_named():
+    gapped = make_probes(CAUSAL, Limits(), Promise(takes_positions=True), 1024, 0).far
+    assert all(probe.size < 1024 for probe in gapped if probe.sensitive)
+    assert max(probe.plan.width + sum(probe.plan.gaps) for probe in gapped) == 8192
+    costly = make_probes(replace(CAUSAL, max_length=131072), Limits(), Promise(), 1024, 0)
+    assert costly.far == ()
+    assert "positions 1041 to 131072" in costly.coverage.not_reached
+    with pytest.raises(NotApplicable, match="no limit that other probes do not reach"):
+        _ = make_probes(replace(CAUSAL, max_length=512), Limits(), Promise(), 1024, 0).far
+
+
+def test_no_probe_is_compared_with_its_own_answer():
+    pictures = facts(lambda ids: Item("an image"), EncoderFacts({"pixel_values": (3, 8, 8)}, (32,), 1.0))
+    pictures = replace(pictures, samples=replace(pictures.samples, vocabulary=0), max_length=None)
+    assert make_probes(pictures, Limits(), Promise(), 200, 0).batched
+    with pytest.raises(NotApplicable, match="one plain row at a time"):
+        _ = make_probes(pictures, Limits(max_batch=1), Promise(), 200, 0).batched
+
+
+@pytest.mark.parametrize("limit", [8, 9, 10, 99])
+def test_a_growing_cache_goes_on_from_the_same_tokens(limit):
+    first, last = (probe.plan for probe in make_probes(CAUSAL, Limits(max_length=limit), Promise(), 200, 0).growing)
+    assert (first.rows[0], first.steps) == (last.rows[0][:-2], last.steps[:-2])
 
 
 @pytest.mark.parametrize("kind", ["causal", "encoder-decoder"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from exportgate.assertions.causes import candidates
 from exportgate.assertions.pattern import pattern
@@ -10,6 +10,7 @@ from exportgate.cells.answers import Answers
 from exportgate.cells.runner import Runner
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError, Refused
+from exportgate.core.limits import Limits
 from exportgate.core.precision import EXACT
 from exportgate.parity.comparison import by_layer, inner_errors
 from exportgate.parity.evidence import Evidence
@@ -63,10 +64,12 @@ def _findings(mismatch: Mismatch, answers: Answers, evidence: Evidence) -> Itera
         yield "pattern", "it did not fail when fed again, so it depends on chance or on earlier calls"
         return
     for cause, changed in candidates(mismatch.probe, runner.wiring, answers.source.facts):
-        if attempt(changed, runner) is None:
+        # On a probe of one token, many a change is no change, so a cause must fit natural input too.
+        natural = replace(answers.probes.natural[0], tampering=changed.tampering)
+        if attempt(changed, runner) is None and not (changed.tampering and attempt(natural, runner)):
             yield "cause", cause
             return
-    probe, wrong, finished = _shrink(mismatch.probe, wrong, lambda smaller: attempt(smaller, runner))
+    probe, wrong, finished = _shrink(mismatch.probe, wrong, lambda smaller: attempt(smaller, runner), runner.limits)
     yield "smallest", probe.describe() + ("" if finished else " (a smaller one may exist)")
     if finished:
         hints = pattern(probe, answers.source.facts, attempt(probe.reworded(), runner) is None)
@@ -89,10 +92,12 @@ def _findings(mismatch: Mismatch, answers: Answers, evidence: Evidence) -> Itera
     yield "optimiser", f"the fault {verdict}"
 
 
-def _shrink(probe: Probe, wrong: Wrong, attempt: Callable[[Probe], Wrong | None]) -> tuple[Probe, Wrong, bool]:
+def _shrink(
+    probe: Probe, wrong: Wrong, attempt: Callable[[Probe], Wrong | None], limits: Limits
+) -> tuple[Probe, Wrong, bool]:
     tried = {probe}
     while len(tried) <= _MOST_ATTEMPTS:
-        for smaller in probe.simpler(wrong.first):
+        for smaller in probe.simpler(wrong.first, limits.padding == "left"):
             if smaller not in tried:
                 tried.add(smaller)
                 if found := attempt(smaller):

@@ -83,7 +83,8 @@ class Judge:
         """
         before, after = (self._run.runner.cache(probe) for probe in (probes[0], probes[-1]))
         # A layer that keeps only a window of a few tokens has moved its entries, and is left to the other checks.
-        grown = [name for name in before if len(after[name]) > len(before[name])]
+        added = max(1, probes[-1].size - probes[0].size)
+        grown = [name for name in before if len(after[name]) >= len(before[name]) + added]
         self.record(cached_tensors=len(grown))
         if not grown and (decoder := self._answers.source.facts.decoder) and decoder.cache:
             self._evidence.doubts.append(

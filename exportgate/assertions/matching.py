@@ -114,4 +114,6 @@ class AgainstItself(Matching):
 
 def doubts(probe: Probe, measures: Sequence[Measure]) -> list[str]:
     why = f"On {probe.name}, its error is near that of unrelated outputs, but rounding could explain it. {MORE_BITS}"
+    if not all(np.isfinite(measure.limit) for measure in measures):
+        why = f"On {probe.name}, the reference overflows when it is rounded alike, so there is no limit. {MORE_BITS}"
     return [why] if any(measure.in_doubt for measure in measures) else []

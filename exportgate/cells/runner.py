@@ -11,6 +11,7 @@ from typing import Any
 from exportgate.cells.artifact import Artifact
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError, Refused, summarise
+from exportgate.core.limits import Limits
 from exportgate.graphs.module_outputs import modules_of
 from exportgate.parity.answer import Answer
 from exportgate.parity.evidence import Findings
@@ -54,6 +55,10 @@ class Runner:
     @property
     def wiring(self) -> Wiring:
         return self._artifact.wiring
+
+    @property
+    def limits(self) -> Limits:
+        return self._artifact.limits
 
     @property
     def can_tap(self) -> bool:

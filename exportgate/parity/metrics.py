@@ -57,7 +57,9 @@ class Measure:
 
     @property
     def in_doubt(self) -> bool:
-        return self.doubt is not None and self.metric.loss(self.value) > self.metric.loss(self.doubt)
+        """A limit that is not finite, as from a twin that overflowed, would pass anything."""
+        beyond = self.doubt is not None and self.metric.loss(self.value) > self.metric.loss(self.doubt)
+        return beyond or (self.holds and math.isinf(self.metric.loss(self.limit)))
 
     def __str__(self) -> str:
         side = "under" if self.metric.best else "over"

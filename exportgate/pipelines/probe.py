@@ -114,9 +114,10 @@ class Probe:
         items = [item if limits.pairs else replace(item, second=0) for item in items]
         return replace(self, items=tuple(items), plan=plan, extra=min(self.extra, room), left=left)
 
-    def simpler(self, first_wrong: Position | None) -> Iterator["Probe"]:
+    def simpler(self, first_wrong: Position | None, left_only: bool = False) -> Iterator["Probe"]:
         """Smaller probes that may fail in the same way, boldest first."""
-        return (probe for probe in self._simpler(first_wrong) if probe != self)
+        smaller = self._simpler(first_wrong)
+        return (probe for probe in smaller if probe != self and not (left_only and probe.left != self.left))
 
     def _simpler(self, first_wrong: Position | None) -> Iterator["Probe"]:
         if self.items:

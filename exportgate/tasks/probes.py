@@ -61,9 +61,13 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
             for each in fitted
         )
         # Pooling takes the first column for the first token, so it is not held to padding on the left.
-        return impossible or tuple(
-            dict.fromkeys(replace(each, left=False) if each.output == "sentence_embedding" else each for each in fitted)
+        fitted = (
+            replace(each, name=each.name.removeprefix("left "), left=False)
+            if each.output == "sentence_embedding"
+            else each
+            for each in fitted
         )
+        return impossible or tuple(dict.fromkeys(fitted))
 
     no_tokens = None if samples.vocabulary or decoder else "it takes no tokens"
     no_decoder = None if decoder else "it generates nothing"
@@ -101,12 +105,12 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
         "windows": fit(make.crossings(), no_cache),
         "padded_decode": fit(make.padded_decode(), no_cache or no_padding),
         "reordered": fit(make.reordered(), no_cache or no_batch or no_reorder),
-        "stepwise": fit(make.stepwise(), no_cache),
-        "growing": fit((make.alone("a growing cache", 7 + n, steps=[1] * n, source=6) for n in (1, 3)), no_cache),
+        "stepwise": _unlike_plain(fit(make.stepwise(), no_cache)),
+        "growing": _with_beginning(fit([make.alone("a growing cache", 10, steps=[1] * 3, source=6)], no_cache)),
         "edges": fit(make.sparing(make.edges())),
         "padded": fit(padded, no_padding),
         # An encoder counts positions from the first column, so padding on the left rightly changes its answer.
-        "batched": fit((probe for probe in padded if not probe.left), no_padding),
+        "batched": _unlike_plain(fit((probe for probe in padded if not probe.left), no_padding)),
         "drawn": fit(make.sparing(make.drawn(seed))),
         "natural": fit(natural),
         # A causal model is scored on text that is forced on it, and any other on its own answers.
@@ -127,6 +131,20 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
     )
     smallest = make.whole("a short input", samples.builtin[:1]) if replies else make.batch("a short text", 8, steps=[1])
     return Probes(groups, replace(smallest.fit(limits), output=promise.main, transforms=promise.transforms), coverage)
+
+
+def _unlike_plain(group: Group) -> Group:
+    """A probe that is already one plain row would be compared with its own answer."""
+    if isinstance(group, str):
+        return group
+    return tuple(probe for probe in group if probe.plain() != [probe]) or "it takes one plain row at a time"
+
+
+def _with_beginning(group: Group) -> Group:
+    """The probe, after itself without its last two tokens."""
+    if isinstance(group, str) or not (plan := group[0].plan) or plan.width <= 2:
+        return group
+    return replace(group[0], plan=plan.columns(0, plan.width - 2)), group[0]
 
 
 def calibration_probes(facts: Facts, limits: Limits) -> list[Probe]:

@@ -119,9 +119,9 @@ def test_probes_and_their_shrinks_stay_inside_any_limits(kind, limits):
 
 
 def test_far_positions_are_reached_by_gaps_or_by_a_real_input_or_are_named():
-    gapped = make_probes(CAUSAL, Limits(), Promise(takes_positions=True), 1024, 0).far
-    assert all(probe.size < 1024 for probe in gapped if probe.sensitive)
-    assert max(probe.plan.width + sum(probe.plan.gaps) for probe in gapped) == 8192
+    with_gaps = replace(CAUSAL, decoder=replace(DECODER, takes_gaps=True))
+    (gapped,) = make_probes(with_gaps, Limits(), Promise(takes_positions=True), 1024, 0).far
+    assert (gapped.plan.width, gapped.plan.width + gapped.plan.gaps[-1]) == (96, 8192)
     costly = make_probes(replace(CAUSAL, max_length=131072), Limits(), Promise(), 1024, 0)
     assert costly.far == ()
     assert "positions 1041 to 131072" in costly.coverage.not_reached

@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-MUTANTS ?= 'exportgate.parity.*' 'exportgate.assertions.judge.*' '*.x_exit_code__*' '*.x_is_unproven__*'
+MUTANTS ?= 'exportgate.parity.*' 'exportgate.assertions.judge.*' 'exportgate.assertions.matching.*' '*.x_exit_code__*' '*.x_is_unproven__*'
 
 .PHONY: run test test-all setup lint mutants
 

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -56,3 +57,9 @@ def test_the_manuals_few_lines_serve_the_artifact_with_only_its_runtime(project,
     script = re.search(r"# serve.py\n(.*?)```", (ROOT / "docs" / "deploying.md").read_text(), re.DOTALL)[1]
     script += "\nimport sys\nassert not {'torch', 'transformers', 'exportgate'} & set(sys.modules)\nassert len(ids) > 9"
     subprocess.run([python, "-c", script], cwd=project, check=True)
+
+
+def test_the_wheel_lists_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {".".join(file.parent.relative_to(ROOT).parts) for file in ROOT.glob("exportgate/**/__init__.py")}
+    assert found <= set(listed)

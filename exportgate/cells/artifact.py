@@ -66,8 +66,8 @@ class Artifact:
     def unchecked(self) -> list[str]:
         """Other graphs in its folder, and other outputs of its own, of which the verdict says nothing."""
         eager = any(graph.whole_model for graph in self.graphs.values())
-        outputs = [] if eager else [f"output {name}" for name in self.wiring.outputs_beside(self.promise.outputs)]
-        return [f"{name} not checked" for name in (*self.location.unchecked, *outputs)]
+        outputs = [] if eager else self.wiring.outputs_beside(self.promise.outputs)
+        return [*self.location.unchecked, *(f"output {name} not checked" for name in outputs)]
 
 
 def open_own(target: Target, folder: Path, source: SourceModel, launcher: WorkerLauncher) -> Artifact:

@@ -128,7 +128,7 @@ MAPPING = (
         ("pair", []),
         ("merged", []),
         ("mapped", []),
-        ("quantised", ["judged as int8, by budgets"]),
+        ("quantised", ["judged as int8, with an exact twin"]),
     ],
 )
 def test_a_sound_export_passes_with_its_limits_stated(outcome, name, notes):
@@ -163,3 +163,4 @@ def test_with_no_recipe_the_budgets_still_catch_a_collapse(outcome):
 
 def test_with_no_recipe_an_export_must_still_agree_with_itself(outcome):
     assert "test_cached_matches_uncached" in outcome.failed("m/drifting")
+    assert "cause:" not in outcome.check("m/drifting", "test_cached_matches_uncached")["message"]

@@ -38,11 +38,13 @@ Attempt = Callable[[Probe, Runner], Wrong | None]
 class Mismatch(AssertionError):
     """A failed probe, with the means to try others in the same way."""
 
-    def __init__(self, probe: Probe, wrong: Wrong, attempt: Attempt, answers: Answers) -> None:
+    def __init__(self, probe: Probe, wrong: Wrong, attempt: Attempt, answers: Answers, to_reference: bool) -> None:
         super().__init__(
             f"{wrong.summary[:1].upper()}{wrong.summary[1:]}\n  on:        {probe.name} ({probe.describe()})"
         )
         self.probe, self.attempt, self.answers = probe, attempt, answers
+        # A change that only makes an artifact agree with itself explains nothing.
+        self.to_reference = to_reference
 
 
 def diagnose(mismatch: Mismatch, evidence: Evidence) -> list[tuple[str, str]]:
@@ -63,7 +65,9 @@ def _findings(mismatch: Mismatch, answers: Answers, evidence: Evidence) -> Itera
     if (wrong := attempt(mismatch.probe, runner)) is None:
         yield "pattern", "it did not fail when fed again, so it depends on chance or on earlier calls"
         return
-    for cause, changed in candidates(mismatch.probe, runner.wiring, answers.source.facts):
+    for cause, changed in (
+        candidates(mismatch.probe, runner.wiring, answers.source.facts) if mismatch.to_reference else ()
+    ):
         # On a probe of one token, many a change is no change, so a cause must fit natural input too.
         natural = replace(answers.probes.natural[0], tampering=changed.tampering)
         if attempt(changed, runner) is None and not (changed.tampering and attempt(natural, runner)):

@@ -60,7 +60,7 @@ class Matching(ABC):
             except Refused as error:
                 return Wrong(str(error))
 
-        return Mismatch(probe, wrong, attempt, self._answers)
+        return Mismatch(probe, wrong, attempt, self._answers, isinstance(self, AgainstReference))
 
     def _wrong(self, found: Comparison, measures: Sequence[Measure]) -> Wrong | None:
         if not (over := [measure for measure in measures if not measure.holds]):

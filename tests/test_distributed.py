@@ -63,6 +63,9 @@ def test_a_whole_run_reports_every_check(whole, store):
             cell["artifact"]["files"]
         )
         for check in cell["checks"]:
+            if name.endswith("safetensors") and gate.name_of(check) == "test_no_randomness":
+                assert check["message"] == "does not apply: this format does not show its operators"
+                continue
             found = check["status"], check["compared"] > 0, check.get("measured", False)
             assert found == (("skipped", False, True) if check["suite"] == "latency" else ("passed", True, False))
         assert whole.check(name, "test_drawn_shapes")["metrics"]["cases"] >= 25

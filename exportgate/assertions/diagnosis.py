@@ -68,9 +68,7 @@ def _findings(mismatch: Mismatch, answers: Answers, evidence: Evidence) -> Itera
     for cause, changed in (
         candidates(mismatch.probe, runner.wiring, answers.source.facts) if mismatch.to_reference else ()
     ):
-        # On a probe of one token, many a change is no change, so a cause must fit natural input too.
-        natural = replace(answers.probes.natural[0], tampering=changed.tampering)
-        if attempt(changed, runner) is None and not (changed.tampering and attempt(natural, runner)):
+        if attempt(changed, runner) is None and _fits_natural_input(mismatch, changed):
             yield "cause", cause
             return
     probe, wrong, finished = _shrink(mismatch.probe, wrong, lambda smaller: attempt(smaller, runner), runner.limits)
@@ -94,6 +92,15 @@ def _findings(mismatch: Mismatch, answers: Answers, evidence: Evidence) -> Itera
         "stays with graph optimisation off, so it is in the file" if stays else "goes away with graph optimisation off"
     )
     yield "optimiser", f"the fault {verdict}"
+
+
+def _fits_natural_input(mismatch: Mismatch, changed: Probe) -> bool:
+    """On one token, many a change is no change; and a function of larger values makes any near miss look smaller."""
+    natural, runner, probe = mismatch.answers.probes.natural[0], mismatch.answers.runner, mismatch.probe
+    if changed.tampering:
+        return mismatch.attempt(replace(natural, tampering=changed.tampering), runner) is None
+    unchanged = replace(natural, output=probe.output, plan=probe.plan and natural.plan)
+    return changed.transforms == probe.transforms or mismatch.attempt(unchanged, runner) is not None
 
 
 def _shrink(

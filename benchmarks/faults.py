@@ -119,7 +119,10 @@ def clean_table(rows: list[dict[str, Any]]) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "models", nargs="*", default=[*CLEAN, "llama+inputs", "smollm2", "flan-t5-small"], help="default: all"
+        "models",
+        nargs="*",
+        default=[*CLEAN, "llama+inputs", "mixtral", "smollm2", "flan-t5-small"],
+        help="default: all",
     )
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--only", choices=["planted", "clean"])

@@ -9,8 +9,10 @@ from tests import gate, test_targets, test_upgrade
 from tests.catalogue import trial
 from tests.catalogue.backends import CATALOGUE
 
+# Each costs a trace of its own.
+COSTLY = ("phi3", "mixtral")
 PLANTED = [(model, fault) for fault in CATALOGUE for model in fault.models if model not in trial.REAL]
-PLANTED = [(model, fault) for model, fault in PLANTED if gate.ALL or model != "phi3"]
+PLANTED = [(model, fault) for model, fault in PLANTED if gate.ALL or model not in COSTLY]
 DIAGNOSES = {
     "gemma2/window-lost": [
         "length 25",
@@ -30,6 +32,16 @@ DIAGNOSES = {
     "t5/cross-mask-ignored": ["in the decoder's graphs", "in the mask over the source"],
     "bert/segments-dropped": ["token_type_ids"],
     "llama/optimiser-approximates": ["goes away with graph optimisation off"],
+    "llama/embedding-rows-wrong": ["model.embed_tokens.weight: 3 of 384 rows (201, 202, 333) differ"],
+    "bert/embedding-rows-wrong": ["embeddings.word_embeddings.weight: 3 of 384 rows (201, 202, 333) differ"],
+    "mixtral/expert-stale": ["layers.1.block_sparse_moe.experts.2.w2.weight, expert 2: differs by"],
+    "llama/far-positions-clamped": ["positions up to 2048", "from position 2002", "model.rotary_emb"],
+    "distilbert/mask-inverted": ["cause:", "reads attention_mask inverted"],
+    "bert/inputs-crossed": ["cause:", "attention_mask and token_type_ids carry each other's names"],
+    "distilbert/dropout-live": ["draws random numbers in Dropout", "in training mode", "eval()"],
+    "distilbert/sigmoid-baked": ["cause:", "after a sigmoid", 'transforms = { logits = "sigmoid" }'],
+    "bert/first-token-pooled": ["sentence_embedding", "with cls pooling, where the checkpoint has mean"],
+    "bert/padding-pooled": ["values of sentence_embedding", "only with padding"],
 }
 
 
@@ -55,10 +67,10 @@ def test_the_fault_is_caught(outcome, model, fault):
     assert outcome.failed(f"{model}/{fault.name}") == {fault.check}
 
 
-@pytest.mark.parametrize(("cell", "phrases"), DIAGNOSES.items(), ids=list(DIAGNOSES))
-def test_the_diagnosis_says_where(outcome, cell, phrases):
+@pytest.mark.parametrize("cell", [cell for cell in DIAGNOSES if gate.ALL or not cell.startswith(COSTLY)])
+def test_the_diagnosis_says_where(outcome, cell):
     message = outcome.cells[cell]["checks"][0]["message"]
-    assert [phrase for phrase in phrases if phrase not in message] == [], message
+    assert [phrase for phrase in DIAGNOSES[cell] if phrase not in message] == [], message
     assert len(message.splitlines()) <= 7
 
 
@@ -72,7 +84,7 @@ def test_a_build_that_fails_one_check_is_not_published_and_a_sound_one_is(outcom
 
 
 def test_every_kind_has_a_fault():
-    assert {fault.kind for _, fault in PLANTED} == set(range(1, 21))
+    assert {fault.kind for _, fault in PLANTED} == set(range(1, 25))
 
 
 def test_every_claim_has_an_artifact_that_fails_it():

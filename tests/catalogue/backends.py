@@ -10,7 +10,7 @@ from exportgate import Option, Session
 from exportgate.matrix.registry import known_targets
 from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.runtimes.openvino import OpenVino, OpenVinoSession
-from tests.catalogue import encoder_faults, faults, setting_faults  # noqa: F401 (they add to FAULTS)
+from tests.catalogue import encoder_faults, faults, port_faults, setting_faults, unsampled_faults  # noqa: F401
 from tests.catalogue.registry import FAULTS, Fault
 
 
@@ -149,6 +149,7 @@ SPECIAL = {
         "Every product is converted to fp16, T5's largest too.",
     ): replace(BUILT_IN["onnx-fp16"], export=all_in_fp16),
 }
+# Importing a file of faults adds them to FAULTS.
 CATALOGUE = sorted([*FAULTS, *SPECIAL], key=lambda fault: fault.kind)
 
 

@@ -62,6 +62,10 @@ class Patient:
             if output is value:
                 self.graph.outputs[index] = changed
 
+    def add_output(self, name, value, shape):
+        value.name, value.type, value.shape = name, ir.TensorType(ir.DataType.FLOAT), ir.Shape(shape)
+        self.graph.outputs.append(value)
+
     def edit_weight(self, value, change):
         value.const_value = ir.tensor(np.ascontiguousarray(change(value.const_value.numpy().copy())), name=value.name)
 

@@ -10,8 +10,6 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 
-from exportgate.graphs.experts import make_experts_traceable
-
 
 @dataclass(frozen=True)
 class Traceable:
@@ -25,7 +23,6 @@ class Traceable:
 
 def trace(traceable: Traceable, opset: int, weightless: bool) -> tuple[Any, dict[str, str]]:
     """The graph, and the name of each module's output in it. A weightless graph has its weights as inputs."""
-    make_experts_traceable(traceable.module)
     # Collecting garbage and recording stack traces take a third of the time. The process ends soon after.
     gc.disable()
     torch.fx.config.do_not_emit_stack_traces = True

@@ -13,6 +13,7 @@ from transformers import Cache, PreTrainedModel
 from exportgate.core.errors import GateError
 from exportgate.graphs.ports import PAST, PRESENT, is_cross
 from exportgate.graphs.tracing import Traceable
+from exportgate.kernels import make_traceable
 from exportgate.pipelines.calling import Tensors, cached_tensors, decode, encode, first_step
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.pipeline import Pipeline, Promise
@@ -38,6 +39,7 @@ def traceables(
     """By the name of each one's ONNX file. `length` is that of the example."""
     if length < 2 and not promise.static_shape:
         raise GateError("trace_length must be at least 2, since PyTorch takes a length of 1 to be fixed.")
+    make_traceable(model)
     made, context, states = dict[str, Traceable](), {}, None
 
     def add(role: str, function: Function, example: Tensors) -> Tensors:

@@ -6,7 +6,7 @@ import torch
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 
-def make_experts_traceable(module: torch.nn.Module) -> None:
+def patch(module: torch.nn.Module) -> None:
     """transformers loops over the experts that a batch happens to use, which no fixed graph can do."""
     ALL_EXPERTS_FUNCTIONS.register("exportgate_dense", _dense)
     for part in module.modules():

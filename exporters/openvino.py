@@ -10,12 +10,12 @@ from .onnx import ONNX
 def export(job: Job) -> None:
     import openvino
 
-    from exportgate.graphs import openvino_ir
+    from exportgate.graphs import openvino_experts, openvino_ir
     from exportgate.targets.deriving import parent_graphs
 
     modules, files = {}, parent_graphs(job)
     for file in files.values():
-        model, name = openvino.Core().read_model(file), f"openvino_{file.stem}.xml"
+        model, name = openvino_experts.convert(file, job.folder), f"openvino_{file.stem}.xml"
         openvino_ir.fuse_attention(model)
         openvino_ir.store_outputs_first(model)
         # Where one graph starts the cache and another goes on with it, it has to pass between them.

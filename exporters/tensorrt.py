@@ -134,7 +134,8 @@ TARGETS = [
         name,
         export,
         TensorRt(),
-        parent,
+        # An engine is built for shapes that follow from its inputs', and not from a router's choices.
+        parent.with_options(dense_experts=True),
         options={key: Option(value, int) for key, value in _SIZES.items()},
         precision=parent.precision,
         extra="tensorrt",

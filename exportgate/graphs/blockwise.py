@@ -5,17 +5,21 @@ embedding share one packed tensor.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from exportgate.core.arrays import Array
 from exportgate.graphs.editing import append, constant, linear_layers, lookups, take_over, tidy
+from exportgate.graphs.quantised_experts import quantise_experts
 
 BLOCK = 32
 # 4 lets the kernel round each block of activations to 8 bits. Without it, decoding is several times slower than fp32.
 _ACCURACY = 4
 _ROWS_AT_ONCE = 4096
+_SCORING = ("Add", "Cast", "Div", "Mul", "Reshape", "Sigmoid", "Softmax", "Softplus", "Sqrt", "Tanh")
+_STEPS_TO_A_CHOICE = 6
 # A weight, and whether it is stored as [outputs, inputs].
 Matrix = tuple[Any, bool]
 
@@ -50,6 +54,7 @@ def quantise_blockwise(model: Any, bits: int) -> None:
             settings = {"bits": bits, "block_size": BLOCK, "gather_axis": 0, "quantize_axis": 1}
             rows = append(graph, "com.microsoft::GatherBlockQuantized", flat, node.inputs[1], scales, **settings)
             take_over(node.outputs[0], rows)
+    quantise_experts(model, partial(_pack, bits=bits), bits, BLOCK, _ACCURACY)
     tidy(model)
 
 
@@ -57,8 +62,20 @@ def _by_input(model: Any) -> list[dict[Any, Matrix]]:
     """Layers that read the same value, as queries, keys and values do. As one product, they round it only once."""
     groups: dict[Any, dict[Any, Matrix]] = {}
     for node, weight, transposed in list(linear_layers(model)):
-        groups.setdefault(node.inputs[0], {})[node] = weight, transposed
+        if not _is_router(node):
+            groups.setdefault(node.inputs[0], {})[node] = weight, transposed
     return list(groups.values())
+
+
+def _is_router(product: Any) -> bool:
+    """A router is small, and its rounding would send tokens to other experts. Its scores go straight to a choice."""
+    nodes = {product}
+    for _ in range(_STEPS_TO_A_CHOICE):
+        readers = {use.node for node in nodes for value in node.outputs for use in value.uses()}
+        nodes = {node for node in readers if node.op_type in _SCORING}
+        if any(node.op_type in ("TopK", "ArgMax") for node in readers):
+            return True
+    return False
 
 
 def _rows(matrix: Matrix) -> Array:

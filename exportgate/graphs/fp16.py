@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from exportgate.graphs.editing import append, linear_layers, lookups, tidy
+from exportgate.graphs.grouped_products import store_in_fp16
 from exportgate.graphs.ports import PAST, PRESENT
 
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
@@ -28,6 +29,7 @@ def to_fp16(model: Any, large: Collection[str]) -> None:
     """A product stays in fp32 if its input or its result is one of the `large` values."""
     graph = model.graph
     layers, tables = list(linear_layers(model)), list(lookups(model))
+    store_in_fp16(model)
     tidy(model)
     wide = {node for node in graph if node.op_type == "MatMul" and _touches(node, large)}
     stacks = [value for value in graph.initializers.values() if _is_stack_of_experts(value)]

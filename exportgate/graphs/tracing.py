@@ -10,6 +10,8 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 
+from exportgate.graphs.grouped_products import lower_grouped_products
+
 
 @dataclass(frozen=True)
 class Traceable:
@@ -42,6 +44,7 @@ def trace(traceable: Traceable, opset: int, weightless: bool) -> tuple[Any, dict
     fold_transposed_weights(model)
     _name_axes(model.graph, traceable.axes)
     modules = _module_outputs(model.graph)
+    lower_grouped_products(model)
     passes.ClearMetadataAndDocStringPass()(model)
     for value in (*model.graph.inputs, *model.graph.outputs, *model.graph.initializers.values()):
         value.metadata_props.clear()

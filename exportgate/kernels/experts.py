@@ -1,17 +1,92 @@
-"""Mixture-of-experts layers in a form that can be traced."""
+"""Mixture-of-experts layers in a form that can be traced, in which only the chosen experts run.
 
+Each token is repeated for each of its choices, and those rows are sorted by expert. A layer is then its own code, with a
+grouped product for each linear layer.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from exportgate.graphs.grouped_products import PLACEHOLDER
 
-def patch(module: torch.nn.Module) -> None:
+Experts = Callable[[Any, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def keep_dense(model: Any) -> None:
+    """Have `patch` give the form without control flow, for runtimes that need it."""
+    model.dense_experts = True
+
+
+def patch(model: torch.nn.Module) -> None:
     """transformers loops over the experts that a batch happens to use, which no fixed graph can do."""
-    ALL_EXPERTS_FUNCTIONS.register("exportgate_dense", _dense)
-    for part in module.modules():
+    dense = getattr(model, "dense_experts", False)
+    run = _dense if dense else _sparse
+    ALL_EXPERTS_FUNCTIONS.register(name := f"exportgate{run.__name__}", run)
+    part: Any
+    for part in model.modules():
         if hasattr(part, "has_gate") and hasattr(part, "config"):
-            part.config._experts_implementation_internal = "exportgate_dense"  # type: ignore[union-attr]
+            part.config._experts_implementation_internal = name
+        elif type(part).__name__ == "DbrxExperts":
+            part.forward = partial(_dbrx, run, part)
+        # These can be traced as they are, though every expert then runs.
+        elif not dense and (forward := _FORWARDS.get(type(part).__name__)):
+            part.forward = partial(forward, part)
+
+
+@dataclass(frozen=True)
+class _Routes:
+    """The choices [tokens, choices], flattened and sorted by expert."""
+
+    owners: torch.Tensor
+    order: torch.Tensor
+    ends: torch.Tensor
+    choices: int
+
+    @classmethod
+    def of(cls, chosen: torch.Tensor, count: int) -> "_Routes":
+        owners, order = chosen.flatten().sort()
+        return cls(owners, order, (owners <= torch.arange(count)[:, None]).long().sum(1), chosen.shape[1])
+
+    @property
+    def tokens(self) -> torch.Tensor:
+        return self.order // self.choices
+
+    def spread(self, tokens: torch.Tensor) -> torch.Tensor:
+        return tokens.index_select(0, self.tokens)
+
+    def gathered(self, rows: torch.Tensor) -> torch.Tensor:
+        """As [tokens, choices, width]."""
+        places = torch.zeros_like(self.order).scatter(0, self.order, torch.arange(self.order.shape[0]))
+        return rows.index_select(0, places).reshape(-1, self.choices, rows.shape[1])
+
+
+def _product(rows: torch.Tensor, stack: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """`stack` is [experts, outputs, inputs]."""
+    if torch.compiler.is_exporting():
+        shape = rows.shape[0], stack.shape[1]
+        return torch.onnx.ops.symbolic(PLACEHOLDER, (rows, stack, ends), dtype=rows.dtype, shape=shape, version=1)
+    return torch.cat([part @ matrix.T for part, matrix in zip(rows.tensor_split(ends[:-1]), stack, strict=True)])
+
+
+def _sparse(experts: Any, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    routes = _Routes.of(chosen, len(experts.down_proj))
+
+    def project(rows: torch.Tensor, name: str) -> torch.Tensor:
+        stack = getattr(experts, name)
+        rows = _product(rows, stack.transpose(1, 2) if experts.is_transposed else stack, routes.ends)
+        return rows + getattr(experts, f"{name}_bias").index_select(0, routes.owners) if experts.has_bias else rows
+
+    inner = project(routes.spread(hidden), "gate_up_proj" if experts.has_gate else "up_proj")
+    outputs = project(experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner), "down_proj")
+    if experts.has_post_expert_norm:
+        outputs = experts._apply_post_expert_norm(outputs, routes.owners)
+    return (routes.gathered(outputs) * weights[..., None]).sum(1)
 
 
 def _dense(experts: Any, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -35,3 +110,56 @@ def _dense(experts: Any, hidden: torch.Tensor, chosen: torch.Tensor, weights: to
         outputs = experts._apply_post_expert_norm(outputs.reshape(-1, width), owners).reshape(count, tokens, width)
     shares = ((chosen[None] == numbers[:, None, None]) * weights[None]).sum(-1)
     return (outputs * shares[..., None]).sum(0)
+
+
+def _dbrx(run: Experts, experts: Any, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> Any:
+    """Its experts lie one after another in three matrices."""
+    mlp = experts.mlp
+    if not hasattr(mlp, "gate_up_proj"):
+        gate, up, down = (each.detach().unflatten(0, (experts.num_experts, -1)) for each in (mlp.w1, mlp.v1, mlp.w2))
+        mlp.gate_up_proj = torch.nn.Parameter(torch.cat([gate, up], 1))
+        mlp.down_proj = torch.nn.Parameter(down.transpose(1, 2))
+    usual = SimpleNamespace(
+        gate_up_proj=mlp.gate_up_proj,
+        down_proj=mlp.down_proj,
+        _apply_gate=partial(_gated, mlp.activation_fn),
+        has_gate=True,
+        **dict.fromkeys(("has_bias", "has_post_expert_norm", "is_transposed"), False),
+    )
+    return run(usual, hidden.flatten(0, 1), chosen, weights).view_as(hidden)
+
+
+def _llama4(block: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """It weighs what goes into an expert, and not what comes out."""
+    hidden, experts = hidden.reshape(-1, block.hidden_dim), block.experts
+    scores, logits = block.router(hidden)
+    chosen = logits.topk(block.top_k).indices
+    routes = _Routes.of(chosen, block.num_experts)
+    rows = routes.spread(hidden) * scores.gather(1, chosen).reshape(-1, 1).index_select(0, routes.order)
+    rows = _gated(experts.act_fn, _product(rows, experts.gate_up_proj.transpose(1, 2), routes.ends))
+    rows = _product(rows, experts.down_proj.transpose(1, 2), routes.ends)
+    return block.shared_expert(hidden) + routes.gathered(rows).sum(1), logits
+
+
+def _gated(activation: Callable[[torch.Tensor], torch.Tensor], both: torch.Tensor) -> torch.Tensor:
+    gate, up = both.chunk(2, -1)
+    return activation(gate) * up
+
+
+def _jetmoe_router(router: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """It sorts its rows itself. In place of a list of sizes, its experts get the ends."""
+    logits = router.layer(hidden)
+    best, chosen = logits.topk(router.top_k)
+    routes = _Routes.of(chosen, router.num_experts)
+    return routes.order, routes.tokens, best.softmax(1).flatten()[routes.order], routes.ends, logits
+
+
+def _jetmoe_experts(experts: Any, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    return _product(rows, experts.weight, ends)
+
+
+_FORWARDS: dict[str, Callable[..., Any]] = {
+    "Llama4TextMoe": _llama4,
+    "JetMoeTopKGating": _jetmoe_router,
+    "JetMoeParallelExperts": _jetmoe_experts,
+}

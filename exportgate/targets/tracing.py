@@ -15,6 +15,7 @@ from exportgate.graphs.layer_repetition import Irregular, repeat_layers
 from exportgate.graphs.module_outputs import read_modules, write_modules
 from exportgate.graphs.stacks import find_stacks, shortened
 from exportgate.graphs.tracing import fold_transposed_weights, trace
+from exportgate.kernels.experts import keep_dense
 from exportgate.pipelines.tracing import traceables
 from exportgate.targets.base import Job, promise_of
 from exportgate.tasks.loading import load_model
@@ -28,6 +29,8 @@ Made = tuple[dict[str, Any], dict[str, dict[str, str]]]
 
 def make_graphs(job: Job) -> Made:
     model = load_model(job.source.task, job.checkpoint)
+    if job.options["dense_experts"]:
+        keep_dense(model)
     if architecture(model) in REPEATABLE_TYPES and not job.options["trace_whole"]:
         try:
             return _with_repeated_layers(model, job)

@@ -1,0 +1,139 @@
+"""Stacks of experts in 8 or 4 bits: as ONNX Runtime's QMoE where that is the same function, else product by product."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from exportgate.core.arrays import Array
+from exportgate.graphs.editing import append, constant
+from exportgate.graphs.grouped_products import GroupedProduct, count_to, grouped_products, numbers, rebuild, starts_of
+from exportgate.graphs.patterns import made_by
+
+# From rows to their bytes [rows, blocks, block bytes] and scales [rows, blocks].
+Pack = Callable[[Array], tuple[Array, Array]]
+
+
+@dataclass(frozen=True)
+class _Gate:
+    """gate * sigmoid(alpha * gate) * (up + beta), with both first held to the limit. They are parts of `both`."""
+
+    both: Any
+    interleaved: bool
+    alpha: float
+    beta: float
+    limit: float
+
+
+def quantise_experts(model: Any, pack: Pack, bits: int, block: int, accuracy: int | None) -> None:
+    """With no `accuracy`, activations are not rounded, which rules QMoE out."""
+    products = {product.result: product for product in grouped_products(model)}
+    for last in list(products.values()) if accuracy else ():
+        gate = _find_gate(last.rows)
+        inner, bias = _unbiased(gate.both) if gate else (None, None)
+        first = products.get(inner)
+        if gate and first and first.ends is last.ends and _fits_kernel(first, last, block):
+            order = np.arange(first.stack.shape[1])
+            order = order if gate.interleaved else order.reshape(2, -1).T.ravel()
+            settings = {"expert_weight_bits": bits, "block_size": block, "accuracy_level": accuracy}
+            biases = bias and constant(model.graph, f"{bias.name}/ordered", bias.const_value.numpy()[:, order])
+            weights = [*_packed(first.stack, pack, True, order), biases, *_packed(last.stack, pack, True)]
+            last.replace(_fused(first, gate, weights, settings))
+            first.release()
+            del products[inner], products[last.result]
+    for product in products.values():
+        _, outputs, inputs = product.stack.shape
+        sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
+        model.opset_imports.setdefault("com.microsoft", 1)
+        rebuild(product, _packed(product.stack, pack), partial(_multiply, sizes))
+
+
+def _multiply(sizes: dict[str, int], graph: Any, *inputs: Any) -> Any:
+    return append(graph, "com.microsoft::MatMulNBits", *inputs, **sizes)
+
+
+def _fits_kernel(first: GroupedProduct, last: GroupedProduct, block: int) -> bool:
+    width, inner = first.stack.shape[2], last.stack.shape[2]
+    return bool(width == last.stack.shape[1] and width % block == inner % block == 0)
+
+
+def _packed(stack: Any, pack: Pack, flat: bool = False, order: Array | slice = slice(None)) -> list[Any]:
+    parts = [pack(matrix[order]) for matrix in stack.const_value.numpy()]
+    data, scales = (np.stack(arrays) for arrays in zip(*parts, strict=True))
+    data = data.reshape(*data.shape[:2], -1) if flat else data
+    return [constant(stack.graph, f"{stack.name}/packed", data), constant(stack.graph, f"{stack.name}/scales", scales)]
+
+
+def _fused(first: GroupedProduct, gate: _Gate, weights: list[Any], settings: dict[str, int]) -> Any:
+    """Each row has one expert, at a weight of 1. So the model's own router still chooses and weighs, in any way."""
+    graph = first.result.graph
+    rows = append(graph, "Unsqueeze", count_to(graph, append(graph, "Shape", first.rows, end=1)), numbers(graph, 1))
+    after, before = append(graph, "GreaterOrEqual", rows, starts_of(graph, first.ends)), append(graph, "Less", rows, first.ends)
+    owners = append(graph, "Cast", append(graph, "And", after, before), to=ir.DataType.FLOAT)
+    function = {"activation_type": "swiglu", "swiglu_fusion": 1, "activation_alpha": gate.alpha, "activation_beta": gate.beta}
+    function |= {"swiglu_limit": gate.limit} if gate.limit < math.inf else {}
+    inputs = first.rows, owners, *weights
+    return append(graph, "com.microsoft::QMoE", *inputs, k=1, normalize_routing_weights=1, **function, **settings)
+
+
+def _unbiased(value: Any) -> tuple[Any, Any]:
+    """The value before each row's own bias was added, and the table of those biases."""
+    addition = made_by(value, "Add")
+    lookup = addition and made_by(addition.inputs[1], "Gather")
+    return (addition.inputs[0], lookup.inputs[0]) if lookup and lookup.inputs[0].is_initializer() else (value, None)
+
+
+def _find_gate(value: Any) -> _Gate | None:
+    for glu, up in _factors(value):
+        for gate, other in _factors(glu):
+            if not (sigmoid := made_by(other, "Sigmoid")):
+                continue
+            scaled, alpha = _before(sigmoid.inputs[0], "Mul", 1.0)
+            up, beta = _before(up, "Add", 0.0)
+            (first, low, limit), (second, *bounds) = _unclipped(gate), _unclipped(up)
+            if scaled is gate and low == -math.inf and bounds == [-limit, limit] and (halves := _halves(first, second)):
+                return _Gate(*halves, alpha, beta, limit)
+    return None
+
+
+def _factors(value: Any) -> list[tuple[Any, ...]]:
+    node = made_by(value, "Mul")
+    return [tuple(node.inputs), tuple(node.inputs)[::-1]] if node else []
+
+
+def _before(value: Any, operator: str, neutral: float) -> tuple[Any, float]:
+    node = made_by(value, operator)
+    number = node and _number(node, 1)
+    return (value, neutral) if number is None else (node.inputs[0], number)
+
+
+def _unclipped(value: Any) -> tuple[Any, float | None, float]:
+    node = made_by(value, "Clip")
+    high = node and _number(node, 2, math.inf)
+    return (value, -math.inf, math.inf) if high is None else (node.inputs[0], _number(node, 1, -math.inf), high)
+
+
+def _halves(first: Any, second: Any) -> tuple[Any, bool] | None:
+    """What they are the two halves of, and whether its columns alternate between them."""
+    one, other = first.producer(), second.producer()
+    if not one or not other or one.inputs[0] is not other.inputs[0] or first.shape is None or first.shape != second.shape:
+        return None
+    both = one.inputs[0]
+    if one.op_type == "Split" and tuple(one.outputs) == (first, second) and one.attributes.get_int("axis") in (1, -1):
+        return both, False
+    if one.op_type == other.op_type == "Slice" and both.shape[1] == 2 * first.shape[1]:
+        starts, axes, steps = ([_number(node, index) for node in (one, other)] for index in (1, 3, 4))
+        return (both, True) if starts == [0, 1] and steps == [2, 2] and set(axes) <= {1, -1} else None
+    return None
+
+
+def _number(node: Any, index: int, absent: float | None = None) -> float | None:
+    """None for an input that is not one fixed number."""
+    if index >= len(node.inputs) or node.inputs[index] is None:
+        return absent
+    tensor = ir.convenience.get_const_tensor(node.inputs[index])
+    return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None

@@ -12,6 +12,7 @@ from .onnx import ONNX
 def export(job: Job) -> None:
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
+    from exportgate.graphs.blockwise import quantise_stacks
     from exportgate.targets.deriving import quantised
 
     # Without VNNI, x86 adds products of unsigned and signed bytes in 16 bits, which saturate. Unsigned weights do not.
@@ -21,7 +22,7 @@ def export(job: Job) -> None:
         kinds = ["MatMul", "Gather"]
         quantize_dynamic(source, result, kinds, per_channel=True, weight_type=weights, use_external_data_format=True)
 
-    quantised(job, quantise)
+    quantised(job, quantise, then=lambda model: quantise_stacks(model, 8))
 
 
 DYNAMIC = Precision("int8", Rounding("int8", None, "int8-tensor"))

@@ -47,6 +47,11 @@ class Audit:
         claimed, stored = artifact.precision.name, stored_precision(artifact.graphs, self._facts)
         if stored and BITS[stored] != BITS[claimed]:
             problems.append(f"It claims {claimed}, and most of its weights are stored as {stored}.")
+        # Experts are few tensors, and most of the bytes. Another exporter may mean to leave them as they are.
+        stacks = [each for graph in artifact.graphs.values() for each in graph.weights or () if each.experts]
+        wide = [stack for stack in stacks if artifact.own and BITS[stack.precision] > BITS[claimed]]
+        if 2 * sum(stack.count for stack in wide) > sum(stack.count for stack in stacks):
+            problems.append(f"It claims {claimed}, and its experts are stored as {wide[0].precision}.")
         parts = [part for part in ("arithmetic", "cache") if part in settings]
         for part in (part for part in parts if BITS.get(settings[part], 0) < max(BITS[claimed], 16)):
             problems.append(f"It claims {claimed}, and the runtime uses {settings[part]} for its {part}.")

@@ -58,6 +58,12 @@ def quantise_blockwise(model: Any, bits: int) -> None:
     tidy(model)
 
 
+def quantise_stacks(model: Any, bits: int) -> None:
+    """Only the experts, which ONNX Runtime's own quantisers pass over. Their activations are not rounded."""
+    quantise_experts(model, partial(_pack, bits=bits), bits, BLOCK, None)
+    tidy(model)
+
+
 def _by_input(model: Any) -> list[dict[Any, Matrix]]:
     """Layers that read the same value, as queries, keys and values do. As one product, they round it only once."""
     groups: dict[Any, dict[Any, Matrix]] = {}

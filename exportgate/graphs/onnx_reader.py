@@ -28,6 +28,7 @@ _SIDE_INPUTS = {
     "GroupQueryAttention": slice(7, 9),
     "RotaryEmbedding": slice(1, None),
 }
+_TAKE_STACKS = ("MatMul", "MoE", "QMoE", "Scan")
 # Writers align each tensor in a weight file, to at most this many bytes.
 _ALIGNMENT = 65536
 
@@ -110,6 +111,17 @@ def _weights(tensors: dict[str, Any], nodes: list[Any]) -> Iterator[Weight]:
         for node in nodes
         if node.op_type in ("MatMulNBits", "GatherBlockQuantized")
     }
+    for node in (node for node in nodes if node.op_type == "QMoE"):
+        bits = next((attribute.i for attribute in node.attribute if attribute.name == "expert_weight_bits"), 4)
+        packed |= dict.fromkeys(node.input[2:9:3], bits)
+        side |= set(node.input) - set(node.input[2:9:3])
+    # A Scan's body has names of its own for the stacks that it walks.
+    for node in (node for node in nodes if node.op_type == "Scan"):
+        body = next(attribute.g for attribute in node.attribute if attribute.name == "body")
+        outer = {port.name: name for port, name in zip(body.input, node.input, strict=False)}
+        packed |= {outer[name]: packed[name] for name in outer if name in packed}
+        side |= {outer[name] for name in outer if name in side}
+    stacks = {name for node in nodes if node.op_type in _TAKE_STACKS for name in node.input}
     # A reshaped copy of packed weights, which lets an embedding share the head's, is packed too.
     packed |= {node.input[0]: packed[node.output[0]] for node in nodes if node.output and node.output[0] in packed}
     # bitsandbytes' layout is one flat row of bytes, whose matrix only the operator knows.
@@ -123,7 +135,7 @@ def _weights(tensors: dict[str, Any], nodes: list[Any]) -> Iterator[Weight]:
             precision, bits = _PRECISIONS[tensor.data_type]
             if name in packed:
                 precision, bits = f"int{packed[name]}", packed[name]
-            yield Weight(precision, _bytes(tensor) * 8 // bits)
+            yield Weight(precision, _bytes(tensor) * 8 // bits, name in stacks and len(tensor.dims) > 2)
 
 
 def _random_nodes(nodes: list[Any], tensors: dict[str, Any]) -> Iterator[str]:

@@ -20,6 +20,8 @@ class Port:
 class Weight:
     precision: str
     count: int
+    # Whether it is a stack of experts.
+    experts: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The twin: the reference with an artifact's rounding applied, which predicts how large its error should be."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
@@ -16,6 +17,8 @@ _ROWS_AT_ONCE = 1024
 @torch.no_grad()
 def apply_rounding(model: torch.nn.Module, rounding: Rounding) -> torch.nn.Module:
     transposed = {id(module.weight) for module in model.modules() if isinstance(module, Conv1D)}
+    experts = [module for module in model.modules() if hasattr(module, "has_gate")]
+    transposed |= {id(each) for module in experts if module.is_transposed for each in module.parameters() if each.dim() == 3}
     kernels = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Conv1d | torch.nn.Conv2d)}
     chance = torch.Generator().manual_seed(rounding.draw) if rounding.draw else None
     # RoPE's frequencies are buffers. Their last bit matters at far positions, where exports may work them out anew.
@@ -25,16 +28,25 @@ def apply_rounding(model: torch.nn.Module, rounding: Rounding) -> torch.nn.Modul
         if rounding.weights in _MANTISSA_BITS or (rounding.weights == "fp32" and chance):
             weight.copy_(_round_float(weight, _MANTISSA_BITS.get(rounding.weights, _FP32_BITS), chance))
         elif rounding.weights != "fp32" and weight.dim() > 1:
-            view = weight.T if id(weight) in transposed else weight.flatten(1) if id(weight) in kernels else weight
+            view = weight.mT if id(weight) in transposed else weight.flatten(1) if id(weight) in kernels else weight
             # In pieces, since an embedding can be gigabytes.
-            for piece in torch.split(view, _ROWS_AT_ONCE):
+            for piece in torch.split(view, _ROWS_AT_ONCE if view.dim() == 2 else 1):
                 piece.copy_(_round_integer(piece, BITS[rounding.weights], rounding.group, chance))
     for module in model.modules():
         if rounding.activations in _MANTISSA_BITS:
             module.register_forward_hook(partial(_round_output, rounding.activations))
         elif rounding.activations != "fp32" and isinstance(module, torch.nn.Linear | Conv1D):
             module.register_forward_pre_hook(partial(_round_input, rounding.activations))
+    for module in experts if rounding.activations == "int8-block" else ():
+        _round_inside(module)
     return model
+
+
+def _round_inside(experts: Any) -> None:
+    """What goes into both of an expert's products, as QMoE rounds it."""
+    experts.register_forward_pre_hook(partial(_round_input, "int8-block"))
+    gate = experts._apply_gate
+    experts._apply_gate = lambda values: _round_integer(gate(values), 8, _ACTIVATION_BLOCK)
 
 
 def _whole(steps: torch.Tensor, chance: torch.Generator | None) -> torch.Tensor:

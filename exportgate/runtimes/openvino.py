@@ -88,7 +88,15 @@ def _weights(constants: list[Any]) -> Iterator[Weight]:
         precision = _PRECISIONS.get(op.get_element_type().get_type_name())
         # The scales and zero points of compressed weights end in an axis of 1.
         if precision and sum(size > 1 for size in shape) > 1 and shape[-1] > 1:
-            yield Weight(precision, math.prod(shape))
+            yield Weight(precision, math.prod(shape), len(shape) > 2 and _is_stack(op))
+
+
+def _is_stack(op: Any) -> bool:
+    for port in op.output(0).get_target_inputs():
+        if (reader := port.get_node()).get_type_name() in ("Convert", "Subtract", "Multiply", "Reshape"):
+            return _is_stack(reader)
+        return reader.get_type_name() in ("MatMul", "GroupedMatMul") and len(port.get_partial_shape()) == 3
+    return False
 
 
 class OpenVinoSession(Session):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from exportgate.core.errors import GateError
-from exportgate.graphs.editing import untie
+from exportgate.graphs.editing import tidy, untie
 from exportgate.graphs.module_outputs import read_modules, write_modules
 from exportgate.graphs.saving import load, save
 from exportgate.runtimes.base import Loading, Session
@@ -35,7 +35,7 @@ def edited(job: Job) -> Iterator[dict[str, Any]]:
     write_modules(job.folder, read_modules(job.made_from))
 
 
-def quantised(job: Job, quantise: Callable[[Path, Path, list[str]], None]) -> None:
+def quantised(job: Job, quantise: Callable[[Path, Path, list[str]], None], then: Callable[[Any], None] = tidy) -> None:
     """Run one of ONNX Runtime's file-to-file quantisers on each graph. It also gets the names of the linear layers."""
     with tempfile.TemporaryDirectory(dir=job.folder) as scratch, edited(job) as models:
         for name in models:
@@ -44,6 +44,7 @@ def quantised(job: Job, quantise: Callable[[Path, Path, list[str]], None]) -> No
             save({name: models[name]}, folder)
             quantise(folder / name, folder / "quantised.onnx", layers)
             models[name] = load(folder / "quantised.onnx")
+            then(models[name])
 
 
 class _Recorder(Session):

@@ -28,6 +28,8 @@ _QUANTISED = {
     "QLinearConv": (3, 4, 5),
     "QGemm": (3, 4, 5),
 }
+# The same for each of QMoE's stacks.
+_EXPERTS = ((2, 3, 11), (5, 6, 12), (8, 9, 13))
 _PASSING = ("Identity", "Cast", "Transpose", "Reshape")
 _LOOKUPS = ("Gather", "GatherBlockQuantized", "EmbedLayerNormalization")
 _SMALLEST = 256
@@ -93,10 +95,10 @@ def read_onnx(files: Sequence[Path]) -> Contents:
             # A weight that is rounded only when the graph runs.
             source = scope.tensors.get(scope.origin(node.input[0], (*_PASSING, "DequantizeLinear")))
             unread += [(source.name, math.prod(source.shape))] if source and len(source.shape) > 1 else []
-        if node.op_type in _QUANTISED:
+        for places in _places(node):
             # Activations pass through these operators too, and end here as a missing constant.
             with suppress(LookupError, ValueError, StopIteration, ZeroDivisionError):
-                parts, read = _dequantised(node, scope)
+                parts, read = _dequantised(node, scope, *places)
                 found[tuple(part.address for part in parts)] = read
                 used |= {part.address for part in parts}
     for address, tensor in {t.address: t for _, scope in scopes for t in scope.tensors.values()}.items():
@@ -129,18 +131,26 @@ def _scopes(
         for name in node.input:
             scope.readers.setdefault(name, []).append(node)
     yield graph, scope
-    for inner in (a.g for node in graph.node for a in node.attribute if a.type == onnx.AttributeProto.GRAPH):
-        yield from _scopes(inner, scope, opened, folder, unread)
+    for node, inner in ((n, a.g) for n in graph.node for a in n.attribute if a.type == onnx.AttributeProto.GRAPH):
+        # A Scan's body has names of its own for the stacks that it walks.
+        ports = zip(inner.input, node.input, strict=False) if node.op_type == "Scan" else ()
+        walked = {port.name: scope.tensors[name] for port, name in ports if name in scope.tensors}
+        yield from _scopes(inner, replace(scope, tensors=scope.tensors | walked), opened, folder, unread)
 
 
 def _settings(node: Any) -> dict[str, Any]:
     return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
-def _dequantised(node: Any, scope: _Scope) -> tuple[list[Tensor], list[Matrix]]:
+def _places(node: Any) -> Sequence[tuple[int, int | None, int]]:
+    return _EXPERTS if node.op_type == "QMoE" else [_QUANTISED[node.op_type]] if node.op_type in _QUANTISED else []
+
+
+def _dequantised(
+    node: Any, scope: _Scope, weight_at: int, scale_at: int | None, zero_at: int
+) -> tuple[list[Tensor], list[Matrix]]:
     """The tensors that a node's weight is made from, the weight's own first, and its matrices."""
     operator, settings, inputs = node.op_type, _settings(node), dict(enumerate(node.input))
-    weight_at, scale_at, zero_at = _QUANTISED[operator]
     weight = scope.constant(inputs[weight_at])
     scale = scope.later_scale(node) if scale_at is None else scope.constant(inputs[scale_at])
     zero = scope.constant(inputs[zero_at]) if inputs.get(zero_at) else None
@@ -151,21 +161,36 @@ def _dequantised(node: Any, scope: _Scope) -> tuple[list[Tensor], list[Matrix]]:
     axis, block = settings.get("axis", settings.get("quantize_axis", axis)), settings.get("block_size", 0)
     if operator == "GatherBlockQuantized":
         axis, block = settings.get("quantize_axis", 1), block or 128
-    if operator in ("MatMulNBits", "GatherBlockQuantized") and weight.kind == "u8":
-        bits = settings.get("bits", 4)
-        shape = settings.get("N", weight.shape[0]), settings.get("K", weight.shape[-1] * 8 // bits)
-        weight = Tensor(weight.name, f"u{bits}", shape, weight.data.reshape(shape[0], -1))
-        scales = scales.reshape(shape[0], -1)
+    if operator in ("MatMulNBits", "GatherBlockQuantized", "QMoE") and weight.kind == "u8":
+        bits, shape = _unpacked(operator, settings, weight, scale, weight_at)
+        weight = Tensor(weight.name, f"u{bits}", shape, weight.data.reshape(*shape[:-1], -1))
+        scales = scales.reshape(*shape[:-1], -1)
         if not zero:
             zeros = np.full(1, 2 ** (bits - 1), np.float32)
         else:
-            rows = zero.data.reshape(shape[0], -1)
-            zeros = decode(rows, zero.kind if zero.floating else weight.kind)[:, : scales.shape[1]]
+            # With one for each row, QMoE packs those of an expert's rows together.
+            lines = scale.shape[:-1] if operator == "QMoE" else shape[:-1]
+            zeros = decode(zero.data.reshape(*lines, -1), zero.kind if zero.floating else weight.kind)
+            zeros = zeros[..., : scales.size // math.prod(lines)].reshape(scales.shape)
     grids = [
         None if values is None else Grid.over(values, weight.shape, axis, block if values.size > 1 else 0)
         for values in (scales, zeros)
     ]
     return parts, list(matrices(weight, grids[0], grids[1]))
+
+
+def _unpacked(
+    operator: str, settings: dict[str, Any], weight: Tensor, scale: Tensor, place: int
+) -> tuple[int, tuple[int, ...]]:
+    """The bits of each value in packed bytes, and their shape: a matrix, or a stack of them."""
+    if operator != "QMoE":
+        bits, stack = settings.get("bits", 4), weight.shape[:-3]
+        return bits, (*stack, settings.get("N", weight.shape[0]), settings.get("K", weight.shape[-1] * 8 // bits))
+    if settings.get("quant_type", b"int") != b"int":
+        raise ValueError("a float of 8 bits or fewer")
+    bits = settings.get(f"fc{(place + 1) // 3}_expert_weight_bits", settings.get("expert_weight_bits", 4))
+    # Some exporters declare the last two axes the other way round, so the scales say how many rows there are.
+    return bits, (*scale.shape[:2], math.prod(weight.shape[1:]) * 8 // bits // scale.shape[1])
 
 
 def _rounding(node: Any, scope: _Scope) -> Activations | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from exportgate.assertions.causes import candidates
 from exportgate.assertions.pattern import pattern
-from exportgate.cells.answers import Answers
+from exportgate.cells.answers import LARGE_MODEL, Answers
 from exportgate.cells.runner import Runner
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError, Refused
@@ -21,8 +21,6 @@ from exportgate.pipelines.probe import Probe
 _MOST_ATTEMPTS = 120
 # Relative errors of an inner value that need no explaining.
 _FP32_NOISE, _UNKNOWN_ROUNDING = 5e-5, 0.3
-# Above this, the reference and the artifact are unloaded before their tapped copies are loaded.
-_LARGE_MODEL = 300_000_000
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ def _findings(mismatch: Mismatch, answers: Answers, evidence: Evidence) -> Itera
     if finished:
         hints = pattern(probe, answers.source.facts, attempt(probe.reworded(), runner) is None)
         yield "pattern", "; ".join(hints)
-    if answers.source.facts.parameters.needed > _LARGE_MODEL:
+    if answers.source.facts.parameters.needed > LARGE_MODEL:
         answers.unload()
     if wrong.first is not None:
         exact = answers.reference.trace(probe)

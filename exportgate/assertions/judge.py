@@ -127,7 +127,7 @@ class Judge:
             self._evidence.add(same, {Metric("distinct_tokens"): len(set(theirs.labels.tolist()))})
             if same == min(len(ours.labels), len(theirs.labels)):
                 continue
-            tie = self._run.closest[0].policy.tie(probe, theirs, same, token := ours.labels[same])
+            tie = self._tie(probe, theirs, same, token := ours.labels[same])
             self._evidence.add(1, {tie.metric: tie.value}, [tie])
             summary = f"Generated token {same + 1} is id {token}, and the reference's is {theirs.labels[same]}"
             if not tie.holds:
@@ -158,6 +158,16 @@ class Judge:
             self._evidence.doubts.append(
                 "No reply ended while the two agreed. Begin `inputs` with one whose reply ends within 24 tokens."
             )
+
+    def _tie(self, probe: Probe, theirs: Answer, step: int, token: int) -> Measure:
+        """After a near-tie in a router, the scores are those of the reference when it chooses as the artifact did."""
+        answers = self._run.closest[0]
+        tie = answers.policy.tie(probe, theirs, step, token)
+        if tie.holds or not answers.policy.ties:
+            return tie
+        forced = probe.continued(theirs.labels[:step].tolist())
+        settled, _, _ = answers.policy.judge(forced, answers.actual(forced), answers.expected(forced))
+        return answers.policy.tie(probe, settled, -1, token)
 
     def _generate(self, probe: Probe) -> tuple[Answer, Answer, int]:
         """Both replies, and for how many tokens they agree."""

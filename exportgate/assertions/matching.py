@@ -14,7 +14,7 @@ from exportgate.parity.answer import Answer
 from exportgate.parity.comparison import Comparison, compare
 from exportgate.parity.evidence import Evidence
 from exportgate.parity.metrics import Measure
-from exportgate.parity.policy import Policy, is_noise, largest_error
+from exportgate.parity.policy import Policy, all_hold, fp32_measures, is_noise, largest_error
 from exportgate.pipelines.probe import Probe
 
 MORE_BITS = "The export that it was made from, or one with more bits, would show it."
@@ -52,7 +52,9 @@ class Matching(ABC):
 
     def mismatch(self, probe: Probe, wrong: Wrong) -> Mismatch:
         # A diagnosis tries a hundred probes, which is too many to draw more twins, or swap the two sides, for.
-        policy = replace(self._answers.policy, redraws=False, reference=self._answers.reference.answer)
+        reference, policy = self._answers.reference, self._answers.policy
+        ties = policy.ties and replace(policy.ties, reroute=reference.rerouted)
+        policy = replace(policy, redraws=False, reference=reference.answer, ties=ties)
 
         def attempt(other: Probe, runner: Runner) -> Wrong | None:
             try:
@@ -78,8 +80,7 @@ class AgainstReference(Matching):
 
     def _judged(self, probe: Probe, replay: Replay, policy: Policy[Probe]) -> Judged:
         expected = self._answers.reference.answer(probe)
-        found = compare(replay(probe), expected)
-        return found, policy.broken(probe, found)
+        return policy.judge(probe, replay(probe), expected)[1:]
 
 
 class AgainstItself(Matching):
@@ -91,25 +92,44 @@ class AgainstItself(Matching):
         """Where the original differs from itself too, an artifact that follows it is no fault, and proves nothing."""
         super().assert_all(probes, evidence)
         decoder = self._answers.source.facts.decoder
-        for probe in (probe for probe in probes if not is_noise(compare(*self._both_ways(probe)))):
+        for probe in (probe for probe in probes if self._original_differs(probe)):
             ignored = " and ".join(decoder.ignored if decoder else ())
             cure = f"Its forward takes no {ignored}: add that, or never pad on the left." if ignored else "Feed it so."
             evidence.doubts.append(f"On {probe.name}, the original too differs from each row fed plainly. {cure}")
 
     def _judged(self, probe: Probe, replay: Replay, policy: Policy[Probe]) -> Judged:
-        alone = np.concatenate([replay(row).sketch for row in probe.plain()])
-        if not np.isfinite(alone).all():
+        rows = probe.plain()
+        alone = [replay(row) for row in rows]
+        if not all(np.isfinite(answer.sketch).all() for answer in alone):
             raise Refused("the output is not finite")
-        # Whatever difference the plan makes to the original, as across a RoPE switch, is no fault of the artifact's.
-        together, apart = self._both_ways(probe)
-        found = compare(replay(probe).sketch_only(), replace(apart, sketch=alone + together.sketch - apart.sketch))
+        ours, theirs = [replay(probe), *alone], self._both_ways(probe)
+        found = _beyond_the_original(ours, theirs)
+        if policy.ties and not all_hold(measures := policy.without_redraws.inconsistent(probe, found)):
+            sides = zip([probe, *rows], ours, theirs, strict=True)
+            found = _beyond_the_original(ours, [policy.ties.settle(*each, measures) for each in sides])
         return found, policy.inconsistent(probe, found)
 
-    def _both_ways(self, probe: Probe) -> tuple[Answer, Answer]:
-        """The reference's answer to the probe, and to its rows when each is fed plainly."""
-        ask = self._answers.reference.answer
-        together = ask(probe).sketch_only()
-        return together, replace(together, sketch=np.concatenate([ask(row).sketch for row in probe.plain()]))
+    def _both_ways(self, probe: Probe) -> list[Answer]:
+        """The reference's answer to the probe, and then to each of its rows fed plainly."""
+        return [self._answers.reference.answer(each) for each in (probe, *probe.plain())]
+
+    def _original_differs(self, probe: Probe) -> bool:
+        together, *rows = self._both_ways(probe)
+        apart = _joined(together, rows)
+        found = compare(together.sketch_only(), apart)
+        if (ties := self._answers.policy.ties) and not is_noise(found):
+            found = compare(ties.settle(probe, apart, together, fp32_measures(found)).sketch_only(), apart)
+        return not is_noise(found)
+
+
+def _joined(together: Answer, rows: Sequence[Answer]) -> Answer:
+    return replace(together.sketch_only(), sketch=np.concatenate([row.sketch for row in rows]))
+
+
+def _beyond_the_original(ours: Sequence[Answer], theirs: Sequence[Answer]) -> Comparison:
+    """Whatever difference the plan makes to the original, as across a RoPE switch, is no fault of the artifact's."""
+    alone, apart = _joined(ours[0], ours[1:]), _joined(theirs[0], theirs[1:])
+    return compare(ours[0].sketch_only(), replace(apart, sketch=alone.sketch + theirs[0].sketch - apart.sketch))
 
 
 def doubts(probe: Probe, measures: Sequence[Measure]) -> list[str]:

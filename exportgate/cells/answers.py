@@ -1,6 +1,7 @@
 """Both sides' answers to a cell's probes, and the order that keeps only one side in memory."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,10 +13,14 @@ from exportgate.parity.answer import Answer
 from exportgate.parity.comparison import Comparison, aligned, compare, require_responsive
 from exportgate.parity.metrics import Metric
 from exportgate.parity.policy import Policy
+from exportgate.parity.ties import Ties
 from exportgate.pipelines.probe import Probe
 from exportgate.tasks.base import Compared
 from exportgate.tasks.probes import Probes
 from exportgate.tasks.source_model import SourceModel
+
+# Above this many parameters, the reference and the artifact are never in memory together.
+LARGE_MODEL = 300_000_000
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,19 @@ class Answers:
 
     @cached_property
     def policy(self) -> Policy[Probe]:
-        return Policy(self.precision, self.probes.natural, self.expected, self.actual)
+        ties = Ties[Probe](self._rerouted, not self._large) if self.source.has_experts else None
+        return Policy(self.precision, self.probes.natural, self.expected, self.actual, ties=ties)
+
+    @property
+    def _large(self) -> bool:
+        return self.source.facts.parameters.needed > LARGE_MODEL
+
+    def _rerouted(self, probe: Probe, wanted: Answer, usual: float, limit: float) -> Answer:
+        if not self._large:
+            return self.reference.rerouted(probe, wanted, usual, limit)
+        self.unload()
+        with closing(self.reference):
+            return self.reference.rerouted(probe, wanted, usual, limit)
 
     @property
     def tapped(self) -> bool:
@@ -118,6 +135,12 @@ class Answers:
         """All the probes count as one text, or as one set of inputs."""
         if tuple(probes) not in self._scores:
             theirs, ours, source = self.all_expected(probes), list(map(self.actual, probes)), self.source
+            # In a lossy artifact, a token that goes to another expert is part of the loss.
+            if self.policy.ties and self.precision.twin == EXACT:
+                theirs = [
+                    answer if len(answer.tokens) else self.policy.judge(probe, actual, answer)[0]
+                    for probe, actual, answer in zip(probes, ours, theirs, strict=True)
+                ]
             found = Comparison.joined([compare(*aligned(*pair)) for pair in zip(ours, theirs, strict=True)])
             items = [item for probe in probes for item in probe.items]
             score = source.task.head.score(Compared(source.facts, source.checkpoint, items, ours, theirs))

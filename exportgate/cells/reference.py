@@ -59,6 +59,11 @@ class Reference:
         self._ask(probe, rounding)
         return Answer.load(path)
 
+    def rerouted(self, probe: Probe, wanted: Answer, usual: float, limit: float) -> Answer:
+        """Its answer with its routers' near-ties broken in the way that comes nearest to `wanted`."""
+        with self._explaining(probe):
+            return self._loaded(EXACT).call("trying a router's ties", _reroute, probe, wanted, usual, limit)
+
     def lacks(self, probes: Iterable[Probe], rounding: Rounding = EXACT) -> list[Probe]:
         return [probe for probe in dict.fromkeys(probes) if not self._path(probe, rounding).exists()]
 
@@ -130,6 +135,12 @@ def _load(source: SourceModel, rounding: Rounding, taps: bool, weights: Sequence
     if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     return source.reference(rounding, taps, weights)
+
+
+def _reroute(driver: Driver, probe: Probe, wanted: Answer, usual: float, limit: float) -> Answer:
+    from exportgate.pipelines.rerouting import reroute
+
+    return reroute(driver, probe, wanted, usual, limit)
 
 
 def _store_answer(driver: Driver, probe: Probe, path: Path) -> None:

@@ -48,7 +48,7 @@ def quantise_blockwise(model: Any, bits: int) -> None:
         for node, part in zip(layers, _split(graph, product, widths, first.name), strict=True):
             take_over(node.outputs[0], part)
     for node, table in list(lookups(model)):
-        if table.shape[1] % BLOCK == 0:
+        if table.shape[1] % BLOCK == 0 and not _is_chosen(node.inputs[1]):
             data, scales = pack((table, True))
             flat = append(graph, "Reshape", data, constant(graph, f"{node.name}/shape", np.array([table.shape[0], -1])))
             settings = {"bits": bits, "block_size": BLOCK, "gather_axis": 0, "quantize_axis": 1}
@@ -82,6 +82,12 @@ def _is_router(product: Any) -> bool:
         if any(node.op_type in ("TopK", "ArgMax") for node in readers):
             return True
     return False
+
+
+def _is_chosen(index: Any) -> bool:
+    """What is looked up by an expert's number is its bias or its norm."""
+    maker = index.producer()
+    return bool(maker) and (maker.op_type == "TopK" or (maker.op_type == "Reshape" and _is_chosen(maker.inputs[0])))
 
 
 def _rows(matrix: Matrix) -> Array:

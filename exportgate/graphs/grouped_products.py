@@ -61,7 +61,9 @@ def grouped_products(model: Any) -> Iterator[GroupedProduct]:
     for loop in [node for node in model.graph if node.op_type == "Loop" and node.name.startswith(NAME)]:
         inner = {node.op_type: node for node in ir.traversal.RecursiveGraphIterator(loop.attributes["body"].value)}
         if "Gemm" in inner and inner["Scan"].inputs[-1].is_initializer():
-            yield GroupedProduct(inner["Slice"].inputs[0], inner["Scan"].inputs[-1], inner["Min"].inputs[1], *loop.outputs)
+            yield GroupedProduct(
+                inner["Slice"].inputs[0], inner["Scan"].inputs[-1], inner["Min"].inputs[1], *loop.outputs
+            )
 
 
 def store_in_fp16(model: Any) -> None:
@@ -82,7 +84,9 @@ def rebuild(product: GroupedProduct, stored: Sequence[Any], multiply: Multiply) 
     share = append(graph, "Div", append(graph, "Mul", total, numbers(graph, _SHARES)), numbers(graph, count))
     tile = append(graph, "Min", most, append(graph, "Add", share, numbers(graph, _MORE_ROWS)))
     rounds = append(graph, "Add", append(graph, "Div", append(graph, "Sub", most, one), tile), one)
-    body = _round(product, starts, tile, _tiles(product.rows, stored, multiply, tile, _zeros(graph, tile, width)), stored)
+    body = _round(
+        product, starts, tile, _tiles(product.rows, stored, multiply, tile, _zeros(graph, tile, width)), stored
+    )
     result = append(graph, "Loop", append(graph, "Squeeze", rounds), None, _zeros(graph, total, width), body=body)
     result.producer().name = name = f"{NAME}/{product.result.name}/{len(graph)}"
     # ONNX Runtime refuses a name in a body that any value of the outer graph has, even a later one.
@@ -126,7 +130,11 @@ def _round(product: GroupedProduct, starts: Any, tile: Any, tiles: Any, stored: 
 def _tiles(rows: Any, stored: Sequence[Any], multiply: Multiply, tile: Any, blank: Any) -> Any:
     """One expert's tile: its rows' product with zeros after it."""
     parts = [(tensor.dtype, tuple(tensor.shape)[1:]) for tensor in stored]
-    graph, used, unused = _graph("expert", (_BOOL, ()), (_INT, (1,)), (_INT, (1,)), *parts), _graph("run"), _graph("skip")
+    graph, used, unused = (
+        _graph("expert", (_BOOL, ()), (_INT, (1,)), (_INT, (1,)), *parts),
+        _graph("run"),
+        _graph("skip"),
+    )
     chosen, first, last, *matrix = graph.inputs
     zero = numbers(used, 0)
     product = multiply(used, append(used, "Slice", rows, first, last, zero), *matrix)

@@ -72,9 +72,17 @@ def _fused(first: GroupedProduct, gate: _Gate, weights: list[Any], settings: dic
     """Each row has one expert, at a weight of 1. So the model's own router still chooses and weighs, in any way."""
     graph = first.result.graph
     rows = append(graph, "Unsqueeze", count_to(graph, append(graph, "Shape", first.rows, end=1)), numbers(graph, 1))
-    after, before = append(graph, "GreaterOrEqual", rows, starts_of(graph, first.ends)), append(graph, "Less", rows, first.ends)
+    after, before = (
+        append(graph, "GreaterOrEqual", rows, starts_of(graph, first.ends)),
+        append(graph, "Less", rows, first.ends),
+    )
     owners = append(graph, "Cast", append(graph, "And", after, before), to=ir.DataType.FLOAT)
-    function = {"activation_type": "swiglu", "swiglu_fusion": 1, "activation_alpha": gate.alpha, "activation_beta": gate.beta}
+    function = {
+        "activation_type": "swiglu",
+        "swiglu_fusion": 1,
+        "activation_alpha": gate.alpha,
+        "activation_beta": gate.beta,
+    }
     function |= {"swiglu_limit": gate.limit} if gate.limit < math.inf else {}
     inputs = first.rows, owners, *weights
     return append(graph, "com.microsoft::QMoE", *inputs, k=1, normalize_routing_weights=1, **function, **settings)
@@ -120,7 +128,13 @@ def _unclipped(value: Any) -> tuple[Any, float | None, float]:
 def _halves(first: Any, second: Any) -> tuple[Any, bool] | None:
     """What they are the two halves of, and whether its columns alternate between them."""
     one, other = first.producer(), second.producer()
-    if not one or not other or one.inputs[0] is not other.inputs[0] or first.shape is None or first.shape != second.shape:
+    if (
+        not one
+        or not other
+        or one.inputs[0] is not other.inputs[0]
+        or first.shape is None
+        or first.shape != second.shape
+    ):
         return None
     both = one.inputs[0]
     if one.op_type == "Split" and tuple(one.outputs) == (first, second) and one.attributes.get_int("axis") in (1, -1):

@@ -13,6 +13,7 @@ from exportgate.core.precision import EXACT, Precision, Rounding
 from exportgate.parity.answer import Answer
 from exportgate.parity.comparison import Comparison, chance_error, compare, scale
 from exportgate.parity.metrics import MAX_ERROR, MEAN_ERROR, MEAN_KL, Measure, Metric
+from exportgate.parity.ties import Ties
 
 FP32_LIMITS = {MAX_ERROR: 1e-3, MEAN_ERROR: 2e-4, MEAN_KL: 1e-7}
 # How many times the predicted error an artifact with rounding may have.
@@ -53,7 +54,17 @@ class Policy(Generic[P]):
     artifact: Callable[[P], Answer]
     # Whether a near miss gets further twins.
     redraws: bool = True
+    # Only for a model with experts.
+    ties: Ties[P] | None = None
     _predictions: dict[tuple[P, Rounding], Errors] = field(default_factory=dict)
+
+    def judge(self, probe: P, actual: Answer, expected: Answer) -> tuple[Answer, Comparison, list[Measure]]:
+        """What an answer is held against, and how it fares. Only one that fails has the routers' near-ties tried."""
+        found = compare(actual, expected)
+        if self.ties and not all_hold(measures := self.without_redraws.broken(probe, found)):
+            expected = self.ties.settle(probe, actual, expected, measures)
+            found = compare(actual, expected)
+        return expected, found, self.broken(probe, found)
 
     def broken(self, probe: P, found: Comparison) -> list[Measure]:
         """Whether the error is more than the artifact's precision explains."""
@@ -71,7 +82,10 @@ class Policy(Generic[P]):
         return self.broken(probe, found) if rounding is None else self._against_twin(probe, found, rounding)
 
     def on_natural_input(self) -> list[Measure]:
-        return self.broken(self.natural[0], self._usual)
+        probe = self.natural[0]
+        if self.ties:
+            return self.judge(probe, self.artifact(probe), self.reference(probe, EXACT))[2]
+        return self.broken(probe, self._usual)
 
     def tie(self, probe: P, expected: Answer, step: int, token: int) -> Measure:
         """Whether the reference all but tied `token` with its own. One from its less likely half never is."""
@@ -124,8 +138,14 @@ class Policy(Generic[P]):
     def _twin_error(self, probe: P, rounding: Rounding) -> Errors:
         if (probe, rounding) not in self._predictions:
             twin, exact = self.reference(probe, rounding), self.reference(probe, EXACT)
+            if self.ties and (self.ties.cheap or rounding.draw or probe == self.natural[0]):
+                exact = self.ties.follow_twin(probe, twin, exact, rounding)
             self._predictions[probe, rounding] = compare(twin, exact).metrics()
         return self._predictions[probe, rounding]
+
+    @cached_property
+    def without_redraws(self) -> Self:
+        return replace(self, redraws=False)
 
     @cached_property
     def _chance(self) -> float:
@@ -140,9 +160,17 @@ def largest_error(measures: Sequence[Measure]) -> float:
     return next(measure.limit for measure in measures if measure.metric == MAX_ERROR)
 
 
+def all_hold(measures: Sequence[Measure]) -> bool:
+    return all(measure.holds for measure in measures)
+
+
+def fp32_measures(found: Comparison) -> list[Measure]:
+    return _measures(found, {}, "")
+
+
 def is_noise(found: Comparison) -> bool:
     """Whether a difference is no more than fp32 explains."""
-    return all(measure.holds for measure in _measures(found, {}, ""))
+    return all_hold(fp32_measures(found))
 
 
 def _measures(found: Comparison, predicted: Errors, basis: str) -> list[Measure]:

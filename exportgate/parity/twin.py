@@ -18,7 +18,9 @@ _ROWS_AT_ONCE = 1024
 def apply_rounding(model: torch.nn.Module, rounding: Rounding) -> torch.nn.Module:
     transposed = {id(module.weight) for module in model.modules() if isinstance(module, Conv1D)}
     experts = [module for module in model.modules() if hasattr(module, "has_gate")]
-    transposed |= {id(each) for module in experts if module.is_transposed for each in module.parameters() if each.dim() == 3}
+    transposed |= {
+        id(each) for module in experts if module.is_transposed for each in module.parameters() if each.dim() == 3
+    }
     kernels = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Conv1d | torch.nn.Conv2d)}
     chance = torch.Generator().manual_seed(rounding.draw) if rounding.draw else None
     # RoPE's frequencies are buffers. Their last bit matters at far positions, where exports may work them out anew.

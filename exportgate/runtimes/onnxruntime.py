@@ -51,7 +51,9 @@ def open_session(file: Path, loading: Loading, providers: list[Any]) -> Any:
         _multiply_in_floats(model.graph)
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         # Once it has packed 8-bit experts, it rounds their activations at every accuracy level.
-        if any(each.name == "expert_weight_bits" and each.i == 8 for node in model.graph.node for each in node.attribute):
+        if any(
+            each.name == "expert_weight_bits" and each.i == 8 for node in model.graph.node for each in node.attribute
+        ):
             options.add_session_config_entry("session.disable_prepacking", "1")
     if loading.watch_range:
         _add_peaks(model.graph)

@@ -28,6 +28,11 @@ class SourceModel:
     # The user's own.
     inputs: Path | None = None
 
+    @property
+    def has_experts(self) -> bool:
+        config = self.checkpoint.folder / "config.json"
+        return config.is_file() and b"expert" in config.read_bytes()
+
     def wire(self, graphs: Mapping[str, Graph], names: Mapping[str, str], folder: Path | None) -> Wiring:
         """An artifact is served with the end tokens and the processor in its own `folder`, where that has them."""
         stop_ids = end_tokens(folder) if folder and self.task.pipeline.decoder else None

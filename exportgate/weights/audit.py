@@ -9,12 +9,14 @@ import numpy as np
 
 from exportgate.core.arrays import Array
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.weights.comparing import Comparison
+from exportgate.weights.comparing import Comparison, strayed
 from exportgate.weights.matching import expert_of, match
 from exportgate.weights.matrix import Matrix
 from exportgate.weights.reading import read_artifact, read_checkpoint
 
 _LISTED = 8
+# An expert is stale if this share of its integers, and this many times its siblings' share, are not the nearest.
+_STRAYED, _TIMES_SIBLINGS = 0.02, 10
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ def audit_weights(checkpoint: Checkpoint, graphs: Sequence[Path]) -> WeightAudit
         masks[pairing.source_axis][pairing.source_lines] = True
     values = sum(matrix.size - int((~rows).sum() * (~columns).sum()) for matrix, (rows, columns) in covered.items())
     faults = [*(_fault(each) for each in comparisons if each.wrong_share), *_lost_experts(source.matrices, covered)]
+    faults += _stale_experts(comparisons)
     return WeightAudit(
         share=values / max(1, sum(matrix.size for matrix in source.matrices)),
         matrices=len(covered),
@@ -92,3 +95,21 @@ def _lost_experts(sources: Sequence[Matrix], covered: Mapping[Matrix, object]) -
         if number is not None and source not in covered and matched[family] * 2 >= sizes[family] and source.data.any():
             detail = f"is not in the artifact, though {matched[family]} of the {sizes[family]} experts are"
             yield WeightFault(source.name, number, (), (), detail)
+
+
+def _stale_experts(comparisons: Sequence[Comparison]) -> Iterator[WeightFault]:
+    """A drift of far less than a step hides in the error. It shows where the others were rounded to the nearest."""
+    families: dict[str, list[tuple[Comparison, float]]] = {}
+    for each in comparisons:
+        family, number = expert_of(each.pairing.source)
+        if number is not None and each.pairing.stored.scale and not (each.pairing.fold or each.wrong_share):
+            families.setdefault(family, []).append((each, strayed(each.pairing)))
+    for members in families.values():
+        usual = float(np.quantile([share for _, share in members], 0.75, method="lower"))
+        for pairing, share in ((each.pairing, share) for each, share in members):
+            if share > _STRAYED + _TIMES_SIBLINGS * usual:
+                detail = (
+                    f"differs by more than {pairing.stored.precision} rounding explains in {share:.1%} of its values, "
+                    f"and the other experts in {usual:.1%}"
+                )
+                yield WeightFault(pairing.source.name, expert_of(pairing.source)[1], (), (), detail)

@@ -100,6 +100,16 @@ def compare(pairing: Pairing) -> Comparison:
     return plain
 
 
+def strayed(pairing: Pairing) -> float:
+    """The share of some integers that are not the nearest to their source, though the range had room."""
+    sample = pairing.sample(_SAMPLE)
+    values, steps = sample.stored.read_with_steps(*((ALL, sample.lines) if sample.axis else (sample.lines, ALL)))
+    values, steps = (values.T, steps.T) if sample.axis else (values, steps)
+    source = sample.source.lines(sample.source_axis, sample.source_lines)
+    inner = np.abs(values) < steps * 2 ** (sample.stored.bits - 2)
+    return float((inner & (np.abs(values - source) > steps / 2)).sum() / max(1, inner.sum()))
+
+
 def _index(numbers: Array) -> Index:
     """A slice reads much faster than a list."""
     return slice(int(numbers[0]), int(numbers[-1]) + 1) if (np.diff(numbers) == 1).all() else numbers

@@ -22,7 +22,7 @@ def export(job: Job) -> None:
         kinds = ["MatMul", "Gather"]
         quantize_dynamic(source, result, kinds, per_channel=True, weight_type=weights, use_external_data_format=True)
 
-    quantised(job, quantise, then=lambda model: quantise_stacks(model, 8))
+    quantised(job, quantise, first=lambda model: quantise_stacks(model, 8))
 
 
 DYNAMIC = Precision("int8", Rounding("int8", None, "int8-tensor"))

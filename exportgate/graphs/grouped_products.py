@@ -1,8 +1,8 @@
 """Rows that are sorted by expert, each times its own expert's matrix, in standard operators.
 
 A Scan walks the stack, and an If passes over the experts that have no rows. ONNX Runtime hands a Scan's body a view of
-each matrix, where a Gather would copy it and take twice as long. A Scan's results must all have one size, so each expert
-takes a tile of its rows at a time, and a Loop goes round again while any has some left.
+each matrix, where a Gather would copy it and take twice as long. A Scan's results must all have one size, so each
+expert takes a tile of its rows at a time, and a Loop goes round again while any has some left.
 """
 
 from collections.abc import Callable, Iterator, Sequence

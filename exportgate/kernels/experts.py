@@ -1,7 +1,7 @@
 """Mixture-of-experts layers in a form that can be traced, in which only the chosen experts run.
 
-Each token is repeated for each of its choices, and those rows are sorted by expert. A layer is then its own code, with a
-grouped product for each linear layer.
+Each token is repeated for each of its choices, and those rows are sorted by expert. A layer is then its own code, with
+a grouped product for each linear layer.
 """
 
 from collections.abc import Callable

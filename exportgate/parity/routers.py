@@ -21,7 +21,7 @@ class Swap(NamedTuple):
 
 
 class Routers(TorchFunctionMode):
-    """Two scores are tied if they differ by at most `tolerance` times the spread of their row. No other swap is made."""
+    """Scores are tied if they differ by at most `tolerance` times their row's spread. No other swap is made."""
 
     def __init__(self, swaps: Collection[Swap], tolerance: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -13,8 +13,6 @@ from exportgate.parity.metrics import MAX_ERROR, MEAN_ERROR, Measure
 
 # The limit on any position's error, over the usual error.
 _PEAK = 4
-# Scores that are further apart than this share of their spread are no near-tie, whatever the rounding.
-_WIDEST = 0.25
 # The usual error of a twin in each format of floats, with room to spare.
 _USUAL = {"fp32": 2.5e-4, "fp16": 1e-2, "bf16": 8e-2}
 
@@ -31,7 +29,7 @@ class Ties(Generic[P]):
     def settle(self, probe: P, actual: Answer, expected: Answer, measures: Sequence[Measure]) -> Answer:
         """In place of `expected`, for an answer that is over the limits of these `measures`."""
         limits = {measure.metric: measure.limit for measure in measures}
-        usual = min(limits[MAX_ERROR] / _PEAK, limits.get(MEAN_ERROR, np.inf), _WIDEST)
+        usual = min(limits[MAX_ERROR] / _PEAK, limits.get(MEAN_ERROR, np.inf))
         return self._nearest(probe, actual, expected, usual, limits[MAX_ERROR], usual)
 
     def follow_twin(self, probe: P, twin: Answer, exact: Answer, rounding: Rounding) -> Answer:

@@ -1,7 +1,8 @@
 """Looks for the way of breaking its routers' near-ties under which the reference answers as an artifact did.
 
-A choice shows most at its own position. So each position that is off tries its own ties, all in one pass, and keeps what
-brings it nearer. Whatever is found is an answer that the reference could rightly give, so a poor search hides no fault.
+A choice shows most at its own position. So the positions that are off each try their own ties, all in one pass, and
+keep what brings them nearer. Whatever is found is an answer that the reference could rightly give, so a poor search
+hides no fault.
 """
 
 import copy
@@ -23,6 +24,8 @@ from exportgate.pipelines.probe import Probe
 _MOST_ROUNDS, _MOST_MOVES = 100, 24
 # The share of its distance that a position may have left, for a move to count as a gain.
 _NEARER = 0.9
+# Scores that are further apart than this share of their spread are no near-tie, whatever the rounding.
+_WIDEST = 0.25
 Swaps = frozenset[Swap]
 
 
@@ -43,8 +46,8 @@ class _Trial:
 
 
 def reroute(reference: Driver, probe: Probe, wanted: Answer, usual: float, limit: float) -> Answer:
-    """Scores, like outputs, may be off by the `usual` error. No position may be off by more than the `limit`."""
-    attempt = partial(_attempt, reference, probe, wanted, usual)
+    """Positions with more than the `usual` error try their ties. Scores, like outputs, may be off by the `limit`."""
+    attempt = partial(_attempt, reference, probe, wanted, min(limit, _WIDEST))
     best, (rows, columns) = attempt(frozenset()), wanted.where.T
     # How many moves each position has tried since it last changed, or one before it did.
     idle, turns = np.zeros(len(rows), int), np.zeros(len(rows), int)

@@ -35,16 +35,16 @@ def edited(job: Job) -> Iterator[dict[str, Any]]:
     write_modules(job.folder, read_modules(job.made_from))
 
 
-def quantised(job: Job, quantise: Callable[[Path, Path, list[str]], None], then: Callable[[Any], None] = tidy) -> None:
+def quantised(job: Job, quantise: Callable[[Path, Path, list[str]], None], first: Callable[[Any], None] = tidy) -> None:
     """Run one of ONNX Runtime's file-to-file quantisers on each graph. It also gets the names of the linear layers."""
     with tempfile.TemporaryDirectory(dir=job.folder) as scratch, edited(job) as models:
         for name in models:
             folder = Path(tempfile.mkdtemp(dir=scratch))
+            first(models[name])
             layers = untie(models[name])
             save({name: models[name]}, folder)
             quantise(folder / name, folder / "quantised.onnx", layers)
             models[name] = load(folder / "quantised.onnx")
-            then(models[name])
 
 
 class _Recorder(Session):

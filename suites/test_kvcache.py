@@ -33,10 +33,11 @@ def test_across_windows(probes: Probes, judge: Judge) -> None:
     judge.assert_matches_reference(probes.windows)
 
 
-@claim(against_reference="padded_decode")
+@claim(against_reference="padded_decode", fed="idle")
 def test_padded_decoding(probes: Probes, judge: Judge) -> None:
-    """After a padded prompt, whose masked positions are now in the cache."""
+    """After a padded prompt, whose masked positions are now in the cache, and never in recurrent state."""
     judge.assert_matches_reference(probes.padded_decode)
+    judge.assert_padding_leaves_state(probes.idle)
 
 
 @claim(against_reference="reordered")

@@ -140,7 +140,8 @@ def _parting(errors: Mapping[str, float], allowed: Callable[[str], float]) -> st
             return f"first at the output of {name} ({size}){before}"
         layer, part = name.split(".")
         suspect = f"layer {int(layer) - 1}" if layer != "0" else "the embedding"
-        return f"first in the {part}s of layer {layer} ({size}), so in {suspect} or in how layer {layer} makes them"
+        held = f"{part.replace('_', ' ')}s"
+        return f"first in the {held} of layer {layer} ({size}), so in {suspect} or in how layer {layer} makes them"
     if modules := [name for name in errors if name.startswith("module")]:
         return f"every module agrees, so after {modules[-1].partition(' ')[2]}"
     if errors:

@@ -11,6 +11,7 @@ from exportgate.assertions.matching import MORE_BITS, AgainstItself, AgainstRefe
 from exportgate.cells.answers import Answers
 from exportgate.cells.run import CellRun
 from exportgate.core.errors import Inconclusive, NotApplicable, Refused
+from exportgate.graphs.ports import is_replaced
 from exportgate.parity.answer import Answer
 from exportgate.parity.budgets import budget_measures
 from exportgate.parity.comparison import by_layer, common_steps, compare, inner_errors, scale
@@ -86,7 +87,7 @@ class Judge:
         added = max(1, probes[-1].size - probes[0].size)
         grown = [name for name in before if len(after[name]) >= len(before[name]) + added]
         self.record(cached_tensors=len(grown))
-        if not grown and (decoder := self._answers.source.facts.decoder) and decoder.cache:
+        if not grown and (decoder := self._answers.source.facts.decoder) and not all(map(is_replaced, decoder.cache)):
             self._evidence.doubts.append(
                 "Its logits agree, but no tensor of its cache was seen to grow, so the earlier entries were not "
                 "compared. An export with its cache as ports, and room for 10 tokens, would settle it."
@@ -95,6 +96,18 @@ class Judge:
             change = scale(after[name][: len(before[name])] - before[name]).max() / max(scale(before[name]).max(), 1e-9)
             basis = f"in the earlier entries of {name}"
             self.assert_within(Measure(Metric("cache_change"), float(change), _CACHE_CHANGE, basis))
+
+    def assert_padding_leaves_state(self, probes: Sequence[Probe]) -> None:
+        """The others go on from the first probe with steps of padding alone, which change no recurrent state."""
+        for probe in probes[1:]:
+            before, after = (self._run.runner.cache(each) for each in (probes[0], probe))
+            if not (names := list(filter(is_replaced, before))):
+                self._evidence.doubts.append(
+                    "Its recurrent state was not seen. An export with it as ports would show it."
+                )
+            for name in names:
+                change = scale(after[name] - before[name]).max() / max(scale(before[name]).max(), 1e-9)
+                self.assert_within(Measure(Metric("state_change"), float(change), 1e-5, f"in {name}, over padding"))
 
     def assert_same(self, probe: Probe, first: Answer, second: Answer, what: str) -> None:
         """Two answers of one artifact to one probe."""

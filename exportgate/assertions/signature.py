@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from exportgate.cells.artifact import Artifact
-from exportgate.graphs.ports import PAST
+from exportgate.graphs.ports import PAST, is_replaced
 from exportgate.graphs.signature import Port
 from exportgate.parity.evidence import Findings
 from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts
@@ -53,8 +53,13 @@ def _decoder(wiring: DecoderWiring, facts: DecoderFacts, promise: Promise, neede
     yield from _sizes("input_ids", inputs, wiring.fixed, promise)
     yield from (f"it has no input {name}" for name in needed if name not in inputs)
     yield from (f"it has no output {name}" for name in promise.outputs if name not in outputs)
-    for name, (heads, width) in facts.cache.items() if wiring.limits.cache and not wiring.stateful else ():
+    for name, shape in facts.cache.items() if wiring.limits.cache and not wiring.stateful else ():
         past = inputs.get(PAST + name)
+        if is_replaced(name):
+            if past and None in past.shape[1:]:
+                yield f"{PAST}{name} is {past}, and only its batch should be free"
+            continue
+        heads, _, width = shape
         if past is None or past.shape[1:2] not in ((None,), (heads,)) or past.shape[3:] not in ((None,), (width,)):
             yield f"{PAST}{name} is {past or 'missing'}, and the source has {heads} heads of width {width}"
 

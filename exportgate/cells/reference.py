@@ -29,7 +29,7 @@ from exportgate.workers.worker import Worker, WorkerLauncher
 _UNREADABLE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
 # Probes of up to this size take little memory, and are answered side by side.
 _SMALL = 300
-_LAYER = re.compile(r"cache \d+\.value|module \D+\.\d+")
+_LAYER = re.compile(r"cache \d+\.(value|conv_state|recurrent_state)|module \D+\.\d+")
 
 
 class Reference:

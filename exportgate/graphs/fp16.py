@@ -1,7 +1,7 @@
 """Mixed precision: weights, matrix products and the cache in fp16.
 
-Norms, softmax, RoPE angles and the residual stream stay in fp32, since those are what overflow or drift in fp16. So
-does any product that comes near fp16's largest number on typical input, as T5's do.
+Norms, softmax, RoPE angles, recurrent state and the residual stream stay in fp32, since those are what overflow or
+drift in fp16. So does any product that comes near fp16's largest number on typical input, as T5's do.
 """
 
 from collections.abc import Collection
@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from exportgate.graphs.editing import append, linear_layers, lookups, tidy
-from exportgate.graphs.ports import PAST, PRESENT
+from exportgate.graphs.ports import PAST, PRESENT, is_replaced
 
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 # Operators that only move their first input's values about.
@@ -33,7 +33,8 @@ def to_fp16(model: Any, large: Collection[str]) -> None:
     stacks = [value for value in graph.initializers.values() if _is_stack_of_experts(value)]
     weights = {*(weight for _, weight, _ in layers), *(table for _, table in tables), *stacks}
     weights = {weight for weight in weights if weight.const_value.dtype == _FLOAT}
-    caches = {value for value in graph.inputs if value.dtype == _FLOAT and value.name.startswith(PAST)}
+    pasts = [value for value in graph.inputs if value.name.startswith(PAST) and not is_replaced(value.name)]
+    caches = {value for value in pasts if value.dtype == _FLOAT}
     for weight in weights:
         weight.const_value = ir.tensor(weight.const_value.numpy().astype(np.float16), name=weight.name)
     # `halves` are fp16. Of those, `carried` are weights or caches, which take the product they reach with them.
@@ -55,7 +56,7 @@ def to_fp16(model: Any, large: Collection[str]) -> None:
     for value in halves:
         value.type = ir.TensorType(_HALF)
     for index, value in enumerate(graph.outputs):
-        wanted = _HALF if value.name.startswith(PRESENT) else _FLOAT
+        wanted = _HALF if value.name.startswith(PRESENT) and not is_replaced(value.name) else _FLOAT
         if value.dtype in (_HALF, _FLOAT) and value.dtype != wanted:
             cast = graph.outputs[index] = append(graph, "Cast", value, to=wanted)
             cast.name, value.name = value.name, f"{value.name}/uncast"

@@ -44,7 +44,7 @@ def fuse_attention(model: Any) -> None:
 
 
 def keep_cache_inside(model: Any) -> None:
-    """Turn each past and present pair into a variable that starts empty, and that `beam_idx` reorders."""
+    """Turn each past and present pair into a variable that starts empty or as zeros, and that `beam_idx` reorders."""
     ports = {past.friendly_name: past for past in model.get_parameters()}
     pasts = [past for name, past in ports.items() if name.startswith(PAST) and not is_cross(name)]
     if not pasts:
@@ -61,13 +61,14 @@ def keep_cache_inside(model: Any) -> None:
         info = util.VariableInfo()
         info.data_shape, info.data_type, info.variable_id = shape, dtype, name + present
         variable = util.Variable(info)
-        empty = ops.concat([batch, ops.constant(np.array([shape[1].get_length(), 0, shape[3].get_length()]))], 0)
+        sizes = [size.get_length() if size.is_static else 0 for size in list(shape)[1:]]
+        empty = ops.concat([batch, ops.constant(np.array(sizes))], 0)
         held = ops.read_value(ops.broadcast(ops.constant(0, dtype), empty), variable)
         reordered = ops.gather(held, beams, np.array(0))
         for consumer in past.output(0).get_target_inputs():
             consumer.replace_source_output(reordered.output(0))
         model.add_variables([variable])
-        model.add_sinks([ops.assign(result.input_value(0).get_node(), variable)])
+        model.add_sinks([ops.assign(result.input_value(0), variable)])
         model.remove_result(result)
         model.remove_parameter(past)
     model.validate_nodes_and_infer_types()

@@ -10,6 +10,8 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 
+from exportgate.graphs.scans import lower_scans
+
 
 @dataclass(frozen=True)
 class Traceable:
@@ -40,6 +42,7 @@ def trace(traceable: Traceable, opset: int, weightless: bool) -> tuple[Any, dict
     exported.optimize()
     model = exported.model
     fold_transposed_weights(model)
+    lower_scans(model)
     _name_axes(model.graph, traceable.axes)
     modules = _module_outputs(model.graph)
     passes.ClearMetadataAndDocStringPass()(model)

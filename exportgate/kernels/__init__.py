@@ -5,9 +5,13 @@ They change transformers for the whole process, so only a worker that traces use
 
 import torch
 
-from exportgate.kernels import experts
+from exportgate.kernels import experts, recurrence, recurrent_layers
 
-_PATCHES = (experts.patch,)
+_PATCHES = (
+    experts.patch,
+    recurrence.patch,
+    recurrent_layers.patch,
+)
 
 
 def make_traceable(model: torch.nn.Module) -> None:

@@ -164,7 +164,7 @@ def inner_errors(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> dict
 def by_layer(errors: Mapping[str, float]) -> list[list[str | float]]:
     """Whole layers' outputs where they are known, and otherwise each layer's cached values."""
     outputs = [name for name in errors if re.fullmatch(r"module \D+\.\d+", name)]
-    names = outputs or [name for name in errors if name.startswith("cache") and name.endswith("value")]
+    names = outputs or [name for name in errors if name.startswith("cache") and name.endswith(("value", "state"))]
     return [[name.removeprefix("module "), float(f"{errors[name]:.3g}")] for name in names]
 
 

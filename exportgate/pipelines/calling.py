@@ -9,6 +9,7 @@ import transformers
 from transformers import Cache, PreTrainedModel, cache_utils
 from transformers.modeling_outputs import BaseModelOutput
 
+from exportgate.graphs.ports import CONV, RECURRENT, slot
 from exportgate.pipelines.pipeline import Pipeline
 
 Tensors = Mapping[str, torch.Tensor]
@@ -61,13 +62,17 @@ def decode(
         result = model(encoder_outputs=encoded, decoder_input_ids=ids, cache=cache, use_cache=use_cache, **masks)
         return Output(result.logits, result.cache)
     accepted = _accepted(model)
-    cache_name = next((name for name in _CACHE_NAMES if name in accepted), "")
+    # RWKV has a name of its own for its cache, and RecurrentGemma fills one that it is given but returns none.
+    kind = getattr(getattr(model, "config", None), "model_type", None)
+    names, silent = ("state",) if kind == "rwkv" else _CACHE_NAMES, kind == "recurrent_gemma" and use_cache
+    cache_name = next((name for name in names if name in accepted), "")
+    cache = transformers.DynamicCache(config=model.config) if silent and cache is None else cache
     offered = {**feeds, "input_ids": None, "use_cache": use_cache, "output_hidden_states": hidden, cache_name: cache}
     result = model(ids, **{name: value for name, value in offered.items() if name in accepted and value is not None})
     if isinstance(result, torch.Tensor | tuple):
         return Output(result if isinstance(result, torch.Tensor) else result[0])
     values = result if isinstance(result, dict) else vars(result)
-    kept = next((values[name] for name in _CACHE_NAMES if values.get(name) is not None), None)
+    kept = next((values[name] for name in names if values.get(name) is not None), cache if silent else None)
     return Output(values["logits"], kept if cache_name else None, values.get("hidden_states") or ())
 
 
@@ -79,23 +84,33 @@ def first_step(model: PreTrainedModel, states: torch.Tensor | None = None) -> Ou
     return decode(model, {"input_ids": ids, **feeds}, None, use_cache=True)
 
 
-def cached_tensors(cache: Cache | None, cross: bool = False) -> dict[str, torch.Tensor]:
-    """Keys and values by names such as "0.key"; with `cross`, "0.decoder.key" and "0.encoder.key".
+def replaces_state(model: PreTrainedModel) -> bool:
+    """Whether it has convolution or recurrent state."""
+    cache = first_step(model).cache
+    own = getattr(model, "_is_stateful", False) or hasattr(cache, "linear_cache")
+    return own or any(hasattr(layer, "conv_states") for layer in _layers(cache))
 
-    Empty if the cache holds anything else.
-    """
+
+def is_plain(cache: Cache | None) -> bool:
+    """Whether it holds keys and values, and nothing else."""
+    return bool(_layers(cache)) and all(type(layer) in _PLAIN_LAYERS for layer in _layers(cache))
+
+
+def cached_tensors(cache: Cache | None, cross: bool = False) -> dict[str, torch.Tensor]:
+    """By names such as "0.key" and "1.conv_state"; with `cross`, "0.decoder.key" and "0.encoder.key"."""
     if cross and cache is not None:
         sides = {".decoder.": cache.self_attention_cache, ".encoder.": cache.cross_attention_cache}
         return {k.replace(".", side): v for side, part in sides.items() for k, v in cached_tensors(part).items()}
-    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", [])
-    if not all(type(layer) in _PLAIN_LAYERS for layer in layers):
-        return {}
-    return {
-        f"{index}.{part}": tensor
-        for index, layer in enumerate(layers)
-        if getattr(layer, "keys", None) is not None
-        for part, tensor in (("key", layer.keys), ("value", layer.values))
-    }
+    found = {}
+    for index, layer in enumerate(_layers(cache)):
+        found |= {slot(index, part): getattr(layer, f"{part}s", None) for part in ("key", "value")}
+        for kind in (CONV, RECURRENT):
+            found |= {slot(index, kind, number): each for number, each in getattr(layer, f"{kind}s", {}).items()}
+    return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+
+def _layers(cache: Cache | None) -> list[object]:
+    return getattr(getattr(cache, "self_attention_cache", cache), "layers", [])
 
 
 def _accepted(model: PreTrainedModel) -> set[str]:

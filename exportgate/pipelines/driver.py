@@ -106,11 +106,12 @@ class Driver:
             said = workload.said or len(self.facts.samples.builtin[0].opening)
             yield "encode"
         tokens, wanted = np.tile(np.resize(ids, said), (workload.batch, 1)), [self.wiring.output]
+        timed = replace(self, sessions={role: session.for_timing() for role, session in self.sessions.items()})
         for step in range(workload.new_tokens) if self.wiring.decoder else ():
             if step and self.wiring.limits.cache:
                 tokens = tokens[:, -1:]
             else:
-                stepper = self._stepper(workload.batch, context)
+                stepper = timed._stepper(workload.batch, context)
             tokens = np.concatenate([tokens, stepper.step(tokens, wanted)[wanted[0]][:, -1:].argmax(-1)], axis=1)
             yield "decode" if step else "prompt"
 

@@ -9,7 +9,15 @@ from transformers import Cache, PreTrainedModel
 
 from exportgate.core.arrays import Array
 from exportgate.graphs.signature import Graph, Port
-from exportgate.pipelines.calling import Output, cached_tensors, decode, encode_all, encoder_inputs, first_step
+from exportgate.pipelines.calling import (
+    Output,
+    cached_tensors,
+    decode,
+    encode_all,
+    encoder_inputs,
+    first_step,
+    replaces_state,
+)
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.wiring import PROBABILITIES, SOURCE
 from exportgate.runtimes.base import Session
@@ -30,7 +38,7 @@ def eager_graph(pipeline: Pipeline, model: PreTrainedModel, others: Sequence[str
     else:
         first, config = first_step(model), getattr(model, "config", None)
         text_config = config.get_text_config() if config and hasattr(config, "get_text_config") else None
-        depth, stateful = getattr(text_config, "num_hidden_layers", 0), first.cache is not None
+        depth, stateful = getattr(text_config, "num_hidden_layers", 0), first.cache is not None or replaces_state(model)
         others = [
             *others,
             "token_logprobs",
@@ -73,11 +81,7 @@ class EagerSession(Session):
                 | {PROBABILITIES: main}
                 | self._tapped
             )
-        if self._cache is not None and not torch.equal(beams, torch.arange(len(beams))):
-            self._cache.reorder_cache(beams)
-        output = decode(self._model, given, self._cache, use_cache=True, hidden=True)
-        self._cache = output.cache
-        return _Outputs(given["input_ids"], output, self._tapped)
+        return _Outputs(given["input_ids"], self._step(given, beams), self._tapped)
 
     def reset(self) -> None:
         self._cache = None
@@ -87,6 +91,13 @@ class EagerSession(Session):
 
     def settings(self) -> Mapping[str, str]:
         return {"device": "cpu", "arithmetic": "fp32"}
+
+    def _step(self, given: Mapping[str, torch.Tensor], beams: torch.Tensor) -> Output:
+        if self._cache is not None and not torch.equal(beams, torch.arange(len(beams))):
+            self._cache.reorder_cache(beams)
+        output = decode(self._model, given, self._cache, use_cache=True, hidden=True)
+        self._cache = output.cache
+        return output
 
     def _tap(self, name: str, module: torch.nn.Module, inputs: object, output: object) -> None:
         # An attention module also returns its weights. Where both results are alike (cos, sin), the last is tapped.

@@ -91,10 +91,11 @@ class DecoderFacts:
     passage: Tokens
     stop_ids: Tokens = ()
     layers: int = 0
-    # Heads and width of each cached tensor, by names such as "0.key". Empty for a model with no such cache.
-    cache: dict[str, tuple[int, int]] = field(default_factory=dict)
-    # Whether it carries anything from step to step. A recurrent model does, with no keys and values.
+    # Each cached tensor's sizes after the batch, before any token, by names such as "0.key" and "1.conv_state".
+    cache: dict[str, Tokens] = field(default_factory=dict)
+    # Whether it carries anything from step to step, and whether some of that is convolution or recurrent state.
     incremental: bool = True
+    replaces_state: bool = False
     # Where the config changes behaviour: the length, and "window" or "RoPE switch".
     boundaries: tuple[tuple[int, str], ...] = ()
     # Those of attention_mask and position_ids that its `forward` does not take.

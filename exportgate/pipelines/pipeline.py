@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _STEP = ("input_ids", "attention_mask", "position_ids", "cache_position", "beam_idx", "use_cache_branch")
+# What a graph with a static cache may take in place of cache_position and the mask.
+_STATIC = ("write_indices", "nonpad_kv_seqlen")
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def encoder_only(inputs: tuple[str, ...], output: str, per_position: bool) -> Pi
 
 def decoder_only() -> Pipeline:
     layouts = ({"model": "model"}, *_ONE_DECODER, {"model": "backbone", "head": "lm_head"})
-    return Pipeline((Stage("model", _STEP, "logits", each_step=True),), layouts)
+    return Pipeline((Stage("model", (*_STEP, *_STATIC), "logits", each_step=True),), layouts)
 
 
 def encoder_decoder(inputs: tuple[str, ...]) -> Pipeline:

@@ -1,12 +1,12 @@
 """An export's ports under our names, whoever made it."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from exportgate.core.errors import GateError
-from exportgate.graphs.ports import PAST, PRESENT
+from exportgate.graphs.ports import CONV, PAST, PRESENT, RECURRENT
 from exportgate.graphs.signature import Graph, Port
 
 _SYNONYMS = {
@@ -16,7 +16,28 @@ _SYNONYMS = {
     "token_embeddings": "last_hidden_state",
     "probs": "probabilities",
 }
-_CACHED = re.compile(r"past_key_values\.\d+\.(decoder\.|encoder\.)?(key|value)")
+_PART = rf"key|value|indexer\w*|(?:{CONV}|{RECURRENT})(?:_\d+)?"
+_CACHED = re.compile(rf"past_key_values\.\d+\.(decoder\.|encoder\.)?({_PART})")
+# How other exporters spell state. `past` or `present` is the side, and a static cache's output is `updated`.
+_SPELLINGS = (
+    r"(?P<side>past|present)_(?P<part>conv|recurrent)\.(?P<layer>\d+)",
+    r"cache_params\.(?P<side>past|present)\.(?P<part>conv|ssm|key|value)\.(?P<layer>\d+)",
+    r"(?P<side>updated_|)(?P<part>key|value)_cache\.(?P<layer>\d+)",
+)
+_PARTS = {"conv": CONV, "recurrent": RECURRENT, "ssm": RECURRENT}
+
+
+def state_name(name: str) -> str | None:
+    """Such as "0.key", for a decoder's own state. A stateful graph's variable has its two ports' names, joined."""
+    match = re.search(rf"(\d+)\.(?:decoder\.)?({_PART})", _respelled(name, re.match).partition(PRESENT)[0] or name)
+    return match and f"{match[1]}.{match[2]}"
+
+
+def _respelled(name: str, find: Callable[[str, str], re.Match[str] | None] = re.fullmatch) -> str:
+    if not (match := next(filter(None, (find(pattern, name) for pattern in _SPELLINGS)), None)):
+        return _SYNONYMS.get(name, name)
+    side = PAST if match["side"] in ("past", "") else PRESENT
+    return f"{side}{match['layer']}.{_PARTS.get(match['part'], match['part'])}"
 
 
 @dataclass(frozen=True)
@@ -29,7 +50,7 @@ class GraphPorts:
 
     @cached_property
     def pasts(self) -> dict[str, str]:
-        """The graph's name for each input of the cache, by ours. These three are worked out once, not in each step."""
+        """The graph's name for each input of the cache, by ours. These four are worked out once, not in each step."""
         return {ours: name for ours, (name, _) in self.inputs.items() if ours.startswith(PAST)}
 
     @cached_property
@@ -40,6 +61,11 @@ class GraphPorts:
     @cached_property
     def plain(self) -> dict[str, tuple[str, Port]]:
         return {ours: entry for ours, entry in self.inputs.items() if ours not in self.pasts}
+
+    @cached_property
+    def length(self) -> int | None:
+        """How many tokens each call must have, if a decoder's graph fixes that."""
+        return (*self.inputs["input_ids"][1].shape, None, None)[1]
 
     def unknown(self, known: Collection[str]) -> list[str]:
         return [name for name in self.inputs if name not in known and not _CACHED.fullmatch(name)]
@@ -57,7 +83,7 @@ def read_ports(graphs: Mapping[str, Graph], names: Mapping[str, str]) -> dict[st
         ours |= {match[0]: our.replace("{n}", match[match.lastindex or 0]) for match in matches}
 
     def renamed(side: Mapping[str, Port]) -> dict[str, tuple[str, Port]]:
-        return {ours.get(name) or _SYNONYMS.get(name, name): (name, port) for name, port in side.items()}
+        return {ours.get(name) or _respelled(name): (name, port) for name, port in side.items()}
 
     return {role: GraphPorts(role, renamed(graph.inputs), renamed(graph.outputs)) for role, graph in graphs.items()}
 

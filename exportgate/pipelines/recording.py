@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from exportgate.core.arrays import Array
+from exportgate.graphs.ports import CONV, is_replaced
 from exportgate.parity.answer import Answer
 from exportgate.pipelines.token_plan import PAD, TokenPlan
 
@@ -73,9 +74,12 @@ def modules(tapped: Mapping[str, Array], mask: Array | None) -> dict[str, Array]
 def cached(cache: Mapping[str, Array], mask: Array) -> dict[str, Array]:
     found = {}
     for name in sorted(cache, key=lambda name: (int(name.partition(".")[0]), name)):
+        if is_replaced(name):
+            # Exports differ in how many columns a convolution keeps, and in the order of a recurrent state's axes.
+            latest = cache[name][..., -1] if CONV in name else np.sort(cache[name].reshape(len(mask), -1))
+            found[f"cache {name}"] = latest.reshape(len(mask), -1)
         # A sliding layer may keep only its latest columns.
-        value = cache[name].transpose(0, 2, 1, 3)
-        if 0 < value.shape[1] <= mask.shape[1]:
+        elif 0 < (value := cache[name].transpose(0, 2, 1, 3)).shape[1] <= mask.shape[1]:
             found[f"cache {name}"] = value.reshape(*value.shape[:2], -1)[mask[:, -value.shape[1] :]]
     return found
 

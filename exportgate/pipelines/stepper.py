@@ -1,20 +1,23 @@
-"""Feeds one sequence of steps to an export's graphs, and keeps its cache between them."""
+"""Feeds one sequence of steps to an export's graphs, and keeps its state between them."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from exportgate.core.arrays import Array, DeviceArray
 from exportgate.core.errors import Refused, summarise
-from exportgate.graphs.ports import PAST, is_cross
+from exportgate.graphs.ports import is_cross
 from exportgate.graphs.signature import Port
 from exportgate.pipelines.facts import Facts
-from exportgate.pipelines.ports import GraphPorts
+from exportgate.pipelines.ports import GraphPorts, state_name
 from exportgate.pipelines.probe import Tampering
+from exportgate.pipelines.state import Rule, fitted
 from exportgate.pipelines.token_plan import PAD
 from exportgate.pipelines.wiring import DecoderWiring
 from exportgate.runtimes.base import Session
+
+# What an additive mask holds for a hidden column. It is finite in fp16, also when two are added.
+_HIDDEN = -30000.0
 
 
 def run_graph(session: Session, feeds: Mapping[str, DeviceArray]) -> Mapping[str, DeviceArray]:
@@ -57,35 +60,17 @@ class Stepper:
         gaps: Sequence[int] = (),
         tampering: Tampering | None = None,
     ) -> dict[str, Array]:
-        """Outputs for `tokens` [batch, length], in which PAD marks padding. `gaps` are added to their positions."""
-        length, past = tokens.shape[1], self._mask.shape[1]
-        filler = max(0, self._wiring.shortest - length)
-        # A graph with a fixed length gets tokens after the real ones, where a causal model does not look.
-        tokens = np.pad(tokens[self._rows], ((0, 0), (0, filler)), constant_values=self._facts.pad_id)
-        self._mask = np.concatenate([self._mask, tokens != PAD], axis=1)
-        values = {
-            "input_ids": np.where(tokens == PAD, self._facts.pad_id, tokens),
-            "attention_mask": self._mask,
-            "position_ids": np.maximum(self._mask.cumsum(axis=1) - 1, 0)[:, past:],
-            "cache_position": np.arange(past, self._mask.shape[1]),
-            "beam_idx": self._beams,
-            "use_cache_branch": np.array([past > 0]),
-            **self._given,
-        }
-        if gaps:
-            values["position_ids"] = values["position_ids"] + np.pad(gaps, (0, filler))
-        values = tampering.apply(values) if tampering else values
-        found: dict[str, Array] = {}
-        stages = self._wiring.decode if past else self._wiring.prompt
-        for stage in stages:
-            found |= self._run(stage, {**values, **found}, wanted if stage is stages[-1] else [*wanted, "full_hidden"])
-        self._beams = np.arange(len(self._rows))
-        for name in wanted:
-            expected = (len(self._rows), tokens.shape[1] - (name == "token_logprobs"))
-            if name not in found or found[name].shape[:2] != expected:
-                shape = f"has shape {list(found[name].shape)}" if name in found else "is missing"
-                raise Refused(f"{name} {shape} for input_ids of shape {list(tokens.shape)}")
-        return {name: found[name][: self._batch, : found[name].shape[1] - filler] for name in wanted}
+        """Outputs for `tokens` [batch, length], in which PAD marks padding. `gaps` are added to their positions.
+
+        A graph with a cache and a fixed length takes them in as many calls as it needs.
+        """
+        calls, start = [], 0
+        while start < tokens.shape[1]:
+            stages = self._wiring.decode if self._mask.shape[1] else self._wiring.prompt
+            length = stages[0].length if self._wiring.limits.cache else None
+            span = slice(start, start := start + (length or tokens.shape[1]))
+            calls.append(self._call(stages, tokens[:, span], wanted, gaps[span], tampering))
+        return {name: np.concatenate([each[name] for each in calls], 1) for name in wanted} if calls[1:] else calls[0]
 
     def reorder(self, order: Sequence[int]) -> None:
         self._beams = np.array(order)[self._rows]
@@ -95,28 +80,87 @@ class Stepper:
         self._given = {name: value[self._beams] for name, value in self._given.items()}
 
     def cache(self) -> dict[str, Array]:
-        """Keys and values by names such as "0.key"."""
-        session = self._sessions["model"]
-        held = session.state() if self._wiring.stateful else self._cache
-        named = ((re.search(r"(\d+)\.(?:decoder\.)?(key|value)", name), value) for name, value in held.items())
-        return {f"{match[1]}.{match[2]}": session.to_host(value)[: self._batch] for match, value in named if match}
+        """The decoder's own state, by names such as "0.key" and "1.conv_state"."""
+        session, slots, found = self._sessions["model"], self._wiring.slots, {}
+        for name, value in (session.state() if self._wiring.stateful else self._cache).items():
+            if short := state_name(name):
+                held = session.to_host(value)[: self._batch]
+                found[short] = slots[name].filled(held, self._mask.shape[1]) if name in slots else held
+        return found
 
-    def _run(self, stage: GraphPorts, values: Mapping[str, Array], wanted: Sequence[str]) -> dict[str, Array]:
-        cache, feeds = self._cache, {}
-        for ours, name in stage.pasts.items():
-            feeds[name] = cache[ours] if ours in cache else self._empty(ours, stage.inputs[ours][1])
+    def _call(
+        self,
+        stages: Sequence[GraphPorts],
+        tokens: Array,
+        wanted: Sequence[str],
+        gaps: Sequence[int],
+        tampering: Tampering | None,
+    ) -> dict[str, Array]:
+        wiring, past = self._wiring, self._mask.shape[1]
+        filler = max(0, (stages[0].length or wiring.shortest) - tokens.shape[1])
+        # A graph with a fixed length gets tokens after the real ones, where a causal model does not look.
+        tokens = np.pad(tokens[self._rows], ((0, 0), (0, filler)), constant_values=self._facts.pad_id)
+        mask = np.concatenate([self._mask, tokens != PAD], axis=1)
+        columns = np.arange(past, total := mask.shape[1])
+        positions = np.maximum(mask.cumsum(axis=1) - 1, 0)[:, past:]
+        if wiring.limits.cache:
+            mask[:, total - filler :] = 0
+        values = {
+            "input_ids": np.where(tokens == PAD, self._facts.pad_id, tokens),
+            "attention_mask": mask,
+            "position_ids": np.tile(columns, (len(mask), 1)) if wiring.writes_at_positions else positions,
+            "cache_position": columns,
+            "write_indices": np.full(len(mask), past),
+            "nonpad_kv_seqlen": np.full(len(mask), total),
+            "beam_idx": self._beams,
+            "use_cache_branch": np.array([past > 0]),
+            **self._given,
+        }
+        if gaps:
+            values["position_ids"] = values["position_ids"] + np.pad(gaps, (0, filler))
+        values = tampering.apply(values) if tampering else values
+        found: dict[str, Array] = {}
+        for stage in stages:
+            names = wanted if stage is stages[-1] else [*wanted, "full_hidden"]
+            found |= self._run(stage, {**values, **found}, names, filler)
+        self._mask, self._beams = mask[:, : total - filler], np.arange(len(self._rows))
+        for name in wanted:
+            expected = (len(self._rows), tokens.shape[1] - (name == "token_logprobs"))
+            if name not in found or found[name].shape[:2] != expected:
+                shape = f"has shape {list(found[name].shape)}" if name in found else "is missing"
+                raise Refused(f"{name} {shape} for input_ids of shape {list(tokens.shape)}")
+        return {name: found[name][: self._batch, : found[name].shape[1] - filler] for name in wanted}
+
+    def _run(
+        self, stage: GraphPorts, values: Mapping[str, Array], wanted: Sequence[str], filler: int
+    ) -> dict[str, Array]:
+        cache, slots, fed = self._cache, self._wiring.slots, values["input_ids"].shape[1]
+        feeds = {name: self._held(ours) for ours, name in stage.pasts.items()}
         for ours, (name, port) in stage.plain.items():
-            feeds[name] = np.ascontiguousarray(values[ours], port.dtype)
+            value = self._laid_out(values[ours], stage, port, fed) if ours == "attention_mask" else values[ours]
+            feeds[name] = np.ascontiguousarray(value, port.dtype)
         session = self._sessions[stage.role]
         outputs = self.returned[stage.role] = run_graph(session, feeds)
         for ours, name in stage.presents.items():
+            slot = slots.get(ours)
+            if slot and (slot.capacity or (filler and slot.rule is Rule.APPEND)):
+                present = session.to_host(outputs[name])
+                cache[ours] = slot.following(self._held(ours), present, self._mask.shape[1], fed, filler)
             # After its first step, optimum's merged decoder returns empty tensors for cross-attention.
-            if ".encoder." not in ours or ours not in cache:
+            elif not is_cross(ours) or ours not in cache:
                 cache[ours] = outputs[name]
         # A graph has one `hidden`; PyTorch has one for each layer, such as `hidden.3`.
         ports = {ours: stage.outputs.get(ours) or stage.outputs.get(ours.partition(".")[0]) for ours in wanted}
         return {ours: session.to_host(outputs[port[0]]) for ours, port in ports.items() if port}
 
-    def _empty(self, name: str, port: Port) -> Array:
-        heads, width = (self._facts.decoder.cache if self._facts.decoder else {}).get(name.removeprefix(PAST), (0, 0))
-        return np.zeros((len(self._rows), port.shape[1] or heads, 0, port.shape[3] or width), port.dtype)
+    def _held(self, name: str) -> DeviceArray:
+        return self._cache[name] if name in self._cache else self._wiring.slots[name].empty(len(self._rows))
+
+    def _laid_out(self, mask: Array, stage: GraphPorts, port: Port, fed: int) -> Array:
+        """The mask over a cache of fixed size has that cache's columns. One with four axes is causal too."""
+        if len(port.shape) == 4:
+            mask = (mask[:, None] * np.tri(fed, mask.shape[1], mask.shape[1] - fed, np.int64))[:, None]
+        if stage.pasts and (size := self._wiring.capacity):
+            width = (port.shape or [None])[-1] or size + fed * (not self._wiring.in_place)
+            mask = fitted(mask, width, -1, at_end=not self._wiring.in_place)
+        return np.where(mask, 0, _HIDDEN) if len(port.shape) == 4 and port.dtype.startswith("float") else mask

@@ -11,10 +11,11 @@ import transformers
 from transformers import Cache, PreTrainedModel
 
 from exportgate.core.errors import GateError
-from exportgate.graphs.ports import PAST, PRESENT, is_cross
+from exportgate.graphs.ports import PAST, PRESENT, is_cross, is_replaced
 from exportgate.graphs.tracing import Traceable
 from exportgate.kernels import make_traceable
-from exportgate.pipelines.calling import Tensors, cached_tensors, decode, encode, first_step
+from exportgate.kernels.carried import Carried
+from exportgate.pipelines.calling import Tensors, cached_tensors, decode, encode, first_step, is_plain
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.pipeline import Pipeline, Promise
 
@@ -61,10 +62,10 @@ def traceables(
     if facts.decoder is None:
         return made
     cached = bool(promise.cache and not promise.static_shape and facts.decoder.incremental)
-    if cached and not facts.decoder.cache:
-        raise GateError(
-            "This model's state is not plain keys and values, so it has no graph with a cache. Use onnx-nocache."
-        )
+    first = first_step(model, states) if cached and not facts.decoder.replaces_state else None
+    plain = not facts.decoder.replaces_state and (first is None or is_plain(first.cache))
+    if not plain and states is not None:
+        raise GateError("After an encoder, only a cache of keys and values can be exported. Use onnx-nocache.")
     layer = _layer(facts.decoder.layers, promise.layer) if "hidden" in promise.outputs else None
     batch, length = promise.static_shape or (_BATCH, length)
     past, example = (
@@ -78,10 +79,17 @@ def traceables(
         add("cross", _cross, {"encoder_hidden_states": states})
     elif states is not None:
         example["encoder_hidden_states"] = states
-    for name, tensor in cached_tensors(first_step(model, states).cache, states is not None).items() if cached else ():
-        heads, columns, width = tensor.shape[1:]
-        example[PAST + name] = torch.zeros(batch, heads, columns if is_cross(PAST + name) else past, width)
-    add("model", partial(_step, layer, 0 if states is None else states.shape[-1]), example)
+    step = partial(_step, layer, 0 if states is None else states.shape[-1], 0 if plain else facts.decoder.layers)
+    if plain:
+        tensors = cached_tensors(first and first.cache, states is not None)
+    else:
+        tensors = _carried_state(model, facts.decoder.layers) if cached else {}
+    for name, tensor in tensors.items():
+        sizes = list(tensor.shape[1:])
+        if not is_cross(PAST + name) and not is_replaced(name):
+            sizes[1] = past
+        example[PAST + name] = tensor.new_zeros(batch, *sizes)
+    add("model", step, example)
     return made
 
 
@@ -94,7 +102,7 @@ def _axes(name: str, pipeline: Pipeline, facts: Facts, encodes: bool, promise: P
         free = {2 if is_cross(name) else 1: "sequence_length" if encodes else "encoder_sequence_length"}
         free = free if facts.encoder and facts.encoder.reads_tokens and not one_vector else {}
     elif name.startswith((PAST, PRESENT)):
-        free = {2: f"past_{length}" if name.startswith(PAST) else total}
+        free = {} if is_replaced(name) else {2: f"past_{length}" if name.startswith(PAST) else total}
     else:
         cached = promise.cache and facts.decoder and facts.decoder.incremental
         free = {1: total if name == "attention_mask" and cached else length}
@@ -128,18 +136,36 @@ def _cross(model: PreTrainedModel, given: Tensors) -> Tensors:
     return {PRESENT + name: tensor for name, tensor in cached_tensors(cache, True).items() if ".encoder." in name}
 
 
-def _step(layer: int | None, source_width: int, model: PreTrainedModel, given: Tensors) -> Tensors:
+def _carried_state(model: PreTrainedModel, layers: int) -> Tensors:
+    """Which state the stand-ins keep, by layer."""
+    ids = torch.ones(_BATCH, 3, dtype=torch.long)
+    with (carried := Carried({}, ids, ids.shape[1], layers)).stepping():
+        decode(model, {"input_ids": ids, "attention_mask": ids}, carried, use_cache=True)
+    if not carried.made:
+        raise GateError("This model keeps its state in a way of its own, so it has no graph with a cache.")
+    return dict(sorted(carried.made.items(), key=lambda item: int(item[0].partition(".")[0])))
+
+
+def _step(layer: int | None, source_width: int, carrying: int, model: PreTrainedModel, given: Tensors) -> Tensors:
+    """`carrying` is the number of layers of a model whose state is more than keys and values; else 0."""
     feeds = {name: value for name, value in given.items() if not name.startswith(PAST)}
-    cache = _plain_cache(given, bool(source_width)) if len(feeds) < len(given) else None
+    pasts = {name.removeprefix(PAST): value for name, value in given.items() if name.startswith(PAST)}
     if not source_width:
         feeds.setdefault("attention_mask", torch.ones_like(feeds["input_ids"]))
-    elif cache is not None:
+    elif pasts:
         # With its keys and values in the cache, cross-attention reads only the shape of the states.
-        first = given[f"{PAST}0.encoder.key"]
+        first = pasts["0.encoder.key"]
         feeds["encoder_hidden_states"] = torch.zeros(first.shape[0], first.shape[2], source_width)
-    output = decode(model, feeds, cache, use_cache=cache is not None, hidden=layer is not None)
+    if carrying:
+        with (carried := Carried(pasts, feeds["attention_mask"], feeds["input_ids"].shape[1], carrying)).stepping():
+            output = decode(model, feeds, carried, use_cache=True, hidden=layer is not None)
+        tensors = {name: carried.made[name] for name in pasts}
+    else:
+        cache = _plain_cache(given, bool(source_width)) if pasts else None
+        output = decode(model, feeds, cache, use_cache=cache is not None, hidden=layer is not None)
+        tensors = cached_tensors(cache, bool(source_width))
     if layer is not None:
         states = output.hidden_states
         return {"logits": output.logits, "hidden": states[layer].clone(), "full_hidden": states[-1]}
-    tensors = cached_tensors(cache, bool(source_width)).items()
-    return {"logits": output.logits} | {PRESENT + name: each for name, each in tensors if ".encoder." not in name}
+    presents = {PRESENT + name: each for name, each in tensors.items() if ".encoder." not in name}
+    return {"logits": output.logits, **presents}

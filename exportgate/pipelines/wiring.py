@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
-from exportgate.graphs.ports import PAST, PRESENT, is_cross
+from exportgate.graphs.ports import PRESENT
 from exportgate.graphs.signature import Graph
 from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts
 from exportgate.pipelines.pipeline import Pipeline, Stage
 from exportgate.pipelines.ports import GraphPorts, read_ports, require_known, with_output
+from exportgate.pipelines.state import WRITE_INDICES, Rule, StateSlot, read_slots
 
 # How the encoder's inputs begin where one graph is both encoder and decoder, as a PyTorch model is.
 SOURCE = "source."
@@ -45,6 +47,22 @@ class DecoderWiring:
     stop_ids: tuple[int, ...]
     output: str
     other_outputs: tuple[str, ...]
+    # By our names for their inputs. A stateful graph has none to show.
+    slots: Mapping[str, StateSlot]
+
+    @cached_property
+    def capacity(self) -> int:
+        """How many tokens a static cache holds; 0 for any other. A sliding layer's may hold fewer."""
+        return max((slot.capacity for slot in self.slots.values()), default=0)
+
+    @cached_property
+    def in_place(self) -> bool:
+        return any(slot.rule is Rule.IN_PLACE for slot in self.slots.values())
+
+    @cached_property
+    def writes_at_positions(self) -> bool:
+        """Whether it has only its position_ids, or its mask, to tell it where in a static cache to write."""
+        return self.in_place and not any(name in self.decode[0].inputs for name in WRITE_INDICES)
 
 
 @dataclass(frozen=True)
@@ -154,27 +172,34 @@ def _decoder(
     first, later = prompt[0], decode[0]
     batch, length = first.inputs["input_ids"][1].shape or (None, None)
     cache = graph.stateful or bool(later.pasts)
-    pasts = [port for name, (_, port) in later.inputs.items() if name.startswith(PAST) and not is_cross(name)]
-    if (cache and length) or any(len(port.shape) != 4 or port.shape[2] for port in pasts):
+    slots = read_slots(first, graph, facts.cache) | read_slots(later, graphs[later.role], facts.cache)
+    longest = max(length or 1, later.length or 1)
+    if graph.stateful and longest > 1:
         raise GateError(
-            f"{graph.files[0].name} has a cache of fixed length or unknown layout, which cannot be driven. "
-            "Export it with [batch, heads, past, width] tensors and free lengths, or without a cache."
+            f"{graph.files[0].name} keeps its cache inside and takes exactly {longest} tokens, so those that fill up a "
+            "step would stay in it. Export it with its cache as ports, or with a length that is free or 1."
         )
-    one_by_one = later.inputs["input_ids"][1].shape[1:] == (1,)
+    one_by_one = later.length == 1
     limits = Limits(
         # With no mask, a causal model is still right under padding that comes after the tokens.
         padding="any" if "attention_mask" in first.inputs else "right",
         max_batch=batch,
-        max_length=length,
+        max_length=None if cache else length,
         cache=cache,
         # ONNX Runtime's CPU kernel refuses several tokens on top of a cache unless the batch is one row.
         chunks="none" if one_by_one else "alone" if "GroupQueryAttention" in graph.operators else "any",
         reorder=not graph.stateful or "beam_idx" in first.inputs,
         static=bool(length),
     )
-    once, shortest = (ports["cross"],) if "cross" in ports else (), length or graph.shortest
+    once, shortest = (ports["cross"],) if "cross" in ports else (), graph.shortest
     known = [PROBABILITIES, *(() if "encoder_hidden_states" in stage.inputs else ("token_logprobs", "full_hidden"))]
     more = tuple(name for name in known if name != main and any(name in each.outputs for each in prompt))
-    return DecoderWiring(
-        once, prompt, decode, (batch, length), limits, graph.stateful, shortest, facts.stop_ids, main, more
+    wiring = DecoderWiring(
+        once, prompt, decode, (batch, length), limits, graph.stateful, shortest, facts.stop_ids, main, more, slots
     )
+    if not wiring.capacity:
+        return wiring
+    # The tokens that fill up the last call need room too.
+    room = max(1, wiring.capacity - (later.length or 1) + 1)
+    static = Limits("right" if wiring.writes_at_positions else "any", max_length=room, static=True)
+    return replace(wiring, limits=limits.within(static))

@@ -53,6 +53,10 @@ class Session(ABC):
     def reset(self) -> None:  # noqa: B027 (only a stateful graph has anything to do)
         """Forget the cache that a stateful graph keeps."""
 
+    def for_timing(self) -> "Session":
+        """Itself, unless it answers probes in a slower way than it would serve."""
+        return self
+
     def state(self) -> Mapping[str, Array]:
         """The cache that a stateful graph keeps."""
         return {}

@@ -29,9 +29,9 @@ class _PyTorch(Runtime):
         return replace(graph, files=(file,), weights=weights, whole_model=True)
 
     def load(self, file: Path, loading: Loading) -> Session:
-        from exportgate.pipelines.eager import EagerSession
+        from exportgate.pipelines.rows_alone import eager_session
 
-        return EagerSession(TASKS[loading.task].pipeline, self._model(file, loading))
+        return eager_session(TASKS[loading.task].pipeline, self._model(file, loading))
 
     def _model(self, file: Path, loading: Loading) -> Any:
         from exportgate.tasks.loading import load_model

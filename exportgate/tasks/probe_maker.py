@@ -232,6 +232,10 @@ class ProbeMaker:
         yield self.alone("decoding after padding", 24, [(5, 0), (0, 0), (17, 0)], [1] * 6)
         yield self.alone("a first step that is all padding", 9, [(4, 0), (0, 0)], [3, 1, 1, 1])
 
+    def idle(self) -> Iterator[Probe]:
+        yield self.alone("a prompt", 6)
+        yield from (self.alone(f"a step of {size} pads", 6 + size, [(0, size)], [size]) for size in (1, 3))
+
     def reordered(self) -> Iterator[Probe]:
         probe = self.alone("reordered rows", 14, [(0, 0), (4, 0), (2, 0)], [1, 1])
         yield replace(probe, plan=probe.plan and replace(probe.plan, reorder=(2, 0, 0)))

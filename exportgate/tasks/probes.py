@@ -104,6 +104,8 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
         "empty": fit([make.alone("from an empty cache", 6, steps=[1] * 6)], no_cache),
         "windows": fit(make.crossings(), no_cache),
         "padded_decode": fit(make.padded_decode(), no_cache or no_padding),
+        # Only our own exports promise this. Others need it only on the left, which their logits show.
+        "idle": fit(make.idle() if decoder and decoder.replaces_state and promise.cache and limits.cache else ()),
         "reordered": fit(make.reordered(), no_cache or no_batch or no_reorder),
         "stepwise": _unlike_plain(fit(make.stepwise(), no_cache)),
         "growing": _with_beginning(fit([make.alone("a growing cache", 10, steps=[1] * 3, source=6)], no_cache)),

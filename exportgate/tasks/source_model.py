@@ -40,7 +40,8 @@ class SourceModel:
     def reference(self, rounding: Rounding = EXACT, taps: bool = False, weights: Sequence[Path] = ()) -> Driver:
         """The source in eager PyTorch. With a `rounding`, or the quantised `weights` of some graphs, a twin."""
         from exportgate.parity.twin import apply_rounding
-        from exportgate.pipelines.eager import EagerSession, eager_graph
+        from exportgate.pipelines.eager import eager_graph
+        from exportgate.pipelines.rows_alone import eager_session
         from exportgate.tasks.loading import load_model
         from exportgate.weights.exact_twin import load_exact_weights
 
@@ -49,7 +50,7 @@ class SourceModel:
             load_exact_weights(model, weights)
         others = [PROBABILITIES] if pipeline.decoder or not self.facts.encoder else self.facts.encoder.other_outputs
         wiring = self.wire({"model": eager_graph(pipeline, apply_rounding(model, rounding), others)}, {}, None)
-        session = EagerSession(pipeline, model, taps, self.task.head.derived_outputs(self.checkpoint.folder))
+        session = eager_session(pipeline, model, taps, self.task.head.derived_outputs(self.checkpoint.folder))
         return replace(self.driver({"model": session}, wiring), is_reference=True)
 
     def probe(self, ids: Sequence[int]) -> Probe:

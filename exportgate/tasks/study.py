@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from exportgate.core.errors import GateError
+from exportgate.graphs.ports import is_replaced
 from exportgate.pipelines import calling
 from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts, Item, Parameters, Samples, Tokens
 from exportgate.pipelines.pipeline import Pipeline
@@ -65,15 +66,17 @@ def study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
             encode = partial(_encoded, tokenizer, vocabulary)
             passage = encode(texts.PASSAGE)
             facts = replace(facts, samples=_with_replies(samples, partial(_opening, model, prepare), encode, passage))
+        recurrent = states is None and calling.replaces_state(model)
         decoder = DecoderFacts(
             vocabulary=vocabulary,
             passage=passage,
             stop_ids=stop_ids,
             layers=_size(config, "num_hidden_layers") or 0,
-            cache={name: (tensor.shape[1], tensor.shape[3]) for name, tensor in cache.items()},
-            incremental=first.cache is not None,
+            cache={name: _empty_shape(name, tensor) for name, tensor in cache.items()},
+            incremental=first.cache is not None or recurrent,
+            replaces_state=recurrent,
             boundaries=tuple(sorted(set(_boundaries(config)))),
-            ignored=calling.ignored_inputs(model) if states is None else (),
+            ignored=calling.ignored_inputs(model) if states is None and not recurrent else (),
             takes_gaps=states is None and _takes_gaps(model, passage, _max_length(config, None)),
         )
         facts = replace(facts, decoder=decoder)
@@ -81,6 +84,10 @@ def study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
     special = {*stop_ids, *([*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder] if tokenizer else ())}
     length = _max_length(config, model if pipeline.encoder else None) if size else None
     return replace(facts, max_length=length, special_ids=tuple(sorted(id for id in special if 0 <= id < size)))
+
+
+def _empty_shape(name: str, tensor: torch.Tensor) -> Tokens:
+    return tuple(tensor.shape[1:]) if is_replaced(name) else (tensor.shape[1], 0, tensor.shape[3])
 
 
 def _other_outputs(task: Task, checkpoint: Checkpoint, model: PreTrainedModel) -> tuple[str, ...]:

@@ -10,6 +10,8 @@ import transformers
 from exportgate.tasks.miniatures.tokenizer import BOS, EOS, PAD, PLACEHOLDERS, VOCABULARY
 
 WIDTH, HEADS, HEAD, WINDOW, SWITCH, POSITIONS = 64, 4, 16, 24, 96, 2048
+# How many tokens a scan takes at a time, and how many keys an indexer chooses. Short probes must pass both.
+_CHUNK, _CHOSEN = 16, 12
 
 
 def _each(value: Any, names: str) -> dict[str, Any]:
@@ -42,6 +44,18 @@ _SIZES = {
     # Real caps, of 30 and 50, would never be reached by so small a model.
     **_each(2.0, "attn_logit_softcapping final_logit_softcapping logits_soft_cap"),
     **_each(HEAD + 8, "query_pre_attn_scalar"),
+    # Recurrent layers. The sizes differ from one another, so that a state with two axes swapped does not fit.
+    **_each(2 * WIDTH // HEAD, "mamba_n_heads mamba_num_heads"),
+    **_each(HEAD, "mamba_d_head mamba_head_dim linear_key_head_dim linear_head_dim"),
+    **_each(12, "mamba_d_state ssm_state_size state_size linear_value_head_dim"),
+    **_each(2 * WIDTH, "mamba_d_ssm"),
+    **_each(2, "linear_num_key_heads mamba_n_groups mamba_ngroups"),
+    **_each(HEADS, "linear_num_value_heads linear_num_heads swa_num_attention_heads"),
+    **_each(8, "mamba_dt_rank time_step_rank adapter_rank hc_lowrank loop_gate_rank d_rel"),
+    **_each(_CHUNK, "mamba_chunk_size"),
+    **_each(2, "swa_num_key_value_heads"),
+    **_each(HEAD, "swa_head_dim router_hidden_size"),
+    **_each(SWITCH, "rel_extent log_scaling_n_floor"),
 }
 # These have no usable default in some classes.
 _EXPERTS = {
@@ -77,10 +91,55 @@ _AS_RELEASED: dict[str, dict[str, Any]] = {
     "qwen3": {"num_key_value_heads": 2},
 }
 
+
+def _layers(*kinds: str, field: str = "layer_types") -> dict[str, Any]:
+    return {"num_hidden_layers": len(kinds), field: list(kinds)}
+
+
 _ALTERNATING = {"attn_layer_period": 2, "attn_layer_offset": 1}
+# A key scores exactly 0 when no head likes it. With few heads, keys would often tie for the last place.
+_INDEXER = {"index_topk": _CHOSEN, "index_n_heads": 16, "index_head_dim": HEAD}
+_BLOCK_INDEXER = {
+    "indexer_budget": _CHOSEN,
+    "indexer_compress_ratio": 4,
+    "indexer_n_heads": 16,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": HEAD,
+}
+_NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 32, "heads_per_ngram": 2, "ngram_vocab_size_base": 200}
+_NGRAMS |= {"split_ngram_parts": 2}
+_SHARED_BLOCK = _layers("linear_attention", "hybrid", "hybrid", field="layers_block_type")
+_SLIDING_LATENT = {
+    **_each(2, "swa_num_attention_heads swa_num_key_value_heads"),
+    **_each(24, "swa_q_lora_rank swa_kv_lora_rank swa_head_dim"),
+    **_each(HEAD, "swa_qk_nope_head_dim swa_v_head_dim"),
+}
 # What a class needs before it can be small, and that the names of its fields do not tell.
 _NEEDED: dict[str, dict[str, Any]] = {
+    "axk2": _INDEXER,
+    "bailing_hybrid": {"head_dim": HEAD},
     "bamba": {"attn_layer_indices": [1]},
+    "cohere_compass_text": _layers("sliding_attention", "full_attention")
+    | {
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 2, 2]},
+            "full_attention": None,
+        }
+    },
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 2.0}},
+    "deepseek_v32": _INDEXER,
+    "deepseek_v4": _INDEXER
+    | _layers("heavily_compressed_attention", "compressed_sparse_attention")
+    | {
+        "mlp_layer_types": ["hash_moe", "moe"],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
+        # It chooses among groups of four tokens.
+        "index_topk": _CHOSEN // 4,
+        "num_key_value_heads": 1,
+        "partial_rotary_factor": 0.5,
+        "o_groups": 2,
+        "o_lora_rank": HEAD,
+    },
     "dory": {
         "n_input_layers": 1,
         "n_recurrent_layers": 1,
@@ -89,14 +148,49 @@ _NEEDED: dict[str, dict[str, Any]] = {
         "layer_types": ["sliding_attention", "full_attention", "full_attention"],
     },
     "dots1": {"n_shared_experts": 1},
-    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "dots3_note_audio_encoder": {"adapter_input_size": WIDTH, "adapter_out_dim": WIDTH, "downsample_hidden_size": 8},
+    "dots3_note_text": _INDEXER
+    | _SLIDING_LATENT
+    | _layers("indexed_attention", "sliding_attention")
+    | {"mlp_layer_types": ["dense", "sparse"], "head_dim": 32},
+    "dots3_note_vision_encoder": {"adapter_in_dim": WIDTH, "adapter_out_dim": WIDTH},
+    "glm_moe_dsa": _INDEXER | {"indexer_types": ["full", "shared"]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"], "attention_multiplier": 1 / 8},
+    "hy_v4": _INDEXER,
+    "inkling2_loop_text": _layers("hybrid_sliding", "hybrid_sliding", "hybrid", "hybrid")
+    | {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 3, "loop_num_passes": 2},
+    "inkling_text": {"logits_mup_width_multiplier": 2.0},
     "jamba": _ALTERNATING | {"expert_layer_period": 2},
+    "kolibri1_1": _layers("sliding_attention", "indexed_attention", "indexed_attention")
+    | {
+        "kv_source_layers": [0, 1, 1],
+        "index_layers": [1],
+        "index_topk": _CHOSEN // 2,
+        "index_num_local_tokens": 4,
+        "index_num_sink_tokens": 2,
+        "index_pool_size": 2 * _CHOSEN,
+        "index_compression": 4,
+        "index_num_heads": 2,
+        "mlp_only_layers": [0],
+        "mlp_only_intermediate_size": 96,
+    },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"head_dim": 8, "qk_head_dim": HEAD + 8, "zero_expert_num": 2},
-    "mamba2": {"num_heads": 2 * WIDTH // HEAD},
+    "mamba2": {"num_heads": 2 * WIDTH // HEAD, "n_groups": 2, "chunk_size": _CHUNK},
+    "minimax": {"block_size": _CHUNK},
+    "nemotron_h": {"n_groups": 2, "chunk_size": _CHUNK},
+    "olmo_hybrid": {"linear_num_key_heads": HEADS},
+    "qwen4_exp_text": _BLOCK_INDEXER | _NGRAMS,
+    "qwen4_moe_text": _BLOCK_INDEXER | _NGRAMS,
+    "qwen4_text": _BLOCK_INDEXER,
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    # Its cache rounds the width of keys up to a multiple of 64, and its layers do not.
+    "xlstm": {"hidden_size": 2 * WIDTH, "embedding_dim": 2 * WIDTH, "num_blocks": 2, "chunk_size": _CHUNK},
     "xmod": {"default_language": "en_XX"},
-    "zaya": {"num_experts_per_tok": 1},
+    "zamba": _SHARED_BLOCK | {"attention_hidden_size": 2 * WIDTH, "attention_head_dim": 2 * HEAD},
+    "zamba2": _SHARED_BLOCK | {"chunk_size": _CHUNK, "use_shared_attention_adapter": True, "use_mem_rope": True},
+    "zaya": {"num_experts_per_tok": 1, "sliding_window": WINDOW, "tie_word_embeddings": False}
+    | _layers("hybrid_sliding", "hybrid"),
 }
 
 
@@ -109,7 +203,8 @@ def miniature_config(model_type: str, layers: int | None = None, sizes: Mapping[
 
 def _shrink(default: Any, placeholders: Iterator[int], layers: int | None, sizes: Mapping[str, Any]) -> Any:
     declared = {field.name: field.default for field in dataclasses.fields(default)}
-    values = {name: vars(default).get(name) for name in declared}
+    stored = vars(default)
+    values = {name: stored.get(name, stored.get(default.attribute_map.get(name, name))) for name in declared}
     depth = next((values[name] for name in _LAYERS if isinstance(values.get(name), int)), None)
     per_layer = {name: value for name, value in values.items() if isinstance(value, list) and len(value) == depth}
     kept = list(range(layers)) if layers else _one_of_each_kind(list(per_layer.values()))
@@ -136,7 +231,8 @@ def _shrink(default: Any, placeholders: Iterator[int], layers: int | None, sizes
         small["is_decoder"] = True
     special = _AS_RELEASED.get(default.model_type, {}) | _NEEDED.get(default.model_type, {})
     given = {name: value for name, value in sizes.items() if name in declared}
-    return type(default)(**{**small, **special, **given, **_parts(small)})
+    parts = {name: part for name, part in _parts(small).items() if not special.get(name)}
+    return type(default)(**{**small, **special, **given, **parts})
 
 
 def _parts(values: dict[str, Any]) -> dict[str, Any]:

@@ -90,7 +90,23 @@ def _random_model(config: Any, auto_class: str, spread: float) -> Any:
             # T5 leaves it to the size of its query weights.
             if hasattr(module, "relative_attention_num_buckets") and hasattr(module, "q"):
                 module.q.weight.mul_(module.key_value_proj_dim**-0.5)
+            # DeepSeek-V4 looks up each token's experts in a table, which starts as zeros.
+            if (table := getattr(module, "tid2eid", None)) is not None:
+                table.copy_(torch.rand(len(table), module.num_experts).argsort()[:, : table.shape[1]])
+            if hasattr(module, "A_log"):
+                _remember(module)
     return model
+
+
+def _remember(layer: Any) -> None:
+    """As transformers starts them, some recurrent layers forget within one token, and others hardly write at all."""
+    layer.A_log.uniform_(-3, 0)
+    for name, parameter in layer.named_parameters():
+        if name in ("dt_bias", "dt_proj.bias", "dt_proj_bias"):
+            parameter.uniform_(-2, 0)
+        # What is written and what is read both pass through the convolution.
+        elif name.endswith("conv1d.weight"):
+            parameter.normal_(std=0.5)
 
 
 @torch.no_grad()

@@ -5,9 +5,9 @@ They change transformers for the whole process, so only a worker that traces use
 
 import torch
 
-from exportgate.kernels import experts
+from exportgate.kernels import dbrx, experts, masks, rope
 
-_PATCHES = (experts.patch,)
+_PATCHES = (experts.patch, dbrx.patch, masks.patch, rope.patch)
 
 
 def make_traceable(model: torch.nn.Module) -> None:

@@ -45,6 +45,8 @@ _SETTINGS_FILES = (
     "config_sentence_transformers.json",
     "1_Pooling",
 )
+# transformers loads these types' language models from the whole checkpoint, but does not know their names in it.
+_TEXT_WEIGHTS = {"emu3": {r"^text_model\.lm_head\.": "lm_head.", r"^text_model\.(?:model\.)?": "model."}}
 
 
 def user_class(path: str) -> Any:
@@ -104,6 +106,9 @@ def load_model(checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] 
         with torch.device("meta"):
             loader = loader if checkpoint.model_class else type(loader.from_config(**options))
         place, options = None, {"config": config, "state_dict": torch.load(checkpoint.state_dict, weights_only=True)}
+    if auto_class == "AutoModelForCausalLM" and not checkpoint.model_class:
+        names = _TEXT_WEIGHTS.get(options["config"].model_type)
+        options |= {"key_mapping": names} if names else {}
     try:
         model, report = loader.from_pretrained(
             place, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **options

@@ -154,8 +154,12 @@ _NEEDED: dict[str, dict[str, Any]] = {
     | _layers("indexed_attention", "sliding_attention")
     | {"mlp_layer_types": ["dense", "sparse"], "head_dim": 32},
     "dots3_note_vision_encoder": {"adapter_in_dim": WIDTH, "adapter_out_dim": WIDTH},
+    "emu3": {"vocabulary_map": {"<image>": PLACEHOLDERS}},
+    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1, "codebook_size": 16},
     "glm_moe_dsa": _INDEXER | {"indexer_types": ["full", "shared"]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"], "attention_multiplier": 1 / 8},
+    # Its embedding is scaled by one over the spread of its weights, and each layer is run several times.
+    "hrm_text": {"embedding_scale": 6.0, "num_hidden_layers": 1, "L_cycles": 2},
     "hy_v4": _INDEXER,
     "inkling2_loop_text": _layers("hybrid_sliding", "hybrid_sliding", "hybrid", "hybrid")
     | {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 3, "loop_num_passes": 2},
@@ -175,15 +179,21 @@ _NEEDED: dict[str, dict[str, Any]] = {
         "mlp_only_intermediate_size": 96,
     },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "llama4_text": _layers("chunked_attention", "full_attention")
+    | {"no_rope_layers": [1, 0], "moe_layers": [1], "floor_scale": SWITCH},
     "longcat_flash": {"head_dim": 8, "qk_head_dim": HEAD + 8, "zero_expert_num": 2},
     "mamba2": {"num_heads": 2 * WIDTH // HEAD, "n_groups": 2, "chunk_size": _CHUNK},
     "minimax": {"block_size": _CHUNK},
+    "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
+    "mllama_vision_model": {"num_global_layers": 1, "intermediate_layers_indices": [0], "vision_output_dim": 2 * WIDTH}
+    | {"image_size": 28},
     "nemotron_h": {"n_groups": 2, "chunk_size": _CHUNK},
     "olmo_hybrid": {"linear_num_key_heads": HEADS},
     "qwen4_exp_text": _BLOCK_INDEXER | _NGRAMS,
     "qwen4_moe_text": _BLOCK_INDEXER | _NGRAMS,
     "qwen4_text": _BLOCK_INDEXER,
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "roformer": {"tie_word_embeddings": False},
     # Its cache rounds the width of keys up to a multiple of 64, and its layers do not.
     "xlstm": {"hidden_size": 2 * WIDTH, "embedding_dim": 2 * WIDTH, "num_blocks": 2, "chunk_size": _CHUNK},
     "xmod": {"default_language": "en_XX"},

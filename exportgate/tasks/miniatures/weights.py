@@ -21,6 +21,8 @@ _SPREADS = (0.15, 0.05, 0.015)
 _MOST_NOISE = 2e-4
 _MOST_PARAMETERS = 30_000_000
 _TRIAL_TOKENS = 16
+# In these, biases would drown out the embedding, and attention would find every token alike.
+_LOUDER_EMBEDDING = {"roformer": 4, "zaya": 16}
 
 
 def write_miniature(model_type: str, name: str | None, folder: Path, layers: int | None = None) -> None:
@@ -42,6 +44,8 @@ def write_miniature(model_type: str, name: str | None, folder: Path, layers: int
             # A random model may never say its end token. Ending on one that it does say gives the stopping check work.
             late = list(dict.fromkeys(reply))[-1]
             model.generation_config.eos_token_id = list(dict.fromkeys([EOS, END_OF_TURN, late]))
+        if type(model.config) not in getattr(transformers, task.auto_classes[-1])._model_mapping:
+            model = _with_other_parts(model, config)
     except GateError:
         raise
     except Exception as error:
@@ -83,6 +87,8 @@ def _random_model(config: Any, auto_class: str, spread: float) -> Any:
                 # Vectors keep their centre: a norm's weight starts at 1 in some models, and at 0 in others.
                 noise = torch.randn_like(parameter) * spread
                 parameter.copy_(noise if parameter.dim() > 1 else parameter + noise)
+        if gain := _LOUDER_EMBEDDING.get(config.model_type):
+            model.get_input_embeddings().weight.mul_(gain)
         for module in model.modules():
             # Gemma 4 leaves the scaling of attention scores to its query norm. At 1, attention is all but one-hot.
             if getattr(module, "scaling", None) == 1 and hasattr(getattr(module, "q_norm", None), "weight"):
@@ -93,9 +99,21 @@ def _random_model(config: Any, auto_class: str, spread: float) -> Any:
             # DeepSeek-V4 looks up each token's experts in a table, which starts as zeros.
             if (table := getattr(module, "tid2eid", None)) is not None:
                 table.copy_(torch.rand(len(table), module.num_experts).argsort()[:, : table.shape[1]])
+            # RoFormer keeps its sines and cosines as a weight. Small random ones would flatten attention.
+            if type(module).__name__ == "RoFormerSinusoidalPositionalEmbedding":
+                module.weight.copy_(module.create_weight())
             if hasattr(module, "A_log"):
                 _remember(module)
     return model
+
+
+def _with_other_parts(text: Any, config: Any) -> Any:
+    """transformers loads some language models only out of the checkpoint of a whole vision-language model."""
+    whole = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    whole.get_decoder().load_state_dict(text.model.state_dict())
+    whole.get_output_embeddings().load_state_dict(text.get_output_embeddings().state_dict())
+    whole.generation_config = text.generation_config
+    return whole
 
 
 def _remember(layer: Any) -> None:

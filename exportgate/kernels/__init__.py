@@ -5,15 +5,11 @@ They change transformers for the whole process, so only a worker that traces use
 
 import torch
 
-from exportgate.kernels import experts, recurrence, recurrent_layers
+from exportgate.kernels import dbrx, experts, masks, recurrence, recurrent_layers, rope
 
-_PATCHES = (
-    experts.patch,
-    recurrence.patch,
-    recurrent_layers.patch,
-)
+_PATCHES = (experts, dbrx, masks, rope, recurrence, recurrent_layers)
 
 
 def make_traceable(model: torch.nn.Module) -> None:
-    for patch in _PATCHES:
-        patch(model)
+    for module in _PATCHES:
+        module.patch(model)

@@ -9,15 +9,7 @@ from transformers import Cache, PreTrainedModel
 
 from exportgate.core.arrays import Array
 from exportgate.graphs.signature import Graph, Port
-from exportgate.pipelines.calling import (
-    Output,
-    cached_tensors,
-    decode,
-    encode_all,
-    encoder_inputs,
-    first_step,
-    replaces_state,
-)
+from exportgate.pipelines.calling import Output, cached_tensors, decode, encode_all, encoder_inputs, first_step
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.wiring import PROBABILITIES, SOURCE
 from exportgate.runtimes.base import Session
@@ -38,7 +30,7 @@ def eager_graph(pipeline: Pipeline, model: PreTrainedModel, others: Sequence[str
     else:
         first, config = first_step(model), getattr(model, "config", None)
         text_config = config.get_text_config() if config and hasattr(config, "get_text_config") else None
-        depth, stateful = getattr(text_config, "num_hidden_layers", 0), first.cache is not None or replaces_state(model)
+        depth, stateful = getattr(text_config, "num_hidden_layers", 0), first.cache is not None
         others = [
             *others,
             "token_logprobs",

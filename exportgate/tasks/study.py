@@ -73,7 +73,7 @@ def study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
             stop_ids=stop_ids,
             layers=_size(config, "num_hidden_layers") or 0,
             cache={name: _empty_shape(name, tensor) for name, tensor in cache.items()},
-            incremental=first.cache is not None or recurrent,
+            incremental=first.cache is not None,
             replaces_state=recurrent,
             boundaries=tuple(sorted(set(_boundaries(config)))),
             ignored=calling.ignored_inputs(model) if states is None and not recurrent else (),

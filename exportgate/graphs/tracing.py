@@ -11,6 +11,7 @@ import torch
 from onnx_ir.passes import common as passes
 
 from exportgate.graphs.grouped_products import lower_grouped_products
+from exportgate.graphs.scans import lower_scans
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ def trace(traceable: Traceable, opset: int, weightless: bool) -> tuple[Any, dict
     exported.optimize()
     model = exported.model
     fold_transposed_weights(model)
+    lower_scans(model)
     _name_axes(model.graph, traceable.axes)
     modules = _module_outputs(model.graph)
     lower_grouped_products(model)

@@ -7,15 +7,12 @@ a grouped product for each linear layer.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from exportgate.graphs.grouped_products import PLACEHOLDER
-
-Experts = Callable[[Any, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def keep_dense(model: Any) -> None:
@@ -32,9 +29,6 @@ def patch(model: torch.nn.Module) -> None:
     for part in model.modules():
         if hasattr(part, "has_gate") and hasattr(part, "config"):
             part.config._experts_implementation_internal = name
-        elif type(part).__name__ == "DbrxExperts":
-            part.forward = partial(_dbrx, run, part)
-        # These can be traced as they are, though every expert then runs.
         elif not dense and (forward := _FORWARDS.get(type(part).__name__)):
             part.forward = partial(forward, part)
 
@@ -112,21 +106,15 @@ def _dense(experts: Any, hidden: torch.Tensor, chosen: torch.Tensor, weights: to
     return (outputs * shares[..., None]).sum(0)
 
 
-def _dbrx(run: Experts, experts: Any, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> Any:
-    """Its experts lie one after another in three matrices."""
-    mlp = experts.mlp
-    if not hasattr(mlp, "gate_up_proj"):
+def _dbrx(experts: Any, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Its experts lie end to end in three matrices. The call before the trace makes those into stacks."""
+    mlp, routes = experts.mlp, _Routes.of(chosen, experts.num_experts)
+    if not hasattr(mlp, "stacks"):
         gate, up, down = (each.detach().unflatten(0, (experts.num_experts, -1)) for each in (mlp.w1, mlp.v1, mlp.w2))
-        mlp.gate_up_proj = torch.nn.Parameter(torch.cat([gate, up], 1))
-        mlp.down_proj = torch.nn.Parameter(down.transpose(1, 2))
-    usual = SimpleNamespace(
-        gate_up_proj=mlp.gate_up_proj,
-        down_proj=mlp.down_proj,
-        _apply_gate=partial(_gated, mlp.activation_fn),
-        has_gate=True,
-        **dict.fromkeys(("has_bias", "has_post_expert_norm", "is_transposed"), False),
-    )
-    return run(usual, hidden.flatten(0, 1), chosen, weights).view_as(hidden)
+        mlp.stacks = torch.nn.ParameterList([gate, up, down.transpose(1, 2)])
+    (gate, up, down), rows = mlp.stacks, routes.spread(hidden.flatten(0, 1))
+    rows = mlp.activation_fn(_product(rows, gate, routes.ends)) * _product(rows, up, routes.ends)
+    return (routes.gathered(_product(rows, down, routes.ends)) * weights[..., None]).sum(1).view_as(hidden)
 
 
 def _llama4(block: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -136,14 +124,9 @@ def _llama4(block: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tenso
     chosen = logits.topk(block.top_k).indices
     routes = _Routes.of(chosen, block.num_experts)
     rows = routes.spread(hidden) * scores.gather(1, chosen).reshape(-1, 1).index_select(0, routes.order)
-    rows = _gated(experts.act_fn, _product(rows, experts.gate_up_proj.transpose(1, 2), routes.ends))
-    rows = _product(rows, experts.down_proj.transpose(1, 2), routes.ends)
+    gate, up = _product(rows, experts.gate_up_proj.transpose(1, 2), routes.ends).chunk(2, -1)
+    rows = _product(experts.act_fn(gate) * up, experts.down_proj.transpose(1, 2), routes.ends)
     return block.shared_expert(hidden) + routes.gathered(rows).sum(1), logits
-
-
-def _gated(activation: Callable[[torch.Tensor], torch.Tensor], both: torch.Tensor) -> torch.Tensor:
-    gate, up = both.chunk(2, -1)
-    return activation(gate) * up
 
 
 def _jetmoe_router(router: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -158,7 +141,9 @@ def _jetmoe_experts(experts: Any, rows: torch.Tensor, ends: torch.Tensor) -> tor
     return _product(rows, experts.weight, ends)
 
 
+# For experts with code of their own. With `keep_dense` they keep the form that they have.
 _FORWARDS: dict[str, Callable[..., Any]] = {
+    "DbrxExperts": _dbrx,
     "Llama4TextMoe": _llama4,
     "JetMoeTopKGating": _jetmoe_router,
     "JetMoeParallelExperts": _jetmoe_experts,

@@ -73,11 +73,7 @@ class EagerSession(Session):
                 | {PROBABILITIES: main}
                 | self._tapped
             )
-        if self._cache is not None and not torch.equal(beams, torch.arange(len(beams))):
-            self._cache.reorder_cache(beams)
-        output = decode(self._model, given, self._cache, use_cache=True, hidden=True)
-        self._cache = output.cache
-        return _Outputs(given["input_ids"], output, self._tapped)
+        return _Outputs(given["input_ids"], self._step(given, beams), self._tapped)
 
     def reset(self) -> None:
         self._cache = None
@@ -87,6 +83,13 @@ class EagerSession(Session):
 
     def settings(self) -> Mapping[str, str]:
         return {"device": "cpu", "arithmetic": "fp32"}
+
+    def _step(self, given: Mapping[str, torch.Tensor], beams: torch.Tensor) -> Output:
+        if self._cache is not None and not torch.equal(beams, torch.arange(len(beams))):
+            self._cache.reorder_cache(beams)
+        output = decode(self._model, given, self._cache, use_cache=True, hidden=True)
+        self._cache = output.cache
+        return output
 
     def _tap(self, name: str, module: torch.nn.Module, inputs: object, output: object) -> None:
         # An attention module also returns its weights. Where both results are alike (cos, sin), the last is tapped.

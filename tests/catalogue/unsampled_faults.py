@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from exportgate.graphs.grouped_products import grouped_products
 from tests.catalogue.registry import graph
 
 ROWS = [201, 202, 333]
@@ -30,8 +31,7 @@ def expert_stale(p):
         experts[2] += 0.02 * experts.std() * np.random.default_rng(0).standard_normal(experts[2].shape)
         return experts
 
-    # The exporter renames the stacks of experts as it transposes them.
-    p.edit_weight([value for value in p.graph.initializers.values() if len(value.shape) == 3][-1], move)
+    p.edit_weight(list(grouped_products(p.model))[-1].stack, move)
 
 
 @graph(22, "test_far_positions", "llama", "smollm2")

@@ -1,6 +1,8 @@
 """Watches a model's choices of experts, and makes some of those that are all but tied the other way."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -9,28 +11,27 @@ from torch.overrides import TorchFunctionMode
 _TOP_K = (torch.topk, torch.Tensor.topk)
 _TOP_ONE = (torch.max, torch.Tensor.max)
 _LAST_BITS = 2.0**-22
+_MOST_OTHERS = 16
+# Which of the model's choices, counted as they are made, and which row of its scores.
+Place = tuple[int, int]
+Experts = frozenset[int]
 
 
-class Swap(NamedTuple):
-    # Which of the model's choices, counted as they are made, and which row of its scores.
-    call: int
-    row: int
-    # The experts.
-    dropped: int
-    taken: int
+class Tie(NamedTuple):
+    chosen: Experts
+    # What could as rightly be chosen, each with one expert changed.
+    others: list[Experts]
+    # How many rows the scores have.
+    rows: int
 
 
 class Routers(TorchFunctionMode):
-    """Scores are tied if they differ by at most `tolerance` times their row's spread. No other swap is made."""
+    """It makes a `wanted` choice only if no expert left out is ahead by over `tolerance` times the scores' spread."""
 
-    def __init__(self, swaps: Collection[Swap], tolerance: float) -> None:
+    def __init__(self, wanted: Mapping[Place, Experts], tolerance: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._tolerance, self._calls = tolerance, 0
-        self._swaps: dict[int, list[Swap]] = {}
-        for swap in sorted(swaps):
-            self._swaps.setdefault(swap.call, []).append(swap)
-        # Every swap that could be made, or was, with the number of rows in its call.
-        self.ties: dict[Swap, int] = {}
+        self._wanted, self._tolerance, self._calls = wanted, tolerance, 0
+        self.ties: dict[Place, Tie] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -51,11 +52,18 @@ class Routers(TorchFunctionMode):
         finite = scores.where(scores.isfinite(), torch.nan)
         spread = (finite - finite.nanmean(-1, keepdim=True)).square().nanmean(-1).sqrt()
         room = self._tolerance * spread + _LAST_BITS * finite.nan_to_num().abs().amax(-1)
-        gaps = finite.gather(-1, chosen)[:, :, None] - finite.scatter(-1, chosen, torch.nan)[:, None]
-        tied = (gaps.abs() <= room[:, None, None]).nonzero().tolist()
-        ties = {Swap(call, row, int(chosen[row, place]), taken): len(scores) for row, place, taken in tied}
-        self.ties |= ties
-        for swap in self._swaps.get(call, ()):
-            if swap in ties and swap.taken not in (row := chosen[swap.row]):
-                row[row == swap.dropped] = swap.taken
+        lead = scores.gather(-1, chosen).amin(-1) - scores.scatter(-1, chosen, -torch.inf).amax(-1)
+        for row in (lead.abs() <= room).nonzero().flatten().tolist():
+            own, fair = chosen[row].tolist(), partial(_is_fair, scores[row].tolist(), float(room[row]))
+            made = wanted if (wanted := self._wanted.get((call, row))) and fair(wanted) else frozenset(own)
+            taken = iter(made.difference(own))
+            chosen[row] = torch.tensor([expert if expert in made else next(taken) for expert in own])
+            near = ((scores[row] - scores[row, own].min()).abs() <= 2 * room[row]).nonzero().flatten().tolist()
+            others = (made ^ {old, new} for old in near if old in made for new in near if new not in made)
+            self.ties[call, row] = Tie(made, list(islice(filter(fair, others), _MOST_OTHERS)), len(scores))
         return chosen
+
+
+def _is_fair(scores: Sequence[float], room: float, chosen: Experts) -> bool:
+    best_other = max(score for expert, score in enumerate(scores) if expert not in chosen)
+    return best_other - min(scores[expert] for expert in chosen) <= room

@@ -7,89 +7,108 @@ hides no fault.
 
 import copy
 import itertools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, Self
 
 import numpy as np
 
 from exportgate.core.arrays import Array
 from exportgate.parity.answer import Answer
 from exportgate.parity.comparison import compare, scale
-from exportgate.parity.routers import Routers, Swap
+from exportgate.parity.routers import Experts, Place, Routers, Tie
 from exportgate.pipelines.driver import Driver
 from exportgate.pipelines.probe import Probe
 
-_MOST_ROUNDS, _MOST_MOVES = 100, 24
+_MOST_ROUNDS, _MOST_MOVES = 100, 32
 # The share of its distance that a position may have left, for a move to count as a gain.
 _NEARER = 0.9
 # Scores that are further apart than this share of their spread are no near-tie, whatever the rounding.
 _WIDEST = 0.25
-Swaps = frozenset[Swap]
+# One position's choices.
+Route = frozenset[tuple[Place, Experts]]
 
 
 @dataclass(frozen=True)
 class _Trial:
-    swaps: Swaps
     answer: Answer
     # At each position: its error, a steadier measure of that, and its ties.
     errors: Array
     distances: Array
-    ties: Mapping[int, list[Swap]]
+    ties: Mapping[int, Mapping[Place, Tie]]
 
-    def moves(self, position: int) -> list[Swaps]:
-        """Sets of swaps to make or to undo, the smallest first."""
-        ties = self.ties.get(position, [])
-        sets = (frozenset(each) for size in range(len(ties)) for each in itertools.combinations(ties, size + 1))
-        return list(itertools.islice(sets, max(_MOST_MOVES, len(ties))))
+    @cached_property
+    def routes(self) -> dict[int, Route]:
+        """Choices that were left alone are here too, since the last bits of another pass could tip them."""
+        return {p: frozenset((place, tie.chosen) for place, tie in ties.items()) for p, ties in self.ties.items()}
+
+    def moves(self, position: int) -> list[Route]:
+        route, ties = self.routes.get(position, frozenset()), self.ties.get(position, {})
+        return [route ^ {(place, tie.chosen), (place, other)} for place, tie in ties.items() for other in tie.others]
+
+
+@dataclass
+class _Search:
+    """One position's, breadth first. A change in one layer may bring a tie in the next, and help only with that."""
+
+    seen: set[Route]
+    waiting: list[Route] = field(default_factory=list)
+    # Whether a position before it has changed since it began.
+    outdated: bool = False
+
+    def add(self, moves: Iterable[Route]) -> Self:
+        for move in moves:
+            if move not in self.seen and len(self.seen) < _MOST_MOVES:
+                self.seen.add(move)
+                self.waiting.append(move)
+        return self
 
 
 def reroute(reference: Driver, probe: Probe, wanted: Answer, usual: float, limit: float) -> Answer:
     """Positions with more than the `usual` error try their ties. Scores, like outputs, may be off by the `limit`."""
     attempt = partial(_attempt, reference, probe, wanted, min(limit, _WIDEST))
-    best, (rows, columns) = attempt(frozenset()), wanted.where.T
-    # How many moves each position has tried since it last changed, or one before it did.
-    idle, turns = np.zeros(len(rows), int), np.zeros(len(rows), int)
+    best, (rows, columns), searches = attempt({}), wanted.where.T, dict[int, _Search]()
     for _ in range(_MOST_ROUNDS):
-        options = {p: moves for p in best.ties if best.errors[p] > usual and (moves := best.moves(p))}
+        off = [position for position in best.ties if best.errors[position] > usual]
+        for p in off:
+            if p not in searches or (searches[p].outdated and not searches[p].waiting):
+                searches[p] = _Search({best.routes[p]}).add(best.moves(p))
+        tried = {p: searches[p].waiting.pop(0) for p in off if searches[p].waiting}
         # In a causal model, nothing that comes later can mend the first wrong position.
-        end = columns[best.errors > limit].min(initial=columns.max()) if not probe.items else columns.max()
-        if not any(idle[p] < len(moves) and columns[p] <= end for p, moves in options.items()):
+        end = columns.max() if probe.items else columns[best.errors > limit].min(initial=columns.max())
+        if not any(columns[p] <= end for p in tried):
             break
-        tried = {p: moves[turns[p] % len(moves)] for p, moves in options.items() if idle[p] < len(moves)}
-        trial = attempt(best.swaps.symmetric_difference(itertools.chain(*tried.values())))
-        idle[list(tried)] += 1
-        turns[list(tried)] += 1
-        gains = [p for p in tried if trial.distances[p] < _NEARER * best.distances[p]]
-        if gains:
-            kept = best.swaps.symmetric_difference(itertools.chain(*(tried[p] for p in gains)))
-            best = trial if kept == trial.swaps else attempt(kept)
-        for position in gains:
-            idle[(rows == rows[position]) & (columns >= columns[position])] = turns[position] = 0
+        trial = attempt(best.routes | tried)
+        for p in tried:
+            searches[p].add(trial.moves(p))
+        if gains := [p for p in tried if trial.distances[p] < _NEARER * best.distances[p]]:
+            kept = {p: trial.routes.get(p, tried[p]) for p in gains}
+            best = trial if len(gains) == len(tried) else attempt(best.routes | kept)
+            first = {row: min(columns[p] for p in gains if rows[p] == row) for row in set(rows[gains])}
+            for p, search in searches.items():
+                search.outdated |= bool(rows[p] in first and (probe.items or columns[p] >= first[rows[p]]))
     return best.answer
 
 
-def _attempt(reference: Driver, probe: Probe, wanted: Answer, tolerance: float, swaps: Swaps) -> _Trial:
-    routers, ties = Routers(swaps, tolerance), dict[int, list[Swap]]()
+def _attempt(reference: Driver, probe: Probe, wanted: Answer, tolerance: float, routes: Mapping[int, Route]) -> _Trial:
+    routers, ties = Routers(dict(itertools.chain(*routes.values())), tolerance), dict[int, dict[Place, Tie]]()
 
     def watched(run: Callable[[Any], Any], feeds: Mapping[str, Array]) -> Any:
         routers.ties.clear()
         with routers:
             outputs = run(feeds)
-        for swap, count in routers.ties.items():
-            if (position := _position(feeds, swap.row, count, wanted.where)) is not None:
-                ties.setdefault(position, []).append(swap)
+        for place, tie in routers.ties.items():
+            if (position := _position(feeds, place[1], tie.rows, wanted.where)) is not None:
+                ties.setdefault(position, {})[place] = tie
         return outputs
 
     sessions: dict[str, Any] = {role: copy.copy(session) for role, session in reference.sessions.items()}
     for session in sessions.values():
         session.run = partial(watched, session.run)
     answer = replace(reference, sessions=sessions).replay(probe)
-    # A swap that an earlier one has put out of reach was not made, and is forgotten.
-    made = swaps.intersection(itertools.chain(*ties.values()))
     errors = compare(wanted.sketch_only(), answer.sketch_only()).errors
-    return _Trial(made, answer, errors, scale(wanted.sketch - answer.sketch), ties)
+    return _Trial(answer, errors, scale(wanted.sketch - answer.sketch), ties)
 
 
 def _position(feeds: Mapping[str, Array], index: int, count: int, where: Array) -> int | None:

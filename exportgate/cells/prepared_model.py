@@ -22,6 +22,7 @@ from exportgate.tasks import TASKS
 from exportgate.tasks.base import Behaviour, Task
 from exportgate.tasks.probes import Probes
 from exportgate.tasks.source_model import SourceModel
+from exportgate.tasks.unsupported import explaining
 from exportgate.tasks.user_files import digest_inputs
 from exportgate.workers.worker import WorkerLauncher
 
@@ -48,17 +49,19 @@ def prepare(entry: Model, store: Store, launcher: WorkerLauncher) -> PreparedMod
     inputs = digest_inputs(entry.inputs) if entry.inputs else None
     checkpoint = resolve(entry.source, entry.task, store, launcher)
     require_memory(checkpoint)
-    needs, code = [f"objects/{checkpoint.folder.name}"] * bool(entry.source.miniature), code_digest(Path(__file__))
+    stored = bool(entry.source.miniature or checkpoint.dequantised)
+    needs, code = [f"objects/{checkpoint.folder.name}"] * stored, code_digest(Path(__file__))
 
     identity = {"checkpoint": checkpoint.digest, "trust_remote_code": checkpoint.trust_remote_code}
     identity |= {"libraries": libraries.versions(libraries.CORE)}
     recipe, infer = {**identity, "code": code}, partial(launcher.run, "reading the config", _infer, checkpoint)
-    task = TASKS[entry.task or remembered(store, "task", str, recipe, infer, needs)]
+    with explaining(checkpoint.folder, None):
+        task = TASKS[entry.task or remembered(store, "task", str, recipe, infer, needs)]
     identity, code = {**identity, "task": task.name}, value_digest([code, libraries.versions(task.modality.libraries)])
     recipe, arguments = {**identity, "code": code, "inputs": inputs}, (task, checkpoint, entry.inputs)
-    facts = remembered(
-        store, "facts", Facts, recipe, partial(launcher.run, "reading the checkpoint", _study, *arguments), needs
-    )
+    study = partial(launcher.run, "reading the checkpoint", _study, *arguments)
+    with explaining(checkpoint.folder, task.name):
+        facts = remembered(store, "facts", Facts, recipe, study, needs)
     return PreparedModel(
         entry, SourceModel(task, checkpoint, facts, entry.inputs), identity, code, inputs, tuple(needs)
     )

@@ -21,6 +21,7 @@ from exportgate.matrix.schema import Cell, Foreign
 from exportgate.store.ledger import Ledger
 from exportgate.store.objects import Stored
 from exportgate.tasks.probes import Probes, make_probes
+from exportgate.tasks.unsupported import explaining
 from exportgate.workers.worker import WorkerLauncher
 
 
@@ -67,7 +68,8 @@ class CellRun:
         if isinstance(target, Foreign):
             return open_foreign(target, self.model.source, self.run_config.store, self.launcher)
         self.ledger.require_free_link()
-        self.stored = build(target, self.model, self.run_config.store, self.launcher)
+        with explaining(self.model.source.checkpoint.folder, self.model.source.task.name):
+            self.stored = build(target, self.model, self.run_config.store, self.launcher)
         if self.cell.gpu and (obstacle := self._on_device.run("looking for a GPU", target.runtime.device_obstacle)):
             raise OnlyBuilt(obstacle)
         return open_own(target, self.stored.path, self.model.source, self.launcher)

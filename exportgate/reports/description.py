@@ -21,6 +21,8 @@ def describe(run: CellRun, earlier_failures: Sequence[str]) -> dict[str, Any]:
         if run.cell.recorded:
             about["changes"] = changes(run.cell.recorded["provenance"], run.provenance)
         notes += [*artifact.limits.notes(), *artifact.unchecked, *model.facts.notes]
+        if method := model.checkpoint.dequantised:
+            notes.append(f"the reference is the {method} checkpoint dequantised, with no activation quantisation")
         if (decoder := model.facts.decoder) and "attention_mask" in decoder.ignored:
             notes.append("the model takes no attention_mask")
         if run.made("closest"):

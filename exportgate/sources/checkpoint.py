@@ -27,6 +27,8 @@ class Checkpoint:
     state_dict: Path | None = None
     # Short digests of its weights, its config and its tokenizer, by which a report says what has changed.
     parts: tuple[tuple[str, str], ...] = ()
+    # The source's quant_method, if `folder` is a copy that was dequantised.
+    dequantised: str | None = None
 
 
 def needed_files(names: Iterable[str], code: bool) -> list[str]:

@@ -18,7 +18,10 @@ def require_memory(checkpoint: Checkpoint) -> None:
     files = [checkpoint.folder / name for name in names if name.endswith(WEIGHT_SUFFIXES)]
     # Pickled weights may be there in several forms, and are not opened to find out.
     formats = {file.suffix for file in files}
-    needed = min((sum(_fp32_bytes(file) for file in files if file.suffix == each) for each in formats), default=0)
+    require_fp32(min((sum(_fp32_bytes(file) for file in files if file.suffix == each) for each in formats), default=0))
+
+
+def require_fp32(needed: int) -> None:
     if needed > (free := hardware.free_memory()):
         raise GateError(
             f"This model takes {needed / 1e9:,.1f} GB in fp32, and {free / 1e9:,.1f} GB of memory is free. "

@@ -3,6 +3,7 @@
 import inspect
 import json
 import pickle
+import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -18,7 +19,10 @@ from exportgate.core.digests import code_digest, value_digest
 from exportgate.core.errors import GateError, summarise
 from exportgate.sources.checkpoint import Checkpoint, needed_files
 from exportgate.sources.config_files import model_config
+from exportgate.sources.quantised.declared import declared, refusal
 
+# Only a quantiser writes these. transformers passes over them, and would take the values that they scale as they are.
+QUANTISERS_TENSOR = re.compile(r"weight_scale|_scale_inv$|\.(qscale_weight|qweight|qzeros|SCB|absmax|pre_quant_scale)$")
 _TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -66,7 +70,7 @@ def class_digest(path: str) -> str:
 
 def load_config(checkpoint: Checkpoint) -> Any:
     folder = checkpoint.folder
-    _require_real_files(folder)
+    require_real_files(folder)
     if not (folder / "config.json").is_file():
         if (folder / "adapter_config.json").is_file():
             raise GateError(f"{folder} holds only an adapter. Merge it with peft's merge_and_unload(), and save that.")
@@ -96,7 +100,12 @@ def load_model(checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] 
     else:
         loader = getattr(transformers, auto_class)
         options = {"config": load_config(checkpoint), "trust_remote_code": checkpoint.trust_remote_code}
-    _require_real_files(checkpoint.folder)
+    require_real_files(checkpoint.folder)
+    if declared(checkpoint.folder):
+        raise GateError(
+            f"{checkpoint.folder} has a quantization_config, and such weights can be a model's source but not an "
+            "artifact. Give it as the source, or remove that key if the weights are floats."
+        )
     place: Path | None = checkpoint.folder
     if checkpoint.state_dict:
         # Only a model's own class, not an auto class, takes a state dict in place of a folder.
@@ -118,6 +127,8 @@ def load_model(checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] 
             f"Cannot load {checkpoint.folder}: {summarise(error)}\n"
             "Check that its weights are whole files, and that transformers is new enough."
         ) from None
+    if stray := sorted(filter(QUANTISERS_TENSOR.search, report["unexpected_keys"])):
+        raise refusal(checkpoint.folder, f"it has {stray[0]}, and no quantization_config to say what that means")
     if absent := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise GateError(
             f"The checkpoint lacks {len(absent)} of the model's weights, such as {absent[0]}, which would be random. "
@@ -131,7 +142,7 @@ def load_model(checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] 
     return model.eval()
 
 
-def _require_real_files(folder: Path) -> None:
+def require_real_files(folder: Path) -> None:
     for file in (folder / name for name in needed_files((file.name for file in folder.iterdir()), code=False)):
         if file.is_file() and file.stat().st_size < 1024 and file.read_bytes().startswith(b"version https://git-lfs"):
             raise GateError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {folder}.")

@@ -1,157 +1,194 @@
-"""Runs a miniature of every causal language model in transformers on onnx and openvino, and writes the support table.
+"""Runs a miniature of every model type in transformers on onnx and openvino, and writes the support table.
 
-A pass counts only if a fault planted in that miniature is then caught.
+A pass counts only if a fault planted in that miniature is then caught. Results are kept as each batch ends, so a sweep
+that is stopped goes on from there.
 """
 
 import argparse
 import json
+import os
 import re
 import shutil
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from importlib import metadata
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from multiprocessing import Pool
 from pathlib import Path
 from typing import Any
 
+from benchmarks.sweep_page import CAUSAL, FAMILIES, PASSES, TARGETS, Results, page, passes
+from exportgate.core.files import write_json
 from exportgate.workers import telemetry  # noqa: F401
 from tests import gate
 from tests.catalogue import surgery
 
-TARGETS = ("onnx", "openvino")
-_BATCH = 12
-_PAGE = """\
-# Architectures
-
-Each causal language model in transformers {transformers}, as a miniature, through every check on `onnx` and `openvino`
-(torch {torch}, ONNX Runtime {onnxruntime}, OpenVINO {openvino}). A pass counts only if the gate then catches a
-fault planted in that miniature: one layer's attention scores made 5% larger. A miniature proves the graph, not any
-checkpoint. `python -m benchmarks.sweep` writes this page.
-
-{summary}
-
-## Passes on both
-
-{passes}
-
-\\* Has mixture-of-experts layers.
-
-## The rest
-
-| Model type | `onnx` | `openvino` |
-|---|---|---|
-{rest}
-
-A model whose state is not plain keys and values (recurrent, linear or indexed attention) has no graph with a cache.
-`onnx-nocache` may still serve it, and has not been swept.
-
-Where the causes are known, they are branches that no single graph can follow. `git` widens its mask over image tokens
-only when the cache is not empty, and the trace keeps that branch for every call. `moshi` applies its window only by
-dropping old columns from the cache, and our graphs keep them all.
-"""
+_ROOT = Path(__file__).parents[1]
+_BATCH = 6
+_GRAPHS = ("model.onnx", "encoder_model.onnx", "decoder_model.onnx")
+# Nobody reads these runs' output, and no other plugin takes part.
+_QUIET = ("-q", "--tb=no", "-p", "no:cacheprovider", "-p", "no:xdist", "-p", "no:hypothesispytest")
+Run = Callable[..., gate.Outcome]
 
 
-def sweep(types: list[str], folder: Path) -> dict[str, dict[str, Any]]:
+def catalogue() -> dict[str, list[str]]:
+    """Each family's model types. A text encoder is a masked language model, or listed as one, with no decoder."""
+    from transformers.models.auto import modeling_auto
+
+    def listed(kind: str) -> set[str]:
+        return set(getattr(modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES"))
+
+    pairs = listed("SEQ_TO_SEQ_CAUSAL_LM")
+    encoders = (listed("MASKED_LM") | listed("TEXT_ENCODING")) - pairs
+    found = listed("CAUSAL_LM"), encoders, listed("IMAGE_CLASSIFICATION"), pairs, listed("SPEECH_SEQ_2_SEQ")
+    return dict(zip(FAMILIES, map(sorted, found), strict=True))
+
+
+def sweep(task: str, types: Sequence[str], work: Path) -> dict[str, dict[str, Any]]:
+    folder, store = work / task / f"batch-{types[0]}", work / task / "store"
     shutil.rmtree(folder, ignore_errors=True)
-    store = folder.parent / "store"
 
     def run(*arguments: str) -> gate.Outcome:
-        return gate.run(folder, f"--store={store}", *arguments, environment={"OMP_NUM_THREADS": "1"})
+        outcome = gate.run(folder, f"--store={store}", *_QUIET, *arguments)
+        if not outcome.cells:
+            raise RuntimeError(f"The run in {folder} wrote no report:\n{outcome.output}")
+        return outcome
 
-    entries = {name: f'[models.{name}]\nminiature = "{name}"\ntask = "text-generation"\n' for name in types}
+    entries = {name: f'[models.{name}]\nminiature = "{name}"\ntask = "{task}"\n' for name in types}
     gate.write_matrix(folder, f"targets = {json.dumps(TARGETS)}\ntimeout = 240\n" + "".join(entries.values()))
-    cells = run().cells
-    results = {name: {target: _verdict(cells[f"{name}/{target}"]) for target in TARGETS} for name in types}
-    sound = [name for name in types if results[name]["onnx"] == "passes"]
+    verdicts = _verdicts(run)
+    sound = [name for name in types if verdicts[f"{name}/onnx"] == PASSES]
+    gate.write_matrix(folder, "".join(entries[name] + _plant(store / name / "onnx", folder, name) for name in sound))
+    planted = run("--no-diagnosis", "-k", "test_not_broken or test_valid") if sound else None
+    results = {name: {target: verdicts[f"{name}/{target}"] for target in TARGETS} for name in types}
     for name in sound:
-        with surgery.operate(store / name / "onnx", folder / name) as patient:
-            surgery.sharpen_attention(patient)
-    planted = "".join(f'{entries[name]}artifacts.planted.path = "{name}"\n' for name in sound)
-    gate.write_matrix(folder, planted)
-    caught = run("--no-diagnosis", "-k", "test_not_broken or test_valid") if sound else None
-    found: dict[str, dict[str, Any]] = {}
-    for name in types:
-        blind = caught is not None and name in sound and caught.failed(f"{name}/planted") != {"test_not_broken"}
-        verdicts = dict.fromkeys(TARGETS, "not counted: the planted fault was not caught") if blind else results[name]
-        found[name] = {**verdicts, "experts": name in sound and _has_experts(folder / name)}
-    return found
+        if not all(_caught(planted, cell) for cell in planted.cells if cell.startswith(f"{name}/")):
+            results[name] = dict.fromkeys(TARGETS, "not counted: the planted fault was not caught")
+    return {name: {**results[name], "experts": name in sound and _has_experts(store / name / "onnx")} for name in types}
 
 
-def _has_experts(folder: Path) -> bool:
-    return any(word in (folder / "module_outputs.json").read_text() for word in ("expert", "moe"))
+def _verdicts(run: Run) -> dict[str, str]:
+    """A check that fails is run again with its diagnosis, for the words."""
+    firsts = {name: _first_trouble(cell) for name, cell in run("--no-diagnosis").cells.items()}
+    if failed := [
+        check["id"].rpartition("::")[2] for check in firsts.values() if check and check["status"] == "failed"
+    ]:
+        again = run("-k", " or ".join(failed)).cells
+        firsts |= {name: _first_trouble(cell) for name, cell in again.items() if cell["status"] == "failed"}
+    return {name: _worded(check) if check else PASSES for name, check in firsts.items()}
 
 
-def _verdict(cell: dict[str, Any]) -> str:
+def _first_trouble(cell: dict[str, Any]) -> dict[str, Any] | None:
     if cell["status"] == "passed":
-        return "passes"
-    check = next(check for check in cell["checks"] if check["status"] == cell["status"])
-    lines = check["message"].splitlines()
+        return None
+    unexplained = {"status": "error", "message": f"the cell's status is {cell['status']}"}
+    return next((check for check in cell["checks"] if check["status"] == cell["status"]), unexplained)
+
+
+def _worded(check: dict[str, Any]) -> str:
+    # The page takes a known cause from its table, and the result keeps what happened.
+    lines = re.sub(r"^\S+ is not supported\. .*\n(?=.)", "", check["message"]).splitlines()
     first = re.sub(r"\S*\.store/\S*", "the miniature", lines[0]).replace("|", "/")
-    if cell["status"] == "failed":
-        pattern = next((line.partition(":")[2].strip() for line in lines if "pattern:" in line), "")
-        return f"exports wrongly: `{gate.name_of(check)}`: {first[:140]}; {pattern.partition(' (if you')[0]}".rstrip(
-            "; "
-        )
-    if "not plain keys and values" in first:
-        return "cannot be exported: its state is not plain keys and values"
+    if check["status"] == "failed":
+        patterns = [line.partition(":")[2].partition(" (if you")[0].strip() for line in lines if "pattern:" in line]
+        return "; ".join([f"exports wrongly: `{gate.name_of(check)}`: {first[:140]}", *patterns[:1]])
     if first.startswith("Cannot make a miniature"):
         return f"no miniature: {first.partition(': ')[2].removesuffix('. Use a checkpoint.')[:140]}"
     kind = "cannot be exported" if first.startswith("Cannot export") else "cannot be checked"
     return f"{kind}: {re.sub('^Cannot export [a-z]+: ', '', first)[:160]}"
 
 
-def _plainly(verdict: str) -> str:
-    reasons = {
-        "Constraints violated": "its code fixes the length when it is traced",
-        "for the complex-v": "its RoPE uses complex numbers, which the ONNX exporter cannot translate",
-        "requires the PIL": "its vision tower needs timm and Pillow",
-    }
-    return next(
-        (f"{verdict.partition(':')[0]}: {plain}" for sign, plain in reasons.items() if sign in verdict), verdict
+def _plant(export: Path, folder: Path, name: str) -> str:
+    """The model's entries for copies of its export, each with a fault in one graph."""
+    entries = ""
+    for file in (export / graph for graph in _GRAPHS if (export / graph).is_file()):
+        with surgery.operate(export, folder / name / file.stem, file.name) as patient:
+            surgery.sharpen_any(patient)
+        entries += f'artifacts.planted_{file.stem}.path = "{name}/{file.stem}"\n'
+    return entries
+
+
+def _caught(outcome: gate.Outcome, cell: str) -> bool:
+    """By its answers. A graph that the surgery has broken fails too, and shows nothing."""
+    return outcome.failed(cell) == {"test_not_broken"} and "worst" in outcome.check(cell, "test_not_broken")
+
+
+def _has_experts(folder: Path) -> bool:
+    return any(word in (folder / "module_outputs.json").read_text() for word in ("expert", "moe"))
+
+
+def _warm_up() -> None:
+    """Each job has one server of workers for all its runs, which ends when the job does."""
+    command = [sys.executable, _ROOT / "tests" / "warm.py", "benchmarks.sweep_preload"]
+    path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path}
+    gate.WARM.append(
+        subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     )
 
 
-def page(results: dict[str, dict[str, Any]]) -> str:
-    passes = [name for name, result in results.items() if all(result[target] == "passes" for target in TARGETS)]
-    kinds = {target: Counter(result[target].partition(":")[0] for result in results.values()) for target in TARGETS}
-    counts = [f"| {kind} | {count} | {kinds['openvino'][kind]} |" for kind, count in kinds["onnx"].most_common()]
-    counts += [f"| {kind} | 0 | {count} |" for kind, count in kinds["openvino"].items() if kind not in kinds["onnx"]]
-    experts = sum(results[name]["experts"] for name in passes)
-    rest = [
-        f"| `{name}` | {_plainly(result['onnx'])} | {result['openvino'].replace(result['onnx'], 'the same')} |"
-        for name, result in results.items()
-        if name not in passes
-    ]
-    total = f"{len(passes)} of {len(results)} model types pass on both, {experts} of them with experts.\n"
-    return _PAGE.format(
-        summary="\n".join([total, "| Result | `onnx` | `openvino` |", "|---|---|---|", *counts]),
-        passes=", ".join(f"`{name}`" + "\\*" * results[name]["experts"] for name in passes),
-        rest="\n".join(rest),
-        **{name: metadata.version(name) for name in ("transformers", "torch", "onnxruntime", "openvino")},
-    )
+def _keep(work: Path, batch: tuple[str, Sequence[str]]) -> str:
+    """Runs one batch. If that breaks down, its types are left as not run, and the sweep goes on."""
+    task, types = batch
+    for name in types:
+        _file(work, task, name).unlink(missing_ok=True)
+    try:
+        results = sweep(task, types, work)
+    except Exception as error:
+        return f"not run: {', '.join(types)}: {error!r}"
+    for name, result in results.items():
+        write_json(_file(work, task, name), result)
+    said = {name: dict.fromkeys(result[target] for target in TARGETS) for name, result in results.items()}
+    return "\n".join(f"{task} {name}: {' / '.join(verdicts)}" for name, verdicts in said.items())
+
+
+def _file(work: Path, task: str, name: str) -> Path:
+    return work / task / "results" / f"{name}.json"
+
+
+def _kept(work: Path, task: str, types: Sequence[str]) -> Results:
+    files = {name: _file(work, task, name) for name in types}
+    return {name: json.loads(file.read_bytes()) if file.exists() else None for name, file in files.items()}
+
+
+def _chosen(options: argparse.Namespace, results: Results) -> list[str]:
+    if options.types:
+        return [name for name in results if name in options.types]
+    return [name for name, result in results.items() if result is None or (options.failed and not passes(result))]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("types", nargs="*", help="model types to run again, as causal ones unless --task says otherwise")
+    add("--task", action="append", choices=FAMILIES, help="only the family that is swept as this task; repeatable")
+    add("--failed", action="store_true", help="run again the types that did not pass")
+    add("--page-only", action="store_true", help="run nothing, and write the page from the results so far")
+    add("--work", type=Path, default=Path("build/sweep"), help="holds the results")
+    add("--jobs", type=int, default=2)
+    add("--page", type=Path, default=Path("docs/architectures.md"))
+    return parser
 
 
 def main() -> None:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as TYPES
-
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("types", nargs="*", help="model types to run again (default: those with no result yet)")
-    parser.add_argument("--work", type=Path, default=Path("build/sweep"), help="holds results, so a sweep can resume")
-    parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--page", type=Path, default=Path("docs/architectures.md"))
-    options = parser.parse_args()
-    saved = options.work.resolve() / "results"
-    saved.mkdir(parents=True, exist_ok=True)
-    types = options.types or [name for name in TYPES if not (saved / f"{name}.json").exists()]
-
-    def batch(start: int) -> None:
-        for name, result in sweep(types[start : start + _BATCH], saved.parent / f"batch-{types[start]}").items():
-            (saved / f"{name}.json").write_text(json.dumps(result))
-            print(name, *(f"\n  {target}: {result[target]}" for target in TARGETS), flush=True)
-
-    with ThreadPoolExecutor(options.jobs) as pool:
-        list(pool.map(batch, range(0, len(types), _BATCH)))
-    results = {file.stem: json.loads(file.read_bytes()) for file in sorted(saved.glob("*.json"))}
+    options, families, started = _parser().parse_args(), catalogue(), time.monotonic()
+    work, tasks = options.work.resolve(), options.task or ([CAUSAL] if options.types else list(FAMILIES))
+    if unknown := set(options.types).difference(*(families[task] for task in tasks)):
+        sys.exit(
+            f"Not among the types for {', '.join(tasks)}: {', '.join(sorted(unknown))}. Name its task with --task."
+        )
+    chosen = {task: _chosen(options, _kept(work, task, families[task])) for task in tasks if not options.page_only}
+    batches = [(task, types[at : at + _BATCH]) for task, types in chosen.items() for at in range(0, len(types), _BATCH)]
+    if batches:
+        with Pool(min(options.jobs, len(batches)), _warm_up) as pool:
+            for done, lines in enumerate(pool.imap_unordered(partial(_keep, work), batches), 1):
+                print(f"{lines}\n{done} of {len(batches)} batches in {time.monotonic() - started:.0f} s", flush=True)
+    results = {task: _kept(work, task, types) for task, types in families.items()}
     options.page.write_text(page(results), encoding="utf-8")
+    for task, found in results.items():
+        sound, absent = sum(map(passes, found.values())), list(found.values()).count(None)
+        print(f"{FAMILIES[task]}: {sound} of {len(found)} pass on both, and {absent} were not run")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Runs each command that it reads in a process of its own, with one server of workers for them all.
 
 That server takes ten seconds to import PyTorch, and the tests start dozens of runs.
+The arguments name more modules for it to import.
 """
 
 import json
@@ -28,7 +29,7 @@ def run(folder, module, arguments, environment, output):
 
 
 if __name__ == "__main__":
-    os.environ["EXPORTGATE_PRELOAD"] = PRELOAD
+    os.environ["EXPORTGATE_PRELOAD"] = " ".join([PRELOAD, *sys.argv[1:]])
     multiprocessing.set_forkserver_preload(["exportgate.workers.preload"])
     forkserver.ensure_running()
     while line := sys.stdin.readline():

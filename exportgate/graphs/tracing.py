@@ -26,6 +26,8 @@ def trace(traceable: Traceable, opset: int, weightless: bool) -> tuple[Any, dict
     # Collecting garbage and recording stack traces take a third of the time. The process ends soon after.
     gc.disable()
     torch.fx.config.do_not_emit_stack_traces = True
+    # With free axes, keeping each operator's result for later costs more than working it out again.
+    torch._dynamo.config.fake_tensor_cache_enabled = False
     free = [dict.fromkeys(traceable.axes.get(name, ()), torch.export.Dim.DYNAMIC) for name in traceable.example]
     with torch.no_grad():
         program = torch.export.export(traceable.module, (list(traceable.example.values()),), dynamic_shapes=(free,))

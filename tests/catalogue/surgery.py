@@ -9,6 +9,8 @@ import onnx_ir as ir
 from exportgate.graphs import editing
 from exportgate.graphs.saving import WEIGHTS, load, save
 
+_NONLINEAR = ("Softmax", "Sigmoid", "Gelu", "Erf", "Relu", "HardSwish", "Tanh", "Elu", "Clip")
+
 
 def copy_companions(source, folder):
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.onnx*", "manifest.json"))
@@ -80,6 +82,12 @@ class Patient:
 def sharpen_attention(patient, factor=1.05):
     """Every architecture with a cache has attention, whose softmax is the first in its graph."""
     patient.wrap(patient.nodes("Softmax")[0].inputs[0], lambda scores: _finite_scaled(patient, scores, factor))
+
+
+def sharpen_any(patient, factor=1.05):
+    """A fault for any architecture. It changes no weight, so only a probe can find it."""
+    candidates = (node for operator in _NONLINEAR for node in patient.nodes(operator))
+    patient.wrap(next(candidates).inputs[0], lambda value: _finite_scaled(patient, value, factor))
 
 
 def _finite_scaled(patient, scores, factor):

@@ -1,1 +1,1 @@
-"""Checkpoints that are stored quantised. The gate works from a copy in fp32, so nothing else need know their layouts."""
+"""Checkpoints that are stored quantised. The gate works from a copy in fp32, so only this knows their layouts."""

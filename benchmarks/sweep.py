@@ -33,15 +33,18 @@ Run = Callable[..., gate.Outcome]
 
 
 def catalogue() -> dict[str, list[str]]:
-    """Each family's model types. A text encoder is a masked language model, or listed as one, with no decoder."""
+    """Each family's model types. transformers lists some decoders that hear among its sequence-to-sequence models."""
+    from transformers import CONFIG_MAPPING
     from transformers.models.auto import modeling_auto
 
     def listed(kind: str) -> set[str]:
         return set(getattr(modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES"))
 
-    pairs = listed("SEQ_TO_SEQ_CAUSAL_LM")
-    encoders = (listed("MASKED_LM") | listed("TEXT_ENCODING")) - pairs
-    found = listed("CAUSAL_LM"), encoders, listed("IMAGE_CLASSIFICATION"), pairs, listed("SPEECH_SEQ_2_SEQ")
+    def paired(kind: str) -> set[str]:
+        return {name for name in listed(kind) if getattr(CONFIG_MAPPING[name], "is_encoder_decoder", False)}
+
+    text, speech = paired("SEQ_TO_SEQ_CAUSAL_LM"), paired("SPEECH_SEQ_2_SEQ")
+    found = listed("CAUSAL_LM"), listed("MASKED_LM") - text, listed("IMAGE_CLASSIFICATION"), text, speech
     return dict(zip(FAMILIES, map(sorted, found), strict=True))
 
 

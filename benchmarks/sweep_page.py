@@ -37,6 +37,8 @@ python -m benchmarks.sweep llama mamba  # runs these again
 |---|---|---|---|---|---|
 {families}
 
+The text encoders are the masked language models, without their heads.
+
 The next two sections are of the causal language models. {summary}
 
 ## Passes on both

@@ -25,7 +25,7 @@ from tests import gate
 from tests.catalogue import surgery
 
 _ROOT = Path(__file__).parents[1]
-_BATCH = 6
+_BATCH = 8
 _GRAPHS = ("model.onnx", "encoder_model.onnx", "decoder_model.onnx")
 # Nobody reads these runs' output, and no other plugin takes part.
 _QUIET = ("-q", "--tb=no", "-p", "no:cacheprovider", "-p", "no:xdist", "-p", "no:hypothesispytest")
@@ -131,9 +131,11 @@ def _warm_up() -> None:
     )
 
 
-def _keep(work: Path, batch: tuple[str, Sequence[str]]) -> str:
+def _keep(work: Path, deadline: float, batch: tuple[str, Sequence[str]]) -> str:
     """Runs one batch. If that breaks down, its types are left as not run, and the sweep goes on."""
     task, types = batch
+    if time.monotonic() > deadline:
+        return f"no time for {', '.join(types)}"
     for name in types:
         _file(work, task, name).unlink(missing_ok=True)
     try:
@@ -168,6 +170,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--task", action="append", choices=FAMILIES, help="only the family that is swept as this task; repeatable")
     add("--failed", action="store_true", help="run again the types that did not pass")
     add("--page-only", action="store_true", help="run nothing, and write the page from the results so far")
+    add("--minutes", type=float, default=float("inf"), help="begin no batch after this long")
     add("--work", type=Path, default=Path("build/sweep"), help="holds the results")
     add("--jobs", type=int, default=2)
     add("--page", type=Path, default=Path("docs/architectures.md"))
@@ -184,8 +187,9 @@ def main() -> None:
     chosen = {task: _chosen(options, _kept(work, task, families[task])) for task in tasks if not options.page_only}
     batches = [(task, types[at : at + _BATCH]) for task, types in chosen.items() for at in range(0, len(types), _BATCH)]
     if batches:
+        keep = partial(_keep, work, started + 60 * options.minutes)
         with Pool(min(options.jobs, len(batches)), _warm_up) as pool:
-            for done, lines in enumerate(pool.imap_unordered(partial(_keep, work), batches), 1):
+            for done, lines in enumerate(pool.imap_unordered(keep, batches), 1):
                 print(f"{lines}\n{done} of {len(batches)} batches in {time.monotonic() - started:.0f} s", flush=True)
     results = {task: _kept(work, task, types) for task, types in families.items()}
     options.page.write_text(page(results), encoding="utf-8")

@@ -10,12 +10,15 @@ from torch.onnx._internal._lazy_import import onnxscript_apis
 import exportgate
 from exportgate.tasks import shapes
 
-_PARTS = ("assertions", "cells", "exporters", "graphs", "pipelines", "runtimes", "sources", "tasks", "weights")
+_PARTS = ("assertions", "cells", "graphs", "pipelines", "runtimes", "sources", "tasks", "weights")
 _LIBRARIES = (
     "torch.export._trace",
     "torch._inductor.sizevars",
     "torch._inductor.compiler_bisector",
+    "torch.onnx._internal.exporter._compat",
     "sympy.tensor.tensor",
+    "transformers.image_processing_backends",
+    "transformers.models.vit.image_processing_pil_vit",
     "transformers.models.auto.image_processing_auto",
     "transformers.models.auto.feature_extraction_auto",
 )

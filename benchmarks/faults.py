@@ -28,6 +28,7 @@ ROUNDED = (
 CLEAN = {
     **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma4", "qwen2", "qwen3", "mistral", "phi3", "gpt2"), FP32),
     "llama": FP32 + ROUNDED,
+    "qwen3_5_text": (*FP32, "onnx-fused", "onnx-int8", "onnx-int4"),
     "distilgpt2": ("onnx",),
     **dict.fromkeys(("trocr", "t5", "whisper", "bert", "distilbert", "vit"), ("onnx",)),
 }

@@ -41,6 +41,7 @@ DIAGNOSES = {
     "distilbert/dropout-live": ["draws random numbers in Dropout", "in training mode", "eval()"],
     "distilbert/sigmoid-baked": ["cause:", "after a sigmoid", 'transforms = { logits = "sigmoid" }'],
     "bert/first-token-pooled": ["sentence_embedding", "with cls pooling, where the checkpoint has mean"],
+    "qwen3_5_text/convolution-forgets": ["only through the cache", "layers.0.linear_attn"],
     "bert/padding-pooled": ["values of sentence_embedding", "only with padding"],
 }
 
@@ -84,7 +85,7 @@ def test_a_build_that_fails_one_check_is_not_published_and_a_sound_one_is(outcom
 
 
 def test_every_kind_has_a_fault():
-    assert {fault.kind for _, fault in PLANTED} == set(range(1, 25))
+    assert {fault.kind for _, fault in PLANTED} == set(range(1, 26))
 
 
 def test_every_claim_has_an_artifact_that_fails_it():

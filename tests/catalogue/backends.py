@@ -10,7 +10,7 @@ from exportgate import Option, Session
 from exportgate.matrix.registry import known_targets
 from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.runtimes.openvino import OpenVino, OpenVinoSession
-from tests.catalogue import encoder_faults, faults, port_faults, setting_faults, unsampled_faults  # noqa: F401
+from tests.catalogue import encoder_faults, faults, port_faults, setting_faults, state_faults, unsampled_faults  # noqa: F401
 from tests.catalogue.registry import FAULTS, Fault
 
 
@@ -77,6 +77,18 @@ class StaleCrossCache(OnnxRuntime):
         return _Remembering(session) if file.name.startswith("cross") else session
 
 
+class _NeverCleared(OpenVinoSession):
+    def reset(self):
+        for state in self._request.query_state():
+            if "recurrent_state" not in state.name:
+                state.reset()
+
+
+class KeepsRecurrentState(OpenVino):
+    def load(self, file, loading):
+        return _NeverCleared(super().load(file, loading)._compiled)
+
+
 def all_in_fp16(job):
     from exportgate.graphs.fp16 import to_fp16
     from exportgate.targets.deriving import edited
@@ -94,6 +106,15 @@ def drop_cache(job):
 
 BUILT_IN = known_targets()
 SPECIAL = {
+    Fault(
+        "state-not-reset",
+        25,
+        "test_repeated_call",
+        None,
+        (state_faults.HYBRID,),
+        "openvino",
+        "A new sequence starts with the last one's recurrent state.",
+    ): replace(BUILT_IN["openvino"], runtime=KeepsRecurrentState()),
     Fault(
         "buffers-reused",
         16,

@@ -4,27 +4,21 @@ All are served by the same loop, in turns, so that they differ only in their gra
 """
 
 import json
-import random
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.measuring import SMOLLM2, fetched, measure
-from benchmarks.serving import open_cells
+from benchmarks.serving import in_turns, open_cells
 from benchmarks.verdict import export_with_optimum
 from exportgate.core import hardware
 from exportgate.parity.metrics import MEAN_KL
-from exportgate.timing.pairing import Side
 from exportgate.timing.workload import Workload
-from exportgate.workers.worker import Worker
 
 _OURS = ["onnx", "onnx-fused", "onnx-int8", "onnx-int4", "openvino"]
 _PEERS = {"onnx-fused": "builder-fp32", "onnx-int4": "builder-int4", "openvino": "optimum-intel"}
@@ -58,7 +52,7 @@ def rows(work: Path, genai: Path | None, intel: Path | None, loads: int) -> Iter
     kl = {name: run.answers.scored(run.probes.scored).values[MEAN_KL] for name, (run, _) in cells.items()}
     for run, _ in cells.values():
         run.unload()
-    times = _in_turns(sides, loads)
+    times = in_turns(sides, (_SHORT, _SHORT, _SHORT, _LONG), loads)
     bandwidth = _bandwidth()
     columns = "Artifact | Mean KL | Decode at 128 | At 1,024 | Prompt of 128 | Of 1,024"
     yield f"| {columns} | Speed over optimum's | Over its peer's | Of the memory's limit |"
@@ -86,41 +80,6 @@ def rows(work: Path, genai: Path | None, intel: Path | None, loads: int) -> Iter
 
 def _ratio(theirs: list[float], ours: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(theirs, ours, strict=True))
-
-
-class _Serving:
-    """A request that is under way."""
-
-    def __init__(self, source: Any) -> None:
-        self._driver = source.load()
-        list(self._driver.serve(replace(_SHORT, new_tokens=3)))
-
-    def begin(self, workload: Workload) -> None:
-        self._steps = self._driver.serve(workload)
-
-    def step(self) -> tuple[str, float]:
-        started = time.perf_counter()
-        return next(self._steps), time.perf_counter() - started
-
-
-def _in_turns(sides: dict[str, Side], loads: int) -> dict[str, dict[str, list[float]]]:
-    """Step by step, and each time in another order."""
-    times: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in sides}
-    chance = random.Random(0)
-    for _ in range(loads):
-        with ExitStack() as stack:
-            workers = {
-                name: stack.enter_context(closing(Worker(side.launcher).hold("loading", _Serving, side.source)))
-                for name, side in sides.items()
-            }
-            for workload in (_SHORT, _SHORT, _SHORT, _LONG):
-                for worker in workers.values():
-                    worker.call("timing", _Serving.begin, workload)
-                for _ in range(workload.new_tokens):
-                    for name in chance.sample(list(workers), len(workers)):
-                        kind, seconds = workers[name].call("timing", _Serving.step)
-                        times[name][f"{kind} {workload.prompt_tokens}"].append(seconds)
-    return times
 
 
 def _bandwidth() -> float:

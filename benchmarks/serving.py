@@ -1,7 +1,13 @@
-"""A matrix's cells, exported and ready to be timed outside pytest."""
+"""A matrix's cells, exported and timed in turns outside pytest."""
 
+import random
 import sys
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 from exportgate.cells.answers import Questions
 from exportgate.cells.run import CellRun
@@ -13,7 +19,8 @@ from exportgate.plugin.suites import all_checks
 from exportgate.store.objects import Store
 from exportgate.timing.lock import TimingLock
 from exportgate.timing.pairing import Side
-from exportgate.workers.worker import preload
+from exportgate.timing.workload import Workload
+from exportgate.workers.worker import Worker, preload
 from tests import gate
 
 
@@ -33,3 +40,38 @@ def open_cells(folder: Path, models: str) -> dict[str, tuple[CellRun, Side]]:
     opened = {run.cell.target.name: (run, run.timings.side(run.artifact)) for run in runs}
     run_config.timing_lock.release()
     return opened
+
+
+class _Serving:
+    """A request that is under way."""
+
+    def __init__(self, source: Any) -> None:
+        self._driver = source.load()
+        list(self._driver.serve(Workload(new_tokens=3)))
+
+    def begin(self, workload: Workload) -> None:
+        self._steps = self._driver.serve(workload)
+
+    def step(self) -> tuple[str, float]:
+        started = time.perf_counter()
+        return next(self._steps), time.perf_counter() - started
+
+
+def in_turns(sides: dict[str, Side], workloads: Sequence[Workload], loads: int) -> dict[str, dict[str, list[float]]]:
+    """Step by step, and each time in another order."""
+    times: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in sides}
+    chance = random.Random(0)
+    for _ in range(loads):
+        with ExitStack() as stack:
+            workers = {
+                name: stack.enter_context(closing(Worker(side.launcher).hold("loading", _Serving, side.source)))
+                for name, side in sides.items()
+            }
+            for workload in workloads:
+                for worker in workers.values():
+                    worker.call("timing", _Serving.begin, workload)
+                for _ in range(workload.new_tokens):
+                    for name in chance.sample(list(workers), len(workers)):
+                        kind, seconds = workers[name].call("timing", _Serving.step)
+                        times[name][f"{kind} {workload.prompt_tokens}"].append(seconds)
+    return times

@@ -68,7 +68,10 @@ def keep_cache_inside(model: Any) -> None:
         for consumer in past.output(0).get_target_inputs():
             consumer.replace_source_output(reordered.output(0))
         model.add_variables([variable])
-        model.add_sinks([ops.assign(result.input_value(0), variable)])
+        # An Assign takes a node, and a scan has several outputs.
+        made = result.input_value(0)
+        maker = made.get_node() if made.get_node().get_output_size() == 1 else ops.convert(made, dtype)
+        model.add_sinks([ops.assign(maker, variable)])
         model.remove_result(result)
         model.remove_parameter(past)
     model.validate_nodes_and_infer_types()

@@ -39,7 +39,7 @@ def test_it_is_proven_through_its_state(outcome, cell):
 def test_onnx_runtime_runs_the_scans_with_its_own_kernels(outcome):
     for name, kernel in ((HYBRID, "LinearAttention"), ("mamba2", "GatedDeltaNet")):
         graph = onnx.load(export(outcome, f"{name}/onnx-fused") / "model.onnx", load_external_data=False).graph
-        assert {node.op_type for node in graph.node} & {kernel, "Scan"} == {kernel}
+        assert {node.op_type for node in graph.node} & {kernel, "Scan", "Conv"} == {kernel}
 
 
 def test_padding_on_either_side_of_a_later_step_leaves_the_state_of_the_tokens_alone(outcome):

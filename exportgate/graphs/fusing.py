@@ -12,7 +12,7 @@ from onnxscript import version_converter
 
 from exportgate.graphs.editing import append, constant, take_over, tidy
 from exportgate.graphs.patterns import Attention, find_attention, find_rms_norm, find_rotation, made_by, sole_reader
-from exportgate.graphs.scans import fuse_scans
+from exportgate.graphs.scans import fuse_convolutions, fuse_scans
 
 FUSED_OPSET = 23
 _HEADS_FIRST = [0, 2, 1, 3]
@@ -31,10 +31,11 @@ def fuse(model: Any, opset: int) -> Counter[str]:
     for node in list(model.graph):
         if node.op_type == "Mul" and (norm := find_rms_norm(node.outputs[0])):
             fuser.norm(*norm)
+    fuse_convolutions(model.graph)
     fuse_scans(model.graph)
     tidy(model)
-    fused = ("Attention", "RotaryEmbedding", "RMSNormalization", "LinearAttention", "GatedDeltaNet")
-    return Counter(node.op_type for node in model.graph if node.op_type in fused)
+    fused = ("Attention", "RotaryEmbedding", "RMSNormalization")
+    return Counter(node.op_type for node in model.graph if node.op_type in fused or node.domain)
 
 
 class _Fuser:

@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from exportgate.graphs.editing import append, constant, take_over
+from exportgate.graphs.patterns import made_by
 
 DOMAIN = "exportgate.scan"
 # Each takes its states, then one token of each sequence [batch, length, ...]. It gives its states, then one output.
@@ -59,6 +60,26 @@ def lower_scans(model: Any) -> None:
         node.attributes.update({each.name: each for each in ir.convenience.convert_attributes(settings)})
         node.domain, node.op_type, node.version = "", "Scan", None
     model.opset_imports.pop(DOMAIN, None)
+
+
+def fuse_convolutions(graph: Any) -> None:
+    """Those of each channel by itself over a window, which is their state and then the step's tokens."""
+    for node in [node for node in graph if node.op_type == "Conv"]:
+        window, weight, bias = (*node.inputs, None)[:3]
+        spacing = [*node.attributes.get_ints("dilations", [1]), *node.attributes.get_ints("strides", [1])]
+        plain = spacing == [1, 1] and not any(node.attributes.get_ints("pads", ())) and weight.shape[1] == 1
+        if plain and made_by(window, "GatherElements") and node.attributes.get_int("group", 1) == weight.shape[0]:
+            zero, size, end, axis = (
+                constant(graph, f"{node.name}/{index}", np.array([number]))
+                for index, number in enumerate((0, weight.shape[2] - 1, 2**62, 2))
+            )
+            new, state = (
+                append(graph, "Slice", window, size, end, axis),
+                append(graph, "Slice", window, zero, size, axis),
+            )
+            fused = append(graph, "com.microsoft::CausalConvWithState", new, weight, bias, state)
+            fused.producer().resize_outputs(2)
+            take_over(node.outputs[0], fused)
 
 
 def fuse_scans(graph: Any) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from exportgate.kernels import dbrx, experts, masks, recurrence, recurrent_layers, rope
 
-_PATCHES = (experts, dbrx, masks, rope, recurrence, recurrent_layers)
+_PATCHES = (dbrx, experts, masks, rope, recurrence, recurrent_layers)
 
 
 def make_traceable(model: torch.nn.Module) -> None:

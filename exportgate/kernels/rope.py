@@ -21,6 +21,10 @@ class _Complex:
     real: torch.Tensor
     imag: torch.Tensor
 
+    @property
+    def device(self) -> torch.device:
+        return self.real.device
+
     def __mul__(self, other: "_Complex | torch.Tensor | float") -> "_Complex":
         if not isinstance(other, _Complex):
             return _Complex(self.real * other, self.imag * other)

@@ -119,6 +119,8 @@ _NEEDED: dict[str, dict[str, Any]] = {
     "axk2": _INDEXER,
     "bailing_hybrid": {"head_dim": HEAD},
     "bamba": {"attn_layer_indices": [1]},
+    "blt": {"encoder_hash_byte_group_vocab": 200, "local_attention_window_len": WINDOW},
+    **_each({"hidden_size_global": WIDTH}, "blt_local_encoder blt_local_decoder"),
     "cohere_compass_text": _layers("sliding_attention", "full_attention")
     | {
         "rope_parameters": {
@@ -189,10 +191,22 @@ _NEEDED: dict[str, dict[str, Any]] = {
     | {"image_size": 28},
     "nemotron_h": {"n_groups": 2, "chunk_size": _CHUNK},
     "olmo_hybrid": {"linear_num_key_heads": HEADS},
+    # Each call builds a mask of the longest length, in a Python loop.
+    "prophetnet": _each(2, "num_encoder_layers num_decoder_layers")
+    | _each(HEADS, "num_encoder_attention_heads num_decoder_attention_heads")
+    | {"max_position_embeddings": 256},
     "qwen4_exp_text": _BLOCK_INDEXER | _NGRAMS,
     "qwen4_moe_text": _BLOCK_INDEXER | _NGRAMS,
     "qwen4_text": _BLOCK_INDEXER,
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "reformer": {
+        "attn_layers": ["local", "lsh"],
+        "attention_head_size": HEAD,
+        "feed_forward_size": 96,
+        "axial_pos_shape": [32, POSITIONS // 32],
+        "axial_pos_embds_dim": [HEAD, WIDTH - HEAD],
+        **_each(_CHUNK, "local_attn_chunk_length lsh_attn_chunk_length"),
+    },
     "roformer": {"tie_word_embeddings": False},
     # Its cache rounds the width of keys up to a multiple of 64, and its layers do not.
     "xlstm": {"hidden_size": 2 * WIDTH, "embedding_dim": 2 * WIDTH, "num_blocks": 2, "chunk_size": _CHUNK},

@@ -25,7 +25,8 @@ def test_real_pairs_rotate_as_complex_numbers_do(model_type, shape, monkeypatch)
         return turns, source.apply_rotary_emb(queries, keys, turns)
 
     turns, expected = rotated()
-    assert turns.is_complex() and model.rotary_emb.attention_scaling > 1
+    assert turns.is_complex()
+    assert model.rotary_emb.attention_scaling > 1
     # The patch lasts for the process, so it is undone after this test.
     monkeypatch.setattr(source, "torch", torch)
     rope.patch(model)

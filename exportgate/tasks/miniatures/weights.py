@@ -44,7 +44,7 @@ def write_miniature(model_type: str, name: str | None, folder: Path, layers: int
             # A random model may never say its end token. Ending on one that it does say gives the stopping check work.
             late = list(dict.fromkeys(reply))[-1]
             model.generation_config.eos_token_id = list(dict.fromkeys([EOS, END_OF_TURN, late]))
-        if type(model.config) not in getattr(transformers, task.auto_classes[-1])._model_mapping:
+        if not pipeline.encoder and type(model.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             model = _with_other_parts(model, config)
     except GateError:
         raise

@@ -3,7 +3,7 @@
 import re
 
 PAST, PRESENT = "past_key_values.", "present."
-CONV, RECURRENT = "conv_state", "recurrent_state"
+CONV, RECURRENT, INDEXER = "conv_state", "recurrent_state", "indexer"
 _REPLACED = re.compile(rf"\d+\.({CONV}|{RECURRENT})(_\d+)?$")
 
 

@@ -5,9 +5,9 @@ They change transformers for the whole process, so only a worker that traces use
 
 import torch
 
-from exportgate.kernels import dbrx, experts, masks, recurrence, recurrent_layers, rope
+from exportgate.kernels import dbrx, experts, indexers, masks, ngrams, recurrence, recurrent_layers, rope
 
-_PATCHES = (dbrx, experts, masks, rope, recurrence, recurrent_layers)
+_PATCHES = (dbrx, experts, masks, rope, recurrence, recurrent_layers, indexers, ngrams)
 
 
 def make_traceable(model: torch.nn.Module) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import Cache, cache_utils
 
-from exportgate.graphs.ports import CONV, RECURRENT, slot
+from exportgate.graphs.ports import CONV, INDEXER, RECURRENT, slot
 
 _CURRENT: ContextVar["Carried"] = ContextVar("carried")
 
@@ -74,6 +74,14 @@ class Carried(Cache):  # type: ignore[misc]
     def update_recurrent_state(self, state: torch.Tensor, layer_idx: int, state_idx: int = 0, **_: Any) -> torch.Tensor:
         self.made[slot(layer_idx, RECURRENT, state_idx)] = state
         return state
+
+    def update_compressed_states(self, states: torch.Tensor, layer_idx: int, *_: Any, **more: Any) -> torch.Tensor:
+        """Groups have been formed from every column already."""
+        return states if "groups" in more else self.append(self.get_compression_tail(layer_idx), states[:, None])[:, 0]
+
+    def get_compression_tail(self, layer_idx: int, name: str = "indexer") -> str:
+        """The name of the state that holds every column. A model only passes it on to our stand-ins."""
+        return slot(layer_idx, INDEXER if name == "indexer" else f"{INDEXER}_{name}")
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> torch.Tensor | None:
         return self.given.get(slot(layer_idx, CONV, state_idx))

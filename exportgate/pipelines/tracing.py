@@ -15,7 +15,15 @@ from exportgate.graphs.ports import PAST, PRESENT, is_cross, is_replaced
 from exportgate.graphs.tracing import Traceable
 from exportgate.kernels import make_traceable
 from exportgate.kernels.carried import Carried
-from exportgate.pipelines.calling import Tensors, cached_tensors, decode, encode, first_step, is_plain
+from exportgate.pipelines.calling import (
+    Tensors,
+    cached_tensors,
+    decode,
+    encode,
+    first_step,
+    has_other_layers,
+    replaces_state,
+)
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.pipeline import Pipeline, Promise
 
@@ -40,7 +48,9 @@ def traceables(
     """By the name of each one's ONNX file. `length` is that of the example."""
     if length < 2 and not promise.static_shape:
         raise GateError("trace_length must be at least 2, since PyTorch takes a length of 1 to be fixed.")
-    make_traceable(model)
+    causal = facts.decoder and not pipeline.encoder
+    carrying = bool(causal and (replaces_state(model) or has_other_layers(first_step(model).cache)))
+    make_traceable(model, carrying)
     made, context, states = dict[str, Traceable](), {}, None
 
     def add(role: str, function: Function, example: Tensors) -> Tensors:
@@ -62,10 +72,6 @@ def traceables(
     if facts.decoder is None:
         return made
     cached = bool(promise.cache and not promise.static_shape and facts.decoder.incremental)
-    first = first_step(model, states) if cached and not facts.decoder.replaces_state else None
-    plain = not facts.decoder.replaces_state and (first is None or is_plain(first.cache))
-    if not plain and states is not None:
-        raise GateError("After an encoder, only a cache of keys and values can be exported. Use onnx-nocache.")
     layer = _layer(facts.decoder.layers, promise.layer) if "hidden" in promise.outputs else None
     batch, length = promise.static_shape or (_BATCH, length)
     past, example = (
@@ -79,11 +85,17 @@ def traceables(
         add("cross", _cross, {"encoder_hidden_states": states})
     elif states is not None:
         example["encoder_hidden_states"] = states
-    step = partial(_step, layer, 0 if states is None else states.shape[-1], 0 if plain else facts.decoder.layers)
-    if plain:
-        tensors = cached_tensors(first and first.cache, states is not None)
+    step = partial(_step, layer, 0 if states is None else states.shape[-1], facts.decoder.layers * carrying)
+    if not cached:
+        tensors: Tensors = {}
+    elif carrying:
+        tensors = _carried_state(model, facts.decoder.layers)
     else:
-        tensors = _carried_state(model, facts.decoder.layers) if cached else {}
+        tensors = cached_tensors(first_step(model, states).cache, states is not None)
+    if cached and not tensors:
+        raise GateError(
+            "This model keeps its state in a way of its own, so it has no graph with a cache. Use onnx-nocache."
+        )
     for name, tensor in tensors.items():
         sizes = list(tensor.shape[1:])
         if not is_cross(PAST + name) and not is_replaced(name):
@@ -141,8 +153,6 @@ def _carried_state(model: PreTrainedModel, layers: int) -> Tensors:
     ids = torch.ones(_BATCH, 3, dtype=torch.long)
     with (carried := Carried({}, ids, ids.shape[1], layers)).stepping():
         decode(model, {"input_ids": ids, "attention_mask": ids}, carried, use_cache=True)
-    if not carried.made:
-        raise GateError("This model keeps its state in a way of its own, so it has no graph with a cache.")
     return dict(sorted(carried.made.items(), key=lambda item: int(item[0].partition(".")[0])))
 
 

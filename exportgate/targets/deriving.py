@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from exportgate.core.errors import GateError
-from exportgate.graphs.editing import untie
+from exportgate.graphs.editing import tidy, untie
 from exportgate.graphs.module_outputs import read_modules, write_modules
 from exportgate.graphs.saving import load, save
 from exportgate.runtimes.base import Loading, Session
@@ -35,11 +35,12 @@ def edited(job: Job) -> Iterator[dict[str, Any]]:
     write_modules(job.folder, read_modules(job.made_from))
 
 
-def quantised(job: Job, quantise: Callable[[Path, Path, list[str]], None]) -> None:
+def quantised(job: Job, quantise: Callable[[Path, Path, list[str]], None], first: Callable[[Any], None] = tidy) -> None:
     """Run one of ONNX Runtime's file-to-file quantisers on each graph. It also gets the names of the linear layers."""
     with tempfile.TemporaryDirectory(dir=job.folder) as scratch, edited(job) as models:
         for name in models:
             folder = Path(tempfile.mkdtemp(dir=scratch))
+            first(models[name])
             layers = untie(models[name])
             save({name: models[name]}, folder)
             quantise(folder / name, folder / "quantised.onnx", layers)

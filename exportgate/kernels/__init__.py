@@ -5,11 +5,14 @@ They change transformers for the whole process, so only a worker that traces use
 
 import torch
 
-from exportgate.kernels import dbrx, experts, masks, recurrence, recurrent_layers, rope
+from exportgate.kernels import dbrx, experts, indexers, masks, ngrams, recurrence, recurrent_layers, rope
 
-_PATCHES = (dbrx, experts, masks, rope, recurrence, recurrent_layers)
+_FOR_ALL = (dbrx, experts, masks, rope)
+# These read the step's state and mask from `carried.current()`.
+_FOR_STATE = (recurrence, recurrent_layers, indexers, ngrams)
 
 
-def make_traceable(model: torch.nn.Module) -> None:
-    for module in _PATCHES:
+def make_traceable(model: torch.nn.Module, carrying: bool) -> None:
+    """It is `carrying` if its state is more than keys and values."""
+    for module in _FOR_ALL + _FOR_STATE * carrying:
         module.patch(model)

@@ -15,6 +15,8 @@ from exportgate.pipelines.pipeline import Pipeline
 Tensors = Mapping[str, torch.Tensor]
 # transformers 5.27 renames `past_key_values` to `cache`; models with code of their own keep the older names.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+# Recurrent models that keep their state outside the layers of a cache.
+_OWN_STATE = ("minimax", "recurrent_gemma", "rwkv", "xlstm")
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer)
 
 
@@ -86,14 +88,13 @@ def first_step(model: PreTrainedModel, states: torch.Tensor | None = None) -> Ou
 
 def replaces_state(model: PreTrainedModel) -> bool:
     """Whether it has convolution or recurrent state."""
-    cache = first_step(model).cache
-    own = getattr(model, "_is_stateful", False) or hasattr(cache, "linear_cache")
-    return own or any(hasattr(layer, "conv_states") for layer in _layers(cache))
+    own = getattr(getattr(model, "config", None), "model_type", None) in _OWN_STATE
+    return own or any(hasattr(layer, "conv_states") for layer in _layers(first_step(model).cache))
 
 
-def is_plain(cache: Cache | None) -> bool:
-    """Whether it holds keys and values, and nothing else."""
-    return bool(_layers(cache)) and all(type(layer) in _PLAIN_LAYERS for layer in _layers(cache))
+def has_other_layers(cache: Cache | None) -> bool:
+    """Whether some hold more than keys and values."""
+    return any(type(layer) not in _PLAIN_LAYERS for layer in _layers(cache))
 
 
 def cached_tensors(cache: Cache | None, cross: bool = False) -> dict[str, torch.Tensor]:

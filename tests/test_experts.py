@@ -294,7 +294,7 @@ def test_a_twins_changed_choices_hide_no_fault(tied, tmp_path):
     assert verdicts(near, tmp_path / "faulty", [fault], fp16) == (True, False)
 
 
-@pytest.mark.skipif(not gate.ALL, reason="it costs a trace of its own")
+@pytest.mark.skipif(not gate.ALL, reason="only in make test-all")
 def test_the_gate_on_a_router_that_ties(tied, tmp_path, store):
     entry = f'[models.tied]\nsource = "{tied.checkpoint.folder}"\n'
     gate.write_matrix(tmp_path, entry + 'targets = ["onnx", "openvino"]\n')

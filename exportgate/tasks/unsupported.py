@@ -7,11 +7,21 @@ from pathlib import Path
 from exportgate.core.errors import GateError
 from exportgate.sources.config_files import read_json
 
+_DRAFTS = "It drafts for another model, from that model's embeddings and cache, and takes no tokens."
+_CODEBOOKS = "It reads and writes several codebooks of audio at each step, not one row of tokens."
 # By task, since one type's encoder may work where its decoder does not.
 CAUSES: dict[str, dict[str, str]] = {
     "text-generation": {
-        "gemma4_assistant": "It drafts for another model, from that model's embeddings and cache, and takes no tokens.",
-        "musicgen": "It reads and writes several codebooks of audio at each step, not one row of tokens.",
+        "blt": "transformers fails to make its cache, and the number of its patches depends on the text.",
+        "cpmant": "Each token also reads those after it, and each step needs the whole text again beside its cache.",
+        "gemma3n": "transformers loads it only with its vision tower, which needs timm. gemma3n_text does not.",
+        "gemma4_assistant": _DRAFTS,
+        "gemma4_unified_assistant": _DRAFTS,
+        "musicgen": _CODEBOOKS,
+        "musicgen_melody": _CODEBOOKS,
+        "prophetnet": "Its cache takes only one token at a time, and its logits change with the length of the input.",
+        "reformer": "It sorts tokens by random hashes, so two runs differ, and its code fixes sizes when it is traced.",
+        "xlnet": "It reads both ways, and predicts a token only at a placeholder that needs masks of its own.",
     },
 }
 

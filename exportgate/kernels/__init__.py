@@ -5,9 +5,9 @@ They change transformers for the whole process, so only a worker that traces use
 
 import torch
 
-from exportgate.kernels import dbrx, experts, indexers, masks, ngrams, recurrence, recurrent_layers, rope
+from exportgate.kernels import experts, indexers, masks, ngrams, recurrence, recurrent_layers, rope
 
-_FOR_ALL = (dbrx, experts, masks, rope)
+_FOR_ALL = (experts, masks, rope)
 # These read the step's state and mask from `carried.current()`.
 _FOR_STATE = (recurrence, recurrent_layers, indexers, ngrams)
 

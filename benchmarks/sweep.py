@@ -62,11 +62,14 @@ def sweep(task: str, types: Sequence[str], work: Path) -> dict[str, dict[str, An
     gate.write_matrix(folder, f"targets = {json.dumps(TARGETS)}\ntimeout = 240\n" + "".join(entries.values()))
     verdicts = _verdicts(run)
     sound = [name for name in types if verdicts[f"{name}/onnx"] == PASSES]
-    gate.write_matrix(folder, "".join(entries[name] + _plant(store / name / "onnx", folder, name) for name in sound))
-    planted = run("--no-diagnosis", "-k", "test_not_broken or test_valid") if sound else None
+    copies = {name: lines for name in sound if (lines := _plant(store / name / "onnx", folder, name))}
+    gate.write_matrix(folder, "".join(entries[name] + lines for name, lines in copies.items()))
+    planted = run("--no-diagnosis", "-k", "test_not_broken or test_valid") if copies else None
     results = {name: {target: verdicts[f"{name}/{target}"] for target in TARGETS} for name in types}
     for name in sound:
-        if not all(_caught(planted, cell) for cell in planted.cells if cell.startswith(f"{name}/")):
+        if name not in copies:
+            results[name] = dict.fromkeys(TARGETS, "not counted: its graph has no place for the fault")
+        elif not all(_caught(planted, cell) for cell in planted.cells if cell.startswith(f"{name}/")):
             results[name] = dict.fromkeys(TARGETS, "not counted: the planted fault was not caught")
     return {name: {**results[name], "experts": name in sound and _has_experts(store / name / "onnx")} for name in types}
 
@@ -103,11 +106,12 @@ def _worded(check: dict[str, Any]) -> str:
 
 
 def _plant(export: Path, folder: Path, name: str) -> str:
-    """The model's entries for copies of its export, each with a fault in one graph."""
+    """The model's entries for copies of its export, each with a fault in one graph. Empty if one takes none."""
     entries = ""
     for file in (export / graph for graph in _GRAPHS if (export / graph).is_file()):
         with surgery.operate(export, folder / name / file.stem, file.name) as patient:
-            surgery.sharpen_any(patient)
+            if not surgery.sharpen_any(patient):
+                return ""
         entries += f'artifacts.planted_{file.stem}.path = "{name}/{file.stem}"\n'
     return entries
 

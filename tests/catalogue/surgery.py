@@ -85,9 +85,11 @@ def sharpen_attention(patient, factor=1.05):
 
 
 def sharpen_any(patient, factor=1.05):
-    """A fault for any architecture. It changes no weight, so only a probe can find it."""
-    candidates = (node for operator in _NONLINEAR for node in patient.nodes(operator))
-    patient.wrap(next(candidates).inputs[0], lambda value: _finite_scaled(patient, value, factor))
+    """A fault for any architecture. It changes no weight, so only a probe can find it. False if it has no place."""
+    candidates = [node for operator in _NONLINEAR for node in patient.nodes(operator)]
+    if candidates:
+        patient.wrap(candidates[0].inputs[0], lambda value: _finite_scaled(patient, value, factor))
+    return bool(candidates)
 
 
 def _finite_scaled(patient, scores, factor):

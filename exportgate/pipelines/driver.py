@@ -55,7 +55,8 @@ class Driver:
         context = self._context(self._states(probe, feeds), feeds)
         if probe.plan.generate:
             return self._generate(probe, probe.plan, context)
-        answer = recording.decoded(probe.plan, self._steps(probe, probe.plan, self._stepper(probe.batch, context)))
+        plan = probe.plan.merged() if self.sessions["model"].starts_afresh() else probe.plan
+        answer = recording.decoded(plan, self._steps(probe, plan, self._stepper(probe.batch, context)))
         return replace(answer, output=probe.output or self.wiring.output)
 
     def overwritten(self, probe: Probe) -> dict[str, bool]:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 
 from exportgate.core.arrays import Array
 from exportgate.core.digests import value_digest
+from exportgate.core.errors import Refused
 from exportgate.core.limits import Limits
 from exportgate.pipelines.facts import Item
 from exportgate.pipelines.token_plan import TokenPlan
@@ -22,6 +23,9 @@ class Tampering:
     shift: int = 0
 
     def apply(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        # OpenVINO 2026.5 raises nothing for sizes that do not fit together, and gives stale outputs from then on.
+        if len({feeds[name].shape for name in self.crossed}) > 1:
+            raise Refused("the crossed inputs differ in shape")
         changed = {**feeds, **{one: feeds[other] for one, other in zip(self.crossed, self.crossed[::-1], strict=True)}}
         changed |= {"attention_mask": 1 - feeds["attention_mask"]} if self.inverted else {}
         return changed | ({"position_ids": feeds["position_ids"] + self.shift} if self.shift else {})

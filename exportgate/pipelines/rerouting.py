@@ -19,7 +19,8 @@ from exportgate.parity.answer import Answer
 from exportgate.parity.comparison import compare, scale
 from exportgate.parity.routers import Experts, Place, Routers, Tie
 from exportgate.pipelines.driver import Driver
-from exportgate.pipelines.probe import Probe
+from exportgate.pipelines.probe import Position, Probe
+from exportgate.pipelines.rows_alone import RowsAlone
 
 _MOST_ROUNDS, _MOST_MOVES = 100, 32
 # The share of its distance that a position may have left, for a move to count as a gain.
@@ -94,29 +95,42 @@ def reroute(reference: Driver, probe: Probe, wanted: Answer, usual: float, limit
 def _attempt(reference: Driver, probe: Probe, wanted: Answer, tolerance: float, routes: Mapping[int, Route]) -> _Trial:
     routers, ties = Routers(dict(itertools.chain(*routes.values())), tolerance), dict[int, dict[Place, Tie]]()
 
-    def watched(run: Callable[[Any], Any], feeds: Mapping[str, Array]) -> Any:
+    def watched(run: Callable[..., Any], locate: Callable[..., Position | None], first: Any, *more: Any) -> Any:
         routers.ties.clear()
         with routers:
-            outputs = run(feeds)
+            outputs = run(first, *more)
         for place, tie in routers.ties.items():
-            if (position := _position(feeds, place[1], tie.rows, wanted.where)) is not None:
+            if (token := locate(first, place[1], tie.rows)) and (position := _nearest(token, wanted.where)) is not None:
                 ties.setdefault(position, {})[place] = tie
         return outputs
 
     sessions: dict[str, Any] = {role: copy.copy(session) for role, session in reference.sessions.items()}
     for session in sessions.values():
-        session.run = partial(watched, session.run)
+        if isinstance(session, RowsAlone):
+            session.alone = partial(watched, session.alone, partial(_in_row, session))  # type: ignore[method-assign]
+        else:
+            session.run = partial(watched, session.run, _in_step)
     answer = replace(reference, sessions=sessions).replay(probe)
     errors = compare(wanted.sketch_only(), answer.sketch_only()).errors
     return _Trial(answer, errors, scale(wanted.sketch - answer.sketch), ties)
 
 
-def _position(feeds: Mapping[str, Array], index: int, count: int, where: Array) -> int | None:
-    """Which of an answer's positions is nearest to the token of one of `count` rows of scores. None for padding."""
+def _in_step(feeds: Mapping[str, Array], index: int, count: int) -> Position | None:
+    """The token of one of `count` rows of scores. None for padding."""
     ids = feeds.get("input_ids")
     batch, length = (len(next(iter(feeds.values()))), 1) if ids is None else ids.shape
     row, column = divmod(index * batch * length // count, length)
     if (mask := feeds.get("attention_mask")) is not None and not mask[row, column := column + mask.shape[1] - length]:
         return None
-    own = np.flatnonzero(where[:, 0] == row)
-    return int(own[np.abs(where[own, 1] - column).argmin()]) if own.size else None
+    return row, column
+
+
+def _in_row(session: RowsAlone, row: int, index: int, count: int) -> Position:
+    columns = session.columns(row)
+    return row, columns[index * len(columns) // count]
+
+
+def _nearest(token: Position, where: Array) -> int | None:
+    """Which of an answer's positions."""
+    own = np.flatnonzero(where[:, 0] == token[0])
+    return int(own[np.abs(where[own, 1] - token[1]).argmin()]) if own.size else None

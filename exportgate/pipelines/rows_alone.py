@@ -31,6 +31,9 @@ class RowsAlone(EagerSession):
     def reset(self) -> None:
         self._history = {}
 
+    def starts_afresh(self) -> bool:
+        return True
+
     def for_timing(self) -> Session:
         return EagerSession(self._pipeline, self._model)
 
@@ -38,7 +41,7 @@ class RowsAlone(EagerSession):
     def state(self) -> Mapping[str, Array]:
         """Only for one row that ends in a token, since the columns of others would not line up."""
         mask = self._history["attention_mask"]
-        cache = self._alone(0, 1, use_cache=True).cache if len(mask) == 1 and mask[0, -1] else None
+        cache = self.alone(0, 1, use_cache=True).cache if len(mask) == 1 and mask[0, -1] else None
         return {name: tensor.numpy() for name, tensor in cached_tensors(cache).items()}
 
     def _step(self, given: Mapping[str, torch.Tensor], beams: torch.Tensor) -> Output:
@@ -56,7 +59,7 @@ class RowsAlone(EagerSession):
 
         # A step that is all padding still needs outputs of the right width.
         for row in new.any(1).nonzero()[:, 0].tolist() or [0]:
-            output = self._alone(row, max(1, int(new[row].sum())), use_cache=False)
+            output = self.alone(row, max(1, int(new[row].sum())), False)
             length = int(given["attention_mask"][row].sum())
             place("logits", row, output.logits[0])
             for layer, states in enumerate(output.hidden_states):
@@ -70,9 +73,13 @@ class RowsAlone(EagerSession):
         self._tapped |= {name: value.numpy() for name, value in found.items() if isinstance(name, str)}
         return Output(logits, None, hidden)
 
-    def _alone(self, row: int, last: int, use_cache: bool) -> Output:
+    def columns(self, row: int) -> list[int]:
+        """Those that hold its tokens; or else the first."""
+        return self._history["attention_mask"][row].nonzero()[:, 0].tolist() or [0]
+
+    def alone(self, row: int, last: int, use_cache: bool) -> Output:
         """With the logits of at least its `last` tokens."""
-        columns = self._history["attention_mask"][row].nonzero()[:, 0].tolist() or [0]
+        columns = self.columns(row)
         feeds = {name: self._history[name][row : row + 1, columns] for name in ("input_ids", "position_ids")}
         feeds["attention_mask"] = torch.ones_like(feeds["input_ids"])
         feeds["logits_to_keep"] = torch.arange(len(columns) - last, len(columns))

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from exportgate.core.limits import Limits
 
 PAD = -1
+# Logits of more tokens than this at once can take gigabytes, so longer probes go through the cache in pieces.
+LONGEST_STEP = 1100
 Row = tuple[int, ...]
 
 
@@ -88,6 +90,12 @@ class TokenPlan:
     def continued(self, tokens: Sequence[int]) -> "TokenPlan":
         steps = (*self.steps, *[1] * len(tokens)) if self.cached else (self.width + len(tokens),)
         return replace(self.forced(), rows=(self.rows[0] + tuple(tokens),), steps=steps)
+
+    def merged(self) -> "TokenPlan":
+        """In as few steps as hold no more logits at once than its own do, or than a long prompt's."""
+        if self.size > max(LONGEST_STEP, len(self.rows) * max(self.steps)):
+            return self
+        return replace(self, steps=(self.width - self.steps[-1], self.steps[-1]) if self.reorder else (self.width,))
 
     def plain(self) -> list["TokenPlan"]:
         return [TokenPlan.of(real(row), keep=1) for row in self.rows]

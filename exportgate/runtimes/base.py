@@ -53,6 +53,10 @@ class Session(ABC):
     def reset(self) -> None:  # noqa: B027 (only a stateful graph has anything to do)
         """Forget the cache that a stateful graph keeps."""
 
+    def starts_afresh(self) -> bool:
+        """Whether each step works through the whole row again, so that one step does as well as many."""
+        return False
+
     def for_timing(self) -> "Session":
         """Itself, unless it answers probes in a slower way than it would serve."""
         return self

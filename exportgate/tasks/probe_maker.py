@@ -9,15 +9,14 @@ from exportgate.core.limits import Limits
 from exportgate.pipelines.facts import Facts, Item, Tokens
 from exportgate.pipelines.pipeline import Promise
 from exportgate.pipelines.probe import Probe
-from exportgate.pipelines.token_plan import PAD, TokenPlan
+from exportgate.pipelines.token_plan import LONGEST_STEP, PAD, TokenPlan
 from exportgate.pipelines.wiring import PROBABILITIES
 
 # Left and right padding of each row.
 Padding = Sequence[tuple[int, int]]
 # How far a probe goes past a window, a switch, and the stated length, where a baked-in table is likely to end.
 BEYOND = 16
-# Logits of more tokens than this at once can take gigabytes, so longer probes go through the cache in pieces.
-_LONGEST_STEP, _MOST_KEPT_VALUES = 1100, 40_000_000
+_MOST_KEPT_VALUES = 40_000_000
 _SAMPLED_IDS = 1024
 _LONGEST_REPLY, _MOST_WATCHED, _WATCHED_TOKENS = 128, 64, 12
 _MOST_IMAGES = 5
@@ -35,7 +34,7 @@ def spread_ids(size: int) -> Tokens:
 
 
 def _plan(rows: Sequence[Tokens], steps: Sequence[int] = (), keep: int = 16) -> TokenPlan:
-    pieces = [_LONGEST_STEP] * ((max(map(len, rows)) - sum(steps) - 1) // _LONGEST_STEP)
+    pieces = [LONGEST_STEP] * ((max(map(len, rows)) - sum(steps) - 1) // LONGEST_STEP)
     return TokenPlan.of(*rows, last_steps=[*pieces, *steps], keep=keep)
 
 
@@ -133,7 +132,7 @@ class ProbeMaker:
             pairs = [item for item in own if item.query] or samples.ranked
             probes = self.answered([*single[:_MOST_WATCHED], *pairs[:_MOST_WATCHED]])
             return (probe.fit(Limits(max_length=facts.max_length)) for probe in probes)
-        room, limits = (facts.max_length or _LONGEST_STEP) - _WATCHED_TOKENS, Limits(cache=facts.decoder.incremental)
+        room, limits = (facts.max_length or LONGEST_STEP) - _WATCHED_TOKENS, Limits(cache=facts.decoder.incremental)
         items = (own or samples.builtin + samples.scripts)[:_MOST_WATCHED]
         probes = self.answered((replace(item, opening=item.opening[:room]) for item in items), _WATCHED_TOKENS)
         return (probe.fit(limits) for probe in probes)

@@ -94,7 +94,7 @@ def _gptq(settings: Settings) -> Layout:
             groups = rest.pop(f"{start}g_idx").long()
         else:
             groups = _groups(values.shape[1], settings.get("group_size", 128), len(scales))
-        return (values - zeros[groups].T) * scales[groups].T
+        return scales[groups].T.mul(values - zeros[groups].T)
 
     return Layout(r"(.*\.)qweight", unpack, bits, linear=True)
 
@@ -107,7 +107,7 @@ def _awq(settings: Settings) -> Layout:
 
     def unpack(start: str, words: Tensor, rest: Tensors) -> Tensor:
         values, zeros = (
-            fields(each, 4).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1)
+            fields(each, 4).reshape(len(each), -1, 8)[..., _AWQ_PLACES].flatten(1)
             for each in (words, rest.pop(f"{start}qzeros"))
         )
         scales = rest.pop(f"{start}scales").float()

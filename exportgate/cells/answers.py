@@ -87,7 +87,7 @@ class Answers:
 
     @cached_property
     def policy(self) -> Policy[Probe]:
-        ties = Ties[Probe](self._rerouted, not self._large) if self.source.has_experts else None
+        ties = Ties[Probe](self._rerouted, not self._large) if self.source.chooses else None
         return Policy(self.precision, self.probes.natural, self.expected, self.actual, ties=ties)
 
     @property

@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from exportgate.core.errors import GateError
 from exportgate.kernels.carried import current
-from exportgate.kernels.replacing import replace_functions
+from exportgate.kernels.replacing import numbered, replace_functions
 
 
 def patch(model: torch.nn.Module) -> None:
+    for _, part in numbered(model, "Kolibri1_1Indexer", "MiniMaxM3VLIndexer"):
+        raise GateError(f"{type(part).__name__} chooses keys in a way that cannot be traced for every length.")
     # DeepSeek-V4 attends to the groups themselves, and the others to the tokens in them.
-    pools = any(type(part).__name__ == "DeepseekV4Compressor" for part in model.modules())
+    pools = any(numbered(model, "DeepseekV4Compressor"))
     stand_ins: dict[str, Any] = {
         "prepare_indexer_keys": lambda keys, *_, **__: keys,
         "select_indexer_tokens": _best_tokens,

@@ -30,8 +30,12 @@ class SourceModel:
 
     @property
     def has_experts(self) -> bool:
-        config = self.checkpoint.folder / "config.json"
-        return config.is_file() and b"expert" in config.read_bytes()
+        return self._config_has(b"expert")
+
+    @property
+    def chooses(self) -> bool:
+        """Whether it takes the best few of some scores: experts, or keys to attend to."""
+        return self.has_experts or self._config_has(b"index_topk") or self._config_has(b"indexer_budget")
 
     def wire(self, graphs: Mapping[str, Graph], names: Mapping[str, str], folder: Path | None) -> Wiring:
         """An artifact is served with the end tokens and the processor in its own `folder`, where that has them."""
@@ -66,6 +70,10 @@ class SourceModel:
         if not encoder.reads_tokens or self.task.pipeline.stages[0].per_position:
             raise NotApplicable(f"a model for {self.task.name} does not go straight from token ids to logits")
         return Probe(name, (Item(name, tokens),))
+
+    def _config_has(self, word: bytes) -> bool:
+        config = self.checkpoint.folder / "config.json"
+        return config.is_file() and word in config.read_bytes()
 
     def _feeds(self, probe: Probe, folder: Path | None) -> dict[str, Array]:
         checkpoint = replace(self.checkpoint, folder=folder or self.checkpoint.folder)

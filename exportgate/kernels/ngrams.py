@@ -25,7 +25,8 @@ def patch(model: torch.nn.Module) -> None:
 def _embed(part: Any, ids: Tensor, *_: Any, **__: Any) -> Tensor:
     """An end token stands for whatever came before it, or before the start. So the state is relative to that."""
     end, size = part.eos_token_id, part.context_len
-    history = current().window(slot(part.layer_idx, CONV, 2), ids[:, None] - end, size)[:, 0] + end
+    # OpenVINO cannot keep state in 64 bits.
+    history = current().window(slot(part.layer_idx, CONV, 2), (ids[:, None] - end).int(), size)[:, 0].long() + end
     earlier = [history.index_select(1, torch.arange(ids.shape[1]) + size - back) for back in range(size + 1)]
     for back in range(2, size + 1):
         earlier[back] = torch.where(earlier[back - 1] == end, end, earlier[back])

@@ -241,8 +241,11 @@ def tie(gap, seed):
 
 @pytest.fixture(scope="module")
 def tied(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tied")
-    write_miniature("mixtral", TEXT_GENERATION, folder / "plain")
+    return with_ties("mixtral", tmp_path_factory.mktemp("tied"))
+
+
+def with_ties(model_type, folder):
+    write_miniature(model_type, TEXT_GENERATION, folder / "plain")
     checkpoint = Checkpoint(rewritten(folder / "plain", folder / "tied", tie(1e-6, 0)), "")
     return SourceModel(TASKS[TEXT_GENERATION], checkpoint, study(TASKS[TEXT_GENERATION], checkpoint, None))
 
@@ -275,6 +278,11 @@ def test_a_near_tie_may_go_either_way(tied, tmp_path):
 )
 def test_a_near_tie_excuses_no_fault(tied, tmp_path, fault):
     assert verdicts(tied, tmp_path / "copy", [tie(1e-6, 1), fault]) == (False, False)
+
+
+def test_a_hybrids_ties_are_found_in_each_row_alone(tmp_path):
+    hybrid = with_ties("qwen3_next", tmp_path)
+    assert verdicts(hybrid, tmp_path / "copy", [tie(1e-6, 1)]) == (False, True)
 
 
 def test_another_choice_is_a_fault_where_there_is_no_tie(tied, tmp_path):

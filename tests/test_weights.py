@@ -376,3 +376,9 @@ def test_rows_that_hold_nonsense_are_named(audit, value, count):
     broken[-count:] = value
     found = audit({"q": Q, "zeros": K * 0}, [broken, K * 0, mask])
     assert addresses(found) == [("q", None, tuple(range(128 - count, 128)), ())]
+
+
+def test_a_few_rows_that_were_folded_into_a_constant_beside_others_are_no_fault(audit):
+    table, other = noise(4, 64), noise(4, 64, seed=1)
+    assert not audit({"queries": table}, [np.concatenate([other[:1], table[:2], other[1:2]])]).faults
+    assert audit({"queries": table}, [np.concatenate([table[:3], other[:1]])]).faults

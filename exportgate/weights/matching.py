@@ -168,6 +168,10 @@ def _best(candidates: Iterable[Pairing], alike: float = _ALIKE) -> list[Comparis
         found = _judge(pairings)
         if found.wrong_share > 0.75 and not found.distance < _FARTHEST:
             continue
+        # A few lines cut from a table and folded into a constant may lie beside any others.
+        sizes = {source.shape[found.pairing.source_axis], found.pairing.stored.shape[found.pairing.axis]}
+        if found.wrong_share and (count := len(found.pairing.lines)) < _FEWEST_PERMUTED and sizes != {count}:
+            continue
         # A source that fits displaces one that only came near.
         beaten = [rival for rival in rivals if rival.wrong_share > found.wrong_share]
         if not any(

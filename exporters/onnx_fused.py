@@ -6,12 +6,13 @@ from .onnx import ONNX
 
 
 def export(job: Job) -> None:
+    from exportgate.graphs.fused_experts import fuse_experts
     from exportgate.graphs.fusing import fuse
     from exportgate.targets.deriving import edited
 
     with edited(job) as models:
         for name, model in models.items():
-            print(f"{name}: fused {dict(fuse(model, job.options['opset']))}")
+            print(f"{name}: fused {dict(fuse(model, job.options['opset']))} and {fuse_experts(model)} sets of experts")
 
 
 TARGETS = [Target("onnx-fused", export, ONNX.runtime, ONNX, options={"opset": Option(23, int, (23, 24))})]

@@ -5,6 +5,7 @@ import gc
 import json
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -18,6 +19,7 @@ from exportgate.core.precision import EXACT, Precision
 from exportgate.graphs import openvino_experts
 from exportgate.graphs.blockwise import quantise_blockwise, quantise_stacks
 from exportgate.graphs.fp16 import to_fp16
+from exportgate.graphs.fused_experts import fuse_experts
 from exportgate.graphs.grouped_products import grouped_products
 from exportgate.graphs.onnx_reader import read_graph
 from exportgate.graphs.saving import load, save
@@ -87,6 +89,10 @@ def running(file, **loading):
     return lambda x: session.run({"x": x})["y"]
 
 
+def stored(graph):
+    return sum(weight.count for weight in graph.weights if weight.experts)
+
+
 def edited(file, folder, edit):
     edit(model := load(file))
     save({file.name: model}, folder)
@@ -129,8 +135,7 @@ def test_only_the_chosen_experts_run(traced, tmp_path):
     options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
     session = onnxruntime.InferenceSession(traced[1], options)
     session.run(None, {"x": INPUTS[0].contiguous().numpy()})
-    with open(session.end_profiling()) as profile:
-        ran = [event["args"].get("op_name") for event in json.load(profile)]
+    ran = [event["args"].get("op_name") for event in json.loads(Path(session.end_profiling()).read_bytes())]
     products = len(list(grouped_products(load(traced[1]))))
     assert 0 < ran.count("Pad") <= 2 * products < ran.count("If")
 
@@ -150,10 +155,19 @@ def test_quantised_experts_make_an_exact_twin(traced, tmp_path, precision, edit,
     assert not graph.problems
     assert ("QMoE" in graph.operators) == (fuses and KINDS[kind])
     assert {weight.precision for weight in graph.weights if weight.experts} == {precision}
-    assert graph.files[1].stat().st_size < 0.45 * traced[1].with_name(graph.files[1].name).stat().st_size
+    assert stored(graph) == stored(read_graph(traced[1]))
     assert load_exact_weights(twin, [file]).share == 1
     assert error(running(file, round_activations=False), twin) < 1e-5
     assert error(running(file), twin) < 0.2
+
+
+def test_the_fused_kernel_answers_as_the_layer_does(traced, tmp_path):
+    file = edited(traced[1], tmp_path, fuse_experts)
+    assert ("MoE" in read_graph(file).operators) == KINDS[traced[0]]
+    assert error(running(file), layer(traced[0])) < 1e-5
+    save_file(layer(traced[0]).state_dict(), tmp_path / "model.safetensors")
+    found = audit_weights(Checkpoint(tmp_path, ""), [file])
+    assert (found.share > 0.99, found.faults) == (True, ())
 
 
 def test_experts_are_stored_in_fp16(traced, tmp_path):
@@ -202,11 +216,13 @@ def test_qmoe_is_read_as_onnx_runtime_reads_it(tmp_path, bits, block, zeros):
         tensors[f"{name}s"] = chance.random(groups, np.float32) / 2**bits
         tensors[f"{name}z"] = chance.integers(0, 256, (*groups[:-1], -(-groups[-1] * bits // 8)), np.uint8)
     tensors = {name: array for name, array in tensors.items() if zeros or "z" not in name}
-    settings = f'k = 1, normalize_routing_weights = 1, swiglu_fusion = 1, activation_type = "swiglu", {"block_size = 32, " * bool(block)}'
     model = onnx.parser.parse_model(f"""
-        <ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]> g (float[3,64] x, float[3,3] p) => (float[3,64] y) {{
-            y = com.microsoft.QMoE<{settings} activation_alpha = 1.0, activation_beta = 0.0, expert_weight_bits = {bits}>
-                (x, p, a, as, "", b, bs{', "", "", "", "", az, bz' * zeros})
+        <ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>
+        g (float[3,64] x, float[3,3] p) => (float[3,64] y) {{
+            y = com.microsoft.QMoE<
+                k = 1, normalize_routing_weights = 1, {"block_size = 32, " * bool(block)} expert_weight_bits = {bits},
+                activation_type = "swiglu", swiglu_fusion = 1, activation_alpha = 1.0, activation_beta = 0.0
+            >(x, p, a, as, "", b, bs{', "", "", "", "", az, bz' * zeros})
         }}""")
     model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in tensors.items())
     onnx.save(model, file := tmp_path / "model.onnx")

@@ -12,7 +12,7 @@ import numpy as np
 
 from exportgate.core.arrays import Array
 from exportgate.graphs.editing import append, constant, linear_layers, lookups, take_over, tidy
-from exportgate.graphs.quantised_experts import quantise_experts
+from exportgate.graphs.fused_experts import quantise_experts
 
 BLOCK = 32
 # 4 lets the kernel round each block of activations to 8 bits. Without it, decoding is several times slower than fp32.

@@ -29,7 +29,7 @@ def patch(model: torch.nn.Module) -> None:
     for part in model.modules():
         if hasattr(part, "has_gate") and hasattr(part, "config"):
             part.config._experts_implementation_internal = name
-        elif not dense and (forward := _FORWARDS.get(type(part).__name__)):
+        elif forward := (_DENSE_FORWARDS if dense else _FORWARDS).get(type(part).__name__):
             part.forward = partial(forward, part)
 
 
@@ -117,6 +117,15 @@ def _dbrx(experts: Any, hidden: torch.Tensor, chosen: torch.Tensor, weights: tor
     return (routes.gathered(_product(rows, down, routes.ends)) * weights[..., None]).sum(1).view_as(hidden)
 
 
+def _dense_dbrx(experts: Any, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Together its experts make one wide layer, in which most units weigh zero."""
+    mlp, tokens = experts.mlp, hidden.flatten(0, 1)
+    shares = ((chosen[..., None] == torch.arange(experts.num_experts)) * weights[..., None]).sum(1)
+    inner = (mlp.activation_fn(tokens @ mlp.w1.T) * (tokens @ mlp.v1.T)).unflatten(1, (experts.num_experts, -1))
+    outputs: torch.Tensor = (inner * shares[..., None]).flatten(1) @ mlp.w2
+    return outputs.view_as(hidden)
+
+
 def _llama4(block: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """It weighs what goes into an expert, and not what comes out."""
     hidden, experts = hidden.reshape(-1, block.hidden_dim), block.experts
@@ -141,10 +150,12 @@ def _jetmoe_experts(experts: Any, rows: torch.Tensor, ends: torch.Tensor) -> tor
     return _product(rows, experts.weight, ends)
 
 
-# For experts with code of their own. With `keep_dense` they keep the form that they have.
+# For experts with code of their own.
 _FORWARDS: dict[str, Callable[..., Any]] = {
     "DbrxExperts": _dbrx,
     "Llama4TextMoe": _llama4,
     "JetMoeTopKGating": _jetmoe_router,
     "JetMoeParallelExperts": _jetmoe_experts,
 }
+# The others can be traced as they are.
+_DENSE_FORWARDS: dict[str, Callable[..., Any]] = {"DbrxExperts": _dense_dbrx}

@@ -1,4 +1,4 @@
-"""Stacks of experts in 8 or 4 bits: as ONNX Runtime's QMoE where that is the same function, else product by product."""
+"""Experts as ONNX Runtime's MoE and QMoE, where those are the same function, and experts in 8 or 4 bits."""
 
 import math
 from collections.abc import Callable
@@ -10,12 +10,16 @@ import numpy as np
 import onnx_ir as ir
 
 from exportgate.core.arrays import Array
-from exportgate.graphs.editing import append, constant
+from exportgate.graphs.editing import append, constant, tidy
 from exportgate.graphs.grouped_products import GroupedProduct, count_to, grouped_products, numbers, rebuild, starts_of
 from exportgate.graphs.patterns import made_by
 
 # From rows to their bytes [rows, blocks, block bytes] and scales [rows, blocks].
 Pack = Callable[[Array], tuple[Array, Array]]
+# Of a matrix's rows.
+Order = Array | slice
+_AS_IT_IS = slice(None)
+_ONE_SWIGLU = {"k": 1, "normalize_routing_weights": 1, "activation_type": "swiglu", "swiglu_fusion": 1}
 
 
 @dataclass(frozen=True)
@@ -29,63 +33,73 @@ class _Gate:
     limit: float
 
 
+def fuse_experts(model: Any) -> int:
+    """As MoE, in floats. How many layers that suited."""
+
+    def whole(stack: Any, order: Order) -> list[Any]:
+        return [constant(model.graph, f"{stack.name}/ordered", stack.const_value.numpy()[:, order])]
+
+    count = _fuse(model, "MoE", whole, block=1)
+    tidy(model)
+    return count
+
+
 def quantise_experts(model: Any, pack: Pack, bits: int, block: int, accuracy: int | None) -> None:
-    """With no `accuracy`, activations are not rounded, which rules QMoE out."""
-    products = {product.result: product for product in grouped_products(model)}
-    for last in list(products.values()) if accuracy else ():
-        gate = _find_gate(last.rows)
-        inner, bias = _unbiased(gate.both) if gate else (None, None)
-        first = products.get(inner)
-        if gate and first and first.ends is last.ends and _fits_kernel(first, last, block):
-            order = np.arange(first.stack.shape[1])
-            order = order if gate.interleaved else order.reshape(2, -1).T.ravel()
-            settings = {"expert_weight_bits": bits, "block_size": block, "accuracy_level": accuracy}
-            biases = bias and constant(model.graph, f"{bias.name}/ordered", bias.const_value.numpy()[:, order])
-            weights = [*_packed(first.stack, pack, True, order), biases, *_packed(last.stack, pack, True)]
-            last.replace(_fused(first, gate, weights, settings))
-            first.release()
-            del products[inner], products[last.result]
-    for product in products.values():
+    """As QMoE, or else product by product. With no `accuracy`, activations are not rounded, which rules QMoE out."""
+    if accuracy:
+        settings = {"expert_weight_bits": bits, "block_size": block, "accuracy_level": accuracy}
+        _fuse(model, "QMoE", partial(_packed, pack, flat=True), block, **settings)
+        tidy(model)
+    for product in grouped_products(model):
         _, outputs, inputs = product.stack.shape
         sizes = {"K": inputs, "N": outputs, "bits": bits, "block_size": block}
         model.opset_imports.setdefault("com.microsoft", 1)
-        rebuild(product, _packed(product.stack, pack), partial(_multiply, sizes))
+        rebuild(product, _packed(pack, product.stack, _AS_IT_IS), partial(_multiply, sizes))
 
 
 def _multiply(sizes: dict[str, int], graph: Any, *inputs: Any) -> Any:
     return append(graph, "com.microsoft::MatMulNBits", *inputs, **sizes)
 
 
-def _fits_kernel(first: GroupedProduct, last: GroupedProduct, block: int) -> bool:
-    width, inner = first.stack.shape[2], last.stack.shape[2]
-    return bool(width == last.stack.shape[1] and width % block == inner % block == 0)
-
-
-def _packed(stack: Any, pack: Pack, flat: bool = False, order: Array | slice = slice(None)) -> list[Any]:
+def _packed(pack: Pack, stack: Any, order: Order, flat: bool = False) -> list[Any]:
     parts = [pack(matrix[order]) for matrix in stack.const_value.numpy()]
     data, scales = (np.stack(arrays) for arrays in zip(*parts, strict=True))
     data = data.reshape(*data.shape[:2], -1) if flat else data
     return [constant(stack.graph, f"{stack.name}/packed", data), constant(stack.graph, f"{stack.name}/scales", scales)]
 
 
-def _fused(first: GroupedProduct, gate: _Gate, weights: list[Any], settings: dict[str, int]) -> Any:
+def _fuse(model: Any, operator: str, store: Callable[[Any, Order], list[Any]], block: int, **settings: int) -> int:
     """Each row has one expert, at a weight of 1. So the model's own router still chooses and weighs, in any way."""
-    graph = first.result.graph
-    rows = append(graph, "Unsqueeze", count_to(graph, append(graph, "Shape", first.rows, end=1)), numbers(graph, 1))
-    after, before = (
-        append(graph, "GreaterOrEqual", rows, starts_of(graph, first.ends)),
-        append(graph, "Less", rows, first.ends),
-    )
-    owners = append(graph, "Cast", append(graph, "And", after, before), to=ir.DataType.FLOAT)
-    function = {
-        "activation_type": "swiglu",
-        "swiglu_fusion": 1,
-        "activation_alpha": gate.alpha,
-        "activation_beta": gate.beta,
-    }
-    function |= {"swiglu_limit": gate.limit} if gate.limit < math.inf else {}
-    inputs = first.rows, owners, *weights
-    return append(graph, "com.microsoft::QMoE", *inputs, k=1, normalize_routing_weights=1, **function, **settings)
+    graph, products, count = model.graph, {product.result: product for product in grouped_products(model)}, 0
+    for last in products.values():
+        gate = _find_gate(last.rows)
+        inner, bias = _unbiased(gate.both) if gate else (None, None)
+        if not (gate and (first := products.get(inner)) and _fit_the_kernel(first, last, block)):
+            continue
+        # The kernels take gates and their partners in turns.
+        order: Order = _AS_IT_IS if gate.interleaved else np.arange(first.stack.shape[1]).reshape(2, -1).T.ravel()
+        biases = bias and constant(graph, f"{bias.name}/ordered", bias.const_value.numpy()[:, order])
+        inputs = first.rows, _owners(first), *store(first.stack, order), biases, *store(last.stack, _AS_IT_IS)
+        function = {"activation_alpha": gate.alpha, "activation_beta": gate.beta}
+        function |= {"swiglu_limit": gate.limit} if gate.limit < math.inf else {}
+        last.replace(append(graph, f"com.microsoft::{operator}", *inputs, **_ONE_SWIGLU, **function, **settings))
+        first.release()
+        count += 1
+    return count
+
+
+def _fit_the_kernel(first: GroupedProduct, last: GroupedProduct, block: int) -> bool:
+    width, inner = first.stack.shape[2], last.stack.shape[2]
+    alike = first.ends is last.ends and first.stack.dtype == ir.DataType.FLOAT
+    return bool(alike and width == last.stack.shape[1] and width % block == inner % block == 0)
+
+
+def _owners(product: GroupedProduct) -> Any:
+    """[rows, experts], with a 1 for each row's own."""
+    add, graph = partial(append, product.result.graph), product.result.graph
+    rows = add("Unsqueeze", count_to(graph, add("Shape", product.rows, end=1)), numbers(graph, 1))
+    inside = add("And", add("GreaterOrEqual", rows, starts_of(graph, product.ends)), add("Less", rows, product.ends))
+    return add("Cast", inside, to=ir.DataType.FLOAT)
 
 
 def _unbiased(value: Any) -> tuple[Any, Any]:

@@ -53,6 +53,7 @@ def keep_cache_inside(model: Any) -> None:
     beams.output(0).get_tensor().set_names({"beam_idx"})
     batch = ops.gather(ops.shape_of(model.input("input_ids")), np.array([0]), np.array(0))
     model.add_parameters([beams])
+    shapes = [str(past.get_partial_shape()) for past in pasts]
     for past in pasts:
         name = past.friendly_name
         present = name.replace(PAST, PRESENT)
@@ -63,8 +64,12 @@ def keep_cache_inside(model: Any) -> None:
         variable = util.Variable(info)
         sizes = [size.get_length() if size.is_static else 0 for size in list(shape)[1:]]
         empty = ops.concat([batch, ops.constant(np.array(sizes))], 0)
-        held = ops.read_value(ops.broadcast(ops.constant(0, dtype), empty), variable)
-        reordered = ops.gather(held, beams, np.array(0))
+        start = ops.broadcast(ops.constant(0, dtype), empty)
+        # After a reset, OpenVINO 2026.5 keeps the old length of a variable whose start no other shares, unless it has
+        # to work that start's shape out again. A slice that takes all of it makes it do so.
+        if 0 in sizes and shapes.count(str(shape)) == 1:
+            start = ops.slice(start, np.array([0]), batch, np.array([1]), np.array([0]))
+        reordered = ops.gather(ops.read_value(start, variable), beams, np.array(0))
         for consumer in past.output(0).get_target_inputs():
             consumer.replace_source_output(reordered.output(0))
         model.add_variables([variable])

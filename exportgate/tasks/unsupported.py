@@ -17,7 +17,7 @@ CAUSES: dict[str, dict[str, str]] = {
         "gemma3n": "transformers loads it only with its vision tower, which needs timm. gemma3n_text does not.",
         "gemma4_assistant": _DRAFTS,
         "gemma4_unified_assistant": _DRAFTS,
-        "kolibri1_1": "It rounds keys and values to 4 bits as it runs, so noise in fp32's last bit changes its answers.",
+        "kolibri1_1": "It rounds keys and values to 4 bits as it runs, so fp32's own noise changes its answers.",
         "musicgen": _CODEBOOKS,
         "musicgen_melody": _CODEBOOKS,
         "prophetnet": "Its cache takes only one token at a time, and its logits change with the length of the input.",

@@ -62,4 +62,5 @@ class NgramHash(torch.nn.Module):
         times = (roughly(high, low) / roughly(*self.sizes)).round().int()
         high, low = high - times * self.sizes[0], low - times * self.sizes[1]
         short = (roughly(high, low) < 0).int()
-        return (high + short * self.sizes[0]).long() * _BASE + (low + short * self.sizes[1]).long()
+        rows: Tensor = (high + short * self.sizes[0]).long() * _BASE + (low + short * self.sizes[1]).long()
+        return rows

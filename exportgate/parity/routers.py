@@ -29,7 +29,7 @@ class Routers(TorchFunctionMode):
     """It makes a `wanted` choice only if no expert left out is ahead by over `tolerance` times the scores' spread."""
 
     def __init__(self, wanted: Mapping[Place, Experts], tolerance: float) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._wanted, self._tolerance, self._calls = wanted, tolerance, 0
         self.ties: dict[Place, Tie] = {}
 

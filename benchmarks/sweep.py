@@ -127,9 +127,8 @@ def _has_experts(folder: Path) -> bool:
 
 def _warm_up() -> None:
     """Each job has one server of workers for all its runs, which ends when the job does."""
-    command = [sys.executable, _ROOT / "tests" / "warm.py", "benchmarks.sweep_preload"]
-    path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path}
+    command = [sys.executable, _ROOT / "tests" / "warm.py"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
     gate.WARM.append(
         subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     )

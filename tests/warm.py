@@ -10,7 +10,10 @@ import os
 import runpy
 import sys
 from multiprocessing import forkserver
+from pathlib import Path
+from unittest import mock
 
+ROOT = str(Path(__file__).parents[1])
 PRELOAD = (
     "onnxruntime openvino nncf onnxscript.optimizer onnxscript.function_libs.torch_lib.ops exportgate.targets.tracing"
 )
@@ -29,9 +32,11 @@ def run(folder, module, arguments, environment, output):
 
 
 if __name__ == "__main__":
-    os.environ["EXPORTGATE_PRELOAD"] = " ".join([PRELOAD, *sys.argv[1:]])
+    os.environ["EXPORTGATE_PRELOAD"] = PRELOAD
     multiprocessing.set_forkserver_preload(["exportgate.workers.preload"])
-    forkserver.ensure_running()
+    # Only the server is to find tests.preload.
+    with mock.patch.dict(os.environ, PYTHONPATH=ROOT, EXPORTGATE_PRELOAD=f"{PRELOAD} tests.preload"):
+        forkserver.ensure_running()
     while line := sys.stdin.readline():
         if not (child := os.fork()):
             run(*json.loads(line))

@@ -1,4 +1,4 @@
-"""Does once, in the server that a sweep's workers are forked from, what each type would repeat. It runs no model."""
+"""Does once, in the server that the tests' workers are forked from, what each run would repeat. It runs no model."""
 
 import pkgutil
 from contextlib import suppress

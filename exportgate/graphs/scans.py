@@ -65,7 +65,7 @@ def lower_scans(model: Any) -> None:
 def fuse_convolutions(graph: Any) -> None:
     """Those of each channel by itself over a window, which is their state and then the step's tokens."""
     for node in [node for node in graph if node.op_type == "Conv"]:
-        window, weight, bias = (*node.inputs, None)[:3]
+        window, weight, *bias = node.inputs
         spacing = [*node.attributes.get_ints("dilations", [1]), *node.attributes.get_ints("strides", [1])]
         plain = spacing == [1, 1] and not any(node.attributes.get_ints("pads", ())) and weight.shape[1] == 1
         if plain and made_by(window, "GatherElements") and node.attributes.get_int("group", 1) == weight.shape[0]:
@@ -77,7 +77,7 @@ def fuse_convolutions(graph: Any) -> None:
                 append(graph, "Slice", window, size, end, axis),
                 append(graph, "Slice", window, zero, size, axis),
             )
-            fused = append(graph, "com.microsoft::CausalConvWithState", new, weight, bias, state)
+            fused = append(graph, "com.microsoft::CausalConvWithState", new, weight, *(bias or [None]), state)
             fused.producer().resize_outputs(2)
             take_over(node.outputs[0], fused)
 

@@ -67,14 +67,14 @@ def _delta_rule(
 def _mamba2(mixer: Any, inputs: Tensor, write: Tensor, read: Tensor, step: Tensor, cache: Any, **_: Any) -> Tensor:
     """The step is always held to its limits. transformers leaves that out when it decodes through its cache."""
     heads, name = mixer.num_heads, slot(mixer.layer_idx, RECURRENT)
-    inputs = inputs.unflatten(2, (heads, mixer.head_dim))
-    read, write = (_for_each_head(each.unflatten(2, (mixer.n_groups, -1)), heads) for each in (read, write))
+    inputs = torch.unflatten(inputs, 2, (heads, mixer.head_dim))
+    read, write = (_for_each_head(torch.unflatten(each, 2, (mixer.n_groups, -1)), heads) for each in (read, write))
     least, most = mixer.time_step_limit
     step = masked(functional.softplus(step + mixer.dt_bias).clamp(float(least), float(most)))
     state = current().held(name, heads, mixer.head_dim, mixer.ssm_state_size, like=inputs)
     decay = (step * -mixer.A_log.exp())[..., None, None]
     current().made[name], outputs = scan("GatedSum", state, inputs, read, write, inputs * step[..., None], decay)
-    return (outputs + inputs * mixer.D[:, None]).flatten(2)
+    return torch.flatten(outputs + inputs * mixer.D[:, None], 2)
 
 
 def _mamba(

@@ -10,7 +10,7 @@ from torch.nn import functional
 from exportgate.graphs.ports import CONV, RECURRENT, slot
 from exportgate.kernels.carried import Carried, current
 from exportgate.kernels.recurrence import convolution, masked, scan
-from exportgate.kernels.replacing import numbered, replace_forwards, replace_functions
+from exportgate.kernels.replacing import numbered, replace_functions
 
 # An exponent that adds nothing to a sum.
 _NOTHING = -1e30
@@ -18,10 +18,12 @@ _NOTHING = -1e30
 
 def patch(model: torch.nn.Module) -> None:
     replace_functions(model, {"MiniMaxCache": Carried})
-    replace_forwards(model, {"RwkvSelfAttention": _rwkv, "MiniMaxLightningAttention": _lightning})
+    for _, part in numbered(model, "MiniMaxLightningAttention"):
+        part.forward = partial(_lightning, part)
     for _, part in numbered(model, "RwkvModel", "xLSTMModel"):
         part.register_forward_pre_hook(_without_own_state, with_kwargs=True)
     for layer, block in numbered(model, "RwkvBlock"):
+        block.attention.forward = partial(_rwkv, block.attention)
         for index, part in enumerate((block.attention, block.feed_forward)):
             part.time_shift.forward = partial(_previous, slot(layer, CONV, index))
     for layer, block in numbered(model, "RecurrentGemmaRecurrentBlock"):
@@ -85,7 +87,7 @@ def _linear_recurrence(name: str, hidden_states: Tensor, recurrent_gate: Tensor,
 def _lightning(attention: Any, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
     heads, width, name = attention.num_attention_heads, attention.head_dim, slot(attention.layer_idx, RECURRENT)
     projected = masked(attention.act_fn(attention.qkv_proj(hidden_states)))
-    query, key, value = projected.unflatten(2, (heads, 3 * width)).split(width, 3)
+    query, key, value = torch.split(torch.unflatten(projected, 2, (heads, 3 * width)), width, 3)
     decay = -attention.slope_rate * current().mask[..., None, None, None].to(value.dtype)
     state = current().held(name, heads, width, width, like=value)
     current().made[name], outputs = scan("GatedSum", state, value, query, key, value, decay)

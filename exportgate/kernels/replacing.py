@@ -1,4 +1,4 @@
-"""Puts a stand-in in the place of a function or a method, wherever a model's own modules define it."""
+"""Finds the functions and modules of a model that a stand-in is for."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -13,13 +13,6 @@ def replace_functions(model: torch.nn.Module, stand_ins: Mapping[str, Callable[.
         for name, stand_in in stand_ins.items():
             if file.startswith("transformers.models.") and hasattr(sys.modules[file], name):
                 setattr(sys.modules[file], name, stand_in)
-
-
-def replace_forwards(model: torch.nn.Module, stand_ins: Mapping[str, Callable[..., Any]]) -> None:
-    """By the name of a class of transformers' own."""
-    for kind in {type(part) for part in model.modules()}:
-        if kind.__module__.startswith("transformers.models.") and kind.__name__ in stand_ins:
-            kind.forward = stand_ins[kind.__name__]
 
 
 def numbered(model: torch.nn.Module, *kinds: str) -> Iterator[tuple[int, Any]]:

@@ -102,7 +102,7 @@ def cached_tensors(cache: Cache | None, cross: bool = False) -> dict[str, torch.
     if cross and cache is not None:
         sides = {".decoder.": cache.self_attention_cache, ".encoder.": cache.cross_attention_cache}
         return {k.replace(".", side): v for side, part in sides.items() for k, v in cached_tensors(part).items()}
-    found = {}
+    found: dict[str, torch.Tensor | None] = {}
     for index, layer in enumerate(_layers(cache)):
         found |= {slot(index, part): getattr(layer, f"{part}s", None) for part in ("key", "value")}
         for kind in (CONV, RECURRENT):

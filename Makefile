@@ -8,7 +8,7 @@ run: .venv/ready
 	$(BIN)/pytest -k "llama-mini or gemma4-mini"
 
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests -n 2 --dist loadfile --durations=25
 
 test-all:
 	EXPORTGATE_TEST_ALL=1 $(MAKE) test

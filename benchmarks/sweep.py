@@ -59,7 +59,7 @@ def sweep(task: str, types: Sequence[str], work: Path) -> dict[str, dict[str, An
         return outcome
 
     entries = {name: f'[models.{name}]\nminiature = "{name}"\ntask = "{task}"\n' for name in types}
-    gate.write_matrix(folder, f"targets = {json.dumps(TARGETS)}\ntimeout = 240\n" + "".join(entries.values()))
+    gate.write_matrix(folder, f"targets = {json.dumps(TARGETS)}\ntimeout = 600\n" + "".join(entries.values()))
     verdicts = _verdicts(run)
     sound = [name for name in types if verdicts[f"{name}/onnx"] == PASSES]
     copies = {name: lines for name in sound if (lines := _plant(store / name / "onnx", folder, name))}

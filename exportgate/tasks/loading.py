@@ -1,5 +1,6 @@
 """A checkpoint's model for a task, in eager PyTorch and fp32. This runs in a worker."""
 
+import torch
 import transformers
 from transformers import PreTrainedModel
 
@@ -25,7 +26,8 @@ def load_model(task: Task, checkpoint: Checkpoint, whole: bool = False) -> PreTr
 
 def without_pooler(task: Task, model: PreTrainedModel) -> PreTrainedModel:
     if task.head.unused_weights and getattr(encoder := encoder_of(task.pipeline, model), "pooler", None) is not None:
-        encoder.pooler = None
+        # Some models call theirs without looking whether they have one.
+        encoder.pooler = torch.nn.Identity()
     return model
 
 

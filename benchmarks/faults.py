@@ -1,4 +1,4 @@
-"""Runs the default gate on every planted fault and on the clean exports, and prints what it caught and by what margin.
+"""Runs each planted fault's check, and the whole gate on clean exports. Prints what was caught, and by what margin.
 
 A margin is a metric over its limit: above 1 fails. Exits 1 on a missed fault or a false alarm.
 """
@@ -50,11 +50,7 @@ def planted(models: list[str], folder: Path, store: Path) -> list[dict[str, Any]
     if not pairs:
         return []
     trial.prepare(folder, store, pairs)
-    # A miniature gets the whole gate. For time, a real checkpoint gets only the check that must catch its fault.
-    wanted = [f"{fault.check * (model in trial.REAL)}[{model}/{fault.name}]" for model, fault in pairs]
-    outcome = gate.run(
-        folder, f"--store={store}", "--no-diagnosis", "-k", f"({' or '.join(wanted)}) and {_NOT_BUDGETS}"
-    )
+    outcome = gate.run(folder, f"--store={store}", "--no-diagnosis", "-k", trial.only_expected(pairs))
     rows = []
     for model, fault in pairs:
         cell = f"{model}/{fault.name}"
@@ -65,7 +61,6 @@ def planted(models: list[str], folder: Path, store: Path) -> list[dict[str, Any]
                 "fault": fault.name,
                 "model": model,
                 "caught": fault.check in failed,
-                "checks": len(failed),
                 "margin": margin,
             }
         )
@@ -98,7 +93,7 @@ def fault_table(rows: list[dict[str, Any]]) -> list[str]:
 
 def _margin(row: dict[str, Any]) -> str:
     if not row["caught"]:
-        return f"MISSED ({row['checks']} other checks failed)"
+        return "MISSED"
     return "outright" if row["margin"] in (None, math.inf) else f"{row['margin']:,.{1 if row['margin'] < 10 else 0}f}"
 
 

@@ -61,6 +61,12 @@ def test_padding_on_either_side_of_a_later_step_leaves_the_state_of_the_tokens_a
         np.testing.assert_allclose(padded, plain, atol=1e-5)
 
 
+def test_pytorch_is_timed_through_its_own_cache(outcome, store, tmp_path):
+    text = '[models.m]\nminiature = "mamba2"\ntargets = ["onnx-fused"]\nbudgets.min_speedup = 0.01\n'
+    found = gate.run(gate.write_matrix(tmp_path, text), f"--store={store}", "-k", "speedup", timed=True)
+    assert found.statuses() == {"m/onnx-fused": "passed"}, found.output
+
+
 def test_a_foreign_export_may_spell_its_state_otherwise(outcome, store, tmp_path):
     with surgery.operate(export(outcome, f"{HYBRID}/onnx"), tmp_path / "other") as patient:
         for port in (*patient.graph.inputs, *patient.graph.outputs):

@@ -24,6 +24,13 @@ def eager_session(
     return (RowsAlone if alone else EagerSession)(pipeline, model, taps, derived)
 
 
+class _Unpadded(EagerSession):
+    """Through the model's own cache. Mamba would stretch a step to the length of a mask that covers the past."""
+
+    def _step(self, given: Mapping[str, torch.Tensor], beams: torch.Tensor) -> Output:
+        return super()._step({name: value for name, value in given.items() if name != "attention_mask"}, beams)
+
+
 class RowsAlone(EagerSession):
     # Every column so far, by the name of its input.
     _history: Mapping[str, torch.Tensor] = {}
@@ -35,7 +42,7 @@ class RowsAlone(EagerSession):
         return True
 
     def for_timing(self) -> Session:
-        return EagerSession(self._pipeline, self._model)
+        return _Unpadded(self._pipeline, self._model)
 
     @torch.no_grad()
     def state(self) -> Mapping[str, Array]:

@@ -62,7 +62,7 @@ def test_padding_on_either_side_of_a_later_step_leaves_the_state_of_the_tokens_a
 
 
 def test_pytorch_is_timed_through_its_own_cache(outcome, store, tmp_path):
-    text = '[models.m]\nminiature = "mamba2"\ntargets = ["onnx-fused"]\nbudgets.min_speedup = 0.01\n'
+    text = '[models.m]\nminiature = "mamba2"\ntargets = ["onnx-fused"]\nbudgets.onnx-fused.min_speedup = 0.01\n'
     found = gate.run(gate.write_matrix(tmp_path, text), f"--store={store}", "-k", "speedup", timed=True)
     assert found.statuses() == {"m/onnx-fused": "passed"}, found.output
 

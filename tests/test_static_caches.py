@@ -77,7 +77,7 @@ def outcome(tmp_path_factory, store, llama_onnx):
     for name, edit in {**SOUND, "written-late": lambda p: in_place(p, late=1)}.items():
         with surgery.operate(llama_onnx, folder / name) as patient:
             edit(patient)
-        text += f'artifacts.{name} = {{ path = "{name}", max_length = {ROOM} }}\n'
+        text += f'artifacts.{name}.path = "{name}"\n'
     chosen = "kvcache or test_padded_batch or test_edges or test_signature"
     return gate.run(gate.write_matrix(folder, text), f"--store={store}", "--no-diagnosis", "-k", chosen)
 

@@ -11,6 +11,9 @@ from exportgate.core.errors import GateError, Refused
 from exportgate.parity.answer import Answer
 from exportgate.parity.metrics import MAX_ERROR, MEAN_ERROR, MEAN_KL, PERPLEXITY_RATIO, TOP1, Metric
 
+# Ends the name of the first of a module's two results, where they are alike.
+OTHER_RESULT = " (first)"
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -154,9 +157,10 @@ def inner_errors(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> dict
     errors = {}
     for name in (name for name in theirs if name in ours and ours[name].shape[1:] == theirs[name].shape[1:]):
         if count := min(len(ours[name]), len(theirs[name])):
-            actual, expected = ours[name][-count:], theirs[name][-count:]
+            actual, either = ours[name][-count:], (theirs[name], theirs.get(name + OTHER_RESULT, theirs[name]))
             with np.errstate(all="ignore"):
-                error = (scale(actual - expected) / np.maximum(scale(expected), 1e-12)).max()
+                sides = (each[-count:] for each in either)
+                error = min((scale(actual - side) / np.maximum(scale(side), 1e-12)).max() for side in sides)
             errors[name] = float(error) if np.isfinite(error) else np.inf
     return errors
 

@@ -9,6 +9,7 @@ from transformers import Cache, PreTrainedModel
 
 from exportgate.core.arrays import Array
 from exportgate.graphs.signature import Graph, Port
+from exportgate.parity.comparison import OTHER_RESULT
 from exportgate.pipelines.calling import Output, cached_tensors, decode, encode_all, encoder_inputs, first_step
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.wiring import PROBABILITIES, SOURCE
@@ -92,10 +93,12 @@ class EagerSession(Session):
         return output
 
     def _tap(self, name: str, module: torch.nn.Module, inputs: object, output: object) -> None:
-        # An attention module also returns its weights. Where both results are alike (cos, sin), the last is tapped.
+        # An attention module also returns its weights. Where two results are alike (cos, sin), a graph may show either.
         results = [item for item in (output if isinstance(output, tuple) else [output]) if torch.is_tensor(item)]
         if results and results[0].is_floating_point():
-            self._tapped[name] = [item for item in results if item.shape == results[0].shape][-1].clone().numpy()
+            alike = [item for item in results if item.shape == results[0].shape]
+            for key, item in zip((name, name + OTHER_RESULT), alike[::-1], strict=False):
+                self._tapped[key] = item.clone().numpy()
 
 
 class _Outputs(dict[str, Array]):

@@ -18,6 +18,14 @@ def caches(p):
     return [(past, past.name.replace("past_key_values", "present")) for past in pasts]
 
 
+def return_instead(p, name, change, columns):
+    """Attention goes on reading the old value."""
+    old = p.port(name)
+    old.name = f"{name}/whole"
+    p.graph.outputs.remove(old)
+    p.add_output(name, change(old), [*old.shape[:2], columns, old.shape[3]])
+
+
 def fixed_length(p, length=4):
     for name in ("input_ids", "position_ids", "logits"):
         resize(p.port(name), 1, length)
@@ -35,9 +43,7 @@ def window(p):
 def new_columns(p):
     window(p)
     for _, present in caches(p):
-        p.wrap(p.port(present), lambda whole: p.op("Slice", whole, [ROOM], [ROOM + 4], [2]))
-        p.port(present).shape = p.port(present).shape.copy()
-        resize(p.port(present), 2, 4)
+        return_instead(p, present, lambda whole: p.op("Slice", whole, [ROOM], [ROOM + 4], [2]), 4)
 
 
 def in_place(p, late=0):
@@ -52,8 +58,7 @@ def in_place(p, late=0):
         resize(past, 2, ROOM)
         p.wrap(past, lambda buffer: p.op("Slice", buffer, [0], start, [2]))
         parts = [p.op("Slice", past, [0], [late], [2]), p.op("Slice", past, p.op("Add", stop, late), [ROOM], [2])]
-        p.wrap(p.port(present), lambda filled, parts=parts: p.op("Concat", parts[0], filled, parts[1], axis=2))
-        p.port(present).shape = past.shape
+        return_instead(p, present, lambda new, parts=parts: p.op("Concat", parts[0], new, parts[1], axis=2), ROOM)
 
 
 def in_place_by_fours(p):
@@ -96,4 +101,5 @@ def test_it_is_driven_through_its_cache(outcome, name):
 
 
 def test_a_write_at_the_wrong_column_fails(outcome):
-    assert "test_one_token_per_step" in outcome.failed("m/written-late")
+    check = outcome.check("m/written-late", "test_one_token_per_step")
+    assert (check["status"], "logits differ" in check["message"]) == ("failed", True), check["message"]

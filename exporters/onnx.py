@@ -22,7 +22,7 @@ ONNX = Target(
         "opset": Option(18, int, tuple(range(18, 25))),
         "trace_length": Option(3, int),
         "trace_whole": Option(False, bool),
-        "dense_experts": Option(False, bool),
+        "dense_experts": Option(None, bool),
         "cache": Option(True, bool),
         "static_shape": Option(None, list),
     },

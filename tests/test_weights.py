@@ -382,3 +382,10 @@ def test_a_few_rows_that_were_folded_into_a_constant_beside_others_are_no_fault(
     table, other = noise(4, 64), noise(4, 64, seed=1)
     assert not audit({"queries": table}, [np.concatenate([other[:1], table[:2], other[1:2]])]).faults
     assert audit({"queries": table}, [np.concatenate([table[:3], other[:1]])]).faults
+
+
+@pytest.mark.parametrize(("row", "factor", "faults"), [(3, 0, 0), (4, 0, 1), (3, -1, 1)])
+def test_only_the_padding_row_may_be_zeroed(audit, tmp_path, row, factor, faults):
+    (tmp_path / "config.json").write_text('{"pad_token_id": 3}')
+    (stored := noise(200, 64))[row] *= factor
+    assert len(audit({"embed_tokens.weight": noise(200, 64)}, [stored]).faults) == faults

@@ -9,6 +9,7 @@ import numpy as np
 
 from exportgate.core.arrays import Array
 from exportgate.sources.checkpoint import Checkpoint
+from exportgate.sources.config_files import model_config
 from exportgate.weights.comparing import Comparison, strayed
 from exportgate.weights.matching import expert_of, match
 from exportgate.weights.matrix import Matrix
@@ -54,7 +55,9 @@ def audit_weights(checkpoint: Checkpoint, graphs: Sequence[Path]) -> WeightAudit
         masks = covered.setdefault(pairing.source, [np.zeros(size, bool) for size in pairing.source.shape])
         masks[pairing.source_axis][pairing.source_lines] = True
     values = sum(matrix.size - int((~rows).sum() * (~columns).sum()) for matrix, (rows, columns) in covered.items())
-    faults = [*(_fault(each) for each in comparisons if each.wrong_share), *_lost_experts(source.matrices, covered)]
+    pad_id = (model_config(checkpoint.folder) or {}).get("pad_token_id")
+    wrong = [each for each in comparisons if each.wrong_share and not _only_padding_zeroed(each, pad_id)]
+    faults = [*map(_fault, wrong), *_lost_experts(source.matrices, covered)]
     faults += _stale_experts(comparisons)
     return WeightAudit(
         share=values / max(1, sum(matrix.size for matrix in source.matrices)),
@@ -65,6 +68,14 @@ def audit_weights(checkpoint: Checkpoint, graphs: Sequence[Path]) -> WeightAudit
         unmatched=tuple(dict.fromkeys(matrix.name for matrix in source.matrices if matrix not in covered)),
         unread=tuple(dict.fromkeys(name for name, _ in (*source.unread, *artifact.unread))),
     )
+
+
+def _only_padding_zeroed(comparison: Comparison, pad_id: object) -> bool:
+    """transformers does that to some embeddings as it loads them. The probes of special tokens reach that row."""
+    pairing = comparison.pairing
+    if _fault(comparison).rows != (pad_id,) or "emb" not in pairing.source.name or pairing.source_axis:
+        return False
+    return not pairing.stored.lines(pairing.axis, pairing.lines[pairing.source_lines == pad_id], slice(None)).any()
 
 
 def _fault(comparison: Comparison) -> WeightFault:

@@ -11,7 +11,10 @@ from _pytest.config import ConftestImportFailure
 
 MATRIX = "models.toml"
 # Our options whose value is a path that must never be taken for a place to look for tests.
-PATH_OPTIONS = ("matrix", "model", "artifact", "store", "report", "baseline", "save-baseline", "baseline-python")
+PATH_OPTIONS = (
+    *("matrix", "model", "inputs", "artifact", "store", "report"),
+    *("baseline", "save-baseline", "baseline-python"),
+)
 _OURS = r"""(["']?tool["']?\s*\.\s*)?["']?exportgate["']?\s*"""
 
 

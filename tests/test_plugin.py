@@ -105,6 +105,10 @@ def test_a_selection_that_is_all_left_out_is_exit_5_and_names_the_option(project
     [
         (["--target=onx"], "Did you mean 'onnx'"),
         (["--artifact=x"], "Add --model"),
+        (["--task=text-generation"], "--task goes with --model=SOURCE. Add that, or set `task`"),
+        (["--inputs=models.toml"], "--inputs goes with --model"),
+        (["--model=m", "--task=text-generaton"], "Did you mean 'text-generation'"),
+        (["--model=m", "--inputs=absent.txt"], "--inputs: there is no"),
         (["--model=m", "--artifact="], "--artifact is empty"),
         (["--matrix=absent.toml"], "There is no matrix"),
         ([PROMPT.replace("llama", "lama")], "There is no check"),
@@ -137,6 +141,20 @@ def test_list_says_what_can_run(project):
         "runs with --large",
         "cannot run: no usable GPU (needs --gpu)",
     ]
+
+
+def test_one_model_takes_a_task_and_inputs_and_every_report_names_the_task(tmp_path, store, llama_checkpoint):
+    (tmp_path / "mine.csv").write_text("text,topic\nThe ferry leaves at noon.,boats\n")
+    arguments = f"--model={llama_checkpoint}", "--task=feature-extraction", "--inputs", "mine.csv", f"--store={store}"
+    outcome = gate.run(tmp_path, *arguments, "--target=safetensors", "-k", "test_signature")
+    assert outcome.code == 0, outcome.output
+    cell = outcome.cells["tiny/safetensors"]
+    assert cell["task"] == "feature-extraction"
+    assert any("topic" in note for note in cell["notes"])
+    (line,) = (line for line in outcome.output.splitlines() if line.startswith("tiny  "))
+    assert all(text in line for text in ("  feature-extraction  ", *cell["notes"]))
+    assert "| feature-extraction |" in (tmp_path / "reports" / "summary.md").read_text()
+    assert "<td>feature-extraction</td>" in (tmp_path / "reports" / "index.html").read_text()
 
 
 def test_a_failure_can_be_replayed_and_accepted(tmp_path, store, llama_checkpoint, llama_onnx):

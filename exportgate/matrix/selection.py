@@ -5,27 +5,38 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from exportgate.core.errors import MatrixError
+from exportgate.core.errors import MatrixError, suggest
 from exportgate.matrix.budgets import misplaced_budget
 from exportgate.matrix.derived import find_target
 from exportgate.matrix.exports import Exports
 from exportgate.matrix.reader import locate, resolve_path
 from exportgate.matrix.schema import Cell, Foreign, Matrix, Model
 from exportgate.targets.base import Target
+from exportgate.tasks import TASKS
 
 NOT_FOR_TASK = "not for its task"
+# A model's keys that are also options, beside `--model`.
+MODEL_KEYS = ("task", "inputs")
 
 
-def single_model(
-    text: str, artifact: str | None, base: Path, targets: Mapping[str, Target], gpu: bool, exports: Exports
-) -> Matrix:
-    """The matrix that `--model` stands for."""
+def single_model(text: str, base: Path, task: str | None, inputs: str | None) -> Model:
+    """The entry that `--model` stands for, as yet with no targets."""
+    if task and task not in TASKS:
+        raise MatrixError(f"--task cannot be {task!r}. {suggest(task, TASKS)}")
+    if (own := resolve_path(inputs, base) if inputs else None) and not own.exists():
+        raise MatrixError(f"--inputs: there is no {own}. Name a file of texts, or a folder of images or recordings.")
     source = locate(text, base)
     name = source.folder.resolve().name if source.folder else text.rsplit("/", 1)[-1]
+    return Model(re.sub(r"[^\w.+-]+", "-", name).lstrip(".+-") or "model", source, (), task, own)
+
+
+def single_matrix(
+    model: Model, artifact: str | None, base: Path, targets: Mapping[str, Target], gpu: bool, exports: Exports
+) -> Matrix:
     defaults = ["onnx", *(["onnx-cuda", "tensorrt-fp16"] if gpu else [])]
     foreign = exports.expand(Foreign("external", resolve_path(artifact, base)), artifact) if artifact else []
     chosen: Sequence[Target | Foreign] = foreign or [targets[name] for name in defaults]
-    return Matrix((Model(re.sub(r"[^\w.+-]+", "-", name).lstrip(".+-") or "model", source, tuple(chosen)),), targets)
+    return Matrix((replace(model, targets=tuple(chosen)),), targets)
 
 
 def select(matrix: Matrix, named: Sequence[str], large: bool, gpu: bool) -> list[Cell]:

@@ -21,7 +21,7 @@ from exportgate.matrix.exports import Exports
 from exportgate.matrix.reader import read_matrix, resolve_path
 from exportgate.matrix.registry import known_targets
 from exportgate.matrix.schema import Matrix
-from exportgate.matrix.selection import select, single_model
+from exportgate.matrix.selection import MODEL_KEYS, select, single_matrix, single_model
 from exportgate.plugin.benchmarking import turned_off
 from exportgate.plugin.options import option, seed, shard
 from exportgate.plugin.state import State
@@ -115,10 +115,12 @@ def _state(config: pytest.Config, briefed: Mapping[str, Any]) -> State:
 
 def _require_sense(config: pytest.Config) -> None:
     model, artifact = option(config, "model"), option(config, "artifact")
-    if empty := [name for name in PATH_OPTIONS if option(config, name) == ""]:
+    if empty := [name for name in (*PATH_OPTIONS, "task") if option(config, name) == ""]:
         raise MatrixError(f"--{empty[0]} is empty. Give it a value, or leave it out.")
     if artifact and not model:
         raise MatrixError("--artifact needs the model that it was made from. Add --model=SOURCE.")
+    if not model and (key := next((key for key in MODEL_KEYS if option(config, key)), None)):
+        raise MatrixError(f"--{key} goes with --model=SOURCE. Add that, or set `{key}` for the model in the matrix.")
     if artifact and option(config, "target"):
         raise MatrixError("--artifact checks an existing export, so there is no --target to make. Remove one.")
     if model and option(config, "matrix"):
@@ -131,7 +133,8 @@ def _require_sense(config: pytest.Config) -> None:
 def _matrix(config: pytest.Config, folder: Path, told: str | None, exports: Exports) -> tuple[Matrix, Path | None]:
     targets = known_targets(target for found in config.hook.pytest_exportgate_targets() for target in found)
     if model := option(config, "model"):
-        return single_model(model, option(config, "artifact"), folder, targets, option(config, "gpu"), exports), None
+        entry = single_model(model, folder, **{key: option(config, key) for key in MODEL_KEYS})
+        return single_matrix(entry, option(config, "artifact"), folder, targets, option(config, "gpu"), exports), None
     named = option(config, "matrix") or find_matrix(config.getoption("file_or_dir"), folder) or MATRIX
     file = Path(told) if told and Path(told).is_file() else resolve_path(str(named), folder)
     return read_matrix(file, targets, all_checks(), exports), file

@@ -14,9 +14,10 @@ def describe(run: CellRun, earlier_failures: Sequence[str]) -> dict[str, Any]:
     source = run.cell.model.source
     about: dict[str, Any] = {"source": str(source), "miniature": bool(source.miniature), "artifact": _files(run)}
     notes = ["miniature"] if source.miniature else []
+    about["task"] = run.model.source.task.name if run.made("model") else run.cell.model.task
     if run.made("artifact"):
         artifact, model, precision = run.artifact, run.model.source, run.artifact.precision
-        about |= {"precision": precision.name, "commit": model.checkpoint.commit, "task": model.task.name}
+        about |= {"precision": precision.name, "commit": model.checkpoint.commit}
         about["provenance"] = run.provenance
         if run.cell.recorded:
             about["changes"] = changes(run.cell.recorded["provenance"], run.provenance)

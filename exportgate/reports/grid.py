@@ -16,7 +16,7 @@ from exportgate.reports.results import (
     speed_of,
 )
 
-HEADER = ("model", "target", "verdict", "checks", "nearest its limit", "speed", "size", "files", "notes")
+HEADER = ("model", "target", "verdict", "checks", "task", "nearest its limit", "speed", "size", "files", "notes")
 _PLAIN = ("artifact", "latency", "upgrade")
 MINIATURES = "A miniature has random weights. It proves the graph, not any checkpoint."
 
@@ -140,6 +140,7 @@ def row(cell: Mapping[str, Any]) -> tuple[str, ...]:
         cell["target"],
         verdict(cell) + f" ({caveats})" * bool(caveats),
         f"{passed}/{len(checks) - sum(apart.values())}" + f" ({counts})" * bool(counts),
+        cell.get("task") or "-",
         nearest(worst) if worst else "-",
         _speed(metrics_of(cell, "test_latency")),
         _size(cell, scores) if artifact else "-",

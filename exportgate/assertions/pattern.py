@@ -3,11 +3,16 @@
 from collections.abc import Iterator
 
 from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.pipeline import IMAGE_FEATURES
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import TokenPlan, real
 
 
 def pattern(probe: Probe, facts: Facts, depends_on_content: bool) -> list[str]:
+    if probe.plan and probe.plan.pictures and probe.served:
+        return ["only with the processor in the artifact's folder, so not in a graph"]
+    if probe.plan and probe.output == IMAGE_FEATURES and facts.vision:
+        return [f"in the vision encoder's graph, for {facts.vision.picture(probe.plan.pictures[0]).item.label}"]
     hints = [*(_of_source(probe, facts) if probe.items else ()), *(_of_steps(probe.plan, facts) if probe.plan else ())]
     if probe.batch > 1 and not probe.padded:
         hints.append(f"only in a batch of {probe.batch} or more")
@@ -38,6 +43,8 @@ def _of_source(probe: Probe, facts: Facts) -> Iterator[str]:
 
 
 def _of_steps(plan: TokenPlan, facts: Facts) -> Iterator[str]:
+    if plan.pictures:
+        yield "only with a picture, whose features are right: so in how the decoder takes them or their positions"
     if plan.padded_left:
         yield 'only with left padding (if you never pad on the left, declare limits = { padding = "right" })'
     if plan.padded_right:
@@ -46,7 +53,7 @@ def _of_steps(plan: TokenPlan, facts: Facts) -> Iterator[str]:
         yield "only after rows are reordered"
     elif len(plan.steps) > 1:
         yield "only through the cache" + (", with several tokens in a step" if plan.steps[-1] > 1 else "")
-    if plan.farthest > max(2, len(plan.steps)) and facts.decoder:
+    if plan.farthest > max(2, len(plan.steps)) and facts.decoder and not plan.pictures:
         near = [
             f", and the config's {kind} is {n}" for n, kind in facts.decoder.boundaries if abs(plan.farthest - n) < 3
         ]

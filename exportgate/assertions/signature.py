@@ -50,7 +50,7 @@ def _decoder(wiring: DecoderWiring, facts: DecoderFacts, promise: Promise, neede
         return
     if wiring.limits.cache != (cache := promise.cache and not promise.static_shape and facts.incremental):
         yield f"it has {'no' if cache else 'a'} cache, and the target promises {'one' if cache else 'none'}"
-    yield from _sizes("input_ids", inputs, wiring.fixed, promise)
+    yield from _sizes(wiring.decode[0].tokens, inputs, wiring.fixed, promise)
     yield from (f"it has no input {name}" for name in needed if name not in inputs)
     yield from (f"it has no output {name}" for name in promise.outputs if name not in outputs)
     for name, shape in facts.cache.items() if wiring.limits.cache and not wiring.stateful else ():

@@ -59,7 +59,7 @@ def find_foreign(
         return replace(location, folder=_companions(path, files["model"].parent) or path), files
     home, wanted = (path, foreign.graphs) if foreign.graphs else (path.parent, (path.name,))
     # A named file is checked alone, unless the model cannot run without a second graph.
-    beside = [file.name for file in home.iterdir()] if foreign.graphs or len(pipeline.stages) > 1 else wanted
+    beside = [file.name for file in home.iterdir()] if foreign.graphs or len(pipeline.layouts[0]) > 1 else wanted
     names = _by_role(wanted, beside, pipeline, str(home))
     # Files that merely lie beside a named file are not its own.
     laid_out = foreign.graphs or home.resolve().name in FORMAT_FOLDERS

@@ -87,7 +87,7 @@ class Timings:
         if not (longest := min(filter(None, (limits.max_length, facts.max_length)), default=0)):
             return workload
         new = min(workload.new_tokens, max(1, longest // 2, longest - workload.prompt_tokens))
-        room = max(1, longest - new * bool(facts.decoder))
+        room = max(1, longest - new * bool(facts.decoder) - (facts.vision.pictures[0].count if facts.vision else 0))
         sizes = {"prompt_tokens": min(workload.prompt_tokens, room), "said": min(workload.said, room)}
         return replace(workload, new_tokens=new if facts.decoder else workload.new_tokens, **sizes)
 

@@ -51,7 +51,8 @@ def keep_cache_inside(model: Any) -> None:
         return
     beams = ops.parameter([-1], openvino.Type.i32, name="beam_idx")
     beams.output(0).get_tensor().set_names({"beam_idx"})
-    batch = ops.gather(ops.shape_of(model.input("input_ids")), np.array([0]), np.array(0))
+    tokens = model.input("inputs_embeds" if "inputs_embeds" in ports else "input_ids")
+    batch = ops.gather(ops.shape_of(tokens), np.array([0]), np.array(0))
     model.add_parameters([beams])
     shapes = [str(past.get_partial_shape()) for past in pasts]
     for past in pasts:

@@ -1,7 +1,7 @@
 """Each stage in PyTorch, whichever arguments a model's forward takes. The reference and the tracer both call these."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,8 @@ from exportgate.graphs.ports import CONV, RECURRENT, slot
 from exportgate.pipelines.pipeline import Pipeline
 
 Tensors = Mapping[str, torch.Tensor]
+# A stage, from its ports' inputs to their outputs.
+Function = Callable[[PreTrainedModel, Tensors], Tensors]
 # transformers 5.27 renames `past_key_values` to `cache`; models with code of their own keep the older names.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # Recurrent models that keep their state outside the layers of a cache.
@@ -57,7 +59,7 @@ def decode(
     model: PreTrainedModel, feeds: Tensors, cache: Cache | None, use_cache: bool, hidden: bool = False
 ) -> Output:
     """One step. `feeds` have the names of a decoder's ports."""
-    ids = feeds["input_ids"]
+    ids = feeds.get("input_ids")
     if (states := feeds.get("encoder_hidden_states")) is not None:
         masks = {"attention_mask": feeds["encoder_attention_mask"]} if "encoder_attention_mask" in feeds else {}
         encoded = BaseModelOutput(last_hidden_state=states)

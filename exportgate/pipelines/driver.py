@@ -2,7 +2,8 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,12 @@ from exportgate.core.errors import Refused
 from exportgate.graphs.ports import PAST, PRESENT
 from exportgate.parity.answer import Answer
 from exportgate.pipelines import recording
-from exportgate.pipelines.facts import Facts, Item
+from exportgate.pipelines.facts import Facts, Item, Picture
+from exportgate.pipelines.pictures import with_whole_pictures
+from exportgate.pipelines.pipeline import IMAGE_FEATURES
 from exportgate.pipelines.ports import GraphPorts
 from exportgate.pipelines.probe import Probe, Tampering
+from exportgate.pipelines.sight import Memory, Sight
 from exportgate.pipelines.stepper import Stepper, run_graph
 from exportgate.pipelines.token_plan import TokenPlan
 from exportgate.pipelines.transforms import as_logits, transformed
@@ -26,6 +30,8 @@ Feeds = Mapping[str, Array]
 Returned = Mapping[str, DeviceArray]
 # By a graph's role, then by module: the name of that module's output among the graph's outputs.
 Taps = Mapping[str, Mapping[str, str]]
+# Of a vision tower's inner values, which have a row for each patch.
+_MOST_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class Driver:
     prepare: Callable[[Probe, Path | None], Feeds]
     spell: Callable[[Sequence[int]], str]
     taps: Taps
+    memory: Memory = field(default_factory=Memory)
     # The reference applies the transforms that an artifact has baked in, and is never tampered with.
     is_reference: bool = False
 
@@ -52,10 +59,14 @@ class Driver:
             return recording.encoded(
                 name.partition(":")[0], output, feeds, None if encoder.stage.per_position else scale
             )
+        if probe.output == IMAGE_FEATURES:
+            (seen,) = self._sight().look(probe.plan.pictures, probe.served).values()
+            return recording.encoded(IMAGE_FEATURES, seen.features[None], {}, None)
         context = self._context(self._states(probe, feeds), feeds)
-        if probe.plan.generate:
-            return self._generate(probe, probe.plan, context)
-        plan = probe.plan.merged() if self.sessions["model"].starts_afresh() else probe.plan
+        plan = with_whole_pictures(probe.plan, self.facts.vision)
+        if plan.generate:
+            return self._generate(probe, plan, context)
+        plan = plan.merged() if self.sessions["model"].starts_afresh() else plan
         answer = recording.decoded(plan, self._steps(probe, plan, self._stepper(probe.batch, context)))
         return replace(answer, output=probe.output or self.wiring.output)
 
@@ -83,7 +94,14 @@ class Driver:
             found |= recording.modules(
                 self._tapped(self.wiring.encoder.ports.role, returned), feeds.get("attention_mask")
             )
-        if plan := probe.plan:
+        if probe.plan and probe.output == IMAGE_FEATURES:
+            sight = self._sight()
+            returned = sight.see(picture := sight.facts.picture(probe.plan.pictures[0]), sight.prepare(picture, False))[
+                1
+            ]
+            modules = recording.modules(self._tapped(sight.wiring.tower.role, returned), None)
+            return {name: value[:: len(value) // _MOST_ROWS + 1].copy() for name, value in modules.items()}
+        if plan := probe.plan and with_whole_pictures(probe.plan, self.facts.vision):
             list(self._steps(probe, plan, stepper := self._stepper(probe.batch, self._context(states, feeds))))
             mask, role = stepper.mask[:, : plan.width], "decode" if "decode" in stepper.returned else "model"
             found |= recording.modules(self._tapped(role, stepper.returned[role]), mask[:, -plan.steps[-1] :])
@@ -107,12 +125,21 @@ class Driver:
             said = workload.said or len(self.facts.samples.builtin[0].opening)
             yield "encode"
         tokens, wanted = np.tile(np.resize(ids, said), (workload.batch, 1)), [self.wiring.output]
+        embedding = None
+        if vision := self.facts.vision:
+            sight, picture = self._sight(), vision.pictures[0]
+            pixels = {name: each.example() for name, each in vision.inputs.items()}
+            seen = [sight.see(picture, pixels)[0] for _ in range(workload.batch)]
+            embedding = partial(sight.inputs, {picture.token: seen[-1]})
+            tokens = np.concatenate([np.full((workload.batch, picture.count), picture.token), tokens], axis=1)
+            yield "encode"
         timed = replace(self, sessions={role: session.for_timing() for role, session in self.sessions.items()})
         for step in range(workload.new_tokens) if self.wiring.decoder else ():
             if step and self.wiring.limits.cache:
                 tokens = tokens[:, -1:]
             else:
                 stepper = timed._stepper(workload.batch, context)
+                stepper.embedding = embedding
             tokens = np.concatenate([tokens, stepper.step(tokens, wanted)[wanted[0]][:, -1:].argmax(-1)], axis=1)
             yield "decode" if step else "prompt"
 
@@ -178,6 +205,14 @@ class Driver:
         assert self.wiring.decoder
         return Stepper(self.sessions, self.wiring.decoder, self.facts, batch, context)
 
+    def _sight(self) -> Sight:
+        assert self.wiring.vision
+        assert self.facts.vision
+        return Sight(self.sessions, self.wiring.vision, self.facts.vision, self._pixels, self.memory)
+
+    def _pixels(self, picture: Picture, served: bool) -> Feeds:
+        return self._feeds(Probe("", (picture.item,), served=served))
+
     def _generate(self, probe: Probe, plan: TokenPlan, context: Returned) -> Answer:
         assert self.wiring.decoder
         stepper, stop_ids = self._stepper(1, context), self.wiring.decoder.stop_ids
@@ -194,6 +229,8 @@ class Driver:
     def _steps(self, probe: Probe, plan: TokenPlan, stepper: Stepper) -> Iterator[dict[str, Array]]:
         tokens, start, name = np.array(plan.rows), 0, probe.output or self.wiring.output
         tampering = None if probe.items else self._tampering(probe)
+        if self.facts.vision:
+            stepper.embedding = partial((sight := self._sight()).inputs, sight.look(plan.pictures, probe.served))
         for number, size in enumerate(plan.steps, 1):
             if plan.reorder and number == len(plan.steps):
                 stepper.reorder(plan.reorder)

@@ -11,7 +11,9 @@ from exportgate.core.arrays import Array
 from exportgate.graphs.signature import Graph, Port
 from exportgate.parity.comparison import OTHER_RESULT
 from exportgate.pipelines.calling import Output, cached_tensors, decode, encode_all, encoder_inputs, first_step
-from exportgate.pipelines.pipeline import Pipeline
+from exportgate.pipelines.pipeline import DEEPSTACK, IMAGE_FEATURES, Pipeline
+from exportgate.pipelines.seeing import Eyes, features_of
+from exportgate.pipelines.vision_wiring import PICTURE
 from exportgate.pipelines.wiring import PROBABILITIES, SOURCE
 from exportgate.runtimes.base import Session
 
@@ -42,6 +44,8 @@ def eager_graph(pipeline: Pipeline, model: PreTrainedModel, others: Sequence[str
         context = {"attention_mask": _IDS, "position_ids": _IDS}
     if pipeline.decoder:
         inputs |= {"input_ids": _IDS, **context, "beam_idx": Port("int64", (None,))}
+    if pipeline.sees:
+        inputs, others = inputs | {PICTURE: Port("int64", (1,))}, [*others, IMAGE_FEATURES, DEEPSTACK]
     return Graph(inputs, outputs | dict.fromkeys(others, _FLOATS), files=(), stateful=stateful)
 
 
@@ -54,6 +58,7 @@ class EagerSession(Session):
         """With `taps`, each call also returns its modules' outputs, in the order in which they are computed."""
         self._pipeline, self._model, self._derived = pipeline, model, derived or {}
         self._cache: Cache | None = None
+        self._eyes = Eyes(model) if pipeline.sees else None
         self._tapped: dict[str, Array] = {}
         for name, module in list(model.named_modules())[1:] if taps else ():
             module.register_forward_hook(partial(self._tap, f"module {name}"))
@@ -62,6 +67,9 @@ class EagerSession(Session):
     def run(self, feeds: Mapping[str, Array]) -> Mapping[str, Array]:
         given = {name.removeprefix(SOURCE): torch.from_numpy(value) for name, value in feeds.items()}
         self._tapped.clear()
+        if self._eyes and PICTURE in given:
+            held = self._eyes.see(int(given.pop(PICTURE)), given)
+            return {name: value.numpy() for name, value in features_of(held).items()} | {PICTURE: held} | self._tapped
         if (beams := given.pop("beam_idx", None)) is None:
             found = {
                 k: v.numpy() for k, v in encode_all(self._pipeline, self._model, given).items() if torch.is_tensor(v)

@@ -1,6 +1,11 @@
 """What a checkpoint shows of itself when it is loaded once. Probes are made from it, and signatures judged by it."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from exportgate.core.arrays import Array
 
 Tokens = tuple[int, ...]
 
@@ -25,6 +30,7 @@ class Item:
     # The tokens that a decoder starts from: a prompt, or those that name a language. Then tokens to force on it.
     opening: Tokens = ()
     reply: Tokens = ()
+    size: Tokens = ()
 
     def cut(self, length: int | None) -> "Item":
         """The last token stays, since it closes the text."""
@@ -48,6 +54,17 @@ class Item:
 
 
 @dataclass(frozen=True)
+class Picture:
+    """An image in a vision-language model's prompt."""
+
+    token: int
+    item: Item
+    # How many places it takes in a prompt, and in how many rows and columns those lie.
+    count: int
+    grid: tuple[int, int]
+
+
+@dataclass(frozen=True)
 class Samples:
     """A modality's inputs, ready for one checkpoint."""
 
@@ -62,6 +79,9 @@ class Samples:
     ranked: tuple[Item, ...] = ()
     # Where the user's inputs hold pairs: each row's text alone, for a baseline that knows only those.
     unpaired: tuple[Item, ...] = ()
+    # For a vision-language model: every picture in a prompt, and a prompt for each size of the built-in ones.
+    pictures: tuple[Picture, ...] = ()
+    alone: tuple[Item, ...] = ()
     # For text: tokens to make other texts of, and how many ids there are.
     passage: Tokens = ()
     vocabulary: int = 0
@@ -105,6 +125,42 @@ class DecoderFacts:
 
 
 @dataclass(frozen=True)
+class TowerInput:
+    """One of a vision tower's inputs, as it is for the first picture."""
+
+    shape: Tokens
+    free: Tokens
+    dtype: str
+    # All of them, or one that can stand for all.
+    values: tuple[float, ...]
+
+    def example(self) -> Array:
+        return np.resize(np.array(self.values, self.dtype), self.shape)
+
+
+@dataclass(frozen=True)
+class VisionFacts:
+    pictures: tuple[Picture, ...]
+    inputs: dict[str, TowerInput]
+    # The model's own id for a picture's places, and that of some plain text.
+    placeholder: int
+    filler: int
+    width: int
+    # Whether its positions have three axes, and whether its decoder has to be told which tokens are a picture's.
+    on_grid: bool
+    typed: bool = False
+    # To how many of its first layers further features are added.
+    deepstack: int = 0
+
+    def picture(self, token: int) -> Picture:
+        return self._by_token[token]
+
+    @cached_property
+    def _by_token(self) -> dict[int, Picture]:
+        return {picture.token: picture for picture in self.pictures}
+
+
+@dataclass(frozen=True)
 class Parameters:
     # How many an export needs, counting tied ones once; how many of those it uses twice; and with the unused parts.
     needed: int
@@ -120,6 +176,7 @@ class Facts:
     parameters: Parameters
     encoder: EncoderFacts | None = None
     decoder: DecoderFacts | None = None
+    vision: VisionFacts | None = None
     # The most tokens that it has positions for.
     max_length: int | None = None
     pad_id: int = 0

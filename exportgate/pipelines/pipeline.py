@@ -7,6 +7,13 @@ from pathlib import Path
 _STEP = ("input_ids", "attention_mask", "position_ids", "cache_position", "beam_idx", "use_cache_branch")
 # What a graph with a static cache may take in place of cache_position and the mask.
 _STATIC = ("write_indices", "nonpad_kv_seqlen")
+# What passes between a vision-language model's graphs. Only some models have the last two.
+IMAGE_FEATURES, EMBEDS, PER_LAYER, DEEPSTACK = (
+    "image_features",
+    "inputs_embeds",
+    "per_layer_inputs",
+    "deepstack_features",
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,8 @@ class Pipeline:
     stages: tuple[Stage, ...]
     # File names by role, the layouts that serving code prefers first.
     layouts: tuple[Mapping[str, str], ...] = ({"model": "model"},)
+    # Whether its decoder's embeddings come from two graphs before it: one for each picture, and one for each step.
+    sees: bool = False
 
     @property
     def encoder(self) -> Stage | None:
@@ -74,6 +83,14 @@ def encoder_only(inputs: tuple[str, ...], output: str, per_position: bool) -> Pi
 def decoder_only() -> Pipeline:
     layouts = ({"model": "model"}, *_ONE_DECODER, {"model": "backbone", "head": "lm_head"})
     return Pipeline((Stage("model", (*_STEP, *_STATIC), "logits", each_step=True),), layouts)
+
+
+def vision_language() -> Pipeline:
+    step = Stage("model", (EMBEDS, *_STEP, *_STATIC, "token_type_ids", PER_LAYER, DEEPSTACK), "logits", each_step=True)
+    names = ("decoder_model", "decoder_model_merged")
+    ours = ({"vision": "vision_encoder", "embed": "embed_tokens", "model": name} for name in names)
+    intel = {"vision": "vision_embeddings_model", "embed": "text_embeddings_model", "model": "language_model"}
+    return Pipeline((step,), (*ours, intel), sees=True)
 
 
 def encoder_decoder(inputs: tuple[str, ...]) -> Pipeline:

@@ -8,6 +8,7 @@ from functools import cached_property
 from exportgate.core.errors import GateError
 from exportgate.graphs.ports import CONV, PAST, PRESENT, RECURRENT
 from exportgate.graphs.signature import Graph, Port
+from exportgate.pipelines.pipeline import EMBEDS
 
 _SYNONYMS = {
     "decoder_input_ids": "input_ids",
@@ -63,9 +64,14 @@ class GraphPorts:
         return {ours: entry for ours, entry in self.inputs.items() if ours not in self.pasts}
 
     @cached_property
+    def tokens(self) -> str:
+        """The input by which a decoder gets them."""
+        return EMBEDS if EMBEDS in self.inputs else "input_ids"
+
+    @cached_property
     def length(self) -> int | None:
         """How many tokens each call must have, if a decoder's graph fixes that."""
-        return (*self.inputs["input_ids"][1].shape, None, None)[1]
+        return (*self.inputs[self.tokens][1].shape, None, None)[1]
 
     def unknown(self, known: Collection[str]) -> list[str]:
         return [name for name in self.inputs if name not in known and not _CACHED.fullmatch(name)]

@@ -8,6 +8,7 @@ from exportgate.core.digests import value_digest
 from exportgate.core.errors import Refused
 from exportgate.core.limits import Limits
 from exportgate.pipelines.facts import Item
+from exportgate.pipelines.pipeline import IMAGE_FEATURES
 from exportgate.pipelines.token_plan import TokenPlan
 
 # A row and a column.
@@ -77,6 +78,8 @@ class Probe:
         return value_digest({**asdict(self), "name": None, "label": None, "tampering": None})
 
     def describe(self) -> str:
+        if self.output == IMAGE_FEATURES:
+            return "one picture"
         parts = [f"batch {self.batch}"]
         if self.longest:
             parts.append(f"source lengths {[len(item.ids) for item in self.items[:6]]}")
@@ -135,6 +138,11 @@ class Probe:
             yield replace(self, extra=0)
             yield replace(self, left=False)
             yield replace(self, items=tuple(replace(item, second=0) for item in self.items))
+        if self.plan and self.plan.pictures:
+            yield replace(self, served=False)
+            yield from (tower_alone(self.name, picture, self.served) for picture in self.plan.pictures)
+        if self.output == IMAGE_FEATURES:
+            return
         for plan in self.plan.simpler(first_wrong) if self.plan else ():
             if len(self.items) in (0, len(plan.rows)):
                 yield replace(self, plan=plan)
@@ -153,3 +161,8 @@ class Probe:
             for item in self.items
         ]
         return replace(self, items=tuple(items), plan=self.plan and self.plan.reworded())
+
+
+def tower_alone(name: str, picture: int, served: bool = False) -> Probe:
+    """A vision-language model's features of one picture."""
+    return Probe(name, plan=TokenPlan.of([picture]), served=served, output=IMAGE_FEATURES)

@@ -29,8 +29,10 @@ def decoded(plan: TokenPlan, steps: Iterable[Mapping[str, Array]]) -> Answer:
     """Each step is cut down as it comes, since the logits of all of them can take gigabytes."""
     tokens, start = np.array(plan.rows), 0
     where = np.argwhere(tokens != PAD)
-    # Spread evenly, ending at the last position.
-    kept = np.unique(np.linspace(len(where) - 1, 0, min(plan.keep, len(where))).round().astype(np.int64))
+    # Spread evenly, ending at the last position. Nobody reads what a model says within a picture, so it is not scored.
+    text = np.flatnonzero(tokens[tokens != PAD] > PAD)
+    text = text if len(text) else np.arange(len(where))
+    kept = text[np.unique(np.linspace(len(text) - 1, 0, min(plan.keep, len(text))).round().astype(np.int64))]
     rows, columns = where[kept].T
     sketches, whole = [], {}
     extras: dict[str, list[Array]] = {name: [] for name in plan.outputs}
@@ -48,7 +50,7 @@ def decoded(plan: TokenPlan, steps: Iterable[Mapping[str, Array]]) -> Answer:
         sketch=np.concatenate(sketches, axis=1)[tokens != PAD],
         kept=kept,
         logits=np.stack([whole[index] for index in range(len(kept))]),
-        labels=following[rows, columns],
+        labels=np.maximum(following[rows, columns], PAD),
         extras={name: _by_position(np.concatenate(parts, axis=1), tokens, following) for name, parts in extras.items()},
     )
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from exportgate.core.arrays import Array
 from exportgate.pipelines.calling import Output, cached_tensors, decode, replaces_state
 from exportgate.pipelines.eager import Derived, EagerSession
-from exportgate.pipelines.pipeline import Pipeline
+from exportgate.pipelines.pipeline import Pipeline, decoder_only
 from exportgate.runtimes.base import Session
 
 
@@ -42,7 +42,8 @@ class RowsAlone(EagerSession):
         return True
 
     def for_timing(self) -> Session:
-        return _Unpadded(self._pipeline, self._model)
+        # It shares the hooks that the model has already.
+        return _Unpadded(decoder_only(), self._model)
 
     @torch.no_grad()
     def state(self) -> Mapping[str, Array]:
@@ -53,7 +54,7 @@ class RowsAlone(EagerSession):
 
     def _step(self, given: Mapping[str, torch.Tensor], beams: torch.Tensor) -> Output:
         self._history = {
-            name: torch.cat([self._history[name][beams], given[name]], 1) if self._history else given[name]
+            name: torch.cat([self._history[name][..., beams, :], given[name]], -1) if self._history else given[name]
             for name in ("input_ids", "position_ids")
         } | {"attention_mask": given["attention_mask"]}
         new = given["attention_mask"][:, -given["input_ids"].shape[1] :].bool()
@@ -87,7 +88,7 @@ class RowsAlone(EagerSession):
     def alone(self, row: int, last: int, use_cache: bool) -> Output:
         """With the logits of at least its `last` tokens."""
         columns = self.columns(row)
-        feeds = {name: self._history[name][row : row + 1, columns] for name in ("input_ids", "position_ids")}
+        feeds = {name: self._history[name][..., row : row + 1, columns] for name in ("input_ids", "position_ids")}
         feeds["attention_mask"] = torch.ones_like(feeds["input_ids"])
         feeds["logits_to_keep"] = torch.arange(len(columns) - last, len(columns))
         return decode(self._model, feeds, None, use_cache, hidden=True)

@@ -1,6 +1,6 @@
 """Feeds one sequence of steps to an export's graphs, and keeps its state between them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from exportgate.runtimes.base import Session
 
 # What an additive mask holds for a hidden column. It is finite in fp16, also when two are added.
 _HIDDEN = -30000.0
+# From a step's inputs as plain text to those that a graph takes, given its ports and every token so far.
+Embedding = Callable[[GraphPorts, Array, Mapping[str, Array]], dict[str, Array]]
 
 
 def run_graph(session: Session, feeds: Mapping[str, DeviceArray]) -> Mapping[str, DeviceArray]:
@@ -42,7 +44,9 @@ class Stepper:
         # A graph with a fixed batch gets copies of the first row to fill it.
         self._rows = np.arange(wiring.fixed[0] or batch) * (np.arange(wiring.fixed[0] or batch) < batch)
         self._beams = np.arange(len(self._rows))
-        self._mask = np.zeros((len(self._rows), 0), np.int64)
+        self._tokens = np.zeros((len(self._rows), 0), np.int64)
+        # For a vision-language model. It knows the pictures that are about to be fed.
+        self.embedding: Embedding | None = None
         self._cache = {name: value for name, value in given.items() if is_cross(name)}
         # What the runtime returned for the last step, untouched, by role.
         self.returned: dict[str, Mapping[str, DeviceArray]] = {}
@@ -51,7 +55,7 @@ class Stepper:
 
     @property
     def mask(self) -> Array:
-        return self._mask[: self._batch].astype(bool)
+        return np.asarray(self._tokens[: self._batch] != PAD)
 
     def step(
         self,
@@ -66,7 +70,7 @@ class Stepper:
         """
         calls, start = [], 0
         while start < tokens.shape[1]:
-            stages = self._wiring.decode if self._mask.shape[1] else self._wiring.prompt
+            stages = self._wiring.decode if self._tokens.shape[1] else self._wiring.prompt
             length = stages[0].length if self._wiring.limits.cache else None
             span = slice(start, start := start + (length or tokens.shape[1]))
             calls.append(self._call(stages, tokens[:, span], wanted, gaps[span], tampering))
@@ -74,7 +78,7 @@ class Stepper:
 
     def reorder(self, order: Sequence[int]) -> None:
         self._beams = np.array(order)[self._rows]
-        self._mask = self._mask[self._beams]
+        self._tokens = self._tokens[self._beams]
         host = self._sessions["model"].to_host
         self._cache = {name: host(value)[self._beams] for name, value in self._cache.items()}
         self._given = {name: value[self._beams] for name, value in self._given.items()}
@@ -85,7 +89,7 @@ class Stepper:
         for name, value in (session.state() if self._wiring.stateful else self._cache).items():
             if short := state_name(name):
                 held = session.to_host(value)[: self._batch]
-                found[short] = slots[name].filled(held, self._mask.shape[1]) if name in slots else held
+                found[short] = slots[name].filled(held, self._tokens.shape[1]) if name in slots else held
         return found
 
     def _call(
@@ -96,11 +100,12 @@ class Stepper:
         gaps: Sequence[int],
         tampering: Tampering | None,
     ) -> dict[str, Array]:
-        wiring, past = self._wiring, self._mask.shape[1]
+        wiring, past = self._wiring, self._tokens.shape[1]
         filler = max(0, (stages[0].length or wiring.shortest) - tokens.shape[1])
         # A graph with a fixed length gets tokens after the real ones, where a causal model does not look.
         tokens = np.pad(tokens[self._rows], ((0, 0), (0, filler)), constant_values=self._facts.pad_id)
-        mask = np.concatenate([self._mask, tokens != PAD], axis=1)
+        history = np.concatenate([self._tokens, tokens], axis=1)
+        mask = (history != PAD).astype(np.int64)
         columns = np.arange(past, total := mask.shape[1])
         positions = np.maximum(mask.cumsum(axis=1) - 1, 0)[:, past:]
         if wiring.limits.cache:
@@ -118,12 +123,13 @@ class Stepper:
         }
         if gaps:
             values["position_ids"] = values["position_ids"] + np.pad(gaps, (0, filler))
+        values = self.embedding(stages[0], history, values) if self.embedding else values
         values = tampering.apply(values) if tampering else values
         found: dict[str, Array] = {}
         for stage in stages:
             names = wanted if stage is stages[-1] else [*wanted, "full_hidden"]
             found |= self._run(stage, {**values, **found}, names, filler)
-        self._mask, self._beams = mask[:, : total - filler], np.arange(len(self._rows))
+        self._tokens, self._beams = history[:, : total - filler], np.arange(len(self._rows))
         for name in wanted:
             expected = (len(self._rows), tokens.shape[1] - (name == "token_logprobs"))
             if name not in found or found[name].shape[:2] != expected:
@@ -145,7 +151,7 @@ class Stepper:
             slot = slots.get(ours)
             if slot and (slot.capacity or (filler and slot.rule is Rule.APPEND)):
                 present = session.to_host(outputs[name])
-                cache[ours] = slot.following(self._held(ours), present, self._mask.shape[1], fed, filler)
+                cache[ours] = slot.following(self._held(ours), present, self._tokens.shape[1], fed, filler)
             # After its first step, optimum's merged decoder returns empty tensors for cross-attention.
             elif not is_cross(ours) or ours not in cache:
                 cache[ours] = outputs[name]

@@ -63,6 +63,11 @@ class TokenPlan:
         return any(row[-1] == PAD for row in self.rows)
 
     @property
+    def pictures(self) -> list[int]:
+        """Their tokens, which are below PAD."""
+        return sorted({token for row in self.rows for token in row if token < PAD})
+
+    @property
     def farthest(self) -> int:
         """The last position, counting from 1."""
         return self.width + max(self.gaps, default=0)
@@ -80,7 +85,9 @@ class TokenPlan:
             parts.append(f"rows reordered as {list(self.reorder)}")
         if any(self.gaps):
             parts.append(f"positions up to {self.farthest}")
-        if self.size <= 12:
+        if self.pictures:
+            parts.append(f"pictures in each row {[len({t for t in row if t < PAD}) for row in self.rows]}")
+        elif self.size <= 12:
             parts.append("ids " + str([list(row) for row in self.rows]).replace(str(PAD), "pad"))
         return ", ".join(parts)
 
@@ -114,7 +121,7 @@ class TokenPlan:
         """The same shape, with tokens in place of padding."""
 
         def fill(row: Row) -> Row:
-            spare, start = itertools.cycle(real(row)), left_padding(row)
+            spare, start = itertools.cycle([token for token in row if token > PAD] or [0]), left_padding(row)
             return tuple(next(spare) if t == PAD and (left if i < start else right) else t for i, t in enumerate(row))
 
         return replace(self, rows=tuple(map(fill, self.rows)))
@@ -157,6 +164,10 @@ class TokenPlan:
         yield unordered
         yield from (replace(unordered, rows=(row,)) for row in self.rows[:2])
         yield from (replace(unordered, rows=self.rows[:i] + self.rows[i + 1 :]) for i in range(len(self.rows)))
+        for picture in self.pictures:
+            yield replace(
+                self, rows=tuple(tuple(max(0, *row) if t == picture else t for t in row) for row in self.rows)
+            )
         yield self.filled(left=False, right=True)
         yield self.filled(left=True, right=False)
         if len(self.steps) > 2:
@@ -176,7 +187,7 @@ class TokenPlan:
         size = max(2, 1 + max(map(max, self.rows)))
 
         def other(token: int, place: int) -> int:
-            return PAD if token == PAD else (20 + (token + 7 * place + 1) % 11) % size
+            return token if token <= PAD else (20 + (token + 7 * place + 1) % 11) % size
 
         rows = [
             tuple(other(token, at + 3 * index) for at, token in enumerate(row)) for index, row in enumerate(self.rows)

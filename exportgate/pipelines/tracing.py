@@ -3,7 +3,6 @@
 After an encoder, cross-attention's keys and values are a graph of their own, so that no layer is in two graphs.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -16,6 +15,7 @@ from exportgate.graphs.tracing import Traceable
 from exportgate.kernels import make_traceable
 from exportgate.kernels.carried import Carried
 from exportgate.pipelines.calling import (
+    Function,
     Tensors,
     cached_tensors,
     decode,
@@ -25,9 +25,9 @@ from exportgate.pipelines.calling import (
     replaces_state,
 )
 from exportgate.pipelines.facts import Facts
-from exportgate.pipelines.pipeline import Pipeline, Promise
+from exportgate.pipelines.pipeline import EMBEDS, Pipeline, Promise
+from exportgate.pipelines.vision_tracing import Axes, embedded, from_embeddings, vision_stages
 
-Function = Callable[[PreTrainedModel, Tensors], Tensors]
 # No size is 0 or 1, which torch.export would take as fixed, and no two are equal.
 _BATCH, _MORE_PAST, _MORE_SOURCE = 2, 2, 4
 
@@ -53,9 +53,10 @@ def traceables(
     make_traceable(model, carrying)
     made, context, states = dict[str, Traceable](), {}, None
 
-    def add(role: str, function: Function, example: Tensors) -> Tensors:
+    def add(role: str, function: Function, example: Tensors, free: Axes | None = None) -> Tensors:
         outputs, encodes = function(model, example), bool(pipeline.encoder) and not made
         axes = {name: _axes(name, pipeline, facts, encodes, promise) for name in (*example, *outputs)}
+        axes = {name: dict((free or {}).get(name, each)) for name, each in axes.items()}
         traceable = Traceable(_Flat(model, list(example), function).eval(), example, list(outputs), axes)
         made[f"{pipeline.layouts[0][role]}.onnx"] = traceable
         return outputs
@@ -85,7 +86,7 @@ def traceables(
         add("cross", _cross, {"encoder_hidden_states": states})
     elif states is not None:
         example["encoder_hidden_states"] = states
-    step = partial(_step, layer, 0 if states is None else states.shape[-1], facts.decoder.layers * carrying)
+    step: Function = partial(_step, layer, 0 if states is None else states.shape[-1], facts.decoder.layers * carrying)
     if not cached:
         tensors: Tensors = {}
     elif carrying:
@@ -101,7 +102,12 @@ def traceables(
         if not is_cross(PAST + name) and not is_replaced(name):
             sizes[1] = past
         example[PAST + name] = tensor.new_zeros(batch, *sizes)
-    add("model", step, example)
+    if facts.vision:
+        for each in vision_stages(model, facts.vision):
+            add(*each)
+        example, step = embedded(model, facts.vision, example), from_embeddings(step)
+    on_grid = {"position_ids": {1: "batch_size", 2: "sequence_length"}} if facts.vision and facts.vision.on_grid else {}
+    add("model", step, example, on_grid)
     return made
 
 
@@ -160,14 +166,15 @@ def _step(layer: int | None, source_width: int, carrying: int, model: PreTrained
     """`carrying` is the number of layers of a model whose state is more than keys and values; else 0."""
     feeds = {name: value for name, value in given.items() if not name.startswith(PAST)}
     pasts = {name.removeprefix(PAST): value for name, value in given.items() if name.startswith(PAST)}
-    if not source_width:
-        feeds.setdefault("attention_mask", torch.ones_like(feeds["input_ids"]))
-    elif pasts:
+    length = feeds[EMBEDS if EMBEDS in feeds else "input_ids"].shape[1]
+    if not source_width and "attention_mask" not in feeds:
+        feeds["attention_mask"] = torch.ones_like(feeds["input_ids"])
+    elif source_width and pasts:
         # With its keys and values in the cache, cross-attention reads only the shape of the states.
         first = pasts["0.encoder.key"]
         feeds["encoder_hidden_states"] = torch.zeros(first.shape[0], first.shape[2], source_width)
     if carrying:
-        with (carried := Carried(pasts, feeds["attention_mask"], feeds["input_ids"].shape[1], carrying)).stepping():
+        with (carried := Carried(pasts, feeds["attention_mask"], length, carrying)).stepping():
             output = decode(model, feeds, carried, use_cache=True, hidden=layer is not None)
         tensors = {name: carried.made[name] for name in pasts}
     else:

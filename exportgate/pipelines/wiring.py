@@ -10,9 +10,10 @@ from exportgate.core.limits import Limits
 from exportgate.graphs.ports import PRESENT
 from exportgate.graphs.signature import Graph
 from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts
-from exportgate.pipelines.pipeline import Pipeline, Stage
+from exportgate.pipelines.pipeline import Pipeline, Stage, decoder_only
 from exportgate.pipelines.ports import GraphPorts, read_ports, require_known, with_output
 from exportgate.pipelines.state import WRITE_INDICES, Rule, StateSlot, read_slots
+from exportgate.pipelines.vision_wiring import VisionWiring, wire_vision
 
 # How the encoder's inputs begin where one graph is both encoder and decoder, as a PyTorch model is.
 SOURCE = "source."
@@ -71,6 +72,7 @@ class Wiring:
     decoder: DecoderWiring | None
     # Where its own processor may be.
     folder: Path | None
+    vision: VisionWiring | None = None
 
     @property
     def limits(self) -> Limits:
@@ -117,10 +119,12 @@ def wire(
             ports |= _halves(ports["model"], graphs["model"])
         own = ports.pop(pipeline.encoder.role)
         encoder = _encoder(pipeline.encoder, own, graphs[own.role], facts.encoder, bool(pipeline.decoder))
+    vision, ports = wire_vision(ports, graphs, facts.vision) if facts.vision else (None, ports)
+    pipeline = decoder_only() if vision and not vision.embed else pipeline
     if pipeline.decoder and facts.decoder:
         decoder = _decoder(pipeline.decoder, ports, graphs, facts.decoder)
         decoder = decoder if stop_ids is None else replace(decoder, stop_ids=tuple(stop_ids))
-    return Wiring(encoder, decoder, folder)
+    return Wiring(encoder, decoder, folder, vision)
 
 
 def _halves(whole: GraphPorts, graph: Graph) -> dict[str, GraphPorts]:
@@ -170,7 +174,7 @@ def _decoder(
     prompt = tuple(ports[role] for role in ("model", "head") if role in ports)
     decode = (ports["decode"],) if "decode" in ports else prompt
     first, later = prompt[0], decode[0]
-    batch, length = first.inputs["input_ids"][1].shape or (None, None)
+    batch, length = first.inputs[first.tokens][1].shape[:2] or (None, None)
     cache = graph.stateful or bool(later.pasts)
     slots = read_slots(first, graph, facts.cache) | read_slots(later, graphs[later.role], facts.cache)
     longest = max(length or 1, later.length or 1)

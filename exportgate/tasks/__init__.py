@@ -3,6 +3,7 @@
 from exportgate.tasks import (
     feature_extraction,
     image_classification,
+    image_text_to_text,
     image_to_text,
     speech_recognition,
     text2text_generation,
@@ -18,6 +19,7 @@ TASKS = {
         image_to_text.TASK,
         text2text_generation.TASK,
         speech_recognition.TASK,
+        image_text_to_text.TASK,
         text_classification.TASK,
         image_classification.TASK,
         feature_extraction.TASK,

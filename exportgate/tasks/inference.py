@@ -27,6 +27,8 @@ def infer_task(checkpoint: Checkpoint) -> str:
     own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
     if own_code or (generic and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         return TEXT_GENERATION
+    if generic and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return "image-text-to-text"
     raise GateError(
         f"{name or config.model_type} is for none of the supported tasks ({', '.join(TASKS)}). "
         "If one of them does suit it, set `task` in models.toml."

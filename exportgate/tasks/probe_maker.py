@@ -34,7 +34,9 @@ def spread_ids(size: int) -> Tokens:
 
 
 def _plan(rows: Sequence[Tokens], steps: Sequence[int] = (), keep: int = 16) -> TokenPlan:
-    pieces = [LONGEST_STEP] * ((max(map(len, rows)) - sum(steps) - 1) // LONGEST_STEP)
+    """The first step takes every picture."""
+    first = max((column for row in rows for column, token in enumerate(row) if token < PAD), default=0) + 1
+    pieces = [LONGEST_STEP] * ((max(map(len, rows)) - sum(steps) - first) // LONGEST_STEP)
     return TokenPlan.of(*rows, last_steps=[*pieces, *steps], keep=keep)
 
 

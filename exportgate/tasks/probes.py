@@ -8,11 +8,14 @@ from exportgate.core.limits import Limits
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.pipeline import Promise
 from exportgate.pipelines.probe import Probe
+from exportgate.pipelines.token_plan import PAD
+from exportgate.tasks.picture_probes import picture_probes
 from exportgate.tasks.probe_maker import BEYOND, ProbeMaker, spread_ids
 
 # A group that the artifact cannot take is the reason why.
 Group = tuple[Probe, ...] | str
 _NEW_TOKENS = 24
+_AGAINST_PLAIN = ("stepwise", "batched")
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,9 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
         "unpaired_scored": fit(make.answered(samples.unpaired)),
         "unpaired_watched": tuple(make.watched(samples.unpaired)) if samples.unpaired else (),
     }
+    for name, more in picture_probes(make, facts.vision, seed).items() if facts.vision else ():
+        if not isinstance(group := groups[name], str) and not isinstance(fitted := fit(more), str):
+            groups[name] = (*group, *(each for each in fitted if name not in _AGAINST_PLAIN or each.plain() != [each]))
     boundaries, longest = decoder.boundaries if decoder else (), facts.max_length or float("inf")
     coverage = Coverage(
         longest=None if no_tokens else make.reach,
@@ -153,6 +159,7 @@ def calibration_probes(facts: Facts, limits: Limits) -> list[Probe]:
     """The user's own inputs, or else natural ones, for an exporter that sets its ranges from them."""
     limits = limits.within(Limits(max_length=facts.max_length))
     items = (
-        replace(item, opening=item.opening[:128]) for item in (facts.samples.own or facts.samples.calibration)[:64]
+        replace(item, opening=item.opening[: None if min(item.opening, default=0) < PAD else 128])
+        for item in (facts.samples.own or facts.samples.calibration)[:64]
     )
     return [ProbeMaker(facts, limits, 0).whole("typical input", [item]).fit(limits) for item in items]

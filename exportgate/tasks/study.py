@@ -20,7 +20,9 @@ from exportgate.sources.loading import load_tokenizer
 from exportgate.tasks import texts
 from exportgate.tasks.base import Task
 from exportgate.tasks.loading import load_model, without_pooler
+from exportgate.tasks.modalities.chats import Chats
 from exportgate.tasks.settings import end_tokens
+from exportgate.tasks.vision_study import graph_parts, left_out, study_vision
 
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size", "sliding_window_size")
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "block_size")
@@ -80,6 +82,9 @@ def study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
             takes_gaps=states is None and _takes_gaps(model, passage, _max_length(config, None)),
         )
         facts = replace(facts, decoder=decoder)
+    if isinstance(task.modality, Chats):
+        facts = replace(facts, vision=study_vision(model, task.modality.processor(checkpoint), samples))
+    facts = replace(facts, notes=(*facts.notes, *left_out(pipeline, checkpoint)))
     size = samples.vocabulary or (facts.decoder.vocabulary if facts.decoder else 0)
     special = {*stop_ids, *([*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder] if tokenizer else ())}
     length = _max_length(config, model if pipeline.encoder else None) if size else None
@@ -151,6 +156,8 @@ def _parameters(pipeline: Pipeline, model: PreTrainedModel) -> Parameters:
     if pipeline.decoder and pipeline.encoder:
         bridge = [model.enc_to_dec_proj] if hasattr(model, "enc_to_dec_proj") else []
         graphs = [[model.get_encoder()], [model.get_decoder(), model.get_output_embeddings(), *bridge]]
+    elif pipeline.sees:
+        graphs = graph_parts(model)
     elif pipeline.decoder and hasattr(model, "get_decoder") and hasattr(model.config, "text_config"):
         graphs = [[model.get_decoder(), model.get_output_embeddings()]]
     values, uses = list[torch.Tensor](), 0
@@ -160,7 +167,11 @@ def _parameters(pipeline: Pipeline, model: PreTrainedModel) -> Parameters:
         values, uses = [*values, *{id(value): value for value in held}.values()], uses + sum(map(torch.numel, held))
     needed, total = sum(map(torch.numel, values)), sum(map(torch.numel, model.parameters()))
     # Weights that are saved alone include the parts that are never run.
-    matrices = (value.numel() for value in (values if pipeline.encoder else model.parameters()) if value.dim() > 1)
+    matrices = (
+        value.numel()
+        for value in (values if pipeline.encoder or pipeline.sees else model.parameters())
+        if value.dim() > 1
+    )
     return Parameters(needed, uses - needed, total, tuple(matrices))
 
 

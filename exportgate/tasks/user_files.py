@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -24,6 +25,9 @@ _PAIRS = (
     (("sentence1", "text1", "text_a", "question1"), ("sentence2", "text2", "text_b", "question2")),
     (("premise",), ("hypothesis",)),
 )
+_IMAGES = ("image", "images", "image_path", "file_names", *_FILE)
+# A question's images, by their paths, and its text.
+Shown = tuple[tuple[str, ...], str]
 # What a model makes of pairs. Unless they are expected, `text` is a row's input, and a `query` beside it is a remark.
 Pairs = Literal["never", "possible", "expected"]
 
@@ -61,6 +65,14 @@ class _Row:
             raise GateError(f"{self.path}: no column is named {' or '.join(names[:2])}. Add a header with one.{more}")
         raise GateError(f'{self.path}, line {self.line}: there is no {names[0]}. Write {{"{names[0]}": "..."}}.{more}')
 
+    def images(self) -> list[str]:
+        value = self.get(_IMAGES) or []
+        names = value if isinstance(value, list) else [value]
+        if not all(isinstance(name, str) for name in names):
+            raise GateError(f'{self.path}, line {self.line}: an image is not a path. Write {{"image": "cat.jpg"}}.')
+        self.used.update(filter(None, [self.key(_IMAGES)]))
+        return [name.strip().replace("\\", "/") for name in names if name.strip()]
+
     def texts(self, pairs: Pairs) -> list[tuple[str, ...]]:
         """Its pairs, or else its one text: a row may leave the second empty."""
         plain = self.key(_TEXT)
@@ -89,7 +101,14 @@ def digest_inputs(path: Path) -> str:
     files = visible_files(path)
     # A transcript may lie beside each input.
     require_few(len(files) // 2, path)
-    return value_digest({file.relative_to(path).as_posix() + file.suffix: file_digest(file) for file in files})
+    digests = {file.relative_to(path).as_posix() + file.suffix: file_digest(file) for file in files}
+    with suppress(GateError):
+        # A table may name images that lie anywhere. What is wrong with it is said when it is read.
+        for table in [path] if is_rows(path) else tables_in(path):
+            names = (name for row in _read_rows(table) for name in row.images())
+            named = {name: file for name in names if (file := table.parent / name) not in files and file.is_file()}
+            digests |= {name: file_digest(file) for name, file in named.items()}
+    return value_digest(digests)
 
 
 def require_few(count: int, path: Path) -> None:
@@ -105,7 +124,7 @@ def read_texts(path: Path, pairs: Pairs = "never") -> Texts:
         raise GateError(f"{path} is over {MOST_TEXT_BYTES // 10**6} MB, which is the limit. Give a sample of it.")
     if path.suffix.lower() in (".json", ".xlsx", ".xls", ".ods", ".parquet", ".docx"):
         raise GateError(f"{path}: this kind of file is not read. Save it as .txt, .jsonl or .csv.")
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".csv", ".tsv"):
+    if is_rows(path):
         rows = _read_rows(path)
     else:
         rows = [_Row(path, number, {"text": line}) for number, line in enumerate(read_text(path).split("\n"), 1)]
@@ -130,7 +149,7 @@ def read_folder(
     beside = {file.with_suffix(""): file for file in present if file.suffix.lower() == ".txt"}
     found = {file: read_text(text).strip() if (text := beside.get(file.with_suffix(""))) else None for file in files}
     notes = list[str]()
-    for table in (file for file in present if file.name.lower() in _TABLES):
+    for table in tables_in(path):
         for row in (rows := _read_rows(table)):
             if (file := table.parent / (name := row.take(_FILE)).strip().replace("\\", "/")) not in found:
                 raise GateError(
@@ -140,6 +159,27 @@ def read_folder(
                 found[file] = row.take(_TRANSCRIPT).strip()
         notes += _unused(rows)
     return found, tuple(dict.fromkeys(notes))
+
+
+def is_rows(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() in (".jsonl", ".ndjson", ".csv", ".tsv")
+
+
+def tables_in(path: Path) -> list[Path]:
+    return [file for file in visible_files(path) if file.name.lower() in _TABLES]
+
+
+def read_shown(table: Path, home: Path) -> tuple[list[Shown], tuple[str, ...]]:
+    """Each row's images, by their paths from `home`, with its question. Then notes."""
+    found, question = [], (*_TEXT, *_QUERY)
+    require_few(len(rows := _read_rows(table)), table)
+    for row in rows:
+        if absent := [name for name in row.images() if not (table.parent / name).is_file()]:
+            cure = "Give the path of a file, from the folder that the table is in."
+            raise GateError(f"{table}, line {row.line}: there is no file {absent[0][:80]!r}. {cure}")
+        names = tuple((table.parent.relative_to(home) / name).as_posix() for name in row.images())
+        found.append((names, row.take(question).strip() if row.get(question) is not None or not names else ""))
+    return found, tuple(_unused(rows))
 
 
 def _unused(rows: Sequence[_Row]) -> Iterator[str]:

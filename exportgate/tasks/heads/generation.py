@@ -8,7 +8,7 @@ from dataclasses import replace
 from exportgate.parity.answer import Answer
 from exportgate.parity.metrics import MEAN_KL, TOP1, Metric
 from exportgate.pipelines.facts import Facts, Item
-from exportgate.pipelines.pipeline import Pipeline, decoder_only, encoder_decoder
+from exportgate.pipelines.pipeline import Pipeline, decoder_only, encoder_decoder, vision_language
 from exportgate.tasks.base import Compared, Head, Score
 
 CER = Metric("cer", budget="max_cer", defaults=(0.005, 0.01, 0.02, 0.02, 0.1), noise=0.01)
@@ -19,6 +19,11 @@ _EXAMPLES = 5
 class NextToken(Head):
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
         return decoder_only()
+
+
+class NextTokenSeeing(Head):
+    def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
+        return vision_language()
 
 
 class Reply(Head):

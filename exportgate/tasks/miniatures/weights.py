@@ -13,6 +13,7 @@ from exportgate.tasks.base import Task
 from exportgate.tasks.miniatures.config import miniature_config
 from exportgate.tasks.miniatures.encoders import Respond, encoder_config, responder
 from exportgate.tasks.miniatures.tokenizer import BOS, END_OF_TURN, EOS, make_tokenizer
+from exportgate.tasks.miniatures.vision import vision_config, write_processor
 from exportgate.tasks.texts import GREETING
 
 # At transformers' 0.02, a lost soft-cap moves logits by less than fp32 noise. At 0.4 the noise itself is large.
@@ -31,9 +32,8 @@ def write_miniature(model_type: str, name: str | None, folder: Path, layers: int
     pipeline, tokenizer = task.pipeline, make_tokenizer(pairs=bool(task.pipeline.encoder))
     try:
         for spread in _SPREADS:
-            config = (
-                encoder_config(model_type, task, layers) if pipeline.encoder else miniature_config(model_type, layers)
-            )
+            shrink = vision_config if pipeline.sees else miniature_config
+            config = encoder_config(model_type, task, layers) if pipeline.encoder else shrink(model_type, layers)
             model = _random_model(config, task.auto_classes[-1], spread)
             processor, shape = task.modality.miniature(getattr(config, "encoder", config)) or (None, None)
             respond = responder(task, shape) if pipeline.encoder else _causal
@@ -44,7 +44,10 @@ def write_miniature(model_type: str, name: str | None, folder: Path, layers: int
             # A random model may never say its end token. Ending on one that it does say gives the stopping check work.
             late = list(dict.fromkeys(reply))[-1]
             model.generation_config.eos_token_id = list(dict.fromkeys([EOS, END_OF_TURN, late]))
-        if not pipeline.encoder and type(model.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if pipeline.sees:
+            write_processor(model, folder)
+            tokenizer = None
+        elif not pipeline.encoder and type(model.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             model = _with_other_parts(model, config)
     except GateError:
         raise

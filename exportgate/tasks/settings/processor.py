@@ -33,14 +33,19 @@ def processor_behaviour(processor: Any, name: str) -> Behaviour:
         for count, level in _SOUNDS:
             inputs[f"a sound of {count} samples"] = (chance.uniform(-0.8, 1, count) * level).astype(np.float32)
     else:
-        from PIL import Image
-
-        for width, height, mode in _IMAGES:
-            noise = chance.bytes(width * height * len(mode))
-            inputs[f"a {width} x {height} {mode} image"] = Image.frombytes(mode, (width, height), noise)
+        inputs |= noise_images()
     results |= {f"{name} for {label}": _process(processor, each, name, options) for label, each in inputs.items()}
     stated = json.loads(processor.to_json_string())
     return {"processing": Outputs(results, {key: value for key, value in stated.items() if not is_exempt(key)})}
+
+
+def noise_images() -> dict[str, Any]:
+    from PIL import Image
+
+    noise = np.random.RandomState(0).bytes
+    return {
+        f"a {w} x {h} {mode} image": Image.frombytes(mode, (w, h), noise(w * h * len(mode))) for w, h, mode in _IMAGES
+    }
 
 
 def _process(processor: Any, given: object, name: str, options: dict[str, int]) -> object:

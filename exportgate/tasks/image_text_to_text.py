@@ -1,0 +1,7 @@
+"""Vision-language models, which answer a prompt that has images in it."""
+
+from exportgate.tasks.base import Task
+from exportgate.tasks.heads.generation import NextTokenSeeing
+from exportgate.tasks.modalities.chats import Chats
+
+TASK = Task("image-text-to-text", Chats(), NextTokenSeeing(), auto_classes=("AutoModelForImageTextToText",))

@@ -1,0 +1,23 @@
+"""The user's own questions about images."""
+
+from pathlib import Path
+
+from exportgate.core.errors import GateError
+from exportgate.tasks.modalities.images import Pictures
+from exportgate.tasks.user_files import Shown, is_rows, read_folder, read_shown, read_texts, tables_in
+
+_QUESTION = "Describe this image."
+
+
+def read_chats(path: Path) -> tuple[list[Shown], tuple[str, ...]]:
+    """Each input's images, relative to the folder that `path` is or is in, and its question. Then notes."""
+    if tables := [path] if is_rows(path) else tables_in(path):
+        found = [read_shown(table, path if path.is_dir() else path.parent) for table in tables]
+        if not (rows := [(names, text or _QUESTION) for rows, _ in found for names, text in rows if names or text]):
+            raise GateError(f'{tables[0]} holds no inputs. Write {{"image": "cat.jpg", "text": "What is this?"}}.')
+        return rows, tuple(note for _, notes in found for note in notes)
+    if path.is_file() and path.suffix.lower() not in Pictures.suffixes:
+        return [((), text) for text in read_texts(path).alone], ("your inputs have no images",)
+    files, notes = read_folder(path, Pictures.suffixes)
+    home = path if path.is_dir() else path.parent
+    return [((file.relative_to(home).as_posix(),), text or _QUESTION) for file, text in files.items()], notes

@@ -1,0 +1,148 @@
+"""Prompts with none, one or several images in them."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from exportgate.core.arrays import Array
+from exportgate.core.digests import file_digest
+from exportgate.core.errors import GateError, summarise
+from exportgate.pipelines.facts import Item, Picture, Samples
+from exportgate.pipelines.pictures import token_of
+from exportgate.pipelines.pipeline import Pipeline
+from exportgate.pipelines.probe import Probe
+from exportgate.sources.checkpoint import Checkpoint
+from exportgate.tasks.base import Behaviour
+from exportgate.tasks.modalities.chat_files import read_chats
+from exportgate.tasks.modalities.prompts import Prompts
+from exportgate.tasks.settings.chat_processor import chat_processor_behaviour
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from transformers import PreTrainedModel
+
+# Widths and heights. The first three are narrow, which a processor that cuts images into tiles makes few of.
+_SIZES = ((380, 90), (75, 310), (330, 150), (224, 224), (37, 29), (640, 480), (130, 190), (500, 61), (97, 101))
+# Pictures past the third are used while all of them stay under this many values times the tower's parameters.
+_FEWEST, _MOST_WORK = 3, 2e14
+# A question about one picture, about two, and about another; each with a reply to force on the model.
+_ASKED = (
+    ((0,), "What is in this picture?", " A few flat shapes lie on a background whose colours blend into one another."),
+    ((1, 0), "How do these two differ?", " The first is tall and narrow, and the second is wide, with other colours."),
+    ((2,), "Name its colours, and count its shapes.", " It has soft patches of red, green and blue, and some stripes."),
+)
+
+
+class Chats(Prompts):
+    libraries = ("pillow",)
+
+    def read(self, checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline, own: Path | None) -> Samples:
+        from exportgate.pipelines.seeing import placeholder_of
+
+        processor, placeholder = self.processor(checkpoint), placeholder_of(model)
+        if placeholder is None:
+            raise GateError(
+                f"{type(model).__name__} is not supported: its prompts have no tokens that stand for images."
+            )
+        reader, samples = _Reader(processor, placeholder, own), super().read(checkpoint, model, pipeline, None)
+        tower = model.num_parameters() - model.get_decoder().num_parameters()
+        drawn = list(reader.affordable(_MOST_WORK / max(1, tower)))
+        asked = [reader.item([drawn[n] for n in chosen], question, reply) for chosen, question, reply in _ASKED]
+        chats, notes = read_chats(own) if own else ([], ())
+        given = [replace(reader.item(list(map(reader.file, names)), question), own=True) for names, question in chats]
+        # Calibrating on the very pictures that are scored would flatter the result.
+        other = reader.item([reader.picture(Item("another picture", seed=1000, size=_SIZES[0]))], *_ASKED[0][1:])
+        return replace(
+            samples,
+            builtin=(samples.builtin[0], *asked, *samples.builtin[1:]),
+            own=tuple(given),
+            calibration=(other, *samples.calibration),
+            pictures=tuple(reader.pictures.values()),
+            alone=tuple(reader.item([picture], _ASKED[0][1]) for picture in drawn),
+            notes=samples.notes + notes,
+        )
+
+    def feeds(self, probe: Probe, checkpoint: Checkpoint, own: Path | None, pad_id: int) -> dict[str, Array]:
+        """For the one picture that is the probe's item."""
+        from exportgate.tasks.modalities.chat_processor import prompt
+
+        made = prompt(self.processor(checkpoint), [image_of(probe.items[0], own)], "")
+        return {name: value for name, value in made.items() if isinstance(value, np.ndarray)}
+
+    def behaviour(self, checkpoint: Checkpoint) -> Behaviour | None:
+        from exportgate.tasks.modalities.chat_processor import load_processor, prompt
+
+        processor = load_processor(checkpoint.folder, checkpoint.trust_remote_code)
+        return None if processor is None else chat_processor_behaviour(processor, prompt)
+
+    def processor(self, checkpoint: Checkpoint) -> Any:
+        from exportgate.tasks.modalities.chat_processor import load_processor
+
+        if (processor := load_processor(checkpoint.folder, checkpoint.trust_remote_code)) is None:
+            raise GateError(f"{checkpoint.folder} has no processor_config.json. Save the model's processor there too.")
+        return processor
+
+
+def image_of(item: Item, own: Path | None) -> "Image":
+    from exportgate.tasks.modalities import image_files
+    from exportgate.tasks.modalities.media import own_file
+
+    if item.file:
+        return image_files.open_image(own_file(item, own))
+    return image_files.draw_picture(item.seed).resize((item.size[0], item.size[1]))
+
+
+class _Reader:
+    def __init__(self, processor: Any, placeholder: int, own: Path | None) -> None:
+        self._processor, self._placeholder, self._own = processor, placeholder, own
+        self.pictures: dict[int, Picture] = {}
+        self._values = 0
+
+    def affordable(self, values: float) -> Iterator[Picture]:
+        for seed, size in enumerate(_SIZES):
+            if seed >= _FEWEST and self._values > values:
+                return
+            yield self.picture(Item(f"a {size[0]} x {size[1]} picture", seed=seed, size=size))
+
+    def file(self, name: str) -> Picture:
+        from exportgate.tasks.modalities.media import own_file
+
+        item = Item(name, file=name, own=True)
+        return self.picture(replace(item, digest=file_digest(own_file(item, self._own))))
+
+    def picture(self, item: Item) -> Picture:
+        if (token := token_of(item)) not in self.pictures:
+            made = self._prompt([item], "")
+            if not (count := int((made["input_ids"] == self._placeholder).sum())):
+                raise GateError(f"The processor keeps no tokens with the config's id {self._placeholder} for an image.")
+            _, height, width = made["image_grid_thw"][0].tolist() if "image_grid_thw" in made else (1, 1, count)
+            merge = math.isqrt(height * width // count) or 1
+            self.pictures[token] = Picture(token, item, count, (height // merge, width // merge))
+            self._values += max(np.size(value) for value in made.values())
+        return self.pictures[token]
+
+    def item(self, pictures: Sequence[Picture], question: str, reply: str = "") -> Item:
+        ids = self._prompt([picture.item for picture in pictures], question)["input_ids"][0]
+        label = " + ".join([*(picture.item.label for picture in pictures), question])
+        tokens = list(itertools.chain(*([picture.token] * picture.count for picture in pictures)))
+        if (ids == self._placeholder).sum() != len(tokens):
+            raise GateError(f"The prompt for {label[:80]!r} has other image tokens than its images make. Remove them.")
+        ids[ids == self._placeholder] = tokens
+        said = self._processor.tokenizer(reply, add_special_tokens=False)["input_ids"]
+        return Item(label, opening=tuple(ids.tolist()), reply=tuple(said))
+
+    def _prompt(self, items: Sequence[Item], question: str) -> Any:
+        from exportgate.tasks.modalities.chat_processor import prompt
+
+        images = [image_of(item, self._own) for item in items]
+        try:
+            return prompt(self._processor, images, question)
+        except (ValueError, StopIteration) as error:
+            label = " + ".join([*(item.label for item in items), question])[:80]
+            cure = "Write the question without image tokens, and give images that the model takes."
+            raise GateError(f"The processor refuses {label!r}: {summarise(error, 200)}. {cure}") from None

@@ -12,7 +12,7 @@ from _pytest.config import ConftestImportFailure
 MATRIX = "models.toml"
 # Our options whose value is a path that must never be taken for a place to look for tests.
 PATH_OPTIONS = (
-    *("matrix", "model", "inputs", "artifact", "store", "report"),
+    *("matrix", "model", "adapter", "inputs", "artifact", "store", "report"),
     *("baseline", "save-baseline", "baseline-python"),
 )
 _OURS = r"""(["']?tool["']?\s*\.\s*)?["']?exportgate["']?\s*"""

@@ -72,7 +72,7 @@ def troubled(tmp_path_factory, store, llama_checkpoint):
 
     folder = tmp_path_factory.mktemp("troubled")
     names = ["headless", "truncated", "blank", "poisoned", "untrusted", "trusted", "sharded"]
-    names += ["pointer", "adapter", "pickled", "armed", "bare"]
+    names += ["pointer", "unconfigured", "pickled", "armed", "bare"]
     copies = {name: shutil.copytree(llama_checkpoint, folder / name) for name in names}
     edit_weights(copies["headless"], lambda weights: weights.pop("lm_head.weight"))
     edit_weights(copies["blank"], lambda weights: weights["lm_head.weight"].fill(0))
@@ -87,7 +87,7 @@ def troubled(tmp_path_factory, store, llama_checkpoint):
         copies["sharded"], max_shard_size="60KB"
     )
     (copies["pointer"] / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n")
-    (copies["adapter"] / "config.json").rename(copies["adapter"] / "adapter_config.json")
+    (copies["unconfigured"] / "config.json").unlink()
     weights = {name: torch.tensor(value) for name, value in load_file(llama_checkpoint / "model.safetensors").items()}
     for name, extra in (("pickled", {}), ("armed", {"x": Armed(folder / "ran-pickle")})):
         (copies[name] / "model.safetensors").unlink()
@@ -118,7 +118,7 @@ def troubled(tmp_path_factory, store, llama_checkpoint):
         ("headless/safetensors", "lacks 1 of the model's weights, such as lm_head.weight"),
         ("truncated/safetensors", "Check that its weights are whole files"),
         ("pointer/safetensors", "Run `git lfs pull`"),
-        ("adapter/safetensors", "merge_and_unload"),
+        ("unconfigured/safetensors", "has no config.json"),
         ("armed/safetensors", "so it is not opened"),
         ("blank/safetensors", "every token the same score"),
         ("poisoned/safetensors", "own output is not finite"),

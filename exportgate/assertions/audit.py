@@ -16,6 +16,7 @@ from exportgate.pipelines.wiring import REPEATING_ROLES
 # With nothing tied, the share of the parameters that may look repeated.
 _UNTIED_SPARE = 0.25
 _UNSEEN = "Its weights cannot be read from its files. Checking the export that it is made from would settle it."
+_FAINT = "Its weights do not show whether the adapter is in them. An export with more bits would settle it."
 
 
 class Audit:
@@ -102,9 +103,12 @@ class Audit:
         """What cannot be matched is unknown, not a fault: its maker may have folded or rotated it."""
         found = self._run.weights.audit
         unmatched = "None of its matrices was matched. An export that does not fold or rotate them would settle it."
-        return Findings(
-            found.rows, list(map(str, found.faults)), None if found.matrices else _UNSEEN if found.unread else unmatched
-        )
+        doubt, problems = None if found.matrices else _UNSEEN if found.unread else unmatched, [*map(str, found.faults)]
+        if (adapter := self._run.weights.adapter) and adapter.fault:
+            problems.insert(0, f"{adapter.fault[0].upper()}{adapter.fault[1:]}.")
+        elif adapter and not adapter.settled and not self._artifact.own:
+            doubt = doubt or _FAINT
+        return Findings(found.rows, problems, doubt)
 
     def sizes(self) -> dict[str, float]:
         counts = self._facts.parameters

@@ -1,18 +1,19 @@
 """Turns a failure into a few lines: the smallest input that shows it, its pattern, and where it starts."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
 from exportgate.assertions.causes import candidates
 from exportgate.assertions.pattern import pattern
 from exportgate.cells.answers import LARGE_MODEL, Answers
 from exportgate.cells.runner import Runner
+from exportgate.cells.weights import Weights
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError, Refused
 from exportgate.core.limits import Limits
 from exportgate.core.precision import EXACT
-from exportgate.parity.comparison import by_layer, inner_errors
+from exportgate.parity.comparison import by_layer, compare, inner_errors
 from exportgate.parity.evidence import Evidence
 from exportgate.parity.metrics import MAX_ERROR
 from exportgate.parity.policy import MARGINS
@@ -45,11 +46,11 @@ class Mismatch(AssertionError):
         self.to_reference = to_reference
 
 
-def diagnose(mismatch: Mismatch, evidence: Evidence) -> list[tuple[str, str]]:
+def diagnose(mismatch: Mismatch, evidence: Evidence, weights: Weights) -> list[tuple[str, str]]:
     """Labelled lines. A diagnosis that breaks off does not hide the failure."""
     lines, answers = [], mismatch.answers
     try:
-        for line in _findings(mismatch, answers, evidence):
+        for line in _findings(mismatch, answers, evidence, weights):
             lines.append(line)
     except (GateError, Refused) as error:
         lines.append(("stopped", f"the diagnosis could not go on: {error}"))
@@ -58,10 +59,13 @@ def diagnose(mismatch: Mismatch, evidence: Evidence) -> list[tuple[str, str]]:
     return lines
 
 
-def _findings(mismatch: Mismatch, answers: Answers, evidence: Evidence) -> Iterator[tuple[str, str]]:
+def _findings(mismatch: Mismatch, answers: Answers, evidence: Evidence, weights: Weights) -> Iterator[tuple[str, str]]:
     attempt, runner = mismatch.attempt, answers.runner
     if (wrong := attempt(mismatch.probe, runner)) is None:
         yield "pattern", "it did not fail when fed again, so it depends on chance or on earlier calls"
+        return
+    if mismatch.to_reference and (cause := _missing_adapter(answers, weights)):
+        yield "cause", cause
         return
     for cause, changed in (
         candidates(mismatch.probe, runner.wiring, answers.source.facts) if mismatch.to_reference else ()
@@ -90,6 +94,23 @@ def _findings(mismatch: Mismatch, answers: Answers, evidence: Evidence) -> Itera
         "stays with graph optimisation off, so it is in the file" if stays else "goes away with graph optimisation off"
     )
     yield "optimiser", f"the fault {verdict}"
+
+
+def _missing_adapter(answers: Answers, weights: Weights) -> str | None:
+    """By its weights; or where they cannot tell, by which of the two it answers like."""
+    if not (shares := weights.adapter) or (shares.changed and shares.settled):
+        return shares.fault if shares else None
+    probe = answers.probes.natural[0]
+    # The base may have no such output, and the artifact may not run at all.
+    with suppress(GateError, Refused):
+        ours = answers.actual(probe)
+        answers.unload()
+        bare = compare(ours, answers.reference.of_bare_base(probe)).errors.mean()
+        with suppress(Refused):
+            if bare >= compare(ours, answers.expected(probe)).errors.mean() / 2:
+                return None
+        return "the adapter is missing: it answers as the bare base does. Merge the adapter before exporting"
+    return None
 
 
 def _fits_natural_input(mismatch: Mismatch, changed: Probe) -> bool:

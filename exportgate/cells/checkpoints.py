@@ -3,27 +3,69 @@
 from dataclasses import replace
 from pathlib import Path
 
+from exportgate.cells.adapters import merged
 from exportgate.core import libraries
 from exportgate.core.digests import code_digest, value_digest
-from exportgate.core.errors import GateError
+from exportgate.core.errors import GateError, WorkerLost
+from exportgate.matrix.locating import locate
 from exportgate.matrix.schema import Source
 from exportgate.sources import hub, quantised
-from exportgate.sources.checkpoint import Checkpoint, digest_files, digest_parts
+from exportgate.sources.adapter_files import adapter_settings, base_of, is_adapter, name_the_base
+from exportgate.sources.checkpoint import Checkpoint, digest_files, digest_parts, has_model_weights
 from exportgate.sources.quantised.declared import Settings, declared, method_of
 from exportgate.store.objects import Store
 from exportgate.tasks.unsupported import explaining
 from exportgate.workers.worker import WorkerLauncher
 
 
-def resolve(source: Source, task: str | None, store: Store, launcher: WorkerLauncher) -> Checkpoint:
+def resolve(
+    source: Source, task: str | None, store: Store, launcher: WorkerLauncher, above: tuple[Path, ...] = ()
+) -> Checkpoint:
+    """`above` are the adapters that it is the base of."""
+    if source.adapter:
+        # What is wrong with an adapter is found before its base is downloaded.
+        adapter_settings(folder := _folder(source.adapter, launcher))
+        base = resolve(replace(source, adapter=None), task, store, launcher)
+        return merged(base, source, source.adapter, folder, store, launcher)
     if source.miniature:
         with explaining(source.miniature, task):
-            folder = _miniature(source.miniature, task, store, launcher)
-    elif source.hub_id:
-        folder = _fetch(source.hub_id, source, launcher)
-    else:
-        assert source.folder is not None
-        folder = source.folder
+            return _whole(source, _miniature(source.miniature, task, store, launcher), store, launcher)
+    if not is_adapter(folder := _folder(source, launcher)):
+        return _whole(source, folder, store, launcher)
+    settings = adapter_settings(folder)
+    if has_model_weights(file.name for file in folder.iterdir()):
+        # As transformers loads such a folder.
+        return merged(_whole(source, folder, store, launcher), source, source, folder, store, launcher)
+    if folder.resolve() in above:
+        raise GateError(f"{source} is its own base. {name_the_base(source)}")
+    named = locate(*base_of(folder, settings), revision=settings.get("revision"))
+    named = replace(named, trust_remote_code=source.trust_remote_code, model_class=source.model_class)
+    try:
+        base = resolve(named, task, store, launcher, (*above, folder.resolve()))
+    except WorkerLost:
+        raise
+    except GateError as error:
+        raise GateError(f"The adapter {source} names the base {named}. {error}\n{name_the_base(source)}") from None
+    found = merged(base, named, source, folder, store, launcher)
+    return replace(found, commit=source.hub_id and folder.name)
+
+
+def stored_folders(checkpoint: Checkpoint, store: Store) -> list[str]:
+    """The entries of the store that it is, or is made from."""
+    own = [f"objects/{checkpoint.folder.name}"] * (checkpoint.folder.parent == store.area("objects"))
+    return own + (stored_folders(checkpoint.adapter.base, store) if checkpoint.adapter else [])
+
+
+def _folder(source: Source, launcher: WorkerLauncher) -> Path:
+    if source.hub_id:
+        return _fetch(source.hub_id, source, launcher)
+    assert source.folder is not None
+    if not source.folder.is_dir():
+        raise GateError(f"{source.folder} is not a folder. Give the folder that save_pretrained wrote, or a hub id.")
+    return source.folder
+
+
+def _whole(source: Source, folder: Path, store: Store, launcher: WorkerLauncher) -> Checkpoint:
     files = digest_files(folder, source.trust_remote_code, everything=bool(source.model_class))
     digest = value_digest(files)
     if source.model_class:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from exportgate.cells.checkpoints import resolve
+from exportgate.cells.checkpoints import resolve, stored_folders
 from exportgate.core import libraries
 from exportgate.core.digests import code_digest, value_digest
 from exportgate.core.limits import Limits
@@ -49,8 +49,7 @@ def prepare(entry: Model, store: Store, launcher: WorkerLauncher) -> PreparedMod
     inputs = digest_inputs(entry.inputs) if entry.inputs else None
     checkpoint = resolve(entry.source, entry.task, store, launcher)
     require_memory(checkpoint)
-    stored = bool(entry.source.miniature or checkpoint.dequantised)
-    needs, code = [f"objects/{checkpoint.folder.name}"] * stored, code_digest(Path(__file__))
+    needs, code = stored_folders(checkpoint, store), code_digest(Path(__file__))
 
     identity = {"checkpoint": checkpoint.digest, "trust_remote_code": checkpoint.trust_remote_code}
     identity |= {"libraries": libraries.versions(libraries.CORE)}

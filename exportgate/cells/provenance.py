@@ -17,8 +17,9 @@ def provenance(
     source, checkpoint = cell.model.source, model.source.checkpoint
     chain = [] if isinstance(cell.target, Foreign) else cell.target.chain
     needed = [*libraries.CORE, *(name for link in chain for name in link.requires), *artifact.runtime.requires]
+    needed += ["peft"] * bool(checkpoint.adapter)
     return {
-        "source": run_config.shown(source.folder) if source.folder else str(source),
+        "source": run_config.shown(source.folder) if source.folder else source.name,
         "revision": checkpoint.commit,
         **({"export": str(artifact.location.origin)} if artifact.location.origin else {}),
         **dict(checkpoint.parts),

@@ -5,7 +5,7 @@ import os
 import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -63,6 +63,13 @@ class Reference:
         """Its answer with its routers' near-ties broken in the way that comes nearest to `wanted`."""
         with self._explaining(probe):
             return self._loaded(EXACT).call("trying a router's ties", _reroute, probe, wanted, usual, limit)
+
+    def of_bare_base(self, probe: Probe) -> Answer:
+        """The answer without the adapter. It is not stored."""
+        source = self._model.source
+        assert source.checkpoint.adapter
+        bare = replace(source, checkpoint=source.checkpoint.adapter.base)
+        return self._launcher.run("asking the bare base", _answer_once, bare, probe)
 
     def lacks(self, probes: Iterable[Probe], rounding: Rounding = EXACT) -> list[Probe]:
         return [probe for probe in dict.fromkeys(probes) if not self._path(probe, rounding).exists()]
@@ -134,7 +141,13 @@ def _load(source: SourceModel, rounding: Rounding, taps: bool, weights: Sequence
     # PyTorch takes fresh pages for each large tensor. With small pages, a long prompt spends a quarter of its time so.
     if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Only an exact twin is merged, since an artifact's weights must find their places in it.
+    source = replace(source, checkpoint=replace(source.checkpoint, unmerged=not weights))
     return source.reference(rounding, taps, weights)
+
+
+def _answer_once(source: SourceModel, probe: Probe) -> Answer:
+    return source.reference().replay(probe)
 
 
 def _reroute(driver: Driver, probe: Probe, wanted: Answer, usual: float, limit: float) -> Answer:

@@ -9,6 +9,7 @@ from exportgate.cells.prepared_model import PreparedModel, remembered
 from exportgate.core.precision import BITS, Activations
 from exportgate.store.objects import Store
 from exportgate.tasks.source_model import SourceModel
+from exportgate.weights.adapter_share import AdapterShares, adapter_shares
 from exportgate.weights.audit import WeightAudit, audit_weights
 from exportgate.workers.worker import WorkerLauncher
 
@@ -41,12 +42,21 @@ class Weights:
         return self.launcher.run("reading the weights", audit_weights, self.model.source.checkpoint, graphs)
 
     @cached_property
+    def adapter(self) -> AdapterShares | None:
+        """How much of the source's adapter they hold, if it has one."""
+        if not (adapter := (checkpoint := self.model.source.checkpoint).adapter):
+            return None
+        graphs = list(self.artifact.files.values())
+        return self.launcher.run("looking for the adapter", adapter_shares, checkpoint, adapter.base, graphs)
+
+    @cached_property
     def exact_twin(self) -> ExactTwin | None:
         """None for wrong weights, which a twin would take in and so hide, and where a runtime's rounding is unknown."""
         artifact, graphs = self.artifact, tuple(self.artifact.files.values())
         if BITS[artifact.precision.name] > 8 or not artifact.runtime.built_in or self.audit.faults:
             return None
-
+        if self.adapter and self.adapter.fault:
+            return None
         recipe = {**self.model.identity, "code": self.model.code, "files": self.digest}
         work = partial(self.launcher.run, "fitting the exact twin", _fit, self.model.source, graphs)
         fit = remembered(self.store, "twin", _Fit, recipe, work, self.needs)

@@ -1,11 +1,10 @@
 """Reads models.toml."""
 
-import os
 import re
 import tomllib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import cast, get_args
 
 from exportgate.core.errors import MatrixError, suggest
 from exportgate.core.files import read_text
@@ -14,6 +13,7 @@ from exportgate.core.precision import PRECISIONS
 from exportgate.matrix.budgets import BUDGET_KEYS, SHARES
 from exportgate.matrix.derived import derive_targets, find_target
 from exportgate.matrix.exports import Exports
+from exportgate.matrix.locating import locate, locate_adapter, resolve_path
 from exportgate.matrix.schema import Foreign, KnownFailure, Matrix, Model, Source
 from exportgate.matrix.table import Table
 from exportgate.pipelines.transforms import TRANSFORMS
@@ -22,9 +22,8 @@ from exportgate.tasks import MINIATURE_TASKS, TASKS
 
 MOST_MODELS, MOST_PROBE_LENGTH = 10_000, 131_072
 _NAME = re.compile(r"\w[\w.+-]*")
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SHARED_KEYS = ("targets", "probe_length", "timeout", "workload")
-_SOURCE_KEYS = ("source", "miniature", "revision", "trust_remote_code", "class")
+_SOURCE_KEYS = ("source", "miniature", "revision", "adapter", "trust_remote_code", "class")
 
 
 def read_matrix(
@@ -55,19 +54,6 @@ def read_matrix(
         raise top.error('there are no models. Add [models.NAME] with source = "a hub id or a folder".')
     budgets = read_budgets(top, {*targets, *_target_names((each for model in models for each in model.targets), top)})
     return Matrix(models, targets, budgets)
-
-
-def resolve_path(text: str, base: Path) -> Path:
-    # Path.expanduser raises for a user that does not exist. This leaves the path, which is then reported as absent.
-    return base / os.path.expanduser(text)  # noqa: PTH111
-
-
-def locate(text: str, base: Path, **details: Any) -> Source:
-    """A folder if there is one or the text can be nothing else; otherwise a hub id."""
-    path = resolve_path(text, base)
-    if path.exists() or not _HUB_ID.fullmatch(text):
-        return Source(folder=path, **details)
-    return Source(hub_id=text, **details)
 
 
 def _named(parent: Table, key: str) -> Iterator[tuple[str, Table]]:
@@ -144,6 +130,7 @@ def _source(table: Table, base: Path) -> Source:
         revision=table.get("revision", str),
         trust_remote_code=bool(table.get("trust_remote_code", bool)),
         model_class=model_class,
+        adapter=locate_adapter(table.text("adapter"), base) if "adapter" in table.values else None,
     )
     if source.folder and source.revision:
         raise table.error(f"{source.folder} is a folder, which has no revision. Remove revision.")

@@ -20,9 +20,15 @@ class Source:
     revision: str | None = None
     trust_remote_code: bool = False
     model_class: str | None = None
+    # One to merge into it. It may also be an adapter itself, which shows only in its files.
+    adapter: "Source | None" = None
+
+    @property
+    def name(self) -> str:
+        return f"miniature of {self.miniature}" if self.miniature else str(self.hub_id or self.folder)
 
     def __str__(self) -> str:
-        return f"miniature of {self.miniature}" if self.miniature else str(self.hub_id or self.folder)
+        return self.name + (f" with the adapter {self.adapter}" if self.adapter else "")
 
 
 @dataclass(frozen=True)

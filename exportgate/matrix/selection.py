@@ -9,23 +9,23 @@ from exportgate.core.errors import MatrixError, suggest
 from exportgate.matrix.budgets import misplaced_budget
 from exportgate.matrix.derived import find_target
 from exportgate.matrix.exports import Exports
-from exportgate.matrix.reader import locate, resolve_path
+from exportgate.matrix.locating import locate, locate_adapter, resolve_path
 from exportgate.matrix.schema import Cell, Foreign, Matrix, Model
 from exportgate.targets.base import Target
 from exportgate.tasks import TASKS
 
 NOT_FOR_TASK = "not for its task"
 # A model's keys that are also options, beside `--model`.
-MODEL_KEYS = ("task", "inputs")
+MODEL_KEYS = ("adapter", "task", "inputs")
 
 
-def single_model(text: str, base: Path, task: str | None, inputs: str | None) -> Model:
+def single_model(text: str, base: Path, adapter: str | None, task: str | None, inputs: str | None) -> Model:
     """The entry that `--model` stands for, as yet with no targets."""
     if task and task not in TASKS:
         raise MatrixError(f"--task cannot be {task!r}. {suggest(task, TASKS)}")
     if (own := resolve_path(inputs, base) if inputs else None) and not own.exists():
         raise MatrixError(f"--inputs: there is no {own}. Name a file of texts, or a folder of images or recordings.")
-    source = locate(text, base)
+    source = locate(text, base, adapter=locate_adapter(adapter, base) if adapter else None)
     name = source.folder.resolve().name if source.folder else text.rsplit("/", 1)[-1]
     return Model(re.sub(r"[^\w.+-]+", "-", name).lstrip(".+-") or "model", source, (), task, own)
 

@@ -18,7 +18,8 @@ from exportgate.core.errors import GateError, MatrixError
 from exportgate.core.files import read_text
 from exportgate.entry import MATRIX, PATH_OPTIONS, find_matrix
 from exportgate.matrix.exports import Exports
-from exportgate.matrix.reader import read_matrix, resolve_path
+from exportgate.matrix.locating import resolve_path
+from exportgate.matrix.reader import read_matrix
 from exportgate.matrix.registry import known_targets
 from exportgate.matrix.schema import Matrix
 from exportgate.matrix.selection import MODEL_KEYS, select, single_matrix, single_model

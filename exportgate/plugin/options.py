@@ -15,6 +15,7 @@ from exportgate.core.errors import MatrixError
 _ONCE = {
     "matrix": "Put the models in one file, or make one run for each.",
     "model": "List the models in a models.toml, or make one run for each.",
+    "adapter": "List the fine-tunes in a models.toml, or make one run for each.",
     "task": "List the model once for each task in a models.toml, or make one run for each.",
     "inputs": "Put the inputs in one file or folder.",
     "artifact": "List the exports under [models.NAME.artifacts] in a models.toml, or make one run for each.",
@@ -24,6 +25,7 @@ _ONCE = {
 _OPTIONS: Mapping[str, Mapping[str, Any]] = {
     "matrix": {"metavar": "FILE", "help": "the matrix, instead of ./models.toml"},
     "model": {"metavar": "SOURCE", "help": "check one hub id or folder, with no matrix file"},
+    "adapter": {"metavar": "SOURCE", "help": "with --model: a PEFT adapter to merge into it, a folder or a hub id"},
     "task": {"metavar": "NAME", "help": "with --model: the task to check, instead of the one that is inferred"},
     "inputs": {"metavar": "PATH", "help": "with --model: your own inputs, a file of texts or a folder"},
     "target": {"metavar": "NAME", "action": "append", "help": "use this target for every model; repeatable"},

@@ -120,7 +120,7 @@ def _explain(item: pytest.Item, run: CellRun, error: Exception) -> str:
     # A known failure has been understood already.
     if isinstance(error, Mismatch) and not item.get_closest_marker("xfail") and not option(item.config, "no-diagnosis"):
         run.launcher.tell(f"diagnosing {item.name.partition('[')[0]}")
-        lines = diagnose(error, item.stash[EVIDENCE])
+        lines = diagnose(error, item.stash[EVIDENCE], run.weights)
     lines.append(("replay", replay_command(item.config, item.name, run.cell.target.name)))
     return "\n".join([str(error), *(f"  {label + ':':<10} {line}" for label, line in lines)])
 

@@ -22,6 +22,10 @@ def describe(run: CellRun, earlier_failures: Sequence[str]) -> dict[str, Any]:
         if run.cell.recorded:
             about["changes"] = changes(run.cell.recorded["provenance"], run.provenance)
         notes += [*artifact.limits.notes(), *artifact.unchecked, *model.facts.notes]
+        if adapter := model.checkpoint.adapter:
+            about["adapter"] = {"source": adapter.name, "base": adapter.base_name}
+            elsewhere = f" (trained on {adapter.trained_on})" * bool(adapter.trained_on)
+            notes.append(f"adapter {adapter.name}{elsewhere} on {adapter.base_name}")
         if method := model.checkpoint.dequantised:
             notes.append(f"the reference is the {method} checkpoint dequantised, with no activation quantisation")
         if (decoder := model.facts.decoder) and "attention_mask" in decoder.ignored:

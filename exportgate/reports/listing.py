@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from exportgate.cells.foreign import foreign_runtime
+from exportgate.core import libraries
 from exportgate.core.errors import GateError
 from exportgate.matrix.schema import Cell, Foreign
 from exportgate.matrix.selection import NOT_FOR_TASK
 from exportgate.reports.grid import aligned
 from exportgate.runtimes.cuda import driver_obstacle
+from exportgate.sources.adapter_files import is_adapter
 
 
 def listing(cells: Sequence[Cell]) -> list[str]:
@@ -17,8 +19,11 @@ def listing(cells: Sequence[Cell]) -> list[str]:
 
 
 def _here(cell: Cell, no_gpu: str | None) -> str:
-    folder = cell.model.source.folder
-    obstacle = f"there is no folder {folder}" if folder and not folder.is_dir() else None
+    source = cell.model.source
+    folders = [each.folder for each in (source, source.adapter) if each and each.folder]
+    obstacle = next((f"there is no folder {folder}" for folder in folders if not folder.is_dir()), None)
+    if source.adapter or any(map(is_adapter, folders)):
+        obstacle = obstacle or libraries.advice("An adapter", ["peft"], "peft")
     if isinstance(cell.target, Foreign):
         try:
             foreign_runtime(cell.target)

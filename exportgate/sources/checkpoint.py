@@ -6,13 +6,25 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from exportgate.core.digests import file_digest, value_digest
-from exportgate.core.errors import GateError
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 _COMPANIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
-_FOLDERS = ("additional_chat_templates/", "1_Pooling/")
-# The layers that sentence-transformers puts after the pooling.
-_DENSE = re.compile(r"\d+_Dense/(config\.json|model\.safetensors)")
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+_TEMPLATES = "additional_chat_templates/"
+# The modules that sentence-transformers puts after the model.
+_MODULE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
+_MODEL_WEIGHTS = re.compile(r"(pytorch_)?model\.(safetensors|bin)(\.index\.json)?")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Path
+    base: "Checkpoint"
+    # As the user would type them.
+    name: str
+    base_name: str
+    # The base that its config names, if that is another.
+    trained_on: str | None = None
 
 
 @dataclass(frozen=True)
@@ -29,31 +41,38 @@ class Checkpoint:
     parts: tuple[tuple[str, str], ...] = ()
     # The source's quant_method, if `folder` is a copy that was dequantised.
     dequantised: str | None = None
+    # What was merged to make `folder`, and whether the model is to be loaded as the base with the adapter on it.
+    adapter: Adapter | None = None
+    unmerged: bool = False
+
+
+def has_model_weights(names: Iterable[str]) -> bool:
+    return any(map(_MODEL_WEIGHTS.fullmatch, names))
 
 
 def needed_files(names: Iterable[str], code: bool) -> list[str]:
     """Of a repository's files, those that loading it reads: one set of weights, and what goes with them."""
     found = sorted(names)
-    top, modules = (
-        [name for name in found if "/" not in name or name.startswith(_FOLDERS)],
-        list(filter(_DENSE.fullmatch, found)),
-    )
+    top = [name for name in found if "/" not in name or name.startswith(_TEMPLATES)]
+    modules = [name for name in found if _MODULE.fullmatch(name)]
+    modules = [
+        name for name in modules if name[-4:] != ".bin" or f"{name.split('/')[0]}/model.safetensors" not in found
+    ]
     weights = [name for name in top if name.endswith(".safetensors") and not name.startswith("consolidated")]
     if not {"model.safetensors", "model.safetensors.index.json"} & set(top):
         weights += [name for name in top if name.endswith(WEIGHT_SUFFIXES[1:]) and "training" not in name]
+    if ADAPTER_CONFIG in top:
+        # A trainer leaves its optimiser's state beside an adapter.
+        own = [name for name in weights if name not in ADAPTER_WEIGHTS] * has_model_weights(top)
+        weights = own + [name for name in ADAPTER_WEIGHTS if name in top][:1]
     suffixes = (*_COMPANIONS, ".py") if code else _COMPANIONS
     return weights + modules + [name for name in top if PurePath(name).suffix in suffixes and name != "manifest.json"]
 
 
 def digest_files(folder: Path, code: bool, everything: bool) -> dict[str, str]:
     """`everything` is for a class of the user's own, which may read any file."""
-    if not folder.is_dir():
-        raise GateError(f"{folder} is not a folder. Give the folder that save_pretrained wrote, or a hub id.")
-    found = (
-        folder.rglob("*")
-        if everything
-        else [file for part in ("", "*_Dense/", *_FOLDERS) for file in folder.glob(f"{part}*")]
-    )
+    parts = ("**/",) if everything else ("", "[1-9]*_*/", _TEMPLATES)
+    found = [file for part in parts for file in folder.glob(f"{part}*")]
     names = [file.relative_to(folder).as_posix() for file in found if file.is_file()]
     visible = [name for name in names if not any(part.startswith((".", "__pycache__")) for part in name.split("/"))]
     return {name: file_digest(folder / name) for name in (visible if everything else needed_files(names, code))}

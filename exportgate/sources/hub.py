@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from exportgate.core.errors import GateError, summarise
-from exportgate.sources.checkpoint import needed_files
+from exportgate.sources.checkpoint import ADAPTER_CONFIG, needed_files
 from exportgate.sources.free_space import require_disk
 
 
@@ -26,9 +26,9 @@ def plan(repo: str, revision: str | None, code: bool) -> Snapshot | Path:
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
         raise explained(repo, revision, error) from None
     except Exception as error:
-        config = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
-        if isinstance(config, str):
-            return Path(config).parent
+        for name in ("config.json", ADAPTER_CONFIG):
+            if isinstance(config := hub.try_to_load_from_cache(repo, name, revision=revision), str):
+                return Path(config).parent
         raise explained(repo, revision, error) from None
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
     files = needed_files(sizes, code)

@@ -23,7 +23,7 @@ from exportgate.sources.quantised.declared import declared, refusal
 
 # Only a quantiser writes these. transformers passes over them, and would take the values that they scale as they are.
 QUANTISERS_TENSOR = re.compile(r"weight_scale|_scale_inv$|\.(qscale_weight|qweight|qzeros|SCB|absmax|pre_quant_scale)$")
-_TOKENIZER_FILES = (
+TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
     "vocab.json",
@@ -41,13 +41,11 @@ _SETTINGS_FILES = (
     "merges.txt",
     "chat_template.json",
     "chat_template.jinja",
-    "additional_chat_templates",
     "normalizer.json",
     # With these, sentence-transformers pools an export's states as it pools the source's.
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
-    "1_Pooling",
 )
 # transformers loads these types' language models from the whole checkpoint, but does not know their names in it.
 _TEXT_WEIGHTS = {"emu3": {r"^text_model\.lm_head\.": "lm_head.", r"^text_model\.(?:model\.)?": "model."}}
@@ -74,8 +72,6 @@ def load_config(checkpoint: Checkpoint) -> Any:
     folder = checkpoint.folder
     require_real_files(folder)
     if not (folder / "config.json").is_file():
-        if (folder / "adapter_config.json").is_file():
-            raise GateError(f"{folder} holds only an adapter. Merge it with peft's merge_and_unload(), and save that.")
         raise GateError(f"{folder} has no config.json. Give the folder that save_pretrained wrote.")
     try:
         declared = json.loads((folder / "config.json").read_bytes())
@@ -109,6 +105,7 @@ def load_model(checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] 
             "artifact. Give it as the source, or remove that key if the weights are floats."
         )
     place: Path | None = checkpoint.folder
+    adapter = checkpoint.adapter
     if checkpoint.state_dict:
         # Only a model's own class, not an auto class, takes a state dict in place of a folder.
         config = load_config(checkpoint)
@@ -137,8 +134,12 @@ def load_model(checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] 
     if absent := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise GateError(
             f"The checkpoint lacks {len(absent)} of the model's weights, such as {absent[0]}, which would be random. "
-            "Save the whole model, head included."
+            + ("Train the adapter with it in modules_to_save." if adapter else "Save the whole model, head included.")
         )
+    if adapter and checkpoint.unmerged:
+        from exportgate.sources.adapting import unmerged_like
+
+        model = unmerged_like(model, adapter)
     for module in (
         prefix.rstrip(".") for prefix in unused if any(key.startswith(prefix) for key in report["missing_keys"])
     ):
@@ -156,7 +157,7 @@ def require_real_files(folder: Path) -> None:
 @cache
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     """None if the folder has no tokenizer. Asked for one anyway, transformers makes an empty one."""
-    if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
+    if not any((folder / name).is_file() for name in TOKENIZER_FILES):
         return None
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
@@ -166,15 +167,21 @@ def words(checkpoint: Checkpoint, ids: Sequence[int]) -> str:
     return str(tokenizer.decode(list(ids), skip_special_tokens=True)) if tokenizer else " ".join(map(str, ids))
 
 
+def companion_files(checkpoint: Checkpoint) -> list[str]:
+    """Its tokenizer, its settings, and the modules that sentence-transformers puts after it."""
+    source = checkpoint.folder
+    patterns = ["*.model", "*.tiktoken", "*.spm", *(["*.py"] if checkpoint.trust_remote_code else [])]
+    names = [*TOKENIZER_FILES, *_SETTINGS_FILES, *(file.name for each in patterns for file in source.glob(each))]
+    inner = needed_files((file.relative_to(source).as_posix() for file in source.glob("*/*")), code=False)
+    return [name for name in (*names, *inner) if (source / name).is_file()]
+
+
 def copy_companions(checkpoint: Checkpoint, folder: Path) -> None:
     """Put the tokenizer and settings beside an export, byte for byte, unless its exporter wrote its own."""
     source = checkpoint.folder
-    names = [*_TOKENIZER_FILES, *_SETTINGS_FILES]
-    patterns = ["*.model", "*.tiktoken", "*.spm", *(["*.py"] if checkpoint.trust_remote_code else [])]
-    names += [file.name for pattern in patterns for file in source.glob(pattern)]
-    for name in names:
-        if (source / name).exists() and not (folder / name).exists():
-            (shutil.copytree if (source / name).is_dir() else shutil.copyfile)(source / name, folder / name)
+    for name in (name for name in companion_files(checkpoint) if not (folder / name).exists()):
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source / name, folder / name)
     # transformers 5 saves config.json without the generation settings that older checkpoints keep there.
     if not (folder / "generation_config.json").exists() and (kept := _generation(source)) != _generation(folder):
         (folder / "generation_config.json").write_text(json.dumps(kept, indent=2))

@@ -1,0 +1,30 @@
+"""From what a user types for a model to its source."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from exportgate.matrix.schema import Source
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+def resolve_path(text: str, base: Path) -> Path:
+    # Path.expanduser raises for a user that does not exist. This leaves the path, which is then reported as absent.
+    return base / os.path.expanduser(text)  # noqa: PTH111
+
+
+def locate(text: str, base: Path, **details: Any) -> Source:
+    """A folder if there is one or the text can be nothing else; otherwise a hub id."""
+    path = resolve_path(text, base)
+    if path.exists() or not _HUB_ID.fullmatch(text):
+        return Source(folder=path, **details)
+    return Source(hub_id=text, **details)
+
+
+def locate_adapter(text: str, base: Path) -> Source:
+    """A hub id may end in @REVISION."""
+    repo, _, revision = text.partition("@")
+    pinned = revision and _HUB_ID.fullmatch(repo) and not resolve_path(text, base).exists()
+    return Source(hub_id=repo, revision=revision) if pinned else locate(text, base)

@@ -23,6 +23,8 @@ from .onnx import ONNX
 from .onnx_dynamic import DYNAMIC
 
 _SCRIPT = Path(__file__).with_name("_optimum_script.py")
+# optimum's names for tasks, where they differ.
+_NAMES = {"text-ranking": "text-classification", "image-feature-extraction": "feature-extraction"}
 _CURE = "Run `exportgate setup optimum`, or set EXPORTGATE_OPTIMUM_PYTHON to a Python that has optimum-onnx."
 
 
@@ -55,12 +57,13 @@ def _versions(options: Mapping[str, Any]) -> dict[str, Any]:
 def export(job: Job) -> None:
     if job.checkpoint.model_class:
         raise GateError("optimum cannot load a class of your own. Use the target onnx.")
+    name = job.source.task.name
     _ask(
         job.options,
         "export",
         source=job.checkpoint.folder,
         folder=job.folder,
-        task=job.source.task.name + ("-with-past" if job.options["cache"] and job.source.facts.decoder else ""),
+        task=_NAMES.get(name, name) + ("-with-past" if job.options["cache"] and job.source.facts.decoder else ""),
         opset=job.options["opset"],
         no_post_process=job.options["no_post_process"],
         trust_remote_code=job.checkpoint.trust_remote_code,

@@ -18,6 +18,10 @@ def candidates(probe: Probe, wiring: Wiring, facts: Facts) -> Iterator[tuple[str
     for one, other in itertools.combinations(inputs, 2):
         cause = f"the inputs {one} and {other} carry each other's names"
         yield cause, replace(probe, tampering=Tampering(crossed=(one, other)))
+    outputs = (wiring.encoder.output, *wiring.encoder.beside) if wiring.encoder else ()
+    for one, other in itertools.combinations(outputs, 2):
+        cause = f"the outputs {one} and {other} carry each other's names"
+        yield cause, replace(probe, tampering=Tampering(swapped=(one, other)))
     if "attention_mask" in inputs:
         yield "it reads attention_mask inverted, with 1 for padding", replace(probe, tampering=Tampering(inverted=True))
     for shift in (1, -1, 2, -2) if "position_ids" in inputs else ():

@@ -16,7 +16,7 @@ from exportgate.parity.answer import Answer
 from exportgate.parity.budgets import budget_measures
 from exportgate.parity.comparison import by_layer, common_steps, compare, inner_errors, scale
 from exportgate.parity.evidence import Evidence, Findings
-from exportgate.parity.metrics import MAX_ERROR, MEAN_KL, Measure, Metric
+from exportgate.parity.metrics import MAX_ERROR, Measure, Metric
 from exportgate.pipelines.probe import Probe
 
 # Enough for a cache that is rounded to 8 bits each time that it is written.
@@ -131,7 +131,9 @@ class Judge:
         if over := [str(measure) for measure in measures if not measure.holds]:
             texts = [{k: v for k, v in example.items() if k != "image"} for example in score.examples[:3]]
             lines = [f"  {label + ':':<12}{text[:200]!r}" for example in texts for label, text in example.items()]
-            raise AssertionError("\n".join([f"{self._kind_of_loss(score.values)}: {'; '.join(over)}.", *lines]))
+            raise AssertionError(
+                "\n".join([f"{self._kind_of_loss(score.values, measures)}: {'; '.join(over)}.", *lines])
+            )
 
     def assert_generates_alike(self, probes: Sequence[Probe]) -> None:
         """A first differing token is a fault unless the reference all but tied it with its own."""
@@ -197,13 +199,14 @@ class Judge:
             raise AssertionError(f"The logits are not finite while generating from {probe.name}.")
         return ours, theirs, same
 
-    def _kind_of_loss(self, values: Mapping[Metric, float]) -> str:
+    def _kind_of_loss(self, values: Mapping[Metric, float], measures: Sequence[Measure]) -> str:
         policy = self._answers.policy
         if policy.precision.twin is None:
             return "Over budget (with no known recipe, broken cannot be told from lossy)"
         if not all(measure.holds for measure in policy.on_natural_input()) or not np.isfinite(values[MAX_ERROR]):
             return f"Broken ({policy.precision.name} does not explain the error)"
-        if (own := self._answers.source.task.head.metrics[0]) != MEAN_KL and own.loss(values[own]) == 0:
+        own, over = self._answers.source.task.head.metrics[0], [each.metric for each in measures if not each.holds]
+        if all(metric.budget == own.budget for metric in over) and own.loss(values.get(own, np.inf)) == 0:
             return (
                 f"Over budget, as the original is (the two answer alike, so the {own.name.upper()} is the model's own)"
             )

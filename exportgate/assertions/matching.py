@@ -100,7 +100,7 @@ class AgainstItself(Matching):
     def _judged(self, probe: Probe, replay: Replay, policy: Policy[Probe]) -> Judged:
         rows = probe.plain()
         alone = [replay(row) for row in rows]
-        if not all(np.isfinite(answer.sketch).all() for answer in alone):
+        if not all(np.isfinite(each).all() for answer in alone for each in (answer.sketch, *answer.extras.values())):
             raise Refused("the output is not finite")
         ours, theirs = [replay(probe), *alone], self._both_ways(probe)
         found = _beyond_the_original(ours, theirs)
@@ -123,13 +123,20 @@ class AgainstItself(Matching):
 
 
 def _joined(together: Answer, rows: Sequence[Answer]) -> Answer:
-    return replace(together.sketch_only(), sketch=np.concatenate([row.sketch for row in rows]))
+    extras = {name: np.concatenate([row.extras[name] for row in rows]) for name in together.extras}
+    return replace(together.sketch_only(), sketch=np.concatenate([row.sketch for row in rows]), extras=extras)
 
 
 def _beyond_the_original(ours: Sequence[Answer], theirs: Sequence[Answer]) -> Comparison:
     """Whatever difference the plan makes to the original, as across a RoPE switch, is no fault of the artifact's."""
     alone, apart = _joined(ours[0], ours[1:]), _joined(theirs[0], theirs[1:])
-    return compare(ours[0].sketch_only(), replace(apart, sketch=alone.sketch + theirs[0].sketch - apart.sketch))
+    if alone.sketch.shape != apart.sketch.shape:
+        raise Refused(
+            f"{apart.output} has shape {list(alone.sketch.shape)} for rows alone, not {list(apart.sketch.shape)}"
+        )
+    extras = {name: values + theirs[0].extras[name] - apart.extras[name] for name, values in alone.extras.items()}
+    wanted = replace(apart, sketch=alone.sketch + theirs[0].sketch - apart.sketch, extras=extras)
+    return compare(ours[0].sketch_only(), wanted)
 
 
 def doubts(probe: Probe, measures: Sequence[Measure]) -> list[str]:

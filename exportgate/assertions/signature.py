@@ -30,13 +30,18 @@ def signature_findings(artifact: Artifact, facts: Facts) -> Findings:
 
 def _encoder(wiring: EncoderWiring, facts: EncoderFacts, promise: Promise) -> Iterator[str]:
     inputs, stage = {name: port for name, (_, port) in wiring.ports.inputs.items()}, wiring.stage
-    if wiring.output == stage.output and len((port := wiring.ports.outputs[stage.output][1]).shape) > 1:
-        yield from _columns(stage.output, port, facts.output_shape[-1])
+    for name in (name for name in (wiring.output, *wiring.beside) if name in facts.axes):
+        if len((port := wiring.ports.outputs[name][1]).shape) > 1 and isinstance(width := facts.axes[name][-1], int):
+            yield from _columns(name, port, width)
     yield from _integers(inputs)
-    for name, sizes in facts.shapes.items():
+    for name in facts.shapes:
+        sizes = facts.axes[name][1:]
         if name not in inputs:
             yield from [f"it has no input {name}, which the source takes"] * (promise.cache is not None)
-        elif any(found not in (None, size) for found, size in zip(inputs[name].shape[1:], sizes, strict=False)):
+        elif any(
+            isinstance(n, int) and found not in (None, n)
+            for found, n in zip(inputs[name].shape[1:], sizes, strict=False)
+        ):
             yield f"{name} is {inputs[name]}, and the source's processor makes {list(sizes)}"
     yield from _sizes(stage.inputs[0], inputs, wiring.fixed, promise)
 

@@ -149,7 +149,7 @@ class Answers:
                 more = {"transcript": item.transcript, "image": source.task.modality.preview(item, source.inputs)}
                 examples.append({"input": item.label, **texts} | {k: v for k, v in more.items() if v is not None})
             values = {**found.metrics(), **score.values}
-            self._scores[tuple(probes)] = Scored(values, len(found.kl) or len(probes), examples)
+            self._scores[tuple(probes)] = Scored(values, score.count or len(found.kl) or len(probes), examples)
         return self._scores[tuple(probes)]
 
     @cached_property

@@ -27,7 +27,7 @@ class Answer:
     labels: Array
     # What was generated, if the probe asks for that.
     tokens: Array = field(default_factory=lambda: np.zeros(0, np.int64))
-    # Other outputs by name, with a row for each position that has one.
+    # Other outputs by name, with a row for each position, or else for each row of the probe.
     extras: Mapping[str, Array] = field(default_factory=dict)
     # The name of the output that `sketch` is of.
     output: str = "logits"

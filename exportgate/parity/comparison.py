@@ -81,7 +81,7 @@ def require_usable(expected: Answer) -> None:
 def require_responsive(expected: Answer) -> None:
     """On varied text, a reference must answer differently from one token, and one position, to the next."""
     require_usable(expected)
-    if (np.ptp(expected.sketch, axis=-1) == 0).all():
+    if expected.sketch.shape[-1] > 1 and (np.ptp(expected.sketch, axis=-1) == 0).all():
         raise GateError("The reference gives every token the same score. Check that the checkpoint has real weights.")
     if len(expected.where) > 2 and np.ptp(expected.sketch, axis=0).max() < 1e-3 * scale(expected.sketch).mean():
         raise GateError(
@@ -108,13 +108,14 @@ def compare(actual: Answer, expected: Answer) -> Comparison:
         kl[index] = max(0.0, np.dot(np.exp(log_p), log_p - log_q))
         if (label := expected.labels[index]) >= 0:
             extra_loss.append(log_p[label] - log_q[label])
-    for name, theirs in expected.extras.items():
+    # The wiring has made sure of every output that an export must have.
+    for name, theirs in ((name, values) for name, values in expected.extras.items() if name in actual.extras):
         if actual.extras[name].shape != theirs.shape:
             raise Refused(f"{name} has shape {actual.extras[name].shape[1:]}, and the reference's {theirs.shape[1:]}")
         # A lone number per position is a log-probability, whose error follows that of the logits.
-        by_output[name] = relative_errors(
-            actual.extras[name], theirs, _scales(theirs) if theirs.shape[1] > 1 else scales
-        )
+        errors = relative_errors(actual.extras[name], theirs, _scales(theirs) if theirs.shape[1] > 1 else scales)
+        # An output with one vector for a row counts at each of the row's positions.
+        by_output[name] = errors if len(errors) == len(scales) else errors[expected.where[:, 0]]
     return Comparison(
         where=expected.where,
         errors=np.max(list(by_output.values()), axis=0),

@@ -9,6 +9,7 @@ import numpy as np
 
 from exportgate.core.arrays import Array
 from exportgate.parity.answer import Answer
+from exportgate.parity.found import loaded, moved
 
 _CHOICES, _STEPS = 5, 12
 _DIRECTIONS, _LOGITS = 64, 16
@@ -30,6 +31,9 @@ class OutputFingerprint:
     # For a pair: a digest of its first text, and the score that it is ranked by among that text's pairs.
     query: str = ""
     score: str = ""
+    # For entities, spans and boxes: each with its place and score. For a transcript with no steps: the text.
+    found: str = ""
+    transcript: str = ""
 
 
 def odds_of(answer: Answer) -> str:
@@ -75,21 +79,27 @@ def drift(old: OutputFingerprint, new: OutputFingerprint) -> float:
     """From 0 to 1: the share of probability that has moved or could have, or for embeddings, 1 minus the cosine."""
     if bool(old.vector) != bool(new.vector):
         return 1.0
+    if old.found or new.found:
+        return moved(*(loaded(each.found or "[]") for each in (old, new)))
+    if old.transcript or new.transcript:
+        from rapidfuzz.distance import Levenshtein
+
+        return float(Levenshtein.normalized_distance(old.transcript, new.transcript))
     if old.vector:
         first, second = (np.array(each.vector.split(), float) for each in (old, new))
         return float(np.clip(1 - first @ second / max(np.sqrt((first @ first) * (second @ second)), 1e-12), 0, 1))
-    moved = []
+    shares = []
     for before, after in zip(_steps(old.odds), _steps(new.odds), strict=False):
         # A choice that one side does not list is no likelier there than the last that it does.
         gaps = [
             abs(before[id] - after[id]) if id in after else max(0, before[id] - min(after.values())) for id in before
         ]
         gaps += [max(0, after[id] - min(before.values())) for id in after if id not in before]
-        moved.append(min(1.0, (sum(gaps) + abs(sum(before.values()) - sum(after.values()))) / 2))
+        shares.append(min(1.0, (sum(gaps) + abs(sum(before.values()) - sum(after.values()))) / 2))
         if next(iter(before)) != next(iter(after)):
             # From here on the two continue different texts.
             break
-    return max(float(np.mean(moved)), _logit_drift(old.logits, new.logits))
+    return max(float(np.mean(shares)), _logit_drift(old.logits, new.logits))
 
 
 def _logit_drift(old: str, new: str) -> float:

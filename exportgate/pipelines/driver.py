@@ -8,17 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from exportgate.core.arrays import Array, DeviceArray
-from exportgate.core.errors import Refused
 from exportgate.graphs.ports import PAST, PRESENT
 from exportgate.parity.answer import Answer
-from exportgate.pipelines import recording
-from exportgate.pipelines.facts import Facts, Item
+from exportgate.pipelines import encoding, recording
+from exportgate.pipelines.facts import BATCH, LENGTH, TEXTS, Facts, Item
 from exportgate.pipelines.ports import GraphPorts
 from exportgate.pipelines.probe import Probe, Tampering
 from exportgate.pipelines.stepper import Stepper, run_graph
 from exportgate.pipelines.token_plan import TokenPlan
 from exportgate.pipelines.transforms import as_logits, transformed
-from exportgate.pipelines.wiring import Wiring
+from exportgate.pipelines.wiring import PROBABILITIES, Wiring
 from exportgate.runtimes.base import Session
 from exportgate.timing.workload import Workload
 
@@ -26,6 +25,8 @@ Feeds = Mapping[str, Array]
 Returned = Mapping[str, DeviceArray]
 # By a graph's role, then by module: the name of that module's output among the graph's outputs.
 Taps = Mapping[str, Mapping[str, str]]
+# How many texts an image is held against in a timed request.
+_TIMED_TEXTS = 4
 
 
 @dataclass(frozen=True)
@@ -41,17 +42,13 @@ class Driver:
     taps: Taps
     # The reference applies the transforms that an artifact has baked in, and is never tampered with.
     is_reference: bool = False
+    # What a model that does not generate has found in one input, as its head words it.
+    tell: Callable[[Item, Answer], str] | None = None
 
     def replay(self, probe: Probe) -> Answer:
-        feeds, encoder = self._feeds(probe), self.wiring.encoder
+        feeds = self._feeds(probe)
         if probe.plan is None:
-            assert encoder
-            assert self.facts.encoder
-            name = probe.output or encoder.output
-            output, scale = self._view(probe, name, self._encode(feeds, name, probe)[0]), self.facts.encoder.scale
-            return recording.encoded(
-                name.partition(":")[0], output, feeds, None if encoder.stage.per_position else scale
-            )
+            return self._encoded(probe, feeds)
         context = self._context(self._states(probe, feeds), feeds)
         if probe.plan.generate:
             return self._generate(probe, probe.plan, context)
@@ -61,9 +58,9 @@ class Driver:
 
     def overwritten(self, probe: Probe) -> dict[str, bool]:
         """For each output of one call, whether the next call changes it."""
-        feeds, held = self._feeds(probe), {}
+        feeds, held = self._feeds(probe), dict[str, Array]()
         if encoder := self.wiring.encoder:
-            held[encoder.output] = self._encode(feeds)[0]
+            held |= self._outputs(feeds, (encoder.output, *encoder.beside))[0]
         context = self._context(held[encoder.output].copy() if encoder else None, feeds)
         if probe.plan:
             held |= list(self._steps(Probe(""), probe.plan, self._stepper(probe.batch, context)))[-1]
@@ -80,9 +77,8 @@ class Driver:
         states = self._states(probe, feeds) if probe.made_up else None
         if self.wiring.encoder and not probe.made_up:
             states, returned = self._encode(feeds)
-            found |= recording.modules(
-                self._tapped(self.wiring.encoder.ports.role, returned), feeds.get("attention_mask")
-            )
+            text = feeds["attention_mask"] if self.wiring.encoder.stage.inputs[0] == "input_ids" else None
+            found |= recording.modules(self._tapped(self.wiring.encoder.ports.role, returned), text)
         if plan := probe.plan:
             list(self._steps(probe, plan, stepper := self._stepper(probe.batch, self._context(states, feeds))))
             mask, role = stepper.mask[:, : plan.width], "decode" if "decode" in stepper.returned else "model"
@@ -99,8 +95,8 @@ class Driver:
         ids, context = tuple(3 + index % 11 for index in range(max(workload.prompt_tokens, workload.said))), {}
         said = workload.said or workload.prompt_tokens
         if encoder := self.facts.encoder:
-            shapes = encoder.shapes.items()
-            feeds: Feeds = {name: np.full((workload.batch, *shape), 0.1, np.float32) for name, shape in shapes}
+            sizes = {BATCH: workload.batch, LENGTH: workload.prompt_tokens, TEXTS: _TIMED_TEXTS}
+            feeds: Feeds = encoding.plain_feeds(encoder, sizes)
             if encoder.reads_tokens:
                 feeds = self.prepare(Probe("", (Item("", ids[: workload.prompt_tokens]),) * workload.batch), None)
             context = self._context(self._encode(feeds)[0], feeds)
@@ -120,28 +116,38 @@ class Driver:
         needed = probe.longest or (probe.items and not probe.made_up)
         return self.prepare(probe, self.wiring.folder if probe.served else None) if needed else {}
 
-    def _encode(self, feeds: Feeds, name: str = "", probe: Probe | None = None) -> tuple[Array, Returned]:
-        """One of the encoder's outputs, and all that its runtime returned."""
-        wiring, facts = self.wiring.encoder, self.facts.encoder
+    def _encoded(self, probe: Probe, feeds: Feeds) -> Answer:
+        """With its main output come those that are beside it. Any other is compared alone."""
+        wiring = self.wiring.encoder
+        assert wiring
+        name = probe.output or wiring.output
+        usual = name in (wiring.stage.output, PROBABILITIES)
+        outputs = self._outputs(feeds, (name, *wiring.beside * usual), probe)[0]
+        outputs = {wiring.stage.output if usual else name: self._view(probe, name, outputs.pop(name)), **outputs}
+        answer = encoding.recorded(wiring.stage, self.facts, name.partition(":")[0], outputs, feeds)
+        return replace(answer, text=self.tell(probe.items[0], answer)) if self.tell and probe.batch == 1 else answer
+
+    def _encode(self, feeds: Feeds, probe: Probe | None = None) -> tuple[Array, Returned]:
+        """The encoder's main output, and all that its runtime returned."""
+        assert self.wiring.encoder
+        outputs, returned = self._outputs(feeds, [self.wiring.encoder.output], probe)
+        return outputs[self.wiring.encoder.output], returned
+
+    def _outputs(
+        self, feeds: Feeds, names: Sequence[str], probe: Probe | None = None
+    ) -> tuple[dict[str, Array], Returned]:
+        wiring, facts, tampering = self.wiring.encoder, self.facts.encoder, self._tampering(probe) or Tampering()
         assert wiring
         assert facts
-        name, main, (batch, length) = name or wiring.output, feeds[wiring.stage.inputs[0]], wiring.fixed
-        # A graph of fixed size gets copies of the last row, and masked columns, to fill it.
-        rows = np.minimum(np.arange(batch or len(main)), len(main) - 1)
-        filled = {key: value[rows] for key, value in feeds.items()} if batch else dict(feeds)
-        for key, value in filled.items() if length else ():
-            filler = self.facts.pad_id if key == "input_ids" else 0
-            filled[key] = np.pad(value, ((0, 0), (0, (length or 0) - main.shape[1])), constant_values=filler)
-        returned = self._run(wiring.ports, tampering.apply(filled) if (tampering := self._tampering(probe)) else filled)
-        port, _ = wiring.ports.outputs.get(name) or wiring.ports.outputs[name.partition(":")[0]]
-        output = self.sessions[wiring.ports.role].to_host(returned[port])
-        # A lone logit may come without its axis.
-        output = output[:, None] if output.ndim == 1 and facts.output_shape == (1,) else output
-        per_token, axes = facts.reads_tokens and wiring.stage.per_position, facts.output_shape[:-1]
-        per_token, axes = (per_token, axes) if name == wiring.stage.output else (False, ())
-        if output.shape[:-1] != (len(rows), *([length or main.shape[1]] if per_token else axes)):
-            raise Refused(f"{name} has shape {list(output.shape)} for an input of shape {list(main.shape)}")
-        return (output[: len(main), : main.shape[1]] if per_token else output[: len(main)]), returned
+        fed, found = encoding.filled(wiring, self.facts, feeds), {}
+        returned, ports = self._run(wiring.ports, tampering.apply(fed)), wiring.ports.outputs
+        others = dict(zip(tampering.swapped, tampering.swapped[::-1], strict=True))
+        for name in names:
+            port, _ = ports.get(others.get(name, name)) or ports[name.partition(":")[0]]
+            axes = facts.axes.get(wiring.stage.output if name == PROBABILITIES else name, (BATCH, 0))
+            output = self.sessions[wiring.ports.role].to_host(returned[port])
+            found[name] = encoding.unfilled(facts, name, axes, output, feeds, fed)
+        return found, returned
 
     def _run(self, ports: GraphPorts, values: Feeds) -> Returned:
         feeds = {name: np.ascontiguousarray(values[ours], port.dtype) for ours, (name, port) in ports.inputs.items()}

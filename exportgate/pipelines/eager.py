@@ -11,6 +11,7 @@ from exportgate.core.arrays import Array
 from exportgate.graphs.signature import Graph, Port
 from exportgate.parity.comparison import OTHER_RESULT
 from exportgate.pipelines.calling import Output, cached_tensors, decode, encode_all, encoder_inputs, first_step
+from exportgate.pipelines.encoding import is_integer
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.wiring import PROBABILITIES, SOURCE
 from exportgate.runtimes.base import Session
@@ -25,8 +26,9 @@ Derived = Mapping[str, Callable[[Array, Array], Array]]
 def eager_graph(pipeline: Pipeline, model: PreTrainedModel, others: Sequence[str] = ()) -> Graph:
     inputs, outputs, stateful = {}, {stage.output: _FLOATS for stage in pipeline.stages}, bool(pipeline.decoder)
     if pipeline.encoder:
-        text = "input_ids" in pipeline.encoder.inputs
-        inputs = {SOURCE * stateful + name: _IDS if text else _FLOATS for name in encoder_inputs(pipeline, model)}
+        text, names = "input_ids" in pipeline.encoder.inputs, encoder_inputs(pipeline, model)
+        inputs = {SOURCE * stateful + name: _IDS if is_integer(name) else _FLOATS for name in names}
+        outputs |= dict.fromkeys((*pipeline.encoder.beside, *pipeline.encoder.optional), _FLOATS)
         context = {"encoder_hidden_states": _FLOATS, **({"encoder_attention_mask": _IDS} if text else {})}
     else:
         first, config = first_step(model), getattr(model, "config", None)

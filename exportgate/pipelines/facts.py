@@ -1,8 +1,12 @@
 """What a checkpoint shows of itself when it is loaded once. Probes are made from it, and signatures judged by it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 Tokens = tuple[int, ...]
+# A port's shape. A free axis has its name, and any other its size.
+Axes = tuple[int | str, ...]
+BATCH, LENGTH, TEXTS = "batch_size", "sequence_length", "text_batch_size"
 
 
 @dataclass(frozen=True)
@@ -13,9 +17,11 @@ class Item:
     # An encoder's tokens, and where the second text of a pair begins among them; 0 if it has no token types.
     ids: Tokens = ()
     second: int = 0
-    # For a pair: its first text, and where the tokens of each text start and stop.
+    # A pair's first text, and where the tokens of each text start and stop.
     query: str = ""
     spans: tuple[tuple[int, int], ...] = ()
+    # The text in which the answer to a question is looked for.
+    passage: str = ""
     # A file's name and digest. It is among the user's `inputs`, or else among our own recordings.
     file: str | None = None
     digest: str | None = None
@@ -25,16 +31,33 @@ class Item:
     # The tokens that a decoder starts from: a prompt, or those that name a language. Then tokens to force on it.
     opening: Tokens = ()
     reply: Tokens = ()
+    # Where images or recordings differ in size: its pixels or samples, whether a probe chose those, and the fewest.
+    size: Tokens = ()
+    resized: bool = False
+    least: int = 0
+    # The texts that an image is held against. All the rows of a probe have the same.
+    texts: tuple[Tokens, ...] = ()
+
+    def with_ids(self, label: str, ids: Tokens) -> "Item":
+        """Other tokens. A pair keeps two segments."""
+        return replace(self, label=label, ids=ids, second=self.second and len(ids) // 2, query="", spans=())
+
+    def with_size(self, size: Iterable[int]) -> "Item":
+        wanted = tuple(max(side, self.least) for side in size)
+        return self if wanted == self.size else replace(self, size=wanted, resized=True)
 
     def cut(self, length: int | None) -> "Item":
         """The last token stays, since it closes the text."""
+        if length and any(len(text) > length for text in self.texts):
+            return replace(self, texts=tuple(Item("", text).cut(length).ids for text in self.texts))
         if length is None or len(self.ids) <= length:
             return self
         room = length - len(self.ids) + sum(stop - start for start, stop in self.spans)
         if len(self.spans) == 2 and room >= 2:
             return self._cut_pair(room)
         ids = (*self.ids[: length - 1], self.ids[-1])
-        return replace(self, ids=ids, second=self.second * (self.second < length), spans=())
+        spans = tuple((start, length - 1) for start, _ in self.spans if len(self.spans) == 1 and start < length - 1)
+        return replace(self, ids=ids, second=self.second * (self.second < length), spans=spans)
 
     def _cut_pair(self, room: int) -> "Item":
         """As a tokenizer's `longest_first` does: the shorter text keeps up to half of the room."""
@@ -66,6 +89,13 @@ class Samples:
     passage: Tokens = ()
     vocabulary: int = 0
     notes: tuple[str, ...] = ()
+    # Where items differ in size: what one more position of a probe adds to it, and the largest that a probe gets.
+    step: int = 0
+    largest: int = 0
+    # Inputs that the model takes and its processor does not make.
+    unmade: tuple[str, ...] = ()
+    # The token that a masked language model fills in.
+    mask_id: int | None = None
 
 
 @dataclass(frozen=True)
@@ -79,10 +109,21 @@ class EncoderFacts:
     channels: tuple[tuple[float, ...], ...] = ()
     # Further outputs that the reference can give, one vector for a row. After a colon comes a way to get one wrong.
     other_outputs: tuple[str, ...] = ()
+    # The whole shape of each input and output, and the outputs beside the main one that the model has.
+    axes: dict[str, Axes] = field(default_factory=dict)
+    beside: tuple[str, ...] = ()
+    # For a recording under a mask: the samples that make its first frame, and those that each later frame adds.
+    frames: Tokens = ()
+    # Whether padding changes the original's answer for a row, mask or no mask.
+    padding_leaks: bool = False
 
     @property
     def reads_tokens(self) -> bool:
-        return "input_ids" in self.shapes
+        """Whether text is its main input."""
+        return next(iter(self.shapes)) == "input_ids"
+
+    def free(self, name: str) -> dict[int, str]:
+        return {axis: size for axis, size in enumerate(self.axes.get(name, ())) if isinstance(size, str)}
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,11 @@ class Stage:
     each_step: bool = False
     # Whether its output has a vector for each position of a row, and not one for the row.
     per_position: bool = True
+    # Further outputs that are compared on every probe: those that the answer needs, and those that an export may lack.
+    beside: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+    # Whether an encoder's output holds, at each position, the logits of a choice.
+    chooses: bool = False
 
 
 @dataclass(frozen=True)

@@ -97,10 +97,10 @@ def with_output(ports: GraphPorts, name: str, width: int) -> GraphPorts:
     return GraphPorts(ports.role, ports.inputs, outputs)
 
 
-def require_known(ports: GraphPorts, graph: Graph, known: Sequence[str], output: str | None) -> None:
-    """`known` are the inputs that can be fed, in their usual order. The first is needed."""
+def require_known(ports: GraphPorts, graph: Graph, known: Sequence[str], *outputs: str | None) -> None:
+    """`known` are the inputs that can be fed, in their usual order. The first is needed, as are the `outputs`."""
     pasts = [name for name in ports.inputs if name.startswith(PAST) and ".encoder." not in name]
-    needed = [*(name.replace(PAST, PRESENT) for name in pasts), *filter(None, [output])]
+    needed = [*(name.replace(PAST, PRESENT) for name in pasts), *filter(None, outputs)]
     if unknown := ports.unknown(known):
         problem = f"it is not known what to feed to {_some(unknown)}"
     elif absent := [name for name in needed if name not in ports.outputs]:
@@ -111,7 +111,7 @@ def require_known(ports: GraphPorts, graph: Graph, known: Sequence[str], output:
         problem = "input_ids is not [batch, length]"
     else:
         return
-    mapping = ", ".join(f'{our} = "{their}"' for our, their in _guesses(ports, known, output).items())
+    mapping = ", ".join(f'{our} = "{their}"' for our, their in _guesses(ports, known, outputs).items())
     raise GateError(
         f"Cannot drive {graph.files[0].name}: {problem}.\n"
         f"  inputs:  {_some([f'{name} {port}' for name, port in graph.inputs.items()])}\n"
@@ -121,13 +121,12 @@ def require_known(ports: GraphPorts, graph: Graph, known: Sequence[str], output:
     )
 
 
-def _guesses(ports: GraphPorts, known: Sequence[str], output: str | None) -> dict[str, str]:
+def _guesses(ports: GraphPorts, known: Sequence[str], outputs: Sequence[str | None]) -> dict[str, str]:
     spare_in, pictures = ports.unknown(known), known[0] == "pixel_values"
-    spare_out = [name for name in ports.outputs if name != output and not name.startswith(PRESENT)]
+    spare_out = [name for name in ports.outputs if name not in outputs and not name.startswith(PRESENT)]
     flat = [name for name in spare_in if pictures or len(ports.inputs[name][1].shape) != 4]
     guesses = dict(zip((name for name in known if name not in ports.inputs), flat, strict=False))
-    if output and output not in ports.outputs and spare_out:
-        guesses[output] = spare_out[0]
+    guesses |= dict(zip((name for name in outputs if name and name not in ports.outputs), spare_out, strict=False))
     for prefix, spare, side in (
         () if pictures else ((PAST, spare_in, ports.inputs), (PRESENT, spare_out, ports.outputs))
     ):

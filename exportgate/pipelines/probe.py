@@ -7,7 +7,7 @@ from exportgate.core.arrays import Array
 from exportgate.core.digests import value_digest
 from exportgate.core.errors import Refused
 from exportgate.core.limits import Limits
-from exportgate.pipelines.facts import Item
+from exportgate.pipelines.facts import Item, Tokens
 from exportgate.pipelines.token_plan import TokenPlan
 
 # A row and a column.
@@ -21,6 +21,8 @@ class Tampering:
     crossed: tuple[str, ...] = ()
     inverted: bool = False
     shift: int = 0
+    # Two outputs that are read in each other's place.
+    swapped: tuple[str, ...] = ()
 
     def apply(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         # OpenVINO 2026.5 raises nothing for sizes that do not fit together, and gives stale outputs from then on.
@@ -66,7 +68,12 @@ class Probe:
 
     @property
     def padded(self) -> bool:
-        return bool(self.extra) or len({len(item.ids) for item in self.items}) > 1
+        return bool(self.extra) or len({(len(item.ids), item.size) for item in self.items}) > 1
+
+    @property
+    def texts(self) -> tuple[Tokens, ...]:
+        """Those that its images are held against."""
+        return self.items[0].texts if self.items else ()
 
     @property
     def sensitive(self) -> bool:
@@ -82,7 +89,11 @@ class Probe:
             parts.append(f"source lengths {[len(item.ids) for item in self.items[:6]]}")
         elif not self.made_up:
             parts += [repr(item.label) for item in self.items[:2]]
-        if self.padded:
+        if self.items and self.items[0].size:
+            parts.append("sizes " + ", ".join(" x ".join(map(str, item.size)) for item in self.items))
+        if self.texts:
+            parts.append(f"text lengths {[len(text) for text in self.texts[:8]]}")
+        if self.padded and self.longest:
             parts.append(f"padded on the {'left' if self.left else 'right'} to {self.longest + self.extra}")
         if self.plan:
             parts.append(f"decoder{' alone' * self.made_up}: " * bool(self.items) + self.plan.describe())
@@ -111,7 +122,9 @@ class Probe:
         if not items:
             return replace(self, plan=plan)
         if limits.padding == "none":
-            items = [item.cut(min(len(other.ids) for other in items)) for item in items]
+            shortest = min(map(len, items[0].texts or [other.ids for other in items]))
+            size = list(map(min, zip(*(other.size for other in items), strict=True)))
+            items = [item.cut(shortest).with_size(size) for item in items]
         longest = max(len(item.ids) for item in items)
         room = 0 if limits.padding == "none" else (limits.max_length or longest + self.extra) - longest
         left = self.left if limits.padding == "any" else limits.padding == "left"
@@ -135,12 +148,26 @@ class Probe:
             yield replace(self, extra=0)
             yield replace(self, left=False)
             yield replace(self, items=tuple(replace(item, second=0) for item in self.items))
+            yield from self._smaller_media()
         for plan in self.plan.simpler(first_wrong) if self.plan else ():
             if len(self.items) in (0, len(plan.rows)):
                 yield replace(self, plan=plan)
         longest = self.longest
         for cut in [longest - 1, *(longest >> n for n in range(1, longest.bit_length()))] if longest > 1 else ():
             yield replace(self, items=tuple(item.cut(longest - cut) for item in self.items))
+
+    def _smaller_media(self) -> Iterator["Probe"]:
+        yield self.fit(Limits("none")) if self.items[0].size or self.texts else self
+        for share in (0, 0.5, 0.9):
+            for axis in range(len(self.items[0].size)):
+                sizes = [[int(n * share) if i == axis else n for i, n in enumerate(item.size)] for item in self.items]
+                yield replace(self, items=tuple(map(Item.with_size, self.items, sizes)))
+        for index in range(len(self.texts)) if len(self.texts) > 1 else ():
+            for texts in (self.texts[index : index + 1], self.texts[:index] + self.texts[index + 1 :]):
+                yield replace(self, items=tuple(replace(item, texts=texts) for item in self.items))
+        longest = max(map(len, self.texts), default=0)
+        for length in (1, longest // 2, longest - 1) if longest > 1 else ():
+            yield replace(self, items=tuple(item.cut(length) for item in self.items))
 
     def rows(self, chosen: Sequence[int]) -> "Probe":
         plan = self.plan and replace(self.plan, rows=tuple(self.plan.rows[row] for row in chosen), reorder=None)

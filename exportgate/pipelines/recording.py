@@ -25,6 +25,15 @@ def encoded(name: str, output: Array, feeds: Mapping[str, Array], scale: float |
     return Answer(np.stack([rows, 0 * rows], 1), logits, rows, logits, 0 * rows - 1, output=name, least_scale=scale)
 
 
+def chosen(name: str, logits: Array, real: Array, asked: Array, keep: int) -> Answer:
+    """Logits at each position. Wide ones stay whole only at the positions that are `asked` about, or else at some."""
+    logits, kept = logits[real].astype(np.float32, copy=False), asked
+    if not len(kept):
+        count = len(logits) if logits.shape[-1] <= _SKETCH_COLUMNS else min(keep, len(logits))
+        kept = np.unique(np.linspace(len(logits) - 1, 0, count).round().astype(np.int64))
+    return Answer(np.argwhere(real), _sketch(logits), kept, logits[kept], 0 * kept - 1, output=name)
+
+
 def decoded(plan: TokenPlan, steps: Iterable[Mapping[str, Array]]) -> Answer:
     """Each step is cut down as it comes, since the logits of all of them can take gigabytes."""
     tokens, start = np.array(plan.rows), 0

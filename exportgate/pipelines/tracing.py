@@ -19,17 +19,18 @@ from exportgate.pipelines.calling import (
     Tensors,
     cached_tensors,
     decode,
-    encode,
+    encode_all,
     first_step,
     has_other_layers,
     replaces_state,
 )
-from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.encoding import plain_feeds
+from exportgate.pipelines.facts import BATCH, LENGTH, TEXTS, Facts
 from exportgate.pipelines.pipeline import Pipeline, Promise
 
 Function = Callable[[PreTrainedModel, Tensors], Tensors]
 # No size is 0 or 1, which torch.export would take as fixed, and no two are equal.
-_BATCH, _MORE_PAST, _MORE_SOURCE = 2, 2, 4
+_BATCH, _MORE_PAST, _MORE_SOURCE, _TEXTS = 2, 2, 4, 3
 
 
 class _Flat(torch.nn.Module):
@@ -61,13 +62,11 @@ def traceables(
         return outputs
 
     if (stage := pipeline.encoder) and facts.encoder:
-        source = {
-            name: torch.ones(_BATCH, *shape) if shape else torch.ones(_BATCH, length + _MORE_SOURCE, dtype=torch.long)
-            for name, shape in facts.encoder.shapes.items()
-        }
-        (states,) = add(
-            stage.role, lambda model, given: {stage.output: encode(pipeline, model, given)}, source
-        ).values()
+        free = {BATCH: _BATCH, LENGTH: length + _MORE_SOURCE, TEXTS: _TEXTS} | _small_sizes(facts)
+        source = {name: torch.from_numpy(value) for name, value in plain_feeds(facts.encoder, free).items()}
+        states = add(stage.role, partial(_encode, pipeline, (stage.output, *facts.encoder.beside)), source)[
+            stage.output
+        ]
         context = {"encoder_attention_mask": source["attention_mask"].clone()} if facts.encoder.reads_tokens else {}
     if facts.decoder is None:
         return made
@@ -105,14 +104,28 @@ def traceables(
     return made
 
 
+def _small_sizes(facts: Facts) -> dict[str, int]:
+    """For the free axes of an image or a recording, since the example is really run."""
+    assert facts.encoder
+    item, main = facts.samples.builtin[0], next(iter(facts.encoder.shapes))
+    free = list(facts.encoder.free(main).values())[1:] if item.size else []
+    return {name: item.least * (4 + index) for index, name in enumerate(free)}
+
+
+def _encode(pipeline: Pipeline, names: tuple[str, ...], model: PreTrainedModel, given: Tensors) -> Tensors:
+    outputs = encode_all(pipeline, model, given)
+    return {name: outputs[name] for name in names}
+
+
 def _axes(name: str, pipeline: Pipeline, facts: Facts, encodes: bool, promise: Promise) -> dict[int, str]:
     """The names of a port's free axes."""
     length = "decoder_sequence_length" if pipeline.encoder else "sequence_length"
     total = f"past_{length} + {length}"
-    if encodes or is_cross(name) or name.startswith("encoder_"):
-        one_vector = name == pipeline.stages[0].output and not pipeline.stages[0].per_position
-        free = {2 if is_cross(name) else 1: "sequence_length" if encodes else "encoder_sequence_length"}
-        free = free if facts.encoder and facts.encoder.reads_tokens and not one_vector else {}
+    if encodes and facts.encoder:
+        return facts.encoder.free(name) or {0: BATCH}
+    if is_cross(name) or name.startswith("encoder_"):
+        free = {2 if is_cross(name) else 1: "encoder_sequence_length"}
+        free = free if facts.encoder and facts.encoder.reads_tokens else {}
     elif name.startswith((PAST, PRESENT)):
         free = {} if is_replaced(name) else {2: f"past_{length}" if name.startswith(PAST) else total}
     else:

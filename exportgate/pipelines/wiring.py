@@ -9,7 +9,7 @@ from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
 from exportgate.graphs.ports import PRESENT
 from exportgate.graphs.signature import Graph
-from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts
+from exportgate.pipelines.facts import BATCH, DecoderFacts, EncoderFacts, Facts
 from exportgate.pipelines.pipeline import Pipeline, Stage
 from exportgate.pipelines.ports import GraphPorts, read_ports, require_known, with_output
 from exportgate.pipelines.state import WRITE_INDICES, Rule, StateSlot, read_slots
@@ -31,6 +31,10 @@ class EncoderWiring:
     limits: Limits
     output: str
     other_outputs: tuple[str, ...]
+    # Those that are compared with the main one, on every probe.
+    beside: tuple[str, ...]
+    # The sizes of masks that are fixed where their images' are free. They can only be all ones.
+    idle_masks: Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,7 @@ class Wiring:
 
     def outputs_beside(self, checked: Sequence[str]) -> Iterator[str]:
         """By the graph's own names: those that are neither checked nor fed to another graph."""
-        used = {self.output, *checked, *([self.encoder.output] if self.encoder else [])}
+        used = {self.output, *checked, *([self.encoder.output, *self.encoder.beside] if self.encoder else [])}
         graphs = [*([self.encoder.ports] if self.encoder else []), *(self.decoder.prompt if self.decoder else ())]
         for ports in graphs:
             yield from (
@@ -143,15 +147,32 @@ def _encoder(stage: Stage, ports: GraphPorts, graph: Graph, facts: EncoderFacts,
     elif stage.per_position and any(len(port.shape) == 3 for _, port in ports.outputs.values()):
         ports = with_output(ports, stage.output, facts.output_shape[-1])
     output, *others = [name for name in known if name in ports.outputs] or [stage.output]
-    require_known(ports, graph, stage.inputs, output)
+    require_known(ports, graph, stage.inputs, output, *stage.beside)
     batch, length, *_ = *ports.inputs[stage.inputs[0]][1].shape, None, None
-    length = length if facts.reads_tokens else None
-    masked = not facts.reads_tokens or "attention_mask" in ports.inputs
+    length, fixed = length if facts.reads_tokens else None, {} if facts.reads_tokens else _fixed_inputs(ports, facts)
+    idle = {name: sizes for name, sizes in fixed.items() if name.endswith("_mask")}
+    masks = [name for name in ports.inputs if name.endswith("_mask") and name in facts.shapes and name not in idle]
+    masked = bool(masks) or all(label == BATCH for name in facts.shapes for label in facts.free(name).values())
     if (length and not masked) or (batch and decoder):
         lack = "a fixed batch and a decoder" if masked else "a fixed length and no attention_mask"
         raise GateError(f"{graph.files[0].name} has {lack}. Export it with free sizes.")
+    for name in (name for name in fixed if name not in idle):
+        raise GateError(
+            f"{graph.files[0].name} takes {name} only as {ports.inputs[name][1]}, and the source's processor makes "
+            f"{list(facts.axes[name])}. Export it with those sizes free."
+        )
     limits = Limits("any" if masked else "none", batch, length, static=bool(batch or length))
-    return EncoderWiring(stage, ports, (batch, length), limits, output, tuple(others))
+    beside = tuple(name for name in facts.beside if name in ports.outputs)
+    return EncoderWiring(stage, ports, (batch, length), limits, output, tuple(others), beside, idle)
+
+
+def _fixed_inputs(ports: GraphPorts, facts: EncoderFacts) -> dict[str, tuple[int, ...]]:
+    """Those with a fixed size where the source's is free, each with its sizes after the batch."""
+    return {
+        name: tuple(size or 1 for size in port.shape[1:])
+        for name, (_, port) in ports.inputs.items()
+        if any(size and facts.free(name).get(axis, BATCH) != BATCH for axis, size in enumerate(port.shape))
+    }
 
 
 def _decoder(

@@ -2,15 +2,23 @@
 
 from exportgate.tasks import (
     feature_extraction,
+    fill_mask,
     image_classification,
+    image_feature_extraction,
     image_to_text,
+    object_detection,
+    question_answering,
     speech_recognition,
     text2text_generation,
     text_classification,
     text_generation,
+    text_ranking,
+    token_classification,
+    zero_shot_image_classification,
 )
 
-# A miniature is for the first of these that has its model type. Every type has a bare model, so that one is last.
+# A miniature is for the first of these that has its model type. Every type has a bare model, so the tasks after
+# feature-extraction get one only by `task`.
 TASKS = {
     task.name: task
     for task in (
@@ -20,7 +28,14 @@ TASKS = {
         speech_recognition.TASK,
         text_classification.TASK,
         image_classification.TASK,
+        object_detection.TASK,
         feature_extraction.TASK,
+        text_ranking.TASK,
+        token_classification.TASK,
+        fill_mask.TASK,
+        question_answering.TASK,
+        image_feature_extraction.TASK,
+        zero_shot_image_classification.TASK,
     )
 }
 TEXT_GENERATION = text_generation.TASK.name

@@ -11,14 +11,15 @@ from exportgate.core.arrays import Array
 from exportgate.parity.answer import Answer
 from exportgate.parity.fingerprint import OutputFingerprint, odds_of
 from exportgate.parity.metrics import MEAN_KL, TOP1, Metric
-from exportgate.pipelines.facts import Facts, Item, Samples
+from exportgate.pipelines.facts import BATCH, Facts, Item, Samples
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.sources.checkpoint import Checkpoint
+from exportgate.sources.config_files import read_json
 from exportgate.tasks.settings.comparison import Behaviour as Behaviour
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 
 class Modality(ABC):
@@ -28,6 +29,8 @@ class Modality(ABC):
     inputs: tuple[str, ...] = ()
     # What shapes those inputs, beside transformers.
     libraries: tuple[str, ...] = ()
+    # What a miniature's config must have for it.
+    miniature_sizes: Mapping[str, object] = {}
 
     @abstractmethod
     def read(self, checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline, own: Path | None) -> Samples:
@@ -36,6 +39,10 @@ class Modality(ABC):
     def feeds(self, probe: Probe, checkpoint: Checkpoint, own: Path | None, pad_id: int) -> dict[str, Array]:
         """The encoder's inputs, by the processor in the checkpoint's folder."""
         return {}
+
+    def free_axes(self, name: str, samples: Samples) -> Mapping[int, str]:
+        """The names of those of one of the encoder's inputs."""
+        return {0: BATCH}
 
     def behaviour(self, checkpoint: Checkpoint) -> Behaviour | None:
         """What the processor in a folder does; None if there is none."""
@@ -49,6 +56,10 @@ class Modality(ABC):
         """A processor for a miniature's encoder, and the shape of one input that it makes."""
         return None
 
+    def miniature_tokenizer(self, shared: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase | None":
+        """What a miniature that does not generate has in place of the tokenizer that miniatures share."""
+        return shared if "input_ids" in self.inputs else None
+
 
 @dataclass(frozen=True)
 class Score:
@@ -57,6 +68,8 @@ class Score:
     values: Mapping[Metric, float] = field(default_factory=dict)
     # The inputs on which the two differ most, with texts for a person to look at.
     examples: Sequence[tuple[Item, Mapping[str, str]]] = ()
+    # How many things its shares are of, where those are not positions.
+    count: int = 0
 
 
 @dataclass(frozen=True)
@@ -76,6 +89,8 @@ class Head(ABC):
     metrics: tuple[Metric, ...] = (MEAN_KL, TOP1)
     # How the names of weights begin that it never reads, and that a checkpoint may therefore lack.
     unused_weights: tuple[str, ...] = ()
+    # Where the config's id2label names its columns: the labels of a miniature.
+    labels: tuple[str, ...] = ()
 
     @abstractmethod
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
@@ -84,6 +99,10 @@ class Head(ABC):
     def derived_outputs(self, folder: Path) -> Mapping[str, Callable[[Array, Array], Array]]:
         """Outputs that exports add, each as a function of the main output and the mask. See `EncoderFacts`."""
         return {}
+
+    def tell(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> str:
+        """An encoder's answer to one input as the answer's `text`. Only this runs in a worker, and has a tokenizer."""
+        return ""
 
     def says(self, facts: Facts, answer: Answer) -> str:
         """The answer, for people."""
@@ -114,6 +133,13 @@ class Task:
     class_endings: tuple[str, ...] = ()
     # Model types whose miniature is for this task, unless `task` says otherwise.
     miniatures: tuple[str, ...] = ()
+    # Tasks of the same name for other kinds of model. A checkpoint gets the first whose `class_endings` it has.
+    variants: tuple["Task", ...] = ()
+
+    def suiting(self, checkpoint: Checkpoint) -> "Task":
+        config = (read_json(checkpoint.folder / "config.json") if self.variants else None) or {}
+        name = str((config.get("architectures") or [""])[0])
+        return next((task for task in self.variants if name.endswith(task.class_endings)), self)
 
     @cached_property
     def pipeline(self) -> Pipeline:

@@ -1,6 +1,7 @@
 """Which task a checkpoint is for. This runs in a worker."""
 
 import transformers
+from transformers.models.auto import modeling_auto
 
 from exportgate.core.errors import GateError
 from exportgate.sources.checkpoint import Checkpoint
@@ -13,8 +14,13 @@ def infer_task(checkpoint: Checkpoint) -> str:
         return TEXT_GENERATION
     config = load_config(checkpoint)
     name = (config.architectures or [""])[0]
+    # A bare model, or one with a head for pretraining, embeds whatever it reads.
+    sees = getattr(getattr(transformers, name, None), "main_input_name", None) == "pixel_values"
+    embedding = "image-feature-extraction" if sees else "feature-extraction"
     if task := next((task.name for task in TASKS.values() if name.endswith(task.class_endings)), None):
-        return task
+        return embedding if task == "feature-extraction" else task
+    if name and name == modeling_auto.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES.get(config.model_type):
+        return "zero-shot-image-classification"
     if config.model_type == "vision-encoder-decoder":
         return "image-to-text"
     if config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
@@ -22,8 +28,8 @@ def infer_task(checkpoint: Checkpoint) -> str:
     generic = "For" not in name.replace("ForConditionalGeneration", "").replace("Former", "")
     if generic and config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
         return "text2text-generation"
-    if name and name == transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES.get(config.model_type):
-        return "feature-extraction"
+    if name and name == modeling_auto.MODEL_MAPPING_NAMES.get(config.model_type):
+        return embedding
     own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
     if own_code or (generic and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         return TEXT_GENERATION

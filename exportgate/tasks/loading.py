@@ -8,24 +8,30 @@ from exportgate.core.errors import GateError
 from exportgate.pipelines.calling import encoder_of
 from exportgate.sources import loading
 from exportgate.sources.checkpoint import Checkpoint
+from exportgate.tasks.backbones import without_timm
 from exportgate.tasks.base import Task
 
 
 def load_model(task: Task, checkpoint: Checkpoint, whole: bool = False) -> PreTrainedModel:
     """Unless it is `whole`, without a pooler that the task does not read."""
+    task = task.suiting(checkpoint)
     pipeline, unused = task.pipeline, task.head.unused_weights
     auto_class = task.auto_classes[-1] if checkpoint.model_class else _auto_class(task, checkpoint)
-    model = loading.load_model(checkpoint, auto_class, unused)
+    with without_timm(checkpoint) as loadable:
+        model = loading.load_model(loadable, auto_class, unused)
     if not pipeline.encoder:
         return model
     main = pipeline.encoder.inputs[0]
-    if model.main_input_name != main or (pipeline.decoder and not model.config.is_encoder_decoder):
+    if model.main_input_name not in pipeline.encoder.inputs or (
+        pipeline.decoder and not model.config.is_encoder_decoder
+    ):
         raise GateError(f"{type(model).__name__} is not supported: {task.name} needs an encoder of {main}.")
     return model if whole else without_pooler(task, model)
 
 
 def without_pooler(task: Task, model: PreTrainedModel) -> PreTrainedModel:
-    if task.head.unused_weights and getattr(encoder := encoder_of(task.pipeline, model), "pooler", None) is not None:
+    unread = task.head.unused_weights and "pooler_output" not in task.pipeline.stages[0].optional
+    if unread and getattr(encoder := encoder_of(task.pipeline, model), "pooler", None) is not None:
         # Some models call theirs without looking whether they have one.
         encoder.pooler = torch.nn.Identity()
     return model

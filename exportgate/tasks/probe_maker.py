@@ -50,16 +50,29 @@ class ProbeMaker:
         return bool(self.facts.encoder and not self.facts.encoder.reads_tokens)
 
     @property
+    def _pools(self) -> bool:
+        """Whether one answer stands for all of a text's tokens."""
+        return bool(self.facts.labels and self.facts.encoder and len(self.facts.encoder.output_shape) == 1)
+
+    @property
     def _boundaries(self) -> Sequence[tuple[int, str]]:
         return self.facts.decoder.boundaries if self.facts.decoder else ()
 
     def source(self, length: int, offset: int = 0) -> Item:
-        """A text of this length, with the tokens that open and close one. For images and sound, one of the samples."""
-        samples, (first, *middle, last) = self.facts.samples.builtin, self.facts.samples.passage or (0, 0)
-        if self._media:
-            return samples[(length + offset) % len(samples)]
+        """A text of this length. For images and sound, one of the samples, in a size that grows with the length."""
+        samples = self.facts.samples
+        if not self._media:
+            return samples.builtin[0].with_ids(f"{length} tokens", self._framed(length, offset))
+        item = samples.builtin[(length + offset) % len(samples.builtin)]
+        # An image is taller than wide as often as not.
+        sides = [length, 1 + (length - 1) * 29 % 53][: len(item.size)][:: 1 if (length + offset) % 2 else -1]
+        return item.with_size(min(item.least + samples.step * (side - 1), samples.largest) for side in sides)
+
+    def _framed(self, length: int, offset: int) -> Tokens:
+        """With the tokens that open and close a text."""
+        first, *middle, last = self.facts.samples.passage
         ids = (first, *itertools.islice(itertools.cycle(middle), offset, offset + length), last)
-        return replace(samples[0], label=f"{length} tokens", ids=ids).cut(length)
+        return Item("", ids).cut(length).ids
 
     def words(self, count: int, offset: int = 0) -> Tokens:
         """Natural text of any length for a decoder. It repeats, which makes a trained model attend far back."""
@@ -86,13 +99,18 @@ class ProbeMaker:
             # Were a source as long as its target, an export that confused the two would pass.
             sizes = [source or length + 3 * bool(self.facts.decoder and length > 1) for length in lengths]
             probe = Probe(name, tuple(self.source(size, offset + 7 * row) for row, size in enumerate(sizes)))
+        if probe.texts:
+            # Were there as many texts as images, an export that confused the two would pass.
+            sizes = [*lengths, *lengths[:1] * (len(lengths) > 1 or width > 2)]
+            texts = tuple(self._framed(size, offset + 7 * row) for row, size in enumerate(sizes))
+            probe = replace(probe, items=tuple(replace(item, texts=texts) for item in probe.items))
         if probe.longest:
             lefts, rights = map(sum, zip(*padding, strict=True))
             probe = replace(probe, extra=width - max(lengths), left=bool(lefts) and not rights)
         if not self.facts.decoder:
             return probe
-        texts = (self.words(length, offset + 37 * row) for row, length in enumerate(lengths))
-        rows = [(PAD,) * left + text + (PAD,) * right for text, (left, right) in zip(texts, padding, strict=True)]
+        said = (self.words(length, offset + 37 * row) for row, length in enumerate(lengths))
+        rows = [(PAD,) * left + text + (PAD,) * right for text, (left, right) in zip(said, padding, strict=True)]
         return replace(probe, plan=_plan(rows, steps, keep))
 
     def alone(
@@ -153,9 +171,13 @@ class ProbeMaker:
             ids = chosen(vocabulary)
             return (ids[start : start + max(1, count)] for start in range(0, len(ids), max(1, count)))
 
-        for ids in rows(facts.samples.vocabulary, min(16 if facts.labels else width, width - 6)) if first.ids else ():
-            item = replace(first, label=name, ids=(facts.samples.passage[0], *ids, facts.samples.passage[-1]))
+        for ids in rows(facts.samples.vocabulary, min(16 if self._pools else width, width - 6)) if first.ids else ():
+            item = first.with_ids(name, (facts.samples.passage[0], *ids, facts.samples.passage[-1]))
             yield Probe(f"{name}, in the encoder", (item,), served=False)
+        if first.texts:
+            opening, *_, closing = facts.samples.passage
+            texts = tuple((opening, *ids, closing) for ids in rows(facts.samples.vocabulary, min(16, width - 2)))
+            yield Probe(f"{name}, in the text tower", (replace(first, texts=texts),), served=False)
         if facts.decoder:
             lead, items = self.words(min(4, width // 4)), (first,) if facts.encoder else ()
             for ids in rows(facts.decoder.vocabulary, width - len(lead)):
@@ -168,8 +190,12 @@ class ProbeMaker:
         yield from self._longest()
 
     def _longest(self) -> Iterator[Probe]:
+        first = self.facts.samples.builtin[0]
         if self.facts.encoder and not self._media:
             yield self.batch(f"a source of {self.reach} tokens", 8, source=self.reach)
+        if first.texts:
+            yield self.batch(f"texts of {self.reach} tokens", self.reach)
+        yield from (self.batch("a large input", self.reach, offset=axis) for axis in range(len(first.size)))
         if self.facts.decoder:
             yield self._without_encoder(self.batch(f"a prompt of {self.reach} tokens", self.reach, keep=32, source=9))
 

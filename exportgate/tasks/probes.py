@@ -70,6 +70,7 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
         return impossible or tuple(dict.fromkeys(fitted))
 
     no_tokens = None if samples.vocabulary or decoder else "it takes no tokens"
+    sized = bool(samples.builtin[0].size)
     no_decoder = None if decoder else "it generates nothing"
     no_cache = no_decoder or (None if limits.cache else "it has no cache")
     no_chunks = "it takes one token per cached step" if limits.chunks == "none" else None
@@ -85,6 +86,10 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
     ranked = samples.ranked if limits.pairs else ()
     others += [make.whole("queries with their passages", ranked)] if ranked else []
     padded, replies = list(make.sparing(make.padded())), bool(facts.encoder)
+    batched = [probe for probe in padded if not probe.left]
+    if sized and facts.encoder and (no_padding or facts.encoder.padding_leaks):
+        # Where padding changes the original's answer too, only batch mates of one size must not.
+        batched = [probe.fit(Limits("none")) for probe in make.edges() if probe.batch > 1]
     far, limit = list(make.far(promise.takes_positions)), limits.max_length or 0
     unreached = f"positions {make.reach + 1} to {limit}" if limit > make.reach and not far and not no_tokens else ""
     groups = {
@@ -92,7 +97,7 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
         "inputs": fit(own),
         "vocabulary": fit(make.listing("ids from the whole vocabulary", spread_ids), no_tokens),
         "special": fit(make.listing("special and added tokens", make.special_ids), no_tokens),
-        "long": fit(make.long(), no_tokens),
+        "long": fit(make.long(), None if sized else no_tokens),
         "far": fit(
             far, no_tokens or (None if far or unreached else "it states no limit that other probes do not reach")
         ),
@@ -112,7 +117,7 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
         "edges": fit(make.sparing(make.edges())),
         "padded": fit(padded, no_padding),
         # An encoder counts positions from the first column, so padding on the left rightly changes its answer.
-        "batched": _unlike_plain(fit((probe for probe in padded if not probe.left), no_padding)),
+        "batched": _unlike_plain(fit(batched, None if sized else no_padding)),
         "drawn": fit(make.sparing(make.drawn(seed))),
         "natural": fit(natural),
         # A causal model is scored on text that is forced on it, and any other on its own answers.
@@ -129,9 +134,13 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
         crossed=[f"{kind} at {n}" for n, kind in boundaries if n < make.reach],
         not_reached=[unreached] * bool(unreached)
         + [f"{kind} at {n}" for n, kind in boundaries if make.reach <= n and (n < longest or "dynamic" in kind)],
-        inputs_cut=sum(len(item.ids or item.opening) > (limits.max_length or longest) for item in samples.own),
+        inputs_cut=sum(
+            max(map(len, item.texts or [item.ids or item.opening])) > (limits.max_length or longest)
+            for item in samples.own
+        ),
     )
     smallest = make.whole("a short input", samples.builtin[:1]) if replies else make.batch("a short text", 8, steps=[1])
+    smallest = make.batch("a small input", 24) if sized else smallest
     return Probes(groups, replace(smallest.fit(limits), output=promise.main, transforms=promise.transforms), coverage)
 
 

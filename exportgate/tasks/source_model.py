@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from exportgate.core.arrays import Array
@@ -28,6 +29,9 @@ class SourceModel:
     # The user's own.
     inputs: Path | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "task", self.task.suiting(self.checkpoint))
+
     @property
     def has_experts(self) -> bool:
         return self._config_has(b"expert")
@@ -44,7 +48,8 @@ class SourceModel:
         return wire(self.task.pipeline, graphs, self.facts, names, own, stop_ids)
 
     def driver(self, sessions: Mapping[str, Session], wiring: Wiring, taps: Taps | None = None) -> Driver:
-        return Driver(sessions, wiring, self.facts, self._feeds, self._spell, taps or {})
+        tell = partial(self.task.head.tell, self.facts, self.checkpoint)
+        return Driver(sessions, wiring, self.facts, self._feeds, self._spell, taps or {}, tell=tell)
 
     def reference(self, rounding: Rounding = EXACT, taps: bool = False, weights: Sequence[Path] = ()) -> Driver:
         """The source in eager PyTorch. With a `rounding`, or the quantised `weights` of some graphs, a twin."""

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from exportgate.core.errors import GateError
 from exportgate.graphs.ports import is_replaced
 from exportgate.pipelines import calling
-from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts, Item, Parameters, Samples, Tokens
+from exportgate.pipelines.facts import DecoderFacts, Facts, Item, Parameters, Samples, Tokens
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.wiring import PROBABILITIES
@@ -19,16 +19,17 @@ from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.loading import load_tokenizer
 from exportgate.tasks import texts
 from exportgate.tasks.base import Task
+from exportgate.tasks.encoder_study import Prepare, left_out, study_encoder
 from exportgate.tasks.loading import load_model, without_pooler
 from exportgate.tasks.settings import end_tokens
 
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size", "sliding_window_size")
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "block_size")
-Prepare = Callable[[tuple[Item, ...]], dict[str, torch.Tensor]]
 
 
 @torch.no_grad()
 def study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
+    task = task.suiting(checkpoint)
     pipeline, model = task.pipeline, load_model(task, checkpoint, whole=True)
     tokenizer = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
     if tokenizer is None and pipeline.encoder and (pipeline.decoder or "input_ids" in pipeline.encoder.inputs):
@@ -40,6 +41,7 @@ def study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
     )
     pad_id = next(id for id in pads if id is not None and 0 <= id < (samples.vocabulary or id + 1))
     others = _other_outputs(task, checkpoint, model)
+    unused = tuple(left_out(task, checkpoint, model)) if pipeline.encoder else ()
     facts, states = (
         Facts(samples, _parameters(pipeline, without_pooler(task, model)), pad_id=pad_id, notes=samples.notes),
         None,
@@ -47,18 +49,16 @@ def study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
 
     def prepare(items: tuple[Item, ...]) -> dict[str, torch.Tensor]:
         feeds = task.modality.feeds(Probe("", items), checkpoint, inputs, pad_id)
-        return {name: torch.from_numpy(feeds[name]) for name in calling.encoder_inputs(pipeline, model)}
+        names = (name for name in calling.encoder_inputs(pipeline, model) if name not in samples.unmade)
+        return {name: torch.from_numpy(feeds[name]) for name in names}
 
-    if stage := pipeline.encoder:
-        given = prepare(samples.builtin[: None if samples.passage else 1 if pipeline.decoder else 4])
-        states = calling.encode(pipeline, model, given)
-        facts = replace(facts, encoder=replace(_encoder(given, states, bool(pipeline.decoder)), other_outputs=others))
-        if not stage.per_position:
+    if pipeline.encoder:
+        encoder, states = study_encoder(task, model, samples, prepare)
+        facts = replace(facts, encoder=replace(encoder, other_outputs=others), notes=(*facts.notes, *unused))
+        if task.head.labels:
             facts = replace(facts, labels=tuple(str(label) for _, label in sorted(model.config.id2label.items())))
             if len(facts.labels) == 1 or model.config.problem_type == "multi_label_classification":
                 facts = replace(facts, probabilities="sigmoid")
-        elif not pipeline.decoder and any("For" in name for name in model.config.architectures or ()):
-            facts = replace(facts, notes=(*facts.notes, "its head is not exported"))
     if pipeline.decoder:
         first, passage = calling.first_step(model, states), samples.passage
         vocabulary, cache = first.logits.shape[-1], calling.cached_tensors(first.cache, cross=states is not None)
@@ -93,8 +93,9 @@ def _empty_shape(name: str, tensor: torch.Tensor) -> Tokens:
 def _other_outputs(task: Task, checkpoint: Checkpoint, model: PreTrainedModel) -> tuple[str, ...]:
     if task.pipeline.decoder:
         return ()
-    pooler = ["pooler_output"] * (getattr(model, "pooler", None) is not None)
-    known = pooler if task.pipeline.stages[0].per_position else [PROBABILITIES]
+    stage = task.pipeline.stages[0]
+    pooled = getattr(model, "pooler", None) is not None and stage.output == "last_hidden_state" and not stage.optional
+    known = ["pooler_output"] * pooled + [PROBABILITIES] * (stage.output == "logits")
     return (*task.head.derived_outputs(checkpoint.folder), *known)
 
 
@@ -162,16 +163,6 @@ def _parameters(pipeline: Pipeline, model: PreTrainedModel) -> Parameters:
     # Weights that are saved alone include the parts that are never run.
     matrices = (value.numel() for value in (values if pipeline.encoder else model.parameters()) if value.dim() > 1)
     return Parameters(needed, uses - needed, total, tuple(matrices))
-
-
-def _encoder(given: dict[str, torch.Tensor], output: torch.Tensor, decoder: bool) -> EncoderFacts:
-    text = "input_ids" in given
-    shapes = {name: () if text else tuple(value.shape[1:]) for name, value in given.items()}
-    facts = EncoderFacts(shapes, tuple(output.shape[1:]), float(output.square().mean().sqrt()))
-    if not decoder:
-        return facts
-    real = output[given["attention_mask"].bool()] if text else output[0]
-    return replace(facts, channels=(tuple(real.mean(0).tolist()), tuple(real.std(0).tolist())))
 
 
 def _encoded(tokenizer: PreTrainedTokenizerBase, vocabulary: int, text: str) -> Tokens:

@@ -19,6 +19,8 @@ _AGREEING = re.compile("entail|relevant|duplicate|equivalent|paraphrase|yes|true
 
 
 class Classifier(Head):
+    labels: tuple[str, ...] = tuple(f"LABEL_{index}" for index in range(5))
+
     def __init__(self, pairs: bool = False) -> None:
         """With `pairs`, its inputs may be queries with passages, which it puts in order."""
         self.metrics = (MEAN_KL, TOP1, RANKS) if pairs else (MEAN_KL, TOP1)
@@ -33,18 +35,18 @@ class Classifier(Head):
     def score(self, compared: Compared) -> Score:
         facts, sides = compared.facts, (compared.ours, compared.theirs)
         said, meant = ([self.says(facts, each) for each in side] for side in sides)
-        ours, theirs = ([_relevance(facts, each) for each in side] for side in sides)
+        ours, theirs = ([relevance(facts, each) for each in side] for side in sides)
         lost = misordered([item.query for item in compared.items], theirs, ours)
         return Score({} if lost is None else {RANKS: 1 - lost}, most_different(compared, said, meant))
 
     def fingerprint(self, facts: Facts, checkpoint: Checkpoint, label: str, answer: Answer) -> OutputFingerprint:
         kind = json.loads((checkpoint.folder / "config.json").read_bytes()).get("problem_type")
         logits = logits_of(answer, softmax=kind not in ("multi_label_classification", "regression"))
-        score = f"{_relevance(facts, answer):.4f}"
+        score = f"{relevance(facts, answer):.4f}"
         return OutputFingerprint(label, self.says(facts, answer), odds_of(answer), logits=logits, score=score)
 
 
-def _relevance(facts: Facts, answer: Answer) -> float:
+def relevance(facts: Facts, answer: Answer) -> float:
     """What passages are ranked by: a lone logit, or the log-odds of the label that says yes, or else of the last."""
     logits = answer.logits[0].astype(np.float64)
     labels = facts.labels if len(facts.labels) == len(logits) else ()

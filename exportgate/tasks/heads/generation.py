@@ -23,7 +23,7 @@ class NextToken(Head):
 
 class Reply(Head):
     # Only a classifier reads the pooler, and many checkpoints have none.
-    unused_weights = ("encoder.pooler.",)
+    unused_weights: tuple[str, ...] = ("encoder.pooler.",)
 
     def __init__(self, rate: Metric | None = None) -> None:
         """`rate` scores a reply that is a transcript. KL and top-1 then hold only if the user sets their budgets."""

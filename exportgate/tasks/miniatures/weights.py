@@ -50,20 +50,22 @@ def write_miniature(model_type: str, name: str | None, folder: Path, layers: int
         raise
     except Exception as error:
         raise GateError(f"Cannot make a miniature of {model_type}: {summarise(error)}. Use a checkpoint.") from None
-    for part in (model, processor, tokenizer if pipeline.decoder or not processor else None):
+    for part in (model, processor, tokenizer if pipeline.decoder else task.modality.miniature_tokenizer(tokenizer)):
         if part is not None:
             part.save_pretrained(folder)
 
 
 def _task_of(model_type: str, name: str | None) -> Task:
     tasks = [TASKS[name]] if name else list(TASKS.values())
-    for task in tasks:
+    variants, offered = [kind for each in tasks for kind in each.variants], list[str]()
+    for task in (kind for each in tasks for kind in (each, *each.variants)):
         known = getattr(transformers, task.auto_classes[-1])._model_mapping._model_mapping
         # A decoder of images is put together from two types, so only those that the task lists can be made.
         types = task.miniatures if task.pipeline.decoder and "pixel_values" in task.modality.inputs else list(known)
-        if model_type in types:
+        if model_type in types and (task not in variants or str(known[model_type]).endswith(task.class_endings)):
             return task
-    hint = suggest(model_type, types)
+        offered += types
+    hint = suggest(model_type, offered)
     raise GateError(f"There is no miniature of the model type {model_type!r}{f' for {name}' if name else ''}. {hint}")
 
 

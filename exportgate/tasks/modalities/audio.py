@@ -22,7 +22,7 @@ _POSITIONS_A_SECOND = 50
 
 
 class Speech(Media):
-    inputs = ("input_features",)
+    inputs: tuple[str, ...] = ("input_features",)
     libraries = ("soundfile", "soxr")
     suffixes = (".wav", ".flac")
     processor_class = "AutoFeatureExtractor"

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Pictures(Media):
-    inputs = ("pixel_values",)
+    inputs: tuple[str, ...] = ("pixel_values",)
     libraries = ("pillow",)
     suffixes = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
     processor_class = "AutoImageProcessor"
@@ -24,13 +24,13 @@ class Pictures(Media):
         return [Item(f"picture {seed + 1}", seed=seed) for seed in range(32)]
 
     def process(self, processor: "ProcessorMixin", items: Sequence[Item], own: Path | None) -> Array:
-        pixels: Array = processor([_image(item, own) for item in items], return_tensors="np")[self.inputs[0]]
+        pixels: Array = processor([image_of(item, own) for item in items], return_tensors="np")[self.inputs[0]]
         return pixels
 
     def preview(self, item: Item, own: Path | None) -> str:
         from exportgate.tasks.modalities.image_files import thumbnail
 
-        return thumbnail(_image(item, own))
+        return thumbnail(image_of(item, own))
 
     def miniature(self, config: "PreTrainedConfig") -> "tuple[ProcessorMixin, tuple[int, ...]]":
         import transformers
@@ -46,7 +46,7 @@ class PrintedLines(Pictures):
         return [Item(text, seed=seed, transcript=text) for seed, text in enumerate(texts.LINES)]
 
 
-def _image(item: Item, own: Path | None) -> "Image":
+def image_of(item: Item, own: Path | None) -> "Image":
     from exportgate.tasks.modalities import image_files
 
     if item.file:

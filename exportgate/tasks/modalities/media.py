@@ -28,6 +28,8 @@ class Media(Modality):
     suffixes: tuple[str, ...]
     # TrOCR's AutoProcessor is only a tokenizer, so the part is asked for by itself.
     processor_class: str
+    # Whether its files have transcripts even where no decoder writes them.
+    transcribed = False
 
     @abstractmethod
     def builtin(self) -> list[Item]: ...
@@ -44,8 +46,8 @@ class Media(Modality):
             raise GateError(
                 f"{checkpoint.folder} has no preprocessor_config.json. Save the model's processor there too."
             )
-        items = []
-        files, unused = read_folder(own, self.suffixes, transcribed=bool(pipeline.decoder)) if own else ({}, ())
+        items, transcribed = [], self.transcribed or bool(pipeline.decoder)
+        files, unused = read_folder(own, self.suffixes, transcribed) if own else ({}, ())
         for file, transcript in files.items():
             name = file.relative_to(_folder(own)).as_posix()
             items.append(Item(name, file=name, digest=file_digest(file), own=True, transcript=transcript))

@@ -1,6 +1,7 @@
 """Text for an encoder, alone or in pairs."""
 
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ import numpy as np
 
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError
-from exportgate.pipelines.facts import Item, Samples
+from exportgate.pipelines.facts import BATCH, LENGTH, Item, Samples
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.sources.checkpoint import Checkpoint
@@ -28,36 +29,16 @@ _UNTELLING = re.compile(r"(label_)?\d+|yes|no|true|false", re.IGNORECASE)
 class Text(Modality):
     inputs = ("input_ids", "attention_mask", "token_type_ids")
 
-    def read(self, checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline, own: Path | None) -> Samples:
-        from exportgate.pipelines.calling import encoder_inputs
-        from exportgate.sources.loading import load_tokenizer
+    def free_axes(self, name: str, samples: Samples) -> Mapping[int, str]:
+        return {0: BATCH, 1: LENGTH}
 
-        tokenizer = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
-        size, segments = (
-            model.get_input_embeddings().weight.shape[0],
-            "token_type_ids" in encoder_inputs(pipeline, model),
-        )
+    def read(self, checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline, own: Path | None) -> Samples:
+        item = item_maker(checkpoint, model, pipeline)
         # T5 has learnt its tasks under these prefixes, and says little without one.
         tasks = (getattr(model.config, "task_specific_params", None) or {}) if pipeline.decoder else {}
         prefix = next(
             (task["prefix"] for name, task in tasks.items() if "translation" in name and "prefix" in task), ""
         )
-
-        def item(*parts: str, own: bool = False) -> Item:
-            encoded = tokenizer(*parts, return_token_type_ids=True, return_special_tokens_mask=True)
-            ids, types = tuple(encoded["input_ids"]), list(encoded["token_type_ids"])
-            if not ids or max(ids) >= size:
-                raise GateError(
-                    f"The tokenizer makes no ids of {parts[0][:60]!r} that the model has. Save the two together."
-                )
-            found = Item(" / ".join(parts), ids, types.index(1) if segments and 1 in types else 0, own=own)
-            if len(parts) == 1:
-                return found
-            # Without token types, only the first text's length tells where the second lies.
-            words = [place for place, added in enumerate(encoded["special_tokens_mask"]) if not added]
-            count = len(tokenizer(parts[0], add_special_tokens=False)["input_ids"])
-            spans = tuple((part[0], part[-1] + 1) for part in (words[:count], words[count:]) if part)
-            return replace(found, query=parts[0], spans=spans)
 
         classifies = not pipeline.stages[0].per_position
         labels = [str(label) for label in model.config.id2label.values()] if classifies else []
@@ -85,7 +66,7 @@ class Text(Modality):
             ranked=tuple(item(query, each) for query, *passages in texts.SEARCHES if ranks for each in passages),
             unpaired=tuple(item(text, own=True) for text in given.alone if paired),
             passage=passage.ids,
-            vocabulary=size,
+            vocabulary=model.get_input_embeddings().weight.shape[0],
             notes=notes,
         )
 
@@ -98,3 +79,28 @@ class Text(Modality):
             ids[row, start:stop], mask[row, start:stop] = item.ids, 1
             types[row, start + (item.second or len(item.ids)) : stop] = 1
         return {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
+
+
+def item_maker(checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline) -> Callable[..., Item]:
+    """It makes an item of one text, or of two."""
+    from exportgate.pipelines.calling import encoder_inputs
+    from exportgate.sources.loading import load_tokenizer
+
+    tokenizer = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
+    size, segments = model.get_input_embeddings().weight.shape[0], "token_type_ids" in encoder_inputs(pipeline, model)
+
+    def item(*parts: str, own: bool = False) -> Item:
+        encoded = tokenizer(*parts, return_token_type_ids=True, return_special_tokens_mask=True)
+        ids, types = tuple(encoded["input_ids"]), list(encoded["token_type_ids"])
+        if not ids or max(ids) >= size:
+            raise GateError(
+                f"The tokenizer makes no ids of {parts[0][:60]!r} that the model has. Save the two together."
+            )
+        found = Item(" / ".join(parts), ids, types.index(1) if segments and 1 in types else 0, own=own)
+        # Without token types, only the first text's length tells where the second lies.
+        words = [place for place, added in enumerate(encoded["special_tokens_mask"]) if not added]
+        count = len(tokenizer(parts[0], add_special_tokens=False)["input_ids"] if parts[1:] else words)
+        spans = tuple((part[0], part[-1] + 1) for part in (words[:count], words[count:]) if part)
+        return replace(found, query=parts[0] if parts[1:] else "", spans=spans)
+
+    return item

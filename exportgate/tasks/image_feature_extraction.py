@@ -1,0 +1,12 @@
+"""Image embeddings, as DINOv2 makes them."""
+
+from exportgate.tasks.base import Task
+from exportgate.tasks.heads.image_vectors import ImageEmbedding
+from exportgate.tasks.modalities.images import Pictures
+
+TASK = Task(
+    "image-feature-extraction",
+    Pictures(),
+    ImageEmbedding(),
+    auto_classes=("AutoModel",),
+)

@@ -1,0 +1,14 @@
+"""Models that find boxes in an image, as DETR does."""
+
+from exportgate.tasks.base import Task
+from exportgate.tasks.heads.detector import Detector
+from exportgate.tasks.modalities.scenes import Scenes
+
+TASK = Task(
+    "object-detection",
+    Scenes(),
+    Detector(),
+    auto_classes=("AutoModelForObjectDetection",),
+    class_endings=("ForObjectDetection",),
+    miniatures=("detr",),
+)

@@ -76,7 +76,9 @@ def modules(tapped: Mapping[str, Array], mask: Array | None) -> dict[str, Array]
         if mask is not None and value.ndim > 1 and (value.shape[:2] == mask.shape or value.shape[:-1] == (mask.size,)):
             found[module] = value.reshape(*mask.shape, -1)[mask > 0]
         elif mask is None or (value.ndim == 2 and len(value) == len(mask)):
-            found[module] = value.reshape(-1, value.shape[-1] if value.ndim else 1)
+            # After a ReLU, one line of one channel of an image may be all but zero, so an image counts as a whole.
+            whole = value.ndim > 3
+            found[module] = value.reshape(len(value), -1) if whole else value.reshape(-1, *value.shape[-1:] or [1])
     return found
 
 

@@ -106,6 +106,8 @@ def _random_model(config: Any, auto_class: str, spread: float) -> Any:
                 module.weight.copy_(module.create_weight())
             if hasattr(module, "A_log"):
                 _remember(module)
+            if hasattr(module, "query_position_embeddings"):
+                _look_around(module)
     return model
 
 
@@ -127,6 +129,19 @@ def _remember(layer: Any) -> None:
         # What is written and what is read both pass through the convolution.
         elif name.endswith("conv1d.weight"):
             parameter.normal_(std=0.5)
+
+
+def _look_around(detector: Any) -> None:
+    """Left as they are, an image's features drown out their positions, and all the queries find the same box."""
+    for name, parameter in detector.named_parameters():
+        if parameter.dim() == 4:
+            parameter.normal_(std=parameter[0].numel() ** -0.5)
+        elif name.startswith("query_position_embeddings"):
+            parameter.normal_(std=4)
+        elif name.startswith("encoder.") and name.endswith(("o_proj.weight", "fc2.weight")):
+            parameter.mul_(0.3)
+        elif name.endswith("bias"):
+            parameter.mul_(0.3)
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,29 @@ from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
 from exportgate.graphs.ports import PAST, is_cross
 from exportgate.graphs.signature import Port
+from exportgate.pipelines.facts import BATCH, LENGTH
+from exportgate.pipelines.probe import Probe
 from exportgate.runtimes import cuda
 from exportgate.runtimes.tensorrt import DISTRIBUTIONS, TensorRt, import_tensorrt, write_signature
 from exportgate.targets.base import Job, Option, Target
+from exportgate.tasks.source_model import SourceModel
 
 from ._qdq import QDQ
 from .onnx import ONNX
 from .onnx_fp16 import FP16
 
 Shape = tuple[int, ...]
+# The most texts that an image may be held against, unless the user has more.
+_TEXTS = 128
 
 
 def profile(
-    inputs: Mapping[str, Port], options: Mapping[str, Any], source_length: int | None = None
+    inputs: Mapping[str, Port],
+    options: Mapping[str, Any],
+    source_length: int | None = None,
+    ranges: Mapping[tuple[str, int], Shape] | None = None,
 ) -> dict[str, tuple[Shape, Shape, Shape]]:
-    """The least, usual and largest shape of each input that has a free axis."""
+    """The least, usual and largest shape of each input that has a free axis. `ranges` are by input and axis."""
     lengths = [options[name] for name in ("min_length", "opt_length", "max_length")]
     lengths[1] = min(max(lengths[:2]), lengths[2])
     cached = any(name.startswith(PAST) and not is_cross(name) for name in inputs)
@@ -39,17 +48,38 @@ def profile(
     totals = [past + length for past, length in zip(pasts, lengths, strict=True)]
     # An encoder of images or sound has a length of its own.
     sources = [1, source_length, source_length] if source_length else lengths
-    shapes = {}
+    shapes, batches = {}, (1, 1, options["max_batch"])
     for name, port in inputs.items():
         free = pasts if name.startswith(PAST) else totals if name == "attention_mask" else lengths
         free = sources if is_cross(name) or name.startswith("encoder_") else free
         if None in port.shape:
-            least, usual, largest = (
-                tuple(size or (length if axis else batch) for axis, size in enumerate(port.shape))
-                for batch, length in zip((1, 1, options["max_batch"]), free, strict=True)
+            axes = (
+                (size,) * 3 if size else (ranges or {}).get((name, axis)) or (free if axis else batches)
+                for axis, size in enumerate(port.shape)
             )
+            least, usual, largest = zip(*axes, strict=True)
             shapes[name] = least, usual, largest
     return shapes
+
+
+def _media_ranges(source: SourceModel) -> dict[tuple[str, int], Shape]:
+    """Of the axes that count no tokens and no rows: an image's sides, a recording's length, and the labels."""
+    encoder, samples = source.facts.encoder, source.facts.samples
+    if not encoder or not ((first := samples.builtin[0]).size or first.texts):
+        return {}
+    longest = max([samples.largest, *(side for item in samples.own for side in item.size)])
+    texts = max(_TEXTS, *(len(item.texts) for item in (first, *samples.own)))
+    least = replace(first.with_size([0] * len(first.size)), texts=first.texts[:1])
+    largest = replace(first.with_size([longest] * len(first.size)), texts=first.texts[:1] * texts)
+    feeds = [
+        source.task.modality.feeds(Probe("", (item,)), source.checkpoint, None, 0) for item in (least, first, largest)
+    ]
+    return {
+        (name, axis): tuple(each[name].shape[axis] for each in feeds)
+        for name in encoder.shapes
+        for axis, label in encoder.free(name).items()
+        if label not in (BATCH, LENGTH)
+    }
 
 
 def export(job: Job) -> None:
@@ -63,7 +93,7 @@ def export(job: Job) -> None:
     longest = min(job.options["max_length"], job.source.facts.max_length or job.options["max_length"])
     for graph in graphs.values():
         engine = job.folder / graph.files[0].with_suffix(".engine").name
-        shapes = profile(graph.inputs, {**job.options, "max_length": longest}, encoded)
+        shapes = profile(graph.inputs, {**job.options, "max_length": longest}, encoded, _media_ranges(job.source))
         build(graph.files[0], engine, shapes, job.options["workspace_mb"])
         write_signature(engine, graph, job.options["min_length"])
 

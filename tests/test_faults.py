@@ -8,9 +8,10 @@ from exportgate.plugin.suites import all_checks
 from tests import gate, test_targets, test_upgrade
 from tests.catalogue import trial
 from tests.catalogue.backends import CATALOGUE
+from tests.catalogue.head_faults import GAPS, RANKER, SPANS, TAGGER, TOWERS, VECTORS
 
 # Each costs a trace of its own.
-COSTLY = ("phi3", "mixtral")
+COSTLY = ("phi3", "mixtral", RANKER, TAGGER, GAPS, VECTORS)
 PLANTED = [(model, fault) for fault in CATALOGUE for model in fault.models if model not in trial.REAL]
 PLANTED = [(model, fault) for model, fault in PLANTED if gate.ALL or model not in COSTLY]
 DIAGNOSES = {
@@ -42,6 +43,11 @@ DIAGNOSES = {
     "distilbert/sigmoid-baked": ["cause:", "after a sigmoid", 'transforms = { logits = "sigmoid" }'],
     "bert/first-token-pooled": ["sentence_embedding", "with cls pooling, where the checkpoint has mean"],
     "qwen3_5_text/convolution-forgets": ["only through the cache", "layers.0.linear_attn"],
+    f"{SPANS}/span-ends-swapped": ["cause:", "start_logits and end_logits carry each other's names"],
+    f"{VECTORS}/patches-pooled": ["values of pooler_output"],
+    f"{TOWERS}/text-vectors-scaled": ["values of text_embeds", "text lengths [1]"],
+    "wav2vec2/silence-attended": ["only with padding"],
+    "detr/boxes-transposed": ["values of pred_boxes", "sizes 32 x 32", "every module agrees"],
     "bert/padding-pooled": ["values of sentence_embedding", "only with padding"],
 }
 

@@ -10,7 +10,15 @@ from exportgate import Option, Session
 from exportgate.matrix.registry import known_targets
 from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.runtimes.openvino import OpenVino, OpenVinoSession
-from tests.catalogue import encoder_faults, faults, port_faults, setting_faults, state_faults, unsampled_faults  # noqa: F401
+from tests.catalogue import (  # noqa: F401
+    encoder_faults,
+    faults,
+    head_faults,
+    port_faults,
+    setting_faults,
+    state_faults,
+    unsampled_faults,
+)
 from tests.catalogue.registry import FAULTS, Fault
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+from exportgate.tasks import TASKS
 from tests import gate
 from tests.catalogue.backends import is_foreign
 
@@ -14,8 +15,10 @@ REAL = {
 
 
 def entry(model, targets):
+    """After a plus, a miniature's name may have its task, or `inputs`."""
     source = f'source = "{REAL[model]}"' if model in REAL else f'miniature = "{model.partition("+")[0]}"'
     source += '\ninputs = "inputs.txt"' * model.endswith("+inputs")
+    source += f'\ntask = "{task}"' if (task := model.partition("+")[2]) in TASKS else ""
     return f"[models.'{model}']\n{source}\ntargets = {json.dumps(sorted(targets))}\n"
 
 

@@ -138,9 +138,7 @@ def _look_around(detector: Any) -> None:
             parameter.normal_(std=parameter[0].numel() ** -0.5)
         elif name.startswith("query_position_embeddings"):
             parameter.normal_(std=4)
-        elif name.startswith("encoder.") and name.endswith(("o_proj.weight", "fc2.weight")):
-            parameter.mul_(0.3)
-        elif name.endswith("bias"):
+        elif (name.startswith("encoder.") and name.endswith(("o_proj.weight", "fc2.weight"))) or name.endswith("bias"):
             parameter.mul_(0.3)
 
 

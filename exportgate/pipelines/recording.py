@@ -25,6 +25,15 @@ def encoded(name: str, output: Array, feeds: Mapping[str, Array], scale: float |
     return Answer(np.stack([rows, 0 * rows], 1), logits, rows, logits, 0 * rows - 1, output=name, least_scale=scale)
 
 
+def chosen(name: str, logits: Array, real: Array, asked: Array, keep: int) -> Answer:
+    """Logits at each position. Wide ones stay whole only at the positions that are `asked` about, or else at some."""
+    logits, kept = logits[real].astype(np.float32, copy=False), asked
+    if not len(kept):
+        count = len(logits) if logits.shape[-1] <= _SKETCH_COLUMNS else min(keep, len(logits))
+        kept = np.unique(np.linspace(len(logits) - 1, 0, count).round().astype(np.int64))
+    return Answer(np.argwhere(real), _sketch(logits), kept, logits[kept], 0 * kept - 1, output=name)
+
+
 def decoded(plan: TokenPlan, steps: Iterable[Mapping[str, Array]]) -> Answer:
     """Each step is cut down as it comes, since the logits of all of them can take gigabytes."""
     tokens, start = np.array(plan.rows), 0
@@ -69,7 +78,9 @@ def modules(tapped: Mapping[str, Array], mask: Array | None) -> dict[str, Array]
         if mask is not None and value.ndim > 1 and (value.shape[:2] == mask.shape or value.shape[:-1] == (mask.size,)):
             found[module] = value.reshape(*mask.shape, -1)[mask > 0]
         elif mask is None or (value.ndim == 2 and len(value) == len(mask)):
-            found[module] = value.reshape(-1, value.shape[-1] if value.ndim else 1)
+            # After a ReLU, one line of one channel of an image may be all but zero, so an image counts as a whole.
+            whole = value.ndim > 3
+            found[module] = value.reshape(len(value), -1) if whole else value.reshape(-1, *value.shape[-1:] or [1])
     return found
 
 

@@ -53,20 +53,22 @@ def write_miniature(model_type: str, name: str | None, folder: Path, layers: int
         raise
     except Exception as error:
         raise GateError(f"Cannot make a miniature of {model_type}: {summarise(error)}. Use a checkpoint.") from None
-    for part in (model, processor, tokenizer if pipeline.decoder or not processor else None):
+    for part in (model, processor, tokenizer if pipeline.decoder else task.modality.miniature_tokenizer(tokenizer)):
         if part is not None:
             part.save_pretrained(folder)
 
 
 def _task_of(model_type: str, name: str | None) -> Task:
     tasks = [TASKS[name]] if name else list(TASKS.values())
-    for task in tasks:
+    variants, offered = [kind for each in tasks for kind in each.variants], list[str]()
+    for task in (kind for each in tasks for kind in (each, *each.variants)):
         known = getattr(transformers, task.auto_classes[-1])._model_mapping._model_mapping
         # A decoder of images is put together from two types, so only those that the task lists can be made.
         types = task.miniatures if task.pipeline.decoder and "pixel_values" in task.modality.inputs else list(known)
-        if model_type in types:
+        if model_type in types and (task not in variants or str(known[model_type]).endswith(task.class_endings)):
             return task
-    hint = suggest(model_type, types)
+        offered += types
+    hint = suggest(model_type, offered)
     raise GateError(f"There is no miniature of the model type {model_type!r}{f' for {name}' if name else ''}. {hint}")
 
 
@@ -107,6 +109,8 @@ def _random_model(config: Any, auto_class: str, spread: float) -> Any:
                 module.weight.copy_(module.create_weight())
             if hasattr(module, "A_log"):
                 _remember(module)
+            if hasattr(module, "query_position_embeddings"):
+                _look_around(module)
     return model
 
 
@@ -128,6 +132,17 @@ def _remember(layer: Any) -> None:
         # What is written and what is read both pass through the convolution.
         elif name.endswith("conv1d.weight"):
             parameter.normal_(std=0.5)
+
+
+def _look_around(detector: Any) -> None:
+    """Left as they are, an image's features drown out their positions, and all the queries find the same box."""
+    for name, parameter in detector.named_parameters():
+        if parameter.dim() == 4:
+            parameter.normal_(std=parameter[0].numel() ** -0.5)
+        elif name.startswith("query_position_embeddings"):
+            parameter.normal_(std=4)
+        elif (name.startswith("encoder.") and name.endswith(("o_proj.weight", "fc2.weight"))) or name.endswith("bias"):
+            parameter.mul_(0.3)
 
 
 @torch.no_grad()

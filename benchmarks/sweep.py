@@ -26,7 +26,7 @@ from tests.catalogue import surgery
 
 _ROOT = Path(__file__).parents[1]
 _BATCH = 8
-_GRAPHS = ("model.onnx", "encoder_model.onnx", "decoder_model.onnx")
+_GRAPHS = ("model.onnx", "encoder_model.onnx", "vision_encoder.onnx", "decoder_model.onnx")
 # Nobody reads these runs' output, and no other plugin takes part.
 _QUIET = ("-q", "--tb=no", "-p", "no:cacheprovider", "-p", "no:xdist", "-p", "no:hypothesispytest")
 Run = Callable[..., gate.Outcome]
@@ -45,6 +45,7 @@ def catalogue() -> dict[str, list[str]]:
 
     text, speech = paired("SEQ_TO_SEQ_CAUSAL_LM"), paired("SPEECH_SEQ_2_SEQ")
     found = listed("CAUSAL_LM"), listed("MASKED_LM") - text, listed("IMAGE_CLASSIFICATION"), text, speech
+    found += (listed("IMAGE_TEXT_TO_TEXT"),)
     return dict(zip(FAMILIES, map(sorted, found), strict=True))
 
 

@@ -16,6 +16,7 @@ FAMILIES = {
     "image-classification": "Image classifiers",
     "text2text-generation": "Text encoder-decoders",
     "automatic-speech-recognition": "Speech encoder-decoders",
+    "image-text-to-text": "Vision-language models",
 }
 # By model type: each target's verdict, and whether it has `experts`. None if it has not been run.
 Results = Mapping[str, Mapping[str, Any] | None]
@@ -26,7 +27,7 @@ _PAGE = """\
 Each model type in transformers {transformers}, as a miniature, through every check but timing on `onnx` and `openvino`
 (torch {torch}, ONNX Runtime {onnxruntime}, OpenVINO {openvino}). A pass counts only if the gate then catches a fault
 planted in the miniature's graph: the input of its first softmax, or else of an activation, made 5% larger. An
-encoder-decoder gets one in each half. A miniature proves the graph, not any checkpoint.
+encoder-decoder or a vision-language model gets one in each half. A miniature proves the graph, not any checkpoint.
 
 ```sh
 python -m benchmarks.sweep              # runs the types that have no result yet, and writes this page

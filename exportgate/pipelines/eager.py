@@ -80,7 +80,7 @@ class EagerSession(Session):
             mask = feeds.get("attention_mask", np.ones(main.shape[:2]))
             return (
                 found
-                | {name: make(main, mask) for name, make in self._derived.items()}
+                | {name: make(main, mask) for name, make in self._derived.items() if name not in found}
                 | {PROBABILITIES: main}
                 | self._tapped
             )

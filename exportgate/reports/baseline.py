@@ -15,6 +15,7 @@ from exportgate.store.objects import Store
 from exportgate.store.records import RecordType
 
 FORMAT = 1
+_PARTS = ("weights", "adapter", "config", "tokenizer", "inputs")
 # By cell. In memory each has its model's `answers`; in the file, the cells of one checkpoint share them.
 Entries = dict[str, dict[str, Any]]
 
@@ -142,7 +143,7 @@ def nothing_in_common(entries: Entries) -> str:
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """Between two provenances, in words."""
-    found = [name for name in ("weights", "config", "tokenizer", "inputs") if old.get(name) != new.get(name)]
+    found = [name for name in _PARTS if old.get(name) != new.get(name)]
     pairs = {name: (old.get(name), new.get(name)) for name in ("source", "revision", "hardware")}
     for group in ("libraries", "options"):
         before, after = old.get(group, {}), new.get(group, {})

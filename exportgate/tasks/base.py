@@ -96,6 +96,10 @@ class Head(ABC):
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
         """The stages from a modality's inputs to this head's outputs."""
 
+    def completed(self, model: "PreTrainedModel", folder: Path) -> "PreTrainedModel":
+        """With the layers that the checkpoint keeps beside transformers' model, and their outputs."""
+        return model
+
     def derived_outputs(self, folder: Path) -> Mapping[str, Callable[[Array, Array], Array]]:
         """Outputs that exports add, each as a function of the main output and the mask. See `EncoderFacts`."""
         return {}

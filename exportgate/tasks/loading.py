@@ -26,7 +26,7 @@ def load_model(task: Task, checkpoint: Checkpoint, whole: bool = False) -> PreTr
         pipeline.decoder and not model.config.is_encoder_decoder
     ):
         raise GateError(f"{type(model).__name__} is not supported: {task.name} needs an encoder of {main}.")
-    return model if whole else without_pooler(task, model)
+    return task.head.completed(model, checkpoint.folder) if whole else without_pooler(task, model)
 
 
 def without_pooler(task: Task, model: PreTrainedModel) -> PreTrainedModel:

@@ -23,7 +23,7 @@ from exportgate.tasks.encoder_study import Prepare, left_out, study_encoder
 from exportgate.tasks.loading import load_model, without_pooler
 from exportgate.tasks.modalities.chats import Chats
 from exportgate.tasks.settings import end_tokens
-from exportgate.tasks.vision_study import graph_parts, left_out, study_vision
+from exportgate.tasks.vision_study import graph_parts, other_towers, study_vision
 
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size", "sliding_window_size")
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "block_size")
@@ -84,7 +84,7 @@ def study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
         facts = replace(facts, decoder=decoder)
     if isinstance(task.modality, Chats):
         facts = replace(facts, vision=study_vision(model, task.modality.processor(checkpoint), samples))
-    facts = replace(facts, notes=(*facts.notes, *left_out(pipeline, checkpoint)))
+    facts = replace(facts, notes=(*facts.notes, *other_towers(pipeline, checkpoint)))
     size = samples.vocabulary or (facts.decoder.vocabulary if facts.decoder else 0)
     special = {*stop_ids, *([*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder] if tokenizer else ())}
     length = _max_length(config, model if pipeline.encoder else None) if size else None

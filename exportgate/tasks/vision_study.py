@@ -47,7 +47,7 @@ def graph_parts(model: PreTrainedModel) -> list[list[torch.nn.Module]]:
     return [parts, *([[head]] if (head := model.get_output_embeddings()) else [])]
 
 
-def left_out(pipeline: Pipeline, checkpoint: Checkpoint) -> Iterator[str]:
+def other_towers(pipeline: Pipeline, checkpoint: Checkpoint) -> Iterator[str]:
     """Notes of the towers that a language model's checkpoint has, and that its task does not export."""
     config = {} if pipeline.encoder else model_config(checkpoint.folder) or {}
     if config.get("vision_config") is not None and not pipeline.sees:

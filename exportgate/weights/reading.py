@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +29,20 @@ def read_artifact(graphs: Sequence[Path]) -> Contents:
 
 
 def read_checkpoint(checkpoint: Checkpoint) -> Contents:
-    names = needed_files((file.name for file in checkpoint.folder.glob("*")), code=False)
-    files = [checkpoint.folder / name for name in names if name.endswith(WEIGHT_SUFFIXES)]
-    return _state_dicts([checkpoint.state_dict] if checkpoint.state_dict else files)
+    folder = checkpoint.folder
+    names = needed_files((file.relative_to(folder).as_posix() for n in ("*", "*/*") for file in folder.glob(n)), False)
+    files = [folder / name for name in names if name.endswith(WEIGHT_SUFFIXES)]
+    return _state_dicts([checkpoint.state_dict]) if checkpoint.state_dict else _state_dicts(files, folder)
 
 
-def _state_dicts(files: Sequence[Path]) -> Contents:
+def _state_dicts(files: Sequence[Path], top: Path | None = None) -> Contents:
+    """A tensor in a folder under `top`, as a sentence-transformers module's is, has that folder in its name."""
     found, unread = list[Matrix](), []
     for file in files:
         try:
             tensors = _safetensors(file) if file.suffix == ".safetensors" else _pickled(file)
+            if top and file.parent != top:
+                tensors = (replace(tensor, name=f"{file.parent.name}/{tensor.name}") for tensor in tensors)
             # A "bias" of several axes is an attention mask that an old checkpoint saved.
             found += [matrix for tensor in tensors if not tensor.name.endswith("bias") for matrix in matrices(tensor)]
         except Exception:

@@ -18,6 +18,7 @@ from exportgate.core.libraries import optimum_python
 from exportgate.core.limits import Limits
 from exportgate.targets.base import Job, Option, Target
 from exportgate.targets.cpu import CPU_OPTION, chosen_cpu
+from exportgate.tasks import WITHOUT_SIGHT
 
 from .onnx import ONNX
 from .onnx_dynamic import DYNAMIC
@@ -95,6 +96,7 @@ OPTIMUM = Target(
     environment=_versions,
     precondition=_obstacle,
     limits=_limits,
+    tasks=WITHOUT_SIGHT,
 )
 TARGETS = [
     OPTIMUM,

@@ -18,6 +18,7 @@ from exportgate.pipelines.probe import Probe
 from exportgate.runtimes import cuda
 from exportgate.runtimes.tensorrt import DISTRIBUTIONS, TensorRt, import_tensorrt, write_signature
 from exportgate.targets.base import Job, Option, Target
+from exportgate.tasks import WITHOUT_SIGHT
 from exportgate.tasks.source_model import SourceModel
 
 from ._qdq import QDQ
@@ -171,6 +172,7 @@ TARGETS = [
         extra="tensorrt",
         environment=_environment,
         limits=_limits,
+        tasks=WITHOUT_SIGHT,
     )
     for name, parent in (("tensorrt", ONNX), ("tensorrt-fp16", FP16), ("tensorrt-int8", QDQ))
 ]

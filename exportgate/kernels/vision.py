@@ -101,8 +101,6 @@ def patch(tower: Any) -> None:
         vars(file)["eager_attention_forward"] = partial(grid.attend, file.eager_attention_forward)
     for _, part in numbered(tower, "Idefics2Model", "Idefics3Model", "SmolVLMModel"):
         features = partial(_tiles, part)
-    if hasattr(getattr(tower, "vision_tower", None), "patch_conv"):
-        features = partial(_uncropped, features)
 
     def counted(pixels: torch.Tensor, **named: Any) -> Any:
         grid.length = pixels.shape[0]
@@ -118,8 +116,3 @@ def _tiles(model: Any, pixels: torch.Tensor, pixel_attention_mask: torch.Tensor,
     states = model.vision_model(pixel_values=pixels[0], patch_attention_mask=mask).last_hidden_state
     resampled = {"attention_mask": mask.flatten(1)} if hasattr(model.connector, "perceiver_resampler") else {}
     return BaseModelOutputWithPooling(pooler_output=model.connector(states, **resampled))
-
-
-def _uncropped(features: Callable[..., Any], pixels: torch.Tensor, **named: Any) -> Any:
-    """Pixtral crops each picture to its image_sizes, and one alone is not padded."""
-    return features(pixels, **(named | {"image_sizes": [tuple(pixels.shape[2:])]}))

@@ -42,4 +42,5 @@ TASKS = {
 }
 TEXT_GENERATION = text_generation.TASK.name
 GENERATIVE = tuple(name for name, task in TASKS.items() if task.pipeline.decoder)
+WITHOUT_SIGHT = tuple(name for name, task in TASKS.items() if not task.pipeline.sees)
 MINIATURE_TASKS = {model_type: name for name, task in TASKS.items() for model_type in task.miniatures}

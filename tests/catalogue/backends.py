@@ -18,6 +18,7 @@ from tests.catalogue import (  # noqa: F401
     setting_faults,
     state_faults,
     unsampled_faults,
+    vision_faults,
 )
 from tests.catalogue.registry import FAULTS, Fault
 

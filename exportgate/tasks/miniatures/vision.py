@@ -30,7 +30,6 @@ _SIZES = {
 }
 _NEEDED: dict[str, dict[str, Any]] = {
     "aria": {"projector_patch_to_query_dict": {16: 4}},
-    "gemma3": {"mm_tokens_per_image": 4},
     # As in the larger released ones, a picture's tokens read one another in both directions.
     "gemma4": {"use_bidirectional_attention": "vision"},
     "got_ocr2": {"image_size": 4 * _IMAGE, "window_size": 6},
@@ -48,7 +47,10 @@ _TEMPLATE = (
 
 def vision_config(model_type: str, layers: int | None) -> Any:
     config = miniature_config(model_type, layers, _SIZES | _NEEDED.get(model_type, {}))
-    if not hasattr(getattr(config, "vision_config", None), "to_dict") or not hasattr(config, "image_token_id"):
+    if (
+        not hasattr(getattr(config, "vision_config", None), "to_dict")
+        or getattr(config, "image_token_id", None) is None
+    ):
         raise ValueError("it has no vision tower whose features stand for tokens of its prompt")
     text, whole = config.get_text_config(), transformers.MODEL_MAPPING.get(type(config), None)
     if hasattr(whole, "get_rope_index") and "rope_theta" in (rope := text.rope_parameters):
@@ -75,7 +77,6 @@ def write_processor(model: Any, folder: Path) -> None:
     tokenizer.chat_template = _TEMPLATE.replace("IMAGE", asked)
     tokenizer.save_pretrained(folder)
     settings |= {"processor_class": f"{kind}Processor", "image_processor": pixels.to_dict()}
-    settings |= {"image_token": image} if kind == "Pixtral" else {}
     write_json(folder / "processor_config.json", settings)
 
 
@@ -93,11 +94,12 @@ def _processor(model: Any) -> tuple[str, Any, dict[str, Any], dict[str, str]]:
         return "Qwen2VL", made(size=sizes, patch_size=_PATCH, merge_size=merge, temporal_patch_size=frames), {}, {}
     if "image_position_ids" in takes:
         pixels = transformers.Gemma4ImageProcessorPil(patch_size=_PATCH, max_soft_tokens=70, pooling_kernel_size=2)
-        return "Gemma4", pixels, {}, ends
-    if config.model_type == "pixtral":
-        pixels = transformers.PixtralImageProcessorPil(size={"longest_edge": side}, patch_size=2 * _PATCH)
-        breaks = {"image_break_token": "<tool>", "image_end_token": "</tool>"}
-        return "Pixtral", pixels, {"patch_size": _PATCH, "spatial_merge_size": 2, **breaks}, {}
+        return (
+            "Gemma4",
+            pixels,
+            {},
+            ends | {"audio_token": "<media8>", "boa_token": "<media9>", "eoa_token": "<media10>"},
+        )
     tiled = "pixel_attention_mask" in takes
     with torch.no_grad():
         output = seeing.see(model, {"pixel_values": torch.rand(*[1] * (1 + tiled), 3, side, side)})

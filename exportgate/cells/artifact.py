@@ -19,6 +19,7 @@ from exportgate.pipelines.wiring import PROBABILITIES, Wiring
 from exportgate.runtimes.base import Loading, Runtime
 from exportgate.store.objects import Store
 from exportgate.targets.base import Target, promise_of
+from exportgate.tasks.heads.sentence_modules import OUTPUT
 from exportgate.tasks.source_model import SourceModel
 from exportgate.workers.worker import WorkerLauncher
 
@@ -81,6 +82,9 @@ def open_own(target: Target, folder: Path, source: SourceModel, launcher: Worker
     wiring = source.wire(graphs, {}, folder)
     stated = (link.limits({**target.settings, "task": source.task.name}) for link in target.chain if link.limits)
     limits = reduce(Limits.within, stated, wiring.limits)
+    promise = promise_of(target.settings)
+    if OUTPUT in wiring.other_outputs and OUTPUT not in promise.outputs:
+        promise = replace(promise, outputs=(*promise.outputs, OUTPUT))
     return Artifact(
         location,
         target.runtime,
@@ -91,7 +95,7 @@ def open_own(target: Target, folder: Path, source: SourceModel, launcher: Worker
         target.precision,
         loading,
         True,
-        _as_wired(promise_of(target.settings), wiring, source.facts, {}),
+        _as_wired(promise, wiring, source.facts, {}),
     )
 
 

@@ -7,6 +7,8 @@ from exportgate.core import hardware, libraries
 from exportgate.matrix.schema import Cell, Foreign
 from exportgate.runtimes import cuda
 from exportgate.store.objects import Stored
+from exportgate.tasks.heads.sentence_embedding import SentenceEmbedding
+from exportgate.tasks.heads.sentence_modules import OUTPUT
 
 Provenance = dict[str, object]
 
@@ -23,6 +25,8 @@ def provenance(
         "revision": checkpoint.commit,
         **({"export": str(artifact.location.origin)} if artifact.location.origin else {}),
         **dict(checkpoint.parts),
+        # It tells a baseline from an older one, whose vectors are only pooled states.
+        **({"embedding": OUTPUT} if isinstance(model.source.task.head, SentenceEmbedding) else {}),
         "inputs": model.inputs_digest,
         "chain": [link.name for link in chain],
         "options": {k: v for k, v in artifact.loading.options.items() if chain and k != "outputs" and v is not None},

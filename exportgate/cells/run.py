@@ -6,6 +6,7 @@ from functools import cached_property
 from exportgate.cells.answers import Answers, Questions
 from exportgate.cells.artifact import Artifact, open_foreign, open_own
 from exportgate.cells.building import build
+from exportgate.cells.embeddings import on_the_embedding
 from exportgate.cells.foreign import foreign_runtime
 from exportgate.cells.prepared_model import PreparedModel
 from exportgate.cells.provenance import Provenance, provenance
@@ -82,7 +83,8 @@ class CellRun:
     def probes(self) -> Probes:
         if (key := (self.artifact.limits, self.artifact.promise)) not in self.model.probes:
             arguments = self.model.source.facts, *key, self.cell.model.probe_length, self.run_config.seed
-            self.model.probes[key] = self.launcher.run("drawing probes", make_probes, *arguments)
+            probes = self.launcher.run("drawing probes", make_probes, *arguments)
+            self.model.probes[key] = on_the_embedding(probes, self.model.source, self.artifact)
         return self.model.probes[key]
 
     @cached_property

@@ -27,6 +27,12 @@ class Source:
     def name(self) -> str:
         return f"miniature of {self.miniature}" if self.miniature else str(self.hub_id or self.folder)
 
+    @property
+    def may_have_modules(self) -> bool:
+        """Those of sentence-transformers: its own, or its base's."""
+        signs = ("modules.json", "1_Pooling", "adapter_config.json")
+        return bool(self.hub_id or self.adapter or (self.folder and any((self.folder / n).exists() for n in signs)))
+
     def __str__(self) -> str:
         return self.name + (f" with the adapter {self.adapter}" if self.adapter else "")
 
@@ -113,8 +119,9 @@ class Cell:
 
     @property
     def has_other_outputs(self) -> bool:
-        """Whether it may have outputs beside the logits. A foreign graph is not opened to find out."""
-        return isinstance(self.target, Foreign) or bool(self.target.settings["outputs"])
+        """Whether it may have outputs beside the main one. No graph is opened, and nothing fetched, to find out."""
+        embeds = self.model.task in (None, "feature-extraction") and self.model.source.may_have_modules
+        return isinstance(self.target, Foreign) or bool(self.target.settings["outputs"]) or embeds
 
     @property
     def budgets(self) -> Mapping[str, float]:

@@ -5,6 +5,7 @@ import pytest
 from exportgate.assertions.audit import Audit
 from exportgate.assertions.claims import claim_of
 from exportgate.assertions.companions import Companions
+from exportgate.assertions.earlier_embeddings import upgrade_of
 from exportgate.assertions.judge import Judge
 from exportgate.assertions.slowdown import SpeedComparison
 from exportgate.assertions.timer import Timer
@@ -85,7 +86,7 @@ def _coverage(request: pytest.FixtureRequest, exportgate_cell: Cell) -> Baseline
 
 
 def _upgrade(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Upgrade:
-    return Upgrade(exportgate_run, request.node.stash[EVIDENCE])
+    return upgrade_of(exportgate_run, request.node.stash[EVIDENCE])
 
 
 def _speed(request: pytest.FixtureRequest, exportgate_run: CellRun) -> SpeedComparison:

@@ -18,6 +18,7 @@ from exportgate.graphs.tracing import fold_transposed_weights, trace
 from exportgate.kernels.experts import keep_dense
 from exportgate.pipelines.tracing import traceables
 from exportgate.targets.base import Job, promise_of
+from exportgate.targets.sentence_graph import with_sentence_embedding
 from exportgate.tasks.loading import load_model
 
 # The model types on which `python -m benchmarks.layer_repetition` shows that both ways give the same outputs.
@@ -28,7 +29,7 @@ Made = tuple[dict[str, Any], dict[str, dict[str, str]]]
 
 
 def make_graphs(job: Job) -> Made:
-    model = load_model(job.source.task, job.checkpoint)
+    model = job.source.task.head.completed(load_model(job.source.task, job.checkpoint), job.checkpoint.folder)
     if job.options["dense_experts"]:
         keep_dense(model)
     if architecture(model) in REPEATABLE_TYPES and not job.options["trace_whole"]:
@@ -52,6 +53,8 @@ def architecture(model: Any) -> str | None:
 def _traced(model: Any, job: Job, weightless: bool) -> Made:
     source, promise = job.source, promise_of(job.options)
     stages = traceables(source.task.pipeline, model, source.facts, promise, job.options["trace_length"])
+    if hasattr(model, "sentence"):
+        stages = {name: with_sentence_embedding(each, model) for name, each in stages.items()}
     traced = {name: trace(each, job.options["opset"], weightless) for name, each in stages.items()}
     return {name: pair[0] for name, pair in traced.items()}, {name: pair[1] for name, pair in traced.items()}
 
@@ -74,7 +77,8 @@ def _with_repeated_layers(model: Any, job: Job) -> Made:
     ties = {name: first.setdefault(value.data_ptr(), name) for name, value in weights.items()}
     shapes = {name: [tie, *weights[name].shape] for name, tie in ties.items()}
     config = _without_provenance(json.loads(model.config.to_json_string(use_diff=False)))
-    folder = job.shared({"class": type(model).__name__, "config": config, "weights": shapes}, build)
+    key = {"class": type(model).__name__, "config": config, "weights": shapes}
+    folder = job.shared({**key, "after": repr(getattr(model, "sentence", None))}, build)
     graphs = {file.name: ir.load(file) for file in sorted(folder.glob("*.onnx"))}
     for graph in graphs.values():
         _bind(graph.graph, weights, ties)

@@ -1,13 +1,13 @@
 """Text embeddings."""
 
 from exportgate.tasks.base import Task
-from exportgate.tasks.heads.embedding import Embedding
-from exportgate.tasks.modalities.text import Text
+from exportgate.tasks.heads.sentence_embedding import SentenceEmbedding
+from exportgate.tasks.modalities.sentences import Sentences
 
 TASK = Task(
     "feature-extraction",
-    Text(),
-    Embedding(),
+    Sentences(),
+    SentenceEmbedding(),
     # For T5 and its like, the first is the encoder without the decoder.
     auto_classes=("AutoModelForTextEncoding", "AutoModel"),
     class_endings=("EncoderModel", "ForMaskedLM", "ForPreTraining"),

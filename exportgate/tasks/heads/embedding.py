@@ -1,6 +1,6 @@
-"""A vector for each token, pooled into one for the text."""
+"""A vector for each token, pooled into one for the input."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +13,7 @@ from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.pipeline import Pipeline, encoder_only
 from exportgate.pipelines.transforms import transformed
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.tasks.base import Behaviour, Compared, Head, Score
-from exportgate.tasks.heads.sentence_modules import SentenceModules
+from exportgate.tasks.base import Compared, Head, Score
 
 COSINE = Metric("cosine", 1, "min_cosine", (0.99999, 0.999, 0.995, 0.98, 0.9), noise=1e-5)
 NEIGHBOURS = Metric("neighbours", 1, "min_neighbours", (0.99, 0.97, 0.93, 0.85, 0.6), noise=0.01, counted=True)
@@ -28,15 +27,13 @@ class Embedding(Head):
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
         return encoder_only(inputs, "last_hidden_state", per_position=True)
 
-    def derived_outputs(self, folder: Path) -> Mapping[str, Callable[[Array, Array], Array]]:
-        if not (modules := SentenceModules.read(folder)).known:
-            return {}
-        wrong = {f"sentence_embedding: {how}": other.embed for how, other in modules.near_misses()}
-        return {"sentence_embedding": modules.embed, **wrong}
+    def embedder(self, folder: Path) -> Callable[[Answer], Array]:
+        """What makes one vector of the answer to one input."""
+        return lambda answer: answer.sketch.mean(0)
 
     def score(self, compared: Compared) -> Score:
-        items, mode = compared.items, SentenceModules.read(compared.checkpoint.folder)
-        ours, theirs = ([_pooled(mode, answer) for answer in side] for side in (compared.ours, compared.theirs))
+        items, embed = compared.items, self.embedder(compared.checkpoint.folder)
+        ours, theirs = ([_unit(embed(answer)) for answer in side] for side in (compared.ours, compared.theirs))
         cosines = np.nan_to_num(np.sum(np.multiply(ours, theirs), axis=1), nan=-1)
         values = {COSINE: float(cosines.mean()), Metric("least_cosine", 1): float(cosines.min())}
         if len(items) < 3:
@@ -52,16 +49,8 @@ class Embedding(Head):
         return Score(values | {NEIGHBOURS: float(agree.mean())}, examples)
 
     def fingerprint(self, facts: Facts, checkpoint: Checkpoint, label: str, answer: Answer) -> OutputFingerprint:
-        return OutputFingerprint(label, "", vector=vector_of(_pooled(SentenceModules.read(checkpoint.folder), answer)))
-
-    def behaviour(self, folder: Path) -> Behaviour | None:
-        return (
-            {"the pooling": " and ".join(SentenceModules.read(folder).poolings)}
-            if (folder / "1_Pooling").is_dir()
-            else None
-        )
+        return OutputFingerprint(label, "", vector=vector_of(_unit(self.embedder(checkpoint.folder)(answer))))
 
 
-def _pooled(modules: SentenceModules, answer: Answer) -> Array:
-    """An answer that is pooled already has one position."""
-    return transformed("l2", modules.pool(answer.sketch.astype(np.float64)))
+def _unit(vector: Array) -> Array:
+    return transformed("l2", vector.astype(np.float64))

@@ -1,8 +1,17 @@
 """What a checkpoint shows of itself when it is loaded once. Probes are made from it, and signatures judged by it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from exportgate.core.arrays import Array
 
 Tokens = tuple[int, ...]
+# A port's shape. A free axis has its name, and any other its size.
+Axes = tuple[int | str, ...]
+BATCH, LENGTH, TEXTS = "batch_size", "sequence_length", "text_batch_size"
 
 
 @dataclass(frozen=True)
@@ -13,9 +22,11 @@ class Item:
     # An encoder's tokens, and where the second text of a pair begins among them; 0 if it has no token types.
     ids: Tokens = ()
     second: int = 0
-    # For a pair: its first text, and where the tokens of each text start and stop.
+    # A pair's first text, and where the tokens of each text start and stop.
     query: str = ""
     spans: tuple[tuple[int, int], ...] = ()
+    # The text in which the answer to a question is looked for.
+    passage: str = ""
     # A file's name and digest. It is among the user's `inputs`, or else among our own recordings.
     file: str | None = None
     digest: str | None = None
@@ -25,16 +36,33 @@ class Item:
     # The tokens that a decoder starts from: a prompt, or those that name a language. Then tokens to force on it.
     opening: Tokens = ()
     reply: Tokens = ()
+    # Where images or recordings differ in size: its pixels or samples, whether a probe chose those, and the fewest.
+    size: Tokens = ()
+    resized: bool = False
+    least: int = 0
+    # The texts that an image is held against. All the rows of a probe have the same.
+    texts: tuple[Tokens, ...] = ()
+
+    def with_ids(self, label: str, ids: Tokens) -> "Item":
+        """Other tokens. A pair keeps two segments."""
+        return replace(self, label=label, ids=ids, second=self.second and len(ids) // 2, query="", spans=())
+
+    def with_size(self, size: Iterable[int]) -> "Item":
+        wanted = tuple(max(side, self.least) for side in size)
+        return self if wanted == self.size else replace(self, size=wanted, resized=True)
 
     def cut(self, length: int | None) -> "Item":
         """The last token stays, since it closes the text."""
+        if length and any(len(text) > length for text in self.texts):
+            return replace(self, texts=tuple(Item("", text).cut(length).ids for text in self.texts))
         if length is None or len(self.ids) <= length:
             return self
         room = length - len(self.ids) + sum(stop - start for start, stop in self.spans)
         if len(self.spans) == 2 and room >= 2:
             return self._cut_pair(room)
         ids = (*self.ids[: length - 1], self.ids[-1])
-        return replace(self, ids=ids, second=self.second * (self.second < length), spans=())
+        spans = tuple((start, length - 1) for start, _ in self.spans if len(self.spans) == 1 and start < length - 1)
+        return replace(self, ids=ids, second=self.second * (self.second < length), spans=spans)
 
     def _cut_pair(self, room: int) -> "Item":
         """As a tokenizer's `longest_first` does: the shorter text keeps up to half of the room."""
@@ -45,6 +73,17 @@ class Item:
         ids = self.ids[: start + first] + self.ids[stop:last] + self.ids[end:]
         spans = (start, start + first), (later - lost, last - lost)
         return replace(self, ids=ids, second=self.second and self.second - lost, spans=spans)
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image in a vision-language model's prompt."""
+
+    token: int
+    item: Item
+    # How many places it takes in a prompt, and in how many rows and columns those lie.
+    count: int
+    grid: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -62,10 +101,20 @@ class Samples:
     ranked: tuple[Item, ...] = ()
     # Where the user's inputs hold pairs: each row's text alone, for a baseline that knows only those.
     unpaired: tuple[Item, ...] = ()
+    # For a vision-language model: every picture in a prompt, and a prompt for each size of the built-in ones.
+    pictures: tuple[Picture, ...] = ()
+    alone: tuple[Item, ...] = ()
     # For text: tokens to make other texts of, and how many ids there are.
     passage: Tokens = ()
     vocabulary: int = 0
     notes: tuple[str, ...] = ()
+    # Where items differ in size: what one more position of a probe adds to it, and the largest that a probe gets.
+    step: int = 0
+    largest: int = 0
+    # Inputs that the model takes and its processor does not make.
+    unmade: tuple[str, ...] = ()
+    # The token that a masked language model fills in.
+    mask_id: int | None = None
 
 
 @dataclass(frozen=True)
@@ -79,10 +128,21 @@ class EncoderFacts:
     channels: tuple[tuple[float, ...], ...] = ()
     # Further outputs that the reference can give, one vector for a row. After a colon comes a way to get one wrong.
     other_outputs: tuple[str, ...] = ()
+    # The whole shape of each input and output, and the outputs beside the main one that the model has.
+    axes: dict[str, Axes] = field(default_factory=dict)
+    beside: tuple[str, ...] = ()
+    # For a recording under a mask: the samples that make its first frame, and those that each later frame adds.
+    frames: Tokens = ()
+    # Whether padding changes the original's answer for a row, mask or no mask.
+    padding_leaks: bool = False
 
     @property
     def reads_tokens(self) -> bool:
-        return "input_ids" in self.shapes
+        """Whether text is its main input."""
+        return next(iter(self.shapes)) == "input_ids"
+
+    def free(self, name: str) -> dict[int, str]:
+        return {axis: size for axis, size in enumerate(self.axes.get(name, ())) if isinstance(size, str)}
 
 
 @dataclass(frozen=True)
@@ -105,6 +165,42 @@ class DecoderFacts:
 
 
 @dataclass(frozen=True)
+class TowerInput:
+    """One of a vision tower's inputs, as it is for the first picture."""
+
+    shape: Tokens
+    free: Tokens
+    dtype: str
+    # All of them, or one that can stand for all.
+    values: tuple[float, ...]
+
+    def example(self) -> Array:
+        return np.resize(np.array(self.values, self.dtype), self.shape)
+
+
+@dataclass(frozen=True)
+class VisionFacts:
+    pictures: tuple[Picture, ...]
+    inputs: dict[str, TowerInput]
+    # The model's own id for a picture's places, and that of some plain text.
+    placeholder: int
+    filler: int
+    width: int
+    # Whether its positions have three axes, and whether its decoder has to be told which tokens are a picture's.
+    on_grid: bool
+    typed: bool = False
+    # To how many of its first layers further features are added.
+    deepstack: int = 0
+
+    def picture(self, token: int) -> Picture:
+        return self._by_token[token]
+
+    @cached_property
+    def _by_token(self) -> dict[int, Picture]:
+        return {picture.token: picture for picture in self.pictures}
+
+
+@dataclass(frozen=True)
 class Parameters:
     # How many an export needs, counting tied ones once; how many of those it uses twice; and with the unused parts.
     needed: int
@@ -120,6 +216,7 @@ class Facts:
     parameters: Parameters
     encoder: EncoderFacts | None = None
     decoder: DecoderFacts | None = None
+    vision: VisionFacts | None = None
     # The most tokens that it has positions for.
     max_length: int | None = None
     pad_id: int = 0

@@ -25,12 +25,23 @@ def encoded(name: str, output: Array, feeds: Mapping[str, Array], scale: float |
     return Answer(np.stack([rows, 0 * rows], 1), logits, rows, logits, 0 * rows - 1, output=name, least_scale=scale)
 
 
+def chosen(name: str, logits: Array, real: Array, asked: Array, keep: int) -> Answer:
+    """Logits at each position. Wide ones stay whole only at the positions that are `asked` about, or else at some."""
+    logits, kept = logits[real].astype(np.float32, copy=False), asked
+    if not len(kept):
+        count = len(logits) if logits.shape[-1] <= _SKETCH_COLUMNS else min(keep, len(logits))
+        kept = np.unique(np.linspace(len(logits) - 1, 0, count).round().astype(np.int64))
+    return Answer(np.argwhere(real), _sketch(logits), kept, logits[kept], 0 * kept - 1, output=name)
+
+
 def decoded(plan: TokenPlan, steps: Iterable[Mapping[str, Array]]) -> Answer:
     """Each step is cut down as it comes, since the logits of all of them can take gigabytes."""
     tokens, start = np.array(plan.rows), 0
     where = np.argwhere(tokens != PAD)
-    # Spread evenly, ending at the last position.
-    kept = np.unique(np.linspace(len(where) - 1, 0, min(plan.keep, len(where))).round().astype(np.int64))
+    # Spread evenly, ending at the last position. Nobody reads what a model says within a picture, so it is not scored.
+    text = np.flatnonzero(tokens[tokens != PAD] > PAD)
+    text = text if len(text) else np.arange(len(where))
+    kept = text[np.unique(np.linspace(len(text) - 1, 0, min(plan.keep, len(text))).round().astype(np.int64))]
     rows, columns = where[kept].T
     sketches, whole = [], {}
     extras: dict[str, list[Array]] = {name: [] for name in plan.outputs}
@@ -48,7 +59,7 @@ def decoded(plan: TokenPlan, steps: Iterable[Mapping[str, Array]]) -> Answer:
         sketch=np.concatenate(sketches, axis=1)[tokens != PAD],
         kept=kept,
         logits=np.stack([whole[index] for index in range(len(kept))]),
-        labels=following[rows, columns],
+        labels=np.maximum(following[rows, columns], PAD),
         extras={name: _by_position(np.concatenate(parts, axis=1), tokens, following) for name, parts in extras.items()},
     )
 
@@ -67,7 +78,9 @@ def modules(tapped: Mapping[str, Array], mask: Array | None) -> dict[str, Array]
         if mask is not None and value.ndim > 1 and (value.shape[:2] == mask.shape or value.shape[:-1] == (mask.size,)):
             found[module] = value.reshape(*mask.shape, -1)[mask > 0]
         elif mask is None or (value.ndim == 2 and len(value) == len(mask)):
-            found[module] = value.reshape(-1, value.shape[-1] if value.ndim else 1)
+            # After a ReLU, one line of one channel of an image may be all but zero, so an image counts as a whole.
+            whole = value.ndim > 3
+            found[module] = value.reshape(len(value), -1) if whole else value.reshape(-1, *value.shape[-1:] or [1])
     return found
 
 

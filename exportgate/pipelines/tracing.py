@@ -3,7 +3,6 @@
 After an encoder, cross-attention's keys and values are a graph of their own, so that no layer is in two graphs.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -16,20 +15,22 @@ from exportgate.graphs.tracing import Traceable
 from exportgate.kernels import make_traceable
 from exportgate.kernels.carried import Carried
 from exportgate.pipelines.calling import (
+    Function,
     Tensors,
     cached_tensors,
     decode,
-    encode,
+    encode_all,
     first_step,
     has_other_layers,
     replaces_state,
 )
-from exportgate.pipelines.facts import Facts
-from exportgate.pipelines.pipeline import Pipeline, Promise
+from exportgate.pipelines.encoding import plain_feeds
+from exportgate.pipelines.facts import BATCH, LENGTH, TEXTS, Facts
+from exportgate.pipelines.pipeline import EMBEDS, Pipeline, Promise
+from exportgate.pipelines.vision_tracing import Axes, embedded, from_embeddings, vision_stages
 
-Function = Callable[[PreTrainedModel, Tensors], Tensors]
 # No size is 0 or 1, which torch.export would take as fixed, and no two are equal.
-_BATCH, _MORE_PAST, _MORE_SOURCE = 2, 2, 4
+_BATCH, _MORE_PAST, _MORE_SOURCE, _TEXTS = 2, 2, 4, 3
 
 
 class _Flat(torch.nn.Module):
@@ -53,21 +54,20 @@ def traceables(
     make_traceable(model, carrying)
     made, context, states = dict[str, Traceable](), {}, None
 
-    def add(role: str, function: Function, example: Tensors) -> Tensors:
+    def add(role: str, function: Function, example: Tensors, free: Axes | None = None) -> Tensors:
         outputs, encodes = function(model, example), bool(pipeline.encoder) and not made
         axes = {name: _axes(name, pipeline, facts, encodes, promise) for name in (*example, *outputs)}
+        axes = {name: dict((free or {}).get(name, each)) for name, each in axes.items()}
         traceable = Traceable(_Flat(model, list(example), function).eval(), example, list(outputs), axes)
         made[f"{pipeline.layouts[0][role]}.onnx"] = traceable
         return outputs
 
     if (stage := pipeline.encoder) and facts.encoder:
-        source = {
-            name: torch.ones(_BATCH, *shape) if shape else torch.ones(_BATCH, length + _MORE_SOURCE, dtype=torch.long)
-            for name, shape in facts.encoder.shapes.items()
-        }
-        (states,) = add(
-            stage.role, lambda model, given: {stage.output: encode(pipeline, model, given)}, source
-        ).values()
+        free = {BATCH: _BATCH, LENGTH: length + _MORE_SOURCE, TEXTS: _TEXTS} | _small_sizes(facts)
+        source = {name: torch.from_numpy(value) for name, value in plain_feeds(facts.encoder, free).items()}
+        states = add(stage.role, partial(_encode, pipeline, (stage.output, *facts.encoder.beside)), source)[
+            stage.output
+        ]
         context = {"encoder_attention_mask": source["attention_mask"].clone()} if facts.encoder.reads_tokens else {}
     if facts.decoder is None:
         return made
@@ -85,7 +85,7 @@ def traceables(
         add("cross", _cross, {"encoder_hidden_states": states})
     elif states is not None:
         example["encoder_hidden_states"] = states
-    step = partial(_step, layer, 0 if states is None else states.shape[-1], facts.decoder.layers * carrying)
+    step: Function = partial(_step, layer, 0 if states is None else states.shape[-1], facts.decoder.layers * carrying)
     if not cached:
         tensors: Tensors = {}
     elif carrying:
@@ -101,18 +101,37 @@ def traceables(
         if not is_cross(PAST + name) and not is_replaced(name):
             sizes[1] = past
         example[PAST + name] = tensor.new_zeros(batch, *sizes)
-    add("model", step, example)
+    if facts.vision:
+        for each in vision_stages(model, facts.vision):
+            add(*each)
+        example, step = embedded(model, facts.vision, example), from_embeddings(step)
+    on_grid = {"position_ids": {1: "batch_size", 2: "sequence_length"}} if facts.vision and facts.vision.on_grid else {}
+    add("model", step, example, on_grid)
     return made
+
+
+def _small_sizes(facts: Facts) -> dict[str, int]:
+    """For the free axes of an image or a recording, since the example is really run."""
+    assert facts.encoder
+    item, main = facts.samples.builtin[0], next(iter(facts.encoder.shapes))
+    free = list(facts.encoder.free(main).values())[1:] if item.size else []
+    return {name: item.least * (4 + index) for index, name in enumerate(free)}
+
+
+def _encode(pipeline: Pipeline, names: tuple[str, ...], model: PreTrainedModel, given: Tensors) -> Tensors:
+    outputs = encode_all(pipeline, model, given)
+    return {name: outputs[name] for name in names}
 
 
 def _axes(name: str, pipeline: Pipeline, facts: Facts, encodes: bool, promise: Promise) -> dict[int, str]:
     """The names of a port's free axes."""
     length = "decoder_sequence_length" if pipeline.encoder else "sequence_length"
     total = f"past_{length} + {length}"
-    if encodes or is_cross(name) or name.startswith("encoder_"):
-        one_vector = name == pipeline.stages[0].output and not pipeline.stages[0].per_position
-        free = {2 if is_cross(name) else 1: "sequence_length" if encodes else "encoder_sequence_length"}
-        free = free if facts.encoder and facts.encoder.reads_tokens and not one_vector else {}
+    if encodes and facts.encoder:
+        return facts.encoder.free(name) or {0: BATCH}
+    if is_cross(name) or name.startswith("encoder_"):
+        free = {2 if is_cross(name) else 1: "encoder_sequence_length"}
+        free = free if facts.encoder and facts.encoder.reads_tokens else {}
     elif name.startswith((PAST, PRESENT)):
         free = {} if is_replaced(name) else {2: f"past_{length}" if name.startswith(PAST) else total}
     else:
@@ -160,14 +179,15 @@ def _step(layer: int | None, source_width: int, carrying: int, model: PreTrained
     """`carrying` is the number of layers of a model whose state is more than keys and values; else 0."""
     feeds = {name: value for name, value in given.items() if not name.startswith(PAST)}
     pasts = {name.removeprefix(PAST): value for name, value in given.items() if name.startswith(PAST)}
-    if not source_width:
-        feeds.setdefault("attention_mask", torch.ones_like(feeds["input_ids"]))
-    elif pasts:
+    length = feeds[EMBEDS if EMBEDS in feeds else "input_ids"].shape[1]
+    if not source_width and "attention_mask" not in feeds:
+        feeds["attention_mask"] = torch.ones_like(feeds["input_ids"])
+    elif source_width and pasts:
         # With its keys and values in the cache, cross-attention reads only the shape of the states.
         first = pasts["0.encoder.key"]
         feeds["encoder_hidden_states"] = torch.zeros(first.shape[0], first.shape[2], source_width)
     if carrying:
-        with (carried := Carried(pasts, feeds["attention_mask"], feeds["input_ids"].shape[1], carrying)).stepping():
+        with (carried := Carried(pasts, feeds["attention_mask"], length, carrying)).stepping():
             output = decode(model, feeds, carried, use_cache=True, hidden=layer is not None)
         tensors = {name: carried.made[name] for name in pasts}
     else:

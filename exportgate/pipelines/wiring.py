@@ -9,10 +9,11 @@ from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
 from exportgate.graphs.ports import PRESENT
 from exportgate.graphs.signature import Graph
-from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts
-from exportgate.pipelines.pipeline import Pipeline, Stage
+from exportgate.pipelines.facts import BATCH, DecoderFacts, EncoderFacts, Facts
+from exportgate.pipelines.pipeline import Pipeline, Stage, decoder_only
 from exportgate.pipelines.ports import GraphPorts, read_ports, require_known, with_output
 from exportgate.pipelines.state import WRITE_INDICES, Rule, StateSlot, read_slots
+from exportgate.pipelines.vision_wiring import VisionWiring, wire_vision
 
 # How the encoder's inputs begin where one graph is both encoder and decoder, as a PyTorch model is.
 SOURCE = "source."
@@ -31,6 +32,10 @@ class EncoderWiring:
     limits: Limits
     output: str
     other_outputs: tuple[str, ...]
+    # Those that are compared with the main one, on every probe.
+    beside: tuple[str, ...]
+    # The sizes of masks that are fixed where their images' are free. They can only be all ones.
+    idle_masks: Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,7 @@ class Wiring:
     decoder: DecoderWiring | None
     # Where its own processor may be.
     folder: Path | None
+    vision: VisionWiring | None = None
 
     @property
     def limits(self) -> Limits:
@@ -94,7 +100,7 @@ class Wiring:
 
     def outputs_beside(self, checked: Sequence[str]) -> Iterator[str]:
         """By the graph's own names: those that are neither checked nor fed to another graph."""
-        used = {self.output, *checked, *([self.encoder.output] if self.encoder else [])}
+        used = {self.output, *checked, *([self.encoder.output, *self.encoder.beside] if self.encoder else [])}
         graphs = [*([self.encoder.ports] if self.encoder else []), *(self.decoder.prompt if self.decoder else ())]
         for ports in graphs:
             yield from (
@@ -117,10 +123,12 @@ def wire(
             ports |= _halves(ports["model"], graphs["model"])
         own = ports.pop(pipeline.encoder.role)
         encoder = _encoder(pipeline.encoder, own, graphs[own.role], facts.encoder, bool(pipeline.decoder))
+    vision, ports = wire_vision(ports, graphs, facts.vision) if facts.vision else (None, ports)
+    pipeline = decoder_only() if vision and not vision.embed else pipeline
     if pipeline.decoder and facts.decoder:
         decoder = _decoder(pipeline.decoder, ports, graphs, facts.decoder)
         decoder = decoder if stop_ids is None else replace(decoder, stop_ids=tuple(stop_ids))
-    return Wiring(encoder, decoder, folder)
+    return Wiring(encoder, decoder, folder, vision)
 
 
 def _halves(whole: GraphPorts, graph: Graph) -> dict[str, GraphPorts]:
@@ -143,15 +151,32 @@ def _encoder(stage: Stage, ports: GraphPorts, graph: Graph, facts: EncoderFacts,
     elif stage.per_position and any(len(port.shape) == 3 for _, port in ports.outputs.values()):
         ports = with_output(ports, stage.output, facts.output_shape[-1])
     output, *others = [name for name in known if name in ports.outputs] or [stage.output]
-    require_known(ports, graph, stage.inputs, output)
+    require_known(ports, graph, stage.inputs, output, *stage.beside)
     batch, length, *_ = *ports.inputs[stage.inputs[0]][1].shape, None, None
-    length = length if facts.reads_tokens else None
-    masked = not facts.reads_tokens or "attention_mask" in ports.inputs
+    length, fixed = length if facts.reads_tokens else None, {} if facts.reads_tokens else _fixed_inputs(ports, facts)
+    idle = {name: sizes for name, sizes in fixed.items() if name.endswith("_mask")}
+    masks = [name for name in ports.inputs if name.endswith("_mask") and name in facts.shapes and name not in idle]
+    masked = bool(masks) or all(label == BATCH for name in facts.shapes for label in facts.free(name).values())
     if (length and not masked) or (batch and decoder):
         lack = "a fixed batch and a decoder" if masked else "a fixed length and no attention_mask"
         raise GateError(f"{graph.files[0].name} has {lack}. Export it with free sizes.")
+    for name in (name for name in fixed if name not in idle):
+        raise GateError(
+            f"{graph.files[0].name} takes {name} only as {ports.inputs[name][1]}, and the source's processor makes "
+            f"{list(facts.axes[name])}. Export it with those sizes free."
+        )
     limits = Limits("any" if masked else "none", batch, length, static=bool(batch or length))
-    return EncoderWiring(stage, ports, (batch, length), limits, output, tuple(others))
+    beside = tuple(name for name in facts.beside if name in ports.outputs)
+    return EncoderWiring(stage, ports, (batch, length), limits, output, tuple(others), beside, idle)
+
+
+def _fixed_inputs(ports: GraphPorts, facts: EncoderFacts) -> dict[str, tuple[int, ...]]:
+    """Those with a fixed size where the source's is free, each with its sizes after the batch."""
+    return {
+        name: tuple(size or 1 for size in port.shape[1:])
+        for name, (_, port) in ports.inputs.items()
+        if any(size and facts.free(name).get(axis, BATCH) != BATCH for axis, size in enumerate(port.shape))
+    }
 
 
 def _decoder(
@@ -170,7 +195,7 @@ def _decoder(
     prompt = tuple(ports[role] for role in ("model", "head") if role in ports)
     decode = (ports["decode"],) if "decode" in ports else prompt
     first, later = prompt[0], decode[0]
-    batch, length = first.inputs["input_ids"][1].shape or (None, None)
+    batch, length = first.inputs[first.tokens][1].shape[:2] or (None, None)
     cache = graph.stateful or bool(later.pasts)
     slots = read_slots(first, graph, facts.cache) | read_slots(later, graphs[later.role], facts.cache)
     longest = max(length or 1, later.length or 1)

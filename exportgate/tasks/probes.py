@@ -8,11 +8,14 @@ from exportgate.core.limits import Limits
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.pipeline import Promise
 from exportgate.pipelines.probe import Probe
+from exportgate.pipelines.token_plan import PAD
+from exportgate.tasks.picture_probes import picture_probes
 from exportgate.tasks.probe_maker import BEYOND, ProbeMaker, spread_ids
 
 # A group that the artifact cannot take is the reason why.
 Group = tuple[Probe, ...] | str
 _NEW_TOKENS = 24
+_AGAINST_PLAIN = ("stepwise", "batched")
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
         return impossible or tuple(dict.fromkeys(fitted))
 
     no_tokens = None if samples.vocabulary or decoder else "it takes no tokens"
+    sized = bool(samples.builtin[0].size)
     no_decoder = None if decoder else "it generates nothing"
     no_cache = no_decoder or (None if limits.cache else "it has no cache")
     no_chunks = "it takes one token per cached step" if limits.chunks == "none" else None
@@ -85,6 +89,10 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
     ranked = samples.ranked if limits.pairs else ()
     others += [make.whole("queries with their passages", ranked)] if ranked else []
     padded, replies = list(make.sparing(make.padded())), bool(facts.encoder)
+    batched = [probe for probe in padded if not probe.left]
+    if sized and facts.encoder and (no_padding or facts.encoder.padding_leaks):
+        # Where padding changes the original's answer too, only batch mates of one size must not.
+        batched = [probe.fit(Limits("none")) for probe in make.edges() if probe.batch > 1]
     far, limit = list(make.far(promise.takes_positions)), limits.max_length or 0
     unreached = f"positions {make.reach + 1} to {limit}" if limit > make.reach and not far and not no_tokens else ""
     groups = {
@@ -92,7 +100,7 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
         "inputs": fit(own),
         "vocabulary": fit(make.listing("ids from the whole vocabulary", spread_ids), no_tokens),
         "special": fit(make.listing("special and added tokens", make.special_ids), no_tokens),
-        "long": fit(make.long(), no_tokens),
+        "long": fit(make.long(), None if sized else no_tokens),
         "far": fit(
             far, no_tokens or (None if far or unreached else "it states no limit that other probes do not reach")
         ),
@@ -112,7 +120,7 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
         "edges": fit(make.sparing(make.edges())),
         "padded": fit(padded, no_padding),
         # An encoder counts positions from the first column, so padding on the left rightly changes its answer.
-        "batched": _unlike_plain(fit((probe for probe in padded if not probe.left), no_padding)),
+        "batched": _unlike_plain(fit(batched, None if sized else no_padding)),
         "drawn": fit(make.sparing(make.drawn(seed))),
         "natural": fit(natural),
         # A causal model is scored on text that is forced on it, and any other on its own answers.
@@ -123,15 +131,22 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
         "unpaired_scored": fit(make.answered(samples.unpaired)),
         "unpaired_watched": tuple(make.watched(samples.unpaired)) if samples.unpaired else (),
     }
+    for name, more in picture_probes(make, facts.vision, seed).items() if facts.vision else ():
+        if not isinstance(group := groups[name], str) and not isinstance(fitted := fit(more), str):
+            groups[name] = (*group, *(each for each in fitted if name not in _AGAINST_PLAIN or each.plain() != [each]))
     boundaries, longest = decoder.boundaries if decoder else (), facts.max_length or float("inf")
     coverage = Coverage(
         longest=None if no_tokens else make.reach,
         crossed=[f"{kind} at {n}" for n, kind in boundaries if n < make.reach],
         not_reached=[unreached] * bool(unreached)
         + [f"{kind} at {n}" for n, kind in boundaries if make.reach <= n and (n < longest or "dynamic" in kind)],
-        inputs_cut=sum(len(item.ids or item.opening) > (limits.max_length or longest) for item in samples.own),
+        inputs_cut=sum(
+            max(map(len, item.texts or [item.ids or item.opening])) > (limits.max_length or longest)
+            for item in samples.own
+        ),
     )
     smallest = make.whole("a short input", samples.builtin[:1]) if replies else make.batch("a short text", 8, steps=[1])
+    smallest = make.batch("a small input", 24) if sized else smallest
     return Probes(groups, replace(smallest.fit(limits), output=promise.main, transforms=promise.transforms), coverage)
 
 
@@ -153,6 +168,7 @@ def calibration_probes(facts: Facts, limits: Limits) -> list[Probe]:
     """The user's own inputs, or else natural ones, for an exporter that sets its ranges from them."""
     limits = limits.within(Limits(max_length=facts.max_length))
     items = (
-        replace(item, opening=item.opening[:128]) for item in (facts.samples.own or facts.samples.calibration)[:64]
+        replace(item, opening=item.opening[: None if min(item.opening, default=0) < PAD else 128])
+        for item in (facts.samples.own or facts.samples.calibration)[:64]
     )
     return [ProbeMaker(facts, limits, 0).whole("typical input", [item]).fit(limits) for item in items]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from exportgate.parity.answer import Answer
 from exportgate.parity.metrics import MEAN_KL, TOP1, Metric
 from exportgate.pipelines.facts import Facts, Item
-from exportgate.pipelines.pipeline import Pipeline, decoder_only, encoder_decoder
+from exportgate.pipelines.pipeline import Pipeline, decoder_only, encoder_decoder, vision_language
 from exportgate.tasks.base import Compared, Head, Score
 
 CER = Metric("cer", budget="max_cer", defaults=(0.005, 0.01, 0.02, 0.02, 0.1), noise=0.01)
@@ -21,9 +21,14 @@ class NextToken(Head):
         return decoder_only()
 
 
+class NextTokenSeeing(Head):
+    def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
+        return vision_language()
+
+
 class Reply(Head):
     # Only a classifier reads the pooler, and many checkpoints have none.
-    unused_weights = ("encoder.pooler.",)
+    unused_weights: tuple[str, ...] = ("encoder.pooler.",)
 
     def __init__(self, rate: Metric | None = None) -> None:
         """`rate` scores a reply that is a transcript. KL and top-1 then hold only if the user sets their budgets."""

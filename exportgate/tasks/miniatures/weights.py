@@ -13,6 +13,7 @@ from exportgate.tasks.base import Task
 from exportgate.tasks.miniatures.config import miniature_config
 from exportgate.tasks.miniatures.encoders import Respond, encoder_config, responder
 from exportgate.tasks.miniatures.tokenizer import BOS, END_OF_TURN, EOS, make_tokenizer
+from exportgate.tasks.miniatures.vision import vision_config, write_processor
 from exportgate.tasks.texts import GREETING
 
 # At transformers' 0.02, a lost soft-cap moves logits by less than fp32 noise. At 0.4 the noise itself is large.
@@ -31,9 +32,8 @@ def write_miniature(model_type: str, name: str | None, folder: Path, layers: int
     pipeline, tokenizer = task.pipeline, make_tokenizer(pairs=bool(task.pipeline.encoder))
     try:
         for spread in _SPREADS:
-            config = (
-                encoder_config(model_type, task, layers) if pipeline.encoder else miniature_config(model_type, layers)
-            )
+            shrink = vision_config if pipeline.sees else miniature_config
+            config = encoder_config(model_type, task, layers) if pipeline.encoder else shrink(model_type, layers)
             model = _random_model(config, task.auto_classes[-1], spread)
             processor, shape = task.modality.miniature(getattr(config, "encoder", config)) or (None, None)
             respond = responder(task, shape) if pipeline.encoder else _causal
@@ -44,26 +44,31 @@ def write_miniature(model_type: str, name: str | None, folder: Path, layers: int
             # A random model may never say its end token. Ending on one that it does say gives the stopping check work.
             late = list(dict.fromkeys(reply))[-1]
             model.generation_config.eos_token_id = list(dict.fromkeys([EOS, END_OF_TURN, late]))
-        if not pipeline.encoder and type(model.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if pipeline.sees:
+            write_processor(model, folder)
+            tokenizer = None
+        elif not pipeline.encoder and type(model.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             model = _with_other_parts(model, config)
     except GateError:
         raise
     except Exception as error:
         raise GateError(f"Cannot make a miniature of {model_type}: {summarise(error)}. Use a checkpoint.") from None
-    for part in (model, processor, tokenizer if pipeline.decoder or not processor else None):
+    for part in (model, processor, tokenizer if pipeline.decoder else task.modality.miniature_tokenizer(tokenizer)):
         if part is not None:
             part.save_pretrained(folder)
 
 
 def _task_of(model_type: str, name: str | None) -> Task:
     tasks = [TASKS[name]] if name else list(TASKS.values())
-    for task in tasks:
+    variants, offered = [kind for each in tasks for kind in each.variants], list[str]()
+    for task in (kind for each in tasks for kind in (each, *each.variants)):
         known = getattr(transformers, task.auto_classes[-1])._model_mapping._model_mapping
         # A decoder of images is put together from two types, so only those that the task lists can be made.
         types = task.miniatures if task.pipeline.decoder and "pixel_values" in task.modality.inputs else list(known)
-        if model_type in types:
+        if model_type in types and (task not in variants or str(known[model_type]).endswith(task.class_endings)):
             return task
-    hint = suggest(model_type, types)
+        offered += types
+    hint = suggest(model_type, offered)
     raise GateError(f"There is no miniature of the model type {model_type!r}{f' for {name}' if name else ''}. {hint}")
 
 
@@ -104,6 +109,8 @@ def _random_model(config: Any, auto_class: str, spread: float) -> Any:
                 module.weight.copy_(module.create_weight())
             if hasattr(module, "A_log"):
                 _remember(module)
+            if hasattr(module, "query_position_embeddings"):
+                _look_around(module)
     return model
 
 
@@ -125,6 +132,17 @@ def _remember(layer: Any) -> None:
         # What is written and what is read both pass through the convolution.
         elif name.endswith("conv1d.weight"):
             parameter.normal_(std=0.5)
+
+
+def _look_around(detector: Any) -> None:
+    """Left as they are, an image's features drown out their positions, and all the queries find the same box."""
+    for name, parameter in detector.named_parameters():
+        if parameter.dim() == 4:
+            parameter.normal_(std=parameter[0].numel() ** -0.5)
+        elif name.startswith("query_position_embeddings"):
+            parameter.normal_(std=4)
+        elif (name.startswith("encoder.") and name.endswith(("o_proj.weight", "fc2.weight"))) or name.endswith("bias"):
+            parameter.mul_(0.3)
 
 
 @torch.no_grad()

@@ -12,7 +12,9 @@ from exportgate.graphs.signature import Graph, Port
 from exportgate.parity.comparison import OTHER_RESULT
 from exportgate.pipelines.calling import Output, cached_tensors, decode, encode_all, encoder_inputs, first_step
 from exportgate.pipelines.encoding import is_integer
-from exportgate.pipelines.pipeline import Pipeline
+from exportgate.pipelines.pipeline import DEEPSTACK, IMAGE_FEATURES, Pipeline
+from exportgate.pipelines.seeing import Eyes, features_of
+from exportgate.pipelines.vision_wiring import PICTURE
 from exportgate.pipelines.wiring import PROBABILITIES, SOURCE
 from exportgate.runtimes.base import Session
 
@@ -44,6 +46,8 @@ def eager_graph(pipeline: Pipeline, model: PreTrainedModel, others: Sequence[str
         context = {"attention_mask": _IDS, "position_ids": _IDS}
     if pipeline.decoder:
         inputs |= {"input_ids": _IDS, **context, "beam_idx": Port("int64", (None,))}
+    if pipeline.sees:
+        inputs, others = inputs | {PICTURE: Port("int64", (1,))}, [*others, IMAGE_FEATURES, DEEPSTACK]
     return Graph(inputs, outputs | dict.fromkeys(others, _FLOATS), files=(), stateful=stateful)
 
 
@@ -56,6 +60,7 @@ class EagerSession(Session):
         """With `taps`, each call also returns its modules' outputs, in the order in which they are computed."""
         self._pipeline, self._model, self._derived = pipeline, model, derived or {}
         self._cache: Cache | None = None
+        self._eyes = Eyes(model) if pipeline.sees else None
         self._tapped: dict[str, Array] = {}
         for name, module in list(model.named_modules())[1:] if taps else ():
             module.register_forward_hook(partial(self._tap, f"module {name}"))
@@ -64,6 +69,9 @@ class EagerSession(Session):
     def run(self, feeds: Mapping[str, Array]) -> Mapping[str, Array]:
         given = {name.removeprefix(SOURCE): torch.from_numpy(value) for name, value in feeds.items()}
         self._tapped.clear()
+        if self._eyes and PICTURE in given:
+            held = self._eyes.see(int(given.pop(PICTURE)), given)
+            return {name: value.numpy() for name, value in features_of(held).items()} | {PICTURE: held} | self._tapped
         if (beams := given.pop("beam_idx", None)) is None:
             found = {
                 k: v.numpy() for k, v in encode_all(self._pipeline, self._model, given).items() if torch.is_tensor(v)
@@ -72,7 +80,7 @@ class EagerSession(Session):
             mask = feeds.get("attention_mask", np.ones(main.shape[:2]))
             return (
                 found
-                | {name: make(main, mask) for name, make in self._derived.items()}
+                | {name: make(main, mask) for name, make in self._derived.items() if name not in found}
                 | {PROBABILITIES: main}
                 | self._tapped
             )

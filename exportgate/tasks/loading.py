@@ -26,7 +26,7 @@ def load_model(task: Task, checkpoint: Checkpoint, whole: bool = False) -> PreTr
         pipeline.decoder and not model.config.is_encoder_decoder
     ):
         raise GateError(f"{type(model).__name__} is not supported: {task.name} needs an encoder of {main}.")
-    return model if whole else without_pooler(task, model)
+    return task.head.completed(model, checkpoint.folder) if whole else without_pooler(task, model)
 
 
 def without_pooler(task: Task, model: PreTrainedModel) -> PreTrainedModel:
@@ -45,7 +45,7 @@ def _auto_class(task: Task, checkpoint: Checkpoint) -> str:
         for name in task.auto_classes
         if name in own_code or type(config) in getattr(transformers, name)._model_mapping
     ]
-    if not task.pipeline.encoder:
+    if not task.pipeline.encoder and not task.pipeline.sees:
         # An encoder loads as a causal model too, but goes on reading in both directions.
         encoder = getattr(config, "is_decoder", True) is False and not any("CausalLM" in name for name in classes)
         if not known or config.is_encoder_decoder or encoder:

@@ -17,6 +17,7 @@ from torch.nn import functional
 from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
 from exportgate.graphs.signature import Graph, Port
+from exportgate.parity.comparison import chance_error
 from exportgate.parity.fingerprint import drift
 from exportgate.parity.found import Found, dumped, loaded, overlap
 from exportgate.pipelines.pipeline import Promise
@@ -222,6 +223,14 @@ def test_free_sizes_are_searched_and_padding_is_held_against_a_row_only_where_th
     assert all(probe.padded for probe in probes.padded)
     assert [probe.padded for probe in probes.batched] == [not leaks] * len(probes.batched)
     assert not any(probe.padded for probe in make_probes(facts, Limits("none"), Promise(), 1024, 0).drawn)
+
+
+def test_the_error_of_unrelated_outputs_takes_in_every_output(source):
+    """Real towers' logits lie close together. Were only they counted, sound vectors would look like chance."""
+    model = source(TOWERS)
+    answer = model.reference().replay(Probe("", model.facts.samples.builtin[:4]))
+    close = replace(answer, sketch=answer.sketch + 1000, logits=answer.logits + 1000)
+    assert chance_error([close]) > 0.1 > 0.01 > chance_error([replace(close, extras={})])
 
 
 def graph(folder, inputs, *outputs):

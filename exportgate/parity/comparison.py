@@ -131,11 +131,12 @@ def chance_error(answers: Sequence[Answer]) -> float:
     arrays = {name: np.concatenate([getattr(each, name) for each in answers]) for name in ("where", "sketch", "logits")}
     starts = np.cumsum([0, *(len(each.where) for each in answers)])
     kept = np.concatenate([each.kept + start for each, start in zip(answers, starts, strict=False)])
-    right = Answer(
-        arrays["where"], arrays["sketch"], kept, arrays["logits"], 0 * kept - 1, least_scale=answers[0].least_scale
-    )
+    extras = {name: np.concatenate([each.extras[name] for each in answers]) for name in answers[0].extras}
+    right = Answer(arrays["where"], arrays["sketch"], kept, arrays["logits"], 0 * kept - 1, extras=extras)
+    right = replace(right, least_scale=answers[0].least_scale)
     shift = len(right.where) // 2
     wrong = replace(right, sketch=np.roll(right.sketch, shift, 0), logits=np.roll(right.logits, len(kept) // 2, 0))
+    wrong = replace(wrong, extras={name: np.roll(values, len(values) // 2, 0) for name, values in extras.items()})
     return float(compare(wrong, right).errors.mean()) if shift else np.inf
 
 

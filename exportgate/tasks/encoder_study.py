@@ -109,7 +109,8 @@ def left_out(task: Task, checkpoint: Checkpoint, model: PreTrainedModel) -> Iter
     if held - used:
         names, kind = (saved, saved.replace("ForPreTraining", "ForMaskedLM")), model.config.model_type
         others = [each.name for each in TASKS.values() if _class_name(each, kind) in names]
-        yield "its head is not exported" + "".join(f' (task = "{name}" includes it)' for name in others[:1])
+        part = "its head is" if "For" in saved or "Head" in saved else "some of its weights are"
+        yield f"{part} not exported" + "".join(f' (task = "{name}" includes it)' for name in others[:1])
 
 
 def _class_name(task: Task, model_type: str) -> object:

@@ -11,6 +11,7 @@ from exportgate.pipelines.pipeline import Promise
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import LONGEST_STEP, PAD, TokenPlan
 from exportgate.pipelines.wiring import PROBABILITIES
+from exportgate.tasks import probe_sources
 
 # Left and right padding of each row.
 Padding = Sequence[tuple[int, int]]
@@ -61,20 +62,7 @@ class ProbeMaker:
         return self.facts.decoder.boundaries if self.facts.decoder else ()
 
     def source(self, length: int, offset: int = 0) -> Item:
-        """A text of this length. For images and sound, one of the samples, in a size that grows with the length."""
-        samples = self.facts.samples
-        if not self._media:
-            return samples.builtin[0].with_ids(f"{length} tokens", self._framed(length, offset))
-        item = samples.builtin[(length + offset) % len(samples.builtin)]
-        # An image is taller than wide as often as not.
-        sides = [length, 1 + (length - 1) * 29 % 53][: len(item.size)][:: 1 if (length + offset) % 2 else -1]
-        return item.with_size(min(item.least + samples.step * (side - 1), samples.largest) for side in sides)
-
-    def _framed(self, length: int, offset: int) -> Tokens:
-        """With the tokens that open and close a text."""
-        first, *middle, last = self.facts.samples.passage
-        ids = (first, *itertools.islice(itertools.cycle(middle), offset, offset + length), last)
-        return Item("", ids).cut(length).ids
+        return (probe_sources.medium if self._media else probe_sources.text)(self.facts.samples, length, offset)
 
     def words(self, count: int, offset: int = 0) -> Tokens:
         """Natural text of any length for a decoder. It repeats, which makes a trained model attend far back."""
@@ -102,10 +90,7 @@ class ProbeMaker:
             sizes = [source or length + 3 * bool(self.facts.decoder and length > 1) for length in lengths]
             probe = Probe(name, tuple(self.source(size, offset + 7 * row) for row, size in enumerate(sizes)))
         if probe.texts:
-            # Were there as many texts as images, an export that confused the two would pass.
-            sizes = [*lengths, *lengths[:1] * (len(lengths) > 1 or width > 2)]
-            texts = tuple(self._framed(size, offset + 7 * row) for row, size in enumerate(sizes))
-            probe = replace(probe, items=tuple(replace(item, texts=texts) for item in probe.items))
+            probe = replace(probe, items=probe_sources.with_texts(self.facts.samples, probe.items, lengths, offset))
         if probe.longest:
             lefts, rights = map(sum, zip(*padding, strict=True))
             probe = replace(probe, extra=width - max(lengths), left=bool(lefts) and not rights)

@@ -21,7 +21,7 @@ def medium(samples: Samples, length: int, offset: int) -> Item:
 
 def with_texts(samples: Samples, items: Sequence[Item], lengths: Sequence[int], offset: int) -> tuple[Item, ...]:
     """Were there always as many texts as images, an export that confused the two would pass."""
-    sizes = [*lengths, *lengths[:1] * (sum(lengths) > 2)]
+    sizes = [*lengths, lengths[0]] if sum(lengths) > 2 else lengths
     texts = tuple(_framed(samples, size, offset + 7 * row) for row, size in enumerate(sizes))
     return tuple(replace(item, texts=texts) for item in items)
 

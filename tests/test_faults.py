@@ -9,9 +9,10 @@ from tests import gate, test_targets, test_upgrade
 from tests.catalogue import trial
 from tests.catalogue.backends import CATALOGUE
 from tests.catalogue.head_faults import GAPS, RANKER, SPANS, TAGGER, TOWERS, VECTORS
+from tests.catalogue.vision_faults import GEMMA, GRID
 
 # Each costs a trace of its own.
-COSTLY = ("phi3", "mixtral", RANKER, TAGGER, GAPS, VECTORS)
+COSTLY = ("phi3", "mixtral", RANKER, TAGGER, GAPS, VECTORS, GEMMA)
 PLANTED = [(model, fault) for fault in CATALOGUE for model in fault.models if model not in trial.REAL]
 PLANTED = [(model, fault) for model, fault in PLANTED if gate.ALL or model not in COSTLY]
 DIAGNOSES = {
@@ -46,6 +47,8 @@ DIAGNOSES = {
     f"{SPANS}/span-ends-swapped": ["cause:", "start_logits and end_logits carry each other's names"],
     f"{VECTORS}/patches-pooled": ["values of pooler_output"],
     f"{TOWERS}/text-vectors-scaled": ["values of text_embeds", "text lengths [1]"],
+    f"{GRID}/tower-attention-scale": ["in the vision encoder's graph", "visual.blocks.0.attn"],
+    f"{GRID}/grid-axes-swapped": ["only with a picture, whose features are right", "rotary_emb"],
     "wav2vec2/silence-attended": ["only with padding"],
     "detr/boxes-transposed": ["values of pred_boxes", "sizes 32 x 32", "every module agrees"],
     "bert/padding-pooled": ["values of sentence_embedding", "only with padding"],
@@ -91,7 +94,7 @@ def test_a_build_that_fails_one_check_is_not_published_and_a_sound_one_is(outcom
 
 
 def test_every_kind_has_a_fault():
-    assert {fault.kind for _, fault in PLANTED} == set(range(1, 26))
+    assert {fault.kind for _, fault in PLANTED} == {*range(1, 26), 27}
 
 
 def test_every_claim_has_an_artifact_that_fails_it():

@@ -12,8 +12,8 @@ from tests.catalogue.head_faults import GAPS, RANKER, SPANS, TAGGER, TOWERS, VEC
 
 # Each one's inputs, and the score that is its own.
 MODELS = {SPANS: ("pairs.jsonl", "span_agreement"), "wav2vec2": ("sounds", "wer")}
-MODELS |= {TOWERS: ("images", "text_cosine"), "detr": ("images", "box_agreement")}
 if gate.ALL:
+    MODELS |= {TOWERS: ("images", "text_cosine"), "detr": ("images", "box_agreement")}
     MODELS |= {RANKER: ("pairs.jsonl", "rank_agreement"), TAGGER: ("texts.txt", "entity_f1")}
     MODELS |= {GAPS: ("texts.txt", "top5"), VECTORS: ("images", "cosine")}
 TARGETS = ["onnx", "onnx-int8", "openvino-fp16"] if gate.ALL else ["onnx"]

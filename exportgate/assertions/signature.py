@@ -37,7 +37,9 @@ def _encoder(wiring: EncoderWiring, facts: EncoderFacts, promise: Promise) -> It
     for name in facts.shapes:
         sizes = facts.axes[name][1:]
         if name not in inputs:
-            yield from [f"it has no input {name}, which the source takes"] * (promise.cache is not None)
+            # optimum gives images and recordings no mask. That is a limit, which the grid states.
+            owed = promise.cache is not None and (facts.reads_tokens or not name.endswith("_mask"))
+            yield from [f"it has no input {name}, which the source takes"] * owed
         elif any(
             isinstance(n, int) and found not in (None, n)
             for found, n in zip(inputs[name].shape[1:], sizes, strict=False)

@@ -89,6 +89,7 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
     ranked = samples.ranked if limits.pairs else ()
     others += [make.whole("queries with their passages", ranked)] if ranked else []
     padded, replies = list(make.sparing(make.padded())), bool(facts.encoder)
+    padded = [replace(probe, name="rows of different sizes") if sized else probe for probe in padded]
     batched = [probe for probe in padded if not probe.left]
     if sized and facts.encoder and (no_padding or facts.encoder.padding_leaks):
         # Where padding changes the original's answer too, only batch mates of one size must not.

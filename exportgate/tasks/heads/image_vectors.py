@@ -1,12 +1,9 @@
 """Vectors for images: alone, or held against the vectors of some labels."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
-from exportgate.core.arrays import Array
 from exportgate.parity.answer import Answer
 from exportgate.parity.fingerprint import OutputFingerprint, logits_of, odds_of, vector_of
 from exportgate.parity.metrics import MEAN_KL, TOP1, Metric
@@ -28,9 +25,6 @@ class ImageEmbedding(Embedding):
 
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
         return Pipeline((Stage("model", inputs, "last_hidden_state", optional=(_POOLED,)),))
-
-    def derived_outputs(self, folder: Path) -> Mapping[str, Callable[[Array, Array], Array]]:
-        return {}
 
     def score(self, compared: Compared) -> Score:
         pooled = _POOLED in compared.ours[0].extras

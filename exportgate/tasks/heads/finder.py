@@ -32,7 +32,7 @@ class Finder(Head):
     def tell(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> str:
         sound = all(np.isfinite(values).all() for values in (answer.sketch, *answer.extras.values()))
         found = self.find(facts, checkpoint, item, answer) if sound else ()
-        return dumped([replace(each, score=round(float(each.score), 3)) for each in found])
+        return dumped([replace(each, score=float(f"{each.score:.3g}")) for each in found])
 
     def says(self, facts: Facts, answer: Answer) -> str:
         return "; ".join(map(self.worded, loaded(answer.text))) or "nothing"

@@ -62,7 +62,8 @@ def test_the_reference_says_what_generate_does_for_three_images_in_a_prompt(sour
 def test_a_picture_that_is_cut_or_split_between_steps_becomes_text(source):
     vision, picture = source.facts.vision, source.facts.vision.pictures[0]
     row = (30, *[picture.token] * picture.count, 31)
-    assert with_whole_pictures(whole := TokenPlan.of(row, last_steps=[1]), vision) == whole
+    whole = TokenPlan.of(row, last_steps=[1])
+    assert with_whole_pictures(whole, vision) == whole
     for plan in (TokenPlan.of(row, last_steps=[2]), whole.columns(2, len(row))):
         assert min(with_whole_pictures(plan, vision).rows[0]) > PAD
 

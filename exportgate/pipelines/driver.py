@@ -29,8 +29,6 @@ Feeds = Mapping[str, Array]
 Returned = Mapping[str, DeviceArray]
 # By a graph's role, then by module: the name of that module's output among the graph's outputs.
 Taps = Mapping[str, Mapping[str, str]]
-# Of a vision tower's inner values, which have a row for each patch.
-_MOST_ROWS = 128
 # How many texts an image is held against in a timed request.
 _TIMED_TEXTS = 4
 
@@ -91,10 +89,7 @@ class Driver:
             text = feeds["attention_mask"] if self.wiring.encoder.stage.inputs[0] == "input_ids" else None
             found |= recording.modules(self._tapped(self.wiring.encoder.ports.role, returned), text)
         if probe.plan and probe.output == IMAGE_FEATURES:
-            picture = (sight := self._sight()).facts.picture(probe.plan.pictures[0])
-            _, returned = sight.see(picture, sight.prepare(picture, probe.served))
-            modules = recording.modules(self._tapped(sight.wiring.tower.role, returned), None)
-            return {name: value[:: len(value) // _MOST_ROWS + 1].copy() for name, value in modules.items()}
+            return self._sight().trace(probe.plan.pictures[0], probe.served, self._tapped)
         if plan := probe.plan and with_whole_pictures(probe.plan, self.facts.vision):
             list(self._steps(probe, plan, stepper := self._stepper(probe.batch, self._context(states, feeds))))
             mask, role = stepper.mask[:, : plan.width], "decode" if "decode" in stepper.returned else "model"
@@ -120,12 +115,8 @@ class Driver:
             yield "encode"
         tokens, wanted = np.tile(np.resize(ids, said), (workload.batch, 1)), [self.wiring.output]
         embedding = None
-        if vision := self.facts.vision:
-            sight, picture = self._sight(), vision.pictures[0]
-            pixels = {name: each.example() for name, each in vision.inputs.items()}
-            seen = [sight.see(picture, pixels)[0] for _ in range(workload.batch)]
-            embedding = partial(sight.inputs, {picture.token: seen[-1]})
-            tokens = np.concatenate([np.full((workload.batch, picture.count), picture.token), tokens], axis=1)
+        if self.facts.vision:
+            embedding, tokens = self._sight().timed(tokens)
             yield "encode"
         timed = replace(self, sessions={role: session.for_timing() for role, session in self.sessions.items()})
         for step in range(workload.new_tokens) if self.wiring.decoder else ():

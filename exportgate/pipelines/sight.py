@@ -3,22 +3,27 @@
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from exportgate.core.arrays import Array, DeviceArray
 from exportgate.core.errors import Refused
+from exportgate.pipelines import recording
 from exportgate.pipelines.facts import Picture, VisionFacts
 from exportgate.pipelines.pictures import grid_offsets, with_features
 from exportgate.pipelines.pipeline import DEEPSTACK, EMBEDS, IMAGE_FEATURES
 from exportgate.pipelines.ports import GraphPorts
-from exportgate.pipelines.stepper import run_graph
+from exportgate.pipelines.stepper import Embedding, run_graph
 from exportgate.pipelines.token_plan import PAD
 from exportgate.pipelines.vision_wiring import PICTURE, VisionWiring
 from exportgate.runtimes.base import Session
 
 Feeds = Mapping[str, Array]
+Returned = Mapping[str, DeviceArray]
 _MOST_KEPT = 64
+# Of a tower's inner values, which have a row for each patch.
+_MOST_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class Sight:
             known[token, served] = alike[key] = alike.get(key) or self.see(picture, feeds)[0]
         return {token: known[token, served] for token in tokens}
 
-    def see(self, picture: Picture, feeds: Feeds) -> tuple[Seen, Mapping[str, DeviceArray]]:
+    def see(self, picture: Picture, feeds: Feeds) -> tuple[Seen, Returned]:
         """And all that the runtime returned."""
         returned, outputs = self._run(self.wiring.tower, {**feeds, PICTURE: np.array([picture.token])})
         parts = [outputs[name] for name in (IMAGE_FEATURES, DEEPSTACK)[: 1 + bool(self.facts.deepstack)]]
@@ -66,6 +71,18 @@ class Sight:
             raise Refused(f"{IMAGE_FEATURES} has shape {shape}, and the prompt has {places} for {picture.item.label!r}")
         features = np.concatenate([part.reshape(picture.count, -1) for part in parts], axis=1)
         return Seen(features, returned.get(PICTURE)), returned
+
+    def trace(self, token: int, served: bool, tapped: Callable[[str, Returned], Feeds]) -> dict[str, Array]:
+        """The tower's inner values for one picture."""
+        _, returned = self.see(picture := self.facts.picture(token), self.prepare(picture, served))
+        modules = recording.modules(tapped(self.wiring.tower.role, returned), None)
+        return {name: value[:: len(value) // _MOST_ROWS + 1].copy() for name, value in modules.items()}
+
+    def timed(self, tokens: Array) -> tuple[Embedding, Array]:
+        """Runs the tower for each row of a timed request, with no processor, and puts the picture before its tokens."""
+        picture, pixels = self.facts.pictures[0], {name: each.example() for name, each in self.facts.inputs.items()}
+        seen = {picture.token: self.see(picture, pixels)[0] for _ in tokens}
+        return partial(self.inputs, seen), np.pad(tokens, ((0, 0), (picture.count, 0)), constant_values=picture.token)
 
     def inputs(self, seen: Mapping[int, Seen], ports: GraphPorts, history: Array, values: Feeds) -> dict[str, Array]:
         """The decoder's inputs for a step. `values` are those for plain text, and `history` has every token so far."""
@@ -86,7 +103,7 @@ class Sight:
         merged = with_features(wide, ids, {token: each.features for token, each in seen.items()}, facts)
         return found | {EMBEDS: merged[..., : facts.width], DEEPSTACK: merged[..., facts.width :]}
 
-    def _run(self, ports: GraphPorts, values: Feeds) -> tuple[Mapping[str, DeviceArray], dict[str, Array]]:
+    def _run(self, ports: GraphPorts, values: Feeds) -> tuple[Returned, dict[str, Array]]:
         if absent := [name for name in ports.inputs if name not in values]:
             raise Refused(f"the processor makes no {absent[0]}")
         session = self.sessions[ports.role]

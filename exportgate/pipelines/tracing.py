@@ -68,7 +68,7 @@ def traceables(
         states = add(stage.role, partial(_encode, pipeline, (stage.output, *facts.encoder.beside)), source)[
             stage.output
         ]
-        context = {"encoder_attention_mask": source["attention_mask"].clone()} if facts.encoder.reads_tokens else {}
+        context = {"encoder_attention_mask": source["attention_mask"].clone()} if "attention_mask" in source else {}
     if facts.decoder is None:
         return made
     cached = bool(promise.cache and not promise.static_shape and facts.decoder.incremental)

@@ -24,6 +24,8 @@ _MOST_PARAMETERS = 30_000_000
 _TRIAL_TOKENS = 16
 # In these, biases would drown out the embedding, and attention would find every token alike.
 _LOUDER_EMBEDDING = {"roformer": 4, "zaya": 16}
+# In these, an image fades to nothing on its way through batch norms that have seen none.
+_FADING = ("mobilenet_v1", "mobilenet_v2", "mobilevit", "mobilevitv2")
 
 
 def write_miniature(model_type: str, name: str | None, folder: Path, layers: int | None = None) -> None:
@@ -37,6 +39,8 @@ def write_miniature(model_type: str, name: str | None, folder: Path, layers: int
             model = _random_model(config, task.auto_classes[-1], spread)
             processor, shape = task.modality.miniature(getattr(config, "encoder", config)) or (None, None)
             respond = responder(task, shape) if pipeline.encoder else _causal
+            if shape and model_type in _FADING:
+                _settle_norms(model, shape)
             if _noise(model, respond) < _MOST_NOISE:
                 break
         if pipeline.decoder:
@@ -112,6 +116,14 @@ def _random_model(config: Any, auto_class: str, spread: float) -> Any:
             if hasattr(module, "query_position_embeddings"):
                 _look_around(module)
     return model
+
+
+@torch.no_grad()
+def _settle_norms(model: Any, shape: tuple[int, ...]) -> None:
+    for norm in (module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)):
+        norm.train().momentum = 1.0
+    model(torch.randn(16, *shape) * torch.rand(16, 1, 1, 1) + torch.randn(16, shape[0], 1, 1) / 2)
+    model.eval()
 
 
 def _with_other_parts(text: Any, config: Any) -> Any:

@@ -38,9 +38,8 @@ def main() -> None:
     for model, target in ((model, target) for model in options.models for target in options.targets):
         folder, before = options.work.resolve() / model, sum(list(seconds.values()))
         selection = [f"--target={target}", "-k", f"{model}/", "-m", "not latency", f"--store={folder / 'store'}"]
-        cost = measure(
-            [*EXPORTGATE, f"--matrix={_MATRIX}", f"--report={folder / target}", *selection], folder, range(6)
-        )
+        command = [*EXPORTGATE, f"--matrix={_MATRIX}", f"--report={folder / target}", "--large", *selection]
+        cost = measure(command, folder, range(6))
         (cell,) = json.loads((folder / target / "report.json").read_bytes())["cells"]
         found = next(check for check in cell["checks"] if "::test_within_budget" in check["id"])["metrics"]
         names = [metric.name for metric in TASKS[cell["task"]].head.metrics] if cell.get("task") else []

@@ -81,8 +81,9 @@ class Sight:
     def timed(self, tokens: Array) -> tuple[Embedding, Array]:
         """Runs the tower for each row of a timed request, with no processor, and puts the picture before its tokens."""
         picture, pixels = self.facts.pictures[0], {name: each.example() for name, each in self.facts.inputs.items()}
-        seen = {picture.token: self.see(picture, pixels)[0] for _ in tokens}
-        return partial(self.inputs, seen), np.pad(tokens, ((0, 0), (picture.count, 0)), constant_values=picture.token)
+        seen = [self.see(picture, pixels)[0] for _ in tokens]
+        shown = np.pad(tokens, ((0, 0), (picture.count, 0)), constant_values=picture.token)
+        return partial(self.inputs, {picture.token: seen[0]}), shown
 
     def inputs(self, seen: Mapping[int, Seen], ports: GraphPorts, history: Array, values: Feeds) -> dict[str, Array]:
         """The decoder's inputs for a step. `values` are those for plain text, and `history` has every token so far."""

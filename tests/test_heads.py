@@ -5,6 +5,7 @@ import shutil
 import sys
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,9 +15,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
-from exportgate.core.errors import GateError
+from exportgate.core.errors import GateError, MatrixError
 from exportgate.core.limits import Limits
 from exportgate.graphs.signature import Graph, Port
+from exportgate.matrix.budgets import budgets_for
+from exportgate.matrix.registry import builtin_target
+from exportgate.matrix.schema import Cell
 from exportgate.parity.comparison import chance_error
 from exportgate.parity.fingerprint import drift
 from exportgate.parity.found import Found, dumped, loaded, overlap
@@ -244,8 +248,22 @@ def test_an_export_that_lacks_a_needed_output_or_a_free_size_is_refused(source, 
         spans.wire(graph(tmp_path, {"input_ids": (None, None)}, "start_logits", "1"), {}, None)
     with pytest.raises(GateError, match=r"takes pixel_values only as float32\[1, 3, 96, 96\]"):
         boxes.wire(graph(tmp_path, {"pixel_values": (1, 3, 96, 96)}, "logits", "pred_boxes"), {}, None)
+    with pytest.raises(GateError, match="it is one tower"):
+        source(TOWERS).wire(graph(tmp_path, {"pixel_values": (None, 3, 32, 32)}, "image_embeds"), {}, None)
     inputs = {"pixel_values": (None, 3, None, None), "pixel_mask": (None, 64, 64)}
     assert boxes.wire(graph(tmp_path, inputs, "logits", "pred_boxes"), {}, None).limits.padding == "none"
+
+
+def test_a_ctc_model_has_the_budgets_and_targets_of_a_model_that_does_not_generate(source):
+    def budgets(target="onnx", **own):
+        model = SimpleNamespace(name="ctc", own_budgets={target: own}, budgets={target: own})
+        return budgets_for(Cell(model, builtin_target(target), named=True), source(SPEAKING).task)
+
+    assert budgets(latency_ms=9, max_wer=0.1) == {"latency_ms": 9, "max_wer": 0.1}
+    with pytest.raises(MatrixError, match="decode_ms is not measured"):
+        budgets(decode_ms=9)
+    with pytest.raises(MatrixError, match="has no decoder"):
+        budgets("onnx-nocache")
 
 
 def test_a_backbone_of_timms_runs_as_the_same_resnet_and_another_is_refused(source, tmp_path, monkeypatch):

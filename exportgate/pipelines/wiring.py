@@ -152,6 +152,8 @@ def _encoder(stage: Stage, ports: GraphPorts, graph: Graph, facts: EncoderFacts,
         ports = with_output(ports, stage.output, facts.output_shape[-1])
     output, *others = [name for name in known if name in ports.outputs] or [stage.output]
     require_known(ports, graph, stage.inputs, output, *stage.beside)
+    if "input_ids" in facts.shapes and "input_ids" not in ports.inputs:
+        raise GateError(f"{graph.files[0].name} takes no input_ids, so it is one tower. Give the graph that has both.")
     batch, length, *_ = *ports.inputs[stage.inputs[0]][1].shape, None, None
     length, fixed = length if facts.reads_tokens else None, {} if facts.reads_tokens else _fixed_inputs(ports, facts)
     idle = {name: sizes for name, sizes in fixed.items() if name.endswith("_mask")}

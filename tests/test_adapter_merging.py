@@ -120,6 +120,16 @@ def test_each_kind_answers_as_it_was_trained(bases, tmp_path, kind):
     assert len(load_tokenizer(checkpoint.folder, False)) == ROWS + options.get("added", 0)
 
 
+def test_the_adapters_chat_template_wins_wherever_it_is_kept(bases, tmp_path):
+    train(bases / "tied", folder := tmp_path / "adapter", lora())
+    (tokenizer := make_tokenizer()).chat_template = "{{ messages[0].content }}!"
+    tokenizer.save_pretrained(folder)
+    (folder / "chat_template.jinja").unlink()
+    settings = json.loads((file := folder / "tokenizer_config.json").read_bytes())
+    file.write_text(json.dumps(settings | {"chat_template": tokenizer.chat_template}))
+    assert load_tokenizer(resolved(folder).folder, False).chat_template == tokenizer.chat_template
+
+
 def test_weights_that_are_still_the_same_stay_tied(bases, tmp_path):
     train(bases / "tied", tmp_path / "adapter", lora(trainable_token_indices=[5]))
     assert "lm_head.weight" not in load_file(resolved(tmp_path / "adapter").folder / "model.safetensors")

@@ -5,12 +5,13 @@ import shutil
 
 import numpy as np
 import pytest
+from peft.tuners.lora import Linear
 from safetensors.numpy import save_file
 
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.weights.adapter_share import adapter_shares
 from tests import gate
-from tests.test_adapter_merging import lora, train
+from tests.test_adapter_merging import lora, resolved, train
 
 MATRIX = """
 [models.strong]
@@ -83,17 +84,17 @@ def test_the_bare_base_fails_and_the_diagnosis_says_why(outcome, cell, checks):
     assert all(MISSING in outcome.check(cell, check)["message"] for check in checks), outcome.output
 
 
-def test_a_wrong_merge_fails_against_the_unmerged_reference(tmp_path, folder, store):
+def test_a_wrong_merge_fails_against_the_unmerged_reference(tmp_path, folder, monkeypatch):
     """The merged copy and every export of it agree with each other, and PEFT's own forward pass does not."""
-    (tmp_path / "sitecustomize.py").write_text(
-        "import sys\nif 'forkserver' in ' '.join(sys.orig_argv):\n    from peft.tuners.lora import Linear\n"
-        "    right = Linear.get_delta_weight\n    Linear.get_delta_weight = lambda *given: right(*given) / 2\n"
-    )
+    right = Linear.get_delta_weight
+    monkeypatch.setattr(Linear, "get_delta_weight", lambda *given: right(*given) / 2)
     shutil.copytree(folder / "faint", tmp_path / "faint")
     settings = json.loads((file := tmp_path / "faint" / "adapter_config.json").read_bytes())
     file.write_text(json.dumps(settings | {"lora_alpha": 800}))
-    arguments = "--model=faint", "--target=safetensors", "-k", "test_prompt or test_weights_match"
-    outcome = gate.run(tmp_path, *arguments, environment={"PYTHONPATH": str(tmp_path)})
+    # This leaves the wrong merge in the store, where the run finds it.
+    resolved(tmp_path / "faint")
+    arguments = "--model=faint", "--target=safetensors", "--store=store", "--no-diagnosis"
+    outcome = gate.run(tmp_path, *arguments, "-k", "test_prompt or test_weights_match")
     assert outcome.failed("faint/safetensors") == {"test_prompt"}, outcome.output
 
 

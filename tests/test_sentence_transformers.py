@@ -182,18 +182,21 @@ def test_a_wrong_dense_layer_fails_the_output_the_scores_and_the_weights(exporte
 
 def test_a_baseline_gates_the_embedding_and_an_older_one_the_states(exported, bert, whole, store, tmp_path):
     def run(source, *arguments):
-        text = f'[models.m]\nsource = "{source}"\nbudgets.onnx.max_drift = 1e-4\n'
+        text = f'[models.m]\nsource = "{source}"\ntargets = ["onnx", "safetensors"]\n'
+        text += "budgets = { onnx.max_drift = 1e-4, safetensors.max_drift = 1e-4 }\n"
         return gate.run(gate.write_matrix(tmp_path, text), f"--store={store}", *arguments)
 
     # An older release made of this model what it makes of the transformer alone.
-    assert run(bert, "-k", "test_signature", "--save-baseline=old.json").code == 0
+    assert run(bert, "-k", "test_signature and onnx", "--save-baseline=old.json").code == 0
     old = json.loads((tmp_path / "old.json").read_bytes())
     del old["cells"]["m/onnx"]["provenance"]["embedding"]
     (tmp_path / "old.json").write_text(json.dumps(old))
-    upgrade = "test_drift or test_same_signature or test_no_worse"
+    upgrade = "test_drift or test_same_signature or test_no_worse or (test_signature and safetensors)"
     outcome = run(whole, "-k", upgrade, "--baseline=old.json", "--save-baseline=new.json")
     assert [check["status"] for check in outcome.cells["m/onnx"]["checks"]] == ["passed"] * 3, outcome.output
     assert "drift on sentence_embedding not measured" in outcome.output
 
     edit(shutil.copytree(whole, tmp_path / "linear") / "2_Dense/config.json", {"activation_function": "torch.nn.ReLU"})
-    assert run("linear", "-k", upgrade, "--baseline=new.json").failed("m/onnx") == {"test_drift"}
+    outcome = run("linear", "-k", "test_drift", "--baseline=new.json", "--target=safetensors")
+    assert outcome.failed("m/safetensors") == {"test_drift"}
+    assert outcome.cells["m/safetensors"]["changes"][0] == "modules"

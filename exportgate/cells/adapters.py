@@ -33,9 +33,9 @@ def merged(
     copy = store.obtain({**recipe, "trust_remote_code": base.trust_remote_code}, build, launcher.tell)
     inherited, own = dict(base.parts), dict(digest_parts(files))
     parts = {
+        **dict(digest_parts(copy.digests)),
         "weights": value_digest([inherited["weights"], own["weights"]])[:12],
         "config": inherited["config"],
-        "tokenizer": dict(digest_parts(copy.digests))["tokenizer"],
         "adapter": value_digest([inherited.get("adapter"), own])[:12],
     }
     digest = value_digest([recipe, copy.digests])

@@ -80,11 +80,13 @@ def digest_files(folder: Path, code: bool, everything: bool) -> dict[str, str]:
 
 def digest_parts(digests: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
     def part(name: str) -> str:
+        if _MODULE.fullmatch(name) and not name.startswith("1_Pooling/"):
+            return "modules"
         if name.endswith((*WEIGHT_SUFFIXES, ".index.json")):
             return "weights"
         return "tokenizer" if re.search("token|vocab|merges|piece|template|processor|normalizer", name) else "config"
 
     return tuple(
         (wanted, value_digest({name: digest for name, digest in digests.items() if part(name) == wanted})[:12])
-        for wanted in ("weights", "config", "tokenizer")
+        for wanted in ("weights", "config", "tokenizer", *{"modules"} & set(map(part, digests)))
     )

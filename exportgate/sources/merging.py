@@ -13,6 +13,7 @@ from exportgate.core.errors import GateError, summarise
 from exportgate.sources.adapter_files import MERGEABLE
 from exportgate.sources.adapting import adapted
 from exportgate.sources.checkpoint import Adapter
+from exportgate.sources.config_files import read_json
 from exportgate.sources.free_space import require_disk
 from exportgate.sources.loading import TOKENIZER_FILES, companion_files, copy_companions
 
@@ -64,6 +65,10 @@ def _copy_companions(adapter: Adapter, folder: Path) -> None:
     own = companion_files(replace(adapter.base, folder=adapter.folder))
     for name in _VOCABULARY if {*own} & {*TOKENIZER_FILES} - {"tokenizer_config.json"} else ():
         (folder / name).unlink(missing_ok=True)
+    # Either file would win over a template that is inside the adapter's tokenizer_config.json.
+    if "chat_template" in (read_json(adapter.folder / "tokenizer_config.json") or {}):
+        (folder / "chat_template.jinja").unlink(missing_ok=True)
+        shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
     for name in (name for name in own if name != "config.json"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(adapter.folder / name, folder / name)

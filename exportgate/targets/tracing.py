@@ -1,11 +1,12 @@
 """From a checkpoint to ONNX graphs.
 
 Tracing takes seconds for each layer. Where it is safe, one layer of each kind is traced with the weights as inputs and
-then repeated. That graph is stored for the architecture, and each checkpoint's weights are bound to it.
+then repeated. That graph is stored for the architecture, and each checkpoint's weights are bound to it. A model with
+an adapter that is traced whole is stored so too, since the next adapter on its base differs only in weights.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import onnx_ir as ir
 
 from exportgate.graphs.layer_repetition import Irregular, repeat_layers
 from exportgate.graphs.module_outputs import read_modules, write_modules
-from exportgate.graphs.stacks import find_stacks, shortened
+from exportgate.graphs.stacks import Stack, find_stacks, shortened
 from exportgate.graphs.tracing import fold_transposed_weights, trace
 from exportgate.kernels.experts import keep_dense
 from exportgate.pipelines.tracing import traceables
@@ -34,9 +35,13 @@ def make_graphs(job: Job) -> Made:
         keep_dense(model)
     if architecture(model) in REPEATABLE_TYPES and not job.options["trace_whole"]:
         try:
-            return _with_repeated_layers(model, job)
+            # An inner hidden state is asked for by its number among all the layers.
+            return _shared(model, job, [] if "layer" in job.options else find_stacks(model))
         except Irregular as value:
             print(f"{value} crosses from one layer to another, so the whole model is traced")
+    recurrent = job.source.facts.decoder and job.source.facts.decoder.replaces_state
+    if job.checkpoint.adapter and architecture(model) and not (recurrent or job.options["trace_whole"]):
+        return _shared(model, job, [])
     return _traced(model, job, weightless=False)
 
 
@@ -59,10 +64,7 @@ def _traced(model: Any, job: Job, weightless: bool) -> Made:
     return {name: pair[0] for name, pair in traced.items()}, {name: pair[1] for name, pair in traced.items()}
 
 
-def _with_repeated_layers(model: Any, job: Job) -> Made:
-    # An inner hidden state is asked for by its number among all the layers.
-    stacks = [] if "layer" in job.options else find_stacks(model)
-
+def _shared(model: Any, job: Job, stacks: Sequence[Stack]) -> Made:
     def build(folder: Path) -> None:
         with shortened(model, stacks):
             graphs, modules = _traced(model, job, weightless=True)

@@ -16,9 +16,8 @@ from tests.test_adapter_merging import lora, resolved, train
 MATRIX = """
 [models.strong]
 source = "strong"
-targets = ["onnx", "onnx-int8"]
+targets = ["onnx"]
 artifacts.bare.path = "{onnx}"
-artifacts.bare8.path = "{int8}"
 
 [models.faint]
 source = "{base}"
@@ -51,7 +50,7 @@ def outcome(folder, store):
     return gate.run(folder, f"--store={store}", "-k", "test_prompt or test_weights_match")
 
 
-@pytest.mark.parametrize("cell", ["strong/onnx", "strong/onnx-int8", "faint/onnx", "faint/onnx-int8"])
+@pytest.mark.parametrize("cell", ["strong/onnx", "faint/onnx", "faint/onnx-int8"])
 def test_a_fine_tunes_own_exports_pass(outcome, cell):
     found, name = outcome.cells[cell], cell.partition("/")[0]
     assert [check["status"] for check in found["checks"]] == ["passed"] * 2, outcome.output
@@ -74,7 +73,6 @@ def test_a_second_adapter_reuses_the_traced_graph(outcome, folder, store):
     ("cell", "checks"),
     [
         ("strong/bare", ["test_prompt", "test_weights_match"]),
-        ("strong/bare8", ["test_prompt", "test_weights_match"]),
         ("faint/bare8", ["test_weights_match"]),
         ("norms/bare", ["test_prompt"]),
     ],

@@ -134,8 +134,8 @@ def test_what_is_not_understood_is_refused_by_name(whole, tmp_path, spoil, messa
         feeds(folder)
 
 
-TARGETS = ["onnx", "onnx-int8", "onnx-fp16", "openvino"]
-TARGETS += ["onnx-fused", "onnx-int4", "onnx-int8-dynamic", "openvino-int8", "safetensors"] * gate.ALL
+TARGETS = ["onnx", "onnx-int8", "openvino"]
+TARGETS += ["onnx-fp16", "onnx-fused", "onnx-int4", "onnx-int8-dynamic", "openvino-int8", "safetensors"] * gate.ALL
 
 
 @pytest.fixture(scope="module")

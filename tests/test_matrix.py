@@ -134,8 +134,8 @@ def test_init_limits_the_drift_of_every_cell(read, tmp_path):
 
 def test_the_shipped_matrix_reads():
     matrix = read_matrix(Path(__file__).parent.parent / "models.toml", known_targets(), all_checks())
-    assert sum(bool(model.source.miniature) for model in matrix.models) == 16
-    assert sum(model.large for model in matrix.models) == 8
+    assert sum(bool(model.source.miniature) for model in matrix.models) == 29
+    assert sum(model.large for model in matrix.models) == 9
 
 
 @pytest.mark.parametrize(

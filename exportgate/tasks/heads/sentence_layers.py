@@ -94,7 +94,7 @@ class Sentence(nn.Module):
             "weightedmean": lambda: mean(kept.float() * (places.float() / length.clamp_min(1).float())),
             "lasttoken": lambda: mean((kept & (places == length)).float()),
         }
-        vectors = torch.cat([poolings[name]() for name in self._poolings], -1)  # type: ignore[no-untyped-call]
+        vectors = torch.cat([poolings[name]() for name in self._poolings], -1)
         for name, layer in self.layers.items():
             if (width := getattr(layer, "width", None)) not in (None, vectors.shape[-1]):
                 raise GateError(f"{name} takes {width} values, and gets {vectors.shape[-1]}. Save the model again.")

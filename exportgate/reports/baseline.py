@@ -143,7 +143,8 @@ def nothing_in_common(entries: Entries) -> str:
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """Between two provenances, in words."""
-    found = [name for name in _PARTS if old.get(name) != new.get(name)]
+    # A run from before sentence_embedding did not record the modules that make it.
+    found = [name for name in (*_PARTS, *["modules"] * ("embedding" in old)) if old.get(name) != new.get(name)]
     pairs = {name: (old.get(name), new.get(name)) for name in ("source", "revision", "hardware")}
     for group in ("libraries", "options"):
         before, after = old.get(group, {}), new.get(group, {})

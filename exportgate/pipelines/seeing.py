@@ -69,7 +69,8 @@ def taking_embeddings(model: PreTrainedModel, feeds: Tensors) -> Iterator[dict[s
         given |= _types(model, types, given["attention_mask"])
     with ExitStack() as hooks:
         if (deep := given.pop(DEEPSTACK, None)) is not None:
-            for layer, part in zip(model.get_decoder().layers, deep.split(given[EMBEDS].shape[-1], -1), strict=False):
+            parts = torch.split(deep, given[EMBEDS].shape[-1], -1)
+            for layer, part in zip(model.get_decoder().layers, parts, strict=False):
                 hooks.enter_context(layer.register_forward_hook(partial(_add, part)))
         yield given
 

@@ -71,7 +71,7 @@ class _Row:
         if not all(isinstance(name, str) for name in names):
             raise GateError(f'{self.path}, line {self.line}: an image is not a path. Write {{"image": "cat.jpg"}}.')
         self.used.update(filter(None, [self.key(_IMAGES)]))
-        return [name.strip().replace("\\", "/") for name in names if name.strip()]
+        return [name.strip().replace("\\", "/") for name in map(str, names) if name.strip()]
 
     def texts(self, pairs: Pairs) -> list[tuple[str, ...]]:
         """Its pairs, or else its one text: a row may leave the second empty."""

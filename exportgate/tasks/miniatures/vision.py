@@ -108,8 +108,8 @@ def _processor(model: Any) -> tuple[str, Any, dict[str, Any], dict[str, str]]:
         pixels = transformers.Idefics2ImageProcessorPil(size={"longest_edge": side, "shortest_edge": 2 * _PATCH})
         return "Idefics2", pixels, {"image_seq_len": count}, {}
     if tiled:
-        sizes = {"size": {"longest_edge": 2 * side}, "max_image_size": {"longest_edge": side}}
-        return "Idefics3", transformers.Idefics3ImageProcessorPil(**sizes), {"image_seq_len": count}, {}
+        tiles = {"size": {"longest_edge": 2 * side}, "max_image_size": {"longest_edge": side}}
+        return "Idefics3", transformers.Idefics3ImageProcessorPil(**tiles), {"image_seq_len": count}, {}
     if model.config.model_type == "gemma3":
         return "Gemma3", transformers.Gemma3ImageProcessorPil(size=square), {"image_seq_length": count}, ends
     pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": side}, crop_size=square)

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import runpy
 import sys
+from importlib import import_module
 from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
@@ -37,6 +38,9 @@ if __name__ == "__main__":
     # Only the server is to find tests.preload.
     with mock.patch.dict(os.environ, PYTHONPATH=ROOT, EXPORTGATE_PRELOAD=f"{PRELOAD} tests.preload"):
         forkserver.ensure_running()
+    # Half of a short run's time. None of these is a plugin, which pytest would have to import itself.
+    for name in ("pytest", "pygments.lexers.python", "numpy", "filelock", "psutil", "msgspec", "jinja2", "asyncio"):
+        import_module(name)
     while line := sys.stdin.readline():
         if not (child := os.fork()):
             run(*json.loads(line))

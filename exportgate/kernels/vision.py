@@ -29,6 +29,9 @@ class _Segments:
     def tolist(self) -> list[int]:
         return [self.length]
 
+    def cumsum(self, axis: int) -> torch.Tensor:
+        return torch.full((1,), self.length)
+
 
 class _Grid:
     """The patches of one picture, which come in square blocks that are merged into a token each."""

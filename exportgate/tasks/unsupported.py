@@ -9,6 +9,12 @@ from exportgate.sources.config_files import read_json
 
 _DRAFTS = "It drafts for another model, from that model's embeddings and cache, and takes no tokens."
 _CODEBOOKS = "It reads and writes several codebooks of audio at each step, not one row of tokens."
+_GLOBAL = "Its code branches on whether any token has global attention, which no trace can follow."
+_ROUTED = "Its decoder asks for the encoder's router logits, which do not pass between our graphs."
+_TIMM = "transformers loads it only through timm, and it has not been run with that."
+_OWN_SOUND = "Only Whisper's kind of features has a miniature, and no checkpoint of this type has been run."
+_SPEECH = "canary cohere_asr cohere_asr_v2 moonshine moonshine_streaming pop2piano seamless_m4t seamless_m4t_v2"
+_SPEECH += " speech-encoder-decoder speech_to_text speecht5"
 # By task, since one type's encoder may work where its decoder does not.
 CAUSES: dict[str, dict[str, str]] = {
     "text-generation": {
@@ -24,6 +30,27 @@ CAUSES: dict[str, dict[str, str]] = {
         "reformer": "It sorts tokens by random hashes, so two runs differ, and its code fixes sizes when it is traced.",
         "xlnet": "It reads both ways, and predicts a token only at a placeholder that needs masks of its own.",
     },
+    "feature-extraction": {
+        "funnel": "It halves its sequence between blocks, in code that fixes the length when it is traced.",
+        "longformer": _GLOBAL,
+        "reformer": "Its code fixes sizes when it is traced.",
+    },
+    "image-classification": {
+        "shieldgemma2": "It judges an image by a prompt, and takes no image alone.",
+        "siglip2": "It takes an image as rows of patches with a mask, and not as pixels.",
+        "timm_wrapper": _TIMM,
+    },
+    "text2text-generation": {
+        "led": _GLOBAL,
+        "nllb-moe": _ROUTED,
+        "prophetnet": "Its cache takes only one token at a time.",
+        "switch_transformers": _ROUTED,
+    },
+    "automatic-speech-recognition": {
+        "dia": "It reads text and writes several codebooks of audio.",
+        **dict.fromkeys(_SPEECH.split(), _OWN_SOUND),
+    },
+    "image-text-to-text": dict.fromkeys(("fast_vlm", "gemma3n"), _TIMM),
 }
 
 

@@ -14,6 +14,10 @@ def patch(model: torch.nn.Module) -> None:
         code = getattr(inspect.unwrap(kind.forward), "__code__", None)
         if code and "polar" in code.co_names:
             vars(sys.modules[kind.__module__])["torch"] = _RealTorch()
+    for part in model.modules():
+        for name, table in [each for each in part.named_buffers(recurse=False) if each[1].is_complex()]:
+            delattr(part, name)
+            setattr(part, name, _Complex(table.real.clone(), table.imag.clone()))
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,17 @@ class _Complex:
     @property
     def device(self) -> torch.device:
         return self.real.device
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.real.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.real.ndim
+
+    def view(self, *shape: int) -> "_Complex":
+        return _Complex(self.real.view(*shape), self.imag.view(*shape))
 
     def __mul__(self, other: "_Complex | torch.Tensor | float") -> "_Complex":
         if not isinstance(other, _Complex):

@@ -50,7 +50,11 @@ CAUSES: dict[str, dict[str, str]] = {
         "dia": "It reads text and writes several codebooks of audio.",
         **dict.fromkeys(_SPEECH.split(), _OWN_SOUND),
     },
-    "image-text-to-text": dict.fromkeys(("fast_vlm", "gemma3n"), _TIMM),
+    "image-text-to-text": {
+        **dict.fromkeys(("fast_vlm", "gemma3n"), _TIMM),
+        "llava_onevision1_5": "Its tower adds a class token to each frame, in a Python loop over their sizes.",
+        "paddleocr_vl": "Its projector loops in Python over the images' sizes, and its miniature lacks its processor.",
+    },
 }
 
 

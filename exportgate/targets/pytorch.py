@@ -6,11 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from exportgate.graphs.signature import Graph, Weight
+from exportgate.pipelines.pipeline import Pipeline
 from exportgate.runtimes.base import Loading, Runtime, Session
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
 
 _PRECISIONS = {"torch.float32": "fp32", "torch.float16": "fp16", "torch.bfloat16": "bf16"}
+
+
+def _pipeline(loading: Loading) -> Pipeline:
+    assert loading.source is not None
+    return TASKS[loading.task].suiting(loading.source).pipeline
 
 
 class _PyTorch(Runtime):
@@ -22,7 +28,7 @@ class _PyTorch(Runtime):
     def inspect(self, file: Path, loading: Loading) -> Graph:
         from exportgate.pipelines.eager import eager_graph
 
-        graph = eager_graph(TASKS[loading.task].pipeline, self._model(file, loading))
+        graph = eager_graph(_pipeline(loading), self._model(file, loading))
         distinct = {tensor.data_ptr(): tensor for tensor in self.tensors(file).values()}.values()
         matrices = [tensor for tensor in distinct if tensor.dim() > 1 and str(tensor.dtype) in _PRECISIONS]
         weights = tuple(Weight(_PRECISIONS[str(tensor.dtype)], tensor.numel()) for tensor in matrices)
@@ -31,7 +37,7 @@ class _PyTorch(Runtime):
     def load(self, file: Path, loading: Loading) -> Session:
         from exportgate.pipelines.rows_alone import eager_session
 
-        return eager_session(TASKS[loading.task].pipeline, self._model(file, loading))
+        return eager_session(_pipeline(loading), self._model(file, loading))
 
     def _model(self, file: Path, loading: Loading) -> Any:
         from exportgate.tasks.loading import load_model

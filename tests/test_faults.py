@@ -48,7 +48,7 @@ DIAGNOSES = {
     f"{VECTORS}/patches-pooled": ["values of pooler_output"],
     f"{TOWERS}/text-vectors-scaled": ["values of text_embeds", "text lengths [1]"],
     f"{GRID}/tower-attention-scale": ["in the vision encoder's graph", "visual.blocks.0.attn"],
-    f"{GRID}/grid-axes-swapped": ["only with a picture, whose features are right", "rotary_emb"],
+    f"{GRID}/grid-axes-swapped": ["only with a picture, whose features are right", "layers.0.self_attn"],
     "wav2vec2/silence-attended": ["only with padding"],
     "detr/boxes-transposed": ["values of pred_boxes", "sizes 32 x 32", "every module agrees"],
     "bert/padding-pooled": ["values of sentence_embedding", "only with padding"],

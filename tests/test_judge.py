@@ -304,6 +304,7 @@ def test_only_a_reply_that_ended_counts_for_the_stop_check():
             stopping(ended, ended, decoder=decoder)
 
 
+OWN_RATE = Metric("own_transcript_cer", budget="max_cer")
 SWAPPED, RATE = answer([[-1, 1], [1, -1]]), Metric("cer", budget="max_cer")
 
 
@@ -317,9 +318,10 @@ SWAPPED, RATE = answer([[-1, 1], [1, -1]]), Metric("cer", budget="max_cer")
         (off(1), {"twin": 0.125, "miniature": "llama"}, "Broken .*max_error is 1, over the limit of 0.5"),
         (
             off(),
-            {"metrics": (RATE, TOP1), "values": {RATE: 0, TOP1: 0}, "budgets": {"min_top1": 1}},
+            {"metrics": (RATE, OWN_RATE), "values": {RATE: 0, OWN_RATE: 1}, "budgets": {"max_cer": 0.5}},
             "CER is the model's own",
         ),
+        (off(), {"metrics": (RATE, TOP1), "values": {RATE: 0, TOP1: 0}, "budgets": {"min_top1": 1}}, "Lossy, not"),
         (off(), {"metrics": (RATE,), "values": {RATE: 1}, "budgets": {"max_cer": 0.5}}, "Lossy, not broken"),
     ],
 )

@@ -73,10 +73,10 @@ class Sight:
         return Seen(features, returned.get(PICTURE)), returned
 
     def trace(self, token: int, served: bool, tapped: Callable[[str, Returned], Feeds]) -> dict[str, Array]:
-        """The tower's inner values for one picture."""
+        """The tower's inner values for one picture. They are sorted, since exports keep patches in different orders."""
         _, returned = self.see(picture := self.facts.picture(token), self.prepare(picture, served))
         modules = recording.modules(tapped(self.wiring.tower.role, returned), None)
-        return {name: value[:: len(value) // _MOST_ROWS + 1].copy() for name, value in modules.items()}
+        return {name: np.sort(value, 0)[:: len(value) // _MOST_ROWS + 1].copy() for name, value in modules.items()}
 
     def timed(self, tokens: Array) -> tuple[Embedding, Array]:
         """Runs the tower for each row of a timed request, with no processor, and puts the picture before its tokens."""

@@ -51,7 +51,9 @@ def test_the_repository_collects_its_matrix_once_and_its_tests_apart(tmp_path):
         return [line for line in subprocess.check_output(command, cwd=ROOT, text=True).splitlines() if "::" in line]
 
     matrix = ids("-k", "gemma4")
-    assert {id.partition("[")[2] for id in matrix} == {"gemma4-mini/onnx]", "gemma4-mini/openvino]"}
+    assert {id.partition("[")[2] for id in matrix} == {
+        f"gemma4-{kind}mini/{target}]" for kind in ("", "vision-") for target in ("onnx", "openvino")
+    }
     assert [id for id in ids(".", "-k", "gemma4") if id.startswith("suites")] == matrix
     assert not any(id.startswith("suites") for id in ids("tests/test_matrix.py"))
 

@@ -4,4 +4,10 @@ from exportgate.tasks.base import Task
 from exportgate.tasks.heads.generation import NextTokenSeeing
 from exportgate.tasks.modalities.chats import Chats
 
-TASK = Task("image-text-to-text", Chats(), NextTokenSeeing(), auto_classes=("AutoModelForImageTextToText",))
+TASK = Task(
+    "image-text-to-text",
+    Chats(),
+    NextTokenSeeing(),
+    auto_classes=("AutoModelForImageTextToText",),
+    miniatures=("llava", "qwen2_5_vl"),
+)

@@ -216,7 +216,6 @@ class Facts:
     parameters: Parameters
     encoder: EncoderFacts | None = None
     decoder: DecoderFacts | None = None
-    vision: VisionFacts | None = None
     # The most tokens that it has positions for.
     max_length: int | None = None
     pad_id: int = 0
@@ -226,3 +225,4 @@ class Facts:
     # What makes probabilities of its logits.
     probabilities: str = "softmax"
     notes: tuple[str, ...] = ()
+    vision: VisionFacts | None = None

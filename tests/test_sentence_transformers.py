@@ -180,6 +180,7 @@ def test_a_wrong_dense_layer_fails_the_output_the_scores_and_the_weights(exporte
     assert "2_Dense/linear.weight" in outcome.check("whole/external", "test_weights_match")["message"]
 
 
+@pytest.mark.skipif(not gate.ALL, reason="only in make test-all")
 def test_a_baseline_gates_the_embedding_and_an_older_one_the_states(exported, bert, whole, store, tmp_path):
     def run(source, *arguments):
         text = f'[models.m]\nsource = "{source}"\ntargets = ["onnx", "safetensors"]\n'

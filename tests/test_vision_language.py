@@ -98,7 +98,7 @@ def test_a_changed_image_changes_the_inputs_that_name_it(folder, tmp_path):
 def outcome(folder, store):
     entry = '[models.{0}]\nminiature = "{0}"\ntask = "image-text-to-text"\ninputs = "asked.jsonl"\ntargets = {1}\n'
     text = "".join(entry.format(name, json.dumps(targets)) for name, targets in TARGETS.items())
-    return gate.run(gate.write_matrix(folder, text), f"--store={store}", "-k", "not other_sizes", timed=True)
+    return gate.run(gate.write_matrix(folder, text), f"--store={store}", "-k", "not other_sizes", timed=gate.ALL)
 
 
 @pytest.mark.parametrize("cell", [f"{name}/{target}" for name, targets in TARGETS.items() for target in targets])

@@ -108,3 +108,10 @@ def test_the_miniature_passes(outcome, cell):
     assert outcome.check(cell, "test_weights_match")["metrics"]["matched_share"] > 0.8
     files = {name.removeprefix("openvino_").partition(".")[0] for name in outcome.cells[cell]["artifact"]["files"]}
     assert {"vision_encoder", "embed_tokens", "decoder_model"} <= files
+
+
+def test_a_column_that_is_too_long_for_a_path_is_no_error_in_a_digest(tmp_path):
+    (table := tmp_path / "asked.jsonl").write_text(json.dumps({"text": "Hello", "image": "A" * 5000}))
+    before = digest_inputs(table)
+    table.write_text(json.dumps({"text": "Hello", "image": "B" * 5000}))
+    assert digest_inputs(table) != before

@@ -102,7 +102,7 @@ def digest_inputs(path: Path) -> str:
     # A transcript may lie beside each input.
     require_few(len(files) // 2, path)
     digests = {file.relative_to(path).as_posix() + file.suffix: file_digest(file) for file in files}
-    with suppress(GateError):
+    with suppress(GateError, OSError):
         # A table may name images that lie anywhere. What is wrong with it is said when it is read.
         for table in [path] if is_rows(path) else tables_in(path):
             names = (name for row in _read_rows(table) for name in row.images())

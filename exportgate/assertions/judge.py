@@ -35,6 +35,7 @@ class Judge:
     def assert_none(self, findings: Findings) -> None:
         self._evidence.compared += findings.compared
         self._evidence.doubts += filter(None, [findings.doubt])
+        self._evidence.not_checked += findings.not_checked
         if found := list(findings.problems):
             more = [f"... and {len(found) - 4} more"] if len(found) > 4 else []
             raise AssertionError("\n".join(found[:4] + more))

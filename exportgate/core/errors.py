@@ -35,6 +35,10 @@ class NotApplicable(Exception):
     """The artifact cannot take this check, by design or by a declared limit."""
 
 
+class NotChecked(Exception):
+    """The whole check is out of reach by design, as a TensorRT engine's weights are. The message says what and why."""
+
+
 class Inconclusive(Exception):
     """The check ran and could not tell. The message says why, and what would settle it."""
 

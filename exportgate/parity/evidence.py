@@ -13,8 +13,10 @@ class Findings:
 
     compared: int
     problems: Sequence[str] = ()
-    # What could not be seen, and what would settle it.
+    # Why the check cannot tell, and what would settle it.
     doubt: str | None = None
+    # The parts that are out of reach by design, each in a few words.
+    not_checked: Sequence[str] = ()
 
 
 @dataclass
@@ -25,6 +27,8 @@ class Evidence:
     worst: Measure | None = None
     # Why the check cannot tell, each with what would settle it.
     doubts: list[str] = field(default_factory=list)
+    # The parts of its claim that are out of reach by design, each in a few words. The grid and the card list them.
+    not_checked: list[str] = field(default_factory=list)
     # Why it has nothing to hold its values against, if it is only a measurement.
     unjudged: str | None = None
     # What is wrong by a measure that no longer decides. A known failure still stands while there is any.

@@ -17,6 +17,7 @@ from exportgate.core.errors import (
     LeftOut,
     MatrixError,
     NotApplicable,
+    NotChecked,
     OnlyBuilt,
     OnlyMeasured,
     Refused,
@@ -45,6 +46,7 @@ _SEEDED = "test_drawn_shapes"
 # How the message of each kind of skipped check begins, and the keys that are true in its report.
 _SKIPS: dict[type[Exception], tuple[str, list[str]]] = {
     NotApplicable: (NOT_APPLICABLE, []),
+    NotChecked: ("not checked: ", []),
     Inconclusive: (INCONCLUSIVE, ["inconclusive"]),
     Undecided: (INCONCLUSIVE, ["inconclusive", "required"]),
     OnlyMeasured: (MEASURED, ["measured"]),
@@ -114,7 +116,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
             _keep_known_failure(item)
             item.stash[EVIDENCE].require_proof()
         return result
-    except (NotApplicable, Inconclusive, OnlyMeasured) as reason:
+    except (NotApplicable, NotChecked, Inconclusive, OnlyMeasured) as reason:
         _keep_known_failure(item)
         start, keys = _SKIPS[type(reason)]
         item.stash[EVIDENCE].details |= dict.fromkeys(keys, True)

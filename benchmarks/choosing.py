@@ -15,6 +15,7 @@ from benchmarks.noise import beside
 from exportgate.core import hardware
 from exportgate.reports.history import find_steps, read_history
 from exportgate.reports.recommendation import ranked
+from exportgate.reports.report_json import cell_from_json
 from tests import gate
 
 _MATRIX = """targets = ["onnx", "onnx-int8", "openvino"]
@@ -43,7 +44,9 @@ def main() -> None:
                 selection = ["-k", _CHECKS] if first else ["--target=onnx", "-k", "test_latency["]
                 outcome = gate.run(work, "--benchmark-autosave", *selection, timed=True)
             assert not outcome.code, outcome.output
-            named.update([" > ".join(cell["target"] for cell in ranked(list(outcome.cells.values())))] * first)
+            if first:
+                order = ranked([cell_from_json(cell) for cell in outcome.cells.values()])
+                named[" > ".join(cell.target for cell in order)] += 1
     print(*(f"{count} of {named.total()} runs: {order}" for order, count in named.most_common()), sep="\n")
     (cells,) = read_history(work / ".benchmarks")[0].values()
     (series,) = (series for series in cells["minilm/onnx"] if series.name == "latency_ms")

@@ -1,11 +1,16 @@
 """Against a baseline, nothing has gone, and nothing has become worse."""
 
+from collections.abc import Callable
+
 import pytest
 
 from exportgate.assertions.claims import claim
+from exportgate.assertions.drift import Drift
+from exportgate.assertions.growth import Growth
 from exportgate.assertions.judge import Judge
 from exportgate.assertions.slowdown import SpeedComparison
-from exportgate.assertions.upgrade import BaselineCoverage, Upgrade
+from exportgate.assertions.upgrade import BaselineCoverage
+from exportgate.parity.evidence import Findings
 from exportgate.tasks.probes import Probes
 
 pytestmark = pytest.mark.upgrade
@@ -18,21 +23,21 @@ def test_nothing_gone(coverage: BaselineCoverage) -> None:
 
 
 @claim(only_for=lambda cell: cell.recorded)
-def test_same_signature(upgrade: Upgrade, judge: Judge) -> None:
+def test_same_signature(signature_changes: Callable[[], Findings], judge: Judge) -> None:
     """Code that served the old artifact can serve the new: the same files and ports, and no new limit."""
-    judge.assert_none(upgrade.signature_changes())
+    judge.assert_none(signature_changes())
 
 
 @claim(scored="scored own_scored", only_for=lambda cell: cell.recorded)
-def test_no_worse(upgrade: Upgrade, judge: Judge) -> None:
+def test_no_worse(growth: Growth, judge: Judge) -> None:
     """Its distance from its original, its scores and its size have not grown past their budgets."""
-    judge.assert_within(*upgrade.growth_measures())
+    judge.assert_within(*growth.measures())
 
 
 @claim(scored="watched", only_for=lambda cell: cell.recorded)
-def test_drift(probes: Probes, upgrade: Upgrade) -> None:
-    """The model itself answers as it did, within max_drift. With no budget, it is only measured."""
-    upgrade.assert_drift_within_budget(probes.watched)
+def test_drift(probes: Probes, drift: Drift) -> None:
+    """The model itself answers as it did, within max_drift."""
+    drift.assert_within_budget(probes.watched)
 
 
 @claim(only_for=lambda cell: cell.recorded and (not cell.model.source.miniature or "max_slowdown" in cell.budgets))

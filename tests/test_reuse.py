@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from exportgate.cells import verdict_key
 from exportgate.matrix.registry import builtin_target
-from exportgate.matrix.schema import Cell, KnownFailure, Model, Source
+from exportgate.matrix.schema import Cell, Model, Source, Waiver
 from exportgate.reports.baseline import changes
 from exportgate.sources.checkpoint import digest_files
 from exportgate.sources.contents import by_contents
@@ -120,7 +120,7 @@ def with_model(run, **changes):
         ("inputs", lambda run, _: vars(run.run_config).update(seed=1)),
         ("inputs", lambda run, _: with_model(run, probe_length=9)),
         ("budgets", lambda run, _: run.budgets.update(max_kl=2)),
-        ("checks", lambda run, _: with_model(run, known_failures=(KnownFailure("onnx", "test_prompt", ""),))),
+        ("checks", lambda run, _: with_model(run, known_failures=(Waiver("onnx", "test_prompt", ""),))),
         ("checks", lambda _, patch: patch(verdict_key, "_our_code", lambda: "newer")),
         ("libraries", lambda _, patch: patch("exportgate.core.libraries.version", lambda name: "onnxruntime" in name)),
         ("CPU", lambda _, patch: patch("exportgate.core.hardware.describe_cpu", lambda: "Other (2 cores, avx512f)")),

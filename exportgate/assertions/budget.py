@@ -1,28 +1,27 @@
 """Whether a score is within its budgets: yes or no if its whole interval says so, and otherwise it cannot tell."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from exportgate.assertions.costliest import advice
 from exportgate.assertions.matching import doubts
 from exportgate.cells.run import CellRun
 from exportgate.cells.sampling import samples
-from exportgate.core.errors import Undecided
+from exportgate.core.private import private
 from exportgate.parity.budgets import budget_measures
 from exportgate.parity.evidence import Evidence
 from exportgate.parity.intervals import CONFIDENCE
-from exportgate.parity.metrics import KIND_KL, MAX_ERROR, MEAN_KL, P99_KL, Measure
+from exportgate.parity.metrics import MAX_ERROR, MEAN_KL, TOP1, Measure, Metric
 from exportgate.pipelines.probe import Probe
 from exportgate.reports.scores import example_lines, kind_lines, passage_lines
 from exportgate.tasks.scoring import Scored, worst_passages
 
-# Whoever sets one of these has seen the intervals, so the short sample excuses nothing.
-_BINDING = (KIND_KL.budget, P99_KL.budget)
-
 
 @dataclass(frozen=True)
-class Outcome:
+class JudgedSample:
+    """The score on a sample of inputs, with each budget that it is held to."""
+
     score: Scored
     measures: Sequence[Measure]
     # Whether the usual sample could not tell, so that this is of a larger one.
@@ -38,63 +37,57 @@ class Outcome:
 
 
 class Budgets:
-    """The `short` sample is the probes themselves, which a baseline has scores on. It decides only the exit code."""
-
     def __init__(self, run: CellRun, probes: Sequence[Probe]) -> None:
+        """`probes` are the built-in inputs that the task is scored on, or the user's own."""
         self._run, self._probes, self._answers = run, probes, run.answers
+        self._is_builtin = tuple(probes) == self._answers.probes.scored
         # Random weights have no quality to lose. The user's budgets hold, and the twin stands in for the defaults.
         self._stand_in = bool(run.cell.model.source.miniature) and self._answers.precision.twin is not None
-        self.short = self._held(self._answers.scored(probes))
 
-    def outcome(self) -> Outcome:
-        """On as much evidence as it takes, or as there is."""
-        found = self.short
-        if not found.measures or not math.isfinite(found.score.values[MAX_ERROR]):
-            return found
+    def judge(self) -> JudgedSample:
+        """Return the score on as much evidence as it takes to settle the budgets, or on all that there is."""
+        sample = self._held(self._answers.scored(self._probes))
+        # With no budget to settle, or with outputs that are not finite, more inputs would show nothing more.
+        if not sample.measures or not math.isfinite(sample.score.values[MAX_ERROR]):
+            return sample
         for number, score in enumerate(samples(self._run, self._probes)):
-            found = replace(self._held(score), drew_more=bool(number))
-            if found.over or not found.unsettled:
+            sample = replace(self._held(score), drew_more=number > 0)
+            if sample.over or not sample.unsettled:
                 break
-        return found
+        return sample
 
     def assert_within(self, evidence: Evidence) -> None:
-        answers, found = self._answers, self.outcome()
-        builtin = tuple(self._probes) == answers.probes.scored
-        twin = answers.policy.on_natural_input() if self._stand_in and builtin else []
-        measures, missed = [*found.measures, *twin], [each for each in self.short.measures if not each.holds]
-        evidence.add(found.score.count * bool(measures), found.score.values, measures)
+        answers, sample = self._answers, self.judge()
+        twin = answers.policy.on_natural_input() if self._stand_in and self._is_builtin else []
+        measures = [*sample.measures, *twin]
+        evidence.add(sample.score.count if measures else 0, sample.score.values, measures)
         evidence.doubts += doubts(answers.probes.natural[0], measures)
         evidence.unjudged = "a miniature has no default budgets"
-        evidence.details |= self._details(found)
-        evidence.known_fault = "; ".join(map(str, missed))
-        broken = not math.isfinite(found.score.values.get(MEAN_KL, 0))
-        excused = not (missed or broken or any(key in self._run.budgets for key in _BINDING))
-        over = [*found.over * (not excused), *(each for each in twin if not each.holds)]
-        # Thousands of tokens of text must not hide what is lost in a few replies to pictures.
-        if builtin and "pictures" in self.short.score.kinds:
-            over = over or [replace(each, basis=f"{each.basis}, on the short sample", interval=None) for each in missed]
-        if over:
-            summary = f"{self._kind_of_loss(found, over)}: {'; '.join(map(str, over))}."
+        evidence.details |= self._details(sample)
+        if over := [*sample.over, *(measure for measure in twin if not measure.holds)]:
+            summary = f"{self._kind_of_loss(sample, over)}: {'; '.join(map(str, over))}."
             lossy = advice(self._run) if summary.startswith(("Lossy", "Over budget (")) else ()
-            raise AssertionError("\n".join([summary, *lossy, *self._explanation(found, evidence)]))
-        if found.over or found.unsettled:
-            if not excused:
-                raise Undecided(self._doubt(found, builtin))
-            evidence.details["excused"] = True
-            evidence.doubts.append(self._doubt(found, builtin))
+            raise AssertionError("\n".join([summary, *lossy]) + self._explanation(evidence))
+        if sample.unsettled:
+            evidence.doubts.append(self._doubt(sample))
 
-    def _held(self, score: Scored) -> Outcome:
-        metrics, defaults = self._answers.source.task.head.metrics, self._answers.precision.name
-        own = self._run.budgets
-        measures = budget_measures(metrics, score.values, score.count, own, None if self._stand_in else defaults)
-        return Outcome(score, [replace(each, interval=score.intervals.get(each.metric)) for each in measures])
+    def _held(self, score: Scored) -> JudgedSample:
+        measures = self._measures(score, self._answers.source.task.head.metrics)
+        # Thousands of tokens of text must not hide what is lost in a few replies to images.
+        if self._is_builtin and "pictures" in score.kinds:
+            of_images = self._measures(score.kinds["pictures"], (MEAN_KL, TOP1))
+            measures += [replace(each, basis=f"{each.basis}, on the replies to images") for each in of_images]
+        return JudgedSample(score, measures)
 
-    def _details(self, found: Outcome) -> dict[str, object]:
+    def _measures(self, score: Scored, metrics: Sequence[Metric]) -> list[Measure]:
+        defaults = None if self._stand_in else self._answers.precision.name
+        measures = budget_measures(metrics, score.values, score.count, self._run.budgets, defaults)
+        return [replace(measure, interval=score.intervals.get(measure.metric)) for measure in measures]
+
+    def _details(self, found: JudgedSample) -> dict[str, object]:
         score = found.score
         details: dict[str, object] = {**_sample(score), "confidence": CONFIDENCE, "drew_more": found.drew_more}
         details["covers"] = self._covers(score)
-        if score is not self.short.score:
-            details["short_sample"] = {**_sample(self.short.score), "metrics": _values(self.short.score)}
         if score.kinds:
             details["kinds"] = {kind: {**_sample(each), "metrics": _values(each)} for kind, each in score.kinds.items()}
         if score.passages and found.measures:
@@ -103,7 +96,7 @@ class Budgets:
 
     def _covers(self, score: Scored) -> str:
         """Whose inputs the score is of, and how much of them."""
-        source, own = self._answers.source, tuple(self._probes) != self._answers.probes.scored
+        source, own = self._answers.source, not self._is_builtin
         facts, parts = source.facts, list[str]()
         # A query with its passages counts as one.
         kind = "queries" if {bool(item.query) for probe in self._probes for item in probe.items} == {True} else "inputs"
@@ -122,23 +115,23 @@ class Budgets:
         which = ("your one input" if own else "one built-in input") if score.inputs == 1 else which
         return which + f" ({'; '.join(parts)})" * bool(parts)
 
-    def _explanation(self, found: Outcome, evidence: Evidence) -> Iterator[str]:
-        for lines in (kind_lines, passage_lines, example_lines):
-            yield from (f"  {line}" for line in lines(evidence.details))
+    def _explanation(self, evidence: Evidence) -> str:
+        """Return the lines below a failure: the score by kind of text, and the inputs that lose most."""
+        by_kind = "".join(f"\n  {line}" for line in kind_lines(evidence.details))
+        worst = "".join(f"\n  {line}" for line in (*passage_lines(evidence.details), *example_lines(evidence.details)))
+        if self._is_builtin or not worst:
+            return by_kind + worst
+        places = [*evidence.details.get("passages", ()), *evidence.details.get("examples", ())]
+        origins = "; ".join(dict.fromkeys(each["from"] for each in places[:3]))
+        return f"{by_kind}\n  worst on: {origins}{private(worst)}"
 
-    def _doubt(self, found: Outcome, builtin: bool) -> str:
-        sample = f"On {found.score.inputs} inputs"
-        if found.over:
-            short = ", ".join(f"{each.metric.name} {each.value:.3g}" for each in self.short.measures)
-            cure = f" To make this fail the run, set {KIND_KL.budget}." * bool(found.score.passages)
-            return (
-                f"{sample}, {'; '.join(map(str, found.over))}. The short sample is within its budgets ({short}), so "
-                f"the two disagree. Widen the budget or use more bits.{cure}"
-            )
-        cure = "Move the budget out of the interval, or use more bits." if builtin else "More inputs would settle it."
-        return f"{sample}, {'; '.join(map(str, found.unsettled))}. {cure}"
+    def _doubt(self, sample: JudgedSample) -> str:
+        cure = "More inputs would settle it."
+        if self._is_builtin:
+            cure = "Move the budget out of the interval, or use more bits."
+        return f"On {sample.score.inputs} inputs, {'; '.join(map(str, sample.unsettled))}. {cure}"
 
-    def _kind_of_loss(self, found: Outcome, over: Sequence[Measure]) -> str:
+    def _kind_of_loss(self, found: JudgedSample, over: Sequence[Measure]) -> str:
         policy, values = self._answers.policy, found.score.values
         if policy.precision.twin is None:
             return "Over budget (with no known recipe, broken cannot be told from lossy)"

@@ -105,11 +105,15 @@ class SpeedComparison:
         run, recorded, target = self._run, self._old["artifact"], self._run.cell.target
         # A baseline from another machine has other keys for the same files.
         keys = (
-            [recorded["key"], *[key for key in run.ledger.builds() if not run.stored or key != run.stored.key][:-4:-1]]
+            [
+                recorded["key"],
+                *[key for key in run.ledger.outcomes() if not run.stored or key != run.stored.key][:-4:-1],
+            ]
             if recorded["key"]
             else []
         )
         places = [run.run_config.store.area("objects") / Path(key).name for key in dict.fromkeys(keys)]
+        places += filter(None, [run.ledger.foreign_path(self._old["provenance"]["files"])])
         # An export from the hub is fetched again at its commit, wherever it was kept.
         on_hub = "export" in self._old["provenance"]
         for path in (path for path in [*places, run.run_config.home / recorded["path"]] if on_hub or path.exists()):
@@ -147,8 +151,7 @@ class SpeedComparison:
             source = replace(run.cell.model.source, hub_id=old["source"], folder=None, revision=old["revision"])
             model = replace(run.cell.model, source=source)
             prepared = run.model if same_source else prepare(model, run.run_config.store, run.launcher)
-            # A baseline from before that option has plainly rounded weights.
-            earlier = target.with_options(**{"calibrate": False, **old["options"]})
+            earlier = target.with_options(**old["options"])
             return build(earlier, prepared, run.run_config.store, run.launcher, run.budgets)
         except WorkerLost:
             raise

@@ -10,7 +10,7 @@ import numpy as np
 from exportgate.cells.run import CellRun
 from exportgate.cells.serving import Original
 from exportgate.cells.timings import pooled
-from exportgate.core.errors import GateError, NotApplicable, Undecided
+from exportgate.core.errors import GateError, Inconclusive, NotApplicable
 from exportgate.matrix.budgets import TIME_BUDGETS
 from exportgate.parity.evidence import Evidence
 from exportgate.parity.metrics import Measure, Metric
@@ -119,7 +119,7 @@ class Timer:
 
 def require_decided(decision: Decision) -> None:
     if decision.verdict == "too noisy":
-        raise Undecided(
+        raise Inconclusive(
             f"It is too noisy to tell: {decision}. Run it on a quieter machine, or with fewer `threads` in the "
             "workload, or give the budget more room."
         )

@@ -37,6 +37,7 @@ def build(
         "exporter": f"{target.export.__module__}:{target.export.__qualname__}",
         "exporter_code": code_digest(Path(inspect.getfile(target.export)), Path(__file__)),
         "options": options,
+        "precision": target.precision.name,
         "parent": parent and parent.key,
         "inputs": [model.inputs_digest, model.code, calibration_digest(model)] if target.calibrated else None,
         "goal": asdict(goal) if target.searches else None,
@@ -75,7 +76,8 @@ def build(
         launcher.tell(f"exported {target.name} in {time.monotonic() - started:.0f} s")
 
     source = model.entry.source
-    about: dict[str, object] = {"source": str(source), "miniature": bool(source.miniature)}
+    name = source.public_name + (f" with the adapter {source.adapter.public_name}" if source.adapter else "")
+    about: dict[str, object] = {"source": name, "miniature": bool(source.miniature)}
     about |= {"commit": model.source.checkpoint.commit, "precision": target.precision.name, "needs": needs}
     return store.obtain(recipe, export, launcher.tell, about)
 

@@ -1,7 +1,7 @@
 """A model that is ready to be exported and asked: its checkpoint, its facts, and the keys to what is made from it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -68,15 +68,6 @@ def prepare(entry: Model, store: Store, launcher: WorkerLauncher) -> PreparedMod
     return PreparedModel(
         entry, SourceModel(task, checkpoint, facts, entry.inputs), identity, code, inputs, tuple(needs)
     )
-
-
-def studied_as(task: Task, model: PreparedModel, store: Store, launcher: WorkerLauncher) -> PreparedModel:
-    """The same model with another modality or head."""
-    source, parts = model.source, [type(part).__name__ for part in (task.modality, task.head)]
-    recipe = {**model.identity, "code": model.code, "inputs": model.inputs_digest, "as": parts}
-    study = partial(launcher.run, "reading the checkpoint", _study, task, source.checkpoint, source.inputs)
-    facts = remembered(store, "facts", Facts, recipe, study, [])
-    return replace(model, source=replace(source, task=task, facts=facts), probes={})
 
 
 def remembered(

@@ -1,16 +1,18 @@
 """All that a later run needs in order to say what has changed."""
 
+from typing import Any
+
 from exportgate.cells.artifact import Artifact
 from exportgate.cells.prepared_model import PreparedModel
 from exportgate.cells.run_config import RunConfig
 from exportgate.core import hardware, libraries
+from exportgate.core.private import public_path
 from exportgate.matrix.schema import Cell, Foreign
 from exportgate.runtimes import cuda
 from exportgate.store.objects import Stored
-from exportgate.tasks.heads.sentence_embedding import SentenceEmbedding
-from exportgate.tasks.heads.sentence_modules import OUTPUT
 
-Provenance = dict[str, object]
+# Baselines and saved runs hold it, so it has no absolute path.
+Provenance = dict[str, Any]
 
 
 def provenance(
@@ -21,12 +23,10 @@ def provenance(
     needed = [*libraries.CORE, *(name for link in chain for name in link.requires), *artifact.runtime.requires]
     needed += ["peft"] * bool(checkpoint.adapter)
     return {
-        "source": run_config.shown(source.folder) if source.folder else source.name,
+        "source": public_path(source.folder, run_config.home) if source.folder else source.name,
         "revision": checkpoint.commit,
         **({"export": str(artifact.location.origin)} if artifact.location.origin else {}),
         **dict(checkpoint.parts),
-        # It tells a baseline from an older one, whose vectors are only pooled states.
-        **({"embedding": OUTPUT} if isinstance(model.source.task.head, SentenceEmbedding) else {}),
         "inputs": model.inputs_digest,
         "chain": [link.name for link in chain],
         "options": {k: v for k, v in artifact.loading.options.items() if chain and k != "outputs" and v is not None},

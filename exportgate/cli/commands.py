@@ -122,10 +122,11 @@ def _merge(given: argparse.Namespace) -> int:
     from exportgate.reports.merging import merge
     from exportgate.reports.writing import write_reports
 
-    write_reports(given.report, report := merge(given.shards, given.report / "report.json"))
-    lines = *(line for line, _ in grid(report["cells"])), *recommendations(report["cells"]), *report["problems"]
+    report = merge(given.shards, given.report / "report.json")
+    write_reports(given.report, report)
+    lines = *(line for line, _ in grid(report.cells)), *recommendations(report.cells), *report.problems
     print(*map(one_line, lines), headline(report), sep="\n")
-    return int(report["exit_code"])
+    return report.exit_code
 
 
 def _gc(given: argparse.Namespace) -> int:

@@ -15,7 +15,7 @@ from exportgate.core.escaping import one_line
 from exportgate.core.locks import mended
 from exportgate.folders.readme import README
 from exportgate.reports.baseline import PIN, build_keys, read_baseline
-from exportgate.store.ledger import Ledger
+from exportgate.store.ledger import FOREIGN, Ledger
 from exportgate.store.objects import Store
 
 _KEY = re.compile(r"[0-9a-f]{24}")
@@ -59,10 +59,10 @@ def _needed(store: Store, baselines: list[Path]) -> dict[str, str]:
     needed = {f"objects/{key}": why for key, why in builds.items()}
     ledgers = [Ledger(store, f.parent.name, f.stem) for f in sorted(store.area("verdicts").glob("*/[!.]*.json"))]
     for ledger in ledgers:
-        for key in ledger.current():
-            needed.setdefault(f"objects/{key}", f"the newest, unproven build of {ledger.model}/{ledger.target}")
+        for key, what in ledger.kept_builds().items():
+            needed.setdefault(f"objects/{key}", f"{what} of {ledger.model}/{ledger.target}")
     for ledger in ledgers:
-        kept = {*builds, *ledger.current()}
+        kept = {*builds, *ledger.kept_builds(), FOREIGN}
         for entry in (entry for key, entries in ledger.needs().items() if key in kept for entry in entries):
             needed.setdefault(entry, f"{_kind(store.root / '.store' / entry)} that a rerun of {ledger.model} reuses")
     return needed

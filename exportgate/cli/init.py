@@ -17,8 +17,7 @@ def init(folder: Path) -> Iterator[str]:
     """It starts with the backends that are installed, so that the first run passes."""
     extras = [name for name in ("onnx", "openvino") if not builtin_target(name).obstacle()]
     targets = extras or ["safetensors"]
-    budgets = "\n".join(f"[budgets.{target}]\nmax_drift = 0.05" for target in targets)
-    values = {"targets": json.dumps(targets), "budgets": budgets, "requirement": _requirement(extras)}
+    values = {"targets": json.dumps(targets), "requirement": _requirement(extras)}
     for name, template in _FILES.items():
         text = Template((resources.files("exportgate") / "templates" / template).read_text("utf-8"))
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -43,10 +43,6 @@ class Inconclusive(Exception):
     """The check ran and could not tell. The message says why, and what would settle it."""
 
 
-class Undecided(Inconclusive):
-    """The same, of a budget or a baseline that the user asked to be held to. No other check can make up for it."""
-
-
 class OnlyMeasured(Exception):
     """The check measured something, and has no budget to hold it to."""
 

@@ -1,7 +1,9 @@
 """Users' text, made safe to show. The terminal, CI logs, Markdown and HTML all get it through here."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass, replace
+from enum import Enum
 from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
@@ -15,13 +17,25 @@ _COMMAND = re.compile(rf"(?<=(?<![\w\])]):)(?=:)|(?<=:)(?=:(?i:{_ACTIONS}))|(?<=
 
 def escaped(value: T) -> T:
     """A text, or a copy of a report with every text in it escaped. Escaping twice changes nothing more."""
+    return map_texts(value, lambda text: _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], _COMMAND.sub(" ", text)))
+
+
+def map_texts(value: T, change: Callable[[str], str]) -> T:
+    """Return a copy of nested dataclasses, mappings and lists, with every text in them changed."""
     found: Any = value
+    if isinstance(value, Enum):
+        return value
     if isinstance(value, str):
-        found = _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], _COMMAND.sub(" ", value))
+        found = change(value)
     elif isinstance(value, Mapping):
-        found = {escaped(key): escaped(each) for key, each in value.items()}
-    elif isinstance(value, list | tuple):
-        found = (list if isinstance(value, list) else tuple)(map(escaped, value))
+        found = {map_texts(key, change): map_texts(each, change) for key, each in value.items()}
+    elif isinstance(value, list):
+        found = [map_texts(each, change) for each in value]
+    elif isinstance(value, tuple):
+        found = tuple(map_texts(each, change) for each in value)
+    elif is_dataclass(value):
+        changed = {part.name: map_texts(getattr(value, part.name), change) for part in fields(value)}
+        found = replace(found, **changed)
     return cast(T, found)
 
 

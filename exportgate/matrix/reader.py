@@ -13,7 +13,7 @@ from exportgate.matrix.budgets import BUDGET_KEYS, SHARES
 from exportgate.matrix.derived import derive_targets, find_target
 from exportgate.matrix.exports import Exports
 from exportgate.matrix.locating import locate, locate_adapter, resolve_path
-from exportgate.matrix.schema import Foreign, KnownFailure, Matrix, Model, Source
+from exportgate.matrix.schema import Foreign, Matrix, Model, Source, Waiver
 from exportgate.matrix.table import BACKSLASHES, Table
 from exportgate.matrix.workload import read_workload
 from exportgate.pipelines.transforms import TRANSFORMS
@@ -24,13 +24,14 @@ MOST_MODELS, MOST_PROBE_LENGTH = 10_000, 131_072
 _NAME = re.compile(r"\w[\w.+-]*")
 _SHARED_KEYS = ("targets", "probe_length", "timeout", "workload", "clients")
 _SOURCE_KEYS = ("source", "miniature", "revision", "adapter", "trust_remote_code", "class")
-_MODEL_KEYS = ("task", "inputs", "calibration", "large", "budgets", "artifacts", "known_failures")
+_WAIVER_KEYS = ("known_failures", "accept_inconclusive")
+_MODEL_KEYS = ("task", "inputs", "calibration", "large", "budgets", "artifacts", *_WAIVER_KEYS)
 
 
 def read_matrix(
     file: Path, known: Mapping[str, Target], checks: Collection[str], exports: Exports | None = None
 ) -> Matrix:
-    """`checks` are the names that a known failure may give."""
+    """`checks` are the names that a waiver may give."""
     if not file.is_file():
         raise MatrixError(
             f"There is no matrix at {file}. Name one with --matrix=FILE, or one model with --model=SOURCE."
@@ -112,9 +113,8 @@ def _model(
         own_budgets=mine,
         lists_targets=lister is table,
         workload=read_workload(shared, table),
-        known_failures=tuple(
-            each for row in table.rows("known_failures") for each in _known_failures(row, names, checks, foreign)
-        ),
+        known_failures=tuple(_waivers(table.rows("known_failures"), names, checks, foreign)),
+        accepted=tuple(_waivers(table.rows("accept_inconclusive"), names, checks, foreign)),
     )
 
 
@@ -161,8 +161,8 @@ def _all_foreign(model: Table, targets: Mapping[str, Target], base: Path, export
 
 
 def _target_names(targets: Iterable[Target | Foreign], table: Table) -> Iterator[str]:
-    """Those that a budget or a known failure in `table` may give."""
-    given = [*table.table("budgets").values, *(row.text("target") for row in table.rows("known_failures"))]
+    """Those that a budget or a waiver in `table` may give."""
+    given = [*table.table("budgets").values, *(row.text("target") for key in _WAIVER_KEYS for row in table.rows(key))]
     for target in targets:
         yield target.name
         if isinstance(target, Foreign) and target.entry:
@@ -209,15 +209,17 @@ def _names(table: Table, prefix: str = "") -> Iterator[tuple[str, str]]:
             yield prefix + key, table.text(key)
 
 
-def _known_failures(
-    row: Table, targets: Collection[str], checks: Collection[str], foreign: Sequence[Foreign]
-) -> list[KnownFailure]:
-    row.allow("target", "check", "reason")
-    target = next((name for name in targets if name.lower() == row.text("target").lower()), None)
-    row.get("check", str, checks)
-    target = target or str(row.get("target", str, targets))
-    names = [each.name for each in foreign if each.entry == target] or [target]
-    return [KnownFailure(name, row.text("check"), row.text("reason")) for name in names]
+def _waivers(
+    rows: Iterable[Table], targets: Collection[str], checks: Collection[str], foreign: Sequence[Foreign]
+) -> Iterator[Waiver]:
+    for row in rows:
+        row.allow("target", "check", "reason")
+        target = next((name for name in targets if name.lower() == row.text("target").lower()), None)
+        row.get("check", str, checks)
+        target = target or str(row.get("target", str, targets))
+        # An entry with several variants stands for each of them.
+        for name in [each.name for each in foreign if each.entry == target] or [target]:
+            yield Waiver(name, row.text("check"), row.text("reason"))
 
 
 def read_budgets(parent: Table, targets: Collection[str] | None) -> dict[str, dict[str, float]]:

@@ -29,6 +29,11 @@ class Source:
         return f"miniature of {self.miniature}" if self.miniature else str(self.hub_id or self.folder)
 
     @property
+    def public_name(self) -> str:
+        """Its name in an artifact's folder, which is published. A folder's whole path is nobody else's business."""
+        return self.folder.name if self.folder else self.name
+
+    @property
     def may_have_modules(self) -> bool:
         """Those of sentence-transformers: its own, or its base's."""
         signs = ("modules.json", "1_Pooling", "adapter_config.json")
@@ -66,7 +71,9 @@ class Foreign:
 
 
 @dataclass(frozen=True)
-class KnownFailure:
+class Waiver:
+    """One check of one target that may fail, or may be inconclusive, and the user's reason for that."""
+
     target: str
     check: str
     reason: str
@@ -92,7 +99,9 @@ class Model:
     lists_targets: bool = False
     # The fields of a Workload that the matrix sets.
     workload: Mapping[str, int] = field(default_factory=dict)
-    known_failures: tuple[KnownFailure, ...] = ()
+    known_failures: tuple[Waiver, ...] = ()
+    # The checks that may be inconclusive.
+    accepted: tuple[Waiver, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,11 @@ def unused_settings(matrix: Matrix, cells: Sequence[Cell], running: Collection[s
     for cell in (cell for cell in cells if not cell.gone):
         has[cell.model.name].add(cell.target.name.lower())
     for model in matrix.models:
-        given = (*matrix.budgets, *model.own_budgets, *(failure.target for failure in model.known_failures))
+        given = (
+            *matrix.budgets,
+            *model.own_budgets,
+            *(each.target for each in (*model.known_failures, *model.accepted)),
+        )
         for each in (target for target in model.targets if isinstance(target, Foreign) and target.entry):
             has[model.name] |= {name.lower() for name in (str(each.entry), *filter(each.answers_to, given))}
             if each.problem:
@@ -86,9 +90,14 @@ def unused_settings(matrix: Matrix, cells: Sequence[Cell], running: Collection[s
     cure = "Add the target, name it with --target, or remove the entry."
     for model in (model for model in matrix.models if model.name in running):
         known = dict.fromkeys(failure.target for failure in model.known_failures)
-        for kind, targets in (("budget", model.own_budgets), ("known failure", known)):
+        accepted = dict.fromkeys(waiver.target for waiver in model.accepted)
+        for kind, targets in (
+            ("a budget", model.own_budgets),
+            ("a known failure", known),
+            ("an accepted check", accepted),
+        ):
             if idle := ", ".join(target for target in targets if target.lower() not in has[model.name]):
-                yield f"Not used: {model.name} has a {kind} for {idle}, and no such target. {cure}"
+                yield f"Not used: {model.name} has {kind} for {idle}, and no such target. {cure}"
     anywhere = set().union(*has.values())
     if running and (idle := ", ".join(f"[budgets.{target}]" for target in matrix.budgets if target not in anywhere)):
         yield f"Not used: {idle}, since no model has such a target. {cure}"

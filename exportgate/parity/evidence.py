@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from exportgate.core.errors import GateError, Inconclusive, OnlyMeasured
+from exportgate.core.errors import GateError, Inconclusive, NotChecked, OnlyMeasured
 from exportgate.parity.metrics import Measure, Metric
 
 
@@ -31,10 +32,8 @@ class Evidence:
     not_checked: list[str] = field(default_factory=list)
     # Why it has nothing to hold its values against, if it is only a measurement.
     unjudged: str | None = None
-    # What is wrong by a measure that no longer decides. A known failure still stands while there is any.
-    known_fault: str = ""
     # What the reports show beside the numbers: examples and curves. It must fit in JSON.
-    details: dict[str, object] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
     # Series of times, for pytest-benchmark.
     samples: list[dict[str, object]] = field(default_factory=list)
 
@@ -53,6 +52,10 @@ class Evidence:
         """A check that raised nothing passes only if it compared something, and could tell."""
         if self.doubts:
             raise Inconclusive(self.doubts[0])
-        if not self.compared:
-            nothing = GateError("This check found nothing to compare, so it proved nothing.")
-            raise OnlyMeasured(self.unjudged) if self.unjudged else nothing
+        if self.compared:
+            return
+        if self.not_checked:
+            raise NotChecked("; ".join(self.not_checked))
+        if self.unjudged:
+            raise OnlyMeasured(self.unjudged)
+        raise GateError("This check found nothing to compare, so it proved nothing.")

@@ -1,6 +1,8 @@
 """What is kept of an answer so that a later model can be compared with it: small, and readable in a diff."""
 
 import math
+import re
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +17,8 @@ _CHOICES, _STEPS = 5, 12
 _DIRECTIONS, _LOGITS = 64, 16
 # Scores that differ by less than this share of the largest are tied: saving in bf16 can swap them.
 _TIE = 0.01
+# Chinese and Japanese are written without spaces, so each of their characters counts as a word.
+_WORD = re.compile("[\u3040-\u9fff]|[^\\s\u3040-\u9fff]+")
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class OutputFingerprint:
     # For a pair: a digest of its first text, and the score that it is ranked by among that text's pairs.
     query: str = ""
     score: str = ""
-    # For entities, spans and boxes: each with its place and score. For a transcript with no steps: the text.
+    # For entities, spans and boxes: each with its place and score. For a transcript with no steps: `word_digests`.
     found: str = ""
     transcript: str = ""
 
@@ -43,6 +47,16 @@ def odds_of(answer: Answer) -> str:
         chances /= chances.sum()
         steps.append(" ".join(f"{id}:{chances[id]:.3f}" for id in np.argsort(-chances, kind="stable")[:_CHOICES]))
     return " | ".join(steps)
+
+
+def likeliest_ids(answer: OutputFingerprint) -> tuple[int, ...]:
+    """Return the first choice at each step, which is how the greedy reply began."""
+    return tuple(int(next(iter(step))) for step in _steps(answer.odds) if step)
+
+
+def word_digests(text: str) -> str:
+    """Return 12 bits for each word: enough to count the words that change, and too few to read them by."""
+    return " ".join(f"{zlib.crc32(word.encode()) % 4096:03x}" for word in _WORD.findall(text)) or " "
 
 
 def logits_of(answer: Answer, softmax: bool) -> str:
@@ -92,7 +106,7 @@ def drift(old: OutputFingerprint, new: OutputFingerprint) -> float:
     if old.transcript or new.transcript:
         from rapidfuzz.distance import Levenshtein
 
-        return float(Levenshtein.normalized_distance(old.transcript, new.transcript))
+        return float(Levenshtein.normalized_distance(old.transcript.split(), new.transcript.split()))
     if old.vector:
         first, second = (np.array(each.vector.split(), float) for each in (old, new))
         return float(np.clip(1 - first @ second / max(np.sqrt((first @ first) * (second @ second)), 1e-12), 0, 1))

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from exportgate.core.arrays import Array
+from exportgate.core.private import name_input
 
 Tokens = tuple[int, ...]
 # A port's shape. A free axis has its name, and any other its size.
@@ -31,6 +32,8 @@ class Item:
     file: str | None = None
     digest: str | None = None
     own: bool = False
+    # Where one of the user's inputs is from, such as "prompts.txt, line 3". Published files have this for its text.
+    origin: str = field(default="", compare=False)
     seed: int = 0
     transcript: str | None = None
     # The tokens that a decoder starts from: a prompt, or those that name a language. Then tokens to force on it.
@@ -42,6 +45,11 @@ class Item:
     least: int = 0
     # The texts that an image is held against. All the rows of a probe have the same.
     texts: tuple[Tokens, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """How a message refers to it."""
+        return name_input(self.label, self.origin)
 
     def with_ids(self, label: str, ids: Tokens) -> "Item":
         """Other tokens. A pair keeps two segments."""
@@ -99,8 +107,6 @@ class Samples:
     pairs: tuple[Item, ...] = ()
     # For a model that takes pairs: queries, each with several passages.
     ranked: tuple[Item, ...] = ()
-    # Where the user's inputs hold pairs: each row's text alone, for a baseline that knows only those.
-    unpaired: tuple[Item, ...] = ()
     # For a vision-language model: every picture in a prompt, and a prompt for each size of the built-in ones.
     pictures: tuple[Picture, ...] = ()
     alone: tuple[Item, ...] = ()

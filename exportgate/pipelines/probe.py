@@ -51,8 +51,9 @@ class Probe:
     output: str = ""
     transforms: tuple[tuple[str, str], ...] = ()
     tampering: Tampering | None = None
-    # The input in words, where it is one of the samples.
+    # The input in words, where it is one of the samples; and its file and line, where it is the user's.
     label: str = field(default="", compare=False)
+    origin: str = field(default="", compare=False)
 
     @property
     def batch(self) -> int:
@@ -82,7 +83,7 @@ class Probe:
         return bool(self.plan and any(self.plan.gaps))
 
     def digest(self) -> str:
-        return value_digest({**asdict(self), "name": None, "label": None, "tampering": None})
+        return value_digest({**asdict(self), "name": None, "label": None, "origin": None, "tampering": None})
 
     def describe(self) -> str:
         if self.output == IMAGE_FEATURES:
@@ -91,7 +92,7 @@ class Probe:
         if self.longest:
             parts.append(f"source lengths {[len(item.ids) for item in self.items[:6]]}")
         elif not self.made_up:
-            parts += [repr(item.label) for item in self.items[:2]]
+            parts += [item.name for item in self.items[:2]]
         if self.items and self.items[0].size:
             parts.append("sizes " + ", ".join(" x ".join(map(str, item.size)) for item in self.items))
         if self.texts:

@@ -2,7 +2,17 @@
 
 import pytest
 
-from exportgate.plugin import benchmarking, collection, distributed, fixtures, hookspecs, options, outcomes, session
+from exportgate.plugin import (
+    benchmarking,
+    collection,
+    distributed,
+    fixtures,
+    hookspecs,
+    options,
+    outcomes,
+    running,
+    session,
+)
 from exportgate.workers import telemetry  # noqa: F401 (before a user's own test can import a runtime)
 
 
@@ -11,5 +21,5 @@ def install(config: pytest.Config, parser: pytest.Parser, taken: set[str], argum
     config.stash[benchmarking.ASKED] = any(argument.startswith("--benchmark-") for argument in arguments)
     benchmarking.leave_no_empty_storage(config)
     config.pluginmanager.add_hookspecs(hookspecs)
-    for module in (session, collection, fixtures, outcomes, distributed):
+    for module in (session, collection, fixtures, running, outcomes, distributed):
         config.pluginmanager.register(module)

@@ -3,14 +3,14 @@
 They are taken in workers, and under xdist pytest-benchmark would take none, so they come by way of the test reports.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from types import SimpleNamespace
-from typing import Any
 
 import pytest
 
 from exportgate.reports.history import entry_info
+from exportgate.reports.results import TimedSeries
 
 ASKED = pytest.StashKey[bool]()
 
@@ -34,22 +34,23 @@ def turned_off(config: pytest.Config) -> bool:
     return (given("skip") and not given("only")) or (given("disable") and not given("enable"))
 
 
-def hand_over(config: pytest.Config, timed: Iterable[tuple[Mapping[str, Any], str, Mapping[str, Any]]]) -> None:
-    """Each of `timed` is a cell, a test's id and a series. Unasked, the tables would bury the grid."""
+def hand_over(config: pytest.Config, timed: Iterable[TimedSeries]) -> None:
+    """Give pytest-benchmark the times, if its options ask for them. Unasked, its tables would bury the grid."""
     session = getattr(config, "_benchmarksession", None)
     if session is None or not (config.stash[ASKED] or config.getoption("markexpr") == "latency"):
         return
     from pytest_benchmark.stats import Metadata
 
-    for cell, test, series in timed:
-        id, metric = f"{cell['model']}/{cell['target']}", series["metric"].removesuffix("_ms")
+    for each in timed:
+        cell, test, series = each.cell, each.test_id, each.series
+        id, metric = cell.id, series["metric"].removesuffix("_ms")
         what = " at ".join(filter(None, [metric, series["label"]]))
         fixture = SimpleNamespace(
             name=f"{what}[{id}]",
             fullname=f"{test}::{what}",
-            group=f"{cell['model']} {what}",
+            group=f"{cell.model} {what}",
             param=id,
-            params={"model": cell["model"], "target": cell["target"]},
+            params={"model": cell.model, "target": cell.target},
             extra_info=entry_info(cell, series),
             cprofile_stats=None,
             has_error=False,

@@ -18,8 +18,8 @@ from exportgate.plugin.clients import idle_client, sole_users
 from exportgate.plugin.devices import require_gpu
 from exportgate.plugin.distributed import refuse
 from exportgate.plugin.options import option, shard
-from exportgate.plugin.outcomes import Fault
-from exportgate.plugin.state import CELL, STATE, State, cell_of, suite_of
+from exportgate.plugin.running import Fault
+from exportgate.plugin.state import CELL, STATE, State, cell_of, name_of, suite_of
 from exportgate.plugin.suites import SUITES, suite_module
 
 _SUITE_ARGUMENT = re.compile(r"(?:\./)?(suites(?:/|/test_(\w+)\.py(::.+)?)?)")
@@ -132,7 +132,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     _take_shard(config, state, items)
     for item in items:
         if cell := cell_of(item):
-            state.checks[cell.id].update([item.name.partition("[")[0]] if suite_of(item) else [])
+            state.checks[cell.id].update([name_of(item)] if suite_of(item) else [])
             _expect_known_failure(item, cell)
     if option(config, "gpu") and not hasattr(config, "workerinput"):
         require_gpu([cell for cell in state.cells if cell.id in state.checks], state.run_config)
@@ -181,5 +181,5 @@ def _deselect(config: pytest.Config, items: list[pytest.Item], dropped: Collecti
 
 def _expect_known_failure(item: pytest.Item, cell: Cell) -> None:
     for known in cell.model.known_failures if suite_of(item) else ():
-        if (known.target, known.check) == (cell.target.name, item.name.partition("[")[0]):
+        if (known.target, known.check) == (cell.target.name, name_of(item)):
             item.add_marker(pytest.mark.xfail(reason=known.reason, raises=Fault, strict=True))

@@ -47,7 +47,7 @@ def output_path(config: pytest.Config, name: str, default: str = "") -> Path:
     return resolve_path(option(config, name) or default, config.invocation_params.dir)
 
 
-def shard_identity(config: pytest.Config, state: State) -> dict[str, object]:
+def shard_identity(config: pytest.Config, state: State) -> dict[str, Any]:
     """What the shards of one run have in common. No path is among it, since each may run on its own machine."""
     entries = state.briefing["baseline"]
     # Shards that take turns to save into the baseline each see another one.

@@ -10,18 +10,20 @@ from exportgate.assertions.claims import claim_of
 from exportgate.assertions.clients import InClients
 from exportgate.assertions.companions import Companions
 from exportgate.assertions.defaults import assert_defaults_within_budget
-from exportgate.assertions.earlier_embeddings import upgrade_of
+from exportgate.assertions.drift import Drift
+from exportgate.assertions.growth import Growth
 from exportgate.assertions.judge import Judge
 from exportgate.assertions.slowdown import SpeedComparison
 from exportgate.assertions.timer import Timer
-from exportgate.assertions.upgrade import BaselineCoverage, Upgrade
+from exportgate.assertions.upgrade import BaselineCoverage, signature_changes
 from exportgate.cells.artifact import Artifact
 from exportgate.cells.reference import Reference
 from exportgate.cells.run import CellRun
 from exportgate.cells.runner import Runner
 from exportgate.matrix.schema import Cell
+from exportgate.parity.evidence import Findings
 from exportgate.plugin.benchmarking import turned_off
-from exportgate.plugin.outcomes import EVIDENCE, started_run
+from exportgate.plugin.running import CHECK, started_run
 from exportgate.plugin.suites import checks_of
 from exportgate.tasks.probes import Probes
 
@@ -36,7 +38,7 @@ def exportgate_cell(request: pytest.FixtureRequest) -> Cell:
 @pytest.fixture
 def exportgate_run(request: pytest.FixtureRequest, exportgate_cell: Cell) -> CellRun:
     """The cell, exported and ready."""
-    return started_run(request.config, exportgate_cell)
+    return started_run(request.node, exportgate_cell)
 
 
 @pytest.fixture
@@ -68,7 +70,7 @@ def _probes(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Probes:
 
 
 def _judge(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Judge:
-    return Judge(exportgate_run, request.node.stash[EVIDENCE])
+    return Judge(exportgate_run, request.node.stash[CHECK].evidence)
 
 
 def _audit(exportgate_run: CellRun) -> Audit:
@@ -80,30 +82,38 @@ def _companions(exportgate_run: CellRun) -> Companions:
 
 
 def _clients(request: pytest.FixtureRequest, exportgate_run: CellRun) -> InClients:
-    return InClients(exportgate_run, request.node.stash[EVIDENCE])
+    return InClients(exportgate_run, request.node.stash[CHECK].evidence)
 
 
 def _defaults(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Callable[[], None]:
-    return partial(assert_defaults_within_budget, exportgate_run, request.node.stash[EVIDENCE])
+    return partial(assert_defaults_within_budget, exportgate_run, request.node.stash[CHECK].evidence)
 
 
 def _timer(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Timer:
     if turned_off(request.config):
         reason = "Its budgets on time were not measured, since pytest-benchmark's options turn timing off."
         pytest.fail(f'{reason} Remove them, or leave these checks out with -m "not latency".', pytrace=False)
-    return Timer(exportgate_run, request.node.stash[EVIDENCE])
+    return Timer(exportgate_run, request.node.stash[CHECK].evidence)
 
 
 def _coverage(request: pytest.FixtureRequest, exportgate_cell: Cell) -> BaselineCoverage:
-    return BaselineCoverage(exportgate_cell, checks_of(exportgate_cell), request.node.stash[EVIDENCE])
+    return BaselineCoverage(exportgate_cell, checks_of(exportgate_cell), request.node.stash[CHECK].evidence)
 
 
-def _upgrade(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Upgrade:
-    return upgrade_of(exportgate_run, request.node.stash[EVIDENCE])
+def _signature_changes(exportgate_run: CellRun) -> Callable[[], Findings]:
+    return partial(signature_changes, exportgate_run)
+
+
+def _growth(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Growth:
+    return Growth(exportgate_run, request.node.stash[CHECK].evidence)
+
+
+def _drift(request: pytest.FixtureRequest, exportgate_run: CellRun) -> Drift:
+    return Drift(exportgate_run, request.node.stash[CHECK].evidence)
 
 
 def _speed(request: pytest.FixtureRequest, exportgate_run: CellRun) -> SpeedComparison:
-    return SpeedComparison(exportgate_run, request.node.stash[EVIDENCE])
+    return SpeedComparison(exportgate_run, request.node.stash[CHECK].evidence)
 
 
 # All but the first are private, so only our own suites can see them.
@@ -111,6 +121,19 @@ FOR_SUITES = {
     "runner": runner,
     **{
         make.__name__[1:]: pytest.fixture(make, name=make.__name__[1:])
-        for make in (_probes, _judge, _audit, _companions, _clients, _defaults, _timer, _coverage, _upgrade, _speed)
+        for make in (
+            _probes,
+            _judge,
+            _audit,
+            _companions,
+            _clients,
+            _defaults,
+            _timer,
+            _coverage,
+            _signature_changes,
+            _growth,
+            _drift,
+            _speed,
+        )
     },
 }

@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext, suppress
 import pytest
 
 from exportgate.core.escaping import one_line
+from exportgate.core.private import in_full
 
 # A CI log shows only whole lines, so pytest's dots do not count.
 _SILENCE_SECONDS, _TICK_SECONDS = 12.0, 0.5
@@ -37,6 +38,7 @@ class Progress:
     def tell(self, message: str) -> None:
         """It goes past pytest's capture. Under xdist, only a worker's stderr reaches the terminal."""
         capture = self._config.pluginmanager.get_plugin("capturemanager")
+        message = in_full(message)
         with self._lock, capture.global_and_fixture_disabled() if capture else nullcontext():
             if terminal := self._terminal:
                 terminal.write(self._fresh_line())

@@ -1,7 +1,7 @@
-"""`--reuse-verdicts`: a cell's last complete pass, which stands while nothing that it rests on has changed."""
+"""`--reuse-verdicts`: a cell's last proven pass, which stands while nothing that it rests on has changed."""
 
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +14,10 @@ from exportgate.cells.verdict_key import verdict_parts
 from exportgate.core.digests import value_digest
 from exportgate.core.errors import GateError, LeftOut, OnlyBuilt
 from exportgate.core.files import write_json
-from exportgate.plugin.suites import checks_of, is_timing, is_upgrade
-from exportgate.reports.merging import Check
-from exportgate.reports.results import exit_code, finite
-from exportgate.store.ledger import is_sound
+from exportgate.reports.outcome_json import StoredOutcome, finite, outcome_from_json, outcome_to_json
 from exportgate.store.records import RecordType
+from exportgate.verdict.decision import decide
+from exportgate.verdict.outcome import Outcome, Status, is_correctness, is_timing
 
 FORMAT = 1
 
@@ -26,68 +25,80 @@ FORMAT = 1
 class _Pass(TypedDict):
     format: int
     parts: dict[str, str]
-    # Of the baseline's entry that its upgrade checks were against.
+    # A digest of the baseline's entry that its upgrade checks were against.
     baseline: str
     about: dict[str, Any]
-    checks: dict[str, Check]
+    checks: dict[str, StoredOutcome]
 
 
 _PASS = RecordType(_Pass, "record of a pass", FORMAT, "Delete it.")
 
 
 @dataclass(frozen=True)
-class Reused:
-    # What the report said of the cell, and of each check by its name.
+class StoredPass:
+    # What the report said of the cell, and the outcome of each check by its name.
     about: Mapping[str, Any]
-    checks: Mapping[str, Mapping[str, Any]]
+    outcomes: Mapping[str, Outcome]
 
 
-def find_pass(run: CellRun) -> Reused | None:
-    """Whatever is wrong with the cell is left for its checks to report."""
+def find_pass(run: CellRun) -> StoredPass | None:
+    """Return the pass that still stands, if one does. Whatever is wrong with the cell is left for its checks."""
     if not _file(run).is_file() or run.cell.gone:
         return None
     with suppress(GateError, LeftOut, OnlyBuilt, OSError, sqlite3.Error):
-        found, now = _PASS.read(_file(run)), verdict_parts(run)
-        if changed := [name for name in now if now[name] != found["parts"].get(name)]:
+        stored = _PASS.read(_file(run))
+        now = verdict_parts(run)
+        if changed := [name for name in now if now[name] != stored["parts"].get(name)]:
             run.launcher.tell(f"checking it again, for a change in its {', '.join(changed)}")
             return None
-        verdicts = run.ledger.builds().get(run.built.key, {}) if run.built else {}
-        if is_sound({name: status for name, status in verdicts.items() if _decides(name)}):
-            same = found["baseline"] == value_digest(run.cell.recorded)
-            return Reused(found["about"], {k: v for k, v in found["checks"].items() if same or not is_upgrade(k)})
+        if run.built and _correctness_blocks(run.ledger.outcomes().get(run.built.key, [])):
+            return None
+        outcomes = {name: outcome_from_json(entry) for name, entry in stored["checks"].items()}
+        if stored["baseline"] != value_digest(run.cell.recorded):
+            outcomes = {name: outcome for name, outcome in outcomes.items() if outcome.suite != "upgrade"}
+        return StoredPass(stored["about"], outcomes)
     return None
 
 
-def keep_pass(run: CellRun, about: Mapping[str, Any], checks: Mapping[str, Mapping[str, Any]]) -> None:
-    """`checks` are this run's, with those that it reused."""
-    kept = {name: check for name, check in checks.items() if not is_timing(name) and _stands(check)}
-    needed = [name for name in checks_of(run.cell) if _decides(name)]
+def keep_pass(run: CellRun, about: Mapping[str, Any], outcomes: Sequence[Outcome]) -> None:
+    """Store the outcomes if they prove the cell, and forget an earlier pass if they speak against it."""
     with suppress(GateError, OSError):
-        if any(name in checks and name not in kept for name in needed):
+        if _correctness_blocks(outcomes):
             _file(run).unlink(missing_ok=True)
-        elif {*needed} <= {*kept} and not exit_code([{"status": "passed", "checks": [kept[name] for name in needed]}]):
-            record = {"format": FORMAT, "parts": verdict_parts(run), "baseline": value_digest(run.cell.recorded)}
-            write_json(_file(run), finite({**record, "about": about, "checks": kept}))
+        elif reusable := reusable_outcomes(outcomes):
+            stored = {
+                "format": FORMAT,
+                "parts": verdict_parts(run),
+                "baseline": value_digest(run.cell.recorded),
+                "about": about,
+                "checks": {outcome.check: outcome_to_json(outcome) for outcome in reusable},
+            }
+            write_json(_file(run), finite(stored))
 
 
-def replay(item: pytest.Item, check: Mapping[str, Any]) -> None:
-    """The item takes no fixture, and ends as it did before."""
+def reusable_outcomes(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Return those that a later run may take over: none, unless the checks of correctness prove the cell."""
+    correctness = [outcome for outcome in outcomes if is_correctness(outcome)]
+    if not decide(correctness).proven:
+        return []
+    upgrade = [outcome for outcome in outcomes if outcome.suite == "upgrade" and not is_timing(outcome)]
+    return correctness + [outcome for outcome in upgrade if outcome.test_id and not decide([outcome]).blocks]
+
+
+def replay(item: pytest.Item, outcome: Outcome) -> None:
+    """Make the item take no fixture, and end as it did before."""
 
     def runtest() -> None:
-        if "known_failure" in check:
-            pytest.xfail(check["known_failure"])
-        if check["status"] == "skipped":
-            raise pytest.skip.Exception(check["message"], _use_item_location=True)
+        if outcome.status is Status.KNOWN_FAILURE:
+            pytest.xfail(outcome.reason)
+        if outcome.status is not Status.PASSED:
+            raise pytest.skip.Exception(outcome.message, _use_item_location=True)
 
     vars(item).update(fixturenames=[], runtest=runtest)
 
 
-def _decides(name: str) -> bool:
-    return not is_timing(name) and not is_upgrade(name)
-
-
-def _stands(check: Mapping[str, Any]) -> bool:
-    return check["status"] in ("passed", "skipped") and not check.get("required") and not check.get("not_run")
+def _correctness_blocks(outcomes: Sequence[Outcome]) -> bool:
+    return decide([outcome for outcome in outcomes if is_correctness(outcome)]).blocks
 
 
 def _file(run: CellRun) -> Path:

@@ -13,7 +13,7 @@ from exportgate.plugin.command_line import make_state
 from exportgate.plugin.devices import require_gpu
 from exportgate.plugin.distributed import is_local, refuse
 from exportgate.plugin.options import option
-from exportgate.plugin.state import STATE
+from exportgate.plugin.state import STATE, cell_of, name_of, suite_of
 from exportgate.plugin.suites import SUITES
 from exportgate.plugin.summary import Summary
 from exportgate.reports.baseline import nothing_in_common
@@ -77,6 +77,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     state = session.config.stash[STATE]
+    for item in session.items:
+        if suite_of(item) and (of_item := cell_of(item)):
+            state.selected.setdefault(of_item.id, []).append(name_of(item))
     selected = (cell.target for cell in state.cells if cell.id in state.checks)
     preload(
         name for target in selected for name in (target.runtime if isinstance(target, Target) else OnnxRuntime).modules

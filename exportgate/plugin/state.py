@@ -15,12 +15,24 @@ from exportgate.cells.run import CellRun
 from exportgate.cells.run_config import RunConfig
 from exportgate.core.locks import mended
 from exportgate.matrix.schema import Cell, Matrix
+from exportgate.plugin.open_cell import OpenCell
 from exportgate.plugin.progress import Progress
 from exportgate.plugin.reuse import find_pass
 from exportgate.plugin.suites import all_checks
-from exportgate.plugin.verdicts import Verdicts
+from exportgate.verdict.outcome import Status
 
 CELL = "exportgate_cell"
+
+
+@dataclass(frozen=True)
+class EarlyEnd:
+    """Why a cell cannot go on."""
+
+    # One of "built", "left out", "wrong matrix", "error" and "failed".
+    how: str
+    # What its remaining checks get.
+    status: Status
+    reason: str
 
 
 @dataclass
@@ -42,9 +54,10 @@ class State:
     left_out: dict[str, str] = field(default_factory=dict)
     # The selected cells of all the shards.
     sharded: list[str] = field(default_factory=list)
-    # Cells that cannot go on: the status and the reason that their remaining checks get.
-    ended: dict[str, tuple[str, str]] = field(default_factory=dict)
-    current: Verdicts | None = None
+    # The built-in checks of each cell that are left once every plugin has deselected its share, as --lf does.
+    selected: dict[str, list[str]] = field(default_factory=dict)
+    ended: dict[str, EarlyEnd] = field(default_factory=dict)
+    current: OpenCell | None = None
     # The cells of the model that is being checked which passed and were timed.
     timed: list[CellRun] = field(default_factory=list)
     # Holds the store against `gc`, from the first cell that starts.
@@ -54,17 +67,17 @@ class State:
     def order(self) -> dict[str, int]:
         return {cell.id: index for index, cell in enumerate(self.cells)}
 
-    def open(self, cell: Cell) -> Verdicts:
+    def open(self, cell: Cell) -> OpenCell:
         """One cell is open at a time."""
         if self.current is None or self.current.run.cell is not cell:
             self.close(finished=True)
             questions = Questions(scored=frozenset(["watched", "scored", "own_scored"] * self.run_config.recording))
-            self.current = Verdicts(run := CellRun(cell, questions, self.run_config))
+            self.current = OpenCell(run := CellRun(cell, questions, self.run_config))
             with suppress(OSError, sqlite3.Error):
                 if self.reusing:
                     self.hold_store()
                     self.current.reused = find_pass(run)
-            for name in self.checks[cell.id] - {*(self.current.reused.checks if self.current.reused else ())}:
+            for name in self.checks[cell.id] - {*(self.current.reused.outcomes if self.current.reused else ())}:
                 run.questions |= all_checks()[name].questions
         return self.current
 
@@ -86,6 +99,11 @@ STATE = pytest.StashKey[State]()
 def cell_of(item: pytest.Item | None) -> Cell | None:
     cell = getattr(getattr(item, "callspec", None), "params", {}).get(CELL)
     return cell if isinstance(cell, Cell) else None
+
+
+def name_of(item: pytest.Item) -> str:
+    """Return the name of its test function, such as test_prompt."""
+    return item.name.partition("[")[0]
 
 
 def suite_of(item: pytest.Item) -> str | None:

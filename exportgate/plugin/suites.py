@@ -31,20 +31,11 @@ def all_checks() -> dict[str, Claim]:
     return {name: claim_of(check) for name, check in found if name.startswith("test_")}
 
 
-def checks_of(cell: Cell) -> list[str]:
-    return [name for name, claim in all_checks().items() if claim.applies(cell)]
+@cache
+def _suite_of_each_check() -> dict[str, str]:
+    return {name: suite for suite in SUITES for name in vars(suite_module(suite)) if name in all_checks()}
 
 
-def claims_of(cell: Cell) -> dict[str, str]:
-    """What the suite of each check of the build itself stands for."""
-    suites = {name: suite for suite in SUITES for name in vars(suite_module(suite))}
-    return {name: SUITES[suites[name]] for name in checks_of(cell) if not is_upgrade(name)}
-
-
-def is_timing(name: str) -> bool:
-    return name == "test_no_slowdown" or (name.startswith("test_") and hasattr(suite_module("latency"), name))
-
-
-def is_upgrade(name: str) -> bool:
-    """Whether a check's verdict is about a baseline, and not about the build alone."""
-    return name.startswith("test_") and hasattr(suite_module("upgrade"), name)
+def checks_of(cell: Cell) -> dict[str, str]:
+    """Return the suite of each check that a cell has, by the check's name and in order."""
+    return {name: suite for name, suite in _suite_of_each_check().items() if all_checks()[name].applies(cell)}

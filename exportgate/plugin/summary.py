@@ -8,6 +8,7 @@ import pytest
 
 from exportgate.core.errors import GateError, disk_cure
 from exportgate.core.escaping import escaped, one_line
+from exportgate.core.private import in_full, in_public
 from exportgate.matrix.selection import NOT_FOR_TASK, unused_settings
 from exportgate.plugin.benchmarking import comparison_fails, hand_over
 from exportgate.plugin.command_line import output_path, shard_identity
@@ -16,9 +17,13 @@ from exportgate.plugin.distributed import LOST
 from exportgate.plugin.options import option, shard
 from exportgate.plugin.state import State
 from exportgate.reports.baseline import pin, save_baseline
+from exportgate.reports.cell import CellReport, Shard
 from exportgate.reports.grid import grid, left_out_lines, recommendations, upgrade_lines
-from exportgate.reports.results import Results, cell_id, exit_code, make_report
+from exportgate.reports.outcome_json import outcome_to_json
+from exportgate.reports.results import Results, make_report
 from exportgate.reports.writing import remove_reports, write_reports
+from exportgate.verdict.decision import exit_code
+from exportgate.verdict.outcome import Outcome, Status
 
 _COLOURS = {"passed": "green", "failed": "red", "error": "red", "built": "yellow", "skipped": "yellow"}
 _PLANNING = ("collectonly", "setupplan", "show_fixtures_per_test")
@@ -28,8 +33,16 @@ def _planning(config: pytest.Config) -> bool:
     return any(config.getoption(name, False) for name in _PLANNING)
 
 
-def _repeats(report: pytest.TestReport) -> bool:
-    return "repeats" in getattr(report, "exportgate", {}).get("check", {})
+def _carried_outcome(report: pytest.TestReport) -> dict[str, Any]:
+    outcome: dict[str, Any] = getattr(report, "exportgate", {}).get("outcome", {})
+    return outcome
+
+
+def _quote_in_full(report: pytest.TestReport) -> None:
+    """Give a failure its whole message, for the terminal. The JUnit file has taken the public one by now."""
+    outcome = _carried_outcome(report)
+    if isinstance(report.longrepr, str) and "public_message" in outcome:
+        report.longrepr = escaped(outcome["message"])
 
 
 def _escape(report: pytest.TestReport) -> None:
@@ -56,9 +69,10 @@ class Summary:
             _escape(report)
         elif report.failed and (id := report.nodeid.partition("[")[2].removesuffix("]")) in self._state.order:
             # xdist makes this report itself, for a worker that has gone.
-            check = {"id": report.nodeid, "suite": "worker", "status": "error", "metrics": {}}
+            check, message = report.nodeid.partition("[")[0].rpartition("::")[2], str(report.longrepr)
+            outcome = Outcome(check, "worker", Status.ERROR, report.nodeid, message, in_public(message))
             model, target = id.split("/")
-            self._results.add({"model": model, "target": target, "check": {**check, "message": str(report.longrepr)}})
+            self._results.add({"model": model, "target": target, "outcome": outcome_to_json(outcome)})
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -87,28 +101,30 @@ class Summary:
                 self._last_words.append(str(error) if isinstance(error, GateError) else unexplained)
                 session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
-    def _exit_code(self, session: pytest.Session, cells: list[dict[str, Any]]) -> int:
+    def _exit_code(self, session: pytest.Session, cells: list[CellReport]) -> int:
         if self._results.ended("wrong matrix"):
             return pytest.ExitCode.USAGE_ERROR
         if session.exitstatus != pytest.ExitCode.OK:
             return session.exitstatus
         if comparison_fails(session.config):
             return pytest.ExitCode.TESTS_FAILED
-        selected = {*map(cell_id, cells), *self._state.sharded}
+        selected = {*(cell.id for cell in cells), *self._state.sharded}
         if option(session.config, "gpu") and not any(cell.gpu and cell.id in selected for cell in self._state.cells):
             # Only under xdist, where the selection is not known at the start.
             self._last_words.append(NO_GPU_TARGET)
             return pytest.ExitCode.USAGE_ERROR
-        return exit_code(cells) if cells or self._state.left_out else pytest.ExitCode.OK
+        if not cells and not self._state.left_out:
+            # A shard that got no model has nothing to prove.
+            return pytest.ExitCode.OK
+        return exit_code([cell.verdict for cell in cells])
 
-    def _write(self, session: pytest.Session, cells: list[dict[str, Any]]) -> None:
+    def _write(self, session: pytest.Session, cells: list[CellReport]) -> None:
         config, state, shown = session.config, self._state, self._state.run_config.shown
-        report = make_report(cells, state.left_out, int(session.exitstatus))
-        report["problems"] = [*report.get("problems", ()), *self._remarks(config, cells)]
-        self._last_words += report["problems"]
-        if share := shard(config):
-            identity = shard_identity(config, state)
-            report["shard"] = {"index": share[0], "count": share[1], "cells": state.sharded, **identity}
+        problems = list(self._remarks(config, cells))
+        self._last_words += problems
+        share = shard(config)
+        this_shard = Shard(*share, state.sharded, **shard_identity(config, state)) if share else None
+        report = make_report(cells, int(session.exitstatus), state.left_out, problems, this_shard)
         write_reports(state.report_folder, report)
         self._last_words.append(f"Reports: {shown(state.report_folder / 'index.html')} and report.json")
         if option(config, "baseline"):
@@ -116,22 +132,22 @@ class Summary:
         if option(config, "save-baseline"):
             self._save_baseline(session, cells)
 
-    def _remarks(self, config: pytest.Config, cells: list[dict[str, Any]]) -> Iterator[str]:
+    def _remarks(self, config: pytest.Config, cells: list[CellReport]) -> Iterator[str]:
         """What was asked for and not done. None of it decides the exit code."""
         state = self._state
         recorded = {cell.id for cell in state.cells if cell.recorded}
-        if option(config, "baseline") and (new := [id for id in map(cell_id, cells) if id not in recorded]):
+        if option(config, "baseline") and (new := [cell.id for cell in cells if cell.id not in recorded]):
             yield f"Not in the baseline, so not compared with it: {', '.join(new)}"
         yield from config.stash.get(LOST, ())
-        yield from unused_settings(state.matrix, state.cells, {cell["model"] for cell in cells})
+        yield from unused_settings(state.matrix, state.cells, {cell.model for cell in cells})
 
-    def _save_baseline(self, session: pytest.Session, cells: list[dict[str, Any]]) -> None:
+    def _save_baseline(self, session: pytest.Session, cells: list[CellReport]) -> None:
         state, file = self._state, output_path(session.config, "save-baseline")
         if session.exitstatus != pytest.ExitCode.OK:
             self._last_words.append(f"The run did not pass, so {state.run_config.shown(file)} was not written.")
             return
         wanted = {cell.id for cell in state.cells if not cell.left_out and cell.id not in state.left_out}
-        whole = state.matrix_file and not option(session.config, "target") and wanted <= set(map(cell_id, cells))
+        whole = state.matrix_file and not option(session.config, "target") and wanted <= {cell.id for cell in cells}
         gone = save_baseline(file, self._results.snapshots(), state.run_config.store, state.matrix if whole else None)
         self._last_words.append(
             f"Baseline: {state.run_config.shown(file)}" + f", now without {', '.join(gone)}" * bool(gone)
@@ -144,7 +160,10 @@ class Summary:
         """pytest lists failures around this hook, and counts them afterwards."""
         stats = terminalreporter.stats
         whole = {kind: reports for kind, reports in stats.items() if kind in ("failed", "error")}
-        stats |= {kind: [report for report in reports if not _repeats(report)] for kind, reports in whole.items()}
+        for kind, reports in whole.items():
+            stats[kind] = [report for report in reports if "repeats" not in _carried_outcome(report)]
+            for report in stats[kind]:
+                _quote_in_full(report)
         try:
             return (yield)
         finally:
@@ -160,6 +179,6 @@ class Summary:
             terminalreporter.line(one_line(line), **({_COLOURS[status]: True} if status else {}))
         width = shutil.get_terminal_size((120, 0)).columns
         for line in (*upgrade_lines(cells), *left_out_lines(left_out, width), *self._last_words):
-            terminalreporter.line(one_line(line))
+            terminalreporter.line(one_line(in_full(line)))
         for line in recommendations(cells):
             terminalreporter.line(one_line(line), bold=not line.startswith(" "))

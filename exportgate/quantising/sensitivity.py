@@ -91,7 +91,7 @@ def measure(running: Running, items: Iterable[Item], vectors: int, tell: Callabl
         with torch.set_grad_enabled(not found.guessed), Watching(running.weights, seen):
             outputs = running.outputs(item)
         if not all(values.isfinite().all() for values in outputs.values()):
-            raise GateError(f"the source's output for {item.label[:60]!r} is not finite, so it cannot be calibrated.")
+            raise GateError(f"the source's output for {item.name} is not finite, so it cannot be calibrated.")
         total, answers = nudged(outputs, chance)
         try:
             if not found.guessed:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from filelock import FileLock
 
@@ -11,12 +11,15 @@ from exportgate.core.digests import value_digest
 from exportgate.core.errors import MatrixError
 from exportgate.core.files import write_json
 from exportgate.matrix.schema import Cell, Foreign, Matrix, Model, Source
+from exportgate.reports.baseline_migration import from_format_1
 from exportgate.sources.checkpoint import SAME_AS
 from exportgate.store.objects import Store
 from exportgate.store.records import RecordType
 
-FORMAT = 1
-_PARTS = ("weights", "adapter", "config", "tokenizer", "inputs")
+FORMAT = 2
+_PIN_FORMAT = 1
+# The digests in a provenance that stand for the source.
+_SOURCE_PARTS = ("weights", "adapter", "config", "tokenizer", "modules")
 # By cell. In memory each has its model's `answers`; in the file, the cells of one checkpoint share them.
 Entries = dict[str, dict[str, Any]]
 
@@ -24,7 +27,7 @@ Entries = dict[str, dict[str, Any]]
 class _Artifact(TypedDict):
     key: str | None
     path: str
-    bytes: int
+    bytes: NotRequired[int]
 
 
 class Provenance(TypedDict, total=False):
@@ -40,15 +43,24 @@ class _Times(TypedDict):
     ms: dict[str, float]
 
 
+class _Score(TypedDict):
+    kind: Literal["single", "pairs", "mixed"]
+    values: dict[str, float]
+    # For the user's inputs: the id of each, with spaces between them.
+    inputs: NotRequired[str]
+
+
 class _Entry(TypedDict):
     listed: bool
     provenance: Provenance
     artifact: _Artifact
     signature: dict[str, list[str]]
-    scores: dict[str, dict[str, float]]
+    scores: dict[str, _Score]
     checks: list[str]
     answers: str
     times: NotRequired[_Times]
+    # Ports that are no change of signature if they appear.
+    may_gain: NotRequired[list[str]]
 
 
 class _Answer(TypedDict):
@@ -74,8 +86,8 @@ class _Pin(TypedDict):
 
 
 _CURE = "Make one with --save-baseline=FILE, or restore it from version control."
-_BASELINE = RecordType(_Baseline, "baseline", FORMAT, _CURE, MatrixError)
-PIN = RecordType(_Pin, "note of a baseline", FORMAT, "Delete it, and name that baseline with --baseline=FILE.")
+_BASELINE = RecordType(_Baseline, "baseline", FORMAT, _CURE, MatrixError, {1: from_format_1})
+PIN = RecordType(_Pin, "note of a baseline", _PIN_FORMAT, "Delete it, and name that baseline with --baseline=FILE.")
 
 
 def read_baseline(file: Path) -> Entries:
@@ -103,6 +115,7 @@ def save_baseline(file: Path, measured: Entries, store: Store, matrix: Matrix | 
             ):
                 # Those times were of something else.
                 earlier.pop("times", None)
+            earlier.pop("may_gain", None)
             kept = [name for name in earlier.get("checks", []) if name in entry["unselected"]]
             entries[id] = {**earlier, **entry, "checks": sorted({*kept, *entry["checks"]})}
             del entries[id]["unselected"]
@@ -123,7 +136,7 @@ def build_keys(entries: Entries) -> list[str]:
 
 def pin(file: Path, entries: Entries, store: Store) -> None:
     """Tell `gc` which builds the baseline refers to."""
-    note = {"format": FORMAT, "baseline": str(file.resolve()), "keys": build_keys(entries)}
+    note = {"format": _PIN_FORMAT, "baseline": str(file.resolve()), "keys": build_keys(entries)}
     write_json(store.area("baselines") / f"{value_digest(note['baseline'])}.json", note)
 
 
@@ -161,10 +174,14 @@ def is_same(old: Mapping[str, Any], new: Mapping[str, Any], part: str) -> bool:
     return bool(old.get(part) == new.get(part) or (held in old and old[held] == new.get(held)))
 
 
+def is_same_source(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Return whether two provenances are of the same weights, settings and tokenizer."""
+    return all(is_same(old, new, part) for part in _SOURCE_PARTS)
+
+
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """Between two provenances, in words."""
-    # A run from before sentence_embedding did not record the modules that make it.
-    found = [name for name in (*_PARTS, *["modules"] * ("embedding" in old)) if not is_same(old, new, name)]
+    found = [name for name in (*_SOURCE_PARTS, "inputs") if not is_same(old, new, name)]
     pairs = {name: (old.get(name), new.get(name)) for name in ("source", "revision", "hardware")}
     for group in ("libraries", "options"):
         before, after = old.get(group, {}), new.get(group, {})

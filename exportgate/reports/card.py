@@ -1,71 +1,74 @@
 """The head of an artifact's README: what it is, and what has and has not been proven of these very files."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 from exportgate.cells.run import CellRun
 from exportgate.core.escaping import one_line
+from exportgate.core.private import in_public, public_path
 from exportgate.folders.readme import README, SERVING
 from exportgate.reports import measures
+from exportgate.reports.cell import CellReport
 from exportgate.reports.markdown import plain
+from exportgate.verdict.decision import decide
+from exportgate.verdict.outcome import USER_SUITE, Outcome, Status
 
-_UNPROVEN = {
-    "failed": "Failed",
-    "error": "Could not run",
-    "known failure": "Known to fail",
-    "inconclusive": "Could not tell",
-    "measured": "Measured, with no budget",
-    "n/a": "Does not apply",
-    None: "Not run",
+# How the card lists the checks that did not pass, in order.
+_HEADINGS = {
+    Status.FAILED: "Failed",
+    Status.ERROR: "Could not run",
+    Status.KNOWN_FAILURE: "Known to fail",
+    Status.INCONCLUSIVE: "Could not tell",
+    Status.ACCEPTED: "Could not tell, and accepted",
+    Status.NOT_CHECKED: "Out of reach",
+    Status.MEASURED: "Measured, with no budget",
+    Status.NOT_APPLICABLE: "Does not apply",
+    Status.NO_DEVICE: "Not run, for want of a device",
+    Status.NOT_RUN: "Selected, and not run",
+    Status.NOT_SELECTED: "Not run",
 }
 
 
-def write_card(run: CellRun, cell: Mapping[str, Any], claims: Mapping[str, str]) -> None:
-    """`cell` is as in the report, and `claims` has what each of its checks stands for, by the check's name.
+def write_card(run: CellRun, cell: CellReport, claims: Mapping[str, str]) -> None:
+    """Write the card of a stored build again. `claims` says what each suite stands for.
 
     A README that the exporter wrote itself is left alone.
     """
     assert run.stored
     store, key, file = run.run_config.store, run.stored.key, run.stored.path / README
     _, marker, serving = (file.read_text(encoding="utf-8") if file.is_file() else "").partition(SERVING)
-    if marker:
-        # A run of a few checks keeps what an earlier one found.
-        facts = store.annotate(key, lambda known: {"card": {**known.get("card", {}), **_facts(run, cell)}})["card"]
-        statuses = {name.partition(" ")[0]: each for name, each in _worst_last(run.ledger.builds()[key])}
-        store.rewrite(key, README, "\n".join([*_head(run, facts, statuses, claims), marker + serving]))
+    if not marker:
+        return
+    # A run of a few checks keeps what an earlier one found.
+    facts = store.annotate(key, lambda known: {"card": {**known.get("card", {}), **_facts(run, cell)}})["card"]
+    lines = [*_about(run, facts), *verdict_sections(run.ledger.outcomes()[key], claims)]
+    if "Served by" not in facts:
+        lines.append("- How a serving library runs it. A run with `--client` checks that.")
+    lines.append("- That the source itself is any good, and how other hardware or other releases run it.\n")
+    store.rewrite(key, README, "\n".join([*lines, marker + serving]))
 
 
-def _worst_last(statuses: Mapping[str, str]) -> list[tuple[str, str]]:
-    return sorted(statuses.items(), key=lambda pair: pair[1] != "passed")
-
-
-def _facts(run: CellRun, cell: Mapping[str, Any]) -> dict[str, str]:
-    check, coverage = measures.score_check(cell), cell.get("coverage", {})
-    libraries = ", ".join(f"{name} {version}" for name, version in cell["provenance"]["libraries"].items())
+def _facts(run: CellRun, cell: CellReport) -> dict[str, str]:
+    score, coverage, provenance = measures.score_check(cell), cell.about.get("coverage", {}), cell.about["provenance"]
+    libraries = ", ".join(f"{name} {version}" for name, version in provenance["libraries"].items())
     found = {
-        "Against the source": check and f"{measures.quality(cell)}, on {check.get('covers', 'its inputs')}",
+        "Against the source": score and f"{measures.quality(cell)}, on {score.details.get('covers', 'its inputs')}",
         "Longest input checked": coverage.get("longest") and f"{coverage['longest']:,} tokens",
         "Not reached": ", ".join(coverage.get("not_reached", ())),
         "Served by": ", ".join(client.name for client in run.cell.clients),
-        "Checked with": f"{libraries}, on {cell['provenance']['hardware']}",
+        "Checked with": f"{libraries}, on {provenance['hardware']}",
     }
     return {name: str(value) for name, value in found.items() if value}
 
 
-def _head(
-    run: CellRun, facts: Mapping[str, str], statuses: Mapping[str, str], claims: Mapping[str, str]
-) -> Iterator[str]:
+def _about(run: CellRun, facts: Mapping[str, str]) -> Iterator[str]:
     source, checkpoint, artifact = run.cell.model.source, run.model.source.checkpoint, run.artifact
     front = {"license": checkpoint.licence, "base_model": source.hub_id, "tags": ["exportgate"]}
     yield from ("---", *(f"{name}: {json.dumps(value)}" for name, value in front.items() if value), "---", "")
     yield f"# {_text(run.cell.model.name)} as {_text(run.cell.target.name)}\n"
-    # A card is published, and a folder's whole path is nobody else's business.
-    name = source.folder.name if source.folder else source.name
     rows = {
-        "Source": f"{name}, with random weights" if source.miniature else name,
-        "Adapter": checkpoint.adapter and checkpoint.adapter.name,
+        "Source": f"{source.name}, with random weights" if source.miniature else source.public_name,
+        "Adapter": checkpoint.adapter and public_path(checkpoint.adapter.name),
         "Revision": checkpoint.commit or f"weights with the digest {run.provenance['weights']}",
         "Licence": checkpoint.licence or "the source states none",
         "Task": run.model.source.task.name,
@@ -74,20 +77,41 @@ def _head(
         **facts,
     }
     yield from ("| | |", "|---|---|", *(f"| {name} | {_text(value)} |" for name, value in rows.items() if value))
-    passed, others = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
-    for check, claim in claims.items():
-        proven = statuses.get(check) == "passed"
-        (passed[claim] if proven else others[_UNPROVEN[statuses.get(check)]]).append(f"`{check}`")
-    wrong = {claims[check] for check in claims if statuses.get(check) in ("failed", "error", "known failure")}
+
+
+def verdict_sections(outcomes: Sequence[Outcome], claims: Mapping[str, str]) -> Iterator[str]:
+    """Yield the verdict on a build, what was proven and what was not. `outcomes` are from all the runs on it."""
+    verdict = decide(outcomes)
+    partly = ", on only some of its checks" if verdict.passed and not verdict.proven else ""
+    yield f"\n**Verdict: {verdict.result}{partly}.**"
     yield "\n## What was proven\n"
-    for claim, checks in passed.items():
-        yield f"- {'Only in part, that ' + claim if claim in wrong else claim.capitalize()}: {', '.join(checks)}."
-    yield from ["Nothing."] * (not passed)
+    yield from list(_proven_lines(outcomes, claims)) or ["Nothing."]
     yield "\n## What was not\n"
-    yield from (f"- {how}: {', '.join(others[how])}." for how in _UNPROVEN.values() if how in others)
-    yield from ["- How a serving library runs it. A run with `--client` checks that."] * ("Served by" not in facts)
-    yield "- That the source itself is any good, and how other hardware or other releases run it.\n"
+    for status, heading in _HEADINGS.items():
+        if listed := [outcome for outcome in outcomes if outcome.status is status]:
+            yield f"- {heading}: {_listing(listed)}."
+    for part in verdict.not_checked:
+        yield f"- Not checked: {_text(part)}"
+
+
+def _proven_lines(outcomes: Sequence[Outcome], claims: Mapping[str, str]) -> Iterator[str]:
+    for suite, claim in claims.items():
+        in_suite = [outcome for outcome in outcomes if outcome.suite == suite]
+        passed = [outcome for outcome in in_suite if outcome.status is Status.PASSED]
+        if not passed:
+            continue
+        has_gaps = any(outcome.not_checked or outcome.reason for outcome in in_suite)
+        is_whole = decide(in_suite).proven and not has_gaps
+        yield f"- {claim.capitalize() if is_whole else f'Only in part, that {claim}'}: {_listing(passed)}."
+
+
+def _listing(outcomes: Sequence[Outcome]) -> str:
+    names = []
+    for outcome in outcomes:
+        name = _text(outcome.check) if outcome.suite == USER_SUITE else f"`{outcome.check}`"
+        names.append(f"{name} ({_text(outcome.reason)})" if outcome.reason else name)
+    return ", ".join(names)
 
 
 def _text(value: object) -> str:
-    return plain(one_line(str(value)))
+    return plain(one_line(in_public(str(value))))

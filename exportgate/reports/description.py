@@ -1,6 +1,6 @@
 """What is known of a cell so far, for the reports."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,9 @@ from exportgate.matrix.budgets import UPGRADE_BUDGETS
 from exportgate.reports.baseline import changes
 
 
-def describe(run: CellRun, earlier_failures: Sequence[str], known: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def describe(run: CellRun, known: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """What is `known` from a verdict that is reused stands for the parts that this run had no need to make."""
-    found = _describe(run, earlier_failures)
+    found = _describe(run)
     if not known:
         return found
     found = {**known, **found, "notes": known["notes"], "artifact": found["artifact"] or known["artifact"]}
@@ -21,7 +21,7 @@ def describe(run: CellRun, earlier_failures: Sequence[str], known: Mapping[str, 
     return found | ({"changes": changes(recorded["provenance"], found["provenance"])} if recorded else {})
 
 
-def _describe(run: CellRun, earlier_failures: Sequence[str]) -> dict[str, Any]:
+def _describe(run: CellRun) -> dict[str, Any]:
     source = run.cell.model.source
     about: dict[str, Any] = {"source": str(source), "miniature": bool(source.miniature), "artifact": _files(run)}
     notes = ["miniature"] if source.miniature else []
@@ -33,7 +33,7 @@ def _describe(run: CellRun, earlier_failures: Sequence[str]) -> dict[str, Any]:
         about["measures"] = [metric.name for metric in model.task.head.metrics]
         if run.cell.recorded:
             about["changes"] = changes(run.cell.recorded["provenance"], run.provenance)
-        notes += [*artifact.limits.notes(), *artifact.unchecked, *model.facts.notes]
+        notes += [*artifact.limits.notes(), *artifact.unchecked, *model.facts.notes, *model.checkpoint.notes]
         if plan := run.stored and run.stored.plan:
             about["plan"] = asdict(plan)
             notes += [plan.mix] * (len(plan.values) > 1) + list(plan.notes)
@@ -60,8 +60,6 @@ def _describe(run: CellRun, earlier_failures: Sequence[str]) -> dict[str, Any]:
         notes += [f"{count} of your inputs cut to fit" for count in [coverage.get("inputs_cut")] if count]
     if run.made("runner"):
         about["runtime"] = dict(run.runner.effective)
-    if earlier_failures:
-        notes.append(f"not linked until {', '.join(earlier_failures[:3])} passes")
     return {**about, "notes": notes, "log": run.run_config.shown(run.launcher.log)}
 
 

@@ -14,10 +14,10 @@ from exportgate.core.errors import GateError, MatrixError, disk_cure
 from exportgate.core.escaping import escaped, one_line
 from exportgate.core.files import write_text
 from exportgate.reports.baseline import Provenance, changes
+from exportgate.reports.cell import TIMES, CellReport
 from exportgate.reports.charts import Chart, Point, chart
 from exportgate.reports.measures import digits
 from exportgate.reports.page import render
-from exportgate.reports.results import TIMES, cell_id, check_name, is_first_failure, metrics_of
 from exportgate.store.records import RecordType
 
 FORMAT = 1
@@ -60,20 +60,20 @@ class _Run(TypedDict):
 _RUN = RecordType(_Run, "saved run", FORMAT, "Delete it.")
 
 
-def entry_info(cell: Mapping[str, Any], series: Mapping[str, Any]) -> dict[str, Any]:
+def entry_info(cell: CellReport, series: Mapping[str, Any]) -> dict[str, Any]:
     """The `extra_info` of one of pytest-benchmark's entries."""
-    scores = metrics_of(cell, "test_within_budget") or metrics_of(cell, "test_prompt")
+    scores = cell.metrics("test_within_budget") or cell.metrics("test_prompt")
     return {
         "exportgate_format": FORMAT,
-        "cell": cell_id(cell),
-        "status": cell["status"],
-        "miniature": cell["miniature"],
-        "failed": [check_name(check) for check in cell["checks"] if is_first_failure(check)],
-        **{name: value for name, value in metrics_of(cell, "test_drift").items() if name == "drift"},
+        "cell": cell.id,
+        "status": cell.status,
+        "miniature": cell.about["miniature"],
+        "failed": [outcome.check for outcome in cell.first_failures],
+        **{name: value for name, value in cell.metrics("test_drift").items() if name == "drift"},
         **{name: series[name] for name in ("metric", "label", "workload", "yardsticks") if name in series},
         "parity": {name: scores[name] for name in _PARITY if name in scores and math.isfinite(scores[name])},
-        "size_mb": cell["artifact"]["bytes"] / 1e6,
-        **cell["provenance"],
+        "size_mb": cell.about["artifact"]["bytes"] / 1e6,
+        **cell.about["provenance"],
     }
 
 

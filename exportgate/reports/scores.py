@@ -49,4 +49,6 @@ def passage_lines(check: Entry) -> Iterator[str]:
 
 def example_lines(check: Entry) -> Iterator[str]:
     for example in check.get("examples", ())[:_SHOWN]:
-        yield from (f"{label + ':':<12}{text[:200]!r}" for label, text in example.items() if label != "image")
+        yield from (
+            f"{label + ':':<12}{text[:200]!r}" for label, text in example.items() if label not in ("image", "from")
+        )

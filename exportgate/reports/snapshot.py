@@ -3,35 +3,38 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 from exportgate.cells.run import CellRun
 from exportgate.core.digests import value_digest
 from exportgate.core.errors import GateError
+from exportgate.core.private import public_path
+from exportgate.parity.fingerprint import OutputFingerprint
+from exportgate.parity.found import dumped, loaded
 from exportgate.parity.metrics import MEAN_ERROR, Metric
 from exportgate.pipelines.probe import Probe
 
-_LONGEST_TEXT = 160
+# The two groups of inputs that an artifact is scored on.
+BUILTIN, OWN = "builtin", "own"
+_LONGEST_TEXT, _ID_LENGTH = 160, 8
 
 
 def snapshot(run: CellRun) -> dict[str, Any]:
-    artifact, cell = run.artifact, run.cell
-    answers, found = fingerprints(run, run.probes.watched), {name: values for name, (values, _) in scores(run).items()}
-    if not all(math.isfinite(value) for values in found.values() for value in values.values()):
-        raise GateError("its output is not finite, so nothing could be held to it. Mend it, or leave it out.")
+    artifact, cell, watched = run.artifact, run.cell, run.probes.watched
+    answers = zip(watched, fingerprints(run, watched), strict=True)
     return {
         "listed": cell.target.name in (target.name for target in cell.model.targets),
         "provenance": run.provenance,
         "artifact": {
             "key": run.stored and run.stored.key,
-            "path": run.run_config.shown(artifact.path),
+            "path": public_path(artifact.path, run.run_config.home),
             "bytes": artifact.bytes,
         },
         "signature": signature(run),
-        "scores": {name: {k.name: float(f"{v:.7g}") for k, v in values.items()} for name, values in found.items()},
-        "answers": answers,
+        "scores": {group: _score(run, group, probes) for group, probes in scored_groups(run).items()},
+        "answers": [stored_answer(input_id(probe), answer, probe.origin) for probe, answer in answers],
     }
 
 
@@ -50,36 +53,78 @@ def signature(run: CellRun) -> dict[str, Any]:
     return found
 
 
-def scores(run: CellRun, known: Collection[str] | None = None) -> dict[str, tuple[dict[Metric, float], int]]:
-    """Those that an upgrade is held to, with the number of positions. A baseline has those that are `known`.
+def scored_groups(run: CellRun) -> dict[str, Sequence[Probe]]:
+    groups = {BUILTIN: run.probes.scored, OWN: run.probes.own_scored}
+    return {group: probes for group, probes in groups.items() if probes}
 
-    A name always stands for the same inputs, so a group that has pairs in it has a name of its own.
-    """
-    probes = run.probes
-    single = tuple(probe for probe in probes.scored if not is_pair(probe))
-    groups = {"natural": single, "with_pairs": probes.scored if single != probes.scored else ()}
-    groups["own_pairs" if probes.unpaired_scored or any(map(is_pair, probes.own_scored)) else "own"] = probes.own_scored
-    if known is not None:
-        groups = {name: each for name, each in {"own": probes.unpaired_scored, **groups}.items() if name in known}
-        # Budgets are for the whole group, and a part of it may well be over them.
-        groups |= {"natural": ()} if groups.get("with_pairs") else {}
-    held = [metric for metric in (MEAN_ERROR, *run.model.source.task.head.metrics) if metric.noise is not None]
-    found = {name: run.answers.scored(group) for name, group in groups.items() if group}
-    return {name: ({k: each.values[k] for k in held if k in each.values}, each.count) for name, each in found.items()}
+
+def scored_metrics(run: CellRun) -> list[Metric]:
+    """Return the metrics that an upgrade is held to."""
+    return [metric for metric in (MEAN_ERROR, *run.model.source.task.head.metrics) if metric.noise is not None]
+
+
+def _score(run: CellRun, group: str, probes: Sequence[Probe]) -> dict[str, Any]:
+    measured = run.answers.scored(probes).values
+    values = {metric.name: float(f"{measured[metric]:.7g}") for metric in scored_metrics(run) if metric in measured}
+    if not all(map(math.isfinite, values.values())):
+        raise GateError("its output is not finite, so nothing could be held to it. Mend it, or leave it out.")
+    score: dict[str, Any] = {"kind": kind_of(probes), "values": values}
+    if group == OWN:
+        score["inputs"] = " ".join(dict.fromkeys(map(input_id, probes)))
+    return score
 
 
 def is_pair(probe: Probe) -> bool:
     return any(item.query for item in probe.items)
 
 
-def fingerprints(run: CellRun, probes: Sequence[Probe]) -> list[dict[str, str]]:
-    """Of the model itself, in PyTorch."""
+def kind_of(probes: Sequence[Probe]) -> str:
+    """Return whether the inputs are "single", "pairs" or "mixed"."""
+    if all(map(is_pair, probes)):
+        return "pairs"
+    return "mixed" if any(map(is_pair, probes)) else "single"
+
+
+def input_id(probe: Probe) -> str:
+    """Return a digest of an input's text or file name, and after it, one of what its files hold."""
+    contents: list[object] = [item.digest for item in probe.items if item.digest]
+    contents += probe.plan.pictures if probe.plan else ()
+    of_contents = value_digest(contents)[:_ID_LENGTH] if contents and probe.origin else ""
+    return value_digest(probe.label)[:_ID_LENGTH] + of_contents
+
+
+def find_inputs(ids: Sequence[str], probes: Sequence[Probe]) -> dict[str, Probe]:
+    """Return the probe for each of these ids that has one. An id may leave out the part for a file's contents."""
+    known = {}
+    for probe in probes:
+        whole = input_id(probe)
+        known[whole] = known[whole[:_ID_LENGTH]] = probe
+    return {each: known[each] for each in ids if each in known}
+
+
+def fingerprints(run: CellRun, probes: Sequence[Probe]) -> list[OutputFingerprint]:
+    """Return the answers of the model itself, in PyTorch."""
     source, found = run.model.source, []
     for probe, answer in zip(probes, run.answers.all_expected(probes), strict=True):
-        each = source.task.head.fingerprint(source.facts, source.checkpoint, probe.label, answer)
-        each = (
-            replace(each, query=value_digest(probe.items[0].query)[:8]) if is_pair(probe) else replace(each, score="")
-        )
-        kept = {name: value for name, value in asdict(each).items() if value or name == "says"}
-        found.append({"id": value_digest(each.input)[:8], **kept, "input": each.input[:_LONGEST_TEXT]})
+        fingerprint = source.task.head.fingerprint(source.facts, source.checkpoint, probe.label, answer)
+        if is_pair(probe):
+            found.append(replace(fingerprint, query=value_digest(probe.items[0].query)[:_ID_LENGTH]))
+        else:
+            found.append(replace(fingerprint, score=""))
     return found
+
+
+def stored_answer(id: str, answer: OutputFingerprint, origin: str) -> dict[str, str]:
+    """Return an answer as the file has it. One to the user's input, which has an `origin`, loses all its text."""
+    if origin:
+        # A reply, a span or a transcript can repeat its input. A classifier's label cannot.
+        answer = replace(answer, input=origin, says=answer.says if answer.logits else "")
+        if answer.found:
+            answer = replace(answer, found=dumped([replace(each, words="") for each in loaded(answer.found)]))
+    kept = {name: value for name, value in asdict(answer).items() if value or name == "says"}
+    return {"id": id, **kept, "input": answer.input[:_LONGEST_TEXT]}
+
+
+def read_fingerprint(stored: Mapping[str, str]) -> OutputFingerprint:
+    names = [field.name for field in fields(OutputFingerprint)]
+    return OutputFingerprint(**{name: stored[name] for name in names if name in stored})

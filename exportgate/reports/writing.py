@@ -2,15 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from exportgate.core.errors import GateError, disk_cure
 from exportgate.core.escaping import escaped
 from exportgate.core.files import make_ignored, write_json, write_text
+from exportgate.reports.cell import Report
 from exportgate.reports.markdown import summary
 from exportgate.reports.page import page
+from exportgate.reports.report_json import report_to_json
 
 # GitHub drops a step's summary that is over 1 MiB.
 _LONGEST_SUMMARY = 900_000
@@ -22,11 +22,11 @@ def remove_reports(folder: Path) -> None:
             (folder / name).unlink()
 
 
-def write_reports(folder: Path, report: Mapping[str, Any]) -> None:
+def write_reports(folder: Path, report: Report) -> None:
     """report.json is for programs, and has each text as it was."""
     try:
         make_ignored(folder)
-        write_json(folder / "report.json", report)
+        write_json(folder / "report.json", report_to_json(report))
         write_text(folder / "index.html", page(shown := escaped(report)))
         write_text(folder / "summary.md", text := summary(shown))
     except OSError as error:

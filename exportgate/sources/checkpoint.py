@@ -14,7 +14,7 @@ _COMPANIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".codes
 # In the order in which transformers looks for them.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-# Beside the digest of a part's bytes, which older baselines have, stands one of what they hold.
+# Beside the digest of a part's bytes stands one of what they hold, which saving it again does not change.
 SAME_AS = {"weights": "tensors", "config": "settings"}
 _TEMPLATES = "additional_chat_templates/"
 # The modules that sentence-transformers puts after the model.

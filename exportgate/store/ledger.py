@@ -1,45 +1,41 @@
-"""The verdicts on a cell's builds, and the link that leads to the newest build that is proven."""
+"""What the checks found on each of a cell's builds, and the link artifacts/MODEL/TARGET to the best of them."""
 
-import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from filelock import FileLock
 
 from exportgate.core.errors import GateError
-from exportgate.core.files import replacing, write_json
+from exportgate.core.files import replacing
+from exportgate.store.ledger_file import Build, CellRecord, read_ledger, write_ledger
 from exportgate.store.objects import Store
-from exportgate.store.records import RecordType
+from exportgate.verdict.decision import Verdict, decide
+from exportgate.verdict.linking import accumulate, choose_link
+from exportgate.verdict.outcome import Outcome, Status
 
-FORMAT = 1
 # What an export made elsewhere has in place of a key.
 FOREIGN = "elsewhere"
-_INTERRUPTED = "the run"
-
-
-class _Verdicts(TypedDict, total=False):
-    format: int
-    builds: dict[str, dict[str, str]]
-    needs: dict[str, list[str]]
-
-
-_VERDICTS = RecordType(_Verdicts, "ledger", FORMAT, "Delete it, and run all of this cell's checks again.")
+# A build has this outcome from a first run that was interrupted, until a run on it ends.
+_INTERRUPTED = Outcome("the run", "artifact", Status.ERROR)
 
 
 @dataclass(frozen=True)
 class RunSummary:
-    """What a run knows of a build, beside its verdicts."""
+    """What one run found on a build."""
 
-    # The checks that make it complete, and the entries of the store that checking it took.
-    expected: Sequence[str] = ()
+    # One for each check that the cell has, whether it ran or not.
+    outcomes: Sequence[Outcome]
+    # The entries of the store that checking it took.
     needs: Sequence[str] = ()
+    # False while the run goes on, and if it was interrupted.
     finished: bool = True
-    # Whether an earlier verdict no longer counts.
-    outdated: Callable[[str], bool] = lambda name: False
+    # Whether an outcome from an earlier run no longer counts.
+    outdated: Callable[[Outcome], bool] = lambda outcome: False
 
 
 @dataclass(frozen=True)
@@ -56,86 +52,103 @@ class Ledger:
         if self.link.exists() and not self.link.is_symlink():
             raise GateError(f"{self.link} exists and exportgate did not make it. Move it, or choose another --store.")
 
-    def record(self, key: str, statuses: Mapping[str, str], round: RunSummary) -> None:
-        """Add verdicts to a build. Checks that did not run keep their last one, so a partial run erases no failure."""
-        with self._open() as ledger:
-            builds, needs = ledger["builds"], ledger["needs"]
-            new = key not in builds
-            checks = {name: status for name, status in builds.pop(key, {}).items() if not round.outdated(name)}
-            # A check that could not run this time says nothing new about the same bytes.
-            settled = not new and is_sound(checks) and not _not_run(checks, round.expected)
-            for name, status in statuses.items():
-                unknown = status == "error" and (settled or name in checks)
-                if not unknown and (status, checks.get(name)) != ("inconclusive", "failed"):
-                    checks[name] = status
-            if round.finished:
-                checks.pop(_INTERRUPTED, None)
-            elif new:
-                checks[_INTERRUPTED] = "error"
-            builds[key], needs[key] = checks, sorted({*needs.get(key, ()), *round.needs})
-            self._tell_manifest(key, checks, round.expected)
-        with self._open() as ledger:
-            builds, objects = ledger["builds"], self.store.area("objects")
-            ranked = [name for good in (_is_proven, is_sound) for name in reversed(builds) if good(builds[name])]
-            self._point_at(next((objects / name for name in ranked if (objects / name).is_dir()), None))
+    def linked_key(self) -> str | None:
+        return self.link.readlink().name if self.link.is_symlink() else None
 
-    def record_foreign(self, needs: Sequence[str]) -> None:
-        with self._open() as ledger:
-            ledger["needs"][FOREIGN] = sorted(needs)
+    def record(self, key: str, run: RunSummary) -> None:
+        """Add a run's outcomes to a build's, write the verdict into its manifest, and move the link if that is due."""
+        with self._open() as record:
+            # The build that was checked last is the last in the file.
+            earlier = record.builds.pop(key, None)
+            needs = {*run.needs, *(earlier.needs if earlier else ())}
+            record.builds[key] = Build(_outcomes_after(run, earlier), sorted(needs))
+            self._write_manifest(key, decide(record.builds[key].outcomes))
+        # The ledger is on disk before the link moves, so a run that is killed here loses no failure.
+        with self._open() as record:
+            self._point_at(choose_link(self._verdicts(record), self.linked_key()))
 
-    def builds(self) -> dict[str, dict[str, str]]:
-        """The verdicts on each, the newest build last."""
-        with self._open() as ledger:
-            return dict(ledger["builds"])
+    def record_foreign(self, needs: Sequence[str], digest: str, path: Path) -> None:
+        """Note what checking an export made elsewhere took, and where the files with this digest lie."""
+        with self._open() as record:
+            record.foreign_needs = sorted(needs)
+            record.foreign_paths[digest] = str(path)
+
+    def foreign_path(self, digest: str) -> Path | None:
+        """Return where an export made elsewhere was last seen. A baseline holds no absolute path to find it by."""
+        with self._open() as record:
+            return Path(record.foreign_paths[digest]) if digest in record.foreign_paths else None
+
+    def outcomes(self) -> dict[str, list[Outcome]]:
+        """Return each build's outcomes over all the runs on it, by its key. The newest build is last."""
+        with self._open() as record:
+            return {key: build.outcomes for key, build in record.builds.items()}
 
     def needs(self) -> dict[str, list[str]]:
-        """By build: the entries of the store that checking it again would take."""
-        with self._open() as ledger:
-            return dict(ledger["needs"])
+        """Return the entries of the store that checking a build again would take, by its key."""
+        with self._open() as record:
+            return {FOREIGN: record.foreign_needs} | {key: build.needs for key, build in record.builds.items()}
 
-    def current(self) -> list[str]:
-        """The build that the link leads to, and the newest if that is another, since a report points at it."""
-        linked = [self.link.readlink().name] if self.link.is_symlink() else []
-        newest = [key for key, checks in list(self.builds().items())[-1:] if linked or not is_sound(checks)]
-        return [*linked, *newest, FOREIGN]
+    def kept_builds(self) -> dict[str, str]:
+        """Return the builds that `gc` keeps beside the linked one, each with a phrase that says what it is."""
+        with self._open() as record:
+            verdicts = self._verdicts(record)
+        if not verdicts:
+            return {}
+        kept = {}
+        newest = list(verdicts)[-1]
+        # Deleting the link is how a user lets go of a cell's builds. A cell that has only failed never had one.
+        is_wanted = self.linked_key() is not None
+        if is_wanted or verdicts[newest].failed:
+            kept[newest] = "the newest, unproven build"
+        proven = [key for key, verdict in verdicts.items() if verdict.proven]
+        if is_wanted and proven:
+            kept[proven[-1]] = "the last proven build"
+        return kept
+
+    def _verdicts(self, record: CellRecord) -> dict[str, Verdict]:
+        """Return the verdict on each build that is still in the store."""
+        objects = self.store.area("objects")
+        return {key: decide(build.outcomes) for key, build in record.builds.items() if (objects / key).is_dir()}
 
     @contextmanager
-    def _open(self) -> Iterator[_Verdicts]:
+    def _open(self) -> Iterator[CellRecord]:
         file = self.store.area("verdicts") / self.model / f"{self.target}.json"
         file.parent.mkdir(exist_ok=True)
         with FileLock(file.with_suffix(".lock")):
-            ledger: _Verdicts = {"format": FORMAT, "builds": {}, "needs": {}}
-            ledger |= _VERDICTS.read(file) if file.exists() else {}
-            before = json.dumps(ledger)
-            yield ledger
-            if json.dumps(ledger) != before:
-                write_json(file, ledger)
+            record = read_ledger(file, self.store) if file.exists() else CellRecord()
+            before = deepcopy(record)
+            yield record
+            if record != before or list(record.builds) != list(before.builds):
+                write_ledger(file, record)
 
-    def _tell_manifest(self, key: str, checks: Mapping[str, str], expected: Sequence[str]) -> None:
-        missing = _not_run(checks, expected)
-        verdict = {"complete": bool(expected) and not missing, "passed": _is_proven(checks), "not_run": missing}
+    def _write_manifest(self, key: str, verdict: Verdict) -> None:
+        entry = {
+            "verdict": verdict.result.value,
+            "passed": verdict.passed,
+            "complete": not verdict.not_run,
+            "not_run": list(verdict.not_run),
+            "not_checked": list(verdict.not_checked),
+        }
 
         def change(manifest: Mapping[str, Any]) -> dict[str, Any]:
-            return {"verdicts": {**manifest.get("verdicts", {}), f"{self.model}/{self.target}": verdict}}
+            return {"verdicts": {**manifest.get("verdicts", {}), f"{self.model}/{self.target}": entry}}
 
         self.store.annotate(key, change)
 
-    def _point_at(self, build: Path | None) -> None:
-        if build is None:
+    def _point_at(self, key: str | None) -> None:
+        if key is None:
             self.link.unlink(missing_ok=True)
             return
+        build = self.store.area("objects") / key
         with replacing(self.link) as temporary:
             temporary.symlink_to(os.path.relpath(build, self.link.parent), target_is_directory=True)
 
 
-def is_sound(checks: Mapping[str, str]) -> bool:
-    return not {"failed", "error"} & set(checks.values())
-
-
-def _is_proven(checks: Mapping[str, str]) -> bool:
-    return is_sound(checks) and "passed" in checks.values()
-
-
-def _not_run(checks: Mapping[str, str], expected: Sequence[str]) -> list[str]:
-    ran = {name.partition(" ")[0] for name, status in checks.items() if status != "error"}
-    return [name for name in expected if name not in ran]
+def _outcomes_after(run: RunSummary, earlier: Build | None) -> list[Outcome]:
+    if earlier is None:
+        outcomes = accumulate([], run.outcomes)
+        return outcomes if run.finished else [*outcomes, _INTERRUPTED]
+    standing = [outcome for outcome in earlier.outcomes if not run.outdated(outcome)]
+    if run.finished:
+        standing = [outcome for outcome in standing if outcome.check != _INTERRUPTED.check]
+    return accumulate(standing, run.outcomes)

@@ -65,6 +65,9 @@ class Store:
         """Runs hold it for reading, and `gc` for writing."""
         return ReadWriteLock(self.area("") / "in-use.lock")
 
+    def manifest(self, key: str) -> Manifest:
+        return _MANIFEST.read(self.area("objects") / key / MANIFEST)
+
     def annotate(self, key: str, change: Callable[[Manifest], dict[str, Any]]) -> dict[str, Any]:
         """Add to an object's manifest. Only that and its model card may change."""
         file = self.area("objects") / key / MANIFEST

@@ -1,11 +1,11 @@
 """Reads the JSON files that exportgate stores, each against its type."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 
@@ -13,6 +13,7 @@ from exportgate.core.errors import GateError, summarise
 from exportgate.core.files import parsed, read_text
 
 T = TypeVar("T")
+Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -24,19 +25,30 @@ class RecordType(Generic[T]):
     newest: int
     cure: str
     error: type[GateError] = GateError
+    # By format number: what turns a record of that format into one of the next.
+    migrations: Mapping[int, Migration] = field(default_factory=dict)
 
     def read(self, file: Path) -> T:
+        """Return the record in the newest format, whichever it was stored in."""
         try:
             # Python's decoder takes the NaN that other writers leave in keys that are not ours.
             stored = parsed(json.loads, read_text(file))
-            if (number := msgspec.convert(stored, _Numbered).format) <= self.newest:
-                msgspec.convert(stored, self.shape)
-                return cast(T, stored)
+            number = msgspec.convert(stored, _Numbered).format
         except GateError as error:
             raise self.error(f"{error} {self.cure}") from None
         except (ValueError, msgspec.ValidationError) as error:
             raise self.damaged(file, error) from None
-        raise self.error(f"The {self.name} {file} has format {number}. Upgrade exportgate to read it.")
+        if number > self.newest:
+            raise self.error(f"The {self.name} {file} has format {number}. Upgrade exportgate to read it.")
+        while number in self.migrations:
+            with self.using(file):
+                stored = {**self.migrations[number](stored), "format": number + 1}
+            number += 1
+        try:
+            msgspec.convert(stored, self.shape)
+        except (ValueError, msgspec.ValidationError) as error:
+            raise self.damaged(file, error) from None
+        return cast(T, stored)
 
     @contextmanager
     def using(self, file: Path) -> Iterator[None]:
@@ -45,6 +57,8 @@ class RecordType(Generic[T]):
 
         try:
             yield
+        except msgspec.ValidationError as error:
+            raise self.damaged(file, error) from None
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, jinja2.UndefinedError) as error:
             raise self.damaged(file, summarise(error, 100)) from None
 

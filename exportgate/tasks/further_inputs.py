@@ -86,7 +86,9 @@ def further_inputs(source: SourceModel) -> tuple[Item, ...]:
     with tempfile.TemporaryDirectory() as folder:
         rows = (dict(zip(("text", "text_pair"), parts, strict=False)) for parts in _texts(source))
         (file := Path(folder, "inputs.jsonl")).write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
-        return tuple(replace(item, own=False) for item in study(source.task, source.checkpoint, file).samples.own)
+        return tuple(
+            replace(item, own=False, origin="") for item in study(source.task, source.checkpoint, file).samples.own
+        )
 
 
 def _sentences(paragraph: str) -> list[str]:

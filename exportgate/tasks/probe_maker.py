@@ -129,7 +129,7 @@ class ProbeMaker:
         """Each input by itself, answered as in service."""
         for item in items:
             plan = replace(_plan([item.opening]), generate=tokens) if self.facts.decoder else None
-            yield Probe(repr(item.label[:40]), (item,) if self.facts.encoder else (), plan, label=item.label)
+            yield Probe(item.name, (item,) if self.facts.encoder else (), plan, label=item.label, origin=item.origin)
 
     def watched(self, own: Sequence[Item]) -> Iterator[Probe]:
         """What a baseline keeps answers to. Only the reference gets these, so they are not fitted to the artifact."""

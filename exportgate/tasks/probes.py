@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from exportgate.core.errors import NotApplicable
 from exportgate.core.limits import Limits
-from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.facts import Facts, Item
 from exportgate.pipelines.pipeline import Promise
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD
@@ -83,7 +83,7 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
 
     size = 1 if no_padding else limits.max_batch or len(samples.natural)
     natural = [make.whole("natural input", samples.natural[n : n + size]) for n in range(0, len(samples.natural), size)]
-    own = [make.whole(f"your input {item.label[:40]!r}", [item], among=len(samples.own)) for item in samples.own]
+    own = [_own_probe(make, item) for item in samples.own]
     others = [make.whole(f"script {number}", [item], keep=4) for number, item in enumerate(samples.scripts, 1)]
     others += [make.whole("a pair of texts", [item], keep=4) for item in samples.pairs]
     ranked = samples.ranked if limits.pairs else ()
@@ -128,9 +128,6 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
         "scored": fit(make.answered(samples.builtin + ranked) if replies else natural),
         "own_scored": fit(make.answered(samples.own) if replies else own),
         "watched": tuple(make.watched(samples.own)),
-        # The last two as a baseline has them that was saved without the second text of the user's pairs.
-        "unpaired_scored": fit(make.answered(samples.unpaired)),
-        "unpaired_watched": tuple(make.watched(samples.unpaired)) if samples.unpaired else (),
     }
     pictured, lost = picture_probes(make, facts.vision, seed) if facts.vision else ({}, 0)
     for name, more in pictured.items():
@@ -151,6 +148,11 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
     smallest = make.whole("a short input", samples.builtin[:1]) if replies else make.batch("a short text", 8, steps=[1])
     smallest = make.batch("a small input", 24) if sized else smallest
     return Probes(groups, replace(smallest.fit(limits), output=promise.main, transforms=promise.transforms), coverage)
+
+
+def _own_probe(make: ProbeMaker, item: Item) -> Probe:
+    probe = make.whole(f"your input {item.name}", [item], among=len(make.facts.samples.own))
+    return replace(probe, label=item.label, origin=item.origin)
 
 
 def _unlike_plain(group: Group) -> Group:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from exportgate.clients.base import Query
+from exportgate.core.private import name_input
 from exportgate.pipelines.facts import Item
 from exportgate.tasks import texts
 from exportgate.tasks.modalities import chats, images
@@ -45,15 +46,17 @@ def make_cases(source: SourceModel, model: Any, tokenizer: Any, processor: Any) 
         cases = [_media(source, item, processor) for item in (*samples.builtin[:2], *samples.own[:_ANSWERED])]
         # Padding a recording changes what some models hear.
         return Cases(cases, () if samples.builtin[0].size else cases[:2])
-    own = read_texts(source.inputs, "never" if pipeline.decoder else "possible").inputs if source.inputs else []
-    own = [parts for parts in own if len(tokenizer(*parts)["input_ids"]) <= _longest(source)][:_TOKENIZED]
+    own = read_texts(source.inputs, "never" if pipeline.decoder else "possible").with_origins if source.inputs else []
+    own = [(parts, origin) for parts, origin in own if len(tokenizer(*parts)["input_ids"]) <= _longest(source)]
+    own = own[:_TOKENIZED]
     if pipeline.encoder:
         return _for_an_encoder(source, model, own)
-    prompts = [_text(text) for text in (texts.OPENINGS[0], *(parts[0] for parts in own[:_ANSWERED]))]
-    spelt = [_text(text) for text in (*texts.SCRIPTS, _SPACES, *(parts[0] for parts in own[_ANSWERED:]))]
+    mine = [_text(parts[0], origin) for parts, origin in own]
+    prompts = [_text(texts.OPENINGS[0]), *mine[:_ANSWERED]]
+    spelt = [*map(_text, (*texts.SCRIPTS, _SPACES)), *mine[_ANSWERED:]]
     if not tokenizer.chat_template:
         return Cases([_text(texts.GREETING), *prompts], [_text("Once"), *prompts[:2]], spelt)
-    asked = [_chat(text) for text in (texts.QUESTIONS[0], *(parts[0] for parts in own[:1]))]
+    asked = [_chat(texts.QUESTIONS[0]), *(_chat(parts[0], origin) for parts, origin in own[:1])]
     return Cases([*asked, *prompts], [_chat("Hi"), *asked], [*spelt, *_conversations(tokenizer)])
 
 
@@ -68,12 +71,12 @@ def _longest(source: SourceModel) -> int:
     return min(_LONGEST, (source.facts.max_length or 2 * _LONGEST) // 2)
 
 
-def _text(text: str) -> Case:
-    return Case(repr(text[:40]), Query(text))
+def _text(text: str, origin: str = "") -> Case:
+    return Case(name_input(text, origin), Query(text))
 
 
-def _chat(text: str) -> Case:
-    return Case(f"the chat {text[:40]!r}", Query(chat=({"role": "user", "content": text},)))
+def _chat(text: str, origin: str = "") -> Case:
+    return Case(f"the chat {name_input(text, origin)}", Query(chat=({"role": "user", "content": text},)))
 
 
 def _conversations(tokenizer: Any) -> Iterator[Case]:
@@ -87,19 +90,20 @@ def _conversations(tokenizer: Any) -> Iterator[Case]:
         yield Case(f"a chat {label}", Query(chat=tuple(chat)))
 
 
-def _for_an_encoder(source: SourceModel, model: Any, own: Sequence[Sequence[str]]) -> Cases:
+def _for_an_encoder(source: SourceModel, model: Any, own: Sequence[tuple[Sequence[str], str]]) -> Cases:
     samples, pipeline = source.facts.samples, source.task.pipeline
     item = item_maker(source.checkpoint, model, pipeline)
     paired = bool(samples.ranked) or source.task.name == "question-answering"
 
-    def case(*parts: str) -> Case:
-        return Case(repr(" / ".join(parts)[:40]), Query(parts[0], "".join(parts[1:])), item(*parts))
+    def case(*parts: str, origin: str = "") -> Case:
+        made = item(*parts, origin=origin)
+        return Case(made.name, Query(parts[0], "".join(parts[1:])), made)
 
     question, *passages = texts.SEARCHES[0]
     # An encoder-decoder's own samples have the prefix that it needs.
     sentences = [each.label for each in samples.builtin] if pipeline.decoder else texts.SENTENCES
     builtin = [case(question, each) for each in passages[:3]] if paired else [case(each) for each in sentences[:3]]
-    mine = [case(*parts) for parts in own if len(parts) == 1 + paired]
+    mine = [case(*parts, origin=origin) for parts, origin in own if len(parts) == 1 + paired]
     spelt = [case(*[question] * paired, text) for text in (*texts.SCRIPTS, _SPACES)]
     fitting = [each for each in spelt if each.item and len(each.item.ids) <= _longest(source)]
     return Cases([*builtin, *mine[:_ANSWERED]], builtin, [*fitting, *mine[_ANSWERED:]])
@@ -112,7 +116,7 @@ def _media(source: SourceModel, item: Item, processor: Any) -> Case:
         query = Query(sound=sound[: getattr(processor, "n_samples", None)])
     else:
         query = Query(images=(np.asarray(images.image_of(item, source.inputs)),))
-    return Case(repr(item.label[:40]), query, item)
+    return Case(item.name, query, item)
 
 
 def _shown(source: SourceModel, item: Item) -> Case:
@@ -120,4 +124,4 @@ def _shown(source: SourceModel, item: Item) -> Case:
     pictures = [source.facts.vision.picture(token).item for token in dict.fromkeys(item.opening) if token < -1]
     question = item.label.removeprefix("".join(f"{picture.label} + " for picture in pictures))
     shown = tuple(np.asarray(chats.image_of(picture, source.inputs)) for picture in pictures)
-    return Case(repr(item.label[:60]), Query(question, images=shown), item)
+    return Case(item.name, Query(question, images=shown), item)

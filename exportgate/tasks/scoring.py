@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from exportgate.core.arrays import Array
+from exportgate.core.private import in_full
 from exportgate.parity.answer import Answer
 from exportgate.parity.comparison import Comparison, aligned, compare
 from exportgate.parity.intervals import Bootstrap, Interval, Statistic, percentile, ratio
@@ -27,6 +28,8 @@ class Passage:
     label: str
     ids: Tokens
     losses: Losses
+    # The file and line of one of the user's texts.
+    origin: str = ""
 
 
 @dataclass(frozen=True)
@@ -48,13 +51,19 @@ def score_answers(source: SourceModel, probes: Sequence[Probe], ours: list[Answe
     if source.task.head.reads_on:
         rows = [probe.plan.rows[0] if probe.plan else () for probe in probes]
         each = zip(probes, rows, map(Losses.exact, ours, theirs, parts), strict=True)
-        scored = score_passages([Passage(_kind(probe), probe.name, *rest) for probe, *rest in each])  # type: ignore[arg-type]
+        scored = score_passages(
+            [Passage(_kind(probe), probe.name, ids, lost, probe.origin) for probe, ids, lost in each]
+        )
         return replace(scored, values={**scored.values, **found.metrics()})
     items = [item for probe in probes for item in probe.items]
     score = source.task.head.score(Compared(source.facts, source.checkpoint, items, ours, theirs))
     examples = []
     for item, texts in score.examples:
-        more = {"transcript": item.transcript, "image": source.task.modality.preview(item, source.inputs)}
+        more = {
+            "from": item.origin or None,
+            "transcript": item.transcript,
+            "image": source.task.modality.preview(item, source.inputs),
+        }
         examples.append({"input": item.label, **texts} | {k: v for k, v in more.items() if v is not None})
     units = [(probe.items and probe.items[0].query) or number for number, probe in enumerate(probes)]
     bootstrap, values = Bootstrap([""] * len(probes), units), {**found.metrics(), **score.values}
@@ -102,7 +111,13 @@ def worst_passages(passages: Sequence[Passage], spell: Callable[[list[Tokens]], 
         return {"text": text, "reference": theirs, "artifact": ours} | {k: float(f"{v:.3g}") for k, v in numbers}
 
     return [
-        {"kind": each.kind, "input": each.label[:200], "mean_kl": _mean_kl(each), "after": words[context]}
+        {
+            "kind": each.kind,
+            "input": in_full(each.label)[:200],
+            "from": each.origin,
+            "mean_kl": _mean_kl(each),
+            "after": words[context],
+        }
         | {"tokens": [token(each.losses, index) for index in at]}
         for (each, at), context in zip(shown, before, strict=True)
     ]

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from exportgate.core.digests import file_digest, value_digest
 from exportgate.core.errors import GateError
-from exportgate.tasks.user_folders import FILE, LATER_IMAGES, LATER_RECORDINGS, tables_in, visible_files
+from exportgate.core.private import private
+from exportgate.tasks.user_folders import FILE, tables_in, visible_files
 from exportgate.tasks.user_rows import Row, is_rows, read_rows, require_few, unused
 
 _TEXT, _QUERY = ("text", "prompt"), ("query", "question")
@@ -24,8 +25,6 @@ _PAIRS = (
 )
 _IMAGES = ("image", "images", "image_path", "file_names", *FILE)
 _LONGEST_PATH = 1000
-# A question's images, by their paths, and its text.
-Shown = tuple[tuple[str, ...], str]
 # What a model makes of pairs. Unless they are expected, `text` is a row's input, and a `query` beside it is a remark.
 Pairs = Literal["never", "possible", "expected"]
 
@@ -34,9 +33,22 @@ Pairs = Literal["never", "possible", "expected"]
 class Texts:
     # Each input: one text, or a pair.
     inputs: list[tuple[str, ...]]
-    # Each row's `text` alone. A baseline that has no answers to pairs has answers to these.
-    alone: list[str]
+    # The file and line of each.
+    origins: list[str]
     notes: tuple[str, ...] = ()
+
+    @property
+    def with_origins(self) -> list[tuple[tuple[str, ...], str]]:
+        return list(zip(self.inputs, self.origins, strict=True))
+
+
+class Shown(NamedTuple):
+    """A question about some images."""
+
+    # Their paths.
+    images: tuple[str, ...]
+    question: str
+    origin: str
 
 
 def digest_inputs(path: Path, shown: bool = True) -> str:
@@ -45,9 +57,6 @@ def digest_inputs(path: Path, shown: bool = True) -> str:
         raise GateError(f"There is no {path}. `inputs` is relative to the matrix file.")
     files = set(visible_files(path)[0])
     digests = {file.relative_to(path).as_posix() + file.suffix: file_digest(file) for file in files}
-    if later := sorted({file.suffix.lower() for file in files} & {*LATER_IMAGES, *LATER_RECORDINGS}):
-        # The same files once made fewer inputs, whose scores these must not be held to.
-        digests["/with"] = " ".join(later)
     if shown:
         digests |= {name: file_digest(file) for name, file in dict(_named(path)).items() if file not in files}
     return value_digest(digests)
@@ -68,13 +77,16 @@ def read_texts(path: Path, pairs: Pairs = "never") -> Texts:
     if path.suffix.lower() in (".json", ".xlsx", ".xls", ".ods", ".parquet", ".docx"):
         raise GateError(f"{path}: this kind of file is not read. Save it as .txt, .jsonl or .csv.")
     rows = read_rows(path)
-    if not (inputs := [texts for row in rows for texts in _texts(row, pairs) if texts[0].strip()]):
+    found = [(texts, row.origin) for row in rows for texts in _texts(row, pairs) if texts[0].strip()]
+    inputs = [texts for texts, _ in found]
+    if not inputs:
         raise GateError(f"{path} holds no prompts. Write one per line, or remove `inputs`.")
     require_few(len(inputs), path)
     dropped = pairs == "never" and any(row.get(["text_pair"]) for row in rows)
     notes = tuple(note + " (this model takes no pairs)" * dropped for note in unused(rows))
-    alone = [row.checked(text) for row in rows if isinstance(text := row.get(_TEXT), str) and text.strip()]
-    return Texts(inputs, alone, notes if is_rows(path) else tuple(_misnamed(path, alone)))
+    if not is_rows(path):
+        notes = tuple(_misnamed(path, [texts[0] for texts in inputs]))
+    return Texts(inputs, [origin for _, origin in found], notes)
 
 
 def read_shown(table: Path, home: Path) -> tuple[list[Shown], tuple[str, ...]]:
@@ -83,7 +95,8 @@ def read_shown(table: Path, home: Path) -> tuple[list[Shown], tuple[str, ...]]:
     require_few(len(rows := read_rows(table)), table)
     for row in rows:
         names = tuple((table.parent.relative_to(home) / name).as_posix() for name in _images(row))
-        found.append((names, row.take(question).strip() if row.get(question) is not None or not names else ""))
+        text = row.take(question).strip() if row.get(question) is not None or not names else ""
+        found.append(Shown(names, text, row.origin))
     return found, tuple(unused(rows))
 
 
@@ -117,7 +130,8 @@ def _images(row: Row) -> Iterator[str]:
         if not isinstance(name, str):
             raise row.error('an image is not a path. Write {"image": "cat.jpg"}.')
         if name.startswith("data:") or len(name) > _LONGEST_PATH:
-            raise row.error(f"{name[:30]!r}... is an image's data, or too long to be a path. Save the image. {cure}")
+            start = private(f"{name[:30]!r}...", instead="this")
+            raise row.error(f"{start} is an image's data, or too long to be a path. Save the image. {cure}")
         if name := name.strip().replace("\\", "/"):
             spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
             # Path.is_file raises for a name that is too long.

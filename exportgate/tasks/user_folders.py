@@ -11,10 +11,8 @@ from exportgate.core.errors import GateError
 from exportgate.core.files import read_text
 from exportgate.tasks.user_rows import Row, read_rows, require_few, unused
 
-# The first release passed over these, so its baselines know nothing of them.
-LATER_IMAGES, LATER_RECORDINGS = (".avif", ".jfif", ".pgm", ".ppm"), (".mp3", ".ogg", ".opus", ".aif", ".aiff")
-IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", *LATER_IMAGES)
-RECORDINGS = (".wav", ".flac", *LATER_RECORDINGS)
+IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jfif", ".pgm", ".ppm")
+RECORDINGS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff")
 FILE = ("file_name", "file", "filename", "path")
 _TRANSCRIPT, _LABEL = ("text", "transcript", "transcription"), ("label",)
 _TABLES = ("metadata.csv", "metadata.jsonl", "transcripts.csv", "transcripts.jsonl")

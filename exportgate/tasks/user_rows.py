@@ -27,6 +27,10 @@ class Row:
     values: Mapping[str, object]
     used: set[str] = field(default_factory=set)
 
+    @property
+    def origin(self) -> str:
+        return f"{self.path.name}, line {self.line}"
+
     def error(self, message: str) -> GateError:
         return GateError(f"{self.path}, line {self.line}: {message}")
 

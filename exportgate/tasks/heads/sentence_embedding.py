@@ -8,7 +8,6 @@ import numpy as np
 
 from exportgate.core.arrays import Array
 from exportgate.parity.answer import Answer
-from exportgate.sources.config_files import read_json
 from exportgate.tasks.base import Behaviour
 from exportgate.tasks.heads.embedding import Embedding
 from exportgate.tasks.heads.sentence_modules import OUTPUT, SentenceModules
@@ -50,26 +49,6 @@ class SentenceEmbedding(Embedding):
         # Without modules.json, the library would not look for them.
         after = after if (folder / "modules.json").is_file() else dict.fromkeys(after, ...)
         return {"the pooling": " and ".join(modules.poolings), "include_prompt": modules.include_prompt, **after}
-
-
-class EarlierEmbedding(Embedding):
-    """What a baseline has that was saved before `sentence_embedding`: the states under one of four poolings."""
-
-    def embedder(self, folder: Path) -> Callable[[Answer], Array]:
-        config = read_json(folder / "1_Pooling" / "config.json") or {}
-        flags = {"cls": "cls_token", "lasttoken": "lasttoken", "max": "max_tokens"}
-        named = (
-            k for k, flag in flags.items() if config.get(f"pooling_mode_{flag}") or config.get("pooling_mode") == k
-        )
-        mode = next(named, "mean")
-
-        def pool(answer: Answer) -> Array:
-            states = answer.sketch
-            return np.asarray(
-                {"cls": states[0], "lasttoken": states[-1], "max": states.max(0)}.get(mode, states.mean(0))
-            )
-
-        return pool
 
 
 def _add_output(model: Any, arguments: object, given: Mapping[str, Any], output: Any) -> None:

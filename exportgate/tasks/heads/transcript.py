@@ -1,7 +1,7 @@
 """CTC: a token or a blank for each frame of a recording."""
 
 from exportgate.parity.answer import Answer
-from exportgate.parity.fingerprint import OutputFingerprint
+from exportgate.parity.fingerprint import OutputFingerprint, word_digests
 from exportgate.pipelines.facts import Facts, Item
 from exportgate.pipelines.pipeline import Pipeline, Stage
 from exportgate.sources.checkpoint import Checkpoint
@@ -24,4 +24,4 @@ class Frames(Reply):
 
     def fingerprint(self, facts: Facts, checkpoint: Checkpoint, label: str, answer: Answer) -> OutputFingerprint:
         said = self.says(facts, answer)
-        return OutputFingerprint(label, said, transcript=said or " ")
+        return OutputFingerprint(label, said, transcript=word_digests(said))

@@ -12,6 +12,7 @@ import numpy as np
 from exportgate.core.arrays import Array
 from exportgate.core.digests import file_digest
 from exportgate.core.errors import GateError, summarise
+from exportgate.core.private import private
 from exportgate.pipelines.facts import Item, Picture, Samples
 from exportgate.pipelines.pictures import token_of
 from exportgate.pipelines.pipeline import Pipeline
@@ -54,7 +55,10 @@ class Chats(Prompts):
         drawn = list(reader.affordable(_MOST_WORK / max(1, tower)))
         asked = [reader.item([drawn[n] for n in chosen], question, reply) for chosen, question, reply in _ASKED]
         chats, notes = read_chats(own) if own else ([], ())
-        given = [replace(reader.item(list(map(reader.file, names)), question), own=True) for names, question in chats]
+        given = []
+        for images, question, origin in chats:
+            item = reader.item(list(map(reader.file, images)), question)
+            given.append(replace(item, own=True, origin=origin))
         # Calibrating on the very pictures that are scored would flatter the result.
         other = reader.item([reader.picture(Item("another picture", seed=1000, size=_SIZES[0]))], *_ASKED[0][1:])
         return replace(
@@ -131,7 +135,8 @@ class _Reader:
         label = " + ".join([*(picture.item.label for picture in pictures), question])
         tokens = list(itertools.chain(*([picture.token] * picture.count for picture in pictures)))
         if (ids == self._placeholder).sum() != len(tokens):
-            raise GateError(f"The prompt for {label[:80]!r} has other image tokens than its images make. Remove them.")
+            asked = private(repr(label[:80]), instead="a question")
+            raise GateError(f"The prompt for {asked} has other image tokens than its images make. Remove them.")
         ids[ids == self._placeholder] = tokens
         said = self._processor.tokenizer(reply, add_special_tokens=False)["input_ids"]
         return Item(label, opening=tuple(ids.tolist()), reply=tuple(said))
@@ -144,5 +149,6 @@ class _Reader:
             return prompt(self._processor, images, question)
         except (ValueError, StopIteration) as error:
             label = " + ".join([*(item.label for item in items), question])[:80]
+            refused = private(repr(label), instead="a question")
             cure = "Write the question without image tokens, and give images that the model takes."
-            raise GateError(f"The processor refuses {label!r}: {summarise(error, 200)}. {cure}") from None
+            raise GateError(f"The processor refuses {refused}: {summarise(error, 200)}. {cure}") from None

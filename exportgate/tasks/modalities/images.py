@@ -59,8 +59,10 @@ class ClassifiedPictures(Pictures):
         given = [item.transcript or "" for item in samples.own]
         found = [known.get(label) or known.get(label.casefold()) for label in given]
         notes = list(samples.notes)
-        if strange := [label for label, name in zip(given, found, strict=True) if label and not name]:
-            notes.append(f"{len(strange)} of your labels, such as {strange[0][:40]!r}, are not the model's: not scored")
+        if strange := [item for item, label, name in zip(samples.own, given, found, strict=True) if label and not name]:
+            notes.append(
+                f"{len(strange)} of your labels, such as that of {strange[0].name}, are not the model's: not scored"
+            )
         items = tuple(replace(item, transcript=name) for item, name in zip(samples.own, found, strict=True))
         return replace(samples, own=items, notes=tuple(notes))
 

@@ -53,7 +53,7 @@ class Media(Modality):
         files, unused = read_folder(own, self.suffixes, says, self.beside) if own else ({}, ())
         for file, transcript in files.items():
             name = file.relative_to(_folder(own)).as_posix()
-            items.append(Item(name, file=name, digest=file_digest(file), own=True, transcript=transcript))
+            items.append(Item(name, file=name, digest=file_digest(file), own=True, origin=name, transcript=transcript))
             # A file that cannot be read is reported before anything is exported.
             self.process(processor, items[-1:], own)
         builtin, notes = tuple(self.builtin()), (*unused, *self.notes(processor, items, own))

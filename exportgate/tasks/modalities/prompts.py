@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from exportgate.core.errors import GateError
+from exportgate.core.private import name_input
 from exportgate.pipelines.facts import Item, Samples, Tokens
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.sources.checkpoint import Checkpoint
@@ -24,7 +25,7 @@ class Prompts(Modality):
         from exportgate.sources.loading import load_tokenizer, words
 
         given = read_texts(own) if own else Texts([], [])
-        prompts, vocabulary = given.alone, first_step(model).logits.shape[-1]
+        prompts, vocabulary = [text for (text,) in given.inputs], first_step(model).logits.shape[-1]
         tokenizer = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
         if tokenizer is None and prompts:
             raise GateError(f"{checkpoint.folder} has no tokenizer to read {own} with. Add one, or remove `inputs`.")
@@ -42,12 +43,13 @@ class Prompts(Modality):
                 random.Random(text).choices(range(vocabulary), k=len(text) // 4)
             )
 
-        def item(ids: Tokens, own: bool = False) -> Item:
-            return Item(words(checkpoint, ids), own=own, opening=ids)
+        def item(ids: Tokens, origin: str = "") -> Item:
+            return Item(words(checkpoint, ids), own=bool(origin), origin=origin, opening=ids)
 
         tokens = list(map(read, prompts))
-        if unread := [prompt for prompt, ids in zip(prompts, tokens, strict=True) if not ids]:
-            raise GateError(f"The tokenizer makes nothing of {unread[0][:60]!r}. Remove it from {own}.")
+        for prompt, origin, ids in zip(prompts, given.origins, tokens, strict=True):
+            if not ids:
+                raise GateError(f"The tokenizer makes nothing of {name_input(prompt, origin)}. Remove that line.")
         openings = [encode(text) for text in (texts.GREETING, *texts.OPENINGS)]
         for question in texts.QUESTIONS if tokenizer and tokenizer.chat_template else ():
             chat = [{"role": "user", "content": question}]
@@ -57,7 +59,7 @@ class Prompts(Modality):
         builtin, scripts = tuple(map(item, openings)), tuple(item(encode(text)) for text in texts.SCRIPTS)
         return Samples(
             builtin=builtin,
-            own=tuple(item(ids, own=True) for ids in tokens),
+            own=tuple(map(item, tokens, given.origins)),
             natural=(item(encode(texts.PASSAGE)[:_NATURAL_TOKENS]),),
             calibration=builtin + scripts,
             scripts=scripts,

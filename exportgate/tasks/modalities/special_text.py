@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from exportgate.core.errors import GateError
+from exportgate.core.private import name_input
 from exportgate.pipelines.facts import Item, Samples
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.sources.checkpoint import Checkpoint
@@ -36,13 +37,16 @@ class _Special(Text):
 
     def read(self, checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline, own: Path | None) -> Samples:
         given, make = read_texts(own, self.pairs) if own else Texts([], []), item_maker(checkpoint, model, pipeline)
-        for (text,) in (parts for parts in given.inputs if len(parts) == 1 and self.pairs == "expected"):
-            raise GateError(
-                f"{own}: {text[:60]!r} has no second text, and this task reads two. Give .jsonl or .csv with "
-                "`query` and `passage`, or `question` and `context`."
-            )
+        for parts, origin in given.with_origins:
+            if len(parts) == 1 and self.pairs == "expected":
+                raise GateError(
+                    f"{name_input(parts[0], origin)} has no second text, and this task reads two. Give .jsonl or .csv "
+                    "with `query` and `passage`, or `question` and `context`."
+                )
         builtin = tuple(self.item(make, parts, checkpoint) for parts in self.builtin())
-        items = tuple(replace(self.item(make, parts, checkpoint), own=True) for parts in given.inputs)
+        items = tuple(
+            replace(self.item(make, parts, checkpoint), own=True, origin=origin) for parts, origin in given.with_origins
+        )
         plain, ranked = super().read(checkpoint, model, pipeline, None), tuple(each for each in builtin if each.query)
         notes = (*given.notes, *self.notes(given.inputs, checkpoint))
         return replace(plain, builtin=builtin, natural=builtin, own=items, ranked=ranked, notes=notes)

@@ -10,6 +10,7 @@ import numpy as np
 
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError
+from exportgate.core.private import private
 from exportgate.pipelines.facts import BATCH, LENGTH, Item, Samples
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
@@ -45,10 +46,14 @@ class Text(Modality):
         for_pairs = len(labels) == 1 or any(map(_OF_PAIRS.search, labels))
         use: Pairs = "never" if pipeline.decoder else "expected" if for_pairs else "possible"
         given = read_texts(own, use) if own else Texts([], [])
-        inputs, notes, paired = given.inputs, given.notes, any(len(parts) == 2 for parts in given.inputs)
+        inputs, notes, paired = given.with_origins, given.notes, any(len(parts) == 2 for parts in given.inputs)
         if paired and not classifies:
             # An embedder is served a query and a passage apart.
-            inputs = list(dict.fromkeys((text,) for parts in inputs for text in parts))
+            first_seen: dict[tuple[str, ...], str] = {}
+            for parts, origin in inputs:
+                for text in parts:
+                    first_seen.setdefault((text,), origin)
+            inputs = list(first_seen.items())
             notes += ("the two texts of each pair are embedded apart",)
         elif for_pairs and own and not paired:
             notes += ("your inputs hold no pairs, so built-in ones are added",)
@@ -57,14 +62,13 @@ class Text(Modality):
         pairs, passage = tuple(item(*texts.SENTENCES[start : start + 2]) for start in (0, 4, 8)), item(texts.PASSAGE)
         return Samples(
             builtin=builtin,
-            own=tuple(item(*parts, own=True) for parts in inputs),
+            own=tuple(item(*parts, origin=origin) for parts, origin in inputs),
             # A decoder has many positions for each input, and a classifier one.
             natural=builtin[: 12 if pipeline.decoder else None],
             calibration=(*scripts, *pairs, passage.cut(96)),
             scripts=scripts,
             pairs=pairs,
             ranked=tuple(item(query, each) for query, *passages in texts.SEARCHES if ranks for each in passages),
-            unpaired=tuple(item(text, own=True) for text in given.alone if paired),
             passage=passage.ids,
             vocabulary=model.get_input_embeddings().weight.shape[0],
             notes=notes,
@@ -89,18 +93,17 @@ def item_maker(checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipel
     tokenizer = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
     size, segments = model.get_input_embeddings().weight.shape[0], "token_type_ids" in encoder_inputs(pipeline, model)
 
-    def item(*parts: str, own: bool = False) -> Item:
+    def item(*parts: str, origin: str = "") -> Item:
         encoded = tokenizer(*parts, return_token_type_ids=True, return_special_tokens_mask=True)
         ids, types = tuple(encoded["input_ids"]), list(encoded["token_type_ids"])
         if not ids or max(ids) >= size:
-            raise GateError(
-                f"The tokenizer makes no ids of {parts[0][:60]!r} that the model has. Save the two together."
-            )
-        found = Item(" / ".join(parts), ids, types.index(1) if segments and 1 in types else 0, own=own)
+            text = private(repr(parts[0][:60]), instead=origin or "an input")
+            raise GateError(f"The tokenizer makes no ids of {text} that the model has. Save the two together.")
+        found = Item(" / ".join(parts), ids, types.index(1) if segments and 1 in types else 0)
         # Without token types, only the first text's length tells where the second lies.
         words = [place for place, added in enumerate(encoded["special_tokens_mask"]) if not added]
         count = len(tokenizer(parts[0], add_special_tokens=False)["input_ids"] if parts[1:] else words)
         spans = tuple((part[0], part[-1] + 1) for part in (words[:count], words[count:]) if part)
-        return replace(found, query=parts[0] if parts[1:] else "", spans=spans)
+        return replace(found, query=parts[0] if parts[1:] else "", spans=spans, own=bool(origin), origin=origin)
 
     return item

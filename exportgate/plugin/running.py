@@ -1,0 +1,228 @@
+"""The hooks around each check: start its cell, turn what it raises into a failure or a skip, and close the cell."""
+
+import sqlite3
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import pytest
+
+from exportgate.assertions.diagnosis import Mismatch, diagnose
+from exportgate.assertions.signature import AnotherModel
+from exportgate.cells.racing import Runners
+from exportgate.cells.run import CellRun
+from exportgate.cells.runner import CannotLoad
+from exportgate.core.errors import (
+    GateError,
+    Inconclusive,
+    LeftOut,
+    MatrixError,
+    NotApplicable,
+    NotChecked,
+    OnlyBuilt,
+    OnlyMeasured,
+    Refused,
+    WorkerLost,
+)
+from exportgate.matrix.schema import Cell
+from exportgate.parity.evidence import Evidence
+from exportgate.plugin.open_cell import OpenCell
+from exportgate.plugin.options import option, replay_command
+from exportgate.plugin.repeats import follows_from
+from exportgate.plugin.reuse import replay
+from exportgate.plugin.state import STATE, EarlyEnd, State, cell_of, name_of, suite_of
+from exportgate.reports.snapshot import snapshot
+from exportgate.verdict.outcome import Outcome, Status
+
+
+class Fault(pytest.fail.Exception):  # type: ignore[name-defined,misc]
+    """The artifact is wrong. Any other failure means that the check could not run."""
+
+    # As for pytest's own, so that summaries do not spell out the module.
+    __module__ = "builtins"
+
+
+@dataclass
+class CheckState:
+    """What the hooks here learn of one check, for `outcomes.py` to put on its test reports."""
+
+    evidence: Evidence = field(default_factory=Evidence)
+    # Why it was skipped, if it was skipped by us; and the reason in models.toml, if it is accepted.
+    skipped_as: Status | None = None
+    reason: str = ""
+    # The earlier failure that explains this one.
+    repeats: str | None = None
+    # Its outcome in an earlier run, under --reuse-verdicts.
+    reused: Outcome | None = None
+    # After its teardown: its cell; the cell's entry for a baseline; and its model's times in turns, by target.
+    open_cell: OpenCell | None = None
+    snapshot: dict[str, Any] | None = None
+    in_turns: dict[str, dict[str, object]] = field(default_factory=dict)
+
+
+CHECK = pytest.StashKey[CheckState]()
+# How the message of each kind of skipped check begins.
+_OPENINGS = {
+    Status.NOT_APPLICABLE: "does not apply: ",
+    Status.NOT_CHECKED: "not checked: ",
+    Status.INCONCLUSIVE: "inconclusive: ",
+    Status.ACCEPTED: "inconclusive, and accepted: ",
+    Status.MEASURED: "measured, not judged: ",
+    Status.NO_DEVICE: "built, not run: ",
+    Status.NOT_RUN: "not run, ",
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    state = item.config.stash[STATE]
+    cell = cell_of(item)
+    state.progress.doing(f"in {item.name}" if cell else "")
+    if cell is None:
+        return
+    item.stash[CHECK] = CheckState()
+    state.run_config.timing_lock.share()
+    stored_pass = state.open(cell).reused if suite_of(item) else None
+    if stored_pass and (outcome := stored_pass.outcomes.get(name_of(item))):
+        item.stash[CHECK].reused = outcome
+        replay(item, outcome)
+
+
+def started_run(item: pytest.Item, cell: Cell) -> CellRun:
+    """Return the cell, exported and ready. One that cannot be built fails its first check, and runs no other."""
+    state = item.config.stash[STATE]
+    run = state.open(cell).run
+    if cell.id not in state.ended:
+        try:
+            state.hold_store()
+            run.start()
+        except OnlyBuilt as reason:
+            state.ended[cell.id] = EarlyEnd("built", Status.NO_DEVICE, str(reason))
+        except LeftOut as reason:
+            state.ended[cell.id] = EarlyEnd("left out", Status.NOT_APPLICABLE, str(reason))
+        except (GateError, OSError, sqlite3.Error) as error:
+            _end_cell(state, run, error)
+    if cell.id in state.ended:
+        _skip(item, state.ended[cell.id].status, state.ended[cell.id].reason)
+    return run
+
+
+def _end_cell(state: State, run: CellRun, error: Exception) -> NoReturn:
+    how = "wrong matrix" if isinstance(error, MatrixError) else "error"
+    state.ended[run.cell.id] = EarlyEnd(how, Status.NOT_RUN, f"after the error in {run.cell.id}")
+    log = run.launcher.log
+    hint = f"\nThe libraries' output is in {run.run_config.shown(log)}" if log.is_file() and log.stat().st_size else ""
+    cure = ". Free some space, or choose another --store." if not isinstance(error, GateError) else ""
+    raise pytest.fail.Exception(f"{error}{cure}{hint}", pytrace=False) from None
+
+
+def _skip(item: pytest.Item, status: Status, why: str) -> NoReturn:
+    """To pytest, a check that neither passed nor failed is skipped."""
+    item.stash[CHECK].skipped_as = status
+    raise pytest.skip.Exception(f"{_OPENINGS[status]}{why}", _use_item_location=True) from None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+    item, cell = pyfuncitem, cell_of(pyfuncitem)
+    if cell is None:
+        return (yield)
+    state = item.config.stash[STATE]
+    run = state.open(cell).run
+    try:
+        result = yield
+        if suite_of(item):
+            item.stash[CHECK].evidence.require_proof()
+        return result
+    except (NotApplicable, NotChecked, Inconclusive, OnlyMeasured) as reason:
+        _end_undecided(item, cell, reason)
+    except (WorkerLost, CannotLoad, OSError) as error:
+        if isinstance(error, OSError) and not suite_of(item):
+            raise
+        _end_cell(state, run, error)
+    except GateError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+    except (AssertionError, Refused) as error:
+        if not suite_of(item):
+            raise
+        if isinstance(error, AnotherModel) and not item.get_closest_marker("xfail"):
+            state.ended[cell.id] = EarlyEnd("failed", Status.NOT_RUN, f"after the failure of {name_of(item)}")
+        raise Fault(_explain(item, run, error), pytrace=False) from None
+
+
+def _end_undecided(item: pytest.Item, cell: Cell, reason: Exception) -> NoReturn:
+    check = item.stash[CHECK]
+    # A doubt from an earlier step of the check stands, even if a later step does not apply.
+    doubts = [str(reason)] if isinstance(reason, Inconclusive) else check.evidence.doubts
+    if doubts:
+        for waiver in cell.model.accepted:
+            if (waiver.target, waiver.check) == (cell.target.name, name_of(item)):
+                check.reason = waiver.reason
+                _skip(item, Status.ACCEPTED, doubts[0])
+        _skip(item, Status.INCONCLUSIVE, doubts[0])
+    if isinstance(reason, NotChecked):
+        if not check.evidence.not_checked:
+            check.evidence.not_checked.append(str(reason))
+        _skip(item, Status.NOT_CHECKED, str(reason))
+    if isinstance(reason, OnlyMeasured):
+        _skip(item, Status.MEASURED, str(reason))
+    _skip(item, Status.NOT_APPLICABLE, str(reason))
+
+
+def _explain(item: pytest.Item, run: CellRun, error: Exception) -> str:
+    check = item.stash[CHECK]
+    check.repeats = follows_from(suite_of(item), name_of(item), item.config.stash[STATE].open(run.cell).ours)
+    # A known failure has been understood already.
+    wants_diagnosis = not item.get_closest_marker("xfail") and not option(item.config, "no-diagnosis")
+    lines = []
+    if check.repeats:
+        lines = [("cause", f"most likely that of {check.repeats}, which has the diagnosis")]
+    elif isinstance(error, Mismatch) and wants_diagnosis:
+        run.launcher.tell(f"diagnosing {name_of(item)}")
+        lines = diagnose(error, check.evidence, run.weights)
+    lines.append(("replay", replay_command(item.config, item.name, run.cell.target.name)))
+    return "\n".join([str(error), *(f"  {label + ':':<10} {line}" for label, line in lines)])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None, object, object]:
+    try:
+        return (yield)
+    finally:
+        if cell := cell_of(item):
+            _after_check(item, cell, nextitem)
+
+
+def _after_check(item: pytest.Item, cell: Cell, nextitem: pytest.Item | None) -> None:
+    state, following = item.config.stash[STATE], cell_of(nextitem)
+    check = item.stash.setdefault(CHECK, CheckState())
+    check.open_cell = state.open(cell)
+    try:
+        if following is not cell:
+            _finish(state, check.open_cell, check)
+        if state.timed and (following is None or following.model is not cell.model):
+            timed, state.timed = state.timed, []
+            state.progress.doing(f"timing {cell.model.name}'s artifacts in turns")
+            check.in_turns = Runners(timed).race()
+    finally:
+        # A cell keeps the machine to itself from its first timing to its last.
+        still_timing = following is cell and nextitem and suite_of(nextitem) == suite_of(item) == "latency"
+        if not still_timing:
+            state.run_config.timing_lock.release()
+
+
+def _finish(state: State, open_cell: OpenCell, last_check: CheckState) -> None:
+    run, verdict = open_cell.run, open_cell.verdict
+    try:
+        try:
+            if state.run_config.recording and (run.made("artifact") or open_cell.reused) and not verdict.blocks:
+                last_check.snapshot = snapshot(run)
+        finally:
+            state.close(finished=True)
+    except (GateError, Refused, OSError) as error:
+        raise pytest.fail.Exception(f"Cannot record {run.cell.id}: {error}", pytrace=False) from None
+    latency = open_cell.ours.get("test_latency")
+    was_timed = latency is not None and "workload" in latency.details
+    # A miniature is not for shipping, so it is not raced.
+    if was_timed and not verdict.blocks and not run.cell.model.source.miniature:
+        state.timed.append(run)

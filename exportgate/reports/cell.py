@@ -1,0 +1,95 @@
+"""What a report says of one cell, and of a whole run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from exportgate.verdict.decision import Result, Verdict, decide
+from exportgate.verdict.outcome import Outcome, Status
+
+TIMES = ("first_token_ms", "decode_ms", "latency_ms")
+
+
+@dataclass(frozen=True)
+class CellReport:
+    model: str
+    target: str
+    # One for each check that the cell has, even if it was not selected, and one for each test of the user's own.
+    outcomes: Sequence[Outcome]
+    # Why the link artifacts/MODEL/TARGET does not lead to this build. It is empty if it does, or if there is none.
+    unlinked: str = ""
+    # The rest of its entry in report.json: its task, files, provenance, notes and times. No verdict rests on it.
+    about: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def id(self) -> str:
+        return f"{self.model}/{self.target}"
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        return decide(self.outcomes)
+
+    @property
+    def status(self) -> str:
+        """The verdict in the five words that report.json has for a `status`. What proved nothing is "skipped"."""
+        result = self.verdict.result
+        return result.value if result in (Result.PASSED, Result.FAILED, Result.ERROR, Result.BUILT) else "skipped"
+
+    @property
+    def checks(self) -> list[Outcome]:
+        """The outcomes of the checks that pytest started."""
+        return [outcome for outcome in self.outcomes if outcome.test_id]
+
+    @property
+    def complete(self) -> bool:
+        """Whether pytest started every check that the cell has."""
+        return len(self.checks) == len(self.outcomes)
+
+    @property
+    def first_failures(self) -> list[Outcome]:
+        """The checks that went wrong, without those that only repeat an earlier one's cause."""
+        return [outcome for outcome in self.having(Status.FAILED, Status.ERROR) if not outcome.repeats]
+
+    def having(self, *statuses: Status) -> list[Outcome]:
+        """Return the checks that pytest started, and that ended with one of these statuses."""
+        return [outcome for outcome in self.checks if outcome.status in statuses]
+
+    def outcome(self, check: str) -> Outcome | None:
+        return next((outcome for outcome in self.checks if outcome.check == check), None)
+
+    def metrics(self, check: str) -> dict[str, float]:
+        """Return a check's finite metrics. One that did not run has none."""
+        outcome = self.outcome(check)
+        return {name: value for name, value in (outcome.metrics if outcome else {}).items() if value is not None}
+
+    def details(self, check: str) -> Mapping[str, Any]:
+        outcome = self.outcome(check)
+        return outcome.details if outcome else {}
+
+
+@dataclass(frozen=True)
+class Shard:
+    index: int
+    count: int
+    # The selected cells of all the shards.
+    cells: list[str]
+    # What the shards of one run have in common: the CI run's id, a digest of the matrix, and the options.
+    run: str | None = None
+    matrix: str | None = None
+    options: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    created: str
+    exit_code: int
+    libraries: Mapping[str, str | None]
+    cells: Sequence[CellReport]
+    # The cells that matched and were left out, each with the option that would add it.
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    # What was asked for and not done.
+    problems: Sequence[str] = ()
+    shard: Shard | None = None
+    # How many shards `exportgate merge` made it from.
+    merged: int | None = None

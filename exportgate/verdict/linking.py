@@ -1,0 +1,67 @@
+"""A build's outcomes over several runs, and which of a cell's builds gets the link artifacts/MODEL/TARGET."""
+
+from collections.abc import Mapping, Sequence
+
+from exportgate.verdict.decision import Verdict, decide
+from exportgate.verdict.outcome import Outcome, Status
+
+_DID_NOT_RUN = (Status.NO_DEVICE, Status.NOT_RUN, Status.NOT_SELECTED)
+
+
+def accumulate(earlier: Sequence[Outcome], new: Sequence[Outcome]) -> list[Outcome]:
+    """Return a build's outcomes after one more run. A check that did not run keeps its last, so no failure is lost."""
+    known = {}
+    for outcome in earlier:
+        # Why a check did not run in the past no longer matters.
+        known[outcome.check] = _not_selected(outcome) if outcome.status in _DID_NOT_RUN else outcome
+    was_proven = decide(list(known.values())).proven
+    for outcome in new:
+        last = known.setdefault(outcome.check, _not_selected(outcome))
+        # A further check that cannot run, as in a client that is missing, takes nothing from a proven build.
+        if was_proven and outcome.status in (*_DID_NOT_RUN, Status.ERROR):
+            continue
+        if _replaces(outcome.status, last.status):
+            known[outcome.check] = outcome
+    return list(known.values())
+
+
+def _not_selected(outcome: Outcome) -> Outcome:
+    return Outcome(outcome.check, outcome.suite, Status.NOT_SELECTED)
+
+
+def _replaces(new: Status, earlier: Status) -> bool:
+    """Return whether a check's new status takes the place of the one that it had on the same files."""
+    if new in _DID_NOT_RUN:
+        return earlier is Status.NOT_SELECTED
+    if new is Status.ERROR:
+        # A full disk or a missing library says nothing new about the files.
+        return earlier in (Status.NOT_SELECTED, Status.ERROR)
+    if new in (Status.INCONCLUSIVE, Status.NOT_CHECKED):
+        return earlier is not Status.FAILED
+    return True
+
+
+def takes_link(challenger: Verdict, holder: Verdict | None) -> bool:
+    """Return whether a build takes the link from the one that holds it, if one does."""
+    if challenger.failed:
+        return False
+    if holder is None or challenger.proven:
+        return True
+    if holder.proven:
+        return False
+    if holder.passed and not challenger.passed:
+        return False
+    return challenger.passes >= holder.passes
+
+
+def choose_link(builds: Mapping[str, Verdict], linked: str | None) -> str | None:
+    """Return the key of the build that gets the link. The last of `builds` has just been checked."""
+    challengers = list(builds)
+    holder = None
+    if linked and linked in builds and builds[linked].passed:
+        holder = linked
+        challengers = challengers[-1:]
+    for key in challengers:
+        if takes_link(builds[key], builds[holder] if holder else None):
+            holder = key
+    return holder

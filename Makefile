@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CLIENTS := sentence-transformers optimum openvino-genai onnxruntime-genai
-MUTANTS ?= 'exportgate.parity.*' 'exportgate.assertions.judge.*' 'exportgate.assertions.matching.*' '*.x_exit_code__*' '*.x_is_unproven__*'
+VERDICT_MUTANTS := 'exportgate.verdict.*' 'exportgate.store.ledger.*' 'exportgate.reports.link.*' 'exportgate.reports.outcome_json.*' '*.x_verdict_sections__*' '*.x__proven_lines__*' '*.x_ranked__*'
+MUTANTS ?= 'exportgate.parity.*' 'exportgate.assertions.judge.*' 'exportgate.assertions.matching.*' $(VERDICT_MUTANTS)
 
 .PHONY: run test test-all setup lint mutants
 

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from exportgate.assertions.drift_examples import in_words
+from exportgate.parity.fingerprint import OutputFingerprint
 from exportgate.reports.charts import Point, chart
 from exportgate.reports.grid import row
 from exportgate.reports.history import Series, verdict
@@ -20,6 +21,8 @@ from exportgate.reports.recommendation import ranked, recommendation
 from exportgate.tasks.miniatures.tokenizer import make_tokenizer
 from tests import gate
 from tests.catalogue import surgery
+from tests.outcomes import outcomes
+from tests.outcomes import scored_cell as cell
 from tests.test_sources import edit_weights
 
 TEXTS = ["The ferry leaves at nine.", "Where is my parcel?", "It rained all week in the hills.", "Two coffees, please."]
@@ -35,25 +38,6 @@ def test_slow(cell, request):
 """
 
 
-def cell(target, precision, size, ms=None, status="passed"):
-    metrics = {"cosine": 0.9993 if precision == "int8" else 1, "mean_error": 0.99, "size_mb": size}
-    check = {"id": f"s.py::test_within_budget[m/{target}]", "suite": "quality", "status": status, "message": ""}
-    found = {"model": "m", "target": target, "status": status, "complete": True, "precision": precision}
-    found |= {"checks": [check | {"metrics": metrics}], "artifact": {"path": "p", "bytes": size}}
-    return found | (
-        {
-            "in_turns": {
-                "ms": ms,
-                "pytorch_ms": [2 * each for each in ms],
-                "request": "x",
-                "workload": {"prompt_tokens": 9},
-            }
-        }
-        if ms
-        else {}
-    )
-
-
 def test_the_fastest_that_passed_is_named_with_the_runner_ups_trade():
     cells = [cell("a", "fp32", 90, [20, 21, 20]), cell("b", "int8", 25, [10, 10.4, 10.1])]
     lines = recommendation([*cells, cell("c", "int8", 25, [1, 1, 1], "failed")])
@@ -67,7 +51,7 @@ def test_noise_names_no_winner_among_equals_and_hides_no_clear_one():
     def first(ratio):
         loads = [chance.uniform(1, 2) for _ in range(6)]
         times = ([each * load * chance.gauss(1, 0.03) for load in loads] for each in (1, ratio))
-        return ranked([cell("a", "fp32", 90, next(times)), cell("b", "int8", 25, next(times))])[0]["target"]
+        return ranked([cell("a", "fp32", 90, next(times)), cell("b", "int8", 25, next(times))])[0].target
 
     assert Counter(first(1) for _ in range(200))["a"] >= 196
     assert Counter(first(0.8) for _ in range(200))["b"] >= 196
@@ -82,10 +66,10 @@ def test_without_times_it_says_so_and_without_a_pass_it_names_nothing():
     ]
 
 
-def test_a_model_that_drifted_too_far_is_not_recommended_on_a_target_with_no_such_budget():
-    gated = cell("a", "fp32", 90, status="failed")
-    gated["checks"][0]["id"] = "s.py::test_drift[m/a]"
-    assert "ship nothing yet, since its answers have drifted" in recommendation([gated, cell("b", "int8", 25)])[0]
+def test_a_model_that_drifted_too_far_is_not_recommended_on_a_target_that_the_baseline_lacks():
+    for status, words in (("failed", "have drifted"), ("inconclusive", "could not be compared")):
+        gated = cell("a", "fp32", 90, others=outcomes(test_drift=status))
+        assert f"ship nothing yet, since its answers {words}" in recommendation([gated, cell("b", "int8", 25)])[0]
 
 
 def test_labels_of_points_that_coincide_do_not_cover_each_other():
@@ -100,11 +84,11 @@ def test_the_grid_has_the_tasks_own_measure_and_the_check_that_failed():
 
 
 def test_an_answer_is_shown_by_its_neighbours_or_its_rank():
-    vectors = [
-        {"input": name, "says": "", "vector": each} for name, each in zip("abc", ("1 0", "0 1", "1 1"), strict=True)
-    ]
+    vectors = [OutputFingerprint(name, "", vector=each) for name, each in (("a", "1 0"), ("b", "0 1"), ("c", "1 1"))]
     assert in_words(vectors, 0) == "nearest to: c | b"
-    pairs = [{"query": query, "score": score, "says": score} for query, score in (("q", "1"), ("q", "2"), ("r", "3"))]
+    pairs = [
+        OutputFingerprint("", score, query=query, score=score) for query, score in (("q", "1"), ("q", "2"), ("r", "3"))
+    ]
     assert [in_words(pairs, n) for n in range(3)] == ["rank 2 of 2 (1)", "rank 1 of 2 (2)", "3"]
 
 

@@ -17,6 +17,7 @@ from exportgate.core.errors import GateError, disk_cure, summarise
 from exportgate.core.escaping import escaped
 from exportgate.reports.baseline import changes, read_baseline
 from exportgate.reports.history import history
+from exportgate.reports.report_json import read_report
 from exportgate.reports.writing import write_reports
 from exportgate.store.objects import Store
 from exportgate.timing.lock import TimingLock
@@ -129,7 +130,7 @@ def test_a_folder_that_cannot_be_written_gets_its_own_cure(shard, monkeypatch, e
         prune(store, [], False)
     if isinstance(error, OSError):
         with pytest.raises(GateError, match=f"{cure}, or choose another --report"):
-            write_reports(Path("reports"), shard)
+            write_reports(Path("reports"), read_report(SAMPLES / "report.json"))
 
 
 def test_memory_that_runs_out_has_a_cure():

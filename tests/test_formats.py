@@ -1,6 +1,7 @@
 """Files that earlier releases stored still open, whole. A sample is never edited: a new format gets a new folder."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from exportgate.cli.gc import prune
 from exportgate.core.errors import GateError, MatrixError
 from exportgate.reports.baseline import read_baseline, save_baseline
 from exportgate.reports.history import read_history
-from exportgate.reports.merging import read_report
+from exportgate.reports.report_json import read_report
 from exportgate.reports.writing import write_reports
 from exportgate.store.ledger import Ledger, RunSummary
 from exportgate.store.objects import Store
@@ -23,15 +24,23 @@ def samples(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "samples")
 
 
-def test_a_baseline_opens_and_saves_as_it_was(samples, tmp_path):
+def test_a_baseline_opens_and_loses_nothing_when_it_is_saved(samples, tmp_path):
     file = samples / "baseline.json"
     stored = json.loads(file.read_bytes()) | {"later": 1}
-    stored["cells"][CELL]["later"] = 2
+    old = stored["cells"][CELL]
+    old["later"] = 2
     file.write_text(json.dumps(stored))
     before = read_baseline(file)
-    assert before[CELL]["answers"][0]["odds"]
+    entry = before[CELL]
+    assert [each["odds"] for each in entry["answers"]] == [each["odds"] for each in stored["answers"][old["answers"]]]
+    assert [score["values"] for score in entry["scores"].values()] == [
+        score.get("values", score) for score in old["scores"].values()
+    ]
+    assert all(entry[key] == old[key] for key in old if key not in ("answers", "scores"))
     save_baseline(file, {}, Store(tmp_path), None)
-    assert json.loads(file.read_bytes()) == stored
+    saved = json.loads(file.read_bytes())
+    assert (read_baseline(file), saved["later"], saved["format"]) == (before, 1, 2)
+    assert "parcel" not in file.read_text(), "the text of an input was kept"
 
 
 def test_a_report_opens_and_renders(samples, monkeypatch):
@@ -55,9 +64,12 @@ def test_a_manifest_and_its_verdicts_open_and_keep_their_checks(samples, tmp_pat
             samples / f"{name}.json", store.area(place) / ("onnx.json" if name == "verdicts" else "manifest.json")
         )
     ledger = Ledger(store, *CELL.split("/"))
-    ledger.record(manifest["key"], {}, RunSummary(["test_signature"]))
+    ledger.record(manifest["key"], RunSummary([]))
     now = json.loads((ledger.link / "manifest.json").read_bytes())
-    assert (now["files"], now["verdicts"][CELL]["complete"]) == (manifest["files"], True)
+    assert now["files"] == manifest["files"]
+    assert now["verdicts"][CELL].items() >= manifest["verdicts"][CELL].items()
+    assert "test_drawn_shapes" in [outcome.check for outcome in ledger.outcomes()[manifest["key"]]]
+    assert len(ledger.needs()[manifest["key"]]) > 3
 
 
 @pytest.mark.parametrize(
@@ -66,19 +78,19 @@ def test_a_manifest_and_its_verdicts_open_and_keep_their_checks(samples, tmp_pat
         ("baseline.json", '"listed": true', '"listed": "yes"', "listed"),
         ("baseline.json", '"bytes"', '"size"', "bytes"),
         ("baseline.json", '"answers": "', '"answers": "x', CELL),
-        ("baseline.json", '"format": 1', '"format": "1"', "format"),
+        ("baseline.json", r'"format": \d', '"format": "1"', "format"),
         ("report.json", '"status": "passed"', '"status": "fine"', r"cells\[0\].status"),
         ("report.json", '"left_out": {}', '"left_out": {}, "shard": {"index": 1}', "count"),
         ("report.json", '"left_out": {}', "", "line"),
     ],
 )
 def test_a_damaged_record_names_its_file_the_place_and_the_cure(samples, name, old, new, place):
-    (samples / name).write_text((samples / name).read_text().replace(old, new))
+    (samples / name).write_text(re.sub(old, new, (samples / name).read_text()))
     with pytest.raises(MatrixError, match=rf"{name} is not a whole .*{place}.*\)\. (Make one|Run that)"):
         (read_baseline if name == "baseline.json" else read_report)(samples / name)
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"builds": [], "keys": 1}', '{"format": 2}'])
+@pytest.mark.parametrize("text", ["", "[]", '{"builds": [], "keys": 1}', '{"format": 99}'])
 @pytest.mark.parametrize("place", ["verdicts/m", "baselines"])
 def test_gc_stops_at_a_record_that_it_cannot_read(tmp_path, place, text):
     (Store(tmp_path).area(place) / "x.json").write_text(text)

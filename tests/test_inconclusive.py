@@ -6,8 +6,6 @@ import shutil
 import pytest
 import torch
 
-from exportgate.reports.markdown import headline
-from exportgate.reports.results import exit_code
 from tests import gate
 
 MASKLESS = """
@@ -73,21 +71,3 @@ def test_a_cell_with_no_other_evidence_is_not_proven_and_another_cannot_make_up_
     assert "the model takes no attention_mask" in outcome.cells["maskless/onnx"]["notes"]
     manifest = json.loads((store / outcome.cells["hidden/opaque"]["artifact"]["path"] / "manifest.json").read_bytes())
     assert manifest["verdicts"]["hidden/opaque"]["passed"] is False
-
-
-@pytest.mark.parametrize(
-    ("status", "checks", "code", "line"),
-    [
-        ("passed", [{"status": "passed"}, {"inconclusive": True}], 0, "Passed: 1 passed; 1 check inconclusive"),
-        ("skipped", [{"status": "passed"}, {"inconclusive": True, "required": True}], 5, "Not proven: 1 not proven;"),
-        ("skipped", [{"measured": True}, {"inconclusive": True}], 5, "Not proven: 1 not proven;"),
-        ("skipped", [{"measured": True}], 0, "Nothing judged: 1 measured"),
-        ("skipped", [{}], 5, "Not proven: 1 skipped"),
-        ("built", [{"status": "passed"}], 5, "Not proven: 1 built"),
-        ("passed", [{"status": "passed"}, {"status": "failed"}], 1, "Failed"),
-    ],
-)
-def test_the_exit_code_and_the_verdict_line(status, checks, code, line):
-    cells = [{"status": status, "checks": [{"id": "test_it", "status": "skipped", **check} for check in checks]}]
-    assert exit_code(cells) == code
-    assert headline({"cells": cells, "exit_code": code}).startswith(line)

@@ -122,7 +122,7 @@ def test_a_text_that_would_be_misread_is_refused_with_its_line(tmp_path, name, d
 )
 def test_quotes_and_spaces_come_through(tmp_path, name, text, texts):
     (tmp_path / name).write_text(text)
-    assert read_texts(tmp_path / name).alone == texts
+    assert read_texts(tmp_path / name).inputs == [(text,) for text in texts]
 
 
 @pytest.mark.parametrize(

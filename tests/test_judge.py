@@ -16,7 +16,6 @@ from exportgate.parity.metrics import MAX_ERROR, MEAN_KL, TOP1, Measure, Metric
 from exportgate.pipelines.facts import DecoderFacts
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD, TokenPlan
-from exportgate.reports.results import exit_code, is_unproven
 from exportgate.tasks.base import Score
 from exportgate.tasks.probes import Probes
 from tests.answers import NATURAL, OTHER, answer, off, reply
@@ -354,32 +353,3 @@ def test_a_miniature_near_chance_is_not_within_a_budget():
     judge, evidence = judging({NATURAL: SWAPPED}, twin=1.5, miniature="llama")
     judge.assert_within_budget([NATURAL])
     assert_inconclusive(evidence, "near that of unrelated outputs")
-
-
-PASSED, SKIPPED = {"status": "passed"}, {"status": "skipped"}
-UNCLEAR = SKIPPED | {"inconclusive": True}
-
-
-@pytest.mark.parametrize(
-    ("status", "checks", "unproven", "alone", "beside_a_pass"),
-    [
-        ("passed", [PASSED, SKIPPED], False, 0, 0),
-        ("passed", [PASSED, UNCLEAR], False, 0, 0),
-        ("skipped", [PASSED, UNCLEAR | {"required": True}], True, 5, 5),
-        ("skipped", [UNCLEAR, SKIPPED | {"measured": True}], True, 5, 5),
-        ("built", [PASSED], True, 5, 5),
-        ("skipped", [SKIPPED], False, 5, 0),
-        ("skipped", [SKIPPED | {"measured": True}], False, 0, 0),
-        ("skipped", [SKIPPED | {"known_failure": "why"}], False, 0, 0),
-        ("passed", [PASSED, {"status": "failed"}], False, 1, 1),
-        ("error", [], False, 1, 1),
-    ],
-)
-def test_a_run_exits_0_only_if_something_ran_and_every_cell_is_proven(status, checks, unproven, alone, beside_a_pass):
-    cell = {"status": status, "checks": checks}
-    assert is_unproven(cell) is unproven
-    assert (exit_code([cell]), exit_code([PASSED | {"checks": [PASSED]}, cell]), exit_code([])) == (
-        alone,
-        beside_a_pass,
-        5,
-    )

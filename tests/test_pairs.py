@@ -162,7 +162,7 @@ def test_a_reranker_that_lost_its_second_segment_fails_the_upgrade(tmp_path, sto
     assert first.check("own/onnx", "test_own_inputs_within_budget")["metrics"]["rank_agreement"] == 1
     assert "not used from a.jsonl: id" in first.cells["own/onnx"]["notes"]
 
-    # A baseline may hold only the odds of single texts, and for the user's pairs, those of the first text.
+    # The first release kept only the odds of single texts, and for the user's pairs, those of the first text.
     stored, text = json.loads((tmp_path / "new.json").read_bytes()), PAIRS[0][0]
     none, own = stored["cells"]["none/onnx"], stored["cells"]["own/onnx"]
     yes = model.eval()(torch.tensor([tokenizer(text)["input_ids"]])).logits.sigmoid().item()
@@ -171,16 +171,15 @@ def test_a_reranker_that_lost_its_second_segment_fails_the_upgrade(tmp_path, sto
         {k: each[k] for k in ("id", "input", "says", "odds")} for each in stored["answers"][none["answers"]][:12]
     ]
     first_texts = [{"id": value_digest(text)[:8], "input": text, "says": "", "odds": odds}] * 2
-    stored["answers"] = {none["answers"]: singles, own["answers"]: first_texts}
-    none["scores"] = {"natural": none["scores"]["natural"]}
+    stored |= {"format": 1, "answers": {none["answers"]: singles, own["answers"]: first_texts}}
+    none["scores"] = {"natural": none["scores"]["builtin"]["values"]}
     own["scores"] = {**none["scores"], "own": none["scores"]["natural"]}
+    for entry in (none, own):
+        del entry["provenance"]["tensors"], entry["provenance"]["settings"]
     saved(tmp_path, "old.json", json.dumps(stored))
     old = run("--baseline=old.json")
     assert old.code == 0, old.output
-    assert old.output.count("the baseline has no answers to these pairs. Save it again") == 2
-    for cell, count in (("none/onnx", 12), ("own/onnx", 2)):
-        check = old.check(cell, "test_drift")
-        assert (check["status"], check["compared"], check["metrics"]["drift"]) == ("passed", count, 0)
+    assert [old.check(cell, "test_drift")["metrics"]["drift"] for cell in old.cells] == [0, 0]
 
     segments = model.bert.embeddings.token_type_embeddings.weight.data
     segments[1] = segments[0]
@@ -188,3 +187,6 @@ def test_a_reranker_that_lost_its_second_segment_fails_the_upgrade(tmp_path, sto
     ruined = run("--baseline=new.json")
     assert [ruined.failed(cell) for cell in ("none/onnx", "own/onnx")] == [{"test_drift"}] * 2, ruined.output
     assert "the order of passages drifted" in ruined.output
+    unknown = run("--baseline=old.json")
+    assert (unknown.code, "Save the baseline again from the model as it was" in unknown.output) == (5, True)
+    assert [unknown.check(cell, "test_drift")["inconclusive"] for cell in unknown.cells] == [True, True]

@@ -10,6 +10,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from exportgate.cells import verdict_key
+from exportgate.core.limits import Limits
+from exportgate.core.precision import Precision
 from exportgate.matrix.registry import builtin_target
 from exportgate.matrix.schema import Cell, Model, Source, Waiver
 from exportgate.reports.baseline import changes
@@ -81,6 +83,15 @@ def test_timing_is_never_reused_and_a_checkpoint_saved_again_has_not_changed(run
     assert (cell["verdict_reused"], ran, cell["changes"]) == (False, {"latency", "upgrade"}, []), outcome.output
 
 
+def test_a_tokenizer_that_moves_into_a_subfolder_is_a_change(run):
+    theirs = run.folder / "theirs"
+    (theirs / "old").mkdir()
+    (theirs / "tokenizer.json").rename(theirs / "old" / "tokenizer.json")
+    outcome = run("-k", "r-foreign and test_valid")
+    (theirs / "old" / "tokenizer.json").rename(theirs / "tokenizer.json")
+    assert (reused(outcome), "for a change in its files" in outcome.output) == (set(), True)
+
+
 def test_a_changed_file_of_a_foreign_export_runs_it_again_and_a_failure_is_never_reused(run):
     file = run.folder / "theirs" / "generation_config.json"
     sound = file.read_text()
@@ -97,13 +108,19 @@ def test_part_of_a_pass_is_not_kept(run):
         assert reused(run("--hypothesis-seed=5", "-k", "r-kept and test_valid")) == set()
 
 
-def fake_run():
+def fake_run(folder):
     target = builtin_target("onnx")
     model = Fake(identity={"checkpoint": "a", "task": "t", "trust_remote_code": False}, inputs_digest=None)
-    model.source = Fake(task=Fake(modality=Fake(libraries=())))
+    model.source = Fake(task=Fake(modality=Fake(libraries=()), name="t"), checkpoint=Fake(notes=()))
     cell = Cell(Model("m", Source(hub_id="a/b"), (target,)), target)
-    built = Fake(key="k", digests={"model.onnx": "1", "README.md": "1"})
+    for name in ("model.onnx", "README.md"):
+        (folder / name).touch()
+    built = Fake(key="k", path=folder, digests={"model.onnx": "1", "README.md": "1"})
     return Fake(cell=cell, model=model, built=built, budgets={"max_kl": 1}, run_config=Fake(seed=0))
+
+
+def with_target(run, **changes):
+    run.cell = replace(run.cell, target=replace(run.cell.target, **changes))
 
 
 def with_model(run, **changes):
@@ -114,6 +131,10 @@ def with_model(run, **changes):
     ("part", "change"),
     [
         ("files", lambda run, _: run.built.digests.update({"model.onnx": "2"})),
+        ("files", lambda run, _: (run.built.path / "chat_template.jinja").touch()),
+        ("target", lambda run, _: with_target(run, precision=Precision.claimed("fp16"))),
+        ("target", lambda run, _: with_target(run, limits=lambda options: Limits(max_batch=1))),
+        ("checks", lambda run, _: with_model(run, accepted=(Waiver("onnx", "test_prompt", ""),))),
         ("source", lambda run, _: run.model.identity.update(checkpoint="b")),
         ("source", lambda run, _: run.model.identity.update(task="u")),
         ("inputs", lambda run, _: vars(run.model).update(inputs_digest="x")),
@@ -128,8 +149,8 @@ def with_model(run, **changes):
         (None, lambda run, _: run.built.digests.update({"README.md": "2"})),
     ],
 )
-def test_each_part_of_the_key_counts(monkeypatch, part, change):
-    before = verdict_key.verdict_parts(run := fake_run())
+def test_each_part_of_the_key_counts(tmp_path, monkeypatch, part, change):
+    before = verdict_key.verdict_parts(run := fake_run(tmp_path))
     change(run, monkeypatch.setattr)
     after = verdict_key.verdict_parts(run)
     assert [name for name in before if before[name] != after[name]] == [part] * bool(part)

@@ -7,13 +7,12 @@ import pytest
 from scipy import special, stats
 
 from exportgate.assertions import budget
-from exportgate.core.errors import Inconclusive, Refused, Undecided
+from exportgate.core.errors import Inconclusive, Refused
 from exportgate.parity.comparison import compare
 from exportgate.parity.intervals import Bootstrap, percentile, ratio
 from exportgate.parity.metrics import KIND_KL, MEAN_KL, P99_KL, PERPLEXITY_RATIO, TOP1, figure
 from exportgate.parity.odds import Losses, Odds
 from exportgate.pipelines.facts import DecoderFacts
-from exportgate.reports.results import exit_code
 from exportgate.reports.scores import passage_lines
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.loading import load_tokenizer
@@ -160,26 +159,24 @@ WITHIN, AROUND, OVER = (0.1, 0.2), (0.4, 0.6), (0.7, 0.8)
 
 
 @pytest.mark.parametrize(
-    ("short_holds", "intervals", "more", "verdict", "drawn"),
+    ("probes_hold", "intervals", "verdict", "drawn"),
     [
-        (True, [WITHIN, OVER], {}, None, 1),
-        (False, [WITHIN], {}, None, 1),
-        (True, [AROUND, WITHIN], {}, None, 2),
-        (False, [AROUND, OVER], {}, AssertionError, 2),
-        (False, [OVER, WITHIN], {}, AssertionError, 1),
-        (False, [AROUND, AROUND], {}, Undecided, 2),
-        (True, [AROUND, AROUND], {}, Inconclusive, 2),
-        (True, [AROUND], {}, Inconclusive, 1),
-        (True, [OVER], {}, Inconclusive, 1),
-        (True, [OVER], {"max_kind_kl": 9}, AssertionError, 1),
-        (True, [AROUND], {"max_p99_kl": 9}, Undecided, 1),
-        (True, [(np.inf, np.inf)], {}, AssertionError, 1),
+        (True, [WITHIN, OVER], None, 1),
+        (False, [WITHIN], None, 1),
+        (True, [AROUND, WITHIN], None, 2),
+        (False, [AROUND, OVER], AssertionError, 2),
+        (False, [OVER, WITHIN], AssertionError, 1),
+        (False, [AROUND, AROUND], Inconclusive, 2),
+        (True, [AROUND, AROUND], Inconclusive, 2),
+        (True, [AROUND], Inconclusive, 1),
+        (True, [OVER], AssertionError, 1),
+        (True, [(np.inf, np.inf)], AssertionError, 1),
     ],
 )
-def test_the_verdict_on_a_budget(monkeypatch, short_holds, intervals, more, verdict, drawn):
-    budgets, left = {"max_kl": 0.5, "min_top1": 0, **more}, list(intervals)
+def test_the_whole_sample_decides_a_budget(monkeypatch, probes_hold, intervals, verdict, drawn):
+    budgets, left = {"max_kl": 0.5, "min_top1": 0}, list(intervals)
     metrics, values = (MEAN_KL, TOP1, KIND_KL, P99_KL), {KIND_KL: 0}
-    ours = {NATURAL: off() if short_holds else SWAPPED}
+    ours = {NATURAL: off() if probes_hold else SWAPPED}
     judge, evidence = judging(ours, twin=1.5, budgets=budgets, metrics=metrics, values=values)
 
     def samples(run, probes):
@@ -196,7 +193,19 @@ def test_the_verdict_on_a_budget(monkeypatch, short_holds, intervals, more, verd
     except (AssertionError, Inconclusive) as error:
         raised = type(error)
     assert (raised, len(intervals) - len(left), evidence.details["drew_more"]) == (verdict, drawn, drawn > 1)
-    assert evidence.details.get("excused", False) == (verdict is Inconclusive)
+
+
+def test_replies_to_images_are_held_to_the_budget_by_themselves(monkeypatch):
+    judge, _ = judging(twin=1.5, budgets={"max_kl": 0.5})
+    passages = [passage("prose", str(n), [0.1] * 200) for n in range(5)] + [passage("pictures", "0", [0.9] * 20)]
+
+    def samples(run, probes):
+        run.runner.spell, score = lambda rows: [""] * len(rows), score_passages(passages)
+        yield replace(score, values=run.answers.scored(probes).values | score.values)
+
+    monkeypatch.setattr(budget, "samples", samples)
+    with pytest.raises(AssertionError, match=r"mean_kl is 0\.9, over .* on the replies to images"):
+        judge.assert_within_budget([NATURAL])
 
 
 @pytest.fixture(scope="module")
@@ -222,20 +231,18 @@ def measured(run):
 def test_a_language_model_is_scored_by_kind_and_a_miniature_only_against_a_budget(measured):
     free, tight, page = measured
     assert (free["compared"] <= 512, tight["compared"] >= 4000, list(tight["kinds"])) == (True, True, list(KINDS))
-    assert tight["short_sample"]["metrics"]["mean_kl"] == free["metrics"]["mean_kl"]
     for name in ("mean_kl", "p99_kl", "top1", "perplexity_ratio"):
         assert tight["intervals"][name][0] < tight["metrics"][name] < tight["intervals"][name][1]
     assert all(word in text for text in (tight["message"], page) for word in (*KINDS, "99th", "reference", "artifact"))
     assert "The worst passages" in page
 
 
-def test_a_budget_inside_the_interval_is_inconclusive_and_turns_no_green_run_red(run, measured):
-    short, wide = (check["metrics"]["mean_kl"] for check in measured[:2])
+def test_a_budget_inside_the_interval_is_inconclusive_even_if_it_is_a_known_failure(run, measured):
     known = 'known_failures = [{ target = "onnx-int8", check = "test_within_budget", reason = "it is lossy" }]'
-    budgets = {"inside": f"{max(wide, 1.001 * short)}", "known": f"{0.999 * short}\n{known}"}
-    outcome = run({name: f"budgets.onnx-int8.max_kl = {text}" for name, text in budgets.items()})
-    inside, failing = outcome.cells.values()
-    (check,) = inside["checks"]
-    assert (check["inconclusive"], check["drew_more"], check["inputs"]) == (True, True, 80), outcome.output
-    assert "is inside its interval" in check["message"]
-    assert (outcome.code, exit_code([inside]), failing["checks"][0]["known_failure"]) == (0, 0, "it is lossy")
+    budget = f"budgets.onnx-int8.max_kl = {measured[1]['metrics']['mean_kl']}"
+    outcome = run({"inside": budget, "known": f"{budget}\n{known}"})
+    for cell in outcome.cells.values():
+        (check,) = cell["checks"]
+        assert (check["inconclusive"], check["drew_more"], check["inputs"]) == (True, True, 80), outcome.output
+        assert ("is inside its interval" in check["message"], cell["verdict"]) == (True, "not proven")
+    assert outcome.code == 5

@@ -180,24 +180,24 @@ def test_a_wrong_dense_layer_fails_the_output_the_scores_and_the_weights(exporte
     assert "2_Dense/linear.weight" in outcome.check("whole/external", "test_weights_match")["message"]
 
 
-@pytest.mark.skipif(not gate.ALL, reason="only in make test-all")
-def test_a_baseline_gates_the_embedding_and_an_older_one_the_states(exported, bert, whole, store, tmp_path):
-    def run(source, *arguments):
-        text = f'[models.m]\nsource = "{source}"\ntargets = ["onnx", "safetensors"]\n'
-        text += "budgets = { onnx.max_drift = 1e-4, safetensors.max_drift = 1e-4 }\n"
+def test_a_baseline_gates_the_embedding_and_one_of_pooled_states_cannot(bert, tmp_path, store):
+    def run(*arguments):
+        text = '[models.m]\nsource = "model"\ntargets = ["safetensors"]\nbudgets.safetensors.max_drift = 1e-4\n'
         return gate.run(gate.write_matrix(tmp_path, text), f"--store={store}", *arguments)
 
-    # An older release made of this model what it makes of the transformer alone.
-    assert run(bert, "-k", "test_signature and onnx", "--save-baseline=old.json").code == 0
-    old = json.loads((tmp_path / "old.json").read_bytes())
-    del old["cells"]["m/onnx"]["provenance"]["embedding"]
+    folder = save(bert, tmp_path / "model", MODES, layers(len(MODES) * WIDTH))
+    assert run("-k", "test_signature", "--save-baseline=new.json").code == 0
+    # The first release had no digest of the modules, and its vectors are of other states.
+    old = json.loads((tmp_path / "new.json").read_bytes()) | {"format": 1}
+    entry = old["cells"]["m/safetensors"]
+    entry["scores"] = {"natural": entry["scores"]["builtin"]["values"]}
+    for part in ("tensors", "settings", "modules"):
+        del entry["provenance"][part]
     (tmp_path / "old.json").write_text(json.dumps(old))
-    upgrade = "test_drift or test_same_signature or test_no_worse or (test_signature and safetensors)"
-    outcome = run(whole, "-k", upgrade, "--baseline=old.json", "--save-baseline=new.json")
-    assert [check["status"] for check in outcome.cells["m/onnx"]["checks"]] == ["passed"] * 3, outcome.output
-    assert "drift on sentence_embedding not measured" in outcome.output
 
-    edit(shutil.copytree(whole, tmp_path / "linear") / "2_Dense/config.json", {"activation_function": "torch.nn.ReLU"})
-    outcome = run("linear", "-k", "test_drift", "--baseline=new.json", "--target=safetensors")
+    edit(folder / "2_Dense/config.json", {"activation_function": "torch.nn.ReLU"})
+    outcome = run("-k", "test_drift", "--baseline=new.json")
     assert outcome.failed("m/safetensors") == {"test_drift"}
     assert outcome.cells["m/safetensors"]["changes"][0] == "modules"
+    outcome = run("-k", "test_drift or test_same_signature", "--baseline=old.json")
+    assert (outcome.code, outcome.check("m/safetensors", "test_drift")["inconclusive"]) == (5, True), outcome.output

@@ -1,6 +1,5 @@
 """The store, the ledger and the workers."""
 
-import json
 import os
 import signal
 import subprocess
@@ -21,6 +20,7 @@ from exportgate.store.ledger import Ledger, RunSummary
 from exportgate.store.objects import Store
 from exportgate.workers.telemetry import OPT_OUTS
 from exportgate.workers.worker import WorkerLauncher
+from tests.outcomes import outcomes
 
 VALUES = strategies.none() | strategies.integers(0, 2) | strategies.text("01,", max_size=2)
 RECIPES = strategies.dictionaries(strategies.text("ab", max_size=2), VALUES | strategies.lists(VALUES, max_size=2))
@@ -62,63 +62,13 @@ def test_a_changed_object_is_made_again_and_not_shared(tmp_path):
     assert told == ["model.onnx_data has changed in the store, so it is made again"]
 
 
-def test_the_link_leads_to_the_newest_build_that_failed_nothing(tmp_path):
-    store = Store(tmp_path)
-    ledger, old, new = Ledger(store, "m", "t"), obtain(store, "old"), obtain(store, "new", "other")
-    ledger.record(old.key, {"a": "passed"}, RunSummary())
-    ledger.record(new.key, {"a": "passed", "b": "failed"}, RunSummary())
-    assert ledger.link.resolve() == old.path
-    ledger.record(new.key, {"a": "passed"}, RunSummary())
-    assert ledger.link.resolve() == old.path, "a partial run erased a failure"
-    ledger.record(new.key, {"b": "passed"}, RunSummary())
-    ledger.record(new.key, {"b": "error"}, RunSummary())
-    assert ledger.link.resolve() == new.path
-    ledger.record(new.key, {"b": "failed"}, RunSummary())
-    ledger.record(old.key, {"a": "failed"}, RunSummary())
-    assert not ledger.link.is_symlink()
-
-
-@pytest.mark.parametrize("status", [None, "n/a", "known failure", "inconclusive", "measured"])
-def test_a_build_that_passed_nothing_is_linked_only_for_want_of_a_proven_one(tmp_path, status):
-    store, statuses = Store(tmp_path), {"a": status} if status else {}
-    ledger, old, new = Ledger(store, "m", "t"), obtain(store, "old"), obtain(store, "new", "other")
-    ledger.record(new.key, statuses, RunSummary("a"))
-    verdict = json.loads((ledger.link / "manifest.json").read_bytes())["verdicts"]["m/t"]
-    assert (verdict["passed"], verdict["complete"]) == (False, bool(status))
-    ledger.record(old.key, {"a": "passed"}, RunSummary("a"))
-    ledger.record(new.key, statuses, RunSummary("a"))
-    prune(store, [], dry_run=False)
-    assert (ledger.link.resolve(), new.path.exists()) == (old.path, True)
-
-
-def test_a_check_that_could_not_tell_erases_no_failure(tmp_path):
-    ledger, key = Ledger(Store(tmp_path), "m", "t"), obtain(Store(tmp_path), "a").key
-    ledger.record(key, {"a": "failed", "b": "failed"}, RunSummary())
-    ledger.record(key, {"a": "inconclusive", "b": "measured"}, RunSummary())
-    assert ledger.builds()[key] == {"a": "failed", "b": "measured"}
-
-
-def test_an_interrupted_build_is_not_published_and_the_manifest_says_what_has_run(tmp_path):
-    store = Store(tmp_path)
-    ledger, old, new = Ledger(store, "m", "t"), obtain(store, "old"), obtain(store, "new", "other")
-
-    def verdict():
-        return json.loads((ledger.link / "manifest.json").read_bytes())["verdicts"]["m/t"]
-
-    ledger.record(old.key, {"a": "passed", "b": "n/a"}, RunSummary("ab"))
-    ledger.record(new.key, {"a": "passed"}, RunSummary("ab", finished=False))
-    assert (ledger.link.resolve(), verdict()["complete"]) == (old.path, True)
-    ledger.record(new.key, {"a": "passed"}, RunSummary("ab"))
-    assert (ledger.link.resolve(), verdict()) == (new.path, {"complete": False, "passed": True, "not_run": ["b"]})
-
-
 def test_gc_removes_only_what_is_ours_and_not_needed(tmp_path):
     store = Store(tmp_path)
     stale, parent, linked, failed = (obtain(store, name, name) for name in ("stale", "parent", "linked", "failed"))
     ledger = Ledger(store, "m", "t")
-    ledger.record(stale.key, {"a": "passed"}, RunSummary())
-    ledger.record(linked.key, {"a": "passed"}, RunSummary(needs=[f"objects/{parent.key}"]))
-    ledger.record(failed.key, {"a": "failed"}, RunSummary())
+    ledger.record(stale.key, RunSummary(outcomes(a="passed")))
+    ledger.record(linked.key, RunSummary(outcomes(a="passed"), needs=[f"objects/{parent.key}"]))
+    ledger.record(failed.key, RunSummary(outcomes(a="failed")))
     theirs, draft = [tmp_path / "notes.txt", store.area("objects") / "mine"], store.area("drafts") / "half"
     for file in (*theirs, draft):
         file.write_text("text")

@@ -21,6 +21,7 @@ WORKLOAD = "workload = { prompt_tokens = 8, new_tokens = 3 }\n"
 REGRESSIONS = [
     ("slowed/slow", "test_no_slowdown", "loads of each"),
     ("tuned/onnx", "test_drift", "These moved most"),
+    ("unwatched/onnx", "test_drift", "the default max_drift"),
     ("reshaped/t", "test_same_signature", "have gained past_key_values.N.key float16"),
     ("coarser/q", "test_no_worse", "max_loss_growth is 1"),
     ("unbudgeted/onnx", "test_nothing_gone", "test_size passed in the baseline"),
@@ -82,7 +83,7 @@ def saved(folder, store):
 def gated(folder, store, saved):
     edit_weights(folder / "tuned", lambda weights: weights["model.norm.weight"].fill(2))
     # So that it has to be rebuilt from its recorded options.
-    shutil.rmtree(saved["cells"]["slowed/slow"]["artifact"]["path"])
+    shutil.rmtree(store / ".store" / "objects" / saved["cells"]["slowed/slow"]["artifact"]["key"])
     changes = {
         "slowed": 'source = "tiny"\ntargets = ["slow"]\n[targets.slow]\nbase = "paused"\nms = 40',
         "reshaped": 'miniature = "llama"\ntargets = ["t"]\n[targets.t]\nbase = "onnx-fp16"',
@@ -114,14 +115,6 @@ def test_what_has_not_changed_passes_and_what_has_is_named(gated):
     assert "Not in the baseline, so not compared with it: new/onnx" in gated.output
 
 
-def test_drift_with_no_budget_is_a_measurement_that_the_verdict_line_shows(gated, folder):
-    check = gated.check("unwatched/onnx", "test_drift")
-    assert (check["status"], check["measured"], check["compared"]) == ("skipped", True, 0)
-    drift = f"drift {check['metrics']['drift']:.2g} not judged"
-    assert f"passed (partial, {drift})" in gated.output
-    assert f"unwatched/onnx: {drift}" in (folder / "gated" / "summary.md").read_text().partition("\n")[0]
-
-
 def test_times_from_other_hardware_are_not_compared_and_that_is_no_pass(gated):
     check = gated.check("moved/onnx", "test_no_slowdown")
     assert (check["status"], "other hardware" in check["message"]) == ("error", True)
@@ -132,12 +125,11 @@ def test_a_failed_run_leaves_the_baseline(gated, folder, saved):
 
 
 def test_text_stays_text_in_every_report(gated, folder):
-    for file in ("gated/index.html", "gated/summary.md"):
-        text = (folder / file).read_text()
-        assert "&lt;img src=x" in text
-        assert "<img src=x" not in text
+    page = (folder / "gated" / "index.html").read_text()
+    assert ("&lt;img src=x" in page, "<img src=x" in page) == (True, False)
+    assert "img src" not in (folder / "gated" / "summary.md").read_text()
     cases = ElementTree.parse(folder / "junit.xml")
-    assert any("<img src=x" in failure.text for failure in cases.iter("failure"))
+    assert any("prompts.txt, line 1" in failure.text for failure in cases.iter("failure"))
     assert "decode_ms" in {entry.get("name") for entry in cases.iter("property")}
 
 

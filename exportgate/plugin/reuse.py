@@ -16,8 +16,8 @@ from exportgate.core.errors import GateError, LeftOut, OnlyBuilt
 from exportgate.core.files import write_json
 from exportgate.reports.outcome_json import StoredOutcome, finite, outcome_from_json, outcome_to_json
 from exportgate.store.records import RecordType
-from exportgate.verdict.decision import decide
-from exportgate.verdict.outcome import Outcome, Status, is_correctness, is_timing
+from exportgate.verdict.outcome import Outcome, Status
+from exportgate.verdict.reusing import decide_correctness, reusable_outcomes
 
 FORMAT = 1
 
@@ -51,7 +51,7 @@ def find_pass(run: CellRun) -> StoredPass | None:
         if changed := [name for name in now if now[name] != stored["parts"].get(name)]:
             run.launcher.tell(f"checking it again, for a change in its {', '.join(changed)}")
             return None
-        if run.built and _correctness_blocks(run.ledger.outcomes().get(run.built.key, [])):
+        if run.built and decide_correctness(run.ledger.outcomes().get(run.built.key, [])).blocks:
             return None
         outcomes = {name: outcome_from_json(entry) for name, entry in stored["checks"].items()}
         if stored["baseline"] != value_digest(run.cell.recorded):
@@ -63,7 +63,7 @@ def find_pass(run: CellRun) -> StoredPass | None:
 def keep_pass(run: CellRun, about: Mapping[str, Any], outcomes: Sequence[Outcome]) -> None:
     """Store the outcomes if they prove the cell, and forget an earlier pass if they speak against it."""
     with suppress(GateError, OSError):
-        if _correctness_blocks(outcomes):
+        if decide_correctness(outcomes).blocks:
             _file(run).unlink(missing_ok=True)
         elif reusable := reusable_outcomes(outcomes):
             stored = {
@@ -76,15 +76,6 @@ def keep_pass(run: CellRun, about: Mapping[str, Any], outcomes: Sequence[Outcome
             write_json(_file(run), finite(stored))
 
 
-def reusable_outcomes(outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """Return those that a later run may take over: none, unless the checks of correctness prove the cell."""
-    correctness = [outcome for outcome in outcomes if is_correctness(outcome)]
-    if not decide(correctness).proven:
-        return []
-    upgrade = [outcome for outcome in outcomes if outcome.suite == "upgrade" and not is_timing(outcome)]
-    return correctness + [outcome for outcome in upgrade if outcome.test_id and not decide([outcome]).blocks]
-
-
 def replay(item: pytest.Item, outcome: Outcome) -> None:
     """Make the item take no fixture, and end as it did before."""
 
@@ -95,10 +86,6 @@ def replay(item: pytest.Item, outcome: Outcome) -> None:
             raise pytest.skip.Exception(outcome.message, _use_item_location=True)
 
     vars(item).update(fixturenames=[], runtest=runtest)
-
-
-def _correctness_blocks(outcomes: Sequence[Outcome]) -> bool:
-    return decide([outcome for outcome in outcomes if is_correctness(outcome)]).blocks
 
 
 def _file(run: CellRun) -> Path:

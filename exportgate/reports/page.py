@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from exportgate.core.private import in_full
 from exportgate.parity.metrics import figure
@@ -14,14 +15,22 @@ from exportgate.reports.outcome_json import pytest_status
 from exportgate.reports.recommendation import recommendation
 from exportgate.verdict.outcome import Status
 
+if TYPE_CHECKING:
+    import jinja2
+
 
 def render(template: str, **values: Any) -> str:
+    return _templates().get_template(template).render(values)
+
+
+@cache
+def _templates() -> "jinja2.Environment":
     import jinja2
 
     loader = jinja2.PackageLoader("exportgate", "templates")
     pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     pages.filters["digits"] = lambda value: "not finite" if value is None else measures.digits(value)
-    return pages.get_template(template).render(values)
+    return pages
 
 
 def page(report: Report) -> str:

@@ -102,7 +102,8 @@ class Results:
         """Return each cell's entry for a baseline, with the names of the checks that this run left `unselected`."""
         entries = {}
         for cell in self.cells():
-            if snapshot := self._cells[cell.id].snapshot:
+            snapshot = self._cells[cell.id].snapshot
+            if snapshot and not cell.verdict.blocks:
                 entries[cell.id] = {**snapshot, **_checks_and_times(cell)}
         return entries
 

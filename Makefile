@@ -23,7 +23,7 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Not in CI. Lists the changes to the code that compares and judges which no test notices.
+# Not in CI. Lists the changes to the code that compares, judges and decides which no test notices.
 mutants: .venv/ready
 	$(BIN)/pip install --quiet --constraint constraints.txt mutmut==3.10.0
 	rm -rf build/mutants

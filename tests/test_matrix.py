@@ -133,11 +133,11 @@ def test_settings_for_a_target_that_is_not_there_are_named(read):
     assert remarks("a", "onnx-int8", "onnx-fp16", "openvino") == []
 
 
-def test_init_limits_the_drift_of_every_cell(read, tmp_path):
+def test_init_writes_a_matrix_with_nothing_unused(read, tmp_path):
     list(init(tmp_path))
     matrix = read((tmp_path / "models.toml").read_text() + MODEL)
     cells = select(matrix, [], False, False)
-    assert [cell.budgets for cell in cells] == [{"max_drift": 0.05}] * 4
+    assert [cell.target.name for cell in cells] == ["onnx", "openvino"] * 2
     assert not list(unused_settings(matrix, cells, ["a", "llama-mini"]))
 
 

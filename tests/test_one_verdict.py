@@ -160,8 +160,8 @@ def test_a_pass_is_not_reused_after_a_file_is_added_or_a_precision_changes(proje
 
     assert run().code == 0
     assert run("-k", "test_precision").cells["m/mine"]["verdict_reused"]
-    added = project.folder / "artifacts" / "m" / "mine" / "chat_template.jinja"
-    added.write_text("{{ messages[0].content }}!")
+    added = project.folder / "artifacts" / "m" / "mine" / "added_tokens.json"
+    added.write_text('{"ferry": 384}')
     assert "checking it again, for a change in its files" in run("-k", "test_valid").output
     added.unlink()
     (project.folder / "claimed.txt").write_text("fp32")

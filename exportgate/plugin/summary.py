@@ -114,7 +114,7 @@ class Summary:
             self._last_words.append(NO_GPU_TARGET)
             return pytest.ExitCode.USAGE_ERROR
         if not cells and not self._state.left_out:
-            # A shard that got no model has nothing to prove.
+            # Only tests of the project's own were selected, and they have passed.
             return pytest.ExitCode.OK
         return exit_code([cell.verdict for cell in cells])
 

@@ -199,7 +199,7 @@ def test_a_folder_in_the_hubs_layout_is_scored_against_its_labels(tmp_path):
     samples = task.modality.read(
         Checkpoint(tmp_path / "model", ""), SimpleNamespace(config=config), task.pipeline, home
     )
-    assert samples.notes == ("1 of your labels, such as that of 'EEL', are not the model's: not scored",)
+    assert samples.notes == ("1 of your labels, such as that of '3.png', are not the model's: not scored",)
     sides = ([SimpleNamespace(logits=np.eye(2)[[n]]) for n in side] for side in ([0, 0, 0, 0], [0, 1, 0, 1]))
     score = task.head.score(Compared(SimpleNamespace(labels=labels), None, samples.own, *sides))
     found = {metric.name: value for metric, value in score.values.items()}

@@ -94,6 +94,18 @@ def replaces_state(model: PreTrainedModel) -> bool:
     return own or any(hasattr(layer, "conv_states") for layer in _layers(first_step(model).cache))
 
 
+def recomputes_cache(model: PreTrainedModel) -> bool:
+    """Return whether the model's `generate()` drops its cache when a sequence grows past the RoPE switch.
+
+    In transformers 5.27 phi3, phimoe and phi4_multimodal do, as do copies of their code in checkpoints. Any other
+    model with LongRoPE goes on with the keys that it has.
+    """
+    prepare = getattr(type(model), "prepare_inputs_for_generation", None)
+    if prepare is None:
+        return False
+    return "original_max_position_embeddings" in inspect.unwrap(prepare).__code__.co_names
+
+
 def has_other_layers(cache: Cache | None) -> bool:
     """Whether some hold more than keys and values."""
     return any(type(layer) not in _PLAIN_LAYERS for layer in _layers(cache))

@@ -102,7 +102,7 @@ class Driver:
         if plan := probe.plan and with_whole_pictures(probe.plan, self.facts.vision):
             list(self._steps(probe, plan, stepper := self._stepper(probe.batch, self._context(states, feeds))))
             mask, role = stepper.mask[:, : plan.width], "decode" if "decode" in stepper.returned else "model"
-            found |= recording.modules(self._tapped(role, stepper.returned[role]), mask[:, -plan.steps[-1] :])
+            found |= recording.modules(self._tapped(role, stepper.returned[role]), mask[:, -stepper.last_fed :])
             found |= recording.cached(stepper.cache(), mask)
         return found
 

@@ -162,6 +162,8 @@ class DecoderFacts:
     ignored: tuple[str, ...] = ()
     # Whether gaps in position_ids change its answers.
     takes_gaps: bool = False
+    # The RoPE switch at which `generate()` drops its cache and feeds the whole sequence again, as Phi-3's does.
+    recomputes_past: int | None = None
 
 
 @dataclass(frozen=True)

@@ -44,16 +44,24 @@ class Stepper:
         self._given = {name: value for name, value in given.items() if not is_cross(name)}
         # A graph with a fixed batch gets copies of the first row to fill it.
         self._rows = np.arange(wiring.fixed[0] or batch) * (np.arange(wiring.fixed[0] or batch) < batch)
-        self._beams = np.arange(len(self._rows))
-        self._tokens = np.zeros((len(self._rows), 0), np.int64)
         # For a vision-language model. It knows the pictures that are about to be fed.
         self.embedding: Embedding | None = None
         # Whether the graph may give the last position's outputs alone.
         self.last_only = False
-        self._cache = {name: value for name, value in given.items() if is_cross(name)}
+        self._cross = {name: value for name, value in given.items() if is_cross(name)}
+        # What has been added to the position of each column so far.
+        self._gaps: list[int] = []
+        # How many columns the last step fed to the graph.
+        self.last_fed = 0
         # What the runtime returned for the last step, untouched, by role.
         self.returned: dict[str, Mapping[str, DeviceArray]] = {}
-        for session in sessions.values():
+        self._clear()
+
+    def _clear(self) -> None:
+        self._beams = np.arange(len(self._rows))
+        self._tokens = np.zeros((len(self._rows), 0), np.int64)
+        self._cache = dict(self._cross)
+        for session in self._sessions.values():
             session.reset()
 
     @property
@@ -69,8 +77,28 @@ class Stepper:
     ) -> dict[str, Array]:
         """Outputs for `tokens` [batch, length], in which PAD marks padding. `gaps` are added to their positions.
 
-        A graph with a cache and a fixed length takes them in as many calls as it needs.
+        Where transformers' `generate()` would recompute the cache, every token so far is fed again on an empty one.
         """
+        past = self._tokens.shape[1]
+        self._gaps += gaps or [0] * tokens.shape[1]
+        if not self._must_recompute(past, past + tokens.shape[1]):
+            return self._feed(tokens, wanted, gaps, tampering)
+        sequence = np.concatenate([self._tokens[: self._batch], tokens], axis=1)
+        self._clear()
+        outputs = self._feed(sequence, wanted, self._gaps, tampering)
+        # A graph that gave the last position alone has nothing to cut.
+        return {name: values if values.shape[1] == 1 else values[:, past:] for name, values in outputs.items()}
+
+    def _must_recompute(self, past: int, total: int) -> bool:
+        """Return whether a step crosses the RoPE switch. Padding counts, as in Phi3's prepare_inputs_for_generation."""
+        switch = self._facts.decoder.recomputes_past if self._facts.decoder else None
+        return switch is not None and 0 < past <= switch < total
+
+    def _feed(
+        self, tokens: Array, wanted: Sequence[str], gaps: Sequence[int], tampering: Tampering | None
+    ) -> dict[str, Array]:
+        """Feed `tokens` after the cache. A graph with a cache and a fixed length takes as many calls as it needs."""
+        self.last_fed = tokens.shape[1]
         calls, start = [], 0
         while start < tokens.shape[1]:
             stages = self._wiring.decode if self._tokens.shape[1] else self._wiring.prompt

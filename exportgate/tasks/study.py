@@ -80,6 +80,7 @@ def study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
             boundaries=tuple(sorted(set(_boundaries(config)))),
             ignored=calling.ignored_inputs(model) if states is None and not recurrent else (),
             takes_gaps=states is None and _takes_gaps(model, passage, _max_length(config, None)),
+            recomputes_past=_recomputed_switch(model, config),
         )
         facts = replace(facts, decoder=decoder)
     if isinstance(task.modality, Chats):
@@ -149,6 +150,14 @@ def _boundaries(config: PreTrainedConfig) -> Iterator[tuple[int, str]]:
         if parameters.get("rope_type") == "dynamic":
             # Past it, transformers' own answers depend on which lengths it has seen before, so probes stop here.
             yield config.max_position_embeddings, "dynamic RoPE switch"
+
+
+def _recomputed_switch(model: PreTrainedModel, config: PreTrainedConfig) -> int | None:
+    """Return the length past which `generate()` recomputes the cache. Without a RoPE switch that changes nothing."""
+    if not calling.recomputes_cache(model):
+        return None
+    size = _size(config, "original_max_position_embeddings")
+    return size if (size, "RoPE switch") in _boundaries(config) else None
 
 
 def _parameters(pipeline: Pipeline, model: PreTrainedModel) -> Parameters:

@@ -57,7 +57,8 @@ def runtime_of(cell: Cell) -> Runtime | None:
 def serving_of(artifact: Artifact, source: SourceModel, exact: bool = False) -> Serving:
     graph = artifact.files["model"]
     folder = artifact.folder if artifact.folder and graph.is_relative_to(artifact.folder) else graph.parent
-    return Serving(folder, graph, source.task.name, exact)
+    decoder = source.facts.decoder
+    return Serving(folder, graph, source.task.name, exact, decoder.recomputes_past if decoder else None)
 
 
 def launcher_for(client: Client, launcher: WorkerLauncher) -> WorkerLauncher:

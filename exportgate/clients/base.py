@@ -43,6 +43,8 @@ class Serving:
     task: str
     # Whether to turn off the rounding that the engine does by default.
     exact: bool = False
+    # The RoPE switch at which the source's `generate()` recomputes its cache, if it does.
+    recomputes_past: int | None = None
 
     @property
     def threads(self) -> int:

@@ -13,6 +13,9 @@ from exportgate.timing.workload import Workload
 CONFIG = "genai_config.json"
 # Its cache is as long as `max_length` from the start, so room for a second turn is made in the first.
 _ROOM = 256
+# Release 0.18 recomputes the cache only past this length, only for these model types, and only while it generates one
+# row (Generator::InitializePhi3RopeThreshold). Anywhere else the caller must, as the folder's README says.
+ROPE_SWITCH, RECOMPUTING_TYPES = 4096, ("phi3", "phimoe")
 
 
 class OnnxRuntimeGenAi(Server):
@@ -25,6 +28,11 @@ class OnnxRuntimeGenAi(Server):
         self._config = json.loads(file.read_bytes())["model"]
         if (named := self._config["decoder"]["filename"]) != serving.graph.name:
             raise GateError(f"{CONFIG} serves {named}, and this cell is {serving.graph.name}. Name that one.")
+        if serving.recomputes_past == ROPE_SWITCH and self._config["type"] not in RECOMPUTING_TYPES:
+            raise GateError(
+                f"with the model.type {self._config['type']!r} it decodes on a stale cache past the RoPE switch at "
+                f'{ROPE_SWITCH}, where transformers recomputes it. Set "phi3" in {CONFIG}.'
+            )
         config = og.Config(str(file.parent))
         if serving.threads:
             options = {"session_options": {"intra_op_num_threads": serving.threads}}
@@ -53,6 +61,9 @@ class OnnxRuntimeGenAi(Server):
     def go_on(self, query: Query, limit: int) -> Reply:
         held, wanted = self._last.get_sequence(0).tolist(), self.tokens(query)
         kept = in_common(held, wanted[:-1])
+        switch = self.serving.recomputes_past
+        if switch and kept <= switch < len(wanted):
+            return super().go_on(query, limit)
         if kept < len(held):
             # Recurrent state cannot be taken back.
             if "past_conv_names" in self._config["decoder"]["inputs"]:
@@ -74,9 +85,21 @@ class OnnxRuntimeGenAi(Server):
         settings.set_search_options(batch_size=batch, max_length=length, do_sample=False, num_beams=1, **search)
         return self._og.Generator(self._model, settings)
 
+    def _recompute_at_switch(self) -> None:
+        """Feed the whole sequence again at a RoPE switch that the engine does not know."""
+        switch = self.serving.recomputes_past
+        if switch is None or switch == ROPE_SWITCH:
+            return
+        sequence = self._last.get_sequence(0).copy()
+        if len(sequence) == switch + 1:
+            self._last.rewind_to(0)
+            self._last.append_tokens(sequence)
+
     def _replies(self, batch: int, limit: int) -> list[Reply]:
         start, ends = len(self._last.get_sequence(0)), self.stop_ids()
         for _ in range(limit):
+            if batch == 1:
+                self._recompute_at_switch()
             self._last.generate_next_token()
             if self._last.is_done():
                 break

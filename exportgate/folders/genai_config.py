@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from exportgate.clients.onnxruntime_genai import ROPE_SWITCH
 from exportgate.graphs.ports import CONV, PAST, PRESENT, RECURRENT
 from exportgate.sources.config_files import model_config, read_json
 from exportgate.tasks.settings import end_tokens
@@ -48,7 +49,8 @@ def genai_config(file: Path, source: SourceModel, tokenizer: Any) -> dict[str, A
         "num_hidden_layers": facts.decoder.layers or len(keys),
     }
     model = {
-        "type": "decoder",
+        # The type is what makes the engine recompute the cache at the RoPE switch.
+        "type": "phi3" if facts.decoder.recomputes_past == ROPE_SWITCH else "decoder",
         "decoder": decoder,
         "context_length": length,
         "vocab_size": facts.decoder.vocabulary,

@@ -45,6 +45,8 @@ def readme(target: Target, job: Job, files: Mapping[str, Path], lack: str) -> st
         lack=lack,
         chat=bool(tokenizer.get("chat_template")) or (folder / "chat_template.jinja").is_file(),
         generates=bool(facts.decoder),
+        switch=facts.decoder.recomputes_past if facts.decoder else None,
+        genai_switch=onnxruntime_genai.ROPE_SWITCH,
         engine_folder=engine and engine.relative_to(folder).as_posix(),
         pipeline=openvino_genai.PIPELINES.get(task),
         optimum_class=optimum.class_name(task, config) if "optimum" in clients else None,

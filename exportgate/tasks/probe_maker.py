@@ -26,6 +26,11 @@ _MOST_IMAGES = 5
 _LONGEST_INPUT, _MOST_WORK = 8200, 4e11
 
 
+def is_affordable(facts: Facts, length: int) -> bool:
+    """Return whether a real input of `length` tokens is cheap enough to feed without being asked to."""
+    return length <= _LONGEST_INPUT and length * facts.parameters.needed <= _MOST_WORK
+
+
 def spread_ids(size: int) -> Tokens:
     """Both ends of a vocabulary, and one id from each of many equal slices. A small one is covered whole."""
     chance = random.Random(0)
@@ -206,7 +211,7 @@ class ProbeMaker:
             probe = self.batch(f"positions up to {limit}", width, steps=[1, 1], keep=32)
             gaps = tuple(start for start in starts for _ in range(3))
             yield replace(probe, plan=probe.plan and replace(probe.plan, gaps=gaps))
-        elif limit <= _LONGEST_INPUT and limit * facts.parameters.needed <= _MOST_WORK:
+        elif is_affordable(facts, limit):
             yield from replace(self, reach=limit)._longest()
 
     def with_outputs(self, promise: Promise) -> Iterator[Probe]:

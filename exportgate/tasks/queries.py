@@ -1,5 +1,6 @@
 """What is sent to a serving library: a few built-in inputs and the user's own, as they are before any tokenizer."""
 
+import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from exportgate.tasks.modalities import chats, images
 from exportgate.tasks.modalities.audio import SPEECH, read_sound
 from exportgate.tasks.modalities.media import own_file
 from exportgate.tasks.modalities.text import item_maker
+from exportgate.tasks.probe_maker import is_affordable
 from exportgate.tasks.source_model import SourceModel
 from exportgate.tasks.user_files import read_texts
 
@@ -51,10 +53,11 @@ def make_cases(source: SourceModel, model: Any, tokenizer: Any, processor: Any) 
         return _for_an_encoder(source, model, own)
     prompts = [_text(text) for text in (texts.OPENINGS[0], *(parts[0] for parts in own[:_ANSWERED]))]
     spelt = [_text(text) for text in (*texts.SCRIPTS, _SPACES, *(parts[0] for parts in own[_ANSWERED:]))]
+    crossing = _across_the_switch(source, tokenizer)
     if not tokenizer.chat_template:
-        return Cases([_text(texts.GREETING), *prompts], [_text("Once"), *prompts[:2]], spelt)
+        return Cases([_text(texts.GREETING), *prompts, *crossing], [_text("Once"), *prompts[:2]], spelt)
     asked = [_chat(text) for text in (texts.QUESTIONS[0], *(parts[0] for parts in own[:1]))]
-    return Cases([*asked, *prompts], [_chat("Hi"), *asked], [*spelt, *_conversations(tokenizer)])
+    return Cases([*asked, *prompts, *crossing], [_chat("Hi"), *asked], [*spelt, *_conversations(tokenizer)])
 
 
 def second_turn(first: Case, reply: str) -> Case:
@@ -62,6 +65,21 @@ def second_turn(first: Case, reply: str) -> Case:
         return Case("a prompt that goes on", Query(f"{first.query.text}{reply}\n{texts.OPENINGS[1]}"))
     more = {"role": "assistant", "content": reply}, {"role": "user", "content": "And before it is ripe?"}
     return Case("a second turn", Query(chat=(*first.query.chat, *more)))
+
+
+def _across_the_switch(source: SourceModel, tokenizer: Any) -> list[Case]:
+    """Return a prompt that ends just before the RoPE switch at which `generate()` recomputes its cache, if any."""
+    switch = source.facts.decoder.recomputes_past if source.facts.decoder else None
+    if switch is None or not is_affordable(source.facts, switch):
+        return []
+    words = texts.PASSAGE.split()
+    words *= switch // len(words) + 1
+
+    def length(count: int) -> int:
+        return len(tokenizer(" ".join(words[:count]))["input_ids"])
+
+    fitting = bisect.bisect_right(range(len(words)), switch, key=length) - 1
+    return [Case(f"a reply across the RoPE switch at {switch}", Query(" ".join(words[:fitting])))]
 
 
 def _longest(source: SourceModel) -> int:

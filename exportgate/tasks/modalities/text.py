@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 # Labels that are said of two texts, and labels that do not tell what a classifier is for.
-_OF_PAIRS = re.compile("entail|contradict|relevan|duplicate|equivalent|paraphrase", re.IGNORECASE)
+OF_PAIRS = re.compile("entail|contradict|relevan|duplicate|equivalent|paraphrase", re.IGNORECASE)
 _UNTELLING = re.compile(r"(label_)?\d+|yes|no|true|false", re.IGNORECASE)
 
 
@@ -42,7 +42,7 @@ class Text(Modality):
 
         classifies = not pipeline.stages[0].per_position
         labels = [str(label) for label in model.config.id2label.values()] if classifies else []
-        for_pairs = len(labels) == 1 or any(map(_OF_PAIRS.search, labels))
+        for_pairs = len(labels) == 1 or any(map(OF_PAIRS.search, labels))
         use: Pairs = "never" if pipeline.decoder else "expected" if for_pairs else "possible"
         given = read_texts(own, use) if own else Texts([], [])
         inputs, notes, paired = given.inputs, given.notes, any(len(parts) == 2 for parts in given.inputs)

@@ -98,7 +98,7 @@ def test_further_inputs_are_new_and_are_scored_as_the_first_are(source, task):
 
 @pytest.mark.parametrize("task", TYPES)
 def test_the_task_is_inferred_unless_the_checkpoint_already_had_one(source, task):
-    kept = {"text-ranking": "text-classification", "fill-mask": "feature-extraction"}
+    kept = {"fill-mask": "feature-extraction"}
     assert infer_task(source(task).checkpoint) == kept.get(task, task)
 
 

@@ -57,7 +57,8 @@ def prepare(entry: Model, store: Store, launcher: WorkerLauncher) -> PreparedMod
 
     identity = {"checkpoint": checkpoint.digest, "trust_remote_code": checkpoint.trust_remote_code}
     identity |= {"libraries": libraries.versions((*libraries.CORE, *["timm"] * is_timms(checkpoint.folder)))}
-    recipe, infer = {**identity, "code": code}, partial(launcher.run, "reading the config", _infer, checkpoint)
+    recipe = {**identity, "code": code, "inputs": inputs}
+    infer = partial(launcher.run, "reading the config", _infer, checkpoint, entry.inputs)
     with explaining(checkpoint.folder, None):
         task = TASKS[entry.task or remembered(store, "task", str, recipe, infer, needs)]
     identity, code = {**identity, "task": task.name}, value_digest([code, libraries.versions(task.modality.libraries)])
@@ -92,10 +93,10 @@ def remembered(
     return msgspec.convert(msgspec.json.decode((found.path / f"{name}.json").read_bytes())[name], kind)
 
 
-def _infer(checkpoint: Checkpoint) -> str:
+def _infer(checkpoint: Checkpoint, inputs: Path | None) -> str:
     from exportgate.tasks.inference import infer_task
 
-    return infer_task(checkpoint)
+    return infer_task(checkpoint, inputs)
 
 
 def _study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:

@@ -9,7 +9,9 @@ import jinja2
 from exportgate.clients import CLIENTS, onnxruntime_genai, openvino_genai, optimum, sentence_transformers
 from exportgate.sources.config_files import read_json
 from exportgate.targets.base import Job, Target
+from exportgate.tasks.cross_encoders import is_cross_encoder
 from exportgate.tasks.heads.sentence_modules import SentenceModules, settings_of
+from exportgate.tasks.modalities.text import OF_PAIRS
 
 README = "README.md"
 # What stands above this line is written again with each verdict.
@@ -30,7 +32,7 @@ def readme(target: Target, job: Job, files: Mapping[str, Path], lack: str) -> st
         "onnxruntime-genai": (folder / onnxruntime_genai.CONFIG).is_file(),
         "openvino-genai": engine is not None,
         "optimum": not (facts.decoder and facts.decoder.replaces_state),
-        "sentence-transformers": task != "text-classification" or len(facts.labels) == 1,
+        "sentence-transformers": task != "text-classification" or (len(facts.labels) == 1 and _reads_pairs(job)),
     }
     suits = (name for name, each in CLIENTS.items() if plain and suffix in each.suffixes and task in each.tasks)
     clients = [name for name in suits if loads[name]]
@@ -58,6 +60,14 @@ def readme(target: Target, job: Job, files: Mapping[str, Path], lack: str) -> st
     )
 
 
+def _reads_pairs(job: Job) -> bool:
+    """Return whether the model takes two texts as one input, as rerankers and models of entailment do."""
+    facts = job.source.facts
+    if job.source.task.name == "text-classification":
+        return is_cross_encoder(job.checkpoint.folder) or any(map(OF_PAIRS.search, facts.labels))
+    return bool(facts.samples.builtin[0].query or facts.samples.builtin[0].passage)
+
+
 def _text_settings(job: Job, tokenizer: Mapping[str, Any]) -> dict[str, object]:
     """How the source reads a text. tokenizer.json may cut at another length than the model's, or at none."""
     facts, embeds = job.source.facts, job.source.task.name == "feature-extraction"
@@ -66,8 +76,7 @@ def _text_settings(job: Job, tokenizer: Mapping[str, Any]) -> dict[str, object]:
     modules = SentenceModules.read(job.checkpoint.folder) if embeds else None
     texts = [(modules.prompt if modules else "") + text for text in ("Hello", "Good morning")]
     question, passage = "When does the ferry leave?", "It leaves at nine."
-    pairs = facts.samples.builtin[0].query or facts.samples.builtin[0].passage
-    given = f"{[question]}, {[passage]}" if pairs else ascii(texts)
+    given = f"{[question]}, {[passage]}" if _reads_pairs(job) else ascii(texts)
     given = f"[text.lower() for text in {given}]" if modules and modules.lower_case else given
     cut = f", truncation=True, max_length={int(min(stated))}" if stated else ""
     output = "sentence_embedding" if modules and modules.stated else job.source.task.pipeline.stages[0].output

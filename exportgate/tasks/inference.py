@@ -1,5 +1,7 @@
 """Which task a checkpoint is for. This runs in a worker."""
 
+from pathlib import Path
+
 import transformers
 from transformers.models.auto import modeling_auto
 
@@ -7,12 +9,33 @@ from exportgate.core.errors import GateError
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.loading import load_config
 from exportgate.tasks import TASKS, TEXT_GENERATION
+from exportgate.tasks.cross_encoders import is_cross_encoder
+from exportgate.tasks.heads.sentence_modules import has_pooling
+from exportgate.tasks.user_files import read_texts
+
+# sentence-transformers loads a model of these tasks without its head, and pools its states.
+_POOLED_TASKS = (TEXT_GENERATION, "text2text-generation", "image-text-to-text")
 
 
-def infer_task(checkpoint: Checkpoint) -> str:
+def infer_task(checkpoint: Checkpoint, inputs: Path | None = None) -> str:
+    """Return the task of the model's class, unless the folder shows that it is an embedder or a reranker."""
     if checkpoint.model_class:
         return TEXT_GENERATION
     config = load_config(checkpoint)
+    task = _task_of_class(config)
+    if task in _POOLED_TASKS and has_pooling(checkpoint.folder):
+        return "feature-extraction"
+    if task == "text-classification" and config.num_labels == 1 and is_cross_encoder(checkpoint.folder):
+        # text-ranking takes only pairs, and whoever gives single texts uses the model as a classifier.
+        return task if inputs and _has_single_texts(inputs) else "text-ranking"
+    return task
+
+
+def _has_single_texts(inputs: Path) -> bool:
+    return any(len(parts) == 1 for parts in read_texts(inputs, "expected").inputs)
+
+
+def _task_of_class(config: transformers.PreTrainedConfig) -> str:
     if config.model_type == "timm_wrapper" and not config.architectures:
         return "image-classification" if config.num_labels else "image-feature-extraction"
     name = (config.architectures or [""])[0]

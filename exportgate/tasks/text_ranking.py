@@ -1,4 +1,4 @@
-"""Rerankers. Such a checkpoint is inferred to be for text-classification, so `task` must name this."""
+"""Rerankers: cross-encoders that give a query and a passage one score."""
 
 from exportgate.tasks.base import Task
 from exportgate.tasks.heads.ranker import Ranker

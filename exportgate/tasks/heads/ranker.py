@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from exportgate.parity.answer import Answer
-from exportgate.parity.metrics import MEAN_KL, Metric
+from exportgate.parity.metrics import MEAN_KL, TOP1, Metric
 from exportgate.pipelines.facts import Facts
 from exportgate.tasks.base import Compared, Score
 from exportgate.tasks.heads.classifier import RANKS, Classifier, relevance
@@ -19,7 +19,8 @@ class Ranker(Classifier):
     labels = ("LABEL_0",)
 
     def __init__(self) -> None:
-        self.metrics = (RANKS, SCORE_ERROR, MEAN_KL)
+        # Top-1 agreement is that of the score's sign. It matters only to a user who thresholds, so it has no default.
+        self.metrics = (RANKS, SCORE_ERROR, MEAN_KL, replace(TOP1, defaults=()))
 
     def says(self, facts: Facts, answer: Answer) -> str:
         return f"{relevance(facts, answer):.2f}"

@@ -104,13 +104,26 @@ def settings_of(folder: Path) -> dict[str, Any]:
     return (module or {}) | (model or {})
 
 
-def _listed(folder: Path) -> tuple[str, tuple[tuple[str, str], ...]]:
-    """The pooling's folder, and the modules after it. Any that is not understood is refused."""
+def has_pooling(folder: Path) -> bool:
+    """Return whether sentence-transformers pools the model's states, be it with a module that we do not know."""
+    if (folder / "1_Pooling" / "config.json").is_file():
+        return True
+    return any("Pooling" in name for _, name in _read_modules(folder / "modules.json"))
+
+
+def _read_modules(file: Path) -> list[tuple[str, str]]:
+    """Return the folder and the class of each module in a modules.json, which may be absent."""
     try:
-        entries = json.loads(file.read_bytes()) if (file := folder / "modules.json").is_file() else []
-        listed = [(str(each["path"]), str(each["type"])) for each in entries]
+        entries = json.loads(file.read_bytes()) if file.is_file() else []
+        return [(str(each["path"]), str(each["type"])) for each in entries]
     except (ValueError, TypeError, KeyError) as error:
         raise GateError(f"{file} is not a list of modules ({error!r}). Save the model again.") from None
+
+
+def _listed(folder: Path) -> tuple[str, tuple[tuple[str, str], ...]]:
+    """The pooling's folder, and the modules after it. Any that is not understood is refused."""
+    file = folder / "modules.json"
+    listed = _read_modules(file)
     for place, (path, name) in enumerate(listed):
         wanted = (("Transformer",), ("Pooling",), (*_LAYERS, "Dropout"))[min(place, 2)]
         if not name.startswith("sentence_transformers.") or (kind := name.rpartition(".")[2]) not in wanted:

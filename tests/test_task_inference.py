@@ -19,7 +19,7 @@ from exportgate.tasks.miniatures.tokenizer import make_tokenizer
 from exportgate.tasks.miniatures.weights import write_miniature
 from tests import gate
 
-PAIR = ("When does the ferry leave?", "It leaves at nine.")
+PAIR = ("When does the ferry leave?", "The ferry leaves at nine.")
 ONE_SCORE = {"id2label": {"0": "LABEL_0"}}
 SAVED_BY_RELEASE_2 = {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}
 SAVED_BY_RELEASE_4 = {"sentence_transformers": {"activation_fn": "torch.nn.modules.activation.Sigmoid"}}

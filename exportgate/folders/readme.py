@@ -75,7 +75,7 @@ def _text_settings(job: Job, tokenizer: Mapping[str, Any]) -> dict[str, object]:
     stated = [size for size in (own or tokenizer.get("model_max_length"), facts.max_length) if size and size < 1e9]
     modules = SentenceModules.read(job.checkpoint.folder) if embeds else None
     texts = [(modules.prompt if modules else "") + text for text in ("Hello", "Good morning")]
-    question, passage = "When does the ferry leave?", "It leaves at nine."
+    question, passage = "When does the ferry leave?", "The ferry leaves at nine."
     given = f"{[question]}, {[passage]}" if _reads_pairs(job) else ascii(texts)
     given = f"[text.lower() for text in {given}]" if modules and modules.lower_case else given
     cut = f", truncation=True, max_length={int(min(stated))}" if stated else ""

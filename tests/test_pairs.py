@@ -147,7 +147,8 @@ def test_passages_out_of_order_count_by_their_gap_and_near_ties_do_not(found, lo
 
 
 def test_a_reranker_that_lost_its_second_segment_fails_the_upgrade(tmp_path, store):
-    (model, tokenizer), entry = small(), '[models.{}]\nsource = "model"\nbudgets.onnx.max_drift = 0.01\n'
+    model, tokenizer = small()
+    entry = '[models.{}]\nsource = "model"\ntask = "text-classification"\nbudgets.onnx.max_drift = 0.01\n'
     gate.write_matrix(tmp_path, f'targets = ["onnx"]\n{entry.format("none")}{entry.format("own")}inputs = "a.jsonl"\n')
     saved(tmp_path, "a.jsonl", LINES)
     tokenizer.save_pretrained(tmp_path / "model")

@@ -27,6 +27,7 @@ from tests import gate
 TASK, GENAI = TASKS["text-generation"], "onnxruntime-genai"
 # Where released checkpoints have their switch.
 RELEASED = 4096
+COSTLY = pytest.mark.skipif(not gate.ALL, reason="only in make test-all")
 # What each client's lines leave behind: the length of the prompt, and the whole sequence.
 RESULTS = {
     GENAI: "[len(ids), generator.get_sequence(0).tolist()]",
@@ -76,9 +77,9 @@ def phi3(tmp_path_factory):
     ("model_type", "recomputes_past", "use_cache"),
     [
         ("phi3", SWITCH, True),
-        ("phimoe", SWITCH, True),
+        pytest.param("phimoe", SWITCH, True, marks=COSTLY),
         # transformers 5.27 drops this type's cache and then feeds only the last token, so it is right only uncached.
-        ("phi4_multimodal", SWITCH, False),
+        pytest.param("phi4_multimodal", SWITCH, False, marks=COSTLY),
         ("llama", None, True),
     ],
 )
@@ -108,16 +109,16 @@ def test_a_padded_batch_crosses_together(phi3):
     np.testing.assert_allclose(np.stack(found, 1), logits, atol=1e-4)
 
 
+@COSTLY
 def test_a_model_without_a_switch_keeps_its_cache(tmp_path):
     write_miniature("phi4_multimodal", TASK.name, tmp_path)
     assert studied(Checkpoint(tmp_path, "")).facts.decoder.recomputes_past is None
 
 
-def run_gate(folder, store, switch, targets, clients):
+def run_gate(folder, store, switch, targets, clients, checks):
     checkpoint = save_with_longrope(folder / "checkpoint", "phi3", switch)
     text = f'[models.phi{switch}]\nsource = "checkpoint"\ntargets = {json.dumps(targets)}\n'
     gate.write_matrix(folder, text + f"clients = {json.dumps(clients)}\n")
-    checks = "test_client_answers or test_client_second_turn or test_across_windows"
     return checkpoint, gate.run(folder, f"--store={store}", "-k", checks)
 
 
@@ -139,12 +140,17 @@ def assert_card_crosses_as_generate_does(checkpoint, artifact, client, switch):
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory, store):
-    return run_gate(tmp_path_factory.mktemp("released"), store, RELEASED, ["onnx"], [GENAI])
+    return run_gate(tmp_path_factory.mktemp("released"), store, RELEASED, ["onnx"], [GENAI], "test_client_answers")
 
 
-def test_onnxruntime_genai_serves_our_folder_across_the_switch(released, store):
-    checkpoint, outcome = released
+def test_onnxruntime_genai_serves_our_folder_across_the_switch(released):
+    _, outcome = released
     assert outcome.code == 0, outcome.output
+
+
+@COSTLY
+def test_the_cards_lines_rely_on_the_engine_there_and_are_right(released, store):
+    checkpoint, _ = released
     assert_card_crosses_as_generate_does(checkpoint, store / f"phi{RELEASED}/onnx", GENAI, RELEASED)
 
 
@@ -161,9 +167,10 @@ def test_a_folder_that_decodes_on_a_stale_cache_fails(released, store, tmp_path)
     assert "stale cache past the RoPE switch at 4096" in outcome.check("phi/stale", "test_client_loads")["message"]
 
 
-@pytest.mark.skipif(not gate.ALL, reason="only in make test-all")
+@COSTLY
 def test_where_a_client_keeps_its_cache_it_fails_and_the_cards_lines_are_right(tmp_path, store):
-    checkpoint, outcome = run_gate(tmp_path, store, SWITCH, ["genai", "openvino"], list(RESULTS))
+    checks = "test_client_answers or test_client_second_turn or test_across_windows"
+    checkpoint, outcome = run_gate(tmp_path, store, SWITCH, ["genai", "openvino"], list(RESULTS), checks)
     for target, client in (("genai", "optimum"), ("openvino", "openvino-genai")):
         assert outcome.check(f"phi{SWITCH}/{target}", "test_across_windows")["status"] == "passed"
         message = outcome.check(f"phi{SWITCH}/{target}", "test_client_answers")["message"]

@@ -157,7 +157,8 @@ def _recomputed_switch(model: PreTrainedModel, config: PreTrainedConfig) -> int 
     if not calling.recomputes_cache(model):
         return None
     size = _size(config, "original_max_position_embeddings")
-    return size if (size, "RoPE switch") in _boundaries(config) else None
+    switches = [length for length, kind in _boundaries(config) if kind == "RoPE switch"]
+    return size if size in switches else None
 
 
 def _parameters(pipeline: Pipeline, model: PreTrainedModel) -> Parameters:

@@ -9,7 +9,9 @@ import jinja2
 from exportgate.clients import CLIENTS, onnxruntime_genai, openvino_genai, optimum, sentence_transformers
 from exportgate.sources.config_files import read_json
 from exportgate.targets.base import Job, Target
+from exportgate.tasks.cross_encoders import is_cross_encoder
 from exportgate.tasks.heads.sentence_modules import SentenceModules, settings_of
+from exportgate.tasks.modalities.text import OF_PAIRS
 
 README = "README.md"
 # What stands above this line is written again with each verdict.
@@ -30,7 +32,7 @@ def readme(target: Target, job: Job, files: Mapping[str, Path], lack: str) -> st
         "onnxruntime-genai": (folder / onnxruntime_genai.CONFIG).is_file(),
         "openvino-genai": engine is not None,
         "optimum": not (facts.decoder and facts.decoder.replaces_state),
-        "sentence-transformers": task != "text-classification" or len(facts.labels) == 1,
+        "sentence-transformers": task != "text-classification" or (len(facts.labels) == 1 and _reads_pairs(job)),
     }
     suits = (name for name, each in CLIENTS.items() if plain and suffix in each.suffixes and task in each.tasks)
     clients = [name for name in suits if loads[name]]
@@ -45,6 +47,8 @@ def readme(target: Target, job: Job, files: Mapping[str, Path], lack: str) -> st
         lack=lack,
         chat=bool(tokenizer.get("chat_template")) or (folder / "chat_template.jinja").is_file(),
         generates=bool(facts.decoder),
+        switch=facts.decoder.recomputes_past if facts.decoder else None,
+        genai_switch=onnxruntime_genai.ROPE_SWITCH,
         engine_folder=engine and engine.relative_to(folder).as_posix(),
         pipeline=openvino_genai.PIPELINES.get(task),
         optimum_class=optimum.class_name(task, config) if "optimum" in clients else None,
@@ -56,6 +60,14 @@ def readme(target: Target, job: Job, files: Mapping[str, Path], lack: str) -> st
     )
 
 
+def _reads_pairs(job: Job) -> bool:
+    """Return whether the model takes two texts as one input, as rerankers and models of entailment do."""
+    facts = job.source.facts
+    if job.source.task.name == "text-classification":
+        return is_cross_encoder(job.checkpoint.folder) or any(map(OF_PAIRS.search, facts.labels))
+    return bool(facts.samples.builtin[0].query or facts.samples.builtin[0].passage)
+
+
 def _text_settings(job: Job, tokenizer: Mapping[str, Any]) -> dict[str, object]:
     """How the source reads a text. tokenizer.json may cut at another length than the model's, or at none."""
     facts, embeds = job.source.facts, job.source.task.name == "feature-extraction"
@@ -63,9 +75,8 @@ def _text_settings(job: Job, tokenizer: Mapping[str, Any]) -> dict[str, object]:
     stated = [size for size in (own or tokenizer.get("model_max_length"), facts.max_length) if size and size < 1e9]
     modules = SentenceModules.read(job.checkpoint.folder) if embeds else None
     texts = [(modules.prompt if modules else "") + text for text in ("Hello", "Good morning")]
-    question, passage = "When does the ferry leave?", "It leaves at nine."
-    pairs = facts.samples.builtin[0].query or facts.samples.builtin[0].passage
-    given = f"{[question]}, {[passage]}" if pairs else ascii(texts)
+    question, passage = "When does the ferry leave?", "The ferry leaves at nine."
+    given = f"{[question]}, {[passage]}" if _reads_pairs(job) else ascii(texts)
     given = f"[text.lower() for text in {given}]" if modules and modules.lower_case else given
     cut = f", truncation=True, max_length={int(min(stated))}" if stated else ""
     output = "sentence_embedding" if modules and modules.stated else job.source.task.pipeline.stages[0].output

@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 from exportgate.core.private import in_full, in_public, name_input, private, public_path
+from exportgate.folders.local_paths import remove_local_paths
 from exportgate.parity.fingerprint import OutputFingerprint, drift, word_digests
 from exportgate.parity.found import Found, dumped
 from exportgate.reports.snapshot import stored_answer
+from exportgate.store.objects import Store
 from tests import gate
 from tests.test_sources import edit_weights
 
@@ -42,6 +44,18 @@ def test_a_public_path():
     assert [public_path(each, home) for each in ("/home/ann/a/b", "/My Models/b", "a/b")] == ["a/b", ".../b", "a/b"]
 
 
+def test_an_artifacts_settings_and_manifest_lose_their_absolute_paths(tmp_path):
+    def export(folder):
+        (folder / "config.json").write_text('{"text": {"_name_or_path": "/home/ann/base", "limit": Infinity}}')
+        (folder / "tokenizer_config.json").write_text('{"name_or_path":"a/b","eos_token":"/s/"}')
+        remove_local_paths(folder)
+
+    folder = Store(tmp_path).obtain({"options": {"python": "/home/ann/bin/python"}}, export, print).path
+    assert json.loads((folder / "config.json").read_bytes()) == {"text": {"limit": float("inf")}}
+    assert (folder / "tokenizer_config.json").read_text() == '{"name_or_path":"a/b","eos_token":"/s/"}'
+    assert json.loads((folder / "manifest.json").read_bytes())["recipe"] == {"options": {"python": ".../python"}}
+
+
 def test_a_baseline_keeps_no_words_of_a_reply_a_span_or_a_transcript():
     found = dumped([Found("PER", (0, 0, 8, 1), 0.9, SECRET)])
     answer = OutputFingerprint(SECRET, SECRET, found=found, transcript=word_digests(SECRET))
@@ -55,7 +69,7 @@ def test_no_published_file_of_a_failing_run_holds_an_input_or_a_path(tmp_path, s
     project, elsewhere = tmp_path / "project", tmp_path / "elsewhere"
     source = shutil.copytree(llama_checkpoint, elsewhere / "tiny")
     config = json.loads((source / "config.json").read_bytes())
-    (source / "config.json").write_text(json.dumps(config | {"_name_or_path": str(elsewhere / "base")}))
+    (source / "config.json").write_text(json.dumps(config | {"_name_or_path": str(elsewhere / "base"), "private": 1}))
     shutil.copytree(llama_onnx, elsewhere / "theirs")
     (elsewhere / "prompts.txt").write_text("".join(f"{SECRET} lives at number {n}.\n" for n in range(6)))
     text = f'[models.private]\nsource = "{source}"\ninputs = "{elsewhere / "prompts.txt"}"\ntargets = ["onnx"]\n'

@@ -151,7 +151,9 @@ class SpeedComparison:
             source = replace(run.cell.model.source, hub_id=old["source"], folder=None, revision=old["revision"])
             model = replace(run.cell.model, source=source)
             prepared = run.model if same_source else prepare(model, run.run_config.store, run.launcher)
-            earlier = target.with_options(**old["options"])
+            # A baseline has only the last part of a path, so an option that looks the same keeps today's value.
+            now = run.provenance["options"]
+            earlier = target.with_options(**{k: value for k, value in old["options"].items() if now.get(k) != value})
             return build(earlier, prepared, run.run_config.store, run.launcher, run.budgets)
         except WorkerLost:
             raise

@@ -16,6 +16,7 @@ from exportgate.core.errors import GateError, WorkerLost
 from exportgate.core.plan import Plan
 from exportgate.core.precision import BITS
 from exportgate.folders.equipping import equip
+from exportgate.folders.local_paths import remove_local_paths
 from exportgate.folders.openvino_tokenizers import Converted, converted, converter
 from exportgate.sources.free_space import require_disk
 from exportgate.store.objects import Store, Stored
@@ -110,4 +111,5 @@ def _export(target: Target, job: Job, tokenizers: Converted) -> tuple[list[str],
     target.export(job)
     copy_companions(job.checkpoint, job.folder)
     equip(target, job, tokenizers)
+    remove_local_paths(job.folder)
     return job.needs, job.plans

@@ -6,6 +6,7 @@ from exportgate.cells.artifact import Artifact
 from exportgate.cells.prepared_model import PreparedModel
 from exportgate.cells.run_config import RunConfig
 from exportgate.core import hardware, libraries
+from exportgate.core.escaping import map_texts
 from exportgate.core.private import public_path
 from exportgate.matrix.schema import Cell, Foreign
 from exportgate.runtimes import cuda
@@ -22,6 +23,9 @@ def provenance(
     chain = [] if isinstance(cell.target, Foreign) else cell.target.chain
     needed = [*libraries.CORE, *(name for link in chain for name in link.requires), *artifact.runtime.requires]
     needed += ["peft"] * bool(checkpoint.adapter)
+    options = {
+        name: value for name, value in artifact.loading.options.items() if name != "outputs" and value is not None
+    }
     return {
         "source": public_path(source.folder, run_config.home) if source.folder else source.name,
         "revision": checkpoint.commit,
@@ -29,7 +33,7 @@ def provenance(
         **dict(checkpoint.parts),
         "inputs": model.inputs_digest,
         "chain": [link.name for link in chain],
-        "options": {k: v for k, v in artifact.loading.options.items() if chain and k != "outputs" and v is not None},
+        "options": map_texts(options, public_path) if chain else {},
         "files": artifact.digest(stored.digests if stored else {}),
         "libraries": libraries.versions(needed),
         "hardware": hardware.describe_cpu() + (f", {cuda.device_name()}" if cell.gpu else ""),

@@ -7,6 +7,7 @@ format 1 holds that no longer means what it did is left out, and the checks trea
 from dataclasses import replace
 from typing import Any
 
+from exportgate.core.escaping import map_texts
 from exportgate.core.private import public_path
 from exportgate.parity.fingerprint import word_digests
 from exportgate.reports.snapshot import BUILTIN, OWN, read_fingerprint, stored_answer
@@ -30,8 +31,7 @@ def from_format_1(old: Stored) -> Stored:
 
 def _migrate_cell(old: Stored, answers: list[Stored]) -> tuple[Stored, list[Stored]]:
     provenance = {name: value for name, value in old["provenance"].items() if name != "embedding"}
-    if "source" in provenance:
-        provenance["source"] = public_path(provenance["source"])
+    provenance = map_texts(provenance, public_path)
     artifact = {**old["artifact"], "path": public_path(old["artifact"]["path"]), "bytes": old["artifact"]["bytes"]}
     entry = {**old, "provenance": provenance, "artifact": artifact, "scores": _migrate_scores(old["scores"], answers)}
     is_first_release = "tensors" not in provenance

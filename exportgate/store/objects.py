@@ -13,8 +13,10 @@ from filelock import FileLock, ReadWriteLock
 
 from exportgate.core.digests import file_digest, value_digest
 from exportgate.core.errors import GateError
+from exportgate.core.escaping import map_texts
 from exportgate.core.files import make_ignored, replacing, write_json, write_text
 from exportgate.core.plan import Plan
+from exportgate.core.private import public_path
 from exportgate.store.records import RecordType
 
 FORMAT = 1
@@ -111,6 +113,8 @@ class Store:
                 build(draft)
                 created = datetime.now(UTC).isoformat(timespec="seconds")
                 manifest = {"format": FORMAT, "key": key, "created": created, **(about or {}), "recipe": recipe}
+                # An artifact's manifest is published with it, and an option may be a path.
+                manifest = map_texts(manifest, public_path)
                 files = _inventory(draft)
                 write_json(draft / MANIFEST, {**manifest, "files": files})
                 self._share_weights(draft, key, files)

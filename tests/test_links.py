@@ -82,8 +82,8 @@ def test_a_checks_outcome_after_another_run(earlier, new, kept):
 
 @pytest.mark.parametrize("status", ["error", "not run", "no device"])
 def test_a_further_check_that_cannot_run_takes_nothing_from_a_proven_build(status):
-    found = accumulate(outcomes(a="passed"), outcomes(test_latency=status, test_mine="passed"))
-    assert [each.status for each in found] == ["passed", OUT, "passed"]
+    found = accumulate(outcomes(a="passed"), outcomes(test_latency=status, test_drift=status, test_mine="passed"))
+    assert {each.check: each.status for each in found} == {"a": "passed", "test_latency": OUT, "test_mine": "passed"}
 
 
 @pytest.mark.parametrize(
@@ -116,10 +116,11 @@ def test_a_build_never_takes_the_link_from_one_that_has_passed_more(cell, old, n
 def test_the_checks_of_several_runs_add_up(cell):
     cell.run("old", a="passed", b="passed")
     assert cell.run("new", a="passed", b=OUT) == (
-        "the link m/t stays on an older build. That one has passed more checks. "
-        "Run all of them on this build to move the link."
+        "the link m/t stays on an older build. The older build has passed more checks. "
+        "Run them all on this one to move the link."
     )
-    expected = {"verdict": "passed", "passed": True, "complete": False, "not_run": ["b"], "not_checked": []}
+    expected = {"verdict": "passed", "passed": True, "proven": False, "complete": False}
+    expected |= {"not_run": ["b"], "not_checked": []}
     assert cell.manifest("new") == expected
     assert cell.run("new", a=OUT, b="passed") == ""
     assert (cell.linked, cell.manifest("new")["complete"]) == ("new", True)
@@ -140,6 +141,29 @@ def test_the_link_goes_back_when_its_build_no_longer_passes(cell, status):
         cell.run(name, a="passed", b="passed")
     cell.run("new", a=OUT, b=status)
     assert (cell.linked, cell.manifest("new")["passed"]) == ("old", False)
+
+
+def test_noisy_timing_does_not_send_the_link_back(cell):
+    for name in ("old", "new"):
+        cell.run(name, a="passed")
+    cell.run("new", a=OUT, test_latency="inconclusive")
+    assert (cell.linked, cell.manifest("new")["passed"]) == ("new", False)
+    cell.run("newest", a="passed", test_latency="inconclusive")
+    assert cell.linked == "new"
+
+
+def test_a_build_in_doubt_keeps_the_link_from_an_older_one_that_passed_less_or_nothing(cell):
+    cell.run("doubtful", a="passed", b="passed", c="inconclusive")
+    cell.run("new", a="passed", b="passed", c="passed")
+    cell.run("partial", a="passed", b=OUT, c=OUT)
+    cell.run("new", a=OUT, b=OUT, c="inconclusive")
+    assert cell.linked == "new"
+
+
+def test_gc_keeps_the_last_proven_build_even_if_it_was_too_slow(cell):
+    cell.run("slow", a="passed", b="passed", test_latency="failed")
+    cell.run("partial", a="passed", b=OUT)
+    assert (cell.linked, cell.after_gc()) == ("partial", ["slow", "partial"])
 
 
 def test_a_new_check_does_not_send_the_link_back_and_gc_keeps_the_last_proven_build(cell):

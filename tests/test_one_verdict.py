@@ -80,7 +80,7 @@ def test_a_build_that_is_over_its_budget_or_across_it_is_never_published(project
 
     # One cheap check, on a build that nothing else has been asked of.
     partial = project.run(over, "-k", "test_valid")
-    assert (partial.code, "That one has passed more checks" in partial.output) == (0, True), partial.output
+    assert (partial.code, "older build has passed more checks" in partial.output) == (0, True), partial.output
 
     across = project.run(f"budgets.pth.max_kl = {kl}", "-k", SOME)
     assert (across.code, project.manifest(across)["passed"]) == (5, False), across.output

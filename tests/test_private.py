@@ -32,6 +32,7 @@ def test_a_message_is_shown_whole_or_without_its_quotations():
         ("no export at /home/ann/project/out/model.onnx.", "no export at out/model.onnx."),
         ("'--model=/data/ann/models/tiny' (/data/x)", "'--model=.../tiny' (.../x)"),
         ("/home/ann/project-2/a.txt, line 3", ".../a.txt, line 3"),
+        ("/home/Jane Doe/secret proj/m.onnx is lost; file:///home/x/y", ".../m.onnx is lost; .../y"),
         ("hf://owner/repo/onnx/model.onnx, a/b/c, 1 / 2, 3 ms + 2/token, </pre>", None),
     ],
 )

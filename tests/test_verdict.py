@@ -136,6 +136,7 @@ def test_the_grid_and_the_card_list_what_was_not_checked_and_what_was_accepted()
     [
         ({"a": "passed", "b": "n/a"}, "passed", "- Outputs match: `a`."),
         ({"a": "passed", "b": "not selected"}, "passed, on only some of its checks", "- Only in part, that outputs"),
+        ({"a": "passed", "b": "measured"}, "passed", "- Only in part, that outputs"),
         ({"a": "inconclusive"}, "not proven", "Nothing."),
     ],
 )
@@ -152,6 +153,11 @@ def test_a_selected_check_that_an_interrupted_run_never_reached_is_no_pass():
 def test_a_build_that_did_not_get_the_link_is_not_recommended():
     cell = scored_cell("t", "fp32", 90)
     assert (ranked([cell]), ranked([replace(cell, unlinked="it stays")])) == ([cell], [])
+
+
+def test_a_recommendation_names_what_is_waived():
+    cell = scored_cell("t", "fp32", 90, others=outcomes(test_a="known failure", test_b="accepted"))
+    assert recommendation([cell])[0].endswith(" models.toml waives test_a, test_b.")
 
 
 def test_an_outcome_survives_the_report():

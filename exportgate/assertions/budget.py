@@ -1,7 +1,7 @@
 """Whether a score is within its budgets: yes or no if its whole interval says so, and otherwise it cannot tell."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from exportgate.assertions.costliest import advice
@@ -65,8 +65,9 @@ class Budgets:
         evidence.unjudged = "a miniature has no default budgets"
         evidence.details |= self._details(sample)
         if over := [*sample.over, *(measure for measure in twin if not measure.holds)]:
-            summary = f"{self._kind_of_loss(sample, over)}: {'; '.join(map(str, over))}."
-            lossy = advice(self._run) if summary.startswith(("Lossy", "Over budget (")) else ()
+            diagnosis, more_bits_help = self._kind_of_loss(sample, over)
+            summary = f"{diagnosis}: {'; '.join(map(str, over))}."
+            lossy = advice(self._run) if more_bits_help else ()
             raise AssertionError("\n".join([summary, *lossy]) + self._explanation(evidence))
         if sample.unsettled:
             evidence.doubts.append(self._doubt(sample))
@@ -95,25 +96,34 @@ class Budgets:
         return details | ({"examples": list(score.examples)} if score.examples else {})
 
     def _covers(self, score: Scored) -> str:
-        """Whose inputs the score is of, and how much of them."""
-        source, own = self._answers.source, not self._is_builtin
-        facts, parts = source.facts, list[str]()
+        """Return whose inputs the score is of, and how much of them."""
         # A query with its passages counts as one.
-        kind = "queries" if {bool(item.query) for probe in self._probes for item in probe.items} == {True} else "inputs"
-        whole = sum(len(item.opening) for item in facts.samples.own) if own else 0
+        are_pairs = {bool(item.query) for probe in self._probes for item in probe.items} == {True}
+        kind = "queries" if are_pairs else "inputs"
+        if score.inputs == 1:
+            which = "one built-in input" if self._is_builtin else "your one input"
+        else:
+            which = f"{score.inputs} built-in {kind}" if self._is_builtin else f"your {score.inputs} {kind}"
+        extent = list(self._extent(score))
+        return f"{which} ({'; '.join(extent)})" if extent else which
+
+    def _extent(self, score: Scored) -> Iterator[str]:
+        """Yield how many tokens or words were scored, and what was cut."""
+        source, own = self._answers.source, not self._is_builtin
+        facts = source.facts
         if source.task.head.reads_on:
-            parts.append(f"{score.count:,}{f' of their {whole:,}' * (score.count < whole)} tokens")
+            whole = sum(len(item.opening) for item in facts.samples.own) if own else 0
+            yield f"{score.count:,} of their {whole:,} tokens" if score.count < whole else f"{score.count:,} tokens"
         elif facts.decoder and facts.encoder:
             replies = self._answers.all_expected(self._probes)
-            parts += [f"replies of {sum(len(each.text.split()) for each in replies):,} words in all"] * own
-            cut = sum(len(each.tokens) == len(each.labels) for each in replies)
-            parts += [f"{cut} of the replies cut at {max(len(each.labels) for each in replies)} tokens"] * bool(cut)
+            if own:
+                yield f"replies of {sum(len(each.text.split()) for each in replies):,} words in all"
+            if cut := sum(len(each.tokens) == len(each.labels) for each in replies):
+                yield f"{cut} of the replies cut at {max(len(each.labels) for each in replies)} tokens"
         if own:
-            parts += [f"{count} cut to fit" for count in [self._answers.probes.coverage.inputs_cut] if count]
-            parts += [note for note in facts.notes if " cut " in note]
-        which = f"your {score.inputs} {kind}" if own else f"{score.inputs} built-in {kind}"
-        which = ("your one input" if own else "one built-in input") if score.inputs == 1 else which
-        return which + f" ({'; '.join(parts)})" * bool(parts)
+            if count := self._answers.probes.coverage.inputs_cut:
+                yield f"{count} cut to fit"
+            yield from (note for note in facts.notes if " cut " in note)
 
     def _explanation(self, evidence: Evidence) -> str:
         """Return the lines below a failure: the score by kind of text, and the inputs that lose most."""
@@ -131,19 +141,22 @@ class Budgets:
             cure = "Move the budget out of the interval, or use more bits."
         return f"On {sample.score.inputs} inputs, {'; '.join(map(str, sample.unsettled))}. {cure}"
 
-    def _kind_of_loss(self, found: JudgedSample, over: Sequence[Measure]) -> str:
+    def _kind_of_loss(self, found: JudgedSample, over: Sequence[Measure]) -> tuple[str, bool]:
+        """Return what kind of failure it is, in words, and whether more bits could mend it."""
         policy, values = self._answers.policy, found.score.values
         if policy.precision.twin is None:
-            return "Over budget (with no known recipe, broken cannot be told from lossy)"
+            return "Over budget (with no known recipe, broken cannot be told from lossy)", True
         finite = math.isfinite(values[MAX_ERROR] + values.get(MEAN_KL, 0))
         if not finite or not all(measure.holds for measure in policy.on_natural_input()):
-            return f"Broken ({policy.precision.name} does not explain the error)"
+            return f"Broken ({policy.precision.name} does not explain the error)", False
         own = self._answers.source.task.head.metrics[0]
         if all(each.metric.budget == own.budget for each in over) and own.loss(values.get(own, math.inf)) == 0:
-            return (
-                f"Over budget, as the original is (the two answer alike, so the {own.name.upper()} is the model's own)"
-            )
-        return f"Lossy, not broken ({policy.precision.name} explains the error; widen the budget or use more bits)"
+            why = f"the two answer alike, so the {own.name.upper()} is the model's own"
+            return f"Over budget, as the original is ({why})", False
+        return (
+            f"Lossy, not broken ({policy.precision.name} explains the error; widen the budget or use more bits)",
+            True,
+        )
 
 
 def _values(score: Scored) -> dict[str, float]:

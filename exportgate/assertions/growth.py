@@ -28,7 +28,10 @@ class Growth:
     def measures(self) -> list[Measure]:
         """Return each value with its limit. A budget on the value itself takes the place of the default growth."""
         measures = self._size_measures()
-        for group, probes in snapshot.scored_groups(self._run).items():
+        groups = snapshot.scored_groups(self._run)
+        if snapshot.OWN in self._old["scores"] and snapshot.OWN not in groups:
+            self._cannot_compare("its loss on your inputs", "the model no longer has any")
+        for group, probes in groups.items():
             measures += self._budget_measures(probes)
             measures += self._loss_measures(group, probes)
         self._evidence.details["against_baseline"] = self._rows
@@ -120,6 +123,8 @@ class Growth:
             return False
         if old.get("files") == now["files"]:
             return True
-        # A new release of exportgate writes other bytes, and may have more options, for the same export.
+        if not self._old.get("by_other_exporters"):
+            return False
+        # Those wrote other bytes for the same export, and had fewer options.
         same_options = all(now["options"].get(name) == value for name, value in old.get("options", {}).items())
         return bool(now["chain"]) and old.get("chain") == now["chain"] and same_options

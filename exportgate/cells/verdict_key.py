@@ -24,7 +24,7 @@ _JUDGING = (*libraries.CORE, "hypothesis", "numpy", "peft", "rapidfuzz", "safete
 
 
 def verdict_parts(run: CellRun) -> dict[str, str]:
-    """A digest of each, by the word for it."""
+    """Return a digest of each thing that the verdict rests on, by the word that a message uses for it."""
     cell, model, target = run.cell, run.model, run.cell.target
     runtime = run.artifact.runtime if isinstance(target, Foreign) else target.runtime
     own_code = [type(runtime), *(client.server for client in cell.clients)]

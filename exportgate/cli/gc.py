@@ -104,7 +104,7 @@ def _pinned(store: Store) -> Iterator[tuple[str, Path]]:
 
 
 def _bytes(paths: list[Path], seen: set[int]) -> int:
-    """Of the files that are not `seen` yet, and then are. Links to one copy count once."""
+    """Return the size of the files that are not `seen` yet, and add them to it. Links to one copy count once."""
     stats = (file.stat() for path in paths for file in (path, *path.rglob("*")) if file.is_file())
     sizes = {stat.st_ino: stat.st_size for stat in stats if stat.st_ino not in seen}
     seen.update(sizes)

@@ -17,7 +17,9 @@ _OPEN, _OR, _CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"
 # A message may have been cut short inside a quotation.
 _QUOTATION = re.compile(f"{_OPEN}([^{_OR}]*)(?:{_OR}([^{_CLOSE}]*){_CLOSE}?)?")
 _IN_NAME = r"""[^\s/'"`,;()<>\[\]]"""
-_FOLDERS_OF_A_PATH = re.compile(rf"(?<![\w./~)\]<-])(?:/{_IN_NAME}+)+(?=/{_IN_NAME})")
+# A folder's name may have spaces in it, as "Jane Doe" has.
+_FOLDER = rf"/{_IN_NAME}+(?: {_IN_NAME}+){{0,2}}"
+_FOLDERS_OF_A_PATH = re.compile(rf"(?:file://|(?<![\w./~)\]<-]))(?:{_FOLDER})+(?=/{_IN_NAME})")
 
 
 def private(text: str, instead: str = "") -> str:

@@ -19,6 +19,8 @@ from exportgate.verdict.outcome import USER_SUITE, Outcome, Status
 
 # The check whose cases depend on --hypothesis-seed.
 _SEEDED = "test_drawn_shapes"
+# A card is of the files, and its readers know nothing of a baseline.
+_CLAIMS = {suite: claim for suite, claim in SUITES.items() if suite != "upgrade"}
 
 
 @dataclass
@@ -52,7 +54,7 @@ class OpenCell:
                 self._record(finished=False)
 
     def close(self, finished: bool) -> None:
-        """It is not `finished` if the run was interrupted before the last of its selected checks."""
+        """Unload the cell and record its outcomes. It is not `finished` if the run was interrupted in it."""
         run = self.run
         run.unload()
         self._record(finished)
@@ -63,11 +65,12 @@ class OpenCell:
                 run.ledger, run.stored.key, run.run_config.shown(run.ledger.link), self.verdict
             )
         if run.made("artifact") and any(not outcome.reused for outcome in self.ours.values()):
-            latest = {**(self.reused.outcomes if self.reused else {}), **self.ours}
-            report = CellReport(run.cell.model.name, run.cell.target.name, [*latest.values()], about=self.about)
-            keep_pass(run, report.about, self._with_the_rest(report.outcomes))
-            if run.stored:
-                write_card(run, report, SUITES)
+            keep_pass(run, self.about, self._with_the_rest(self._latest))
+
+    @property
+    def _latest(self) -> list[Outcome]:
+        """The outcomes of the built-in checks in this run, and of the others in the pass that it reuses."""
+        return list({**(self.reused.outcomes if self.reused else {}), **self.ours}.values())
 
     def _with_the_rest(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
         """Return the outcomes, with one for each check of the build itself that has none."""
@@ -84,6 +87,9 @@ class OpenCell:
         if run.stored:
             summary = RunSummary(self._for_the_ledger(), run.needs, finished, self._is_outdated)
             run.ledger.record(run.stored.key, summary)
+            write_card(
+                run, CellReport(run.cell.model.name, run.cell.target.name, self._latest, about=self.about), _CLAIMS
+            )
         elif run.made("artifact") and not self.reused:
             run.ledger.record_foreign(run.needs, str(run.provenance["files"]), run.artifact.path)
 

@@ -39,7 +39,7 @@ def pytest_runtest_makereport(
         item.user_properties.extend(outcome.metrics.items())
         carried |= {"outcome": outcome_to_json(outcome), "samples": check.evidence.samples}
     if "outcome" in carried:
-        _make_public(report, item, call, state)
+        carried["for_the_terminal"] = _make_public(report, item, call, state)
     vars(report)["exportgate"] = carried
     return report
 
@@ -70,13 +70,16 @@ def _outcome(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.Test
         limit = {"value": worst.value, "limit": worst.limit, "basis": in_full(worst.basis), "load": worst.load}
         details["worst"] = {"name": worst.metric.name, **limit}
     home = item.config.stash[STATE].run_config.home
+    public_message = in_public(message, home)
+    if call.excinfo and status is Status.ERROR and not isinstance(call.excinfo.value, pytest.fail.Exception):
+        public_message = _unforeseen(call.excinfo.value)
     return Outcome(
         check=name_of(item),
         suite=suite_of(item) or USER_SUITE,
         status=status,
         test_id=item.nodeid,
         message=in_full(message),
-        public_message=in_public(message, home),
+        public_message=public_message,
         reason=report.wasxfail if status is Status.KNOWN_FAILURE else check.reason,
         not_checked=tuple(dict.fromkeys(in_public(part, home) for part in evidence.not_checked)),
         compared=evidence.compared,
@@ -103,16 +106,29 @@ def _status(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestR
     return Status.NOT_RUN if is_ours else Status.NOT_APPLICABLE
 
 
-def _make_public(report: pytest.TestReport, item: pytest.Item, call: pytest.CallInfo[None], state: State) -> None:
-    """Take inputs and absolute paths out of what goes into the JUnit file. The terminal shows the whole message."""
+def _make_public(report: pytest.TestReport, item: pytest.Item, call: pytest.CallInfo[None], state: State) -> str | None:
+    """Take inputs and absolute paths out of what the JUnit file gets. Return a failure's whole text, if it is cut."""
     home = state.run_config.home
     if isinstance(report.longrepr, tuple):
         file, line, message = report.longrepr
         reused = item.stash[CHECK].reused
         message = f"Skipped: {reused.public_message}" if reused else in_public(message, home)
         report.longrepr = public_path(file, home), line, message
-        return
-    error = call.excinfo.value if call.excinfo else None
-    # Our failures are a message with no traceback. That of a user's own test is left as pytest shows it.
-    if report.failed and isinstance(error, pytest.fail.Exception) and not error.pytrace:
+        return None
+    if not report.failed or call.excinfo is None:
+        return None
+    error = call.excinfo.value
+    if isinstance(error, pytest.fail.Exception) and not error.pytrace:
         report.longrepr = in_public(str(error), home)
+        return in_full(str(error))
+    if suite_of(item):
+        # Nobody foresaw this error, so its traceback may show any path and any value.
+        traceback = str(report.longrepr)
+        report.longrepr = _unforeseen(error)
+        return in_full(traceback)
+    # What a test of the user's own says is up to them.
+    return None
+
+
+def _unforeseen(error: BaseException) -> str:
+    return f"An unexpected {type(error).__name__}. The terminal has its traceback."

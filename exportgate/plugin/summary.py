@@ -40,13 +40,12 @@ def _carried_outcome(report: pytest.TestReport) -> dict[str, Any]:
 
 def _quote_in_full(report: pytest.TestReport) -> None:
     """Give a failure its whole message, for the terminal. The JUnit file has taken the public one by now."""
-    outcome = _carried_outcome(report)
-    if isinstance(report.longrepr, str) and "public_message" in outcome:
-        report.longrepr = escaped(outcome["message"])
+    if whole := getattr(report, "exportgate", {}).get("for_the_terminal"):
+        report.longrepr = escaped(whole)
 
 
 def _escape(report: pytest.TestReport) -> None:
-    """Before pytest shows it. At the terminal, a label's escape codes could not be told from pytest's own colours."""
+    """Spell out the control codes in a report. In the terminal, they could not be told from pytest's own colours."""
     if hasattr(report, "wasxfail"):
         report.wasxfail = one_line(report.wasxfail)
     if isinstance(report.longrepr, str | tuple):
@@ -56,7 +55,7 @@ def _escape(report: pytest.TestReport) -> None:
 
 
 class Summary:
-    """It knows only what test reports carry."""
+    """The plugin that ends a run. It knows only what test reports carry, so xdist gives the same result."""
 
     def __init__(self, state: State) -> None:
         self._state, self._results = state, Results()
@@ -149,9 +148,8 @@ class Summary:
         wanted = {cell.id for cell in state.cells if not cell.left_out and cell.id not in state.left_out}
         whole = state.matrix_file and not option(session.config, "target") and wanted <= {cell.id for cell in cells}
         gone = save_baseline(file, self._results.snapshots(), state.run_config.store, state.matrix if whole else None)
-        self._last_words.append(
-            f"Baseline: {state.run_config.shown(file)}" + f", now without {', '.join(gone)}" * bool(gone)
-        )
+        without = f", now without {', '.join(gone)}" if gone else ""
+        self._last_words.append(f"Baseline: {state.run_config.shown(file)}{without}")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_terminal_summary")
     def pytest_terminal_summary_without_repeats(

@@ -61,6 +61,8 @@ class _Entry(TypedDict):
     times: NotRequired[_Times]
     # Ports that are no change of signature if they appear.
     may_gain: NotRequired[list[str]]
+    # Whether its files were written by exporters that have changed since.
+    by_other_exporters: NotRequired[bool]
 
 
 class _Answer(TypedDict):
@@ -115,7 +117,8 @@ def save_baseline(file: Path, measured: Entries, store: Store, matrix: Matrix | 
             ):
                 # Those times were of something else.
                 earlier.pop("times", None)
-            earlier.pop("may_gain", None)
+            for allowance in ("may_gain", "by_other_exporters"):
+                earlier.pop(allowance, None)
             kept = [name for name in earlier.get("checks", []) if name in entry["unselected"]]
             entries[id] = {**earlier, **entry, "checks": sorted({*kept, *entry["checks"]})}
             del entries[id]["unselected"]
@@ -169,7 +172,7 @@ def nothing_in_common(entries: Entries) -> str:
 
 
 def is_same(old: Mapping[str, Any], new: Mapping[str, Any], part: str) -> bool:
-    """By its bytes, or by what they hold where both provenances say."""
+    """Return whether a part of two provenances has the same bytes, or failing that, the same contents."""
     held = SAME_AS.get(part, part)
     return bool(old.get(part) == new.get(part) or (held in old and old[held] == new.get(held)))
 
@@ -180,7 +183,7 @@ def is_same_source(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """Between two provenances, in words."""
+    """Return what differs between two provenances, in words."""
     found = [name for name in (*_SOURCE_PARTS, "inputs") if not is_same(old, new, name)]
     pairs = {name: (old.get(name), new.get(name)) for name in ("source", "revision", "hardware")}
     for group in ("libraries", "options"):

@@ -34,6 +34,7 @@ def _migrate_cell(old: Stored, answers: list[Stored]) -> tuple[Stored, list[Stor
     provenance = map_texts(provenance, public_path)
     artifact = {**old["artifact"], "path": public_path(old["artifact"]["path"]), "bytes": old["artifact"]["bytes"]}
     entry = {**old, "provenance": provenance, "artifact": artifact, "scores": _migrate_scores(old["scores"], answers)}
+    entry["by_other_exporters"] = True
     is_first_release = "tensors" not in provenance
     if is_first_release and set(provenance.get("chain", ())) & set(_NOW_CALIBRATED):
         # That release rounded each weight to the nearest value, and had no option for it.

@@ -13,6 +13,7 @@ from exportgate.reports.markdown import plain
 from exportgate.verdict.decision import decide
 from exportgate.verdict.outcome import USER_SUITE, Outcome, Status
 
+_VERDICT = "\n**Verdict: "
 # How the card lists the checks that did not pass, in order.
 _HEADINGS = {
     Status.FAILED: "Failed",
@@ -36,12 +37,17 @@ def write_card(run: CellRun, cell: CellReport, claims: Mapping[str, str]) -> Non
     """
     assert run.stored
     store, key, file = run.run_config.store, run.stored.key, run.stored.path / README
-    _, marker, serving = (file.read_text(encoding="utf-8") if file.is_file() else "").partition(SERVING)
+    head, marker, serving = (file.read_text(encoding="utf-8") if file.is_file() else "").partition(SERVING)
     if not marker:
         return
-    # A run of a few checks keeps what an earlier one found.
-    facts = store.annotate(key, lambda known: {"card": {**known.get("card", {}), **_facts(run, cell)}})["card"]
-    lines = [*_about(run, facts), *verdict_sections(run.ledger.outcomes()[key], claims)]
+    if run.made("artifact"):
+        # A run of a few checks keeps what an earlier one found.
+        facts = store.annotate(key, lambda known: {"card": {**known.get("card", {}), **_facts(run, cell)}})["card"]
+        about = "\n".join(_about(run, facts))
+    else:
+        facts = store.manifest(key).get("card", {})
+        about = head.partition(f"\n{_VERDICT}")[0] if _VERDICT in head else head.partition("\n")[0]
+    lines = [about, *verdict_sections(run.ledger.outcomes()[key], claims)]
     if "Served by" not in facts:
         lines.append("- How a serving library runs it. A run with `--client` checks that.")
     lines.append("- That the source itself is any good, and how other hardware or other releases run it.\n")
@@ -51,11 +57,12 @@ def write_card(run: CellRun, cell: CellReport, claims: Mapping[str, str]) -> Non
 def _facts(run: CellRun, cell: CellReport) -> dict[str, str]:
     score, coverage, provenance = measures.score_check(cell), cell.about.get("coverage", {}), cell.about["provenance"]
     libraries = ", ".join(f"{name} {version}" for name, version in provenance["libraries"].items())
+    served = cell.outcome("test_client_loads")
     found = {
         "Against the source": score and f"{measures.quality(cell)}, on {score.details.get('covers', 'its inputs')}",
         "Longest input checked": coverage.get("longest") and f"{coverage['longest']:,} tokens",
         "Not reached": ", ".join(coverage.get("not_reached", ())),
-        "Served by": ", ".join(client.name for client in run.cell.clients),
+        "Served by": ", ".join(served.details["clients"]) if served and served.status is Status.PASSED else "",
         "Checked with": f"{libraries}, on {provenance['hardware']}",
     }
     return {name: str(value) for name, value in found.items() if value}
@@ -83,7 +90,7 @@ def verdict_sections(outcomes: Sequence[Outcome], claims: Mapping[str, str]) -> 
     """Yield the verdict on a build, what was proven and what was not. `outcomes` are from all the runs on it."""
     verdict = decide(outcomes)
     partly = ", on only some of its checks" if verdict.passed and not verdict.proven else ""
-    yield f"\n**Verdict: {verdict.result}{partly}.**"
+    yield f"{_VERDICT}{verdict.result}{partly}.**"
     yield "\n## What was proven\n"
     yield from list(_proven_lines(outcomes, claims)) or ["Nothing."]
     yield "\n## What was not\n"
@@ -100,8 +107,9 @@ def _proven_lines(outcomes: Sequence[Outcome], claims: Mapping[str, str]) -> Ite
         passed = [outcome for outcome in in_suite if outcome.status is Status.PASSED]
         if not passed:
             continue
-        has_gaps = any(outcome.not_checked or outcome.reason for outcome in in_suite)
-        is_whole = decide(in_suite).proven and not has_gaps
+        is_whole = all(
+            each.status in (Status.PASSED, Status.NOT_APPLICABLE) and not each.not_checked for each in in_suite
+        )
         yield f"- {claim.capitalize() if is_whole else f'Only in part, that {claim}'}: {_listing(passed)}."
 
 

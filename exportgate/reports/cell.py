@@ -43,7 +43,7 @@ class CellReport:
 
     @property
     def complete(self) -> bool:
-        """Whether pytest started every check that the cell has."""
+        """Whether this run started every check that the cell has. A manifest's `complete` is over all runs."""
         return len(self.checks) == len(self.outcomes)
 
     @property

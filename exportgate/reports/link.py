@@ -15,7 +15,7 @@ def why_unlinked(ledger: Ledger, key: str, link: str, this_run: Verdict) -> str:
         # With no link at all, the verdict is the whole story.
         return ""
     elif all_runs.passed:
-        reason = "That one has passed more checks. Run all of them on this build to move the link."
+        reason = "The older build has passed more checks. Run them all on this one to move the link."
     else:
         reason = "This build has not passed."
     if linked in (key, None):

@@ -36,7 +36,7 @@ def recommendation(cells: Sequence[CellReport]) -> list[str]:
     drift = {outcome.status for cell in cells for outcome in cell.checks if outcome.check == "test_drift"}
     if Status.FAILED in drift:
         return [f"{model}: ship nothing yet, since its answers have drifted from the baseline's."]
-    if Status.INCONCLUSIVE in drift:
+    if Status.INCONCLUSIVE in drift or Status.ERROR in drift:
         return [f"{model}: ship nothing yet, since its answers could not be compared with the baseline's."]
     order = ranked(cells)
     if not order:
@@ -45,6 +45,8 @@ def recommendation(cells: Sequence[CellReport]) -> list[str]:
     best = order[0]
     turns = best.about.get("in_turns", {})
     caveat = "" if best.complete else " Only some of its checks ran."
+    if waived := best.having(Status.KNOWN_FAILURE, Status.ACCEPTED):
+        caveat += f" models.toml waives {', '.join(outcome.check for outcome in waived)}."
     lines = [f"{model}: ship {best.target} ({_facts(best)}).{caveat}"]
     lines += [f"  Runner-up: {other.target} ({_facts(other)}), {_trade(other, best)}." for other in order[1:2]]
     if "request" in turns:

@@ -118,7 +118,7 @@ def cell_from_json(stored: Mapping[str, Any]) -> CellReport:
         stored = _from_before_verdicts(stored)
     outcomes = [outcome_from_json(check) for check in stored["checks"]]
     outcomes += [Outcome(each["check"], each["suite"], Status(each["outcome"])) for each in stored["not_started"]]
-    # A cell is never read as better than its file says it is.
+    # A cell is never read as better than its file says it is. The outcome that is added stands for no real check.
     implied = _IMPLIED.get(stored["status"])
     if implied and not any(outcome.status is implied for outcome in outcomes):
         outcomes.append(Outcome("the cell", "artifact", implied))

@@ -15,12 +15,12 @@ from exportgate.core.files import replacing
 from exportgate.store.ledger_file import Build, CellRecord, read_ledger, write_ledger
 from exportgate.store.objects import Store
 from exportgate.verdict.decision import Verdict, decide
-from exportgate.verdict.linking import accumulate, choose_link
+from exportgate.verdict.linking import accumulate, choose_link, timing_aside
 from exportgate.verdict.outcome import Outcome, Status
 
 # What an export made elsewhere has in place of a key.
 FOREIGN = "elsewhere"
-# A build has this outcome from a first run that was interrupted, until a run on it ends.
+# It stands for no real check. A build has it from a first run that was interrupted, until a run on it ends.
 _INTERRUPTED = Outcome("the run", "artifact", Status.ERROR)
 
 
@@ -65,7 +65,7 @@ class Ledger:
             self._write_manifest(key, decide(record.builds[key].outcomes))
         # The ledger is on disk before the link moves, so a run that is killed here loses no failure.
         with self._open() as record:
-            self._point_at(choose_link(self._verdicts(record), self.linked_key()))
+            self._point_at(choose_link(self._in_store(record), self.linked_key()))
 
     def record_foreign(self, needs: Sequence[str], digest: str, path: Path) -> None:
         """Note what checking an export made elsewhere took, and where the files with this digest lie."""
@@ -91,24 +91,24 @@ class Ledger:
     def kept_builds(self) -> dict[str, str]:
         """Return the builds that `gc` keeps beside the linked one, each with a phrase that says what it is."""
         with self._open() as record:
-            verdicts = self._verdicts(record)
-        if not verdicts:
+            builds = self._in_store(record)
+        if not builds:
             return {}
         kept = {}
-        newest = list(verdicts)[-1]
+        newest = list(builds)[-1]
         # Deleting the link is how a user lets go of a cell's builds. A cell that has only failed never had one.
         is_wanted = self.linked_key() is not None
-        if is_wanted or verdicts[newest].failed:
+        if is_wanted or decide(builds[newest]).failed:
             kept[newest] = "the newest, unproven build"
-        proven = [key for key, verdict in verdicts.items() if verdict.proven]
+        proven = [key for key, outcomes in builds.items() if timing_aside(outcomes).proven]
         if is_wanted and proven:
             kept[proven[-1]] = "the last proven build"
         return kept
 
-    def _verdicts(self, record: CellRecord) -> dict[str, Verdict]:
-        """Return the verdict on each build that is still in the store."""
+    def _in_store(self, record: CellRecord) -> dict[str, list[Outcome]]:
+        """Return the outcomes of each build that `gc` has not removed."""
         objects = self.store.area("objects")
-        return {key: decide(build.outcomes) for key, build in record.builds.items() if (objects / key).is_dir()}
+        return {key: build.outcomes for key, build in record.builds.items() if (objects / key).is_dir()}
 
     @contextmanager
     def _open(self) -> Iterator[CellRecord]:
@@ -125,6 +125,7 @@ class Ledger:
         entry = {
             "verdict": verdict.result.value,
             "passed": verdict.passed,
+            "proven": verdict.proven,
             "complete": not verdict.not_run,
             "not_run": list(verdict.not_run),
             "not_checked": list(verdict.not_checked),

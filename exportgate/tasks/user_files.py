@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from exportgate.core.digests import file_digest, value_digest
 from exportgate.core.errors import GateError
 from exportgate.core.private import private
-from exportgate.tasks.user_folders import FILE, tables_in, visible_files
+from exportgate.tasks.user_folders import FILE, no_such_file, tables_in, visible_files
 from exportgate.tasks.user_rows import Row, is_rows, read_rows, require_few, unused
 
 _TEXT, _QUERY = ("text", "prompt"), ("query", "question")
@@ -136,5 +136,5 @@ def _images(row: Row) -> Iterator[str]:
             spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
             # Path.is_file raises for a name that is too long.
             if not (there := [each for each in spellings if os.path.isfile(row.path.parent / each)]):  # noqa: PTH113
-                raise row.error(f"there is no file {name[:80]!r}. {cure}")
+                raise row.error(f"{no_such_file(name)}. {cure}")
             yield there[0]

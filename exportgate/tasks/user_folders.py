@@ -9,6 +9,7 @@ from typing import Literal
 
 from exportgate.core.errors import GateError
 from exportgate.core.files import read_text
+from exportgate.core.private import private
 from exportgate.tasks.user_rows import Row, read_rows, require_few, unused
 
 IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jfif", ".pgm", ".ppm")
@@ -63,7 +64,7 @@ def read_folder(
     for table in tables:
         for row in (rows := read_rows(table)):
             if not (file := names.find(table.parent / (name := row.take(FILE)).strip().replace("\\", "/"))):
-                raise row.error(f"there is no file {name[:80]!r}. Correct the name, or remove the row.")
+                raise row.error(f"{no_such_file(name)}. Correct the name, or remove the row.")
             if (text := _said(row, says)) is not None and file in found:
                 if (first := said.setdefault(file, row)) is not row and found[file] != text:
                     raise row.error(f"{name!r} has another {says} in {first.path.name}, line {first.line}. Remove one.")
@@ -75,6 +76,13 @@ def read_folder(
     used = {*found, *tables, *texts.values(), *(f for f in present if f.parent == path and f.name.lower() in beside)}
     notes += left_out([file for file in (*present, *others) if file not in used], path)
     return found, tuple(dict.fromkeys(notes))
+
+
+def no_such_file(name: str) -> str:
+    """Return the words for a row that names a missing file. With its columns swapped, the name is the user's text."""
+    quoted = repr(name[:80])
+    is_file_name = name.lower().endswith((*IMAGES, *RECORDINGS))
+    return f"there is no file {quoted if is_file_name else private(quoted, instead='of that name')}"
 
 
 def left_out(files: Sequence[Path], home: Path) -> Iterator[str]:

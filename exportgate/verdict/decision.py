@@ -32,6 +32,12 @@ class Result(StrEnum):
 
 @dataclass(frozen=True)
 class Verdict:
+    """A cell's result, and the answers that its readers need.
+
+    A pass has two grades. `passed` is of the checks that were selected, so `-k test_valid` can give it. `proven` also
+    needs every check of correctness to have been selected.
+    """
+
     result: Result
     # Whether some check passed, and every selected check that applies was decided in the artifact's favour.
     passed: bool
@@ -43,7 +49,7 @@ class Verdict:
     proven: bool
     # How many of the checks of correctness passed.
     passes: int
-    # By name: the checks that failed, could not run or could not tell; and those that have no result at all.
+    # By name: the checks that failed, could not run or could not tell; and those with no result, whatever the cause.
     unresolved: tuple[str, ...]
     not_run: tuple[str, ...]
     # What is out of reach by design, in words.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from exportgate.verdict.decision import Verdict, decide
-from exportgate.verdict.outcome import Outcome, Status
+from exportgate.verdict.outcome import USER_SUITE, Outcome, Status, is_timing
 
 _DID_NOT_RUN = (Status.NO_DEVICE, Status.NOT_RUN, Status.NOT_SELECTED)
 
@@ -16,8 +16,11 @@ def accumulate(earlier: Sequence[Outcome], new: Sequence[Outcome]) -> list[Outco
         known[outcome.check] = _not_selected(outcome) if outcome.status in _DID_NOT_RUN else outcome
     was_proven = decide(list(known.values())).proven
     for outcome in new:
-        last = known.setdefault(outcome.check, _not_selected(outcome))
-        # A further check that cannot run, as in a client that is missing, takes nothing from a proven build.
+        last = known.get(outcome.check, _not_selected(outcome))
+        # A build is never complete without its own checks. It can be without a baseline's, or the user's tests.
+        if outcome.suite not in ("upgrade", USER_SUITE):
+            known[outcome.check] = last
+        # A further check that cannot run, as in a client that is missing, does not make a proven build fail.
         if was_proven and outcome.status in (*_DID_NOT_RUN, Status.ERROR):
             continue
         if _replaces(outcome.status, last.status):
@@ -41,7 +44,31 @@ def _replaces(new: Status, earlier: Status) -> bool:
     return True
 
 
-def takes_link(challenger: Verdict, holder: Verdict | None) -> bool:
+def timing_aside(outcomes: Sequence[Outcome]) -> Verdict:
+    """Return the verdict that a build would have with no check of its speed."""
+    return decide([outcome for outcome in outcomes if not is_timing(outcome)])
+
+
+def choose_link(builds: Mapping[str, Sequence[Outcome]], linked: str | None) -> str | None:
+    """Return the key of the build that gets the link. The last of `builds` has just been checked."""
+    verdicts = {key: decide(outcomes) for key, outcomes in builds.items()}
+    just_checked = list(builds)[-1:]
+    if not linked or linked not in builds or verdicts[linked].failed:
+        # The link is free, and every build may compete for it.
+        holder, challengers = None, list(builds)
+    elif timing_aside(builds[linked]).passed:
+        # An older build never comes back while this one stands, not even after a noisy timing.
+        holder, challengers = linked, just_checked
+    else:
+        # The linked build is in doubt, so one that has passed may come back.
+        holder, challengers = linked, [key for key in builds if verdicts[key].passed or key in just_checked]
+    for key in challengers:
+        if _takes_link(verdicts[key], timing_aside(builds[holder]) if holder else None):
+            holder = key
+    return holder
+
+
+def _takes_link(challenger: Verdict, holder: Verdict | None) -> bool:
     """Return whether a build takes the link from the one that holds it, if one does."""
     if challenger.failed:
         return False
@@ -52,16 +79,3 @@ def takes_link(challenger: Verdict, holder: Verdict | None) -> bool:
     if holder.passed and not challenger.passed:
         return False
     return challenger.passes >= holder.passes
-
-
-def choose_link(builds: Mapping[str, Verdict], linked: str | None) -> str | None:
-    """Return the key of the build that gets the link. The last of `builds` has just been checked."""
-    challengers = list(builds)
-    holder = None
-    if linked and linked in builds and builds[linked].passed:
-        holder = linked
-        challengers = challengers[-1:]
-    for key in challengers:
-        if takes_link(builds[key], builds[holder] if holder else None):
-            holder = key
-    return holder

@@ -240,7 +240,8 @@ class Driver:
                 stepper.reorder(plan.reorder)
             span = slice(start, start := start + size)
             outputs = stepper.step(tokens[:, span], (name, *plan.outputs), plan.gaps[span], tampering)
-            yield {"logits": self._view(probe, name, outputs.pop(name)), **outputs}
+            logits = self._view(probe, name, outputs.pop(name))
+            yield {"logits": _biased(logits, probe), **outputs}
 
     def _view(self, probe: Probe, name: str, values: Array) -> Array:
         """An output in the form in which both sides' are compared."""
@@ -257,3 +258,13 @@ class Driver:
         return {
             module: self.sessions[role].to_host(returned[name]) for module, name in names.items() if name in returned
         }
+
+
+def _biased(logits: Array, probe: Probe) -> Array:
+    """Return the logits with the probe's favoured token, if it has one, lifted over all others."""
+    if probe.plan is None or probe.plan.favoured is None:
+        return logits
+    lifted = logits.astype(np.float32)
+    is_favoured = np.arange(logits.shape[-1]) == probe.plan.favoured
+    top = lifted.max(axis=-1, keepdims=True)
+    return np.where(is_favoured, top + np.abs(top) + 1, lifted)

@@ -37,6 +37,8 @@ class TokenPlan:
     outputs: tuple[str, ...] = ()
     # For each column, how much is added to its position. That reaches far positions with few tokens.
     gaps: tuple[int, ...] = ()
+    # A token whose score is lifted over all others at each step of generation, so that the reply is known beforehand.
+    favoured: int | None = None
 
     @classmethod
     def of(cls, *rows: Iterable[int], last_steps: Sequence[int] = (), keep: int = 16) -> "TokenPlan":
@@ -92,7 +94,7 @@ class TokenPlan:
         return ", ".join(parts)
 
     def forced(self) -> "TokenPlan":
-        return replace(self, generate=0, cached=True)
+        return replace(self, generate=0, cached=True, favoured=None)
 
     def continued(self, tokens: Sequence[int]) -> "TokenPlan":
         steps = (*self.steps, *[1] * len(tokens)) if self.cached else (self.width + len(tokens),)

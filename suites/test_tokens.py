@@ -15,7 +15,7 @@ def test_greedy_generation(probes: Probes, judge: Judge) -> None:
     judge.assert_generates_alike(probes.prompts)
 
 
-@claim(against_reference="prompts")
+@claim(fed="prompts")
 def test_stops_at_same_place(probes: Probes, judge: Judge) -> None:
-    """It ends its reply where the original does."""
+    """Made to say each end token of either side, it ends its reply where the original does."""
     judge.assert_stops_alike(probes.prompts)

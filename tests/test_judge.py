@@ -9,7 +9,7 @@ import pytest
 from exportgate.assertions.diagnosis import Mismatch
 from exportgate.assertions.judge import Judge
 from exportgate.cells.answers import Answers
-from exportgate.core.errors import GateError, Inconclusive, NotApplicable, OnlyMeasured, Refused
+from exportgate.core.errors import GateError, Inconclusive, NotApplicable, NotChecked, OnlyMeasured, Refused
 from exportgate.core.precision import EXACT, Precision, Rounding
 from exportgate.parity.evidence import Evidence, Findings
 from exportgate.parity.metrics import MAX_ERROR, MEAN_KL, TOP1, Measure, Metric
@@ -51,8 +51,10 @@ def judging(ours=None, theirs=None, twin=0, precision=None, decoder=DECODER, cac
     runner = Fake(replay=replay, cache=(caches or {}).get)
     precision = precision or (Precision("int4", Rounding("int4")) if twin else Precision())
     original = Fake(answer=reference, lacks=lambda *_: False, name="the reference")
-    answers = Answers(source, Probes(groups, NATURAL, Fake(inputs_cut=0)), original, runner, precision, lambda: None)
-    cell, artifact = Fake(model=Fake(source=Fake(miniature=more.get("miniature")))), Fake(wiring=Fake(decoder=decoder))
+    probes = Probes(groups, NATURAL, Fake(inputs_cut=0, longest=40))
+    answers = Answers(source, probes, original, runner, precision, lambda: None)
+    cell = Fake(model=Fake(source=Fake(miniature=more.get("miniature"))))
+    artifact = Fake(wiring=Fake(decoder=Fake(stateful=more.get("stateful", False))))
     run = Fake(answers=answers, runner=runner, cell=cell, artifact=artifact, budgets=more.get("budgets", {}))
     run.stored, cell.target, artifact.precision = None, None, precision
     run.closest = [more.get("exact_twin", answers)]
@@ -140,17 +142,28 @@ def test_an_exact_twin_is_the_reference_and_the_original_is_asked_too_on_request
         judge.assert_matches_reference([OTHER], original_too=True)
 
 
-def test_far_positions_prove_nothing_if_none_is_reached_or_the_gaps_are_not_read():
+def test_far_positions_are_not_checked_if_no_probe_reaches_them():
     far = Probe("far", plan=replace(OTHER.plan, gaps=(0, 5000)))
-    with pytest.raises(Inconclusive, match="Raise probe_length"):
+    with pytest.raises(NotChecked, match="positions past 40"):
         judging()[0].assert_matches_far_off([])
-    with pytest.raises(Inconclusive, match="does not read them"):
-        judging()[0].assert_matches_far_off([far])
     with pytest.raises(Mismatch):
         judging({far: off(1)})[0].assert_matches_far_off([far])
     judge, evidence = judging({far: off(1)}, {far: off(1)})
     judge.assert_matches_far_off([far])
     assert_proven(evidence, 2)
+
+
+def test_a_graph_that_ignores_gaps_gets_a_real_long_input_or_is_inconclusive(monkeypatch):
+    far = Probe("far", plan=replace(OTHER.plan, gaps=(0, 5000)))
+    monkeypatch.setattr(Judge, "_far_without_gaps", lambda _: [PADDED])
+    judge, evidence = judging()
+    judge.assert_matches_far_off([far])
+    assert_proven(evidence, 2)
+    with pytest.raises(Mismatch):
+        judging({PADDED: off(1)})[0].assert_matches_far_off([far])
+    monkeypatch.setattr(Judge, "_far_without_gaps", lambda _: [])
+    with pytest.raises(Inconclusive, match="does not read them"):
+        judging()[0].assert_matches_far_off([far])
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -162,9 +175,24 @@ def test_a_twin_that_overflows_sets_no_limit():
 
 def test_a_window_that_has_begun_to_move_is_not_taken_for_a_changed_past():
     longer = Probe("longer", plan=TokenPlan.of([1, 2, 3, 4]))
-    judge, evidence = judging(caches={NATURAL: {"0.key": np.ones((2, 2))}, longer: {"0.key": np.zeros((3, 2))}})
+    seen = {NATURAL: {"0.key": np.ones((2, 2))}, longer: {"0.key": np.zeros((3, 2))}}
+    judge, evidence = judging(caches=seen, decoder=replace(DECODER, boundaries=((4, "window"),)))
+    judge.assert_cache_keeps_its_past([NATURAL, longer])
+    assert (evidence.doubts, evidence.not_checked) == ([], ["its cache's earlier entries, which a window of 4 moves"])
+    judge, evidence = judging(caches=seen, decoder=replace(DECODER, boundaries=((5, "window"),)), stateful=True)
     judge.assert_cache_keeps_its_past([NATURAL, longer])
     assert_inconclusive(evidence, "no tensor of its cache")
+
+
+def test_only_a_cache_that_the_runtime_keeps_inside_is_not_checked():
+    unseen = {NATURAL: {}, OTHER: {}}
+    judge, evidence = judging(caches=unseen, stateful=True)
+    judge.assert_cache_keeps_its_past([NATURAL, OTHER])
+    judge.assert_padding_leaves_state([NATURAL, OTHER, OTHER])
+    assert (evidence.doubts, len(evidence.not_checked)) == ([], 2)
+    judge, evidence = judging(caches=unseen)
+    judge.assert_padding_leaves_state([NATURAL, OTHER])
+    assert_inconclusive(evidence, "recurrent state was not seen")
 
 
 def test_a_near_miss_gets_more_twins_except_while_shrinking():
@@ -194,17 +222,21 @@ def test_against_itself_only_the_effect_of_the_plan_counts():
 
 
 @pytest.mark.parametrize(
-    ("decoder", "cure"),
+    ("decoder", "why"),
     [
         (replace(DECODER, ignored=("attention_mask",)), "takes no attention_mask"),
-        (DECODER, "Feed it so"),
-        (None, "Feed it so"),
+        (DECODER, "the original's answer too"),
+        (None, "the original's answer too"),
     ],
 )
-def test_following_an_original_that_leaks_padding_proves_nothing(decoder, cure):
+def test_an_original_that_leaks_padding_must_be_followed_and_the_claim_is_not_checked(decoder, why):
     judge, evidence = judging({PADDED: off(0.5)}, {PADDED: off(0.5)}, decoder=decoder)
     judge.assert_matches_itself([PADDED])
-    assert_inconclusive(evidence, f"On padded, the original too differs.*{cure}")
+    assert_proven(evidence, 2)
+    (unchecked,) = evidence.not_checked
+    assert why in unchecked
+    with pytest.raises(Mismatch):
+        judging({PADDED: off(0.75)}, {PADDED: off(0.5)}, decoder=decoder)[0].assert_matches_itself([PADDED])
 
 
 def caches(after):
@@ -288,25 +320,38 @@ def test_a_token_that_nan_picked_is_neither_right_nor_a_near_tie():
             judge.assert_generates_alike([PROMPT])
 
 
-def stopping(ours, theirs, **more):
-    judge, evidence = judging({PROMPT: ours, OTHER: picking(0)}, {PROMPT: theirs, OTHER: picking(0)}, **more)
-    judge.assert_stops_alike([PROMPT, PROMPT, OTHER])
+def stopping(folder, ours, theirs, says=None):
+    """Each side stops at its own end tokens. The artifact `says` that token, or else the one that is favoured."""
+    probes = {token: replace(PROMPT, plan=replace(PROMPT.plan, generate=2, favoured=token)) for token in range(7)}
+
+    def replies(ends, says):
+        said = {probe: token if says is None else says for token, probe in probes.items()}
+        return {p: picking(t, stopped=True) if t in ends else picking(t, t) for p, t in said.items()}
+
+    judge, evidence = judging(replies(ours, says), replies(theirs, None), decoder=replace(DECODER, stop_ids=theirs))
+    judge._run.artifact.folder, judge._run.artifact.wiring.decoder.stop_ids = folder, ours
+    judge.assert_stops_alike([PROMPT])
     return evidence
 
 
-def test_only_a_reply_that_ended_counts_for_the_stop_check():
-    ended = picking(0, 1, stopped=True)
-    assert_proven(evidence := stopping(ended, ended), 2)
+def test_each_end_token_of_either_side_is_said(tmp_path):
+    (tmp_path / "generation_config.json").write_text("{}")
+    assert_proven(evidence := stopping(tmp_path, (1, 2, 99), (1, 2)), 2)
     assert evidence.metrics == {"stops_reached": 2}
-    assert_inconclusive(stopping(picking(0, 0), picking(0, 0)), "No reply ended")
-    assert_inconclusive(stopping(picking(2, 0, 0), ended), "No reply ended")
-    with pytest.raises(AssertionError, match=r"the artifact stops at token 2 \(id 1\) and the reference does not"):
-        stopping(ended, picking(0, 1, 0))
-    with pytest.raises(AssertionError, match=r"the reference stops at token 2 \(id 1\) and the artifact does not"):
-        stopping(picking(0, 1, 0), ended)
-    for decoder in (None, replace(DECODER, stop_ids=())):
-        with pytest.raises(NotApplicable, match="no end token"):
-            stopping(ended, ended, decoder=decoder)
+    with pytest.raises(AssertionError, match="At id 2 the artifact stops and the reference does not"):
+        stopping(tmp_path, (1, 2), (1,))
+    with pytest.raises(AssertionError, match="At id 2 the reference stops and the artifact does not"):
+        stopping(tmp_path, (1,), (1, 2))
+    with pytest.raises(AssertionError, match="cannot be made to say id 1"):
+        stopping(tmp_path, (0, 1), (0, 1), says=0)
+    with pytest.raises(NotApplicable, match="no end token"):
+        stopping(tmp_path, (), ())
+
+
+def test_a_bare_graph_has_no_end_tokens_to_check(tmp_path):
+    for folder in (None, tmp_path):
+        with pytest.raises(NotApplicable, match="no generation settings"):
+            stopping(folder, (1,), (1,))
 
 
 OWN_RATE = Metric("own_transcript_cer", budget="max_cer")

@@ -36,6 +36,7 @@ CACHE |= {"test_padded_decoding", "test_reordered_rows", "test_cached_matches_un
 # A cell passes with checks skipped, so an export that lost its cache would pass too. Only these may be.
 SKIPPED = {f"llama/{target}": CACHE for target in ("onnx-nocache", "onnx-logprobs", "fixed", "optimum-plain")}
 SKIPPED |= {"gemma4/onnx-split": CACHE, "own/onnx": CACHE | {"test_tokenizer", "test_generation_settings"}}
+SKIPPED["own/onnx"] |= {"test_stops_at_same_place"}
 SKIPPED |= {"llama/ort": {"test_weights_stored_once", "test_precision", "test_weights_match", "test_no_randomness"}}
 SKIPPED |= {cell: {"test_no_randomness"} for cell in ("llama/pth", "gemma4/safetensors")}
 SKIPPED |= {cell: SKIPPED[cell] | {"test_far_positions"} for cell in ("llama/fixed", "own/onnx")}
@@ -85,11 +86,8 @@ def outcome(tmp_path_factory, store):
 def test_the_target_passes_every_suite(outcome, cell):
     found = outcome.cells[cell]
     others = {gate.name_of(check): check["message"] for check in found["checks"] if check["status"] != "passed"}
-    # Whether a random model's reply ends, and before rounding parts the two, is luck. The Llama's in fp32 does.
     # On a CPU with bf16 that is only measured, since a miniature has no default budgets.
     assert others.pop("test_runtime_defaults", "measured").startswith("measured")
-    if cell != "llama/onnx-fused":
-        assert others.pop("test_stops_at_same_place", "inconclusive").startswith(("inconclusive", "does not apply"))
     assert (found["status"], set(others)) == ("passed", SKIPPED.get(cell, set())), others
     assert len(found["checks"]) >= 27
 

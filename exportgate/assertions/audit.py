@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from exportgate.assertions.signature import signature_findings
 from exportgate.cells.artifact import stored_precision
 from exportgate.cells.run import CellRun
-from exportgate.core.errors import Inconclusive, NotApplicable
+from exportgate.core.errors import Inconclusive, NotApplicable, NotChecked
 from exportgate.core.plan import Plan
 from exportgate.core.precision import BITS
 from exportgate.graphs.signature import Graph, Weight
@@ -18,6 +18,7 @@ from exportgate.pipelines.wiring import REPEATING_ROLES
 _UNTIED_SPARE = 0.25
 _UNLISTED = 0.02
 _UNSEEN = "Its weights cannot be read from its files. Checking the export that it is made from would settle it."
+_NOT_SHOWN = "which its format does not show"
 _FAINT = "Its weights do not show whether the adapter is in them. An export with more bits would settle it."
 
 
@@ -66,11 +67,26 @@ class Audit:
         if artifact.runtime.gpu and settings.get("device", "cpu") == "cpu":
             problems.append("It is a GPU target, and the runtime fell back to the CPU.")
         matrices = sum(len(graph.weights or ()) for graph in artifact.graphs.values())
-        return Findings(matrices + len(parts) + artifact.runtime.gpu, problems, None if stored else _UNSEEN)
+        compared = matrices + len(parts) + artifact.runtime.gpu
+        if stored:
+            return Findings(compared, problems)
+        if not self._hides_weights:
+            return Findings(compared, problems, _UNSEEN)
+        unseen = f"the precision of its weights, {_NOT_SHOWN}"
+        if not compared:
+            raise NotChecked(unseen)
+        return Findings(compared, problems, not_checked=[unseen])
+
+    @property
+    def _hides_weights(self) -> bool:
+        """Whether its format lists no weights, as a TensorRT engine does not."""
+        return any(graph.weights is None for graph in self._artifact.graphs.values())
 
     def weight_measures(self) -> list[Measure]:
         counts, graphs = self._facts.parameters, self._artifact.graphs.values()
-        if any(graph.weights is None for graph in graphs) or not any(graph.weights for graph in graphs):
+        if self._hides_weights:
+            raise NotChecked(f"repeats among its weights, {_NOT_SHOWN}")
+        if not any(graph.weights for graph in graphs):
             raise Inconclusive(_UNSEEN)
         # Graphs that share one weight file each leave the other's part of it unused.
         shared = len(self._artifact.graph_files) < sum(len(graph.files) for graph in graphs)

@@ -1,6 +1,6 @@
 """The assertions that suites make about answers. Each counts what it compared, and says what was expected."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -9,9 +9,11 @@ import numpy as np
 from exportgate.assertions.budget import Budgets
 from exportgate.assertions.diagnosis import Wrong
 from exportgate.assertions.matching import MORE_BITS, AgainstItself, AgainstReference
+from exportgate.assertions.stopping import stop_findings
 from exportgate.cells.answers import Answers
 from exportgate.cells.run import CellRun
-from exportgate.core.errors import Inconclusive, NotApplicable, Refused
+from exportgate.core.arrays import Array
+from exportgate.core.errors import Inconclusive, NotChecked, Refused
 from exportgate.graphs.ports import is_replaced
 from exportgate.parity.answer import Answer
 from exportgate.parity.comparison import by_layer, common_steps, compare, inner_errors, relative_errors, scale
@@ -19,6 +21,7 @@ from exportgate.parity.evidence import Evidence, Findings
 from exportgate.parity.metrics import MAX_ERROR, Measure, Metric
 from exportgate.parity.policy import FP32_LIMITS
 from exportgate.pipelines.probe import Probe
+from exportgate.tasks.probes import make_probes
 
 # Enough for a cache that is rounded to 8 bits each time that it is written.
 _CACHE_CHANGE = 0.02
@@ -61,17 +64,14 @@ class Judge:
             AgainstReference(answers).assert_all(probes, self._evidence)
 
     def assert_matches_far_off(self, probes: Sequence[Probe]) -> None:
-        """Gaps in position_ids prove nothing of an artifact that works its positions out for itself."""
+        """Gaps in position_ids prove nothing of an artifact that ignores them, so that one gets a real long input."""
         if not probes:
-            raise Inconclusive(
-                "Gaps in position_ids do not reach its last position, and a real input that long is costly. Raise "
-                "probe_length to its limit."
-            )
-        for probe in (probe for probe in probes if probe.sensitive):
-            near = replace(probe, plan=probe.plan and replace(probe.plan, gaps=()))
-            with suppress(Refused):
-                if np.array_equal(self._run.runner.replay(probe).sketch, self._run.runner.replay(near).sketch):
-                    raise Inconclusive("It takes position_ids and does not read them. Raise probe_length to its limit.")
+            longest = self._answers.probes.coverage.longest
+            raise NotChecked(f"positions past {longest}, since a real input up to its limit is too costly")
+        if any(self._ignores_gaps(probe) for probe in probes):
+            probes = self._far_without_gaps()
+        if not probes:
+            raise Inconclusive("It takes position_ids and does not read them. Raise probe_length to its limit.")
         self.assert_matches_reference(probes)
 
     def assert_matches_itself(self, probes: Sequence[Probe]) -> None:
@@ -89,11 +89,8 @@ class Judge:
         added = max(1, probes[-1].size - probes[0].size)
         grown = [name for name in before if len(after[name]) >= len(before[name]) + added]
         self.record(cached_tensors=len(grown))
-        if not grown and (decoder := self._answers.source.facts.decoder) and not all(map(is_replaced, decoder.cache)):
-            self._evidence.doubts.append(
-                "Its logits agree, but no tensor of its cache was seen to grow, so the earlier entries were not "
-                "compared. An export with its cache as ports, and room for 10 tokens, would settle it."
-            )
+        if not grown:
+            self._explain_unseen_growth(probes[-1], after)
         for name in grown:
             change = scale(after[name][: len(before[name])] - before[name]).max() / max(scale(before[name]).max(), 1e-9)
             basis = f"in the earlier entries of {name}"
@@ -103,7 +100,11 @@ class Judge:
         """The others go on from the first probe with steps of padding alone, which change no recurrent state."""
         for probe in probes[1:]:
             before, after = (self._run.runner.cache(each) for each in (probes[0], probe))
-            if not (names := list(filter(is_replaced, before))):
+            names = list(filter(is_replaced, before))
+            if not names and self._hides_cache(before):
+                self._evidence.not_checked.append("its recurrent state over padding, which its runtime does not show")
+                return
+            if not names:
                 self._evidence.doubts.append(
                     "Its recurrent state was not seen. An export with it as ports would show it."
                 )
@@ -146,24 +147,47 @@ class Judge:
                 )
 
     def assert_stops_alike(self, probes: Sequence[Probe]) -> None:
-        """Where the two say the same, they end in the same place. Each uses the end tokens in its own folder."""
-        decoders = self._answers.source.facts.decoder, self._run.artifact.wiring.decoder
-        if not any(decoder and decoder.stop_ids for decoder in decoders):
-            raise NotApplicable("it has no end token")
-        for probe in probes:
-            ours, theirs, same = self._generate(probe)
-            stopped = [len(answer.labels) == same and len(answer.tokens) > same for answer in (ours, theirs)]
-            self._evidence.compared += any(stopped)
-            self.record(stops_reached=self._evidence.compared)
-            if stopped[0] != stopped[1]:
-                ends, goes_on = ("artifact", "reference") if stopped[0] else ("reference", "artifact")
-                raise AssertionError(
-                    f"On {probe.name}, the {ends} stops at token {same} (id {ours.labels[same - 1]}) "
-                    f"and the {goes_on} does not. Compare eos_token_id in the two generation configs."
-                )
-        if not self._evidence.compared:
+        """Made to say any end token of either side, both stop. Each uses the end tokens in its own folder."""
+        findings = stop_findings(self._run, probes[0])
+        self.record(stops_reached=findings.compared)
+        self.assert_none(findings)
+
+    def _ignores_gaps(self, probe: Probe) -> bool:
+        if not probe.sensitive:
+            return False
+        near = replace(probe, plan=probe.plan and replace(probe.plan, gaps=()))
+        try:
+            return np.array_equal(self._run.runner.replay(probe).sketch, self._run.runner.replay(near).sketch)
+        except Refused:
+            # The comparison with the reference reports it, with a diagnosis.
+            return False
+
+    def _far_without_gaps(self) -> list[Probe]:
+        """Return the far probes of an artifact with no position_ids. There are none if they would be too costly."""
+        run = self._run
+        promise = replace(run.artifact.promise, takes_positions=False)
+        arguments = self._answers.source.facts, run.artifact.limits, promise, run.cell.model.probe_length
+        return run.launcher.run("drawing probes", make_probes, *arguments, run.run_config.seed).among(["far"])
+
+    def _hides_cache(self, seen: Mapping[str, Array]) -> bool:
+        """Return whether the runtime keeps the cache inside and shows none of it. A cache in ports is never hidden."""
+        wiring = self._run.artifact.wiring.decoder
+        return bool(wiring and wiring.stateful and not seen)
+
+    def _explain_unseen_growth(self, probe: Probe, seen: Mapping[str, Array]) -> None:
+        """Record why no cached tensor was seen to grow during the probe, unless the source has none that grows."""
+        decoder = self._answers.source.facts.decoder
+        if decoder is None or all(map(is_replaced, decoder.cache)):
+            return
+        windows = [size for size, kind in decoder.boundaries if kind == "window"]
+        if self._hides_cache(seen):
+            self._evidence.not_checked.append("its cache's earlier entries, which its runtime does not show")
+        elif seen and windows and probe.plan and min(windows) <= probe.plan.width:
+            self._evidence.not_checked.append(f"its cache's earlier entries, which a window of {min(windows)} moves")
+        else:
             self._evidence.doubts.append(
-                "No reply ended while the two agreed. Begin `inputs` with one whose reply ends within 24 tokens."
+                "Its logits agree, but no tensor of its cache was seen to grow, so the earlier entries were not "
+                "compared. An export with its cache as ports, and room for 10 tokens, would settle it."
             )
 
     def _tie(self, probe: Probe, theirs: Answer, step: int, token: int) -> Measure:

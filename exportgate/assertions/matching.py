@@ -89,13 +89,17 @@ class AgainstItself(Matching):
     _other = "its own when fed plainly"
 
     def assert_all(self, probes: Sequence[Probe], evidence: Evidence) -> None:
-        """Where the original differs from itself too, an artifact that follows it is no fault, and proves nothing."""
+        """Where the original differs from itself too, the artifact must differ from itself in the same way."""
         super().assert_all(probes, evidence)
+        if not any(self._original_differs(probe) for probe in probes):
+            return
         decoder = self._answers.source.facts.decoder
-        for probe in (probe for probe in probes if self._original_differs(probe)):
-            ignored = " and ".join(decoder.ignored if decoder else ())
-            cure = f"Its forward takes no {ignored}: add that, or never pad on the left." if ignored else "Feed it so."
-            evidence.doubts.append(f"On {probe.name}, the original too differs from each row fed plainly. {cure}")
+        why = "they change the original's answer too"
+        if decoder and decoder.ignored:
+            why = f"the original's forward takes no {' and '.join(decoder.ignored)}"
+        unchecked = f"that padding and steps change no answer, since {why}"
+        if unchecked not in evidence.not_checked:
+            evidence.not_checked.append(unchecked)
 
     def _judged(self, probe: Probe, replay: Replay, policy: Policy[Probe]) -> Judged:
         rows = probe.plain()

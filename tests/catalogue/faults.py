@@ -379,6 +379,12 @@ def end_token_lost(source, folder):
     rewrite(source, folder, "generation_config.json", lambda values: values["eos_token_id"].pop())
 
 
+@files(18, "test_stops_at_same_place", "llama")
+def end_token_added(source, folder):
+    """An ordinary token ends replies too."""
+    rewrite(source, folder, "generation_config.json", lambda values: values["eos_token_id"].append(200))
+
+
 @files(18, "test_generation_settings", "llama", "distilgpt2")
 def sampling_changed(source, folder):
     """A repetition penalty has crept in."""

@@ -4,15 +4,19 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from exportgate.assertions.signature import signature_findings
+from exportgate.assertions.unmatched_weights import unmatched_findings
 from exportgate.cells.artifact import stored_precision
 from exportgate.cells.run import CellRun
 from exportgate.core.errors import Inconclusive, NotApplicable, NotChecked
 from exportgate.core.plan import Plan
 from exportgate.core.precision import BITS
 from exportgate.graphs.signature import Graph, Weight
+from exportgate.matrix.schema import Foreign
 from exportgate.parity.evidence import Findings
 from exportgate.parity.metrics import Measure, Metric
 from exportgate.pipelines.wiring import REPEATING_ROLES
+from exportgate.targets.base import Target
+from exportgate.weights.reading import is_readable
 
 # With nothing tied, the share of the parameters that may look repeated.
 _UNTIED_SPARE = 0.25
@@ -122,15 +126,28 @@ class Audit:
         return self._run.weights.audit.share
 
     def wrong_weights(self) -> Findings:
-        """What cannot be matched is unknown, not a fault: its maker may have folded or rotated it."""
-        found = self._run.weights.audit
-        unmatched = "None of its matrices was matched. An export that does not fold or rotate them would settle it."
-        doubt, problems = None if found.matrices else _UNSEEN if found.unread else unmatched, [*map(str, found.faults)]
-        if (adapter := self._run.weights.adapter) and adapter.fault:
+        """Return the rows that differ from the checkpoint's, and what the unmatched matrices leave unproven."""
+        if not is_readable(list(self._artifact.files.values())):
+            raise NotChecked(f"its weights, {_NOT_SHOWN}")
+        found, adapter = self._run.weights.audit, self._run.weights.adapter
+        problems = [str(fault) for fault in found.faults]
+        if adapter and adapter.fault:
             problems.insert(0, f"{adapter.fault[0].upper()}{adapter.fault[1:]}.")
-        elif adapter and not adapter.settled and not self._artifact.own:
-            doubt = doubt or _FAINT
-        return Findings(found.rows, problems, doubt)
+        if problems:
+            return Findings(found.rows, problems)
+        if adapter and not adapter.settled and not self._artifact.own:
+            return Findings(found.rows, doubt=_FAINT)
+        if found.share == 1 and not found.unread:
+            return Findings(found.rows)
+        coverage = self._run.weights.coverage(self._run.probes)
+        return unmatched_findings(coverage, found, _is_built_in(self._run.cell.target))
+
+    def left_out_note(self) -> str | None:
+        """Return why some of the checkpoint is not in the artifact, if all that the task needs is."""
+        weights = self._run.weights
+        if weights.audit.share == 1 or weights.coverage(self._run.probes).unmatched:
+            return None
+        return "the task does not use the unmatched weights"
 
     def sizes(self) -> dict[str, float]:
         counts = self._facts.parameters
@@ -139,6 +156,13 @@ class Audit:
 
     def size_measure(self) -> Measure:
         return Measure(Metric("size_mb"), self.sizes()["size_mb"], self._run.budgets["size_mb"], "your budget size_mb")
+
+
+def _is_built_in(target: Target | Foreign) -> bool:
+    """Return whether only exportgate's own exporters had a hand in the artifact."""
+    if isinstance(target, Foreign):
+        return False
+    return all(link.export.__module__.startswith("exportgate.exporters.") for link in target.chain)
 
 
 def _against_the_plan(plan: Plan, graphs: Iterable[Graph]) -> Iterator[str]:

@@ -50,6 +50,11 @@ class Judge:
     def record(self, **values: float) -> None:
         self._evidence.record(**values)
 
+    def note(self, words: str | None) -> None:
+        """Have the grid show a few words beside the cell."""
+        if words:
+            self._evidence.details["note"] = words
+
     def record_layers(self) -> None:
         """The error in each layer, for the report. An artifact that raises is left to the assertions."""
         with suppress(Refused):

@@ -1,16 +1,22 @@
 """What reading an artifact's weights back shows, and whether they make an exact twin."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
 from exportgate.cells.artifact import Artifact
 from exportgate.cells.prepared_model import PreparedModel, remembered
+from exportgate.core.arrays import Array
+from exportgate.core.digests import code_digest
 from exportgate.core.precision import BITS, Activations
+from exportgate.pipelines.probe import Probe
+from exportgate.pipelines.sight import Memory
 from exportgate.store.objects import Store
+from exportgate.tasks.probes import Probes
 from exportgate.tasks.source_model import SourceModel
 from exportgate.weights.adapter_share import AdapterShares, adapter_shares
-from exportgate.weights.audit import WeightAudit, audit_weights
+from exportgate.weights.audit import Coverage, WeightAudit, audit_weights
 from exportgate.workers.worker import WorkerLauncher
 
 
@@ -40,6 +46,14 @@ class Weights:
     def audit(self) -> WeightAudit:
         graphs = list(self.artifact.files.values())
         return self.launcher.run("reading the weights", audit_weights, self.model.source.checkpoint, graphs)
+
+    def coverage(self, probes: Probes) -> Coverage:
+        """Return which of the matrices that the task needs were matched. It loads the model, unless the store knows."""
+        chosen, graphs = _reaching_every_part(probes), tuple(self.artifact.files.values())
+        recipe = {**self.model.identity, "code": [self.model.code, code_digest(Path(__file__))], "files": self.digest}
+        recipe |= {"probes": [probe.digest() for probe in chosen]}
+        work = partial(self.launcher.run, "accounting for the weights", _coverage, self.model.source, chosen, graphs)
+        return remembered(self.store, "coverage", Coverage, recipe, work, self.needs)
 
     @cached_property
     def adapter(self) -> AdapterShares | None:
@@ -77,3 +91,28 @@ def _fit(source: SourceModel, graphs: tuple[Path, ...]) -> _Fit:
 
     loaded = load_exact_weights(load_model(source.task, source.checkpoint, whole=True), graphs)
     return _Fit(loaded.activations if loaded.share == 1 else None, "fp16" if loaded.half else "fp32")
+
+
+def _reaching_every_part(probes: Probes) -> list[Probe]:
+    """Return a small probe, those with an image, and one for each other output that the artifact has."""
+    with_images = [probe for probe in probes.among(["text"]) if probe.plan and probe.plan.pictures]
+    by_output: dict[str, Probe] = {}
+    for probe in probes.among(["outputs"]):
+        by_output.setdefault(probe.output, probe)
+    return [probes.smallest, *with_images, *by_output.values()]
+
+
+def _coverage(source: SourceModel, probes: Sequence[Probe], graphs: tuple[Path, ...]) -> Coverage:
+    from exportgate.tasks.loading import load_model
+    from exportgate.weights.coverage import weight_coverage
+
+    model = load_model(source.task, source.checkpoint, whole=True)
+    driver = source.eager_driver(model)
+
+    def run() -> list[Array]:
+        # A driver remembers the features of each image that it has seen.
+        fresh = replace(driver, memory=Memory())
+        answers = [fresh.replay(probe) for probe in probes]
+        return [output for answer in answers for output in (answer.sketch, *answer.extras.values())]
+
+    return weight_coverage(model, run, graphs)

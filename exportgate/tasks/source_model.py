@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from exportgate.core.arrays import Array
 from exportgate.core.errors import NotApplicable
@@ -54,16 +55,22 @@ class SourceModel:
     def reference(self, rounding: Rounding = EXACT, taps: bool = False, weights: Sequence[Path] = ()) -> Driver:
         """The source in eager PyTorch. With a `rounding`, or the quantised `weights` of some graphs, a twin."""
         from exportgate.parity.twin import apply_rounding
-        from exportgate.pipelines.eager import eager_graph
-        from exportgate.pipelines.rows_alone import eager_session
         from exportgate.tasks.loading import load_model
         from exportgate.weights.exact_twin import load_exact_weights
 
-        pipeline, model = self.task.pipeline, load_model(self.task, self.checkpoint, whole=True)
+        model = load_model(self.task, self.checkpoint, whole=True)
         if weights:
             load_exact_weights(model, weights)
+        return self.eager_driver(apply_rounding(model, rounding), taps)
+
+    def eager_driver(self, model: Any, taps: bool = False) -> Driver:
+        """Return the loop around a model that has been loaded from the checkpoint."""
+        from exportgate.pipelines.eager import eager_graph
+        from exportgate.pipelines.rows_alone import eager_session
+
+        pipeline = self.task.pipeline
         others = [PROBABILITIES] if pipeline.decoder or not self.facts.encoder else self.facts.encoder.other_outputs
-        wiring = self.wire({"model": eager_graph(pipeline, apply_rounding(model, rounding), others)}, {}, None)
+        wiring = self.wire({"model": eager_graph(pipeline, model, others)}, {}, None)
         session = eager_session(pipeline, model, taps, self.task.head.derived_outputs(self.checkpoint.folder))
         return replace(self.driver({"model": session}, wiring), is_reference=True)
 

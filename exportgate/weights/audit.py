@@ -47,14 +47,30 @@ class WeightAudit:
     unread: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Unmatched:
+    """A parameter that the task needs, with how many of its values were not found in the artifact."""
+
+    name: str
+    values: int
+    # Whether the model only makes a constant of it, which an exporter may store in its place.
+    foldable: bool
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much of what the task needs was found in the artifact."""
+
+    # How many parameters with matrices the task needs, and how many values those have.
+    matrices: int
+    values: int
+    unmatched: tuple[Unmatched, ...] = ()
+
+
 def audit_weights(checkpoint: Checkpoint, graphs: Sequence[Path]) -> WeightAudit:
     source, artifact = read_checkpoint(checkpoint), read_artifact(graphs)
     comparisons = match(source.matrices, artifact.matrices)
-    covered: dict[Matrix, list[Array]] = {}
-    for pairing in (comparison.pairing for comparison in comparisons):
-        masks = covered.setdefault(pairing.source, [np.zeros(size, bool) for size in pairing.source.shape])
-        masks[pairing.source_axis][pairing.source_lines] = True
-    values = sum(matrix.size - int((~rows).sum() * (~columns).sum()) for matrix, (rows, columns) in covered.items())
+    covered, values = _matched_lines(comparisons), sum(matched_values(comparisons).values())
     pad_id = (model_config(checkpoint.folder) or {}).get("pad_token_id")
     wrong = [each for each in comparisons if each.wrong_share and not _only_padding_zeroed(each, pad_id)]
     faults = [*map(_fault, wrong), *_lost_experts(source.matrices, covered)]
@@ -68,6 +84,23 @@ def audit_weights(checkpoint: Checkpoint, graphs: Sequence[Path]) -> WeightAudit
         unmatched=tuple(dict.fromkeys(matrix.name for matrix in source.matrices if matrix not in covered)),
         unread=tuple(dict.fromkeys(name for name, _ in (*source.unread, *artifact.unread))),
     )
+
+
+def matched_values(comparisons: Sequence[Comparison]) -> dict[Matrix, int]:
+    """Return how many values of each source matrix were compared."""
+    return {
+        matrix: matrix.size - int((~rows).sum() * (~columns).sum())
+        for matrix, (rows, columns) in _matched_lines(comparisons).items()
+    }
+
+
+def _matched_lines(comparisons: Sequence[Comparison]) -> dict[Matrix, list[Array]]:
+    """Return for each source matrix a mask of the rows that were compared, and one of the columns."""
+    covered: dict[Matrix, list[Array]] = {}
+    for pairing in (comparison.pairing for comparison in comparisons):
+        masks = covered.setdefault(pairing.source, [np.zeros(size, bool) for size in pairing.source.shape])
+        masks[pairing.source_axis][pairing.source_lines] = True
+    return covered
 
 
 def _only_padding_zeroed(comparison: Comparison, pad_id: object) -> bool:

@@ -14,6 +14,12 @@ from exportgate.weights.matrix import Contents, Matrix, Tensor, matrices
 _TORCH_KINDS = {"torch.float64": "f64", "torch.float32": "f32", "torch.float16": "f16", "torch.bfloat16": "bf16"}
 
 
+def is_readable(graphs: Sequence[Path]) -> bool:
+    """Return whether the files are of a format whose weights can be read, which a TensorRT engine is not."""
+    suffixes = {file.suffix.lower() for file in graphs}
+    return suffixes in ({".onnx"}, {".xml"}) or suffixes <= set(WEIGHT_SUFFIXES)
+
+
 def read_artifact(graphs: Sequence[Path]) -> Contents:
     """`graphs` are .onnx or .xml files, or weights alone. Any other format is unread."""
     suffixes = {file.suffix.lower() for file in graphs}

@@ -18,7 +18,7 @@ from exportgate.weights.reading import read_artifact, torch_tensors
 
 # Runs the model on a few inputs, and returns every output that the task reads.
 Run = Callable[[], Sequence[Array]]
-# An expert, or a scorer of which keys to attend to, may change only the answers to other inputs than those that are run.
+# An expert, or a scorer of which keys to attend to, may matter only for other inputs than those that are run.
 _SELECTIVE = re.compile(r"expert|indexer")
 _COPIES = ("clone", "_to_copy")
 

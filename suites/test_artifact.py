@@ -46,7 +46,8 @@ def test_weights_stored_once(audit: Audit, judge: Judge) -> None:
 
 def test_tokenizer(companions: Companions, judge: Judge) -> None:
     """The tokenizer, processor and labels in its folder prepare input, and read output, as the source's do."""
-    judge.assert_none(companions.differences("tokenizer", "processor", "labels", "sentence-transformers settings"))
+    aspects = "tokenizer", "processor", "labels", "pooling", "sentence-transformers settings"
+    judge.assert_none(companions.differences(*aspects))
 
 
 def test_generation_settings(companions: Companions, judge: Judge) -> None:

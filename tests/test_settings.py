@@ -371,7 +371,8 @@ EMBEDDER = LIMITED | {"modules.json": "[]", MODULE: {"max_seq_length": 128}, MOD
         (EMBEDDER, {MODEL: {"default_prompt_name": "query"}}, "default_prompt_name is 'query'"),
         (LIMITED, {MODULE: {"max_seq_length": 64}}, "max_seq_length is 64"),
         (EMBEDDER, {MODEL: {"prompts": {"query": "query: ", "document": ""}, "similarity_fn_name": "cosine"}}, None),
-        (EMBEDDER, {MODEL: None, "modules.json": None}, None),
+        (EMBEDDER, {MODEL: None, "modules.json": None}, "prompts is {}"),
+        (EMBEDDER, {"modules.json": None}, "having modules.json is False"),
     ],
 )
 def test_sentence_transformers_settings(held, original, changes, phrase):

@@ -12,6 +12,7 @@ from exportgate.folders.readme import README
 from exportgate.graphs import module_outputs
 from exportgate.parity.evidence import Findings
 from exportgate.sources.checkpoint import WEIGHT_SUFFIXES
+from exportgate.sources.variants import with_preprocessing
 from exportgate.store.objects import MANIFEST
 from exportgate.tasks.settings.comparison import Behaviour, compare
 from exportgate.tasks.settings.generation import generation_behaviour
@@ -21,6 +22,16 @@ from exportgate.tasks.settings.tokenizer import tokenizer_behaviour
 from exportgate.tasks.source_model import SourceModel
 
 _GRAPHS = (".onnx", ".onnx_data", ".data", ".xml", ".engine")
+# For each aspect, the source's files that hold it.
+_FILES = {
+    "tokenizer": "its tokenizer's files",
+    "processor": "its preprocessor_config.json or processor_config.json",
+    "labels": "its config.json",
+    "pooling": "its modules.json, and the folders that it lists,",
+    "sentence-transformers settings": "its modules.json and its two sentence-transformers configs",
+    "generation settings": "its generation_config.json, or else its config.json,",
+}
+_SETTINGS_FILES = ("config.json", "generation_config.json", "modules.json", CONFIG)
 
 
 class Companions:
@@ -39,12 +50,13 @@ class Companions:
             raise
         except GateError as error:
             return Findings(1, [f"The artifact's {' or '.join(stated)} cannot be used: {error}"])
-        if not own and not any(found.values()):
+        if not own and not _has_companions(folder):
             raise NotApplicable(f"it comes with no {' and no '.join(stated)}")
         compared, problems = 0, []
         for aspect, wanted in expected.items():
             if (values := found.get(aspect)) is None:
-                problems += [f"The artifact's folder lacks the source's {aspect}."] * own
+                if wanted:
+                    problems.append(f"The artifact's folder lacks the source's {aspect}. Copy {_FILES[aspect]} there.")
                 continue
             findings = compare(values, wanted)
             compared += findings.compared
@@ -70,12 +82,21 @@ class Companions:
         return {aspect: known[aspect, contents] for aspect in aspects}
 
 
+def _has_companions(folder: Path | None) -> bool:
+    """Return whether a tokenizer, a processor or any settings lie in the folder. If none does, the graph is bare."""
+    if folder is None:
+        return False
+    names = [file.name for file in folder.glob("*")]
+    return with_preprocessing([names]) is not None or any(name in names for name in _SETTINGS_FILES)
+
+
 def _behaviours(source: SourceModel, aspects: Sequence[str], folder: Path) -> list[Behaviour | None]:
     task, checkpoint, encoder = source.task, source.checkpoint, source.facts.encoder
     segments, decodes = bool(encoder and "token_type_ids" in encoder.shapes), task.pipeline.decoder
     readers: dict[str, Callable[[], Behaviour | None]] = {
         "tokenizer": lambda: tokenizer_behaviour(folder, checkpoint, task.pipeline, segments),
-        "processor": lambda: task.modality.behaviour(replace(checkpoint, folder=folder)) or task.head.behaviour(folder),
+        "processor": lambda: task.modality.behaviour(replace(checkpoint, folder=folder)),
+        "pooling": lambda: task.head.behaviour(folder),
         "labels": lambda: label_behaviour(folder) if source.facts.labels else None,
         "sentence-transformers settings": lambda: None if decodes else sentence_behaviour(folder, checkpoint.folder),
         "generation settings": lambda: (

@@ -6,16 +6,21 @@ from exportgate.sources.config_files import longest_input, read_json
 from exportgate.tasks.settings.comparison import Behaviour
 
 _FILES = ("sentence_bert_config.json", "config_sentence_transformers.json")
+_MODULES = "modules.json"
 
 
 def sentence_behaviour(folder: Path, source: Path) -> Behaviour | None:
     found, original = (_effective(each, source) for each in (folder, source))
-    # Without modules.json, a folder is not one for sentence-transformers, and a file that it lacks is not lost.
-    files = [name for name in _FILES if (folder / name).is_file() or (folder / "modules.json").is_file()]
-    if not any((source / name).is_file() for name in (*_FILES, "modules.json")):
+    files = [name for name in _FILES if (folder / name).is_file() or (folder / _MODULES).is_file()]
+    if not any((source / name).is_file() for name in (*_FILES, _MODULES)):
         return {name: value for file in files for name, value in found[file].items() if value != original[file][name]}
-    values = {name: value if file in files else ... for file in _FILES for name, value in found[file].items()}
-    return values if files else None
+    if not files:
+        return None
+    values = {name: value for file in _FILES for name, value in found[file].items()}
+    if (source / _MODULES).is_file():
+        # Without it, the library takes the mean of the states, whatever the other files say.
+        values[f"having {_MODULES}"] = (folder / _MODULES).is_file()
+    return values
 
 
 def _effective(folder: Path, source: Path) -> dict[str, Behaviour]:

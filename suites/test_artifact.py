@@ -47,6 +47,7 @@ def test_weights_stored_once(audit: Audit, judge: Judge) -> None:
 def test_tokenizer(companions: Companions, judge: Judge) -> None:
     """The tokenizer, processor and labels in its folder prepare input, and read output, as the source's do."""
     aspects = "tokenizer", "processor", "labels", "pooling", "sentence-transformers settings"
+    judge.note(companions.source_note(*aspects))
     judge.assert_none(companions.differences(*aspects))
 
 

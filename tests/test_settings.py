@@ -21,7 +21,7 @@ from exportgate.tasks.settings.exempt import EXEMPT
 from exportgate.tasks.settings.generation import generation_behaviour
 from exportgate.tasks.settings.labels import label_behaviour
 from exportgate.tasks.settings.sentences import sentence_behaviour
-from exportgate.tasks.settings.tokenizer import tokenizer_behaviour
+from exportgate.tasks.settings.tokenizer import self_disagreement, tokenizer_behaviour
 
 GENERATION, CONFIG, CORE, OPTIONS = "generation_config.json", "config.json", "tokenizer.json", "tokenizer_config.json"
 CAUSAL, CLASSIFIER = "text-generation", "text-classification"
@@ -239,6 +239,45 @@ def test_a_tokenizer_that_transformers_rebuilds(held, task, changes, phrase):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "ferry", "it", "'", "s", "##s", "."]
     tokenizer = transformers.BertTokenizer(vocab={word: id for id, word in enumerate(words)})
     assert_says(held(tokenizer_of(task), {}, changes, tokenizer), phrase)
+
+
+BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+DIGITS = {"type": "Digits", "individual_digits": True}
+AS_WRITTEN = {OPTIONS: {"tokenizer_class": "PreTrainedTokenizerFast"}}
+
+
+def splitting(*steps):
+    return {CORE: {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps, BYTES]}}}
+
+
+def gpt2_tokenizer():
+    """transformers builds its pre-tokenizer anew, whatever tokenizer.json says."""
+    words = ["<|endoftext|>", "a", "1", "\u0120", "\u0120\u0120"]
+    return transformers.GPT2Tokenizer(vocab={word: id for id, word in enumerate(words)}, merges=[("\u0120", "\u0120")])
+
+
+@pytest.mark.parametrize(
+    ("changes", "phrase"),
+    [
+        ({}, None),
+        (splitting(), None),
+        (AS_WRITTEN, None),
+        (splitting({"type": "Whitespace"}), "In encoding with tokenizer.json"),
+        (AS_WRITTEN | splitting({"type": "Whitespace"}), "In encoding, "),
+    ],
+)
+def test_where_a_source_disagrees_with_itself_either_way_is_right_and_no_third(held, changes, phrase):
+    assert_says(held(tokenizer_of(CAUSAL), splitting(DIGITS), changes, gpt2_tokenizer()), phrase)
+
+
+def test_a_source_that_disagrees_with_itself_gets_a_note(tmp_path):
+    notes = []
+    for name, steps in (("plain", []), ("digits", [DIGITS])):
+        gpt2_tokenizer().save_pretrained(folder := tmp_path / name)
+        edit(folder, splitting(*steps))
+        notes.append(self_disagreement(tokenizer_of(CAUSAL)(folder, folder)))
+    assert notes[0] is None
+    assert "tokenizer.json and transformers differ on the encoding of 'a  1'" in notes[1]
 
 
 # Chat templates

@@ -18,7 +18,7 @@ from exportgate.tasks.settings.comparison import Behaviour, compare
 from exportgate.tasks.settings.generation import generation_behaviour
 from exportgate.tasks.settings.labels import label_behaviour
 from exportgate.tasks.settings.sentences import sentence_behaviour
-from exportgate.tasks.settings.tokenizer import tokenizer_behaviour
+from exportgate.tasks.settings.tokenizer import self_disagreement, tokenizer_behaviour
 from exportgate.tasks.source_model import SourceModel
 
 _GRAPHS = (".onnx", ".onnx_data", ".data", ".xml", ".engine")
@@ -62,6 +62,11 @@ class Companions:
             compared += findings.compared
             problems += [f"{aspect.capitalize()}: {problem}" for problem in findings.problems]
         return Findings(compared, problems)
+
+    def source_note(self, *aspects: str) -> str | None:
+        """Return where the source's tokenizer disagrees with itself. The `aspects` are read along with it."""
+        tokenizer = self._behaviours(aspects, self._source.checkpoint.folder).get("tokenizer")
+        return self_disagreement(tokenizer) if tokenizer else None
 
     def _behaviours(self, aspects: Sequence[str], folder: Path) -> dict[str, Behaviour | None]:
         # Folders whose small files are the same, byte for byte, behave the same.

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from exportgate.tasks.settings.chat import chat_behaviour
 from exportgate.tasks.settings.comparison import Behaviour, Either, Outputs, Refusal
 
 _EDGES = (
+    # transformers 5.27 drops the Digits step of SmolLM2's tokenizer.json, which shows after two spaces.
+    "a  1",
     "MiXed CASE, \u0130stanbul, Stra\xdfe",
     "caf\xe9 cafe\u0301 \xc5ngstr\xf6m",
     "\ufb01ne \uff21\uff22 x\xb2 \u2460 \u2026",
@@ -62,10 +65,8 @@ def tokenizer_behaviour(folder: Path, source: Checkpoint, pipeline: Pipeline, se
 
     encoded = _results("the encoding", encode, samples)
     options = {name: getattr(tokenizer, name, None) for name in _ENCODING}
-    found |= {
-        "the vocabulary": vocabulary,
-        "encoding": Outputs(encoded | _replacements(loaded), options | {name: loaded.get(name) for name in _STAGES}),
-    }
+    encoding = Outputs(encoded | _replacements(loaded), options | {name: loaded.get(name) for name in _STAGES})
+    found |= {"the vocabulary": vocabulary, "encoding": encoding}
     limit = longest_input(source.folder) or math.inf
     if encodes or not pipeline.encoder:
         length = tokenizer.model_max_length if tokenizer.model_max_length < _UNLIMITED else None
@@ -97,11 +98,14 @@ def tokenizer_behaviour(folder: Path, source: Checkpoint, pipeline: Pipeline, se
     stages, kept = _stages(file), min(cut.get("max_length", math.inf), limit)
 
     def serve(*parts: str) -> object:
-        encoding = file.encode(*parts)
-        return _encoding(encoding.ids, encoding.type_ids if segments else None)
+        result = file.encode(*parts)
+        return _encoding(result.ids, result.type_ids if segments else None)
 
     # transformers rebuilds many tokenizers from their class, and saves the result. Either is right in an export.
-    served = _either(_results("the encoding", serve, samples), encoded) | _replacements(stages)
+    by_file = _results("the encoding", serve, samples)
+    served = _either(by_file, encoded) | _replacements(stages)
+    disputed = {name: Either(encoded[name], (by_file[name],)) for name in _disputed(encoded, by_file)}
+    found["encoding"] = replace(encoding, results={**encoding.results, **disputed})
     how = {f"the {key} of the cut": cut[key] for key in ("direction", "strategy") if kept < limit}
     direct = [
         Outputs({"the most tokens that a text keeps": kept, **how}, {"truncation in tokenizer.json": cut or None}),
@@ -115,6 +119,22 @@ def tokenizer_behaviour(folder: Path, source: Checkpoint, pipeline: Pipeline, se
     if pipeline.encoder and not encodes:
         direct[:2] = ..., ...
     return found | dict(zip(names, direct, strict=True))
+
+
+def self_disagreement(behaviour: Behaviour) -> str | None:
+    """Return a note on a source whose tokenizer.json gives other ids than transformers does, or else None."""
+    encoding = behaviour["encoding"]
+    assert isinstance(encoding, Outputs)
+    disputed = [name for name, result in encoding.results.items() if isinstance(result, Either)]
+    if not disputed:
+        return None
+    return f"the source's tokenizer.json and transformers differ on {disputed[0]}; either is accepted"
+
+
+def _disputed(one: Behaviour, other: Behaviour) -> list[str]:
+    """Return the names of the results that both give, and give differently."""
+    answered = [name for name in one if not isinstance(one[name], Refusal) and not isinstance(other[name], Refusal)]
+    return [name for name in answered if one[name] != other[name]]
 
 
 def _samples(original: Any, rows: Sequence[Sequence[int]], pairs: bool) -> dict[str, tuple[str, ...]]:

@@ -3,10 +3,13 @@
 from pathlib import Path
 
 from exportgate.core.precision import Precision, Rounding
-from exportgate.targets.base import Job, Target
-from exportgate.targets.cpu import CPU_OPTION, chosen_cpu
+from exportgate.targets.base import Job, Option, Target
 
 from .onnx import ONNX
+
+# The CPU that will serve the artifact. Without VNNI, x86 adds products of unsigned and signed bytes in 16 bits, which
+# saturate. "avx2" takes unsigned weights, which are right on any CPU.
+CPU_OPTION = Option("avx2", str, ("avx2", "arm64", "vnni"))
 
 
 def export(job: Job) -> None:
@@ -15,8 +18,7 @@ def export(job: Job) -> None:
     from exportgate.graphs.blockwise import quantise_stacks
     from exportgate.targets.deriving import quantised
 
-    # Without VNNI, x86 adds products of unsigned and signed bytes in 16 bits, which saturate. Unsigned weights do not.
-    weights = QuantType.QUInt8 if chosen_cpu(job.options)["cpu"] == "avx2" else QuantType.QInt8
+    weights = QuantType.QUInt8 if job.options["cpu"] == "avx2" else QuantType.QInt8
 
     def quantise(source: Path, result: Path, layers: list[str]) -> None:
         kinds = ["MatMul", "Gather"]
@@ -36,6 +38,5 @@ TARGETS = [
         precision=DYNAMIC,
         requires=("onnxruntime|onnxruntime-gpu",),
         extra="onnx",
-        environment=chosen_cpu,
     )
 ]

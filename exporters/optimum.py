@@ -19,11 +19,10 @@ from exportgate.core.limits import Limits
 from exportgate.sources.config_files import read_json
 from exportgate.sources.older_transformers import TOKENIZER_CONFIG, respelled
 from exportgate.targets.base import Job, Option, Target
-from exportgate.targets.cpu import CPU_OPTION, chosen_cpu
 from exportgate.tasks import WITHOUT_SIGHT
 
 from .onnx import ONNX
-from .onnx_dynamic import DYNAMIC
+from .onnx_dynamic import CPU_OPTION, DYNAMIC
 
 _SCRIPT = Path(__file__).with_name("_optimum_script.py")
 # optimum's names for tasks, where they differ.
@@ -82,7 +81,7 @@ def quantise(job: Job) -> None:
     from exportgate.targets.deriving import private_copy
 
     with private_copy(job.made_from, job.folder) as source:
-        _ask(job.options, "quantise", source=source, folder=job.folder, **chosen_cpu(job.options))
+        _ask(job.options, "quantise", source=source, folder=job.folder, cpu=job.options["cpu"])
 
 
 def _limits(options: Mapping[str, Any]) -> Limits:
@@ -114,6 +113,6 @@ TARGETS = [
         parent=OPTIMUM,
         options={"cpu": CPU_OPTION},
         precision=DYNAMIC,
-        environment=chosen_cpu,
+        environment=None,
     ),
 ]

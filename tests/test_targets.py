@@ -13,22 +13,22 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from exportgate import builtin_target
 from tests import gate
 
 OWN = ["pth", "onnx-nocache", "onnx-logprobs", "onnx-fused", "onnx-fp16", "onnx-int8", "onnx-int4", "onnx-int8-dynamic"]
 OWN += ["openvino-fp16", "openvino-int8", "openvino-int4", "optimum", "optimum-int8", "ort", "genai"]
 DERIVED = {
-    "for-avx2": 'base = "onnx-int8-dynamic"\ncpu = "avx2"',
     "fixed": 'base = "openvino"\nstatic_shape = [2, 32]\nopset = 20',
     "optimum-plain": 'base = "optimum"\ncache = false\nopset = 19\nno_post_process = true',
     "last": 'base = "genai-int4"\nlast_logits = true',
     "from-optimum": 'base = "openvino"\nfrom = "optimum"',
 }
-CELLS = [f"llama/{target}" for target in [*OWN, "for-avx2", "fixed", "last", "from-optimum"]]
+CELLS = [f"llama/{target}" for target in [*OWN, "fixed", "last", "from-optimum"]]
 CELLS += ["gemma4/safetensors", "gemma4/onnx-split", "gemma2/genai", "gpt2/onnx-int8", "gpt2/onnx-fp16"]
 CELLS += ["own/onnx", *["mixtral/openvino", "llama/optimum-plain"] * gate.ALL]
 # For CI, another cell has each of these targets, or is made from it.
-AGAIN = {f"llama/{target}" for target in ("onnx-int4", "onnx-int8-dynamic", "openvino-int8", "optimum", "genai")}
+AGAIN = {f"llama/{target}" for target in ("onnx-int4", "openvino-int8", "optimum", "genai")}
 AGAIN |= {"gpt2/onnx-fp16"}
 CELLS = [cell for cell in CELLS if gate.ALL or cell not in AGAIN]
 CACHE = {"test_one_token_per_step", "test_several_tokens_per_step", "test_from_empty_cache", "test_across_windows"}
@@ -116,17 +116,22 @@ def test_optimums_options_reach_its_files(outcome, store):
     assert not any("past" in port.name for port in plain.graph.input)
 
 
-def test_the_option_cpu_reaches_the_file(store, tmp_path):
-    """Both kinds, since one of them is what this machine would get with the option ignored."""
-    kinds = {"avx2": onnx.TensorProto.UINT8, "vnni": onnx.TensorProto.INT8}
-    text = "".join(f'[targets.only-{cpu}]\nbase = "onnx-int8-dynamic"\ncpu = "{cpu}"\n' for cpu in kinds)
-    text += '[models.cpus]\nminiature = "llama"\ntargets = ["only-avx2", "only-vnni"]\n'
+def test_dynamic_int8_has_unsigned_weights_unless_it_is_for_vnni(store, tmp_path):
+    kinds = {"onnx-int8-dynamic": onnx.TensorProto.UINT8, "only-vnni": onnx.TensorProto.INT8}
+    text = '[targets.only-vnni]\nbase = "onnx-int8-dynamic"\ncpu = "vnni"\n'
+    text += f'[models.cpus]\nminiature = "llama"\ntargets = {json.dumps(list(kinds))}\n'
     built = gate.run(gate.write_matrix(tmp_path, text), f"--store={store}", "-k", "test_signature")
-    for cpu, dtype in kinds.items():
-        folder = tmp_path / built.cells[f"cpus/only-{cpu}"]["artifact"]["path"]
+    for target, dtype in kinds.items():
+        folder = tmp_path / built.cells[f"cpus/{target}"]["artifact"]["path"]
         graph = onnx.load(folder / "model.onnx", load_external_data=False).graph
         weights = {node.input[1] for node in graph.node if node.op_type == "MatMulInteger"}
         assert {tensor.data_type for tensor in graph.initializer if tensor.name in weights} == {dtype}
+
+
+@pytest.mark.parametrize("name", ["onnx-int8-dynamic", "optimum-int8"])
+def test_the_building_cpu_has_no_say_in_dynamic_int8(name):
+    target = builtin_target(name)
+    assert (target.settings["cpu"], target.environment) == ("avx2", None)
 
 
 def test_variants_share_their_weights_on_disk(outcome, store, llama_onnx):

@@ -150,6 +150,13 @@ def test_the_graph_tells_how_activations_are_rounded(tmp_path, form, activations
     assert read_artifact([save(tmp_path / "b.onnx", calibrated, tensors)]).activations is None
 
 
+def test_a_table_is_read_though_its_rows_are_moved_before_they_are_dequantised(tmp_path):
+    nodes = [node("Gather", "w,x", "g"), node("Transpose", "g", "t", perm=[2, 0, 1]), node("DequantizeLinear", "t,s")]
+    file = save(tmp_path / "model.onnx", nodes, {"w": codes(32, 4), "s": np.float32(2)})
+    (matrix,) = read_artifact([file]).matrices
+    np.testing.assert_array_equal(matrix.read(), codes(32, 4) * 2.0)
+
+
 def test_inline_constants_in_branches_stay_on_disk(tmp_path):
     inner = helper.make_graph([node("Constant", "", value=numpy_helper.from_array(noise(64, 48)))], "inner", [], [])
     (matrix,) = read_artifact([save(tmp_path / "model.onnx", [node("If", "x", then_branch=inner)], {})]).matrices

@@ -56,6 +56,9 @@ class _Scope:
             return self.tensors[name]
         node = self.makers[name]
         tensor = self.constant(node.input[0])
+        if node.op_type in _PASSING and self.is_looked_up(name):
+            # It moves the rows that were looked up, and not the table.
+            return tensor
         if node.op_type == "Transpose":
             data = tensor.data.transpose(_settings(node).get("perm"))
         elif node.op_type == "Reshape":
@@ -67,6 +70,10 @@ class _Scope:
         if TYPES[tensor.kind][1] < 8:
             raise ValueError("packed values cannot be moved")
         return replace(tensor, shape=data.shape, data=data)
+
+    def is_looked_up(self, name: str) -> bool:
+        maker = self.makers.get(self.origin(name))
+        return maker is not None and maker.op_type == "Gather"
 
     def widens(self, name: str) -> bool:
         """Whether a tensor is only stored in its type, and is read as fp32."""

@@ -8,8 +8,12 @@ from exportgate.targets.base import Job, Option, Target
 from .onnx import ONNX
 
 # The CPU that will serve the artifact. Without VNNI, x86 adds products of unsigned and signed bytes in 16 bits, which
-# saturate. "avx2" takes unsigned weights, which are right on any CPU.
-CPU_OPTION = Option("avx2", str, ("avx2", "arm64", "vnni"))
+# saturate. Unsigned weights do not, so "auto" takes those of "avx2", which are right on any CPU.
+CPU_OPTION = Option("auto", str, ("auto", "avx2", "arm64", "vnni"))
+
+
+def serving_cpu(job: Job) -> str:
+    return "avx2" if job.options["cpu"] == "auto" else str(job.options["cpu"])
 
 
 def export(job: Job) -> None:
@@ -18,7 +22,7 @@ def export(job: Job) -> None:
     from exportgate.graphs.blockwise import quantise_stacks
     from exportgate.targets.deriving import quantised
 
-    weights = QuantType.QUInt8 if job.options["cpu"] == "avx2" else QuantType.QInt8
+    weights = QuantType.QUInt8 if serving_cpu(job) == "avx2" else QuantType.QInt8
 
     def quantise(source: Path, result: Path, layers: list[str]) -> None:
         kinds = ["MatMul", "Gather"]

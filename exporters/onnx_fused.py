@@ -16,7 +16,6 @@ def export(job: Job) -> None:
     finish(job)
 
 
-# None, so that a baseline from before the option shows no change.
 LAST_LOGITS = {"last_logits": Option(None, bool)}
 TARGETS = [
     Target("onnx-fused", export, ONNX.runtime, ONNX, options={"opset": Option(23, int, (23, 24)), **LAST_LOGITS})

@@ -22,7 +22,7 @@ from exportgate.targets.base import Job, Option, Target
 from exportgate.tasks import WITHOUT_SIGHT
 
 from .onnx import ONNX
-from .onnx_dynamic import CPU_OPTION, DYNAMIC
+from .onnx_dynamic import CPU_OPTION, DYNAMIC, serving_cpu
 
 _SCRIPT = Path(__file__).with_name("_optimum_script.py")
 # optimum's names for tasks, where they differ.
@@ -81,7 +81,7 @@ def quantise(job: Job) -> None:
     from exportgate.targets.deriving import private_copy
 
     with private_copy(job.made_from, job.folder) as source:
-        _ask(job.options, "quantise", source=source, folder=job.folder, cpu=job.options["cpu"])
+        _ask(job.options, "quantise", source=source, folder=job.folder, cpu=serving_cpu(job))
 
 
 def _limits(options: Mapping[str, Any]) -> Limits:

@@ -1,4 +1,4 @@
-"""A foreign folder is bare, or has every companion that the source has."""
+"""A foreign folder is bare, or has all that the source prepares its input with. What else it lacks is listed."""
 
 import shutil
 from types import SimpleNamespace as Fake
@@ -43,20 +43,29 @@ def companions(tmp_path, task, lost):
         (SPEECH, [], []),
         (SPEECH, [PROCESSOR], ["processor"]),
         (SPEECH, [CORE, OPTIONS], ["tokenizer"]),
-        (SPEECH, [CORE, OPTIONS, PROCESSOR], ["tokenizer", "processor"]),
-        (SPEECH, [GENERATION], ["generation settings"]),
+        (CLASSIFIER, [CORE, OPTIONS], ["tokenizer"]),
+    ],
+)
+def test_a_folder_with_half_of_its_preprocessing_fails(tmp_path, task, lost, lacking):
+    problems = companions(tmp_path, task, lost).differences(*ASPECTS).problems
+    assert [each.partition(". ")[0] for each in problems] == [
+        f"The artifact's folder lacks the source's {aspect}" for aspect in lacking
+    ]
+
+
+@pytest.mark.parametrize(
+    ("task", "lost", "lacking"),
+    [
         (CLASSIFIER, [CONFIG], ["labels"]),
         (EMBEDDING, ["modules.json", "1_Pooling", MODULE, MODEL], ["pooling", "sentence-transformers settings"]),
     ],
 )
-def test_a_folder_with_some_companions_fails_for_each_that_it_lacks(tmp_path, task, lost, lacking):
-    held = companions(tmp_path, task, lost)
-    problems = list(held.differences(*ASPECTS).problems)
-    if task == SPEECH:
-        problems += held.differences("generation settings").problems
-    assert [each.partition(". ")[0] for each in problems] == [
-        f"The artifact's folder lacks the source's {aspect}" for aspect in lacking
-    ]
+def test_what_is_left_to_the_serving_code_is_listed_as_not_checked(tmp_path, task, lost, lacking):
+    found = companions(tmp_path, task, lost).differences(*ASPECTS)
+    assert (found.problems, found.not_checked) == (
+        [],
+        [f"its {each}, which its folder does not hold" for each in lacking],
+    )
 
 
 @pytest.mark.parametrize("aspects", [ASPECTS, ["generation settings"]])

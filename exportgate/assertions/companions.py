@@ -12,7 +12,6 @@ from exportgate.folders.readme import README
 from exportgate.graphs import module_outputs
 from exportgate.parity.evidence import Findings
 from exportgate.sources.checkpoint import WEIGHT_SUFFIXES
-from exportgate.sources.variants import with_preprocessing
 from exportgate.store.objects import MANIFEST
 from exportgate.tasks.settings.comparison import Behaviour, compare
 from exportgate.tasks.settings.generation import generation_behaviour
@@ -22,16 +21,11 @@ from exportgate.tasks.settings.tokenizer import self_disagreement, tokenizer_beh
 from exportgate.tasks.source_model import SourceModel
 
 _GRAPHS = (".onnx", ".onnx_data", ".data", ".xml", ".engine")
-# For each aspect, the source's files that hold it.
-_FILES = {
+# Nothing can be fed without these, so a folder that has other companions must have them. The source's files for each.
+_PREPROCESSING = {
     "tokenizer": "its tokenizer's files",
     "processor": "its preprocessor_config.json or processor_config.json",
-    "labels": "its config.json",
-    "pooling": "its modules.json, and the folders that it lists,",
-    "sentence-transformers settings": "its modules.json and its two sentence-transformers configs",
-    "generation settings": "its generation_config.json, or else its config.json,",
 }
-_SETTINGS_FILES = ("config.json", "generation_config.json", "modules.json", CONFIG)
 
 
 class Companions:
@@ -50,18 +44,25 @@ class Companions:
             raise
         except GateError as error:
             return Findings(1, [f"The artifact's {' or '.join(stated)} cannot be used: {error}"])
-        if not own and not _has_companions(folder):
+        if not own and not any(found.values()):
             raise NotApplicable(f"it comes with no {' and no '.join(stated)}")
-        compared, problems = 0, []
+        compared, problems, not_checked = 0, [], []
         for aspect, wanted in expected.items():
-            if (values := found.get(aspect)) is None:
-                if wanted:
-                    problems.append(f"The artifact's folder lacks the source's {aspect}. Copy {_FILES[aspect]} there.")
-                continue
-            findings = compare(values, wanted)
-            compared += findings.compared
-            problems += [f"{aspect.capitalize()}: {problem}" for problem in findings.problems]
-        return Findings(compared, problems)
+            values = found.get(aspect)
+            if values is not None:
+                findings = compare(values, wanted)
+                compared += findings.compared
+                problems += [f"{aspect.capitalize()}: {problem}" for problem in findings.problems]
+            elif wanted and aspect in _PREPROCESSING:
+                problems.append(
+                    f"The artifact's folder lacks the source's {aspect}. Copy {_PREPROCESSING[aspect]} there."
+                )
+            elif wanted and own:
+                problems.append(f"The artifact's folder lacks the source's {aspect}.")
+            elif wanted:
+                # Others often leave these to the code that serves the graph, as transformers.js's exports do.
+                not_checked.append(f"its {aspect}, which its folder does not hold")
+        return Findings(compared, problems, not_checked=not_checked)
 
     def source_note(self, *aspects: str) -> str | None:
         """Return where the source's tokenizer disagrees with itself. The `aspects` are read along with it."""
@@ -85,14 +86,6 @@ class Companions:
             read = self._run.launcher.run(f"reading the {aspects[0]}", _behaviours, *arguments)
             known |= {(aspect, contents): behaviour for aspect, behaviour in zip(aspects, read, strict=True)}
         return {aspect: known[aspect, contents] for aspect in aspects}
-
-
-def _has_companions(folder: Path | None) -> bool:
-    """Return whether a tokenizer, a processor or any settings lie in the folder. If none does, the graph is bare."""
-    if folder is None:
-        return False
-    names = [file.name for file in folder.glob("*")]
-    return with_preprocessing([names]) is not None or any(name in names for name in _SETTINGS_FILES)
 
 
 def _behaviours(source: SourceModel, aspects: Sequence[str], folder: Path) -> list[Behaviour | None]:

@@ -12,4 +12,3 @@ def test_weights_match(audit: Audit, judge: Judge) -> None:
     """The matrices that the task needs are there, and each row is the checkpoint's, or a fair rounding of it."""
     judge.record(matched_share=audit.matched_share())
     judge.assert_none(audit.wrong_weights())
-    judge.note(audit.left_out_note())

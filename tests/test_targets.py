@@ -5,12 +5,14 @@ import re
 import shutil
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import torch
+from exportgate.exporters.onnx_dynamic import serving_cpu
 from transformers import AutoModelForCausalLM
 
 from exportgate import builtin_target
@@ -131,7 +133,7 @@ def test_dynamic_int8_has_unsigned_weights_unless_it_is_for_vnni(store, tmp_path
 @pytest.mark.parametrize("name", ["onnx-int8-dynamic", "optimum-int8"])
 def test_the_building_cpu_has_no_say_in_dynamic_int8(name):
     target = builtin_target(name)
-    assert (target.settings["cpu"], target.environment) == ("avx2", None)
+    assert (serving_cpu(SimpleNamespace(options=target.settings)), target.environment) == ("avx2", None)
 
 
 def test_variants_share_their_weights_on_disk(outcome, store, llama_onnx):

@@ -142,13 +142,6 @@ class Audit:
         coverage = self._run.weights.coverage(self._run.probes)
         return unmatched_findings(coverage, found, _is_built_in(self._run.cell.target))
 
-    def left_out_note(self) -> str | None:
-        """Return why some of the checkpoint is not in the artifact, if all that the task needs is."""
-        weights = self._run.weights
-        if weights.audit.share == 1 or weights.coverage(self._run.probes).unmatched:
-            return None
-        return "the task does not use the unmatched weights"
-
     def sizes(self) -> dict[str, float]:
         counts = self._facts.parameters
         before, after = min(counts.needed, counts.total) * 4 / 1e6, self._artifact.bytes / 1e6

@@ -1,5 +1,6 @@
 """The small tokenizer that every miniature shares."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import tokenizers
@@ -18,10 +19,12 @@ _TEMPLATE = (
 )
 
 
-def make_tokenizer(pairs: bool = False) -> Any:
+def make_tokenizer(pairs: bool = False, renamed: Mapping[str, str] | None = None) -> Any:
     """Bytes and a few merges, so any script can be encoded. Like many real ones, it is smaller than the embedding."""
+    names = renamed or {}
+    special, added = ([names.get(token, token) for token in tokens] for tokens in (_SPECIAL, ("<tool>", "</tool>")))
     merges = [(pair[0], pair[1]) for pair in _PAIRS] + [("Ġ", letter) for letter in "abcdefghilmnoprstuvwy"]
-    pieces = [*_SPECIAL, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    pieces = [*special, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     core = tokenizers.Tokenizer(tokenizers.models.BPE({piece: id for id, piece in enumerate(pieces)}, merges))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
@@ -29,8 +32,8 @@ def make_tokenizer(pairs: bool = False) -> Any:
     frames = {"single": "<bos> $A <eos>", "pair": "<bos> $A <eos> $B:1 <eos>:1"} if pairs else {"single": "<bos> $A"}
     ends = [("<bos>", BOS), ("<eos>", EOS)]
     core.post_processor = tokenizers.processors.TemplateProcessing(**frames, special_tokens=ends)
-    core.add_special_tokens(_SPECIAL)
-    core.add_tokens(["<tool>", "</tool>"])
+    core.add_special_tokens(special)
+    core.add_tokens(added)
     # sentence-transformers would put every text of an encoder into a template, if it had one.
     template = None if pairs else _TEMPLATE
     return transformers.PreTrainedTokenizerFast(

@@ -37,10 +37,17 @@ _NEEDED: dict[str, dict[str, Any]] = {
     "pp_chart2table": {"image_size": 4 * _IMAGE, "window_size": 6},
     "vipllava": {"vision_feature_layer": [-2, -1]},
 }
+# OpenVINO GenAI knows the tokens of these types only by the names that they have in the released models.
+_RELEASED_NAMES = {
+    "llava": {"image_token": "<image>"},
+    "gemma3": {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"},
+}
+# It also puts an image into the prompt as the released templates do, whatever the folder's template says.
+_RELEASED_PROMPTS = {"llava": "<image>\n", "gemma3": "<start_of_image>"}
 _TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<turn>{{ message.role }}\n"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{{ '[IMAGE]' if part.type == 'image' else part.text }}{% endfor %}{% endif %}<end>\n"
+    "{{ 'IMAGE' if part.type == 'image' else part.text }}{% endfor %}{% endif %}<end>\n"
     "{% endfor %}{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
 
@@ -67,6 +74,10 @@ def write_processor(model: Any, folder: Path) -> None:
     tokenizer, config = make_tokenizer(), model.config
     image = tokenizer.convert_ids_to_tokens(config.image_token_id)
     kind, pixels, settings, tokens = _processor(model)
+    if released := _RELEASED_NAMES.get(config.model_type):
+        ours = {"image_token": image, **tokens}
+        tokenizer = make_tokenizer(renamed={ours[role]: name for role, name in released.items()})
+        image, tokens = released["image_token"], released
     if kind.startswith("Idefics"):
         # These know their tokens by name.
         tokenizer.add_tokens(["<fake_token_around_image>", image := "<image>", "<end_of_utterance>"], True)
@@ -74,7 +85,7 @@ def write_processor(model: Any, folder: Path) -> None:
     else:
         tokenizer._set_model_specific_special_tokens({"image_token": image, **tokens})
     asked = tokens["boi_token"] if kind == "Gemma3" else image
-    tokenizer.chat_template = _TEMPLATE.replace("IMAGE", asked)
+    tokenizer.chat_template = _TEMPLATE.replace("IMAGE", _RELEASED_PROMPTS.get(config.model_type, f"[{asked}]"))
     tokenizer.save_pretrained(folder)
     settings |= {"processor_class": f"{kind}Processor", "image_processor": pixels.to_dict()}
     write_json(folder / "processor_config.json", settings)

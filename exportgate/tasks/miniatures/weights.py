@@ -12,7 +12,7 @@ from exportgate.tasks import TASKS
 from exportgate.tasks.base import Task
 from exportgate.tasks.miniatures.config import miniature_config
 from exportgate.tasks.miniatures.encoders import Respond, encoder_config, responder
-from exportgate.tasks.miniatures.tokenizer import BOS, END_OF_TURN, EOS, make_tokenizer
+from exportgate.tasks.miniatures.tokenizer import BOS, END_OF_TURN, EOS, VOCABULARY, make_tokenizer
 from exportgate.tasks.miniatures.vision import vision_config, write_processor
 from exportgate.tasks.texts import GREETING
 
@@ -44,7 +44,15 @@ def write_miniature(model_type: str, name: str | None, folder: Path, layers: int
             if _noise(model, respond) < _MOST_NOISE:
                 break
         if pipeline.decoder:
-            reply = _make_talkative(model, respond, [BOS] if pipeline.encoder else tokenizer(GREETING)["input_ids"])
+            opening = [BOS] if pipeline.encoder else tokenizer(GREETING)["input_ids"]
+            if model_type == "whisper":
+                # OpenVINO GenAI needs both. Every id after this one would be a timestamp, so it is the last.
+                model.generation_config.is_multilingual = False
+                model.generation_config.no_timestamps_token_id = VOCABULARY - 1
+                # With this flag, transformers would drop them as it loads the file.
+                model.generation_config._from_model_config = False
+                opening.append(VOCABULARY - 1)
+            reply = _make_talkative(model, respond, opening)
             # A random model may never say its end token. Ending on one that it does say gives the stopping check work.
             late = list(dict.fromkeys(reply))[-1]
             model.generation_config.eos_token_id = list(dict.fromkeys([EOS, END_OF_TURN, late]))

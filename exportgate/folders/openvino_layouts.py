@@ -1,5 +1,6 @@
 """Our graphs for sound and for images, laid out in another folder as OpenVINO GenAI's pipelines take them."""
 
+import filecmp
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -31,11 +32,29 @@ def vision_language(files: Mapping[str, Path], home: Path) -> None:
     batched = openvino.Model([features], tower.get_parameters())
     openvino.save_model(batched, home / "openvino_vision_embeddings_model.xml", compress_to_fp16=False)
     _link(files["embed"], home / "openvino_text_embeddings_model.xml")
-    _link(files["model"], home / "openvino_language_model.xml")
+    if (read_json(home / "config.json") or {}).get("model_type") == "gemma3":
+        _write_with_anchored_positions(files["model"], home / "openvino_language_model.xml")
+    else:
+        _link(files["model"], home / "openvino_language_model.xml")
     # transformers 5 keeps these inside the processor's file, where the engine does not look.
     pixels = (read_json(home / "processor_config.json") or {}).get("image_processor")
     if pixels and not (home / "preprocessor_config.json").exists():
         write_json(home / "preprocessor_config.json", pixels)
+
+
+def _write_with_anchored_positions(decoder: Path, new: Path) -> None:
+    """OpenVINO GenAI 2026.4 numbers Gemma 3's prompt from 1 and its reply from 0, so two tokens share a position."""
+    import openvino
+
+    from exportgate.graphs.openvino_ir import anchor_positions
+
+    model = openvino.Core().read_model(decoder)
+    anchor_positions(model)
+    openvino.save_model(model, new, compress_to_fp16=False)
+    weights, copy = decoder.with_suffix(".bin"), new.with_suffix(".bin")
+    if filecmp.cmp(weights, copy, shallow=False):
+        copy.unlink()
+        os.link(weights, copy)
 
 
 def _link(graph: Path, new: Path) -> None:

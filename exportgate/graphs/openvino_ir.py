@@ -99,3 +99,17 @@ def keep_cross_inside(decoder: Any, cross: Any) -> None:
         decoder.add_sinks([ops.assign(kept, variable)])
         decoder.remove_parameter(past)
     decoder.validate_nodes_and_infer_types()
+
+
+def anchor_positions(decoder: Any) -> None:
+    """Shift each row of position_ids so that it ends at the number of tokens in its attention_mask, less one."""
+    positions, mask = decoder.input("position_ids"), decoder.input("attention_mask")
+    consumers = positions.get_target_inputs()
+    # The rank of beam_idx is 1. A constant would change the weight file, which could then not be shared.
+    one = ops.shape_of(ops.shape_of(decoder.input("beam_idx")))
+    last = ops.subtract(ops.reduce_sum(mask, one, keep_dims=True), one)
+    shift = ops.subtract(last, ops.reduce_max(positions, one, keep_dims=True))
+    anchored = ops.add(positions, shift)
+    for consumer in consumers:
+        consumer.replace_source_output(anchored.output(0))
+    decoder.validate_nodes_and_infer_types()

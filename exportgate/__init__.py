@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from exportgate.clients.base import Client, Query, Reply, Server, Serving
+    from exportgate.clients.base import Client, Features, Query, Reply, Server, Serving
     from exportgate.core.precision import Precision, Rounding
     from exportgate.graphs.signature import Graph, Port
     from exportgate.matrix.registry import builtin_target
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Client",
+    "Features",
     "Graph",
     "Job",
     "Loading",

@@ -20,8 +20,8 @@ def test_client_loads(clients: InClients) -> None:
 
 @claim(only_for=lambda cell: cell.clients)
 def test_client_tokens(clients: InClients) -> None:
-    """Its own tokenizer and chat template make the source's ids."""
-    clients.assert_same_tokens()
+    """Its own tokenizer and chat template make the source's ids, and its preprocessing the source's features."""
+    clients.assert_same_inputs()
 
 
 @_served

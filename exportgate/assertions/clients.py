@@ -7,16 +7,18 @@ from typing import Any
 from exportgate.assertions.served_answers import (
     ENGINE,
     PRECISION,
+    PREPROCESSING,
     STOP_TOKENS,
     TEMPLATE,
     TOKENIZER,
     Difference,
     ServedAnswers,
 )
+from exportgate.assertions.served_features import image_measures, sound_measures
 from exportgate.cells.clients import Raised, Said, Transcript
 from exportgate.cells.original import Original
 from exportgate.cells.run import CellRun
-from exportgate.clients.base import Client, Reply, in_common
+from exportgate.clients.base import Client, Features, Reply, in_common
 from exportgate.clients.interpreters import releases
 from exportgate.core.errors import GateError, NotApplicable
 from exportgate.parity.evidence import Evidence
@@ -31,6 +33,7 @@ class InClients:
         self._run, self._evidence, self._answers = run, evidence, ServedAnswers(run)
         self._problems: list[str] = []
         self._absent: list[str] = []
+        self._notes: list[str] = []
 
     def assert_loads(self) -> None:
         for client in self._suited():
@@ -39,11 +42,13 @@ class InClients:
                 self._problems.append(f"{client.name} cannot load it: {found.message}")
         self._conclude()
 
-    def assert_same_tokens(self) -> None:
+    def assert_same_inputs(self) -> None:
         for client, transcript in self._loaded():
-            rows = self._rows(client, transcript.tokens)
-            self._evidence.compared += len(rows)
-            self._report(client, [(case, self._in_tokens(case, ids)) for case, ids in rows])
+            tokens, features = self._rows(client, transcript.tokens), self._rows(client, transcript.features)
+            self._evidence.compared += len(tokens) + len(features)
+            found = [(case, self._in_tokens(case, ids)) for case, ids in tokens]
+            found += [(case, self._in_features(case, served)) for case, served in features]
+            self._report(client, found)
         self._conclude()
 
     def assert_same_answers(self, part: Part, like: Sequence[str] = ()) -> None:
@@ -96,30 +101,43 @@ class InClients:
 
     def _differences(self, client: Client, transcript: Transcript, part: Part) -> list[tuple[Case, Difference | None]]:
         tokens = dict(() if isinstance(transcript.tokens, Raised) else transcript.tokens)
+        features = dict(() if isinstance(transcript.features, Raised) else transcript.features)
         found: list[tuple[Case, Difference | None]] = []
         for row, (case, answer) in enumerate(self._rows(client, part(transcript))):
             if case in tokens and (misread := self._in_tokens(case, tokens[case])):
                 found.append((case, misread))
                 continue
-            compared, difference = self._judge(case, answer)
+            served = features.get(case, ())
+            if case in features and (misread := self._in_features(case, served)):
+                found.append((case, misread))
+                continue
+            compared, difference = self._judge(case, answer, served)
             self._evidence.compared += compared
-            found.append((case, difference and self._explained(client, case, difference, part, row)))
+            found.append((case, difference and self._explained(client, difference, part, row, served)))
         return found
 
-    def _judge(self, case: Case, answer: Any) -> tuple[int, Difference | None]:
-        return self._answers.reply(case, answer) if isinstance(answer, Reply) else self._answers.outputs(case, answer)
+    def _judge(self, case: Case, answer: Any, features: Sequence[Features]) -> tuple[int, Difference | None]:
+        if isinstance(answer, Reply):
+            return self._answers.reply(case, answer, features)
+        return self._answers.outputs(case, answer, features)
 
-    def _explained(self, client: Client, case: Case, found: Difference, part: Part, row: int) -> Difference | None:
-        """None if it is a near-tie for an engine that rounds, or that has a processor of its own."""
-        if found.slight and (case.query.images or case.query.sound is not None):
-            return None
+    def _explained(
+        self, client: Client, found: Difference, part: Part, row: int, features: Sequence[Features]
+    ) -> Difference | None:
+        """Return the difference with its cause, or None if it is slight and goes away with the rounding off."""
         if client.server.rounds and (found.whose == ENGINE or found.slight):
             exact = self._run.clients.transcript(client, exact=True)
             rows = [] if isinstance(exact, Raised) or isinstance(said := part(exact), Raised) else said
-            if rows and self._judge(*rows[row])[1] is None:
+            remaining = self._judge(*rows[row], features)[1] if rows else found
+            if remaining is None:
                 self._evidence.record(rounded_apart=self._evidence.metrics.get("rounded_apart", 0) + 1)
+                if found.slight:
+                    self._notes.append(f"{client.name} answers as the source does only with its rounding off")
+                    return None
                 cure = "With its rounding off it is right. Set that in the model's rt_info, or when you load it"
-                return None if found.slight else Difference(PRECISION, f"{found.what}. {cure}")
+                return Difference(PRECISION, f"{found.what}. {cure}")
+            # What is left with the rounding off is the fault, and the first difference may be only rounding.
+            found = remaining
         if found.whose == ENGINE:
             return replace(found, what=f"{found.what}. Look at its settings, and at how it pads and keeps its cache")
         return found
@@ -129,13 +147,33 @@ class InClients:
         if (wanted := original(Original.tokens, case.query, key=(case, "tokens"))) == list(ids):
             return None
         ours, theirs = (original(Original.words, each) for each in (ids, wanted))
-        whose = TEMPLATE if case.query.chat and "".join(ours) != "".join(theirs) else TOKENIZER
+        templated = case.query.chat or case.query.images
+        whose = TEMPLATE if templated and "".join(ours) != "".join(theirs) else TOKENIZER
         at = in_common(ids, wanted)
         span = slice(at, at + _SHOWN)
         return Difference(
             whose,
             f"from token {at + 1} it has {ours[span]} {list(ids[span])}, and the source {theirs[span]} {wanted[span]}",
         )
+
+    def _in_features(self, case: Case, served: Sequence[Features]) -> Difference | None:
+        original, wanted = self._run.clients.original, len(case.query.images) or 1
+        if len(served) != wanted:
+            return Difference(PREPROCESSING, f"it makes {len(served)} inputs for the model, and the source {wanted}")
+        for features, expected in zip(served, original(Original.expected_features, case.query, served), strict=True):
+            if features.values.shape != expected.shape:
+                shapes = f"{list(features.values.shape)}, and the source's {list(expected.shape)}"
+                return Difference(PREPROCESSING, f"its {features.name} have shape {shapes}")
+            if case.query.images:
+                measures = image_measures(features, expected, original(Original.pixel_level, key="pixel level"))
+            else:
+                measures = sound_measures(features, expected)
+            self._evidence.add(0, {measure.metric: measure.value for measure in measures}, measures)
+            if over := [measure for measure in measures if not measure.holds]:
+                return Difference(PREPROCESSING, f"its {features.name} differ from the source's: {over[0]}")
+            if features.resized_to:
+                self._notes.append("the engine resizes some images to a pixel more or less than the source does")
+        return None
 
     def _report(self, client: Client, found: Sequence[tuple[Case, Difference | None]]) -> None:
         """The first of each kind. A tokenizer that is wrong on plain text explains a chat too."""
@@ -149,4 +187,5 @@ class InClients:
             raise AssertionError("\n".join(self._problems))
         if self._absent and not self._evidence.compared:
             raise NotApplicable("; ".join(self._absent))
-        self._evidence.details |= {"note": "; ".join(self._absent)} if self._absent else {}
+        if notes := dict.fromkeys([*self._absent, *self._notes]):
+            self._evidence.details["note"] = "; ".join(notes)

@@ -9,23 +9,24 @@ import numpy as np
 from exportgate.assertions.matching import AgainstReference
 from exportgate.cells.original import ILLEGIBLE, Original, Trail
 from exportgate.cells.run import CellRun
-from exportgate.clients.base import Reply
+from exportgate.clients.base import Features, Reply
 from exportgate.core.arrays import Array
 from exportgate.core.errors import Refused
+from exportgate.parity.answer import Answer
 from exportgate.parity.comparison import compare
 from exportgate.parity.evidence import Evidence
 from exportgate.parity.metrics import MAX_ERROR, MEAN_ERROR
-from exportgate.parity.policy import FP32_LIMITS, largest_error
+from exportgate.parity.policy import FP32_LIMITS, all_hold, largest_error
 from exportgate.pipelines.encoding import recorded
 from exportgate.pipelines.probe import Probe
-from exportgate.pipelines.token_plan import TokenPlan
+from exportgate.pipelines.token_plan import PAD, TokenPlan
 from exportgate.tasks.heads.sentence_modules import OUTPUT
 from exportgate.tasks.queries import Case
 
 TOKENIZER, TEMPLATE, STOP_TOKENS = "tokenizer", "chat template", "stop tokens"
-PRECISION, ENGINE = "engine's precision", "engine"
-# What an engine's own rounding, or its own reading of an image or a sound, may do: pick a token that is this many
-# times less likely than the best, or move an output by this share of its usual size.
+PREPROCESSING, PRECISION, ENGINE = "preprocessing", "engine's precision", "engine"
+# What an engine's rounding may do, if the engine is right with its rounding off: pick a token that is this many times
+# less likely than the best, or move an output by this share of its usual size.
 _SLIGHT_ODDS, _SLIGHT_ERROR = 2, 0.25
 
 
@@ -33,21 +34,28 @@ _SLIGHT_ODDS, _SLIGHT_ERROR = 2, 0.25
 class Difference:
     whose: str
     what: str
+    # Whether it is small enough to come from an engine's rounding. That alone never excuses it.
     slight: bool = False
 
 
 class ServedAnswers:
-    """Each method gives how many values it compared, and what differs. A fault in the graph is raised."""
+    """Each method gives how many values it compared, and what differs. A fault in the graph is raised.
+
+    `features` are the client's own of the case's images or recording, if it shows them. They have been held to the
+    source's already, so where the answers differ, the graph is fed them too.
+    """
 
     def __init__(self, run: CellRun) -> None:
         self._run, self._clients, self._source = run, run.clients, run.model.source
 
-    def reply(self, case: Case, reply: Reply) -> tuple[int, Difference | None]:
+    def reply(self, case: Case, reply: Reply, features: Sequence[Features]) -> tuple[int, Difference | None]:
         key = case, reply.text, reply.ids and tuple(reply.ids)
         trail = self._clients.original(Original.follow, case.query, reply, self._clients.limit, key=key)
-        return len(trail.steps), self._in_tokens(case, trail) or self._in_text(reply, trail)
+        return len(trail.steps), self._in_tokens(case, trail, features) or self._in_text(reply, trail)
 
-    def outputs(self, case: Case, outputs: Mapping[str, Array]) -> tuple[int, Difference | None]:
+    def outputs(
+        self, case: Case, outputs: Mapping[str, Array], features: Sequence[Features]
+    ) -> tuple[int, Difference | None]:
         assert case.item
         stage, answers = self._source.task.pipeline.stages[0], self._run.answers
         name = stage.output if stage.output in outputs else OUTPUT
@@ -66,10 +74,15 @@ class ServedAnswers:
         if not (over := [each for each in answers.policy.broken(probe, found) if not each.holds]):
             return len(found.errors), None
         self._require_sound_graph(replace(probe, output=self._run.artifact.promise.main))
+        if features:
+            graph = self._graph_answer(case, probe, features)
+            apart = compare(given, replace(graph, extras={k: v for k, v in graph.extras.items() if k in extras}))
+            if all_hold(self._run.closest[0].policy.inconsistent(probe, apart)):
+                return len(found.errors), None
         slight = found.metrics()[MEAN_ERROR] <= _SLIGHT_ERROR
         return len(found.errors), Difference(ENGINE, f"in {name}, {over[0]}, and the graph alone is right", slight)
 
-    def _in_tokens(self, case: Case, trail: Trail) -> Difference | None:
+    def _in_tokens(self, case: Case, trail: Trail, features: Sequence[Features]) -> Difference | None:
         # Each of the two scores may be off by the limit.
         odd = [n for n, step in enumerate(trail.steps) if step.gap > 2 * FP32_LIMITS[MAX_ERROR] * step.unit]
         if not odd:
@@ -80,7 +93,7 @@ class ServedAnswers:
         probe = probe.continued([step.token for step in trail.steps[:-1]])
         self._require_sound_graph(probe)
         whole = replace(probe, plan=probe.plan and replace(probe.plan, keep=probe.plan.width))
-        answer = self._run.runner.replay(whole)
+        answer = self._graph_answer(case, whole, features)
         # Where activations are rounded, two runs of one graph differ as its rows do from themselves.
         same = compare(own := self._run.closest[0].actual(probe), own)
         room = 2 * largest_error(self._run.closest[0].policy.inconsistent(probe, same))
@@ -101,6 +114,15 @@ class ServedAnswers:
         odds = f"{math.exp(step.gap):,.3g} times less likely" if step.gap < 20 else "all but impossible"
         what = f"{where} it says {said!r}, which the graph finds {odds} beside {best!r}"
         return Difference(ENGINE, what, slight)
+
+    def _graph_answer(self, case: Case, probe: Probe, features: Sequence[Features]) -> Answer:
+        if not features:
+            return self._run.runner.replay(probe)
+        assert case.item
+        items = [case.item]
+        if vision := self._source.facts.vision:
+            items = [vision.picture(token).item for token in dict.fromkeys(case.item.opening) if token < PAD]
+        return self._run.runner.replay_with(probe, dict(zip(items, features, strict=True)))
 
     def _in_text(self, reply: Reply, trail: Trail) -> Difference | None:
         if trail.overran:

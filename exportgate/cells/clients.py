@@ -31,7 +31,7 @@ class Raised:
     absent: bool = False
 
 
-# Each input with its tokens, its reply or its outputs.
+# Each input with its tokens, its features, its reply or its outputs.
 Said = list[tuple[Case, Any]] | Raised
 
 
@@ -39,11 +39,13 @@ Said = list[tuple[Case, Any]] | Raised
 class Transcript:
     """All that a client is asked, on one load."""
 
-    tokens: Said
     stop_ids: list[int] | Raised
     alone: Said
     batch: Said
     second_turn: Said
+    # These come last, since a client may have to load a tapped copy of the folder to show them.
+    tokens: Said
+    features: Said
 
 
 def runtime_of(cell: Cell) -> Runtime | None:
@@ -93,7 +95,8 @@ class Clients:
             serving = serving_of(self._artifact, self._source, exact)
             with closing(Worker(launcher)) as worker:
                 loaded = _attempt(lambda: worker.hold(f"loading it in {client.name}", client.server, serving))
-                self._transcripts[key] = loaded if isinstance(loaded, Raised) else self._ask(worker, client, cases)
+                found = loaded if isinstance(loaded, Raised) else self._ask(worker, client, cases, exact)
+            self._transcripts[key] = found
         return self._transcripts[key]
 
     def original(self, method: Callable[..., T], *arguments: Any, key: object = None) -> T:
@@ -110,7 +113,7 @@ class Clients:
             self._original.close()
         self._original = None
 
-    def _ask(self, worker: Worker, client: Client, cases: Cases) -> Transcript:
+    def _ask(self, worker: Worker, client: Client, cases: Cases, exact: bool) -> Transcript:
         server, pipeline = client.server, self._source.task.pipeline
 
         def call(method: Callable[..., Any], *arguments: Any) -> Any:
@@ -122,9 +125,13 @@ class Clients:
             return list(zip(rows, found, strict=True))
 
         def tokens() -> list[tuple[Case, Any]]:
-            if not cases.tokenized:
-                raise NotApplicable("its inputs are not text alone")
+            if not cases.tokenized and not pipeline.sees:
+                return []
             return [(case, call(server.tokens, case.query)) for case in (*cases.alone, *cases.batch, *cases.tokenized)]
+
+        def features() -> list[tuple[Case, Any]]:
+            media = [case for case in cases.alone if case.query.images or case.query.sound is not None]
+            return [(case, call(server.features, case.query)) for case in media]
 
         def batch() -> list[tuple[Case, Any]]:
             if not cases.batch or self._artifact.limits.max_batch == 1 or self._artifact.limits.padding == "none":
@@ -143,12 +150,14 @@ class Clients:
                 return Raised(f"{found.message} {call(server.advice)}".strip())
             return found
 
+        unasked = Raised("rounding does not change its inputs", absent=True)
         return Transcript(
-            attempt(tokens),
             attempt(lambda: call(server.stop_ids)) if pipeline.decoder else Raised("it generates nothing", True),
             attempt(lambda: [together([case])[0] for case in cases.alone]),
             attempt(batch),
             attempt(going_on),
+            unasked if exact else attempt(tokens),
+            unasked if exact else attempt(features),
         )
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 
-from exportgate.clients.base import Query, Reply, Serving
+from exportgate.clients.base import Features, Query, Reply, Serving
 from exportgate.clients.like_transformers import LikeTransformers
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError
@@ -76,6 +76,31 @@ class Original(LikeTransformers):
         from exportgate.tasks.modalities.chat_processor import prompt
 
         return dict(prompt(self.processor, list(map(Image.fromarray, queries[0].images)), queries[0].text, "pt"))
+
+    def expected_features(self, query: Query, served: Sequence[Features]) -> list[Array]:
+        """Return the source's features of the recording or of each image, with the engine's known deviations."""
+        if served[0].zero_padded:
+            # Padding by less than one hop adds no frame.
+            rate, length = self.processor.sampling_rate, self.processor.n_samples + self.processor.hop_length - 1
+            return [np.asarray(self.processor(query.sound, sampling_rate=rate, max_length=length)[served[0].name])]
+        if query.sound is not None:
+            return [each.values for each in self.features(query)]
+        from PIL import Image
+
+        expected = []
+        for image, features in zip(query.images, served, strict=True):
+            if features.resized_to:
+                image = np.asarray(Image.fromarray(image).resize(features.resized_to, Image.Resampling.BICUBIC))
+            expected.append(self._pixel_values(image))
+        return expected
+
+    def pixel_level(self) -> float:
+        """Return how far an image's features move when its pixels are one level of 255 brighter."""
+        black, white = (self._pixel_values(np.full((224, 224, 3), level, np.uint8)) for level in (0, 255))
+        return float(np.abs(white - black).max()) / 255
+
+    def _pixel_values(self, image: Array) -> Array:
+        return np.asarray(self.feeds([Query(images=(image,))])["pixel_values"])
 
     def follow(self, query: Query, reply: Reply, limit: int) -> Trail:
         """`generate`, made to take the reply's tokens, so that each is judged even after a near-tie."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from exportgate.cells.artifact import Artifact
+from exportgate.clients.base import Features
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError, Refused, summarise
 from exportgate.core.limits import Limits
@@ -19,8 +20,9 @@ from exportgate.parity.answer import Answer
 from exportgate.parity.evidence import Findings
 from exportgate.parity.odds import Losses, Odds
 from exportgate.pipelines.driver import Driver
-from exportgate.pipelines.facts import Tokens
+from exportgate.pipelines.facts import Item, Tokens
 from exportgate.pipelines.probe import Probe
+from exportgate.pipelines.sight import Memory
 from exportgate.pipelines.wiring import Wiring
 from exportgate.tasks.judging_reader import spelled
 from exportgate.tasks.source_model import SourceModel
@@ -44,6 +46,10 @@ class Runner:
 
     def replay(self, probe: Probe) -> Answer:
         return self._loaded().call(f"running {probe.name}", Driver.replay, probe)
+
+    def replay_with(self, probe: Probe, features: Mapping[Item, Features]) -> Answer:
+        """Replay a probe of one row, with these features of its images or recording in place of the processor's."""
+        return self._loaded().call(f"running {probe.name}", _replay_with, probe, features)
 
     def losses(self, probe: Probe, expected: Odds) -> Losses:
         return self._loaded().call(f"running {probe.name}", _losses, probe, expected)
@@ -82,6 +88,10 @@ class Runner:
         taps = tuple({value for file in self._artifact.files.values() for value in modules_of(file).values()})
         with closing(self._variant(loading=replace(self._artifact.loading, taps=taps))) as runner:
             return runner._loaded().call("tracing the artifact", Driver.trace, probe)
+
+    def of(self, other: Artifact) -> "Runner":
+        """Return a runner for other graphs of the same model, on the same device."""
+        return Runner(other, self._source, self._launcher)
 
     def unoptimised(self) -> "Runner | None":
         """The same with the runtime's graph optimisation off, if it can be turned off."""
@@ -142,7 +152,7 @@ class Runner:
         self._worker = None
 
     def _variant(self, **changes: Any) -> "Runner":
-        return Runner(replace(self._artifact, **changes), self._source, self._launcher)
+        return self.of(replace(self._artifact, **changes))
 
     def _loaded(self) -> Worker:
         if self._worker is None:
@@ -153,6 +163,16 @@ class Runner:
 
 class CannotLoad(GateError):
     """The runtime rejects the artifact, so none of its checks can run."""
+
+
+def _replay_with(driver: Driver, probe: Probe, features: Mapping[Item, Features]) -> Answer:
+    def prepare(part: Probe, folder: Path | None) -> Mapping[str, Array]:
+        feeds = dict(driver.prepare(part, folder))
+        if given := features.get(part.items[0]):
+            feeds[given.name] = given.values
+        return feeds
+
+    return replace(driver, prepare=prepare, memory=Memory()).replay(probe)
 
 
 def _losses(driver: Driver, probe: Probe, expected: Odds) -> Losses:

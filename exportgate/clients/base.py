@@ -33,6 +33,19 @@ class Reply:
     ids: Sequence[int] | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Features:
+    """What a library feeds the model for one image or recording, with a batch axis of 1."""
+
+    # The model's input, such as pixel_values.
+    name: str
+    values: Array
+    # The width and height to which it resized the image, if it is known to round them otherwise than transformers.
+    resized_to: tuple[int, int] | None = None
+    # Whether its last frame reads zeros past the end of a full window, where transformers reflects the recording.
+    zero_padded: bool = False
+
+
 @dataclass(frozen=True)
 class Serving:
     """What to load."""
@@ -61,8 +74,12 @@ class Server:
         self.serving = serving
 
     def tokens(self, query: Query) -> Sequence[int]:
-        """Of a text, a pair or a chat, by the library's own tokenizer and template."""
+        """Return the ids of a text, a pair, a chat or a prompt with images, by the library's own tokenizer."""
         raise NotApplicable("it does not show its tokens")
+
+    def features(self, query: Query) -> Sequence[Features]:
+        """Return what the library's own preprocessing makes of the recording, or of each image."""
+        raise NotApplicable("it does not show its features")
 
     def stop_ids(self) -> Sequence[int]:
         raise NotApplicable("it does not show its end tokens")

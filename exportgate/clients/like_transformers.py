@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from exportgate.clients.base import Query, Reply, Server, steps_of, timed_ids
+from exportgate.clients.base import Features, Query, Reply, Server, steps_of, timed_ids
 from exportgate.core.arrays import Array
 from exportgate.timing.workload import Workload
 
@@ -15,6 +15,11 @@ class LikeTransformers(Server):
 
     def tokens(self, query: Query) -> list[int]:
         return list(map(int, self.feeds([query])["input_ids"][0]))
+
+    def features(self, query: Query) -> list[Features]:
+        feeds = self.feeds([query])
+        name = next(name for name in feeds if not name.endswith("_mask"))
+        return [Features(name, feeds[name].numpy())]
 
     def stop_ids(self) -> list[int]:
         ends = self.model.generation_config.eos_token_id

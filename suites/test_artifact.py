@@ -3,7 +3,9 @@
 import pytest
 
 from exportgate.assertions.audit import Audit
+from exportgate.assertions.claims import claim
 from exportgate.assertions.companions import Companions
+from exportgate.assertions.extra_graphs import ExtraGraphJudge, may_have_extra_graphs
 from exportgate.assertions.judge import Judge
 from exportgate.cells.runner import Runner
 from exportgate.tasks.probes import Probes
@@ -52,3 +54,9 @@ def test_tokenizer(companions: Companions, judge: Judge) -> None:
 def test_generation_settings(companions: Companions, judge: Judge) -> None:
     """Every setting in its folder that can change what is generated is the source's."""
     judge.assert_none(companions.differences("generation settings"))
+
+
+@claim(fed="padded decode chunks padded_decode reordered", only_for=may_have_extra_graphs)
+def test_extra_graphs(extra_graphs: ExtraGraphJudge, probes: Probes) -> None:
+    """The graphs that its folder holds only for serving libraries answer as the checked graphs do."""
+    extra_graphs.assert_match_checked_graphs([probes.smallest, *probes.among(sorted(probes.groups))])

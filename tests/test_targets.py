@@ -88,6 +88,8 @@ def test_the_target_passes_every_suite(outcome, cell):
     # Whether a random model's reply ends, and before rounding parts the two, is luck. The Llama's in fp32 does.
     # On a CPU with bf16 that is only measured, since a miniature has no default budgets.
     assert others.pop("test_runtime_defaults", "measured").startswith("measured")
+    # A causal model's ONNX folder has one graph, and its task is not known until the miniature is made.
+    assert others.pop("test_extra_graphs", "does not apply").startswith("does not apply")
     if cell != "llama/onnx-fused":
         assert others.pop("test_stops_at_same_place", "inconclusive").startswith(("inconclusive", "does not apply"))
     assert (found["status"], set(others)) == ("passed", SKIPPED.get(cell, set())), others

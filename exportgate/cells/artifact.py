@@ -2,16 +2,16 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 
+from exportgate.cells.extra_graphs import ExtraGraphs, Layout, find_extra_graphs
 from exportgate.cells.foreign import Location, find_foreign, find_in_folder, foreign_runtime
 from exportgate.core.digests import file_digest, value_digest
 from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
 from exportgate.core.precision import Activations, Precision
-from exportgate.folders.equipping import MERGED
 from exportgate.graphs.signature import Graph
 from exportgate.matrix.schema import Foreign
 from exportgate.pipelines.facts import Facts
@@ -42,6 +42,8 @@ class Artifact:
     # Whether exportgate made it, and so promises its signature and its companions.
     own: bool
     promise: Promise
+    # What one of our own folders holds for serving libraries.
+    extra: ExtraGraphs = field(default_factory=ExtraGraphs)
 
     @property
     def path(self) -> Path:
@@ -78,7 +80,9 @@ def open_own(target: Target, folder: Path, source: SourceModel, launcher: Worker
         raise GateError(
             f"{target.name}'s exporter wrote no {target.runtime.suffix} file. Have it write into job.folder."
         )
-    location = replace(location, unchecked=tuple(note for note in location.unchecked if MERGED not in note))
+    extra = find_extra_graphs(folder, files, source.task.pipeline)
+    run_too = {f"{file.name} not checked" for layout in extra.layouts for file in layout.values()}
+    location = replace(location, unchecked=tuple(note for note in location.unchecked if note not in run_too))
     loading = Loading(source.task.name, target.precision.name, options=target.settings, source=source.checkpoint)
     loading = replace(loading, every_position=bool(target.settings.get("last_logits")))
     graphs = _inspect(target.runtime, files, loading, launcher)
@@ -99,7 +103,15 @@ def open_own(target: Target, folder: Path, source: SourceModel, launcher: Worker
         loading,
         True,
         _as_wired(promise, wiring, source.facts, {}),
+        extra,
     )
+
+
+def in_layout(artifact: Artifact, layout: Layout, source: SourceModel, launcher: WorkerLauncher) -> Artifact:
+    """Return the artifact with another set of its folder's graphs in place of the checked ones."""
+    graphs = _inspect(artifact.runtime, layout, artifact.loading, launcher)
+    wiring = source.wire(graphs, {}, artifact.folder)
+    return replace(artifact, files=layout, graphs=graphs, wiring=wiring, limits=artifact.limits.within(wiring.limits))
 
 
 def open_foreign(foreign: Foreign, source: SourceModel, store: Store, launcher: WorkerLauncher) -> Artifact:

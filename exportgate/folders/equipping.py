@@ -16,7 +16,7 @@ from exportgate.sources.config_files import read_json
 from exportgate.targets.base import Job, Target
 from exportgate.tasks import TEXT_GENERATION
 
-# optimum prefers this file to our two, and only that client runs it.
+# optimum prefers this file to our two.
 MERGED = "decoder_model_merged.onnx"
 
 

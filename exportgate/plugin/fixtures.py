@@ -11,6 +11,7 @@ from exportgate.assertions.clients import InClients
 from exportgate.assertions.companions import Companions
 from exportgate.assertions.defaults import assert_defaults_within_budget
 from exportgate.assertions.earlier_embeddings import upgrade_of
+from exportgate.assertions.extra_graphs import ExtraGraphJudge
 from exportgate.assertions.judge import Judge
 from exportgate.assertions.slowdown import SpeedComparison
 from exportgate.assertions.timer import Timer
@@ -79,6 +80,10 @@ def _companions(exportgate_run: CellRun) -> Companions:
     return Companions(exportgate_run)
 
 
+def _extra_graphs(request: pytest.FixtureRequest, exportgate_run: CellRun) -> ExtraGraphJudge:
+    return ExtraGraphJudge(exportgate_run, request.node.stash[EVIDENCE])
+
+
 def _clients(request: pytest.FixtureRequest, exportgate_run: CellRun) -> InClients:
     return InClients(exportgate_run, request.node.stash[EVIDENCE])
 
@@ -109,6 +114,7 @@ def _speed(request: pytest.FixtureRequest, exportgate_run: CellRun) -> SpeedComp
 # All but the first are private, so only our own suites can see them.
 FOR_SUITES = {
     "runner": runner,
+    "extra_graphs": pytest.fixture(_extra_graphs, name="extra_graphs"),
     **{
         make.__name__[1:]: pytest.fixture(make, name=make.__name__[1:])
         for make in (_probes, _judge, _audit, _companions, _clients, _defaults, _timer, _coverage, _upgrade, _speed)

@@ -52,6 +52,12 @@ def engine_turn_positions(source, folder):
     faults.chunk_positions(source, folder)
 
 
+@graph(26, "test_extra_graphs", "t5", base="onnx-int8", file="decoder_model_merged.onnx")
+def merged_decoder_unmasked(patient):
+    """The decoder that optimum loads attends to the source's padding, and the checked graphs do not."""
+    patient.wrap(patient.port("encoder_attention_mask"), lambda mask: patient.op("Max", mask, 1))
+
+
 def _outliers_in_a_rounded_cache(source, folder):
     """Some values grow a thousandfold and the next product undoes that, so in fp32 the graph is as it was."""
     import openvino

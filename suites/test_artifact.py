@@ -59,4 +59,4 @@ def test_generation_settings(companions: Companions, judge: Judge) -> None:
 @claim(fed="padded decode chunks padded_decode reordered", only_for=may_have_extra_graphs)
 def test_extra_graphs(extra_graphs: ExtraGraphJudge, probes: Probes) -> None:
     """The graphs that its folder holds only for serving libraries answer as the checked graphs do."""
-    extra_graphs.assert_match_checked_graphs([probes.smallest, *probes.among(sorted(probes.groups))])
+    extra_graphs.assert_match_checked_graphs(probes.among(sorted(probes.groups)))

@@ -60,7 +60,8 @@ class ExtraGraphJudge:
             raise
         except GateError as error:
             raise AssertionError(f"{names} cannot be run. {error}") from None
-        fitted = [_as_beams(probe).fit(other.limits) for probe in probes]
+        chosen = [run.probes.smallest, *map(_for_the_decoder, probes)]
+        fitted = [probe.fit(other.limits) for probe in chosen]
         expected = [run.runner.replay(probe) for probe in fitted]
         run.unload()
         answers = []
@@ -117,11 +118,15 @@ class ExtraGraphJudge:
         return file.relative_to(self._artifact.path).as_posix()
 
 
-def _as_beams(probe: Probe) -> Probe:
-    """Give reordered rows one source, as beams have. OpenVINO GenAI's Whisper decoder reorders only its own cache."""
-    if probe.plan and probe.plan.reorder:
-        return replace(probe, items=probe.items[:1] * len(probe.items))
-    return probe
+def _for_the_decoder(probe: Probe) -> Probe:
+    """Return the probe with synthetic encoder states. An encoder is costly, and every layout has the same one."""
+    if not probe.items or not probe.plan:
+        return probe
+    items = probe.items
+    if probe.plan.reorder:
+        # Beams share one source, and OpenVINO GenAI's Whisper decoder reorders only its self-attention cache.
+        items = items[:1] * len(items)
+    return replace(probe, items=items, made_up=True, served=False)
 
 
 def _by_the_source(checkpoint: Checkpoint) -> tuple[list[list[int]], list[str]]:

@@ -10,14 +10,13 @@ from exportgate.assertions.served_features import image_measures, sound_measures
 from exportgate.clients.base import Features
 from exportgate.clients.openvino_genai import misrounded_size
 from exportgate.parity.policy import all_hold
+from exportgate.tasks.modalities.image_files import draw_picture
 from tests import gate
 
 # By miniature: its task, and a change of 10% to the settings that only the engine reads.
-IN_THE_ENGINE = {
-    "whisper": ("automatic-speech-recognition", {"n_fft": 440}),
-    "gemma3": ("image-text-to-text", {"image_std": [0.55] * 3}),
-}
+IN_THE_ENGINE = {"whisper": ("automatic-speech-recognition", {"n_fft": 440})}
 if gate.ALL:
+    IN_THE_ENGINE["gemma3"] = ("image-text-to-text", {"image_std": [0.55] * 3})
     IN_THE_ENGINE["llava"] = ("image-text-to-text", {"image_std": [0.295, 0.287, 0.303]})
 OWN_CLIENTS = """
 import numpy as np
@@ -58,11 +57,15 @@ INPUTS_AND_ANSWERS = "test_client_tokens or test_client_answers"
 
 def entry(name):
     task = IN_THE_ENGINE[name][0]
-    return f'[models.{name}]\nminiature = "{name}"\ntask = "{task}"\nclients = ["openvino-genai"]\n'
+    text = f'[models.{name}]\nminiature = "{name}"\ntask = "{task}"\nclients = ["openvino-genai"]\n'
+    return text if name == "whisper" else text + 'inputs = "asked.jsonl"\n'
 
 
 @pytest.mark.parametrize("name", IN_THE_ENGINE)
 def test_openvino_genai_passes_a_sound_folder_and_fails_one_whose_preprocessing_is_off(tmp_path, store, name):
+    # The engine misrounds this size for LLaVA. A question may also come with no image.
+    draw_picture(3).resize((82, 41)).save(tmp_path / "a.png")
+    (tmp_path / "asked.jsonl").write_text('{"images": ["a.png"], "text": "Which?"}\n{"text": "Hello"}\n')
     gate.write_matrix(tmp_path, entry(name) + 'targets = ["openvino"]\n')
     sound = gate.run(tmp_path, f"--store={store}", "-k", f"{INPUTS_AND_ANSWERS} or test_extra_graphs")
     assert [check["status"] for check in sound.cells[f"{name}/openvino"]["checks"]] == ["passed"] * 3, sound.output
@@ -109,3 +112,17 @@ def test_the_engines_own_size_is_used_only_where_it_misrounds():
         (336, 503),
         None,
     ]
+
+
+def test_a_prompt_that_is_numbered_from_one_gets_the_positions_of_its_mask():
+    import openvino
+    from openvino import opset13 as ops
+
+    from exportgate.graphs.openvino_ir import anchor_positions
+
+    feeds = {"position_ids": [[1, 2, 3], [0, 0, 1]], "attention_mask": [[1, 1, 1], [0, 1, 1]], "beam_idx": [0, 1]}
+    ports = [ops.parameter([-1] * np.ndim(value), np.int64, name=name) for name, value in feeds.items()]
+    model = openvino.Model([ops.abs(ports[0])], ports)
+    anchor_positions(model)
+    positions = openvino.compile_model(model, "CPU")({name: np.array(value) for name, value in feeds.items()})[0]
+    assert positions.tolist() == [[0, 1, 2], [0, 0, 1]]

@@ -44,12 +44,13 @@ class OpenVinoGenAi(Server):
         settings: dict[str, Any] = dict(EXACT_IN_OPENVINO) if serving.exact else {}
         settings |= {"INFERENCE_NUM_THREADS": serving.threads, "ENABLE_CPU_PINNING": False} if serving.threads else {}
         self._genai, self._text_only = openvino_genai, serving.task == "text-generation"
+        self._has_vision = serving.task == "image-text-to-text"
         self._home, self._settings, self._tapped = home, settings, False
         self._pipeline = self._load(home)
         self._tokenizer = self._pipeline.get_tokenizer()
 
     def tokens(self, query: Query) -> list[int]:
-        if query.images:
+        if self._has_vision:
             return list(map(int, self._inputs(query)["input_ids"][0][0]))
         return list(map(int, self._encoded([query]).input_ids.data[0]))
 
@@ -82,7 +83,7 @@ class OpenVinoGenAi(Server):
         settings = {**_greedy(limit), "streamer": self._streamer(ids.extend)}
         if query.sound is not None:
             result = self._pipeline.generate(query.sound.tolist(), **settings)
-        elif query.images:
+        elif self._has_vision:
             import openvino
 
             images = [openvino.Tensor(np.array(image)) for image in query.images]

@@ -90,6 +90,8 @@ def test_the_target_passes_every_suite(outcome, cell):
     others = {gate.name_of(check): check["message"] for check in found["checks"] if check["status"] != "passed"}
     # On a CPU with bf16 that is only measured, since a miniature has no default budgets.
     assert others.pop("test_runtime_defaults", "measured").startswith("measured")
+    # A causal model's ONNX folder has one graph, and its task is not known until the miniature is made.
+    assert others.pop("test_extra_graphs", "does not apply").startswith("does not apply")
     assert (found["status"], set(others)) == ("passed", SKIPPED.get(cell, set())), others
     assert len(found["checks"]) >= 27
 

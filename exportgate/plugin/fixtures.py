@@ -11,6 +11,7 @@ from exportgate.assertions.clients import InClients
 from exportgate.assertions.companions import Companions
 from exportgate.assertions.defaults import assert_defaults_within_budget
 from exportgate.assertions.drift import Drift
+from exportgate.assertions.extra_graphs import ExtraGraphJudge
 from exportgate.assertions.growth import Growth
 from exportgate.assertions.judge import Judge
 from exportgate.assertions.slowdown import SpeedComparison
@@ -81,6 +82,10 @@ def _companions(exportgate_run: CellRun) -> Companions:
     return Companions(exportgate_run)
 
 
+def _extra_graphs(request: pytest.FixtureRequest, exportgate_run: CellRun) -> ExtraGraphJudge:
+    return ExtraGraphJudge(exportgate_run, request.node.stash[CHECK].evidence)
+
+
 def _clients(request: pytest.FixtureRequest, exportgate_run: CellRun) -> InClients:
     return InClients(exportgate_run, request.node.stash[CHECK].evidence)
 
@@ -126,6 +131,7 @@ FOR_SUITES = {
             _judge,
             _audit,
             _companions,
+            _extra_graphs,
             _clients,
             _defaults,
             _timer,

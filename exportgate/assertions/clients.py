@@ -21,7 +21,9 @@ from exportgate.cells.run import CellRun
 from exportgate.clients.base import Client, Features, Reply, in_common
 from exportgate.clients.interpreters import releases
 from exportgate.core.errors import GateError, NotApplicable
+from exportgate.core.private import private
 from exportgate.parity.evidence import Evidence
+from exportgate.tasks.probe_maker import is_affordable
 from exportgate.tasks.queries import Case
 
 Part = Callable[[Transcript], Said]
@@ -53,6 +55,10 @@ class InClients:
 
     def assert_same_answers(self, part: Part, like: Sequence[str] = ()) -> None:
         """The graph is tried on the groups of probes that are `like` this part, before the engine is blamed."""
+        facts = self._run.model.source.facts
+        switch = facts.decoder.recomputes_past if facts.decoder else None
+        if switch and not is_affordable(facts, switch):
+            self._evidence.not_checked.append(f"a client's reply across the RoPE switch at {switch}")
         for client, transcript in self._loaded():
             found = self._differences(client, transcript, part)
             if any(each and each.whose == ENGINE for _, each in found):
@@ -107,6 +113,10 @@ class InClients:
             if case in tokens and (misread := self._in_tokens(case, tokens[case])):
                 found.append((case, misread))
                 continue
+            if case in tokens and not self._is_as_transformers_reads_it(case, tokens[case]):
+                part_left = f"{client.name}'s answer to an input that the source tokenizes in two ways"
+                self._evidence.not_checked.append(part_left)
+                continue
             served = features.get(case, ())
             if case in features and (misread := self._in_features(case, served)):
                 found.append((case, misread))
@@ -142,9 +152,15 @@ class InClients:
             return replace(found, what=f"{found.what}. Look at its settings, and at how it pads and keeps its cache")
         return found
 
+    def _is_as_transformers_reads_it(self, case: Case, ids: Sequence[int]) -> bool:
+        return bool(self._run.clients.original(Original.tokens, case.query, key=(case, "tokens")) == list(ids))
+
     def _in_tokens(self, case: Case, ids: Sequence[int]) -> Difference | None:
         original = self._run.clients.original
         if (wanted := original(Original.tokens, case.query, key=(case, "tokens"))) == list(ids):
+            return None
+        # Where the source disagrees with itself, either encoding is right. `test_tokenizer` says so.
+        if original(Original.tokens_by_file, case.query, key=(case, "tokens by file")) == list(ids):
             return None
         ours, theirs = (original(Original.words, each) for each in (ids, wanted))
         templated = case.query.chat or case.query.images
@@ -180,7 +196,9 @@ class InClients:
         firsts = {each.whose: (case, each) for case, each in reversed(found) if each}
         for case, each in firsts.values():
             if each.whose != TEMPLATE or TOKENIZER not in firsts:
-                self._problems.append(f"{client.name}: the fault is in the {each.whose}. On {case.label}, {each.what}.")
+                # What differs may spell out the input, or a reply to it.
+                what = private(each.what, instead="it differs from the source") if case.is_own else each.what
+                self._problems.append(f"{client.name}: the fault is in the {each.whose}. On {case.label}, {what}.")
 
     def _conclude(self) -> None:
         if self._problems:

@@ -7,6 +7,8 @@ from typing import Any
 
 from exportgate.assertions.drift_examples import Example, examples
 from exportgate.cells.run import CellRun
+from exportgate.core import libraries
+from exportgate.core.errors import NotApplicable
 from exportgate.core.private import private
 from exportgate.parity.evidence import Evidence
 from exportgate.parity.fingerprint import OutputFingerprint, drift, misordered
@@ -50,6 +52,8 @@ class Drift:
         self._old: Mapping[str, Any] = run.cell.recorded or {}
 
     def assert_within_budget(self, probes: Sequence[Probe]) -> None:
+        if self._is_another_miniature():
+            raise NotApplicable("this release of exportgate makes the miniature differently")
         compared = self._compare(probes)
         self._note_what_is_unknown(probes, compared)
         if not compared:
@@ -66,6 +70,14 @@ class Drift:
             lines = [line for example in moved for line in _describe(example)]
             summary = f"The model answers differently: {measure}. These moved most:"
             raise AssertionError("\n".join([summary, *lines, _ACCEPT]))
+
+    def _is_another_miniature(self) -> bool:
+        """Return whether a miniature has changed though neither the matrix nor any library has."""
+        old, now = self._old["provenance"], self._run.provenance
+        if not self._run.cell.model.source.miniature or is_same_source(old, now):
+            return False
+        same_libraries = all(old.get("libraries", {}).get(name) == now["libraries"][name] for name in libraries.CORE)
+        return same_libraries and old.get("source") == now["source"]
 
     def _compare(self, probes: Sequence[Probe]) -> list[_Compared]:
         """Return the inputs that the baseline has an answer to, of the kind that the model gives now."""

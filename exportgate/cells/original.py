@@ -65,6 +65,16 @@ class Original(LikeTransformers):
     def cases(self) -> Cases:
         return make_cases(self._source, self.model, self.tokenizer, self.processor)
 
+    def tokens_by_file(self, query: Query) -> list[int]:
+        """Return the ids by the source's tokenizer.json as it is written. transformers 5.27 drops steps of some."""
+        from tokenizers import Tokenizer
+
+        file = self._source.checkpoint.folder / "tokenizer.json"
+        if not file.is_file() or not hasattr(self.tokenizer, "backend_tokenizer"):
+            return self.tokens(query)
+        with mock.patch.object(self.tokenizer, "_tokenizer", Tokenizer.from_file(str(file))):
+            return self.tokens(query)
+
     def words(self, ids: Sequence[int]) -> list[str]:
         return [self.tokenizer.decode([id]) if 0 <= id < len(self.tokenizer) else f"<id {id}>" for id in ids]
 

@@ -30,6 +30,8 @@ class Case:
     query: Query
     # The same as our own loop takes it, if the model has an encoder or a tower.
     item: Item | None = None
+    # Whether it is one of the user's inputs.
+    is_own: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,11 +92,13 @@ def _longest(source: SourceModel) -> int:
 
 
 def _text(text: str, origin: str = "") -> Case:
-    return Case(name_input(text, origin), Query(text))
+    return Case(name_input(text, origin), Query(text), is_own=bool(origin))
 
 
 def _chat(text: str, origin: str = "") -> Case:
-    return Case(f"the chat {name_input(text, origin)}", Query(chat=({"role": "user", "content": text},)))
+    return Case(
+        f"the chat {name_input(text, origin)}", Query(chat=({"role": "user", "content": text},)), is_own=bool(origin)
+    )
 
 
 def _conversations(tokenizer: Any) -> Iterator[Case]:
@@ -115,7 +119,7 @@ def _for_an_encoder(source: SourceModel, model: Any, own: Sequence[tuple[Sequenc
 
     def case(*parts: str, origin: str = "") -> Case:
         made = item(*parts, origin=origin)
-        return Case(made.name, Query(parts[0], "".join(parts[1:])), made)
+        return Case(made.name, Query(parts[0], "".join(parts[1:])), made, made.own)
 
     question, *passages = texts.SEARCHES[0]
     # An encoder-decoder's own samples have the prefix that it needs.
@@ -134,7 +138,7 @@ def _media(source: SourceModel, item: Item, processor: Any) -> Case:
         query = Query(sound=sound[: getattr(processor, "n_samples", None)])
     else:
         query = Query(images=(np.asarray(images.image_of(item, source.inputs)),))
-    return Case(item.name, query, item)
+    return Case(item.name, query, item, item.own)
 
 
 def _shown(source: SourceModel, item: Item) -> Case:
@@ -142,4 +146,4 @@ def _shown(source: SourceModel, item: Item) -> Case:
     pictures = [source.facts.vision.picture(token).item for token in dict.fromkeys(item.opening) if token < -1]
     question = item.label.removeprefix("".join(f"{picture.label} + " for picture in pictures))
     shown = tuple(np.asarray(chats.image_of(picture, source.inputs)) for picture in pictures)
-    return Case(item.name, Query(question, images=shown), item)
+    return Case(item.name, Query(question, images=shown), item, item.own)

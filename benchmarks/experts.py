@@ -12,8 +12,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.serving import open_cells
-from exportgate.cells.run import CellRun
-from exportgate.pipelines.driver import Driver
+from exportgate.models.graph.driver import Driver
+from exportgate.run.run import CellRun
 from exportgate.timing.workload import Workload
 from exportgate.workers.worker import WorkerLauncher
 
@@ -29,7 +29,7 @@ def _write(folder: Path) -> None:
     import torch
     import transformers
 
-    from exportgate.tasks.miniatures.tokenizer import make_tokenizer
+    from exportgate.miniatures.tokenizer import make_tokenizer
 
     torch.manual_seed(0)
     sizes = {"vocab_size": 384, "hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2}

@@ -13,12 +13,12 @@ from pathlib import Path
 from benchmarks.decoding import bandwidth
 from benchmarks.measuring import SMOLLM2, fetched, measure
 from benchmarks.serving import open_cells
-from exportgate.cells.clients import launcher_for, serving_of
 from exportgate.clients import CLIENTS
 from exportgate.clients.base import Timed
 from exportgate.clients.interpreters import interpreter
 from exportgate.core import hardware
-from exportgate.parity.metrics import MEAN_KL
+from exportgate.metrics.metrics import MEAN_KL
+from exportgate.run.clients import launcher_for, serving_of
 from exportgate.timing.pairing import Side
 from exportgate.timing.stopwatch import Stopwatch
 from exportgate.timing.workload import Workload

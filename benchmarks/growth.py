@@ -31,7 +31,7 @@ def write_checkpoint(name: str, folder: Path) -> None:
     import torch
     import transformers
 
-    from exportgate.tasks.miniatures.tokenizer import make_tokenizer
+    from exportgate.miniatures.tokenizer import make_tokenizer
 
     model_type, sizes, others = MODELS[name]
     settings = {**dict(zip(_FIELDS, sizes, strict=True)), **others, "tie_word_embeddings": True}

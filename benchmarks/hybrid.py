@@ -20,7 +20,7 @@ def write_model(folder: Path) -> None:
     import torch
     import transformers
 
-    from exportgate.tasks.miniatures.tokenizer import VOCABULARY, make_tokenizer
+    from exportgate.miniatures.tokenizer import VOCABULARY, make_tokenizer
 
     attention = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256}
     sizes = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 4, "linear_num_value_heads": 16}

@@ -19,13 +19,13 @@ _USUAL_LAYERS = 3
 
 
 def _types() -> list[str]:
-    from exportgate.targets.tracing import REPEATABLE_TYPES
+    from exportgate.make.tracing.checkpoints import REPEATABLE_TYPES
 
     return sorted(name.rpartition("+")[2] for name in REPEATABLE_TYPES)
 
 
 def _write(model_type: str, folder: Path) -> None:
-    from exportgate.tasks.miniatures.weights import write_miniature
+    from exportgate.miniatures.weights import write_miniature
 
     write_miniature(model_type, MINIATURE_TASKS.get(model_type), folder, _LAYERS.get(model_type, _USUAL_LAYERS))
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from exportgate.tasks.miniatures.tokenizer import make_tokenizer
+from exportgate.miniatures.tokenizer import make_tokenizer
 from tests import gate
 
 

@@ -14,15 +14,15 @@ from pathlib import Path
 
 from benchmarks.measuring import SMOLLM2, fetched, measure
 from benchmarks.serving import in_turns, open_cells
-from exportgate.cells.run import CellRun
-from exportgate.cells.sampling import samples
 from exportgate.clients import CLIENTS
 from exportgate.clients.interpreters import interpreter
 from exportgate.core import hardware
-from exportgate.parity.metrics import MEAN_KL
-from exportgate.quantising.dialogues import DIALOGUES
-from exportgate.quantising.listings import CODE
-from exportgate.quantising.prose import EVERYDAY, TECHNICAL
+from exportgate.make.quantising.dialogues import DIALOGUES
+from exportgate.make.quantising.listings import CODE
+from exportgate.make.quantising.prose import EVERYDAY, TECHNICAL
+from exportgate.metrics.metrics import MEAN_KL
+from exportgate.run.run import CellRun
+from exportgate.run.sampling import samples
 from exportgate.timing.workload import Workload
 
 _MODELS = {"smollm2": SMOLLM2, "distilgpt2": "distilbert/distilgpt2"}

@@ -11,9 +11,9 @@ import numpy as np
 import soundfile
 import soxr
 
-from exportgate.quantising import builtin, dialogues
+from exportgate.make.quantising import builtin, dialogues
+from exportgate.samples.texts import SPOKEN
 from exportgate.tasks.modalities.audio import SPEECH
-from exportgate.tasks.texts import SPOKEN
 from exportgate.workers import telemetry  # noqa: F401
 
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"

@@ -9,13 +9,13 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from exportgate.cells.answers import Questions
-from exportgate.cells.run import CellRun
-from exportgate.cells.run_config import RunConfig
 from exportgate.matrix.reader import read_matrix
 from exportgate.matrix.registry import known_targets
 from exportgate.matrix.selection import select
 from exportgate.plugin.suites import all_checks
+from exportgate.run.answers import Questions
+from exportgate.run.run import CellRun
+from exportgate.run.run_config import RunConfig
 from exportgate.store.objects import Store
 from exportgate.timing.lock import TimingLock
 from exportgate.timing.pairing import Side

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from exportgate.core.precision import Precision
-from exportgate.targets.base import Job, Target
+from exportgate.make.target import Job, Target
 
 from .onnx import ONNX
 
@@ -13,8 +13,8 @@ from .onnx import ONNX
 def export(job: Job) -> None:
     from onnxruntime import quantization
 
-    from exportgate.quantising.inputs import calibration_inputs
-    from exportgate.targets.deriving import calibrate, quantised
+    from exportgate.make.deriving import calibrate, quantised
+    from exportgate.make.quantising.inputs import calibration_inputs
 
     typical: dict[str, list[Any]] = {}
     with calibration_inputs(job.source, job.calibration) as inputs:

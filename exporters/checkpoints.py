@@ -4,12 +4,12 @@ from typing import Any
 
 from exportgate.core.errors import GateError
 from exportgate.core.precision import Precision, Rounding
-from exportgate.targets.base import Job, Target
-from exportgate.targets.pytorch import Safetensors, StateDict
+from exportgate.make.target import Job, Target
+from exportgate.models.pytorch.runtime import Safetensors, StateDict
 
 
 def _model(job: Job) -> Any:
-    from exportgate.tasks.loading import load_model
+    from exportgate.models.pytorch.loading import load_model
 
     model = load_model(job.source.task, job.checkpoint)
     if not hasattr(model, "save_pretrained") or not (job.checkpoint.folder / "config.json").is_file():

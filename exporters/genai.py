@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from exportgate.targets.base import Job
+from exportgate.make.target import Job
 from exportgate.tasks import TEXT_GENERATION
 
 from . import onnx_blockwise, onnx_fused
@@ -13,9 +13,9 @@ _PARENTS["onnx-int4"] = _PARENTS["onnx-int4"].with_options(head_bits=4, zero_poi
 
 
 def export(job: Job) -> None:
-    from exportgate.graphs.in_place import write_in_place
-    from exportgate.graphs.residual_norms import add_inside_norms
-    from exportgate.targets.deriving import edited
+    from exportgate.make.deriving import edited
+    from exportgate.make.rewrites.in_place import write_in_place
+    from exportgate.make.rewrites.residual_norms import add_inside_norms
 
     with edited(job) as models:
         for model in models.values():

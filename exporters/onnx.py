@@ -1,13 +1,13 @@
 """`onnx`: the task's graphs, traced by torch.export. One decoder serves the prompt and every later step."""
 
 from exportgate.graphs.module_outputs import write_modules
+from exportgate.make.target import Job, Option, Target
 from exportgate.runtimes.onnxruntime import OnnxRuntime
-from exportgate.targets.base import Job, Option, Target
 
 
 def export(job: Job) -> None:
-    from exportgate.graphs.saving import save
-    from exportgate.targets.tracing import make_graphs
+    from exportgate.make.rewrites.saving import save
+    from exportgate.make.tracing.checkpoints import make_graphs
 
     graphs, modules = make_graphs(job)
     save(graphs, job.folder)

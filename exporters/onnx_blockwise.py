@@ -4,17 +4,17 @@ The rest is fused as in `onnx-fused`, unless the opset is under 23.
 """
 
 from exportgate.core.precision import Precision, Rounding
-from exportgate.quantising.options import CALIBRATED, FOUR_BITS
-from exportgate.targets.base import Job, Option, Target
+from exportgate.make.quantising.options import CALIBRATED, FOUR_BITS
+from exportgate.make.target import Job, Option, Target
 
 from .onnx import ONNX
 from .onnx_fused import LAST_LOGITS
 
 
 def _plain(job: Job, bits: int) -> None:
-    from exportgate.graphs.blockwise import quantise_blockwise
-    from exportgate.graphs.fusing import fuse
-    from exportgate.targets.deriving import edited, finish
+    from exportgate.make.deriving import edited, finish
+    from exportgate.make.rewrites.blockwise import quantise_blockwise
+    from exportgate.make.rewrites.fusing import fuse
 
     with edited(job) as models:
         for model in models.values():
@@ -30,16 +30,16 @@ def int8(job: Job) -> None:
 def int4(job: Job) -> None:
     if not job.options["calibrate"]:
         return _plain(job, 4)
-    from exportgate.quantising import recipes, writers
-    from exportgate.targets.deriving import finish
+    from exportgate.make.deriving import finish
+    from exportgate.make.quantising import recipes, writers
 
     recipes.in_four_bits(job, writers.onnx_writer(job, kernels=False))
     finish(job)
 
 
 def auto(job: Job) -> None:
-    from exportgate.quantising import recipes, writers
-    from exportgate.targets.deriving import finish
+    from exportgate.make.deriving import finish
+    from exportgate.make.quantising import recipes, writers
 
     recipes.to_a_budget(job, writers.onnx_writer(job, kernels=True))
     finish(job)

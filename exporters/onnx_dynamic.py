@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from exportgate.core.precision import Precision, Rounding
-from exportgate.targets.base import Job, Option, Target
+from exportgate.make.target import Job, Option, Target
 
 from .onnx import ONNX
 
@@ -19,8 +19,8 @@ def serving_cpu(job: Job) -> str:
 def export(job: Job) -> None:
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
-    from exportgate.graphs.blockwise import quantise_stacks
-    from exportgate.targets.deriving import quantised
+    from exportgate.make.deriving import quantised
+    from exportgate.make.rewrites.blockwise import quantise_stacks
 
     weights = QuantType.QUInt8 if serving_cpu(job) == "avx2" else QuantType.QInt8
 

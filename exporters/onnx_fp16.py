@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from exportgate.core.precision import Precision
-from exportgate.targets.base import Job, Target
+from exportgate.make.target import Job, Target
 
 from .onnx import ONNX
 
@@ -13,8 +13,8 @@ _LARGEST_SAFE = 65504 / 8
 
 
 def export(job: Job) -> None:
-    from exportgate.graphs.fp16 import products, to_fp16
-    from exportgate.targets.deriving import calibrate, edited
+    from exportgate.make.deriving import calibrate, edited
+    from exportgate.make.rewrites.fp16 import products, to_fp16
 
     with edited(job) as models:
         taps = {name: products(model) for name, model in models.items()}

@@ -1,14 +1,14 @@
 """`onnx-fused`: the graphs of `onnx`, with norms, RoPE and attention each as one operator."""
 
-from exportgate.targets.base import Job, Option, Target
+from exportgate.make.target import Job, Option, Target
 
 from .onnx import ONNX
 
 
 def export(job: Job) -> None:
-    from exportgate.graphs.fused_experts import fuse_experts
-    from exportgate.graphs.fusing import fuse
-    from exportgate.targets.deriving import edited, finish
+    from exportgate.make.deriving import edited, finish
+    from exportgate.make.rewrites.fused_experts import fuse_experts
+    from exportgate.make.rewrites.fusing import fuse
 
     with edited(job) as models:
         for name, model in models.items():

@@ -5,7 +5,7 @@ from dataclasses import replace
 from exportgate.core.errors import GateError
 from exportgate.graphs.module_outputs import write_modules
 from exportgate.graphs.ports import PAST
-from exportgate.targets.base import Job, Option, Target
+from exportgate.make.target import Job, Option, Target
 from exportgate.tasks import GENERATIVE, TEXT_GENERATION
 
 from .onnx import ONNX
@@ -19,7 +19,7 @@ def add_logprobs(job: Job) -> None:
     import onnx_ir as ir
 
     from exportgate.graphs import editing
-    from exportgate.targets.deriving import edited
+    from exportgate.make.deriving import edited
 
     with edited(job) as models:
         model, *others = models.values()
@@ -44,8 +44,8 @@ def split(job: Job) -> None:
     import onnx_ir as ir
 
     from exportgate.graphs.editing import tidy
-    from exportgate.graphs.saving import save
-    from exportgate.targets.tracing import make_graphs
+    from exportgate.make.rewrites.saving import save
+    from exportgate.make.tracing.checkpoints import make_graphs
 
     graphs, modules = make_graphs(job)
     backbone = graphs["model.onnx"]

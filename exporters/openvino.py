@@ -2,8 +2,8 @@
 
 from exportgate.core.engines import OPENVINO_OPTIONS
 from exportgate.graphs.module_outputs import modules_of, write_modules
+from exportgate.make.target import Job, Target
 from exportgate.runtimes.openvino import OpenVino
-from exportgate.targets.base import Job, Target
 
 from .onnx import ONNX
 
@@ -11,7 +11,7 @@ from .onnx import ONNX
 def export(job: Job) -> None:
     import openvino
 
-    from exportgate.graphs import openvino_experts, openvino_ir
+    from exportgate.make.rewrites import openvino_experts, openvino_ir
 
     modules, files = {}, job.parent_graphs(".onnx")
     for file in files.values():

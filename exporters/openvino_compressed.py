@@ -6,8 +6,8 @@ from typing import Any
 
 from exportgate.core.precision import Precision, Rounding
 from exportgate.graphs import module_outputs
-from exportgate.quantising.options import CALIBRATED, FOUR_BITS
-from exportgate.targets.base import Job, Target
+from exportgate.make.quantising.options import CALIBRATED, FOUR_BITS
+from exportgate.make.target import Job, Target
 
 from .openvino import OPENVINO
 
@@ -55,13 +55,13 @@ def int8(job: Job) -> None:
 def int4(job: Job) -> None:
     if not job.options["calibrate"]:
         return _plain_int4(job)
-    from exportgate.quantising import recipes, writers
+    from exportgate.make.quantising import recipes, writers
 
     recipes.in_four_bits(job, writers.openvino_writer(job))
 
 
 def auto(job: Job) -> None:
-    from exportgate.quantising import recipes, writers
+    from exportgate.make.quantising import recipes, writers
 
     recipes.to_a_budget(job, writers.openvino_writer(job))
 

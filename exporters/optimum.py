@@ -16,9 +16,9 @@ from exportgate.core.digests import file_digest
 from exportgate.core.errors import GateError
 from exportgate.core.libraries import optimum_python
 from exportgate.core.limits import Limits
+from exportgate.make.target import Job, Option, Target
 from exportgate.sources.config_files import read_json
 from exportgate.sources.older_transformers import TOKENIZER_CONFIG, respelled
-from exportgate.targets.base import Job, Option, Target
 from exportgate.tasks import WITHOUT_SIGHT
 
 from .onnx import ONNX
@@ -78,7 +78,7 @@ def export(job: Job) -> None:
 
 
 def quantise(job: Job) -> None:
-    from exportgate.targets.deriving import private_copy
+    from exportgate.make.deriving import private_copy
 
     with private_copy(job.made_from, job.folder) as source:
         _ask(job.options, "quantise", source=source, folder=job.folder, cpu=serving_cpu(job))

@@ -14,13 +14,13 @@ from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
 from exportgate.graphs.ports import PAST, is_cross
 from exportgate.graphs.signature import Port
+from exportgate.make.target import Job, Option, Target
+from exportgate.models.source import SourceModel
 from exportgate.pipelines.facts import BATCH, LENGTH
 from exportgate.pipelines.probe import Probe
 from exportgate.runtimes import cuda
 from exportgate.runtimes.tensorrt import DISTRIBUTIONS, TensorRt, import_tensorrt, write_signature
-from exportgate.targets.base import Job, Option, Target
 from exportgate.tasks import WITHOUT_SIGHT
-from exportgate.tasks.source_model import SourceModel
 
 from ._qdq import QDQ
 from .onnx import ONNX
@@ -105,7 +105,7 @@ def _with_fp32_sums(source: Path, folder: Path) -> Path:
     import onnx_ir as ir
 
     from exportgate.graphs.editing import append, take_over, tidy
-    from exportgate.graphs.saving import load, save
+    from exportgate.make.rewrites.saving import load, save
 
     model = load(source)
     products = [node for node in model.graph if node.op_type in ("MatMul", "Gemm")]

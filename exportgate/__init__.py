@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from exportgate.clients.base import Client, Features, Query, Reply, Server, Serving
     from exportgate.core.precision import Precision, Rounding
     from exportgate.graphs.signature import Graph, Port
+    from exportgate.make.target import Job, Option, Target
     from exportgate.matrix.registry import builtin_target
     from exportgate.runtimes.base import Loading, Runtime, Session
-    from exportgate.targets.base import Job, Option, Target
 
 __all__ = [
     "Client",
@@ -36,7 +36,7 @@ __all__ = [
 ]
 
 
-_HOMES = ("clients.base", "core.precision", "graphs.signature", "runtimes.base", "targets.base", "matrix.registry")
+_HOMES = ("clients.base", "core.precision", "graphs.signature", "runtimes.base", "make.target", "matrix.registry")
 
 
 def __getattr__(name: str) -> Any:

@@ -2,13 +2,13 @@
 
 import pytest
 
-from exportgate.assertions.audit import Audit
-from exportgate.assertions.claims import claim
-from exportgate.assertions.companions import Companions
-from exportgate.assertions.extra_graphs import ExtraGraphJudge, may_have_extra_graphs
-from exportgate.assertions.judge import Judge
-from exportgate.cells.runner import Runner
-from exportgate.tasks.probes import Probes
+from exportgate.checks.audit import Audit
+from exportgate.checks.claims import claim
+from exportgate.checks.companions import Companions
+from exportgate.checks.extra_graphs import ExtraGraphJudge, may_have_extra_graphs
+from exportgate.checks.judge import Judge
+from exportgate.probes.groups import Probes
+from exportgate.run.runner import Runner
 
 pytestmark = pytest.mark.artifact
 

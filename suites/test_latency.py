@@ -2,9 +2,9 @@
 
 import pytest
 
-from exportgate.assertions.claims import claim
-from exportgate.assertions.judge import Judge
-from exportgate.assertions.timer import Timer
+from exportgate.checks.claims import claim
+from exportgate.checks.judge import Judge
+from exportgate.checks.timer import Timer
 
 pytestmark = pytest.mark.latency
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from exportgate.assertions.audit import Audit
-from exportgate.assertions.claims import claim
-from exportgate.assertions.judge import Judge
-from exportgate.cells.runner import Runner
-from exportgate.tasks.probes import Probes
+from exportgate.checks.audit import Audit
+from exportgate.checks.claims import claim
+from exportgate.checks.judge import Judge
+from exportgate.probes.groups import Probes
+from exportgate.run.runner import Runner
 
 pytestmark = pytest.mark.quality
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import pytest
 
-from exportgate.assertions.claims import claim
-from exportgate.assertions.clients import InClients
-from exportgate.assertions.defaults import rounds_by_default
+from exportgate.checks.claims import claim
+from exportgate.checks.clients import InClients
+from exportgate.checks.defaults import rounds_by_default
 
 pytestmark = pytest.mark.serving
 _served = claim(against_reference="natural", only_for=lambda cell: cell.clients)

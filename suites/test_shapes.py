@@ -2,9 +2,9 @@
 
 import pytest
 
-from exportgate.assertions.claims import claim
-from exportgate.assertions.judge import Judge
-from exportgate.tasks.probes import Probes
+from exportgate.checks.claims import claim
+from exportgate.checks.judge import Judge
+from exportgate.probes.groups import Probes
 
 pytestmark = pytest.mark.shapes
 

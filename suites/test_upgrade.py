@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import pytest
 
-from exportgate.assertions.claims import claim
-from exportgate.assertions.drift import Drift
-from exportgate.assertions.growth import Growth
-from exportgate.assertions.judge import Judge
-from exportgate.assertions.slowdown import SpeedComparison
-from exportgate.assertions.upgrade import BaselineCoverage
-from exportgate.parity.evidence import Findings
-from exportgate.tasks.probes import Probes
+from exportgate.checks.claims import claim
+from exportgate.checks.drift import Drift
+from exportgate.checks.growth import Growth
+from exportgate.checks.judge import Judge
+from exportgate.checks.slowdown import SpeedComparison
+from exportgate.checks.upgrade import BaselineCoverage
+from exportgate.core.findings import Findings
+from exportgate.probes.groups import Probes
 
 pytestmark = pytest.mark.upgrade
 

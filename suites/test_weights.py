@@ -2,8 +2,8 @@
 
 import pytest
 
-from exportgate.assertions.audit import Audit
-from exportgate.assertions.judge import Judge
+from exportgate.checks.audit import Audit
+from exportgate.checks.judge import Judge
 
 pytestmark = pytest.mark.weights
 

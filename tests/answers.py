@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from exportgate.parity.answer import Answer
+from exportgate.metrics.answer import Answer
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import TokenPlan
 

@@ -10,7 +10,7 @@ def scale_cross_attention(job):
     import numpy as np
     from openvino import opset13 as ops
 
-    from exportgate.graphs import openvino_ir
+    from exportgate.make.rewrites import openvino_ir
 
     keep_cross_inside = openvino_ir.keep_cross_inside
 
@@ -28,7 +28,7 @@ def scale_cross_attention(job):
 
 def swap_two_tokens(job):
     """The converted tokenizer is copied into the folder after this, and two of its pieces change places."""
-    from exportgate.cells import building
+    from exportgate.run import building
 
     equip = building.equip
 
@@ -43,7 +43,7 @@ def swap_two_tokens(job):
 
 def add_a_stray_graph(job):
     """The folder is not equipped, so this is its only other graph."""
-    from exportgate.cells import building
+    from exportgate.run import building
 
     OPENVINO.export(job)
     building.equip = lambda *arguments: None

@@ -8,9 +8,21 @@ from importlib import import_module
 from torch.onnx._internal._lazy_import import onnxscript_apis
 
 import exportgate
-from exportgate.tasks import shapes
+from exportgate.probes import shapes
 
-_PARTS = ("assertions", "cells", "graphs", "pipelines", "runtimes", "sources", "tasks", "weights")
+_PARTS = (
+    "audit",
+    "graphs",
+    "inputs",
+    "miniatures",
+    "models",
+    "pipelines",
+    "probes",
+    "run",
+    "runtimes",
+    "sources",
+    "tasks",
+)
 _LIBRARIES = (
     "torch.export._trace",
     "torch._inductor.sizevars",

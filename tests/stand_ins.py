@@ -125,7 +125,7 @@ class FallsBack(BoundOnCpu):
 
 
 def same_graph(job):
-    from exportgate.targets.deriving import edited
+    from exportgate.make.deriving import edited
 
     with edited(job):
         pass

@@ -10,17 +10,17 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from exportgate.cells.checkpoints import resolve
 from exportgate.core import libraries
 from exportgate.core.errors import GateError
 from exportgate.matrix.locating import locate_adapter
 from exportgate.matrix.schema import Source
+from exportgate.miniatures.tokenizer import make_tokenizer
+from exportgate.models.pytorch.loading import load_model
+from exportgate.run.checkpoints import resolve
 from exportgate.sources.loading import load_tokenizer
 from exportgate.store.objects import Store
 from exportgate.tasks import TASKS
 from exportgate.tasks.inference import infer_task
-from exportgate.tasks.loading import load_model
-from exportgate.tasks.miniatures.tokenizer import make_tokenizer
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 ROWS = len(make_tokenizer())
@@ -174,7 +174,7 @@ def test_the_base_is_found_wherever_it_is_named(bases, tmp_path, monkeypatch):
     given = resolved(tmp_path / "near", adapter=Source(folder=folder))
     assert (given.adapter.trained_on, dict(given.parts)["weights"]) == ("owner/base", dict(first.parts)["weights"])
     cached = {("owner/base", "v2"): bases / "untied", ("owner/tuned", "v1"): folder}
-    monkeypatch.setattr("exportgate.cells.checkpoints._fetch", lambda repo, source, *_: cached[repo, source.revision])
+    monkeypatch.setattr("exportgate.run.checkpoints._fetch", lambda repo, source, *_: cached[repo, source.revision])
     on_hub = resolve(locate_adapter("owner/tuned@v1", tmp_path), None, Store(tmp_path / "store"), Here())
     assert (on_hub.digest, on_hub.adapter.base_name) == (given.digest, "owner/base")
 

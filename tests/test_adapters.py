@@ -8,8 +8,8 @@ import pytest
 from peft.tuners.lora import Linear
 from safetensors.numpy import save_file
 
+from exportgate.audit.weights.adapter_share import adapter_shares
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.weights.adapter_share import adapter_shares
 from tests import gate
 from tests.test_adapter_merging import lora, resolved, train
 

@@ -12,13 +12,13 @@ import pytest
 import torch
 import transformers
 
-from exportgate.assertions.drift_examples import in_words
-from exportgate.parity.fingerprint import OutputFingerprint
+from exportgate.checks.drift_examples import in_words
+from exportgate.metrics.fingerprint import OutputFingerprint
+from exportgate.miniatures.tokenizer import make_tokenizer
 from exportgate.reports.charts import Point, chart
 from exportgate.reports.grid import row
 from exportgate.reports.history import Series, verdict
 from exportgate.reports.recommendation import ranked, recommendation
-from exportgate.tasks.miniatures.tokenizer import make_tokenizer
 from tests import gate
 from tests.catalogue import surgery
 from tests.outcomes import outcomes

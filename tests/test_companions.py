@@ -6,11 +6,11 @@ from types import SimpleNamespace as Fake
 import pytest
 import transformers
 
-from exportgate.assertions.companions import Companions
+from exportgate.checks.companions import Companions
 from exportgate.core.errors import NotApplicable
+from exportgate.miniatures.tokenizer import make_tokenizer
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
-from exportgate.tasks.miniatures.tokenizer import make_tokenizer
 from tests.test_settings import CONFIG, CORE, EMBEDDER, GENERATION, LABELS, MODEL, MODULE, OPTIONS, PROCESSOR, edit
 
 ASPECTS = "tokenizer", "processor", "labels", "pooling", "sentence-transformers settings"

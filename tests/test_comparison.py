@@ -8,7 +8,7 @@ import pytest
 from hypothesis import strategies
 
 from exportgate.core.errors import GateError, Refused
-from exportgate.parity.comparison import (
+from exportgate.metrics.comparison import (
     Comparison,
     aligned,
     by_layer,
@@ -18,7 +18,7 @@ from exportgate.parity.comparison import (
     inner_errors,
     require_responsive,
 )
-from exportgate.parity.fingerprint import OutputFingerprint, drift, odds_of, vector_of
+from exportgate.metrics.fingerprint import OutputFingerprint, drift, odds_of, vector_of
 from tests.answers import LOGITS, answer, noisy, off, reply
 
 

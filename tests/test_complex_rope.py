@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from exportgate.kernels import rope
-from exportgate.tasks.miniatures.config import miniature_config
+from exportgate.make.patches import rope
+from exportgate.miniatures.config import miniature_config
 
 # YaRN also scales the rotation.
 YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 512}

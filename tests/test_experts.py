@@ -15,33 +15,33 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from exportgate.audit.weights.audit import audit_weights
+from exportgate.audit.weights.exact_twin import load_exact_weights
+from exportgate.audit.weights.reading import read_artifact
 from exportgate.core.precision import EXACT, Precision
-from exportgate.graphs import openvino_experts
-from exportgate.graphs.blockwise import quantise_blockwise, quantise_stacks
-from exportgate.graphs.fp16 import to_fp16
-from exportgate.graphs.fused_experts import fuse_experts
-from exportgate.graphs.grouped_products import grouped_products
 from exportgate.graphs.onnx_reader import read_graph
-from exportgate.graphs.saving import load, save
-from exportgate.graphs.tracing import Traceable, trace
-from exportgate.kernels import experts
-from exportgate.parity.comparison import compare
-from exportgate.parity.policy import Policy, all_hold
-from exportgate.parity.ties import Ties
+from exportgate.judge.policy import Policy, all_hold
+from exportgate.judge.ties import Ties
+from exportgate.make.patches import experts
+from exportgate.make.rewrites import openvino_experts
+from exportgate.make.rewrites.blockwise import quantise_blockwise, quantise_stacks
+from exportgate.make.rewrites.fp16 import to_fp16
+from exportgate.make.rewrites.fused_experts import fuse_experts
+from exportgate.make.rewrites.grouped_products import grouped_products
+from exportgate.make.rewrites.saving import load, save
+from exportgate.make.tracing.to_onnx import Traceable, trace
+from exportgate.metrics.comparison import compare
+from exportgate.miniatures.config import miniature_config
+from exportgate.miniatures.weights import _random_model, write_miniature
+from exportgate.models.pytorch.rerouting import reroute
+from exportgate.models.pytorch.study import study
+from exportgate.models.source import SourceModel
 from exportgate.pipelines.probe import Probe
-from exportgate.pipelines.rerouting import reroute
 from exportgate.pipelines.token_plan import PAD, TokenPlan
 from exportgate.runtimes.base import Loading
 from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS, TEXT_GENERATION
-from exportgate.tasks.miniatures.config import miniature_config
-from exportgate.tasks.miniatures.weights import _random_model, write_miniature
-from exportgate.tasks.source_model import SourceModel
-from exportgate.tasks.study import study
-from exportgate.weights.audit import audit_weights
-from exportgate.weights.exact_twin import load_exact_weights
-from exportgate.weights.reading import read_artifact
 from tests import gate
 from tests.catalogue import surgery
 

@@ -22,7 +22,7 @@ LIST, RUN = ("exportgate", "list"), ("exportgate", "run")
     [
         ("[exportgate]", True),
         ("[x]\n  [ exportgate.workload ] # why", True),
-        ('exportgate.targets = ["onnx"]', True),
+        ('exportgate.make = ["onnx"]', True),
         ('"exportgate" = { timeout = 5 }', True),
         ("[Exportgate]", True),
         ("['exportgate']", True),
@@ -49,7 +49,7 @@ def test_a_matrix_is_told_from_another_projects_file(tmp_path, text, ours, broke
         (b"[exportgate.workload]\nbatch = 2\n" + MODEL.encode(), 0, "onnx"),
         (b"[Exportgate.workload]\n", 4, "Did you mean 'exportgate'"),
         (b"[tool.exportgate]\n", 4, "write [exportgate] in place of"),
-        (b"exportgate.targets = [onnx]\n", 4, "not valid TOML"),
+        (b"exportgate.make = [onnx]\n", 4, "not valid TOML"),
         ("[exportgate]\n".encode("utf-16-le"), 4, "Save the file as UTF-8"),
     ],
 )

@@ -6,7 +6,7 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
-from exportgate.graphs.fusing import fuse
+from exportgate.make.rewrites.fusing import fuse
 
 LAYER = """
 <ir_version: 10, opset_import: ["": 23]>

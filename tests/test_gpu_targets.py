@@ -14,15 +14,15 @@ from exportgate import builtin_target
 from exportgate.core import libraries
 from exportgate.core.errors import GateError
 from exportgate.graphs.signature import Port
-from exportgate.pipelines.stepper import Stepper
+from exportgate.models.graph.stepper import Stepper
+from exportgate.models.pytorch.study import study
+from exportgate.models.source import SourceModel
 from exportgate.plugin.command_line import _choose_gpu
 from exportgate.runtimes import cuda
 from exportgate.runtimes.base import Loading
 from exportgate.runtimes.tensorrt import DISTRIBUTIONS, EngineSession
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
-from exportgate.tasks.source_model import SourceModel
-from exportgate.tasks.study import study
 from tests import gate
 from tests.stand_ins import BoundOnCpu, Driver, StandInTensorRt, Status
 

@@ -21,23 +21,23 @@ from exportgate.graphs.signature import Graph, Port
 from exportgate.matrix.budgets import budgets_for
 from exportgate.matrix.registry import builtin_target
 from exportgate.matrix.schema import Cell
-from exportgate.parity.comparison import chance_error
-from exportgate.parity.fingerprint import drift
-from exportgate.parity.found import Found, dumped, loaded, overlap
+from exportgate.metrics.comparison import chance_error
+from exportgate.metrics.fingerprint import drift
+from exportgate.metrics.found import Found, dumped, loaded, overlap
+from exportgate.miniatures.weights import write_miniature
+from exportgate.models.pytorch.loading import load_model
+from exportgate.models.pytorch.study import study
+from exportgate.models.source import SourceModel
 from exportgate.pipelines.pipeline import Promise
 from exportgate.pipelines.probe import Probe
+from exportgate.probes.further_inputs import further_inputs
+from exportgate.probes.groups import make_probes
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
 from exportgate.tasks.base import Compared
-from exportgate.tasks.further_inputs import further_inputs
 from exportgate.tasks.inference import infer_task
-from exportgate.tasks.loading import load_model
-from exportgate.tasks.miniatures.weights import write_miniature
 from exportgate.tasks.modalities.audio import SPEECH, read_sound
 from exportgate.tasks.modalities.image_files import draw_picture
-from exportgate.tasks.probes import make_probes
-from exportgate.tasks.source_model import SourceModel
-from exportgate.tasks.study import study
 from tests.gate import ALL
 
 SPEAKING, TOWERS = "automatic-speech-recognition", "zero-shot-image-classification"

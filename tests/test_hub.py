@@ -12,9 +12,9 @@ from urllib.parse import unquote, urlsplit
 import huggingface_hub
 import pytest
 
-from exportgate.cells.checkpoints import resolve
 from exportgate.core.errors import GateError
 from exportgate.matrix.schema import Source
+from exportgate.run.checkpoints import resolve
 from exportgate.sources.checkpoint import Checkpoint, files_in
 from exportgate.sources.hub_exports import Address, list_files
 from exportgate.sources.loading import companion_files

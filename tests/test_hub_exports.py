@@ -13,7 +13,6 @@ from urllib.parse import unquote, urlsplit
 import onnx
 import pytest
 
-from exportgate.cells.foreign import find_foreign
 from exportgate.core.errors import GateError, MatrixError
 from exportgate.matrix.exports import GRAPH_STEMS, Exports
 from exportgate.matrix.reader import read_matrix
@@ -22,6 +21,7 @@ from exportgate.matrix.schema import Foreign
 from exportgate.matrix.selection import select, unused_settings
 from exportgate.pipelines.pipeline import decoder_only, encoder_decoder
 from exportgate.plugin.suites import all_checks
+from exportgate.run.foreign import find_foreign
 from exportgate.sources.hub_exports import Address, list_files
 from exportgate.sources.variants import find_variants
 from tests import gate

@@ -6,8 +6,8 @@ import openvino
 import pytest
 import torch
 
-from exportgate.kernels.indexers import best
-from exportgate.kernels.ngrams import NgramHash
+from exportgate.make.patches.indexers import best
+from exportgate.make.patches.ngrams import NgramHash
 from tests import gate
 
 # One type for each way of choosing: tokens, the tokens of groups, and groups.

@@ -10,6 +10,9 @@ import soundfile
 from PIL import Image
 
 from exportgate.core.errors import GateError
+from exportgate.inputs.files import digest_inputs, read_texts
+from exportgate.inputs.folders import read_folder
+from exportgate.inputs.rows import MOST_INPUTS
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
 from exportgate.tasks.base import Compared
@@ -17,9 +20,6 @@ from exportgate.tasks.modalities.audio import read_sound
 from exportgate.tasks.modalities.chat_files import read_chats
 from exportgate.tasks.modalities.image_files import open_image
 from exportgate.tasks.modalities.images import Pictures
-from exportgate.tasks.user_files import digest_inputs, read_texts
-from exportgate.tasks.user_folders import read_folder
-from exportgate.tasks.user_rows import MOST_INPUTS
 
 PRINT = np.where(np.arange(24).reshape(4, 6) % 5, 255, 0).astype(np.uint8)
 

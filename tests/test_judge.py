@@ -6,18 +6,19 @@ from types import SimpleNamespace as Fake
 import numpy as np
 import pytest
 
-from exportgate.assertions.diagnosis import Mismatch
-from exportgate.assertions.judge import Judge
-from exportgate.cells.answers import Answers
+from exportgate.checks.diagnosis import Mismatch
+from exportgate.checks.judge import Judge
 from exportgate.core.errors import GateError, Inconclusive, NotApplicable, NotChecked, OnlyMeasured, Refused
+from exportgate.core.findings import Findings
 from exportgate.core.precision import EXACT, Precision, Rounding
-from exportgate.parity.evidence import Evidence, Findings
-from exportgate.parity.metrics import MAX_ERROR, MEAN_KL, TOP1, Measure, Metric
+from exportgate.judge.evidence import Evidence
+from exportgate.metrics.metrics import MAX_ERROR, MEAN_KL, TOP1, Measure, Metric
 from exportgate.pipelines.facts import DecoderFacts
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD, TokenPlan
+from exportgate.probes.groups import Probes
+from exportgate.run.answers import Answers
 from exportgate.tasks.base import Score
-from exportgate.tasks.probes import Probes
 from tests.answers import NATURAL, OTHER, answer, off, reply
 
 DECODER = DecoderFacts(7, (), stop_ids=(1,), cache={"0.key": (1, 2)})

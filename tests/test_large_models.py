@@ -9,11 +9,11 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from exportgate.cells import answer_files
 from exportgate.core.errors import GateError
-from exportgate.parity.comparison import compare
-from exportgate.pipelines.recording import generated
+from exportgate.metrics.comparison import compare
+from exportgate.models.graph.recording import generated
 from exportgate.pipelines.token_plan import TokenPlan
+from exportgate.run import answer_files
 from exportgate.sources import free_space
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.loading import load_model

@@ -10,11 +10,11 @@ from hypothesis import strategies
 
 from exportgate.cli.init import init
 from exportgate.core.errors import GateError
+from exportgate.inputs.files import read_texts
 from exportgate.matrix.reader import read_matrix
 from exportgate.matrix.registry import known_targets
 from exportgate.matrix.selection import select, unused_settings
 from exportgate.plugin.suites import all_checks
-from exportgate.tasks.user_files import read_texts
 
 MODEL = '[models.a]\nminiature = "llama"\n'
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from exportgate import Precision, Rounding, Session, builtin_target
-from exportgate.targets.pytorch import Safetensors
+from exportgate.models.pytorch.runtime import Safetensors
 from tests import gate
 from tests.test_sources import edit_weights
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from exportgate.tasks.miniatures.tokenizer import make_tokenizer
+from exportgate.miniatures.tokenizer import make_tokenizer
 from tests import gate
 from tests.catalogue import surgery
 

@@ -12,12 +12,12 @@ import transformers
 
 from exportgate.core.digests import value_digest
 from exportgate.core.errors import GateError
-from exportgate.parity.fingerprint import OutputFingerprint, drift, misordered
-from exportgate.pipelines.recording import encoded
+from exportgate.inputs.files import read_texts
+from exportgate.metrics.fingerprint import OutputFingerprint, drift, misordered
+from exportgate.miniatures.tokenizer import BOS, EOS, VOCABULARY, make_tokenizer
+from exportgate.models.graph.recording import encoded
 from exportgate.sources import loading
 from exportgate.tasks import TASKS
-from exportgate.tasks.miniatures.tokenizer import BOS, EOS, VOCABULARY, make_tokenizer
-from exportgate.tasks.user_files import read_texts
 from tests import gate
 
 PAIRS = [("how tall is a giraffe", "About five metres."), ("how tall is a giraffe", "The ferry leaves at noon.")]

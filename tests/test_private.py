@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from exportgate.core.private import in_full, in_public, name_input, private, public_path
-from exportgate.folders.local_paths import remove_local_paths
-from exportgate.parity.fingerprint import OutputFingerprint, drift, word_digests
-from exportgate.parity.found import Found, dumped
+from exportgate.make.folders.local_paths import remove_local_paths
+from exportgate.metrics.fingerprint import OutputFingerprint, drift, word_digests
+from exportgate.metrics.found import Found, dumped
 from exportgate.reports.snapshot import stored_answer
 from exportgate.store.objects import Store
 from tests import gate

@@ -6,14 +6,14 @@ import hypothesis
 import pytest
 from hypothesis import strategies
 
-from exportgate.assertions.claims import claim, claim_of
+from exportgate.checks.claims import claim, claim_of
 from exportgate.core.errors import NotApplicable
 from exportgate.core.limits import Limits
 from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts, Item, Parameters, Samples
 from exportgate.pipelines.pipeline import Promise
 from exportgate.pipelines.token_plan import PAD, real
-from exportgate.tasks.probes import make_probes
-from exportgate.tasks.shapes import draw_shapes
+from exportgate.probes.groups import make_probes
+from exportgate.probes.shapes import draw_shapes
 
 PASSAGE = tuple(range(10, 500))
 DECODER = DecoderFacts(5000, PASSAGE, (1,), 2, boundaries=((96, "window"), (1024, "window"), (4096, "RoPE switch")))
@@ -77,7 +77,7 @@ def assert_items_inside(probe, limits):
 def shapes_drawn_once():
     shapes = draw_shapes(0)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("exportgate.tasks.shapes.draw_shapes", lambda seed: shapes)
+        patch.setattr("exportgate.probes.shapes.draw_shapes", lambda seed: shapes)
         yield
 
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from exportgate.core.errors import GateError
+from exportgate.miniatures.weights import write_miniature
 from exportgate.sources.checkpoint import Checkpoint, digest_files
 from exportgate.sources.loading import load_model
 from exportgate.sources.quantised.copying import write_dequantised
 from exportgate.sources.quantised.declared import declared
-from exportgate.tasks.miniatures.weights import write_miniature
 from tests import gate, packing
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from exportgate.core.precision import Format
-from exportgate.quantising import dialogues, languages, listings, prose
-from exportgate.quantising.gptq import gptq
-from exportgate.quantising.lockstep import in_step
-from exportgate.quantising.searching import first_within
-from exportgate.tasks import texts
-from exportgate.tasks.judging_texts import KINDS
+from exportgate.make.quantising import dialogues, languages, listings, prose
+from exportgate.make.quantising.gptq import gptq
+from exportgate.make.quantising.lockstep import in_step
+from exportgate.make.quantising.searching import first_within
+from exportgate.samples import texts
+from exportgate.samples.judging_texts import KINDS
 from tests import gate
 
 MATRIX = """

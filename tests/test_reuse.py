@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from exportgate.cells import verdict_key
 from exportgate.core.limits import Limits
 from exportgate.core.precision import Precision
 from exportgate.matrix.registry import builtin_target
 from exportgate.matrix.schema import Cell, Model, Source, Waiver
 from exportgate.reports.baseline import changes
+from exportgate.run import verdict_key
 from exportgate.sources.checkpoint import digest_files
 from exportgate.sources.contents import by_contents
 from tests import gate

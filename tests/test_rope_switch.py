@@ -12,16 +12,17 @@ import torch
 
 from exportgate.clients import CLIENTS
 from exportgate.clients.interpreters import interpreter
+from exportgate.miniatures.config import SWITCH
+from exportgate.miniatures.weights import write_miniature
+from exportgate.models.pytorch.loading import load_model
+from exportgate.models.pytorch.study import study
+from exportgate.models.source import SourceModel
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD, TokenPlan
+from exportgate.samples import texts
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.loading import load_tokenizer
-from exportgate.tasks import TASKS, texts
-from exportgate.tasks.loading import load_model
-from exportgate.tasks.miniatures.config import SWITCH
-from exportgate.tasks.miniatures.weights import write_miniature
-from exportgate.tasks.source_model import SourceModel
-from exportgate.tasks.study import study
+from exportgate.tasks import TASKS
 from tests import gate
 
 TASK, GENAI = TASKS["text-generation"], "onnxruntime-genai"

@@ -6,20 +6,20 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from exportgate.assertions import budget
+from exportgate.checks import budget
 from exportgate.core.errors import Inconclusive, Refused
-from exportgate.parity.comparison import compare
-from exportgate.parity.intervals import Bootstrap, percentile, ratio
-from exportgate.parity.metrics import KIND_KL, MEAN_KL, P99_KL, PERPLEXITY_RATIO, TOP1, figure
-from exportgate.parity.odds import Losses, Odds
+from exportgate.judge.scoring import Passage, score_passages, worst_passages
+from exportgate.metrics.comparison import compare
+from exportgate.metrics.intervals import Bootstrap, percentile, ratio
+from exportgate.metrics.metrics import KIND_KL, MEAN_KL, P99_KL, PERPLEXITY_RATIO, TOP1, figure
+from exportgate.metrics.odds import Losses, Odds
 from exportgate.pipelines.facts import DecoderFacts
+from exportgate.probes.judging_reader import JudgingText, first_sample, read_judging_texts, spelled
 from exportgate.reports.scores import passage_lines
+from exportgate.samples import texts
+from exportgate.samples.judging_texts import KINDS
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.loading import load_tokenizer
-from exportgate.tasks import texts
-from exportgate.tasks.judging_reader import JudgingText, first_sample, read_judging_texts, spelled
-from exportgate.tasks.judging_texts import KINDS
-from exportgate.tasks.scoring import Passage, score_passages, worst_passages
 from tests import gate
 from tests.answers import NATURAL, answer, off
 from tests.test_judge import SWAPPED, judging

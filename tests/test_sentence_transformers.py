@@ -12,12 +12,12 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from exportgate.core.errors import GateError
+from exportgate.miniatures.tokenizer import make_tokenizer
+from exportgate.models.pytorch.loading import load_model
 from exportgate.pipelines.probe import Probe
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
 from exportgate.tasks.heads.sentence_modules import SentenceModules
-from exportgate.tasks.loading import load_model
-from exportgate.tasks.miniatures.tokenizer import make_tokenizer
 from tests import gate
 from tests.catalogue import surgery
 

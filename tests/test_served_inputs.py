@@ -6,10 +6,10 @@ import shutil
 import numpy as np
 import pytest
 
-from exportgate.assertions.served_features import image_measures, sound_measures
+from exportgate.checks.served_features import image_measures, sound_measures
 from exportgate.clients.base import Features
 from exportgate.clients.openvino_genai import misrounded_size
-from exportgate.parity.policy import all_hold
+from exportgate.judge.policy import all_hold
 from exportgate.tasks.modalities.image_files import draw_picture
 from tests import gate
 
@@ -118,7 +118,7 @@ def test_a_prompt_that_is_numbered_from_one_gets_the_positions_of_its_mask():
     import openvino
     from openvino import opset13 as ops
 
-    from exportgate.graphs.openvino_ir import anchor_positions
+    from exportgate.make.rewrites.openvino_ir import anchor_positions
 
     feeds = {"position_ids": [[1, 2, 3], [0, 0, 1]], "attention_mask": [[1, 1, 1], [0, 1, 1]], "beam_idx": [0, 1]}
     ports = [ops.parameter([-1] * np.ndim(value), np.int64, name=name) for name, value in feeds.items()]

@@ -10,18 +10,18 @@ from pathlib import Path
 import pytest
 import transformers
 
+from exportgate.audit.settings import end_tokens
+from exportgate.audit.settings.comparison import compare
+from exportgate.audit.settings.exempt import EXEMPT
+from exportgate.audit.settings.generation import generation_behaviour
+from exportgate.audit.settings.labels import label_behaviour
+from exportgate.audit.settings.sentences import sentence_behaviour
+from exportgate.audit.settings.tokenizer import self_disagreement, tokenizer_behaviour
 from exportgate.core.errors import GateError
+from exportgate.miniatures.tokenizer import make_tokenizer
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.loading import copy_companions
 from exportgate.tasks import TASKS
-from exportgate.tasks.miniatures.tokenizer import make_tokenizer
-from exportgate.tasks.settings import end_tokens
-from exportgate.tasks.settings.comparison import compare
-from exportgate.tasks.settings.exempt import EXEMPT
-from exportgate.tasks.settings.generation import generation_behaviour
-from exportgate.tasks.settings.labels import label_behaviour
-from exportgate.tasks.settings.sentences import sentence_behaviour
-from exportgate.tasks.settings.tokenizer import self_disagreement, tokenizer_behaviour
 
 GENERATION, CONFIG, CORE, OPTIONS = "generation_config.json", "config.json", "tokenizer.json", "tokenizer_config.json"
 CAUSAL, CLASSIFIER = "text-generation", "text-classification"
@@ -139,7 +139,7 @@ def test_only_the_end_tokens_of_a_genai_config_count(held, ends, phrase):
 def test_end_tokens_need_no_heavy_library(tmp_path):
     assert end_tokens(tmp_path) is None
     edit(tmp_path, {GENERATION: {"eos_token_id": [3, 1]}})
-    code = "import sys, pathlib, exportgate.tasks.settings as settings\n"
+    code = "import sys, pathlib, exportgate.audit.settings as settings\n"
     code += "print(settings.end_tokens(pathlib.Path()), 'transformers' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "(1, 3) False\n"
     edit(tmp_path, {GENERATION: {"eos_token_id": "<eos>"}})

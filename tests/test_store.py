@@ -94,7 +94,7 @@ def test_a_users_folder_is_never_replaced(tmp_path):
 
 
 def test_a_code_digest_follows_code_and_imports_but_not_comments(tmp_path):
-    texts = ["x = 1", "x = 1  # why", "x = 2", "from exportgate.graphs.fp16 import to_fp16"]
+    texts = ["x = 1", "x = 1  # why", "x = 2", "from exportgate.make.rewrites.fp16 import to_fp16"]
     for number, text in enumerate(texts):
         (tmp_path / f"{number}.py").write_text(text)
     digests = [code_digest(tmp_path / f"{number}.py") for number in range(len(texts))]

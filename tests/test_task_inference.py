@@ -13,10 +13,10 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from exportgate.clients import CLIENTS
 from exportgate.clients.interpreters import interpreter
+from exportgate.miniatures.tokenizer import make_tokenizer
+from exportgate.miniatures.weights import write_miniature
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.inference import infer_task
-from exportgate.tasks.miniatures.tokenizer import make_tokenizer
-from exportgate.tasks.miniatures.weights import write_miniature
 from tests import gate
 
 PAIR = ("When does the ferry leave?", "The ferry leaves at nine.")

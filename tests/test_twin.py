@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from exportgate.core.precision import Rounding
-from exportgate.parity.twin import apply_rounding
+from exportgate.models.pytorch.twin import apply_rounding
 
 GIVEN = torch.randn(200, 64, generator=torch.Generator().manual_seed(0))
 

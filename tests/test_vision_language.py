@@ -7,17 +7,17 @@ import pytest
 
 from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
-from exportgate.pipelines.pictures import with_whole_pictures
+from exportgate.inputs.files import digest_inputs
+from exportgate.models.source import SourceModel
+from exportgate.pipelines.image_tokens import with_whole_pictures
 from exportgate.pipelines.pipeline import Promise
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD, TokenPlan
+from exportgate.probes.groups import make_probes
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
 from exportgate.tasks.modalities.chat_files import read_chats
 from exportgate.tasks.modalities.image_files import draw_picture, open_image
-from exportgate.tasks.probes import make_probes
-from exportgate.tasks.source_model import SourceModel
-from exportgate.tasks.user_files import digest_inputs
 from tests import gate
 
 TASK = TASKS["image-text-to-text"]
@@ -37,8 +37,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["qwen2_5_vl", "gemma3", *(OTHERS[1:] if gate.ALL else ())])
 def source(request, folder):
-    from exportgate.tasks.miniatures.weights import write_miniature
-    from exportgate.tasks.study import study
+    from exportgate.miniatures.weights import write_miniature
+    from exportgate.models.pytorch.study import study
 
     checkpoint = Checkpoint(folder / request.param, request.param)
     write_miniature(request.param, TASK.name, checkpoint.folder)
@@ -46,7 +46,7 @@ def source(request, folder):
 
 
 def test_the_reference_says_what_generate_does_for_three_images_in_a_prompt(source, folder):
-    from exportgate.tasks.loading import load_model
+    from exportgate.models.pytorch.loading import load_model
     from exportgate.tasks.modalities.chat_processor import prompt
 
     images = [open_image(folder / name) for name in ROWS[0]["images"]]

@@ -6,12 +6,12 @@ import pytest
 import torch
 from exportgate.exporters.onnx import ONNX
 
-from exportgate.assertions.audit import _is_built_in
-from exportgate.assertions.unmatched_weights import unmatched_findings
+from exportgate.audit.weights.audit import Coverage, Unmatched, WeightAudit
+from exportgate.audit.weights.coverage import weight_coverage
+from exportgate.audit.weights.reading import is_readable
+from exportgate.checks.audit import _is_built_in
+from exportgate.checks.unmatched_weights import unmatched_findings
 from exportgate.matrix.schema import Foreign
-from exportgate.weights.audit import Coverage, Unmatched, WeightAudit
-from exportgate.weights.coverage import weight_coverage
-from exportgate.weights.reading import is_readable
 from tests.test_weights import export
 
 

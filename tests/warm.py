@@ -15,9 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 ROOT = str(Path(__file__).parents[1])
-PRELOAD = (
-    "onnxruntime openvino nncf onnxscript.optimizer onnxscript.function_libs.torch_lib.ops exportgate.targets.tracing"
-)
+PRELOAD = "onnxruntime openvino nncf onnxscript.optimizer onnxscript.function_libs.torch_lib.ops exportgate.make.tracing.checkpoints"
 
 
 def run(folder, module, arguments, environment, output):

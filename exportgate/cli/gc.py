@@ -13,7 +13,7 @@ from filelock import Timeout
 from exportgate.core.errors import GateError, MatrixError, disk_cure
 from exportgate.core.escaping import one_line
 from exportgate.core.locks import mended
-from exportgate.folders.readme import README
+from exportgate.make.folders.readme import README
 from exportgate.reports.baseline import PIN, build_keys, read_baseline
 from exportgate.store.ledger import FOREIGN, Ledger
 from exportgate.store.objects import Store

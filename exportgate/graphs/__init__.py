@@ -1,1 +1,1 @@
-"""Tracing and editing graphs, for the exporters."""
+"""Reading graph files, and the names of their ports."""

@@ -1,8 +1,8 @@
 """The budgets that a matrix can set, and the tasks that each is for."""
 
 from exportgate.core.errors import LeftOut, MatrixError
+from exportgate.make.target import Target
 from exportgate.matrix.schema import Cell
-from exportgate.targets.base import Target
 from exportgate.tasks import GENERATIVE, TASKS
 from exportgate.tasks.base import Task
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from exportgate.core.errors import MatrixError, suggest
+from exportgate.make.target import Option, Target
 from exportgate.matrix.table import Table
-from exportgate.targets.base import Option, Target
 
 
 def find_target(name: str, targets: Mapping[str, Target]) -> Target:

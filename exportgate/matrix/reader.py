@@ -9,6 +9,7 @@ from exportgate.core.errors import GateError, MatrixError, suggest
 from exportgate.core.files import parsed_toml, read_text
 from exportgate.core.limits import Limits, Padding
 from exportgate.core.precision import PRECISIONS
+from exportgate.make.target import Target
 from exportgate.matrix.budgets import BUDGET_KEYS, SHARES
 from exportgate.matrix.derived import derive_targets, find_target
 from exportgate.matrix.exports import Exports
@@ -17,7 +18,6 @@ from exportgate.matrix.schema import Foreign, Matrix, Model, Source, Waiver
 from exportgate.matrix.table import BACKSLASHES, Table
 from exportgate.matrix.workload import read_workload
 from exportgate.pipelines.transforms import TRANSFORMS
-from exportgate.targets.base import Target
 from exportgate.tasks import MINIATURE_TASKS, TASKS
 
 MOST_MODELS, MOST_PROBE_LENGTH = 10_000, 131_072

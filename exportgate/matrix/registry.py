@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from importlib import import_module, metadata
 
 from exportgate.core.errors import MatrixError
-from exportgate.targets.base import Target
+from exportgate.make.target import Target
 
 
 def _builtin_targets() -> dict[str, Target]:
@@ -23,7 +23,7 @@ def builtin_target(name: str) -> Target:
 def known_targets(own: Iterable[Target] = ()) -> dict[str, Target]:
     """The built-in targets, then those of installed packages, then the user's `own`."""
     found = list(_builtin_targets().values())
-    found += [entry.load() for entry in metadata.entry_points(group="exportgate.targets")]
+    found += [entry.load() for entry in metadata.entry_points(group="exportgate.make")]
     targets: dict[str, Target] = {}
     for target in [*found, *own]:
         if not isinstance(target, Target):

@@ -7,8 +7,8 @@ from typing import Any
 
 from exportgate.clients.base import Client
 from exportgate.core.limits import Limits
+from exportgate.make.target import Target
 from exportgate.sources.hub_exports import Address, Listing
-from exportgate.targets.base import Target
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from exportgate.core.errors import MatrixError, suggest
+from exportgate.make.target import Target
 from exportgate.matrix.budgets import misplaced_budget
 from exportgate.matrix.derived import find_target
 from exportgate.matrix.exports import Exports
 from exportgate.matrix.locating import locate, locate_adapter, resolve_path
 from exportgate.matrix.schema import Cell, Foreign, Matrix, Model
-from exportgate.targets.base import Target
 from exportgate.tasks import TASKS
 
 NOT_FOR_TASK = "not for its task"

@@ -1,1 +1,1 @@
-"""Stages, the state between them, and the one loop and one tracer that serve every kind of model."""
+"""A model's stages, what is known about a checkpoint, and the probes that its stages can be fed."""

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from exportgate.cells.clients import runtime_of
 from exportgate.clients import CLIENTS
 from exportgate.clients.base import Client
 from exportgate.core.errors import MatrixError, suggest
 from exportgate.matrix.schema import Cell, Foreign, Matrix
 from exportgate.plugin.options import option
+from exportgate.run.clients import runtime_of
 
 
 def with_clients(config: pytest.Config, matrix: Matrix, cells: Sequence[Cell]) -> list[Cell]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from exportgate.assertions.claims import claim_of
+from exportgate.checks.claims import claim_of
 from exportgate.matrix.budgets import TIME_BUDGETS
 from exportgate.matrix.schema import Cell
 from exportgate.plugin import fixtures

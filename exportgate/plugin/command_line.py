@@ -8,7 +8,6 @@ from typing import Any
 
 import pytest
 
-from exportgate.cells.run_config import RunConfig
 from exportgate.core import hardware
 from exportgate.core.digests import value_digest
 from exportgate.core.errors import GateError, MatrixError
@@ -27,6 +26,7 @@ from exportgate.plugin.progress import Progress
 from exportgate.plugin.state import State
 from exportgate.plugin.suites import all_checks
 from exportgate.reports.baseline import existing_entries, read_baseline, with_baseline
+from exportgate.run.run_config import RunConfig
 from exportgate.runtimes import cuda
 from exportgate.runtimes.base import threads
 from exportgate.store.objects import Store

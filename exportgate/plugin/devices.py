@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import pytest
 
-from exportgate.cells.run_config import RunConfig
 from exportgate.core.errors import GateError
+from exportgate.make.target import Target
 from exportgate.matrix.schema import Cell
-from exportgate.targets.base import Target
+from exportgate.run.run_config import RunConfig
 from exportgate.workers.worker import WorkerLauncher
 
 NO_GPU_TARGET = (

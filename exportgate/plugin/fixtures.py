@@ -5,28 +5,28 @@ from functools import partial
 
 import pytest
 
-from exportgate.assertions.audit import Audit
-from exportgate.assertions.claims import claim_of
-from exportgate.assertions.clients import InClients
-from exportgate.assertions.companions import Companions
-from exportgate.assertions.defaults import assert_defaults_within_budget
-from exportgate.assertions.drift import Drift
-from exportgate.assertions.extra_graphs import ExtraGraphJudge
-from exportgate.assertions.growth import Growth
-from exportgate.assertions.judge import Judge
-from exportgate.assertions.slowdown import SpeedComparison
-from exportgate.assertions.timer import Timer
-from exportgate.assertions.upgrade import BaselineCoverage, signature_changes
-from exportgate.cells.artifact import Artifact
-from exportgate.cells.reference import Reference
-from exportgate.cells.run import CellRun
-from exportgate.cells.runner import Runner
+from exportgate.checks.audit import Audit
+from exportgate.checks.claims import claim_of
+from exportgate.checks.clients import InClients
+from exportgate.checks.companions import Companions
+from exportgate.checks.defaults import assert_defaults_within_budget
+from exportgate.checks.drift import Drift
+from exportgate.checks.extra_graphs import ExtraGraphJudge
+from exportgate.checks.growth import Growth
+from exportgate.checks.judge import Judge
+from exportgate.checks.slowdown import SpeedComparison
+from exportgate.checks.timer import Timer
+from exportgate.checks.upgrade import BaselineCoverage, signature_changes
+from exportgate.core.findings import Findings
 from exportgate.matrix.schema import Cell
-from exportgate.parity.evidence import Findings
 from exportgate.plugin.benchmarking import turned_off
 from exportgate.plugin.running import CHECK, started_run
 from exportgate.plugin.suites import checks_of
-from exportgate.tasks.probes import Probes
+from exportgate.probes.groups import Probes
+from exportgate.run.artifact import Artifact
+from exportgate.run.reference import Reference
+from exportgate.run.run import CellRun
+from exportgate.run.runner import Runner
 
 
 @pytest.fixture

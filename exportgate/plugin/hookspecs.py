@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import pytest
 
 from exportgate.clients.base import Client
-from exportgate.targets.base import Target
+from exportgate.make.target import Target
 
 
 @pytest.hookspec

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from exportgate.cells.run import CellRun
 from exportgate.core.errors import GateError
 from exportgate.plugin.reuse import StoredPass, keep_pass
 from exportgate.plugin.suites import SUITES, all_checks, checks_of
@@ -13,6 +12,7 @@ from exportgate.reports.card import write_card
 from exportgate.reports.cell import CellReport
 from exportgate.reports.description import describe
 from exportgate.reports.link import why_unlinked
+from exportgate.run.run import CellRun
 from exportgate.store.ledger import RunSummary
 from exportgate.verdict.decision import Verdict, decide
 from exportgate.verdict.outcome import USER_SUITE, Outcome, Status

@@ -9,12 +9,12 @@ from typing import Any, TypedDict
 
 import pytest
 
-from exportgate.cells.run import CellRun
-from exportgate.cells.verdict_key import verdict_parts
 from exportgate.core.digests import value_digest
 from exportgate.core.errors import GateError, LeftOut, OnlyBuilt
 from exportgate.core.files import write_json
 from exportgate.reports.outcome_json import StoredOutcome, finite, outcome_from_json, outcome_to_json
+from exportgate.run.run import CellRun
+from exportgate.run.verdict_key import verdict_parts
 from exportgate.store.records import RecordType
 from exportgate.verdict.outcome import Outcome, Status
 from exportgate.verdict.reusing import decide_correctness, reusable_outcomes

@@ -7,11 +7,8 @@ from typing import Any, NoReturn
 
 import pytest
 
-from exportgate.assertions.diagnosis import Mismatch, diagnose
-from exportgate.assertions.signature import AnotherModel
-from exportgate.cells.racing import Runners
-from exportgate.cells.run import CellRun
-from exportgate.cells.runner import CannotLoad
+from exportgate.checks.diagnosis import Mismatch, diagnose
+from exportgate.checks.signature import AnotherModel
 from exportgate.core.errors import (
     GateError,
     Inconclusive,
@@ -24,14 +21,17 @@ from exportgate.core.errors import (
     Refused,
     WorkerLost,
 )
+from exportgate.judge.evidence import Evidence
 from exportgate.matrix.schema import Cell
-from exportgate.parity.evidence import Evidence
 from exportgate.plugin.open_cell import OpenCell
 from exportgate.plugin.options import option, replay_command
 from exportgate.plugin.repeats import follows_from
 from exportgate.plugin.reuse import replay
 from exportgate.plugin.state import STATE, EarlyEnd, State, cell_of, name_of, suite_of
 from exportgate.reports.snapshot import snapshot
+from exportgate.run.racing import Runners
+from exportgate.run.run import CellRun
+from exportgate.run.runner import CannotLoad
 from exportgate.verdict.outcome import Outcome, Status
 
 

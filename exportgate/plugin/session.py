@@ -8,6 +8,7 @@ import pytest
 from exportgate.core.errors import GateError
 from exportgate.core.files import make_ignored
 from exportgate.entry import MATRIX, find_matrix
+from exportgate.make.target import Target
 from exportgate.matrix.selection import unused_settings
 from exportgate.plugin.command_line import make_state
 from exportgate.plugin.devices import require_gpu
@@ -19,7 +20,6 @@ from exportgate.plugin.summary import Summary
 from exportgate.reports.baseline import nothing_in_common
 from exportgate.reports.listing import listing
 from exportgate.runtimes.onnxruntime import OnnxRuntime
-from exportgate.targets.base import Target
 from exportgate.workers.worker import preload
 
 

@@ -10,15 +10,15 @@ from typing import Any
 
 import pytest
 
-from exportgate.cells.answers import Questions
-from exportgate.cells.run import CellRun
-from exportgate.cells.run_config import RunConfig
 from exportgate.core.locks import mended
 from exportgate.matrix.schema import Cell, Matrix
 from exportgate.plugin.open_cell import OpenCell
 from exportgate.plugin.progress import Progress
 from exportgate.plugin.reuse import find_pass
 from exportgate.plugin.suites import all_checks
+from exportgate.run.answers import Questions
+from exportgate.run.run import CellRun
+from exportgate.run.run_config import RunConfig
 from exportgate.verdict.outcome import Status
 
 CELL = "exportgate_cell"

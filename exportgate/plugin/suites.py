@@ -4,7 +4,7 @@ from functools import cache
 from importlib import import_module
 from types import ModuleType
 
-from exportgate.assertions.claims import Claim, claim_of
+from exportgate.checks.claims import Claim, claim_of
 from exportgate.matrix.schema import Cell
 
 SUITES = {

@@ -9,7 +9,7 @@ from typing import Any
 
 from exportgate.core.escaping import map_texts
 from exportgate.core.private import public_path
-from exportgate.parity.fingerprint import word_digests
+from exportgate.metrics.fingerprint import word_digests
 from exportgate.reports.snapshot import BUILTIN, OWN, read_fingerprint, stored_answer
 
 Stored = dict[str, Any]

@@ -3,13 +3,13 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 
-from exportgate.cells.run import CellRun
 from exportgate.core.escaping import one_line
 from exportgate.core.private import in_public, public_path
-from exportgate.folders.readme import README, SERVING
+from exportgate.make.folders.readme import README, SERVING
 from exportgate.reports import measures
 from exportgate.reports.cell import CellReport
 from exportgate.reports.markdown import plain
+from exportgate.run.run import CellRun
 from exportgate.verdict.decision import decide
 from exportgate.verdict.outcome import USER_SUITE, Outcome, Status
 

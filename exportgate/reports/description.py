@@ -5,9 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from exportgate.cells.run import CellRun
 from exportgate.matrix.budgets import UPGRADE_BUDGETS
 from exportgate.reports.baseline import changes
+from exportgate.run.run import CellRun
 
 
 def describe(run: CellRun, known: Mapping[str, Any] | None = None) -> dict[str, Any]:

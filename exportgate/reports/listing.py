@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from exportgate.cells.foreign import foreign_runtime
 from exportgate.core import libraries
 from exportgate.core.errors import GateError
 from exportgate.core.escaping import one_line
 from exportgate.matrix.schema import Cell, Foreign
 from exportgate.matrix.selection import NOT_FOR_TASK
 from exportgate.reports.scores import aligned
+from exportgate.run.foreign import foreign_runtime
 from exportgate.runtimes.cuda import driver_obstacle
 from exportgate.sources.adapter_files import is_adapter
 from exportgate.sources.timm_checkpoints import is_timms, timm_obstacle

@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from typing import Any
 
-from exportgate.cells.run import CellRun
 from exportgate.core.digests import value_digest
 from exportgate.core.errors import GateError
 from exportgate.core.private import public_path
-from exportgate.parity.fingerprint import OutputFingerprint
-from exportgate.parity.found import dumped, loaded
-from exportgate.parity.metrics import MEAN_ERROR, Metric
+from exportgate.metrics.fingerprint import OutputFingerprint
+from exportgate.metrics.found import dumped, loaded
+from exportgate.metrics.metrics import MEAN_ERROR, Metric
 from exportgate.pipelines.probe import Probe
+from exportgate.run.run import CellRun
 
 # The two groups of inputs that an artifact is scored on.
 BUILTIN, OWN = "builtin", "own"

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from exportgate.audit.settings.comparison import Behaviour as Behaviour
 from exportgate.core.arrays import Array
-from exportgate.parity.answer import Answer
-from exportgate.parity.fingerprint import OutputFingerprint, odds_of
-from exportgate.parity.metrics import MEAN_KL, TOP1, Metric
+from exportgate.metrics.answer import Answer
+from exportgate.metrics.fingerprint import OutputFingerprint, odds_of
+from exportgate.metrics.metrics import MEAN_KL, TOP1, Metric
 from exportgate.pipelines.facts import BATCH, Facts, Item, Samples
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.config_files import read_json
-from exportgate.tasks.settings.comparison import Behaviour as Behaviour
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin

@@ -6,12 +6,12 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from exportgate.core.errors import GateError
+from exportgate.inputs.files import read_texts
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.loading import load_config
 from exportgate.tasks import TASKS, TEXT_GENERATION
 from exportgate.tasks.cross_encoders import is_cross_encoder
 from exportgate.tasks.heads.sentence_modules import has_pooling
-from exportgate.tasks.user_files import read_texts
 
 # sentence-transformers loads a model of these tasks without its head, and pools its states.
 _POOLED_TASKS = (TEXT_GENERATION, "text2text-generation", "image-text-to-text")

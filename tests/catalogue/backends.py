@@ -100,8 +100,8 @@ class KeepsRecurrentState(OpenVino):
 
 
 def all_in_fp16(job):
-    from exportgate.graphs.fp16 import to_fp16
-    from exportgate.targets.deriving import edited
+    from exportgate.make.deriving import edited
+    from exportgate.make.rewrites.fp16 import to_fp16
 
     with edited(job) as models:
         for model in models.values():

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from exportgate.graphs import editing
-from exportgate.graphs.saving import WEIGHTS, load, save
+from exportgate.make.rewrites.saving import WEIGHTS, load, save
 
 _NONLINEAR = ("Softmax", "Sigmoid", "Gelu", "Erf", "Relu", "HardSwish", "Tanh", "Elu", "Clip")
 

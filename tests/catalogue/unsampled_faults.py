@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from exportgate.graphs.grouped_products import grouped_products
+from exportgate.make.rewrites.grouped_products import grouped_products
 from tests.catalogue.registry import graph
 
 ROWS = [201, 202, 333]

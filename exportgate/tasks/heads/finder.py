@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from exportgate.parity.answer import Answer
-from exportgate.parity.fingerprint import OutputFingerprint
-from exportgate.parity.found import Found, dumped, loaded, matched
+from exportgate.metrics.answer import Answer
+from exportgate.metrics.fingerprint import OutputFingerprint
+from exportgate.metrics.found import Found, dumped, loaded, matched
 from exportgate.pipelines.facts import Facts, Item
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Compared, Head, Score

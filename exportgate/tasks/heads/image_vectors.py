@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from exportgate.parity.answer import Answer
-from exportgate.parity.fingerprint import OutputFingerprint, logits_of, odds_of, vector_of
-from exportgate.parity.metrics import MEAN_KL, TOP1, Metric
+from exportgate.metrics.answer import Answer
+from exportgate.metrics.fingerprint import OutputFingerprint, logits_of, odds_of, vector_of
+from exportgate.metrics.metrics import MEAN_KL, TOP1, Metric
 from exportgate.pipelines.facts import Facts, Item
 from exportgate.pipelines.pipeline import Pipeline, Stage
 from exportgate.pipelines.transforms import transformed

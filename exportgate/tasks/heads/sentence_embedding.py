@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exportgate.core.arrays import Array
-from exportgate.parity.answer import Answer
+from exportgate.metrics.answer import Answer
 from exportgate.tasks.base import Behaviour
 from exportgate.tasks.heads.embedding import Embedding
 from exportgate.tasks.heads.sentence_modules import OUTPUT, SentenceModules

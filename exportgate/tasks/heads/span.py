@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from exportgate.parity.answer import Answer
-from exportgate.parity.found import Found
-from exportgate.parity.metrics import MEAN_KL, Metric
+from exportgate.metrics.answer import Answer
+from exportgate.metrics.found import Found
+from exportgate.metrics.metrics import MEAN_KL, Metric
 from exportgate.pipelines.facts import Facts, Item
 from exportgate.pipelines.pipeline import Pipeline, Stage
 from exportgate.pipelines.transforms import transformed

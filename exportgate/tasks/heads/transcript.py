@@ -1,7 +1,7 @@
 """CTC: a token or a blank for each frame of a recording."""
 
-from exportgate.parity.answer import Answer
-from exportgate.parity.fingerprint import OutputFingerprint, word_digests
+from exportgate.metrics.answer import Answer
+from exportgate.metrics.fingerprint import OutputFingerprint, word_digests
 from exportgate.pipelines.facts import Facts, Item
 from exportgate.pipelines.pipeline import Pipeline, Stage
 from exportgate.sources.checkpoint import Checkpoint

@@ -10,10 +10,10 @@ from exportgate.core.arrays import Array
 from exportgate.core.digests import file_digest
 from exportgate.core.errors import GateError, summarise
 from exportgate.core.files import refuse_pointer
+from exportgate.inputs.folders import RECORDINGS
 from exportgate.pipelines.facts import Item
-from exportgate.tasks import texts
+from exportgate.samples import texts
 from exportgate.tasks.modalities.media import Media, own_file
-from exportgate.tasks.user_folders import RECORDINGS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, ProcessorMixin

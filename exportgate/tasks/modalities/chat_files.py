@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from exportgate.core.errors import GateError
+from exportgate.inputs.files import Shown, read_shown, read_texts
+from exportgate.inputs.folders import left_out, read_folder, tables_in, visible_files
+from exportgate.inputs.rows import is_rows
 from exportgate.tasks.modalities.images import Pictures
-from exportgate.tasks.user_files import Shown, read_shown, read_texts
-from exportgate.tasks.user_folders import left_out, read_folder, tables_in, visible_files
-from exportgate.tasks.user_rows import is_rows
 
 _QUESTION = "Describe this image."
 

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from exportgate.audit.settings.chat_processor import chat_processor_behaviour
 from exportgate.core.arrays import Array
 from exportgate.core.digests import file_digest
 from exportgate.core.errors import GateError, summarise
 from exportgate.core.private import private
 from exportgate.pipelines.facts import Item, Picture, Samples
-from exportgate.pipelines.pictures import token_of
+from exportgate.pipelines.image_tokens import token_of
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Behaviour
 from exportgate.tasks.modalities.chat_files import read_chats
 from exportgate.tasks.modalities.prompts import Prompts
-from exportgate.tasks.settings.chat_processor import chat_processor_behaviour
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -43,7 +43,7 @@ class Chats(Prompts):
     libraries = ("pillow",)
 
     def read(self, checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline, own: Path | None) -> Samples:
-        from exportgate.pipelines.seeing import placeholder_of
+        from exportgate.pipelines.vision_calling import placeholder_of
 
         processor, placeholder = self.processor(checkpoint), placeholder_of(model)
         if placeholder is None:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from exportgate.core.arrays import Array
+from exportgate.inputs.folders import IMAGES, Says
 from exportgate.pipelines.facts import Item, Samples
 from exportgate.pipelines.pipeline import Pipeline
+from exportgate.samples import texts
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.tasks import texts
 from exportgate.tasks.modalities.media import Media, own_file
-from exportgate.tasks.user_folders import IMAGES, Says
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from exportgate.audit.settings.processor import processor_behaviour
 from exportgate.core.arrays import Array
 from exportgate.core.digests import file_digest
 from exportgate.core.errors import GateError
+from exportgate.inputs.folders import Says, read_folder
 from exportgate.pipelines.facts import Item, Samples
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.timm_checkpoints import is_timms
 from exportgate.tasks.base import Behaviour, Modality
-from exportgate.tasks.settings.processor import processor_behaviour
-from exportgate.tasks.user_folders import Says, read_folder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, ProcessorMixin

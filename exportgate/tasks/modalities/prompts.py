@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from exportgate.core.errors import GateError
 from exportgate.core.private import name_input
+from exportgate.inputs.files import Texts, read_texts
 from exportgate.pipelines.facts import Item, Samples, Tokens
 from exportgate.pipelines.pipeline import Pipeline
+from exportgate.samples import texts
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.tasks import texts
 from exportgate.tasks.base import Modality
-from exportgate.tasks.user_files import Texts, read_texts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

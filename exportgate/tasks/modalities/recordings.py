@@ -12,6 +12,7 @@ import numpy as np
 
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError
+from exportgate.inputs.folders import Says
 from exportgate.pipelines.facts import BATCH, Item, Samples
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
@@ -20,7 +21,6 @@ from exportgate.tasks.base import Behaviour
 from exportgate.tasks.heads.finder import tokenizer_of
 from exportgate.tasks.modalities.audio import SPEECH, Speech, read_sound
 from exportgate.tasks.modalities.media import own_file
-from exportgate.tasks.user_folders import Says
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin

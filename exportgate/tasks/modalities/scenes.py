@@ -13,8 +13,8 @@ from exportgate.core.files import read_text
 from exportgate.pipelines.facts import BATCH, LENGTH, TEXTS, Item, Samples, Tokens
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
+from exportgate.samples import task_texts, texts
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.tasks import task_texts, texts
 from exportgate.tasks.heads.finder import tokenizer_of
 from exportgate.tasks.modalities.images import Pictures, image_of
 from exportgate.tasks.modalities.text import Text

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from exportgate.core.errors import GateError
 from exportgate.core.private import name_input
+from exportgate.inputs.files import Pairs, Texts, read_texts
 from exportgate.pipelines.facts import Item, Samples
 from exportgate.pipelines.pipeline import Pipeline
+from exportgate.samples import task_texts, texts
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.tasks import task_texts, texts
 from exportgate.tasks.heads.finder import tokenizer_of
 from exportgate.tasks.modalities.text import Text, item_maker
-from exportgate.tasks.user_files import Pairs, Texts, read_texts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase

@@ -11,13 +11,13 @@ import numpy as np
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError
 from exportgate.core.private import private
+from exportgate.inputs.files import Pairs, Texts, read_texts
 from exportgate.pipelines.facts import BATCH, LENGTH, Item, Samples
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
+from exportgate.samples import texts
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.tasks import texts
 from exportgate.tasks.base import Modality
-from exportgate.tasks.user_files import Pairs, Texts, read_texts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

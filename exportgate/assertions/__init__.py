@@ -1,1 +1,0 @@
-"""What a claim calls: compare, judge, diagnose."""

@@ -1,0 +1,1 @@
+"""What an artifact's weights and settings show, without running it."""

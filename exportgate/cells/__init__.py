@@ -1,1 +1,0 @@
-"""One model on one target: build it, answer it, time it."""

@@ -1,0 +1,93 @@
+"""Runs a written plan in its own runtime, and holds it against the budgets as the gate will."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from exportgate.core.errors import GateError
+from exportgate.core.limits import Limits
+from exportgate.judge.budgets import budget_measures
+from exportgate.judge.policy import MANY_POSITIONS
+from exportgate.judge.scoring import Passage, Scored, score_answers, score_passages
+from exportgate.make.quantising.inputs import Inputs
+from exportgate.make.target import Goal
+from exportgate.metrics.answer import Answer
+from exportgate.metrics.metrics import Measure
+from exportgate.metrics.odds import Losses, Odds
+from exportgate.models.graph.driver import Driver
+from exportgate.pipelines.facts import Item
+from exportgate.pipelines.probe import Probe
+from exportgate.probes.probe_maker import ProbeMaker
+from exportgate.runtimes.base import Loading, Runtime
+from exportgate.tasks.heads.sentence_modules import OUTPUT
+
+# The share of each budget that a score may use. The gate judges other inputs, and wants their whole interval inside.
+_ROOM = 0.8
+
+
+@dataclass(frozen=True)
+class Result:
+    measures: Sequence[Measure]
+
+    @property
+    def load(self) -> float:
+        """Up to 1, every score has room to spare and its interval is within its budget."""
+        ends = [replace(each, value=end).load for each in self.measures for end in each.interval or ()]
+        return max([0, *ends, *(each.load / _ROOM for each in self.measures)])
+
+
+class Trials:
+    def __init__(self, inputs: Inputs, runtime: Runtime, goal: Goal) -> None:
+        self._inputs, self._source, self._runtime, self._goal = inputs, inputs.source, runtime, goal
+        halves = inputs.searched, inputs.confirming
+        self._halves = [
+            tuple(inputs.with_replies(half)) if self._source.task.head.reads_on else half for half in halves
+        ]
+        self._expected: dict[Probe, Answer | Odds] = {}
+
+    def _load(self, folder: Path, precision: str) -> Driver:
+        source, runtime = self._source, self._runtime
+        files, loading = source.task.pipeline.find_files(folder, runtime.suffix), Loading(source.task.name, precision)
+        wiring = source.wire({role: runtime.inspect(file, loading) for role, file in files.items()}, {}, None)
+        return source.driver({role: runtime.load(file, loading) for role, file in files.items()}, wiring)
+
+    def run(self, folder: Path, precision: str, confirming: bool) -> Result:
+        score = self._score(self._load(folder, precision), self._halves[confirming])
+        metrics = self._source.task.head.metrics
+        if absent := sorted({*self._goal.budgets} - {each.budget for each in metrics if each in score.values}):
+            raise GateError(
+                f"the calibration inputs are too few, or of the wrong kind, to measure {absent[0]}. "
+                "Give `calibration` more, or remove that budget."
+            )
+        defaults = precision if self._goal.defaults else None
+        measures = budget_measures(metrics, score.values, MANY_POSITIONS, self._goal.budgets, defaults)
+        return Result([replace(each, interval=score.intervals.get(each.metric)) for each in measures])
+
+    def _score(self, artifact: Driver, items: Sequence[Item]) -> Scored:
+        reads_on, probes = self._source.task.head.reads_on, self._probes(artifact, items)
+        if not self._expected:
+            reference = self._source.reference()
+            for probe in self._probes(artifact, self._halves[0] + self._halves[1]):
+                self._expected[probe] = Odds.of(reference.replay(probe)) if reads_on else reference.replay(probe)
+        expected = [self._expected[probe] for probe in probes]
+        if not reads_on:
+            theirs = [each for each in expected if isinstance(each, Answer)]
+            return score_answers(self._source, probes, list(map(artifact.replay, probes)), theirs)
+        return score_passages(
+            [
+                Passage(
+                    self._inputs.kinds.get(item.label, ""), str(n), (), Losses.estimated(artifact.replay(probe), odds)
+                )
+                for n, (item, probe, odds) in enumerate(zip(items, probes, expected, strict=True))
+                if isinstance(odds, Odds)
+            ]
+        )
+
+    def _probes(self, artifact: Driver, items: Sequence[Item]) -> list[Probe]:
+        facts, wiring = self._source.facts, artifact.wiring
+        limits = Limits(max_length=facts.max_length, cache=not facts.decoder or facts.decoder.incremental)
+        make = ProbeMaker(facts, limits := wiring.limits.within(limits), 0)
+        if self._source.task.head.reads_on:
+            return [make.whole(item.label, [item], keep=len(item.opening + item.reply)).fit(limits) for item in items]
+        output = OUTPUT if OUTPUT in wiring.other_outputs else ""
+        return [replace(probe.fit(limits), output=output) for probe in make.answered(items, self._inputs.longest_reply)]

@@ -1,0 +1,1 @@
+"""Tracing a checkpoint into ONNX graphs with torch.export."""

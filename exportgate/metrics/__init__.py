@@ -1,0 +1,1 @@
+"""Answers, and how far one is from another. No limit is known here."""

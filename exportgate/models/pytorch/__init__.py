@@ -1,0 +1,1 @@
+"""The source in eager PyTorch, as the reference and as its twins."""

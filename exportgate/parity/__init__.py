@@ -1,1 +1,0 @@
-"""From two answers to a verdict: metrics, limits, assertions and diagnosis."""

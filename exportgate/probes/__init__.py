@@ -1,0 +1,1 @@
+"""The inputs that each claim feeds to a model."""

@@ -1,0 +1,96 @@
+"""A model that is ready to be exported and asked: its checkpoint, its facts, and the keys to what is made from it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from exportgate.core import libraries
+from exportgate.core.digests import code_digest, value_digest
+from exportgate.core.errors import GateError
+from exportgate.core.limits import Limits
+from exportgate.inputs.files import digest_inputs
+from exportgate.matrix.schema import Model
+from exportgate.models.source import SourceModel
+from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.pipeline import Promise
+from exportgate.probes.groups import Probes
+from exportgate.run.checkpoints import resolve, stored_folders
+from exportgate.sources.checkpoint import Checkpoint
+from exportgate.sources.free_space import placed
+from exportgate.sources.timm_checkpoints import is_timms, timm_obstacle
+from exportgate.store.objects import Store
+from exportgate.tasks import TASKS
+from exportgate.tasks.base import Behaviour, Task
+from exportgate.tasks.unsupported import explaining
+from exportgate.workers.worker import WorkerLauncher
+
+T = TypeVar("T")
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class PreparedModel:
+    entry: Model
+    source: SourceModel
+    # Everything that decides what the checkpoint computes in PyTorch, and a digest of our code that asks it.
+    identity: Mapping[str, object]
+    code: str
+    inputs_digest: str | None
+    # The entries of the store that it was made from.
+    needs: tuple[str, ...]
+    # What one of its cells has worked out, and the next can use. Behaviours are by aspect and the files' digest.
+    probes: dict[tuple[Limits, Promise], Probes] = field(default_factory=dict)
+    behaviours: dict[tuple[str, str], Behaviour | None] = field(default_factory=dict)
+
+
+def prepare(entry: Model, store: Store, launcher: WorkerLauncher) -> PreparedModel:
+    inputs = digest_inputs(entry.inputs) if entry.inputs else None
+    checkpoint = resolve(entry.source, entry.task, store, launcher)
+    if is_timms(checkpoint.folder) and (obstacle := timm_obstacle()):
+        raise GateError(obstacle)
+    checkpoint = placed(checkpoint, store.area("drafts"))
+    needs, code = stored_folders(checkpoint, store), code_digest(Path(__file__))
+
+    identity = {"checkpoint": checkpoint.digest, "trust_remote_code": checkpoint.trust_remote_code}
+    identity |= {"libraries": libraries.versions((*libraries.CORE, *["timm"] * is_timms(checkpoint.folder)))}
+    recipe = {**identity, "code": code, "inputs": inputs}
+    infer = partial(launcher.run, "reading the config", _infer, checkpoint, entry.inputs)
+    with explaining(checkpoint.folder, None):
+        task = TASKS[entry.task or remembered(store, "task", str, recipe, infer, needs)]
+    identity, code = {**identity, "task": task.name}, value_digest([code, libraries.versions(task.modality.libraries)])
+    recipe, arguments = {**identity, "code": code, "inputs": inputs}, (task, checkpoint, entry.inputs)
+    study = partial(launcher.run, "reading the checkpoint", _study, *arguments)
+    with explaining(checkpoint.folder, task.name):
+        facts = remembered(store, "facts", Facts, recipe, study, needs)
+    return PreparedModel(
+        entry, SourceModel(task, checkpoint, facts, entry.inputs), identity, code, inputs, tuple(needs)
+    )
+
+
+def remembered(
+    store: Store, name: str, kind: type[T], recipe: Mapping[str, object], work: Callable[[], T], needs: list[str]
+) -> T:
+    """What `work` gives, kept in the store under the recipe. Its entry there is added to `needs`."""
+
+    def build(folder: Path) -> None:
+        (folder / f"{name}.json").write_bytes(msgspec.json.encode({"format": _FORMAT, name: work()}))
+
+    found = store.obtain({name: recipe}, build, lambda message: None)
+    needs.append(f"objects/{found.key}")
+    return msgspec.convert(msgspec.json.decode((found.path / f"{name}.json").read_bytes())[name], kind)
+
+
+def _infer(checkpoint: Checkpoint, inputs: Path | None) -> str:
+    from exportgate.tasks.inference import infer_task
+
+    return infer_task(checkpoint, inputs)
+
+
+def _study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
+    from exportgate.models.pytorch.study import study
+
+    return study(task, checkpoint, inputs)

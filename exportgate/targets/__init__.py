@@ -1,1 +1,0 @@
-"""What an exporter is, and the steps that exporters share."""

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from exportgate.cli import main
-from exportgate.entry import find_matrix
+from exportgate.core.project import find_matrix
 from tests import gate
 
 SAMPLES = Path(__file__).with_name("formats") / "1"

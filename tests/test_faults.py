@@ -46,7 +46,7 @@ DIAGNOSES = {
     f"{VECTORS}/patches-pooled": ["values of pooler_output"],
     f"{TOWERS}/text-vectors-scaled": ["values of text_embeds", "text lengths [1]"],
     f"{GRID}/tower-attention-scale": ["in the vision encoder's graph", "visual.blocks.0.attn"],
-    f"{GRID}/grid-axes-swapped": ["only with a picture, whose features are right", "layers.0.self_attn"],
+    f"{GRID}/grid-axes-swapped": ["only with an image, whose features are right", "layers.0.self_attn"],
     "llama/engine-merges-cut": ["onnxruntime-genai: the fault is in the tokenizer"],
     "llama/engine-template-changed": ["the fault is in the chat template"],
     "llama/engine-graph-wrong": ["The fault is in the graph", "layers.0.self_attn"],

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from exportgate.tasks.modalities.image_files import draw_picture
+from exportgate.tasks.modalities.image_files import draw_image
 from tests import gate
 from tests.catalogue.head_faults import GAPS, RANKER, SPANS, TAGGER, TOWERS, VECTORS
 
@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
     for name in ("images", "sounds"):
         (folder / name).mkdir()
     for number in range(3):
-        draw_picture(50 + number).save(folder / "images" / f"{number}.jpg")
+        draw_image(50 + number).save(folder / "images" / f"{number}.jpg")
         soundfile.write(folder / "sounds" / f"{number}.wav", np.sin(np.arange(3000 << number) ** 1.1 / 9), 22050)
     (folder / "images" / "labels.txt").write_text("a cat\nthe open sea\n")
     (folder / "texts.txt").write_text("Ann lives in [MASK].\n" + "Bob went on and on. " * 200)

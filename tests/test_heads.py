@@ -28,7 +28,7 @@ from exportgate.miniatures.weights import write_miniature
 from exportgate.models.pytorch.loading import load_model
 from exportgate.models.pytorch.study import study
 from exportgate.models.source import SourceModel
-from exportgate.pipelines.pipeline import Promise
+from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.pipelines.probe import Probe
 from exportgate.probes.further_inputs import further_inputs
 from exportgate.probes.groups import make_probes
@@ -37,7 +37,7 @@ from exportgate.tasks import TASKS
 from exportgate.tasks.base import Compared
 from exportgate.tasks.inference import infer_task
 from exportgate.tasks.modalities.audio import SPEECH, read_sound
-from exportgate.tasks.modalities.image_files import draw_picture
+from exportgate.tasks.modalities.image_files import draw_image
 from tests.gate import ALL
 
 SPEAKING, TOWERS = "automatic-speech-recognition", "zero-shot-image-classification"
@@ -187,11 +187,11 @@ def test_recordings_of_any_length_are_read_with_their_transcripts(source, tmp_pa
 
 
 def test_the_best_of_the_users_labels_is_that_of_transformers(source, tmp_path):
-    draw_picture(3).save(tmp_path / "a.png")
+    draw_image(3).save(tmp_path / "a.png")
     (tmp_path / "Labels.txt").write_bytes("\ufeffa cat\r\n\r\nthe sea\r\nan old red van\r\n".encode())
     model = source(TOWERS, tmp_path)
     (answer,) = answers(model, model.facts.samples.own)
-    right = pipeline(model)(draw_picture(3), candidate_labels=["a cat", "the sea", "an old red van"])
+    right = pipeline(model)(draw_image(3), candidate_labels=["a cat", "the sea", "an old red van"])
     assert answer.text == f"This is a photo of {right[0]['label']}."
     assert torch.tensor(answer.logits).softmax(1).max().item() == pytest.approx(right[0]["score"], abs=1e-4)
     turned = replace(answer, extras={**answer.extras, "text_embeds": -answer.extras["text_embeds"]})
@@ -203,7 +203,7 @@ def test_boxes_are_those_of_the_processor(source):
     model = source("object-detection")
     (answer,), folder = answers(model, model.facts.samples.builtin[:1]), model.checkpoint.folder
     processor, found = transformers.AutoImageProcessor.from_pretrained(folder), loaded(answer.text)
-    output = load_model(model.task, model.checkpoint)(**processor(draw_picture(0), return_tensors="pt"))
+    output = load_model(model.task, model.checkpoint)(**processor(draw_image(0), return_tensors="pt"))
     (right,) = processor.post_process_object_detection(output, threshold=0)
     order = right["scores"].argsort(descending=True)[: len(found)]
     assert [each.label for each in found] == [model.facts.labels[id] for id in right["labels"][order]]
@@ -238,11 +238,11 @@ def test_boxes_are_matched_by_label_and_overlap_in_any_order(source, found, agre
 @pytest.mark.parametrize(("task", "leaks"), [("object-detection", True), (SPEAKING, False)])
 def test_free_sizes_are_searched_and_padding_is_held_against_a_row_only_where_the_original_allows(source, task, leaks):
     facts = source(task).facts
-    probes = make_probes(facts, Limits(), Promise(), 1024, 0)
+    probes = make_probes(facts, Limits(), ExportTraits(), 1024, 0)
     assert len({item.size for probe in probes.drawn for item in probe.items}) > 20
     assert all(probe.padded for probe in probes.padded)
     assert [probe.padded for probe in probes.batched] == [not leaks] * len(probes.batched)
-    assert not any(probe.padded for probe in make_probes(facts, Limits("none"), Promise(), 1024, 0).drawn)
+    assert not any(probe.padded for probe in make_probes(facts, Limits("none"), ExportTraits(), 1024, 0).drawn)
 
 
 def test_the_error_of_unrelated_outputs_takes_in_every_output(source):

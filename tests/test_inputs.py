@@ -19,7 +19,7 @@ from exportgate.tasks.base import Compared
 from exportgate.tasks.modalities.audio import read_sound
 from exportgate.tasks.modalities.chat_files import read_chats
 from exportgate.tasks.modalities.image_files import open_image
-from exportgate.tasks.modalities.images import Pictures
+from exportgate.tasks.modalities.images import Images
 
 PRINT = np.where(np.arange(24).reshape(4, 6) % 5, 255, 0).astype(np.uint8)
 
@@ -59,15 +59,15 @@ def test_transcripts_come_from_beside_a_file_or_from_a_table(tmp_path):
         (tmp_path / name).touch()
     (tmp_path / "a.txt").write_text("one\r\n", "utf-16")
     (tmp_path / "metadata.csv").write_text("File_Name;Text\nb é.JPG;two, three\n", "utf-8-sig")
-    found = {file.name: text for file, text in read_folder(tmp_path, Pictures.suffixes)[0].items()}
+    found = {file.name: text for file, text in read_folder(tmp_path, Images.suffixes)[0].items()}
     assert found == {"a.png": "one", "b é.JPG": "two, three", "c.png": None}
 
 
 def test_the_columns_of_a_folders_table_that_are_not_read_are_named(tmp_path):
     (tmp_path / "a.png").touch()
     (tmp_path / "metadata.csv").write_text("file_name,Writer,text\na.png,Ann,one\n")
-    assert read_folder(tmp_path, Pictures.suffixes)[1] == ("not used from metadata.csv: Writer",)
-    found = read_folder(tmp_path, Pictures.suffixes, says=None)
+    assert read_folder(tmp_path, Images.suffixes)[1] == ("not used from metadata.csv: Writer",)
+    found = read_folder(tmp_path, Images.suffixes, says=None)
     assert found == ({tmp_path / "a.png": None}, ("not used from metadata.csv: Writer; text",))
 
 
@@ -77,7 +77,7 @@ def test_what_cannot_be_read_is_named(tmp_path):
         open_image(tmp_path / "a.png")
     (tmp_path / "metadata.csv").write_text("file,text\nb.png,x\n")
     with pytest.raises(GateError, match="line 2: there is no file"):
-        read_folder(tmp_path, Pictures.suffixes)
+        read_folder(tmp_path, Images.suffixes)
 
 
 def test_too_many_inputs_are_refused(tmp_path):
@@ -167,7 +167,7 @@ def test_ordinary_files_are_read_and_the_rest_are_counted(tmp_path):
     (home / "far").symlink_to((home / "far").rename(tmp_path / "elsewhere"))
     (home / "broken.png").symlink_to("nowhere")
     (home / "far" / "loop").symlink_to(tmp_path)
-    found, notes = read_folder(home, Pictures.suffixes)
+    found, notes = read_folder(home, Images.suffixes)
     assert found == {home / name: text for name, text in zip(images, [*"123", None, *"456"], strict=True)}
     assert notes == ("4 files among your inputs left out: broken.png, e.heic, far/loop, lost.txt",)
     before = digest_inputs(home)
@@ -185,7 +185,7 @@ def test_avif_and_mp3_open(tmp_path):
 def test_two_rows_for_one_file_must_agree(tmp_path):
     fill(tmp_path, {"a.png": "", "metadata.csv": "file_name,text\na.png,one\na.png,one\n./a.png,two\n"})
     with pytest.raises(GateError, match=r"line 4: .* another transcript in metadata\.csv, line 2"):
-        read_folder(tmp_path, Pictures.suffixes)
+        read_folder(tmp_path, Images.suffixes)
 
 
 def test_a_folder_in_the_hubs_layout_is_scored_against_its_labels(tmp_path):
@@ -204,7 +204,7 @@ def test_a_folder_in_the_hubs_layout_is_scored_against_its_labels(tmp_path):
     score = task.head.score(Compared(SimpleNamespace(labels=labels), None, samples.own, *sides))
     found = {metric.name: value for metric, value in score.values.items()}
     assert found == {"labelled": 3, "accuracy": 1 / 3, "reference_accuracy": 2 / 3}
-    assert read_folder(home, Pictures.suffixes)[1] == ("not used from metadata.jsonl: label",)
+    assert read_folder(home, Images.suffixes)[1] == ("not used from metadata.jsonl: label",)
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def judging(ours=None, theirs=None, twin=0, precision=None, decoder=DECODER, cac
     head = Fake(metrics=more.get("metrics", (MEAN_KL, TOP1)), score=lambda _: Score(more.get("values", {})))
     head.reads_on = False
     facts = Fake(decoder=decoder, encoder=None, samples=Fake(own=()), notes=())
-    source = Fake(facts=facts, task=Fake(head=head), checkpoint=None, chooses=False)
+    source = Fake(facts=facts, task=Fake(head=head), checkpoint=None, is_moe=False)
     groups = {"natural": (NATURAL,), "scored": (NATURAL,)} | dict.fromkeys(
         ["prompts", "stepwise", "batched", "long"], ()
     )
@@ -89,7 +89,7 @@ def test_assert_none_counts_what_it_was_given():
     judge.assert_none(Findings(3))
     judge.assert_within(Measure(MAX_ERROR, 1, 2), Measure(TOP1, 1, 1))
     assert_proven(evidence, 5)
-    assert (evidence.metrics, evidence.worst.load) == ({"max_error": 1, "top1": 1}, 0.5)
+    assert (evidence.metrics, evidence.worst.fraction_used) == ({"max_error": 1, "top1": 1}, 0.5)
     judge.assert_none(Findings(1, doubt="unseen"))
     judge.assert_none(Findings(1))
     assert_inconclusive(evidence, "unseen")
@@ -212,7 +212,7 @@ def test_an_error_near_chance_that_the_twin_explains_is_inconclusive():
 
 
 def test_against_itself_only_the_effect_of_the_plan_counts():
-    (row,) = PADDED.plain()
+    (row,) = PADDED.rows_alone()
     judge, evidence = judging({PADDED: off(0.5), row: off(0.5)}, twin=0.5)
     judge.assert_matches_itself([PADDED])
     assert_proven(evidence, 2)

@@ -255,7 +255,7 @@ def test_at_any_length_a_lossy_artifact_passes_and_unrelated_logits_do_not(preci
 @pytest.mark.parametrize("name", ["top1", "speedup", "max_error"])
 def test_which_way_is_better_comes_from_the_metric_whatever_its_name(name, best, value, limit, load):
     measure = Measure(Metric(name, best), value, limit, "why")
-    assert (measure.load, measure.holds, measure.in_doubt) == (load, load <= 1, False)
+    assert (measure.fraction_used, measure.holds, measure.in_doubt) == (load, load <= 1, False)
     assert f", {'under' if best else 'over'} the limit of {limit:.3g} (why)" in str(measure)
 
 

@@ -10,7 +10,7 @@ from exportgate.checks.claims import claim, claim_of
 from exportgate.core.errors import NotApplicable
 from exportgate.core.limits import Limits
 from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts, Item, Parameters, Samples
-from exportgate.pipelines.pipeline import Promise
+from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.pipelines.token_plan import PAD, real
 from exportgate.probes.groups import make_probes
 from exportgate.probes.shapes import draw_shapes
@@ -43,13 +43,17 @@ def test_seeds_draw_their_own_cases_even_in_ci(monkeypatch):
 
 
 def test_probes_follow_the_config():
-    probes = make_probes(CAUSAL, Limits(), Promise(), 1024, 0)
+    probes = make_probes(CAUSAL, Limits(), ExportTraits(), 1024, 0)
     assert probes.coverage.crossed == ["window at 96", "window at 1024"]
     assert probes.coverage.not_reached == ["RoPE switch at 4096"]
     assert [probe.plan.width for probe in probes.far] == [8192]
     assert {token for probe in probes.special for token in probe.plan.rows[0]} >= set(CAUSAL.special_ids)
     assert {token for probe in probes.vocabulary for token in probe.plan.rows[0]} >= {0, 4999}
-    assert [probe.plan.width for probe in make_probes(CAUSAL, Limits(), Promise(), 4096, 0).long] == [4096, 4097, 4112]
+    assert [probe.plan.width for probe in make_probes(CAUSAL, Limits(), ExportTraits(), 4096, 0).long] == [
+        4096,
+        4097,
+        4112,
+    ]
 
 
 def assert_plan_inside(plan, limits):
@@ -99,7 +103,7 @@ def shapes_drawn_once():
     )
 )
 def test_probes_and_their_shrinks_stay_inside_any_limits(kind, limits):
-    probes = make_probes(KINDS[kind], limits, Promise(), 200, 0)
+    probes = make_probes(KINDS[kind], limits, ExportTraits(), 200, 0)
     # Only the reference answers the watched probes.
     fitted = probes.among(name for name in probes.groups if "watched" not in name)
     shrunk = [
@@ -120,32 +124,34 @@ def test_probes_and_their_shrinks_stay_inside_any_limits(kind, limits):
 
 def test_far_positions_are_reached_by_gaps_or_by_a_real_input_or_are_named():
     with_gaps = replace(CAUSAL, decoder=replace(DECODER, takes_gaps=True))
-    (gapped,) = make_probes(with_gaps, Limits(), Promise(takes_positions=True), 1024, 0).far
+    (gapped,) = make_probes(with_gaps, Limits(), ExportTraits(takes_positions=True), 1024, 0).far
     assert (gapped.plan.width, gapped.plan.width + gapped.plan.gaps[-1]) == (96, 8192)
-    costly = make_probes(replace(CAUSAL, max_length=131072), Limits(), Promise(), 1024, 0)
+    costly = make_probes(replace(CAUSAL, max_length=131072), Limits(), ExportTraits(), 1024, 0)
     assert costly.far == ()
     assert "positions 1041 to 131072" in costly.coverage.not_reached
     with pytest.raises(NotApplicable, match="no limit that other probes do not reach"):
-        _ = make_probes(replace(CAUSAL, max_length=512), Limits(), Promise(), 1024, 0).far
+        _ = make_probes(replace(CAUSAL, max_length=512), Limits(), ExportTraits(), 1024, 0).far
 
 
 def test_no_probe_is_compared_with_its_own_answer():
-    pictures = facts(lambda ids: Item("an image"), EncoderFacts({"pixel_values": (3, 8, 8)}, (32,), 1.0))
-    pictures = replace(pictures, samples=replace(pictures.samples, vocabulary=0), max_length=None)
-    assert make_probes(pictures, Limits(), Promise(), 200, 0).batched
+    images = facts(lambda ids: Item("an image"), EncoderFacts({"pixel_values": (3, 8, 8)}, (32,), 1.0))
+    images = replace(images, samples=replace(images.samples, vocabulary=0), max_length=None)
+    assert make_probes(images, Limits(), ExportTraits(), 200, 0).batched
     with pytest.raises(NotApplicable, match="one plain row at a time"):
-        _ = make_probes(pictures, Limits(max_batch=1), Promise(), 200, 0).batched
+        _ = make_probes(images, Limits(max_batch=1), ExportTraits(), 200, 0).batched
 
 
 @pytest.mark.parametrize("limit", [8, 9, 10, 99])
 def test_a_growing_cache_goes_on_from_the_same_tokens(limit):
-    first, last = (probe.plan for probe in make_probes(CAUSAL, Limits(max_length=limit), Promise(), 200, 0).growing)
+    first, last = (
+        probe.plan for probe in make_probes(CAUSAL, Limits(max_length=limit), ExportTraits(), 200, 0).growing
+    )
     assert (first.rows[0], first.steps) == (last.rows[0][:-2], last.steps[:-2])
 
 
 @pytest.mark.parametrize("kind", ["causal", "encoder-decoder"])
 def test_a_short_context_still_gets_steps_through_the_cache(kind):
-    probes = make_probes(replace(KINDS[kind], max_length=16), Limits(), Promise(), 1024, 0)
+    probes = make_probes(replace(KINDS[kind], max_length=16), Limits(), ExportTraits(), 1024, 0)
     assert all(len(probe.plan.steps) > 3 for probe in (*probes.decode, *probes.stepwise))
 
 
@@ -153,7 +159,7 @@ def test_a_claim_gets_only_the_groups_that_it_declares():
     @claim(against_reference="text edges", against_itself="batched", scored="scored", fed="decode")
     def check(): ...
 
-    every = make_probes(KINDS["encoder"], Limits(), Promise(), 200, 0)
+    every = make_probes(KINDS["encoder"], Limits(), ExportTraits(), 200, 0)
     probes = every.only(claim_of(check).groups)
     assert set(probes.groups) == {"text", "edges", "batched", "scored", "decode"}
     assert probes.text == every.text

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from exportgate.core.limits import Limits
 from exportgate.core.precision import Precision
 from exportgate.matrix.registry import builtin_target
-from exportgate.matrix.schema import Cell, Model, Source, Waiver
+from exportgate.matrix.schema import Cell, ModelEntry, Source, Waiver
 from exportgate.reports.baseline import changes
 from exportgate.run import verdict_key
 from exportgate.sources.checkpoint import digest_files
@@ -112,7 +112,7 @@ def fake_run(folder):
     target = builtin_target("onnx")
     model = Fake(identity={"checkpoint": "a", "task": "t", "trust_remote_code": False}, inputs_digest=None)
     model.source = Fake(task=Fake(modality=Fake(libraries=()), name="t"), checkpoint=Fake(notes=()))
-    cell = Cell(Model("m", Source(hub_id="a/b"), (target,)), target)
+    cell = Cell(ModelEntry("m", Source(hub_id="a/b"), (target,)), target)
     for name in ("model.onnx", "README.md"):
         (folder / name).touch()
     built = Fake(key="k", path=folder, digests={"model.onnx": "1", "README.md": "1"})

@@ -10,7 +10,7 @@ from exportgate.checks.served_features import image_measures, sound_measures
 from exportgate.clients.base import Features
 from exportgate.clients.openvino_genai import misrounded_size
 from exportgate.judge.policy import all_hold
-from exportgate.tasks.modalities.image_files import draw_picture
+from exportgate.tasks.modalities.image_files import draw_image
 from tests import gate
 
 # By miniature: its task, and a change of 10% to the settings that only the engine reads.
@@ -64,7 +64,7 @@ def entry(name):
 @pytest.mark.parametrize("name", IN_THE_ENGINE)
 def test_openvino_genai_passes_a_sound_folder_and_fails_one_whose_preprocessing_is_off(tmp_path, store, name):
     # The engine misrounds this size for LLaVA. A question may also come with no image.
-    draw_picture(3).resize((82, 41)).save(tmp_path / "a.png")
+    draw_image(3).resize((82, 41)).save(tmp_path / "a.png")
     (tmp_path / "asked.jsonl").write_text('{"images": ["a.png"], "text": "Which?"}\n{"text": "Hello"}\n')
     gate.write_matrix(tmp_path, entry(name) + 'targets = ["openvino"]\n')
     sound = gate.run(tmp_path, f"--store={store}", "-k", f"{INPUTS_AND_ANSWERS} or test_extra_graphs")

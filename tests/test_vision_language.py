@@ -9,15 +9,15 @@ from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
 from exportgate.inputs.files import digest_inputs
 from exportgate.models.source import SourceModel
-from exportgate.pipelines.image_tokens import with_whole_pictures
-from exportgate.pipelines.pipeline import Promise
+from exportgate.pipelines.image_tokens import with_whole_images
+from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD, TokenPlan
 from exportgate.probes.groups import make_probes
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
 from exportgate.tasks.modalities.chat_files import read_chats
-from exportgate.tasks.modalities.image_files import draw_picture, open_image
+from exportgate.tasks.modalities.image_files import draw_image, open_image
 from tests import gate
 
 TASK = TASKS["image-text-to-text"]
@@ -29,8 +29,8 @@ ROWS = [{"images": ["b.jpg", "a.png", "b.jpg"], "text": "Which is odd?"}, {"text
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("seeing")
-    draw_picture(50).save(folder / "a.png")
-    draw_picture(51).save(folder / "b.jpg")
+    draw_image(50).save(folder / "a.png")
+    draw_image(51).save(folder / "b.jpg")
     (folder / "asked.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
     return folder
 
@@ -59,25 +59,25 @@ def test_the_reference_says_what_generate_does_for_three_images_in_a_prompt(sour
         assert ours.logits[step - 6] == pytest.approx(logits[0].numpy(), abs=1e-4)
 
 
-def test_a_picture_that_is_cut_or_split_between_steps_becomes_text(source):
-    vision, picture = source.facts.vision, source.facts.vision.pictures[0]
-    row = (30, *[picture.token] * picture.count, 31)
+def test_a_image_that_is_cut_or_split_between_steps_becomes_text(source):
+    vision, image = source.facts.vision, source.facts.vision.images[0]
+    row = (30, *[image.token] * image.count, 31)
     whole = TokenPlan.of(row, last_steps=[1])
-    assert with_whole_pictures(whole, vision) == whole
+    assert with_whole_images(whole, vision) == whole
     for plan in (TokenPlan.of(row, last_steps=[2]), whole.columns(2, len(row))):
-        assert min(with_whole_pictures(plan, vision).rows[0]) > PAD
+        assert min(with_whole_images(plan, vision).rows[0]) > PAD
 
 
-def test_an_artifact_with_no_room_for_a_picture_is_not_passed_on_its_text(source):
-    with pytest.raises(GateError, match="at most 8 tokens, and a prompt with one picture has"):
-        make_probes(source.facts, Limits(max_length=8), Promise(), 64, 0)
+def test_an_artifact_with_no_room_for_a_image_is_not_passed_on_its_text(source):
+    with pytest.raises(GateError, match="at most 8 tokens, and a prompt with one image has"):
+        make_probes(source.facts, Limits(max_length=8), ExportTraits(), 64, 0)
 
 
-def test_probes_whose_pictures_do_not_fit_are_counted_as_not_reached(source):
+def test_probes_whose_images_do_not_fit_are_counted_as_not_reached(source):
     def unreached(limits):
         return [
             each
-            for each in make_probes(source.facts, limits, Promise(), 64, 0).coverage.not_reached
+            for each in make_probes(source.facts, limits, ExportTraits(), 64, 0).coverage.not_reached
             if "pictures" in each
         ]
 
@@ -103,7 +103,7 @@ def test_a_changed_image_changes_the_inputs_that_name_it(folder, tmp_path):
     table = shutil.copy(folder / "asked.jsonl", tmp_path / "asked.jsonl")
     shutil.copy(folder / "a.png", tmp_path)
     before = digest_inputs(table)
-    draw_picture(52).save(tmp_path / "a.png")
+    draw_image(52).save(tmp_path / "a.png")
     assert digest_inputs(table) != before
 
 

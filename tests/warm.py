@@ -15,7 +15,10 @@ from pathlib import Path
 from unittest import mock
 
 ROOT = str(Path(__file__).parents[1])
-PRELOAD = "onnxruntime openvino nncf onnxscript.optimizer onnxscript.function_libs.torch_lib.ops exportgate.make.tracing.checkpoints"
+PRELOAD = (
+    "onnxruntime openvino nncf onnxscript.optimizer onnxscript.function_libs.torch_lib.ops "
+    "exportgate.make.tracing.checkpoints"
+)
 
 
 def run(folder, module, arguments, environment, output):

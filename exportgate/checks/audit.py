@@ -8,8 +8,8 @@ from exportgate.checks.signature import signature_findings
 from exportgate.checks.unmatched_weights import unmatched_findings
 from exportgate.core.errors import Inconclusive, NotApplicable, NotChecked
 from exportgate.core.findings import Findings
-from exportgate.core.plan import Plan
 from exportgate.core.precision import BITS
+from exportgate.core.quantisation_plan import QuantisationPlan
 from exportgate.graphs.signature import Graph, Weight
 from exportgate.make.target import Target
 from exportgate.matrix.schema import Foreign
@@ -158,7 +158,7 @@ def _is_built_in(target: Target | Foreign) -> bool:
     return all(link.export.__module__.startswith("exportgate.exporters.") for link in target.chain)
 
 
-def _against_the_plan(plan: Plan, graphs: Iterable[Graph]) -> Iterator[str]:
+def _against_the_plan(plan: QuantisationPlan, graphs: Iterable[Graph]) -> Iterator[str]:
     """Graphs may repeat or pad a matrix, and do not list the smallest."""
     stored = Counter[str]()
     for weight in (weight for graph in graphs for weight in graph.weights or ()):

@@ -23,7 +23,7 @@ from exportgate.samples import texts
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
 
-_TEXTS = (*texts.SENTENCES[:4], *texts.SCRIPTS)
+_TEXTS = (*texts.SENTENCES[:4], *texts.MULTILINGUAL)
 
 
 def may_have_extra_graphs(cell: Cell) -> bool:
@@ -127,7 +127,7 @@ def _for_the_decoder(probe: Probe) -> Probe:
     if probe.plan.reorder:
         # Beams share one source, and OpenVINO GenAI's Whisper decoder reorders only its self-attention cache.
         items = items[:1] * len(items)
-    return replace(probe, items=items, made_up=True, served=False)
+    return replace(probe, items=items, synthetic=True, served=False)
 
 
 def _by_the_source(checkpoint: Checkpoint) -> tuple[list[list[int]], list[str]]:

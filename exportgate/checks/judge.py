@@ -171,8 +171,8 @@ class Judge:
     def _far_without_gaps(self) -> list[Probe]:
         """Return the far probes of an artifact with no position_ids. There are none if they would be too costly."""
         run = self._run
-        promise = replace(run.artifact.promise, takes_positions=False)
-        arguments = self._answers.source.facts, run.artifact.limits, promise, run.cell.model.probe_length
+        traits = replace(run.artifact.traits, takes_positions=False)
+        arguments = self._answers.source.facts, run.artifact.limits, traits, run.cell.model.probe_length
         return run.launcher.run("drawing probes", make_probes, *arguments, run.run_config.seed).among(["far"])
 
     def _hides_cache(self, seen: Mapping[str, Array]) -> bool:

@@ -102,7 +102,7 @@ class AgainstItself(Matching):
             evidence.not_checked.append(unchecked)
 
     def _judged(self, probe: Probe, replay: Replay, policy: Policy[Probe]) -> Judged:
-        rows = probe.plain()
+        rows = probe.rows_alone()
         alone = [replay(row) for row in rows]
         if not all(np.isfinite(each).all() for answer in alone for each in (answer.sketch, *answer.extras.values())):
             raise Refused("the output is not finite")
@@ -115,7 +115,7 @@ class AgainstItself(Matching):
 
     def _both_ways(self, probe: Probe) -> list[Answer]:
         """The reference's answer to the probe, and then to each of its rows fed plainly."""
-        return [self._answers.reference.answer(each) for each in (probe, *probe.plain())]
+        return [self._answers.reference.answer(each) for each in (probe, *probe.rows_alone())]
 
     def _original_differs(self, probe: Probe) -> bool:
         together, *rows = self._both_ways(probe)

@@ -9,10 +9,10 @@ from exportgate.pipelines.token_plan import TokenPlan, real
 
 
 def pattern(probe: Probe, facts: Facts, depends_on_content: bool) -> list[str]:
-    if probe.plan and probe.plan.pictures and probe.served:
+    if probe.plan and probe.plan.images and probe.served:
         return ["only with the processor in the artifact's folder, so not in a graph"]
     if probe.plan and probe.output == IMAGE_FEATURES and facts.vision:
-        return [f"in the vision encoder's graph, for {facts.vision.picture(probe.plan.pictures[0]).item.label}"]
+        return [f"in the vision encoder's graph, for {facts.vision.image(probe.plan.images[0]).item.label}"]
     hints = [*(_of_source(probe, facts) if probe.items else ()), *(_of_steps(probe.plan, facts) if probe.plan else ())]
     if probe.batch > 1 and not probe.padded:
         hints.append(f"only in a batch of {probe.batch} or more")
@@ -33,7 +33,7 @@ def _of_source(probe: Probe, facts: Facts) -> Iterator[str]:
         yield "only with the processor in the artifact's folder, so not in a graph"
     elif facts.decoder:
         part = "the encoder's graph" if probe.plan is None else "the decoder's graphs"
-        yield f"in {part}" if probe.made_up or probe.plan is None else "only from the encoder to the decoder"
+        yield f"in {part}" if probe.synthetic or probe.plan is None else "only from the encoder to the decoder"
     if probe.padded:
         yield f"only with {'left ' if probe.left else ''}padding, so in the mask over the source"
     if (first := probe.items[0]).size and not probe.padded and max(first.size) > first.least:
@@ -49,8 +49,8 @@ def _of_source(probe: Probe, facts: Facts) -> Iterator[str]:
 
 
 def _of_steps(plan: TokenPlan, facts: Facts) -> Iterator[str]:
-    if plan.pictures:
-        yield "only with a picture, whose features are right: so in how the decoder takes them or their positions"
+    if plan.images:
+        yield "only with an image, whose features are right: so in how the decoder takes them or their positions"
     if plan.padded_left:
         yield 'only with left padding (if you never pad on the left, declare limits = { padding = "right" })'
     if plan.padded_right:
@@ -59,7 +59,7 @@ def _of_steps(plan: TokenPlan, facts: Facts) -> Iterator[str]:
         yield "only after rows are reordered"
     elif len(plan.steps) > 1:
         yield "only through the cache" + (", with several tokens in a step" if plan.steps[-1] > 1 else "")
-    if plan.farthest > max(2, len(plan.steps)) and facts.decoder and not plan.pictures:
+    if plan.farthest > max(2, len(plan.steps)) and facts.decoder and not plan.images:
         near = [
             f", and the config's {kind} is {n}" for n, kind in facts.decoder.boundaries if abs(plan.farthest - n) < 3
         ]

@@ -73,7 +73,7 @@ class ServedAnswers:
             return 1, Difference(ENGINE, str(error))
         if not (over := [each for each in answers.policy.broken(probe, found) if not each.holds]):
             return len(found.errors), None
-        self._require_sound_graph(replace(probe, output=self._run.artifact.promise.main))
+        self._require_sound_graph(replace(probe, output=self._run.artifact.traits.main))
         if features:
             graph = self._graph_answer(case, probe, features)
             apart = compare(given, replace(graph, extras={k: v for k, v in graph.extras.items() if k in extras}))
@@ -87,7 +87,7 @@ class ServedAnswers:
         odd = [n for n, step in enumerate(trail.steps) if step.gap > 2 * FP32_LIMITS[MAX_ERROR] * step.unit]
         if not odd:
             return None
-        sees = self._source.task.pipeline.sees and case.item
+        sees = self._source.task.pipeline.has_vision and case.item
         plan = TokenPlan.of(sees.opening if sees else trail.opening)
         probe = Probe(case.label, (case.item,) if case.item and not sees else (), plan)
         probe = probe.continued([step.token for step in trail.steps[:-1]])
@@ -121,7 +121,7 @@ class ServedAnswers:
         assert case.item
         items = [case.item]
         if vision := self._source.facts.vision:
-            items = [vision.picture(token).item for token in dict.fromkeys(case.item.opening) if token < PAD]
+            items = [vision.image(token).item for token in dict.fromkeys(case.item.opening) if token < PAD]
         return self._run.runner.replay_with(probe, dict(zip(items, features, strict=True)))
 
     def _in_text(self, reply: Reply, trail: Trail) -> Difference | None:
@@ -139,7 +139,7 @@ class ServedAnswers:
             self._require_sound_graph(probe)
 
     def _require_sound_graph(self, probe: Probe) -> None:
-        probe = replace(probe, transforms=self._run.artifact.promise.transforms)
+        probe = replace(probe, transforms=self._run.artifact.traits.transforms)
         try:
             for answers in self._run.closest:
                 AgainstReference(answers).assert_all([probe], Evidence())

@@ -7,7 +7,7 @@ from exportgate.graphs.ports import PAST, is_replaced
 from exportgate.graphs.signature import Port
 from exportgate.models.graph.wiring import DecoderWiring, EncoderWiring, Fixed
 from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts
-from exportgate.pipelines.pipeline import Promise
+from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.run.artifact import Artifact
 
 _COLUMNS = "columns, and the source's has"
@@ -18,13 +18,13 @@ class AnotherModel(AssertionError):
 
 
 def signature_findings(artifact: Artifact, facts: Facts) -> Findings:
-    wiring, promise, graphs, broken = artifact.wiring, artifact.promise, artifact.graphs.values(), list[str]()
+    wiring, traits, graphs, broken = artifact.wiring, artifact.traits, artifact.graphs.values(), list[str]()
     if wiring.encoder and facts.encoder:
-        broken += _encoder(wiring.encoder, facts.encoder, promise)
+        broken += _encoder(wiring.encoder, facts.encoder, traits)
     if wiring.decoder and facts.decoder:
         # After an encoder, a decoder is never padded on the left, and so needs no mask.
-        needed = () if wiring.encoder or "hidden" in promise.outputs else ("attention_mask",)
-        broken += _decoder(wiring.decoder, facts.decoder, promise, needed)
+        needed = () if wiring.encoder or "hidden" in traits.outputs else ("attention_mask",)
+        broken += _decoder(wiring.decoder, facts.decoder, traits, needed)
     problems, opset = (
         [f"The signature is not as promised: {each}." for each in broken],
         artifact.loading.options.get("opset"),
@@ -36,7 +36,7 @@ def signature_findings(artifact: Artifact, facts: Facts) -> Findings:
     return Findings(sum(len(graph.inputs) + len(graph.outputs) for graph in graphs), problems)
 
 
-def _encoder(wiring: EncoderWiring, facts: EncoderFacts, promise: Promise) -> Iterator[str]:
+def _encoder(wiring: EncoderWiring, facts: EncoderFacts, traits: ExportTraits) -> Iterator[str]:
     inputs, stage = {name: port for name, (_, port) in wiring.ports.inputs.items()}, wiring.stage
     for name in (name for name in (wiring.output, *wiring.beside) if name in facts.axes):
         if len((port := wiring.ports.outputs[name][1]).shape) > 1 and isinstance(width := facts.axes[name][-1], int):
@@ -46,28 +46,28 @@ def _encoder(wiring: EncoderWiring, facts: EncoderFacts, promise: Promise) -> It
         sizes = facts.axes[name][1:]
         if name not in inputs:
             # optimum gives images and recordings no mask. That is a limit, which the grid states.
-            owed = promise.cache is not None and (facts.reads_tokens or not name.endswith("_mask"))
+            owed = traits.cache is not None and (facts.reads_tokens or not name.endswith("_mask"))
             yield from [f"it has no input {name}, which the source takes"] * owed
         elif any(
             isinstance(n, int) and found not in (None, n)
             for found, n in zip(inputs[name].shape[1:], sizes, strict=False)
         ):
             yield f"{name} is {inputs[name]}, and the source's processor makes {list(sizes)}"
-    yield from _sizes(stage.inputs[0], inputs, wiring.fixed, promise)
+    yield from _sizes(stage.inputs[0], inputs, wiring.fixed, traits)
 
 
-def _decoder(wiring: DecoderWiring, facts: DecoderFacts, promise: Promise, needed: Sequence[str]) -> Iterator[str]:
+def _decoder(wiring: DecoderWiring, facts: DecoderFacts, traits: ExportTraits, needed: Sequence[str]) -> Iterator[str]:
     inputs = {name: port for graph in wiring.decode for name, (_, port) in graph.inputs.items()}
     outputs = {name: port for graph in wiring.prompt for name, (_, port) in graph.outputs.items()}
     yield from _columns(wiring.output, outputs[wiring.output], facts.vocabulary)
     yield from _integers(inputs)
-    if promise.cache is None:
+    if traits.cache is None:
         return
-    if wiring.limits.cache != (cache := promise.cache and not promise.static_shape and facts.incremental):
+    if wiring.limits.cache != (cache := traits.cache and not traits.static_shape and facts.incremental):
         yield f"it has {'no' if cache else 'a'} cache, and the target promises {'one' if cache else 'none'}"
-    yield from _sizes(wiring.decode[0].tokens, inputs, wiring.fixed, promise)
+    yield from _sizes(wiring.decode[0].tokens, inputs, wiring.fixed, traits)
     yield from (f"it has no input {name}" for name in needed if name not in inputs)
-    yield from (f"it has no output {name}" for name in promise.outputs if name not in outputs)
+    yield from (f"it has no output {name}" for name in traits.outputs if name not in outputs)
     for name, shape in facts.cache.items() if wiring.limits.cache and not wiring.stateful else ():
         past = inputs.get(PAST + name)
         if is_replaced(name):
@@ -90,6 +90,6 @@ def _integers(inputs: dict[str, Port]) -> Iterator[str]:
             yield f"{name} is {inputs[name].dtype}, which cannot hold every value"
 
 
-def _sizes(name: str, inputs: dict[str, Port], fixed: Fixed, promise: Promise) -> Iterator[str]:
-    if promise.cache is not None and fixed != (promise.static_shape or (None, None)):
-        yield f"{name} is {inputs[name]}, and the target promises {promise.static_shape or 'any batch and length'}"
+def _sizes(name: str, inputs: dict[str, Port], fixed: Fixed, traits: ExportTraits) -> Iterator[str]:
+    if traits.cache is not None and fixed != (traits.static_shape or (None, None)):
+        yield f"{name} is {inputs[name]}, and the target promises {traits.static_shape or 'any batch and length'}"

@@ -14,7 +14,8 @@ from exportgate.cli.setup import set_up
 from exportgate.clients import CLIENTS
 from exportgate.core.errors import GateError, MatrixError
 from exportgate.core.escaping import one_line
-from exportgate.entry import PATH_OPTIONS, guard_reports
+from exportgate.core.project import PATH_OPTIONS
+from exportgate.entry import guard_reports
 
 _COMMANDS = {
     "run": "export and check the matrix, or one --model",

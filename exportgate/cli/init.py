@@ -7,7 +7,7 @@ from pathlib import Path
 from string import Template
 from urllib.parse import urlsplit
 
-from exportgate.entry import MATRIX, find_matrix
+from exportgate.core.project import MATRIX, find_matrix
 from exportgate.matrix.registry import builtin_target
 
 _FILES = {MATRIX: "models.toml", ".github/workflows/exportgate.yml": "workflow.yml"}

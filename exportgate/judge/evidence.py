@@ -30,7 +30,9 @@ class Evidence:
         self.compared += compared
         for metric, value in values.items():
             self.metrics[metric.name] = max(value, self.metrics.get(metric.name, value), key=metric.loss)
-        self.worst = max([*measures, *filter(None, [self.worst])], key=lambda measure: measure.load, default=None)
+        self.worst = max(
+            [*measures, *filter(None, [self.worst])], key=lambda measure: measure.fraction_used, default=None
+        )
 
     def record(self, **values: float) -> None:
         """Numbers that are only reported."""

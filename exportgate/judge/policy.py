@@ -110,7 +110,7 @@ class Policy(Generic[P]):
             predicted = {metric: max([0, *(twin.get(metric, 0) for twin in twins)]) for metric in MARGINS}
             measures = _measures(found, predicted, basis) if exact else self._within(found, predicted, basis)
             # Not on natural text, where a slight fault that is everywhere would hide behind the worst of the draws.
-            load = max(each.load for each in measures)
+            load = max(each.fraction_used for each in measures)
             if not (self.redraws and probe != baseline and 1 < load <= NEAR_MISS * (1 + FAR_MISS * probe.sensitive)):
                 break
         return measures

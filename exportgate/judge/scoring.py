@@ -124,7 +124,7 @@ def worst_passages(passages: Sequence[Passage], spell: Callable[[list[Tokens]], 
 
 
 def _kind(probe: Probe) -> str:
-    return "pictures" if probe.plan and probe.plan.pictures else "text"
+    return "pictures" if probe.plan and probe.plan.images else "text"
 
 
 def _mean_kl(passage: Passage) -> float:

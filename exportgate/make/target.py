@@ -8,10 +8,10 @@ from typing import Any
 from exportgate.core import libraries
 from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
-from exportgate.core.plan import Plan
 from exportgate.core.precision import Precision
+from exportgate.core.quantisation_plan import QuantisationPlan
 from exportgate.models.source import SourceModel
-from exportgate.pipelines.pipeline import Promise
+from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.runtimes.base import Runtime
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.store.objects import Store
@@ -43,7 +43,7 @@ class Job:
     calibration: Path | None = None
     goal: Goal = field(default_factory=Goal)
     # An exporter that gives each matrix a format of its own adds its plan.
-    plans: list[Plan] = field(default_factory=list)
+    plans: list[QuantisationPlan] = field(default_factory=list)
     progress: Path | None = None
 
     @property
@@ -157,6 +157,6 @@ class Target:
         return replace(self, parent=self.parent.made_from(graph), precision=precision)
 
 
-def promise_of(options: Mapping[str, Any]) -> Promise:
+def traits_of(options: Mapping[str, Any]) -> ExportTraits:
     shape = options.get("static_shape")
-    return Promise(options.get("cache"), shape and tuple(shape), tuple(options["outputs"]), options.get("layer"))
+    return ExportTraits(options.get("cache"), shape and tuple(shape), tuple(options["outputs"]), options.get("layer"))

@@ -14,7 +14,7 @@ from exportgate.matrix.budgets import BUDGET_KEYS, SHARES
 from exportgate.matrix.derived import derive_targets, find_target
 from exportgate.matrix.exports import Exports
 from exportgate.matrix.locating import locate, locate_adapter, resolve_path
-from exportgate.matrix.schema import Foreign, Matrix, Model, Source, Waiver
+from exportgate.matrix.schema import Foreign, Matrix, ModelEntry, Source, Waiver
 from exportgate.matrix.table import BACKSLASHES, Table
 from exportgate.matrix.workload import read_workload
 from exportgate.pipelines.transforms import TRANSFORMS
@@ -79,7 +79,7 @@ def _model(
     checks: Collection[str],
     base: Path,
     exports: Exports,
-) -> Model:
+) -> ModelEntry:
     table.allow(*_SHARED_KEYS, *_SOURCE_KEYS, *_MODEL_KEYS)
     shared = top.table("exportgate")
     foreign = _all_foreign(table, targets, base, exports)
@@ -98,7 +98,7 @@ def _model(
     everyone, mine = (_inherited(each, foreign) for each in (read_budgets(top, None), read_budgets(table, names)))
     inputs, calibration = table.get("inputs", str), table.get("calibration", str)
     lengths = [each.count("probe_length", MOST_PROBE_LENGTH) for each in (table, shared)]
-    return Model(
+    return ModelEntry(
         name=name,
         source=_source(table, base),
         targets=(*own.values(), *foreign),
@@ -107,8 +107,8 @@ def _model(
         calibration=resolve_path(calibration, base) if calibration else None,
         clients=_clients(table),
         large=bool(table.get("large", bool)),
-        probe_length=next(filter(None, lengths), Model.probe_length),
-        timeout=table.count("timeout") or shared.count("timeout") or Model.timeout,
+        probe_length=next(filter(None, lengths), ModelEntry.probe_length),
+        timeout=table.count("timeout") or shared.count("timeout") or ModelEntry.timeout,
         budgets={key: {**everyone.get(key, {}), **mine.get(key, {})} for key in {*everyone, *mine}},
         own_budgets=mine,
         lists_targets=lister is table,

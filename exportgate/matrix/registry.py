@@ -23,7 +23,7 @@ def builtin_target(name: str) -> Target:
 def known_targets(own: Iterable[Target] = ()) -> dict[str, Target]:
     """The built-in targets, then those of installed packages, then the user's `own`."""
     found = list(_builtin_targets().values())
-    found += [entry.load() for entry in metadata.entry_points(group="exportgate.make")]
+    found += [entry.load() for entry in metadata.entry_points(group="exportgate.targets")]
     targets: dict[str, Target] = {}
     for target in [*found, *own]:
         if not isinstance(target, Target):

@@ -80,7 +80,7 @@ class Waiver:
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelEntry:
     name: str
     source: Source
     targets: tuple[Target | Foreign, ...]
@@ -106,7 +106,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Matrix:
-    models: tuple[Model, ...]
+    models: tuple[ModelEntry, ...]
     targets: Mapping[str, Target]
     # Those for every model, by target name in lower case.
     budgets: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
@@ -115,7 +115,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Cell:
-    model: Model
+    model: ModelEntry
     target: Target | Foreign
     # The option that would add this cell to a run that leaves it out.
     left_out: str | None = None

@@ -11,7 +11,7 @@ from exportgate.matrix.budgets import misplaced_budget
 from exportgate.matrix.derived import find_target
 from exportgate.matrix.exports import Exports
 from exportgate.matrix.locating import locate, locate_adapter, resolve_path
-from exportgate.matrix.schema import Cell, Foreign, Matrix, Model
+from exportgate.matrix.schema import Cell, Foreign, Matrix, ModelEntry
 from exportgate.tasks import TASKS
 
 NOT_FOR_TASK = "not for its task"
@@ -19,7 +19,7 @@ NOT_FOR_TASK = "not for its task"
 MODEL_KEYS = ("adapter", "task", "inputs")
 
 
-def single_model(text: str, base: Path, adapter: str | None, task: str | None, inputs: str | None) -> Model:
+def single_model(text: str, base: Path, adapter: str | None, task: str | None, inputs: str | None) -> ModelEntry:
     """The entry that `--model` stands for, as yet with no targets."""
     if task and task not in TASKS:
         raise MatrixError(f"--task cannot be {task!r}. {suggest(task, TASKS)}")
@@ -27,11 +27,11 @@ def single_model(text: str, base: Path, adapter: str | None, task: str | None, i
         raise MatrixError(f"--inputs: there is no {own}. Name a file of texts, or a folder of images or recordings.")
     source = locate(text, base, adapter=locate_adapter(adapter, base) if adapter else None)
     name = source.folder.resolve().name if source.folder else text.rsplit("/", 1)[-1]
-    return Model(re.sub(r"[^\w.+-]+", "-", name).lstrip(".+-") or "model", source, (), task, inputs=own)
+    return ModelEntry(re.sub(r"[^\w.+-]+", "-", name).lstrip(".+-") or "model", source, (), task, inputs=own)
 
 
 def single_matrix(
-    model: Model, artifact: str | None, base: Path, targets: Mapping[str, Target], gpu: bool, exports: Exports
+    model: ModelEntry, artifact: str | None, base: Path, targets: Mapping[str, Target], gpu: bool, exports: Exports
 ) -> Matrix:
     defaults = ["onnx", *(["onnx-cuda", "tensorrt-fp16"] if gpu else [])]
     foreign = exports.expand(Foreign("external", resolve_path(artifact, base)), artifact) if artifact else []
@@ -67,7 +67,7 @@ def select(matrix: Matrix, named: Sequence[str], large: bool, gpu: bool) -> list
     return cells
 
 
-def _exports_named(model: Model, name: str) -> list[Foreign]:
+def _exports_named(model: ModelEntry, name: str) -> list[Foreign]:
     return [target for target in model.targets if isinstance(target, Foreign) and target.answers_to(name)]
 
 

@@ -48,7 +48,7 @@ class Measure:
     interval: tuple[float, float] | None = None
 
     @property
-    def load(self) -> float:
+    def fraction_used(self) -> float:
         """The share of the limit that is used. Over 1 fails."""
         used, allowed = map(self.metric.loss, (self.value, self.limit))
         if math.isinf(used):
@@ -57,7 +57,7 @@ class Measure:
 
     @property
     def holds(self) -> bool:
-        return self.load <= 1
+        return self.fraction_used <= 1
 
     @property
     def settled(self) -> bool:

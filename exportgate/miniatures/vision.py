@@ -10,7 +10,7 @@ import transformers
 from exportgate.core.files import write_json
 from exportgate.miniatures.config import WIDTH, miniature_config
 from exportgate.miniatures.tokenizer import make_tokenizer
-from exportgate.pipelines import vision_calling as seeing
+from exportgate.pipelines import vision_calling
 from exportgate.pipelines.pipeline import IMAGE_FEATURES
 
 _IMAGE, _PATCH = 32, 8
@@ -30,7 +30,7 @@ _SIZES = {
 }
 _NEEDED: dict[str, dict[str, Any]] = {
     "aria": {"projector_patch_to_query_dict": {16: 4}},
-    # As in the larger released ones, a picture's tokens read one another in both directions.
+    # As in the larger released ones, an image's tokens read one another in both directions.
     "gemma4": {"use_bidirectional_attention": "vision"},
     "got_ocr2": {"image_size": 4 * _IMAGE, "window_size": 6},
     "llama4": {"intermediate_size": 4 * WIDTH, "vision_output_dim": WIDTH},
@@ -93,7 +93,7 @@ def write_processor(model: Any, folder: Path) -> None:
 
 def _processor(model: Any) -> tuple[str, Any, dict[str, Any], dict[str, str]]:
     """Its kind, its part for images, its settings, and the tokens that it asks the tokenizer for."""
-    config, tower = model.config.vision_config, seeing.tower_of(model)
+    config, tower = model.config.vision_config, vision_calling.tower_of(model)
     takes = inspect.signature(tower.get_image_features).parameters
     ends, side = {"boi_token": "<tool>", "eoi_token": "</tool>"}, getattr(config, "image_size", _IMAGE)
     side, merge = side if isinstance(side, int) else side[0], getattr(config, "spatial_merge_size", 2)
@@ -113,8 +113,8 @@ def _processor(model: Any) -> tuple[str, Any, dict[str, Any], dict[str, str]]:
         )
     tiled = "pixel_attention_mask" in takes
     with torch.no_grad():
-        output = seeing.see(model, {"pixel_values": torch.rand(*[1] * (1 + tiled), 3, side, side)})
-    count = len(seeing.features_of(output)[IMAGE_FEATURES])
+        output = vision_calling.see(model, {"pixel_values": torch.rand(*[1] * (1 + tiled), 3, side, side)})
+    count = len(vision_calling.features_of(output)[IMAGE_FEATURES])
     if model.config.model_type == "idefics2":
         pixels = transformers.Idefics2ImageProcessorPil(size={"longest_edge": side, "shortest_edge": 2 * _PATCH})
         return "Idefics2", pixels, {"image_seq_len": count}, {}

@@ -34,7 +34,7 @@ def write_miniature(model_type: str, name: str | None, folder: Path, layers: int
     pipeline, tokenizer = task.pipeline, make_tokenizer(pairs=bool(task.pipeline.encoder))
     try:
         for spread in _SPREADS:
-            shrink = vision_config if pipeline.sees else miniature_config
+            shrink = vision_config if pipeline.has_vision else miniature_config
             config = encoder_config(model_type, task, layers) if pipeline.encoder else shrink(model_type, layers)
             model = _random_model(config, task.auto_classes[-1], spread)
             processor, shape = task.modality.miniature(getattr(config, "encoder", config)) or (None, None)
@@ -56,7 +56,7 @@ def write_miniature(model_type: str, name: str | None, folder: Path, layers: int
             # A random model may never say its end token. Ending on one that it does say gives the stopping check work.
             late = list(dict.fromkeys(reply))[-1]
             model.generation_config.eos_token_id = list(dict.fromkeys([EOS, END_OF_TURN, late]))
-        if pipeline.sees:
+        if pipeline.has_vision:
             write_processor(model, folder)
             tokenizer = None
         elif not pipeline.encoder and type(model.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:

@@ -12,8 +12,9 @@ from exportgate.core.errors import NotApplicable
 from exportgate.core.precision import EXACT, Rounding
 from exportgate.graphs.signature import Graph
 from exportgate.models.graph.driver import Driver, Taps
-from exportgate.models.graph.wiring import PROBABILITIES, Wiring, wire
+from exportgate.models.graph.wiring import Wiring, wire
 from exportgate.pipelines.facts import Facts, Item
+from exportgate.pipelines.pipeline import PROBABILITIES
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import TokenPlan
 from exportgate.runtimes.base import Session
@@ -38,7 +39,7 @@ class SourceModel:
         return self._config_has(b"expert")
 
     @property
-    def chooses(self) -> bool:
+    def is_moe(self) -> bool:
         """Whether it takes the best few of some scores: experts, or keys to attend to."""
         return self.has_experts or self._config_has(b"index_topk") or self._config_has(b"indexer_budget")
 

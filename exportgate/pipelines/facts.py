@@ -84,7 +84,7 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Picture:
+class PromptImage:
     """An image in a vision-language model's prompt."""
 
     token: int
@@ -103,12 +103,12 @@ class Samples:
     # Enough natural input for a steady mean, and other input for exporters that set their ranges from some.
     natural: tuple[Item, ...]
     calibration: tuple[Item, ...]
-    scripts: tuple[Item, ...] = ()
+    multilingual: tuple[Item, ...] = ()
     pairs: tuple[Item, ...] = ()
     # For a model that takes pairs: queries, each with several passages.
     ranked: tuple[Item, ...] = ()
-    # For a vision-language model: every picture in a prompt, and a prompt for each size of the built-in ones.
-    pictures: tuple[Picture, ...] = ()
+    # For a vision-language model: every image in a prompt, and a prompt for each size of the built-in ones.
+    images: tuple[PromptImage, ...] = ()
     alone: tuple[Item, ...] = ()
     # For text: tokens to make other texts of, and how many ids there are.
     passage: Tokens = ()
@@ -174,7 +174,7 @@ class DecoderFacts:
 
 @dataclass(frozen=True)
 class TowerInput:
-    """One of a vision tower's inputs, as it is for the first picture."""
+    """One of a vision tower's inputs, as it is for the first image."""
 
     shape: Tokens
     free: Tokens
@@ -188,24 +188,24 @@ class TowerInput:
 
 @dataclass(frozen=True)
 class VisionFacts:
-    pictures: tuple[Picture, ...]
+    images: tuple[PromptImage, ...]
     inputs: dict[str, TowerInput]
-    # The model's own id for a picture's places, and that of some plain text.
+    # The model's own id for an image's places, and that of some plain text.
     placeholder: int
     filler: int
     width: int
-    # Whether its positions have three axes, and whether its decoder has to be told which tokens are a picture's.
+    # Whether its positions have three axes, and whether its decoder has to be told which tokens are an image's.
     on_grid: bool
     typed: bool = False
     # To how many of its first layers further features are added.
     deepstack: int = 0
 
-    def picture(self, token: int) -> Picture:
+    def image(self, token: int) -> PromptImage:
         return self._by_token[token]
 
     @cached_property
-    def _by_token(self) -> dict[int, Picture]:
-        return {picture.token: picture for picture in self.pictures}
+    def _by_token(self) -> dict[int, PromptImage]:
+        return {image.token: image for image in self.images}
 
 
 @dataclass(frozen=True)

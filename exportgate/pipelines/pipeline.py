@@ -7,6 +7,8 @@ from pathlib import Path
 _STEP = ("input_ids", "attention_mask", "position_ids", "cache_position", "beam_idx", "use_cache_branch")
 # What a graph with a static cache may take in place of cache_position and the mask.
 _STATIC = ("write_indices", "nonpad_kv_seqlen")
+# The name of an output that holds probabilities where the source has logits.
+PROBABILITIES = "probabilities"
 # What passes between a vision-language model's graphs. Only some models have the last two.
 IMAGE_FEATURES, EMBEDS, PER_LAYER, DEEPSTACK = (
     "image_features",
@@ -30,7 +32,7 @@ class Stage:
     beside: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
     # Whether an encoder's output holds, at each position, the logits of a choice.
-    chooses: bool = False
+    holds_logits: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ class Pipeline:
     stages: tuple[Stage, ...]
     # File names by role, the layouts that serving code prefers first.
     layouts: tuple[Mapping[str, str], ...] = ({"model": "model"},)
-    # Whether its decoder's embeddings come from two graphs before it: one for each picture, and one for each step.
-    sees: bool = False
+    # Whether its decoder's embeddings come from two graphs before it: one for each image, and one for each step.
+    has_vision: bool = False
 
     @property
     def encoder(self) -> Stage | None:
@@ -64,7 +66,7 @@ class Pipeline:
 
 
 @dataclass(frozen=True)
-class Promise:
+class ExportTraits:
     """What a target's options say that its graphs are. For an export made elsewhere, its names and entry say."""
 
     cache: bool | None = None
@@ -95,7 +97,7 @@ def vision_language() -> Pipeline:
     names = ("decoder_model", "decoder_model_merged")
     ours = ({"vision": "vision_encoder", "embed": "embed_tokens", "model": name} for name in names)
     intel = {"vision": "vision_embeddings_model", "embed": "text_embeddings_model", "model": "language_model"}
-    return Pipeline((step,), (*ours, intel), sees=True)
+    return Pipeline((step,), (*ours, intel), has_vision=True)
 
 
 def encoder_decoder(inputs: tuple[str, ...]) -> Pipeline:

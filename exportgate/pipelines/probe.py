@@ -41,7 +41,7 @@ class Probe:
     items: tuple[Item, ...] = ()
     plan: TokenPlan | None = None
     # Whether the decoder runs alone, on states that are made up from the items.
-    made_up: bool = False
+    synthetic: bool = False
     # Columns of padding beyond the longest item, and the side that their padding is on.
     extra: int = 0
     left: bool = False
@@ -87,11 +87,11 @@ class Probe:
 
     def describe(self) -> str:
         if self.output == IMAGE_FEATURES:
-            return "one picture"
+            return "one image"
         parts = [f"batch {self.batch}"]
         if self.longest:
             parts.append(f"source lengths {[len(item.ids) for item in self.items[:6]]}")
-        elif not self.made_up:
+        elif not self.synthetic:
             parts += [item.name for item in self.items[:2]]
         if self.items and self.items[0].size:
             parts.append("sizes " + ", ".join(" x ".join(map(str, item.size)) for item in self.items))
@@ -100,7 +100,7 @@ class Probe:
         if self.padded and self.longest:
             parts.append(f"padded on the {'left' if self.left else 'right'} to {self.longest + self.extra}")
         if self.plan:
-            parts.append(f"decoder{' alone' * self.made_up}: " * bool(self.items) + self.plan.describe())
+            parts.append(f"decoder{' alone' * self.synthetic}: " * bool(self.items) + self.plan.describe())
         return ", ".join(parts)
 
     def forced(self) -> "Probe":
@@ -111,9 +111,9 @@ class Probe:
         """The steps that generating `tokens` took, as a forced probe."""
         return replace(self, plan=self.plan and self.plan.continued(tokens))
 
-    def plain(self) -> list["Probe"]:
+    def rows_alone(self) -> list["Probe"]:
         """Each row alone, unpadded and in one step. In order, their answers line up with this probe's."""
-        plans: Sequence[TokenPlan | None] = self.plan.plain() if self.plan else [None] * self.batch
+        plans: Sequence[TokenPlan | None] = self.plan.rows_alone() if self.plan else [None] * self.batch
         return [
             replace(self, items=self.items[row : row + 1], plan=plan, extra=0, left=False)
             for row, plan in enumerate(plans)
@@ -143,9 +143,9 @@ class Probe:
     def _simpler(self, first_wrong: Position | None) -> Iterator["Probe"]:
         if self.items:
             yield replace(self, served=False)
-            if not self.made_up:
+            if not self.synthetic:
                 yield replace(self, plan=None, output="" if self.plan else self.output)
-                yield replace(self, made_up=self.plan is not None)
+                yield replace(self, synthetic=self.plan is not None)
             rows = range(self.batch)
             yield from (self.rows([row]) for row in [*(first_wrong or ())[:1], *rows[:2]] if len(rows) > 1)
             yield from (self.rows([other for other in rows if other != row]) for row in rows if len(rows) > 2)
@@ -153,9 +153,9 @@ class Probe:
             yield replace(self, left=False)
             yield replace(self, items=tuple(replace(item, second=0) for item in self.items))
             yield from self._smaller_media()
-        if self.plan and self.plan.pictures:
+        if self.plan and self.plan.images:
             yield replace(self, served=False)
-            yield from (tower_alone(self.name, picture, self.served) for picture in self.plan.pictures)
+            yield from (tower_alone(self.name, image, self.served) for image in self.plan.images)
         if self.output == IMAGE_FEATURES:
             return
         for plan in self.plan.simpler(first_wrong) if self.plan else ():
@@ -191,6 +191,6 @@ class Probe:
         return replace(self, items=tuple(items), plan=self.plan and self.plan.reworded())
 
 
-def tower_alone(name: str, picture: int, served: bool = False) -> Probe:
-    """A vision-language model's features of one picture."""
-    return Probe(name, plan=TokenPlan.of([picture]), served=served, output=IMAGE_FEATURES)
+def tower_alone(name: str, image: int, served: bool = False) -> Probe:
+    """A vision-language model's features of one image."""
+    return Probe(name, plan=TokenPlan.of([image]), served=served, output=IMAGE_FEATURES)

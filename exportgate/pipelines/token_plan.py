@@ -65,7 +65,7 @@ class TokenPlan:
         return any(row[-1] == PAD for row in self.rows)
 
     @property
-    def pictures(self) -> list[int]:
+    def images(self) -> list[int]:
         """Their tokens, which are below PAD."""
         return sorted({token for row in self.rows for token in row if token < PAD})
 
@@ -87,8 +87,8 @@ class TokenPlan:
             parts.append(f"rows reordered as {list(self.reorder)}")
         if any(self.gaps):
             parts.append(f"positions up to {self.farthest}")
-        if self.pictures:
-            parts.append(f"pictures in each row {[len({t for t in row if t < PAD}) for row in self.rows]}")
+        if self.images:
+            parts.append(f"images in each row {[len({t for t in row if t < PAD}) for row in self.rows]}")
         elif self.size <= 12:
             parts.append("ids " + str([list(row) for row in self.rows]).replace(str(PAD), "pad"))
         return ", ".join(parts)
@@ -106,7 +106,7 @@ class TokenPlan:
             return self
         return replace(self, steps=(self.width - self.steps[-1], self.steps[-1]) if self.reorder else (self.width,))
 
-    def plain(self) -> list["TokenPlan"]:
+    def rows_alone(self) -> list["TokenPlan"]:
         return [TokenPlan.of(real(row), keep=1) for row in self.rows]
 
     def columns(self, start: int, stop: int) -> "TokenPlan":
@@ -166,10 +166,8 @@ class TokenPlan:
         yield unordered
         yield from (replace(unordered, rows=(row,)) for row in self.rows[:2])
         yield from (replace(unordered, rows=self.rows[:i] + self.rows[i + 1 :]) for i in range(len(self.rows)))
-        for picture in self.pictures:
-            yield replace(
-                self, rows=tuple(tuple(max(0, *row) if t == picture else t for t in row) for row in self.rows)
-            )
+        for image in self.images:
+            yield replace(self, rows=tuple(tuple(max(0, *row) if t == image else t for t in row) for row in self.rows))
         yield self.filled(left=False, right=True)
         yield self.filled(left=True, right=False)
         if len(self.steps) > 2:

@@ -17,7 +17,7 @@ from exportgate.pipelines.pipeline import DEEPSTACK, EMBEDS, IMAGE_FEATURES, PER
 from exportgate.pipelines.token_plan import PAD
 
 Tensors = Mapping[str, torch.Tensor]
-# A model's names for the input that tells a picture's tokens from text.
+# A model's names for the input that tells an image's tokens from text.
 TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 
 
@@ -37,7 +37,7 @@ def see(model: PreTrainedModel, feeds: Tensors) -> ModelOutput:
 
 
 def features_of(output: ModelOutput) -> dict[str, torch.Tensor]:
-    """The outputs of the vision graph, with a row for each of the picture's tokens."""
+    """The outputs of the vision graph, with a row for each of the image's tokens."""
 
     def flat(value: Any) -> torch.Tensor:
         return value.reshape(-1, value.shape[-1]) if torch.is_tensor(value) else torch.cat(list(map(flat, value)))
@@ -75,15 +75,15 @@ def taking_embeddings(model: PreTrainedModel, feeds: Tensors) -> Iterator[dict[s
         yield given
 
 
-class Eyes:
-    """Lets a model take pictures' tokens among its input_ids. Its own code puts the features in their places."""
+class VisionEncoder:
+    """Lets a model take images' tokens among its input_ids. Its own code puts the features in their places."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model, self._seen = model, WeakValueDictionary[int, ModelOutput]()
         model.register_forward_pre_hook(self._show, with_kwargs=True)
 
     def see(self, token: int, feeds: Tensors) -> ModelOutput:
-        """The model knows the picture for as long as the caller keeps the result."""
+        """The model knows the image for as long as the caller keeps the result."""
         output = see(self._model, feeds)
         kept = {name: output[name] for name in ("pooler_output", "deepstack_features") if name in output}
         self._seen[token] = small = type(output)(**kept)

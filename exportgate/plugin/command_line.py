@@ -12,7 +12,7 @@ from exportgate.core import hardware
 from exportgate.core.digests import value_digest
 from exportgate.core.errors import GateError, MatrixError
 from exportgate.core.files import read_text
-from exportgate.entry import MATRIX, PATH_OPTIONS, find_matrix
+from exportgate.core.project import MATRIX, PATH_OPTIONS, find_matrix
 from exportgate.matrix.exports import Exports
 from exportgate.matrix.locating import resolve_path
 from exportgate.matrix.reader import read_matrix

@@ -67,7 +67,7 @@ def _outcome(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.Test
         report.longrepr = message
     details = map_texts(evidence.details, in_full)
     if worst := evidence.worst:
-        limit = {"value": worst.value, "limit": worst.limit, "basis": in_full(worst.basis), "load": worst.load}
+        limit = {"value": worst.value, "limit": worst.limit, "basis": in_full(worst.basis), "load": worst.fraction_used}
         details["worst"] = {"name": worst.metric.name, **limit}
     home = item.config.stash[STATE].run_config.home
     public_message = in_public(message, home)

@@ -7,7 +7,7 @@ import pytest
 
 from exportgate.core.errors import GateError
 from exportgate.core.files import make_ignored
-from exportgate.entry import MATRIX, find_matrix
+from exportgate.core.project import MATRIX, find_matrix
 from exportgate.make.target import Target
 from exportgate.matrix.selection import unused_settings
 from exportgate.plugin.command_line import make_state

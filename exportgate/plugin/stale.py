@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from exportgate.entry import MATRIX, PATH_OPTIONS
+from exportgate.core.project import MATRIX, PATH_OPTIONS
 from exportgate.matrix.locating import resolve_path
 from exportgate.plugin.state import STATE
 from exportgate.reports.writing import remove_reports

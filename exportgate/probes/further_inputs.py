@@ -10,11 +10,11 @@ from exportgate.models.source import SourceModel
 from exportgate.pipelines.facts import Item
 from exportgate.samples import texts
 from exportgate.samples.judging_prose import EVERYDAY, TECHNICAL
-from exportgate.tasks.modalities.images import Pictures
+from exportgate.tasks.modalities.images import Images
 from exportgate.tasks.modalities.special_text import Names, Questions, Searches
 from exportgate.tasks.modalities.text import Text
 
-# How many times as many pictures there are as at first.
+# How many times as many images there are as at first.
 _TIMES = 3
 _PEOPLE = (
     "Ingrid Solberg, Kwame Boateng, Lucia Moretti, Hassan Karimi, Emma Whitfield, Jin Park, Tomasz Nowak, "
@@ -78,8 +78,8 @@ def further_inputs(source: SourceModel) -> tuple[Item, ...]:
     """This runs in a worker. There are no more recordings."""
     from exportgate.models.pytorch.study import study
 
-    if isinstance(source.task.modality, Pictures):
-        return _pictures(source.facts.samples.builtin)
+    if isinstance(source.task.modality, Images):
+        return _images(source.facts.samples.builtin)
     if not isinstance(source.task.modality, Text):
         return ()
     # They are read as a user's are, so that each task frames them in its own way.
@@ -116,7 +116,7 @@ def _texts(source: SourceModel) -> list[tuple[str, ...]]:
     return [*single, *searches * bool(samples.ranked)]
 
 
-def _pictures(builtin: tuple[Item, ...]) -> tuple[Item, ...]:
+def _images(builtin: tuple[Item, ...]) -> tuple[Item, ...]:
     first, seeds = builtin[0], range(len(builtin), (1 + _TIMES) * len(builtin))
     if first.transcript is None:
         return tuple(replace(first, label=f"picture {seed + 1}", seed=seed) for seed in seeds)

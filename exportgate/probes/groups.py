@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from exportgate.core.errors import NotApplicable
 from exportgate.core.limits import Limits
 from exportgate.pipelines.facts import Facts, Item
-from exportgate.pipelines.pipeline import Promise
+from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD
-from exportgate.probes.image_probes import picture_probes
+from exportgate.probes.image_probes import image_probes
 from exportgate.probes.probe_maker import BEYOND, ProbeMaker, spread_ids
 
 # A group that the artifact cannot take is the reason why.
@@ -51,17 +51,16 @@ class Probes:
         return [probe for name in names if not isinstance(group := self.groups[name], str) for probe in group]
 
 
-def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, seed: int) -> Probes:
+def make_probes(facts: Facts, limits: Limits, traits: ExportTraits, length: int, seed: int) -> Probes:
     samples, decoder = facts.samples, facts.decoder
     limits = limits.within(Limits(max_length=facts.max_length, cache=not decoder or decoder.incremental))
     make = ProbeMaker(facts, limits, min(length + BEYOND, limits.max_length or length + BEYOND))
 
     def fit(probes: Iterable[Probe], impossible: str | None = None) -> Group:
-        fitted = (replace(probe.fit(limits), transforms=promise.transforms) for probe in probes)
+        fitted = (replace(probe.fit(limits), transforms=traits.transforms) for probe in probes)
         # An encoder that runs without its decoder has its usual output.
         fitted = (
-            each if each.output or (decoder and not each.plan) else replace(each, output=promise.main)
-            for each in fitted
+            each if each.output or (decoder and not each.plan) else replace(each, output=traits.main) for each in fitted
         )
         # Pooling takes the first column for the first token, so it is not held to padding on the left.
         fitted = (
@@ -84,7 +83,7 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
     size = 1 if no_padding else limits.max_batch or len(samples.natural)
     natural = [make.whole("natural input", samples.natural[n : n + size]) for n in range(0, len(samples.natural), size)]
     own = [_own_probe(make, item) for item in samples.own]
-    others = [make.whole(f"script {number}", [item], keep=4) for number, item in enumerate(samples.scripts, 1)]
+    others = [make.whole(f"script {number}", [item], keep=4) for number, item in enumerate(samples.multilingual, 1)]
     others += [make.whole("a pair of texts", [item], keep=4) for item in samples.pairs]
     ranked = samples.ranked if limits.pairs else ()
     others += [make.whole("queries with their passages", ranked)] if ranked else []
@@ -94,7 +93,7 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
     if sized and facts.encoder and (no_padding or facts.encoder.padding_leaks):
         # Where padding changes the original's answer too, only batch mates of one size must not.
         batched = [probe.fit(Limits("none")) for probe in make.edges() if probe.batch > 1]
-    far, limit = list(make.far(promise.takes_positions)), limits.max_length or 0
+    far, limit = list(make.far(traits.takes_positions)), limits.max_length or 0
     unreached = f"positions {make.reach + 1} to {limit}" if limit > make.reach and not far and not no_tokens else ""
     groups = {
         "text": fit([*make.each_graph(), natural[0], *others]),
@@ -106,7 +105,7 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
             far, no_tokens or (None if far or unreached else "it states no limit that other probes do not reach")
         ),
         "repeated": fit([make.batch("a repeated call", 9, steps=[1])]),
-        "outputs": fit(make.with_outputs(promise)) or "it has no other output of known meaning",
+        "outputs": fit(make.with_outputs(traits)) or "it has no other output of known meaning",
         "prompts": fit(make.answered([*samples.builtin[:4], *samples.own[:4]], _NEW_TOKENS), no_decoder),
         "decode": fit(make.decode(), no_cache),
         "chunks": fit(make.chunks(), no_cache or no_chunks),
@@ -114,7 +113,7 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
         "windows": fit(make.crossings(), no_cache),
         "padded_decode": fit(make.padded_decode(), no_cache or no_padding),
         # Only our own exports promise this. Others need it only on the left, which their logits show.
-        "idle": fit(make.idle() if decoder and decoder.replaces_state and promise.cache and limits.cache else ()),
+        "idle": fit(make.idle() if decoder and decoder.replaces_state and traits.cache and limits.cache else ()),
         "reordered": fit(make.reordered(), no_cache or no_batch or no_reorder),
         "stepwise": _unlike_plain(fit(make.stepwise(), no_cache)),
         "growing": _with_beginning(fit([make.alone("a growing cache", 10, steps=[1] * 3, source=6)], no_cache)),
@@ -129,16 +128,19 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
         "own_scored": fit(make.answered(samples.own) if replies else own),
         "watched": tuple(make.watched(samples.own)),
     }
-    pictured, lost = picture_probes(make, facts.vision, seed) if facts.vision else ({}, 0)
-    for name, more in pictured.items():
+    with_images, lost = image_probes(make, facts.vision, seed) if facts.vision else ({}, 0)
+    for name, more in with_images.items():
         if not isinstance(group := groups[name], str) and not isinstance(fitted := fit(more), str):
-            groups[name] = (*group, *(each for each in fitted if name not in _AGAINST_PLAIN or each.plain() != [each]))
+            groups[name] = (
+                *group,
+                *(each for each in fitted if name not in _AGAINST_PLAIN or each.rows_alone() != [each]),
+            )
     boundaries, longest = decoder.boundaries if decoder else (), facts.max_length or float("inf")
     coverage = Coverage(
         longest=None if no_tokens else make.reach,
         crossed=[f"{kind} at {n}" for n, kind in boundaries if n < make.reach],
         not_reached=[unreached] * bool(unreached)
-        + [f"pictures in {lost} of the probes"] * bool(lost)
+        + [f"images in {lost} of the probes"] * bool(lost)
         + [f"{kind} at {n}" for n, kind in boundaries if make.reach <= n and (n < longest or "dynamic" in kind)],
         inputs_cut=sum(
             max(map(len, item.texts or [item.ids or item.opening])) > (limits.max_length or longest)
@@ -147,7 +149,7 @@ def make_probes(facts: Facts, limits: Limits, promise: Promise, length: int, see
     )
     smallest = make.whole("a short input", samples.builtin[:1]) if replies else make.batch("a short text", 8, steps=[1])
     smallest = make.batch("a small input", 24) if sized else smallest
-    return Probes(groups, replace(smallest.fit(limits), output=promise.main, transforms=promise.transforms), coverage)
+    return Probes(groups, replace(smallest.fit(limits), output=traits.main, transforms=traits.transforms), coverage)
 
 
 def _own_probe(make: ProbeMaker, item: Item) -> Probe:
@@ -159,7 +161,7 @@ def _unlike_plain(group: Group) -> Group:
     """A probe that is already one plain row would be compared with its own answer."""
     if isinstance(group, str):
         return group
-    return tuple(probe for probe in group if probe.plain() != [probe]) or "it takes one plain row at a time"
+    return tuple(probe for probe in group if probe.rows_alone() != [probe]) or "it takes one plain row at a time"
 
 
 def _with_beginning(group: Group) -> Group:

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from exportgate.core.limits import Limits
-from exportgate.models.graph.wiring import PROBABILITIES
 from exportgate.pipelines.facts import Facts, Item, Tokens
-from exportgate.pipelines.pipeline import Promise
+from exportgate.pipelines.pipeline import PROBABILITIES, ExportTraits
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import LONGEST_STEP, PAD, TokenPlan
 from exportgate.probes import probe_sources
@@ -42,7 +41,7 @@ def spread_ids(size: int) -> Tokens:
 
 
 def _plan(rows: Sequence[Tokens], steps: Sequence[int] = (), keep: int = 16) -> TokenPlan:
-    """The first step takes every picture."""
+    """The first step takes every image."""
     first = max((column for row in rows for column, token in enumerate(row) if token < PAD), default=0) + 1
     pieces = [LONGEST_STEP] * ((max(map(len, rows)) - sum(steps) - first) // LONGEST_STEP)
     return TokenPlan.of(*rows, last_steps=[*pieces, *steps], keep=keep)
@@ -113,7 +112,7 @@ class ProbeMaker:
         return self._without_encoder(self.batch(name, width, padding, steps, source=source))
 
     def _without_encoder(self, probe: Probe) -> Probe:
-        return replace(probe, made_up=True, served=False) if probe.items and probe.plan else probe
+        return replace(probe, synthetic=True, served=False) if probe.items and probe.plan else probe
 
     def sparing(self, probes: Iterable[Probe]) -> Iterator[Probe]:
         """Only the batch is free in an encoder of images or sound, so before a decoder it runs once for each size."""
@@ -145,7 +144,7 @@ class ProbeMaker:
             probes = self.answered([*single[:_MOST_WATCHED], *pairs[:_MOST_WATCHED]])
             return (probe.fit(Limits(max_length=facts.max_length)) for probe in probes)
         room, limits = (facts.max_length or LONGEST_STEP) - _WATCHED_TOKENS, Limits(cache=facts.decoder.incremental)
-        items = (own or samples.builtin + samples.scripts)[:_MOST_WATCHED]
+        items = (own or samples.builtin + samples.multilingual)[:_MOST_WATCHED]
         probes = self.answered((replace(item, opening=item.opening[:room]) for item in items), _WATCHED_TOKENS)
         return (probe.fit(limits) for probe in probes)
 
@@ -214,14 +213,14 @@ class ProbeMaker:
         elif is_affordable(facts, limit):
             yield from replace(self, reach=limit)._longest()
 
-    def with_outputs(self, promise: Promise) -> Iterator[Probe]:
+    def with_outputs(self, traits: ExportTraits) -> Iterator[Probe]:
         """A decoder's hidden states and log-probabilities come beside its logits; others take their place."""
         decoder = self.facts.decoder
-        apart = [name for name in promise.outputs if not decoder or name == PROBABILITIES]
-        layer = decoder.layers - 1 if decoder and promise.layer is None else promise.layer
-        beside = tuple(f"hidden.{layer}" if name == "hidden" else name for name in promise.outputs if name not in apart)
+        apart = [name for name in traits.outputs if not decoder or name == PROBABILITIES]
+        layer = decoder.layers - 1 if decoder and traits.layer is None else traits.layer
+        beside = tuple(f"hidden.{layer}" if name == "hidden" else name for name in traits.outputs if name not in apart)
         for probe in (
-            (self.batch("one token", 1), self.batch("natural input", 96), *self.padded()) if promise.outputs else ()
+            (self.batch("one token", 1), self.batch("natural input", 96), *self.padded()) if traits.outputs else ()
         ):
             yield from (replace(probe, output=name) for name in apart)
             yield from [replace(probe, plan=replace(probe.plan, outputs=beside))] if beside and probe.plan else ()

@@ -44,7 +44,7 @@ class Cases:
 
 def make_cases(source: SourceModel, model: Any, tokenizer: Any, processor: Any) -> Cases:
     samples, pipeline = source.facts.samples, source.task.pipeline
-    if pipeline.sees:
+    if pipeline.has_vision:
         return Cases([_shown(source, item) for item in (*samples.alone[:2], *samples.own[:_ANSWERED])], ())
     if processor is not None:
         cases = [_media(source, item, processor) for item in (*samples.builtin[:2], *samples.own[:_ANSWERED])]
@@ -57,7 +57,7 @@ def make_cases(source: SourceModel, model: Any, tokenizer: Any, processor: Any) 
         return _for_an_encoder(source, model, own)
     mine = [_text(parts[0], origin) for parts, origin in own]
     prompts = [_text(texts.OPENINGS[0]), *mine[:_ANSWERED]]
-    spelt = [*map(_text, (*texts.SCRIPTS, _SPACES)), *mine[_ANSWERED:]]
+    spelt = [*map(_text, (*texts.MULTILINGUAL, _SPACES)), *mine[_ANSWERED:]]
     crossing = _across_the_switch(source, tokenizer)
     if not tokenizer.chat_template:
         return Cases([_text(texts.GREETING), *prompts, *crossing], [_text("Once"), *prompts[:2]], spelt)
@@ -126,7 +126,7 @@ def _for_an_encoder(source: SourceModel, model: Any, own: Sequence[tuple[Sequenc
     sentences = [each.label for each in samples.builtin] if pipeline.decoder else texts.SENTENCES
     builtin = [case(question, each) for each in passages[:3]] if paired else [case(each) for each in sentences[:3]]
     mine = [case(*parts, origin=origin) for parts, origin in own if len(parts) == 1 + paired]
-    spelt = [case(*[question] * paired, text) for text in (*texts.SCRIPTS, _SPACES)]
+    spelt = [case(*[question] * paired, text) for text in (*texts.MULTILINGUAL, _SPACES)]
     fitting = [each for each in spelt if each.item and len(each.item.ids) <= _longest(source)]
     return Cases([*builtin, *mine[:_ANSWERED]], builtin, [*fitting, *mine[_ANSWERED:]])
 
@@ -143,7 +143,7 @@ def _media(source: SourceModel, item: Item, processor: Any) -> Case:
 
 def _shown(source: SourceModel, item: Item) -> Case:
     assert source.facts.vision
-    pictures = [source.facts.vision.picture(token).item for token in dict.fromkeys(item.opening) if token < -1]
-    question = item.label.removeprefix("".join(f"{picture.label} + " for picture in pictures))
-    shown = tuple(np.asarray(chats.image_of(picture, source.inputs)) for picture in pictures)
+    images = [source.facts.vision.image(token).item for token in dict.fromkeys(item.opening) if token < -1]
+    question = item.label.removeprefix("".join(f"{image.label} + " for image in images))
+    shown = tuple(np.asarray(chats.image_of(image, source.inputs)) for image in images)
     return Case(item.name, Query(question, images=shown), item, item.own)

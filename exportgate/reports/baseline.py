@@ -10,7 +10,7 @@ from filelock import FileLock
 from exportgate.core.digests import value_digest
 from exportgate.core.errors import MatrixError
 from exportgate.core.files import write_json
-from exportgate.matrix.schema import Cell, Foreign, Matrix, Model, Source
+from exportgate.matrix.schema import Cell, Foreign, Matrix, ModelEntry, Source
 from exportgate.reports.baseline_migration import from_format_1
 from exportgate.sources.checkpoint import SAME_AS
 from exportgate.store.objects import Store
@@ -158,7 +158,7 @@ def with_baseline(cells: Sequence[Cell], entries: Entries, matrix: Matrix | None
     found = [replace(cell, recorded=entries.get(cell.id)) for cell in cells]
     there = {*(cell.id for cell in cells), *_still_there(entries, matrix)} if matrix else set(entries)
     for name, target in (id.split("/") for id in entries if id not in there):
-        model = Model(name, Source(hub_id=str(entries[f"{name}/{target}"]["provenance"].get("source"))), ())
+        model = ModelEntry(name, Source(hub_id=str(entries[f"{name}/{target}"]["provenance"].get("source"))), ())
         found.append(Cell(model, Foreign(target, Path()), recorded=entries[f"{name}/{target}"], gone=True))
     if not any(cell.recorded for cell in found):
         raise MatrixError(nothing_in_common(entries))

@@ -50,7 +50,7 @@ def _describe(run: CellRun) -> dict[str, Any]:
         if not artifact.own and precision.name != "fp32":
             how = ", with an exact twin" if about.get("exact_twin") else "" if precision.twin else ", by budgets"
             notes.append(f"judged as {precision.name}{how}")
-        notes += [f"{name} is after {transform}" for name, transform in artifact.promise.transforms]
+        notes += [f"{name} is after {transform}" for name, transform in artifact.traits.transforms]
         for key, value in run.cell.budgets.items():
             idle = " (no baseline, so not measured)" * (key in UPGRADE_BUDGETS and not run.cell.recorded)
             notes.append(f"budget {key} = {value:g}{idle if key in run.budgets else ' (not for its task)'}")

@@ -88,7 +88,7 @@ def kind_of(probes: Sequence[Probe]) -> str:
 def input_id(probe: Probe) -> str:
     """Return a digest of an input's text or file name, and after it, one of what its files hold."""
     contents: list[object] = [item.digest for item in probe.items if item.digest]
-    contents += probe.plan.pictures if probe.plan else ()
+    contents += probe.plan.images if probe.plan else ()
     of_contents = value_digest(contents)[:_ID_LENGTH] if contents and probe.origin else ""
     return value_digest(probe.label)[:_ID_LENGTH] + of_contents
 

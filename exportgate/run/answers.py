@@ -68,7 +68,7 @@ class Answers:
             probes.among(sorted(questions.against_reference)),
             probes.among(sorted(questions.against_itself)),
         )
-        plain, natural = [row for probe in paired for row in probe.plain()], probes.natural
+        plain, natural = [row for probe in paired for row in probe.rows_alone()], probes.natural
         try:
             if questions.layers:
                 self.reference.layers(probes.smallest, self.tapped)
@@ -83,7 +83,7 @@ class Answers:
 
     @cached_property
     def policy(self) -> Policy[Probe]:
-        ties = Ties[Probe](self._rerouted, not self._large) if self.source.chooses else None
+        ties = Ties[Probe](self._rerouted, not self._large) if self.source.is_moe else None
         return Policy(self.precision, self.probes.natural, self.expected, self.actual, ties=ties)
 
     @property

@@ -11,12 +11,12 @@ from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
 from exportgate.core.precision import Activations, Precision
 from exportgate.graphs.signature import Graph
-from exportgate.make.target import Target, promise_of
+from exportgate.make.target import Target, traits_of
 from exportgate.matrix.schema import Foreign
-from exportgate.models.graph.wiring import PROBABILITIES, Wiring
+from exportgate.models.graph.wiring import Wiring
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.facts import Facts
-from exportgate.pipelines.pipeline import Promise
+from exportgate.pipelines.pipeline import PROBABILITIES, ExportTraits
 from exportgate.run.extra_graphs import ExtraGraphs, Layout, find_extra_graphs
 from exportgate.run.foreign import Location, find_foreign, find_in_folder, foreign_runtime
 from exportgate.runtimes.base import Loading, Runtime
@@ -41,7 +41,7 @@ class Artifact:
     loading: Loading
     # Whether exportgate made it, and so promises its signature and its companions.
     own: bool
-    promise: Promise
+    traits: ExportTraits
     # What one of our own folders holds for serving libraries.
     extra: ExtraGraphs = field(default_factory=ExtraGraphs)
 
@@ -70,7 +70,7 @@ class Artifact:
     def unchecked(self) -> list[str]:
         """Other graphs in its folder, and other outputs of its own, of which the verdict says nothing."""
         eager = any(graph.whole_model for graph in self.graphs.values())
-        outputs = [] if eager else self.wiring.outputs_beside(self.promise.outputs)
+        outputs = [] if eager else self.wiring.outputs_beside(self.traits.outputs)
         return [*self.location.unchecked, *(f"output {name} not checked" for name in outputs)]
 
 
@@ -89,9 +89,9 @@ def open_own(target: Target, folder: Path, source: SourceModel, launcher: Worker
     wiring = source.wire(graphs, {}, folder)
     stated = (link.limits({**target.settings, "task": source.task.name}) for link in target.chain if link.limits)
     limits = reduce(Limits.within, stated, wiring.limits)
-    promise = promise_of(target.settings)
-    if OUTPUT in wiring.other_outputs and OUTPUT not in promise.outputs:
-        promise = replace(promise, outputs=(*promise.outputs, OUTPUT))
+    traits = traits_of(target.settings)
+    if OUTPUT in wiring.other_outputs and OUTPUT not in traits.outputs:
+        traits = replace(traits, outputs=(*traits.outputs, OUTPUT))
     return Artifact(
         location,
         target.runtime,
@@ -102,7 +102,7 @@ def open_own(target: Target, folder: Path, source: SourceModel, launcher: Worker
         target.precision,
         loading,
         True,
-        _as_wired(promise, wiring, source.facts, {}),
+        _as_wired(traits, wiring, source.facts, {}),
         extra,
     )
 
@@ -124,19 +124,19 @@ def open_foreign(foreign: Foreign, source: SourceModel, store: Store, launcher: 
     name = foreign.precision or stored_precision(graphs, source.facts) or "fp32"
     precision = replace(Precision.claimed(name), activations=_activations(graphs))
     loading = replace(loading, precision=name)
-    promise = _as_wired(Promise(outputs=wiring.other_outputs), wiring, source.facts, foreign.transforms)
-    return Artifact(location, runtime, files, graphs, wiring, limits, precision, loading, False, promise)
+    traits = _as_wired(ExportTraits(outputs=wiring.other_outputs), wiring, source.facts, foreign.transforms)
+    return Artifact(location, runtime, files, graphs, wiring, limits, precision, loading, False, traits)
 
 
-def _as_wired(promise: Promise, wiring: Wiring, facts: Facts, declared: Mapping[str, str]) -> Promise:
-    outputs = [wiring.output, *promise.outputs]
+def _as_wired(traits: ExportTraits, wiring: Wiring, facts: Facts, declared: Mapping[str, str]) -> ExportTraits:
+    outputs = [wiring.output, *traits.outputs]
     if unknown := [name for name in declared if name not in outputs]:
         raise GateError(f"`transforms` names {unknown[0]}, and its checked outputs are {', '.join(outputs)}. Name one.")
     transforms = {**({PROBABILITIES: facts.probabilities} if PROBABILITIES in outputs else {}), **declared}
     usual = wiring.output in ("logits", "last_hidden_state")
     positions = bool(wiring.decoder and "position_ids" in wiring.decoder.prompt[0].inputs)
     return replace(
-        promise, main="" if usual else wiring.output, transforms=tuple(transforms.items()), takes_positions=positions
+        traits, main="" if usual else wiring.output, transforms=tuple(transforms.items()), takes_positions=positions
     )
 
 

@@ -12,8 +12,8 @@ import msgspec
 from exportgate.core import libraries
 from exportgate.core.digests import code_digest
 from exportgate.core.errors import GateError, WorkerLost
-from exportgate.core.plan import Plan
 from exportgate.core.precision import BITS
+from exportgate.core.quantisation_plan import QuantisationPlan
 from exportgate.inputs.files import digest_inputs
 from exportgate.make.folders.equipping import equip
 from exportgate.make.folders.local_paths import remove_local_paths
@@ -105,7 +105,7 @@ def _showing_progress(launcher: WorkerLauncher, job: Job) -> Iterator[WorkerLaun
         file.unlink(missing_ok=True)
 
 
-def _export(target: Target, job: Job, tokenizers: Converted) -> tuple[list[str], list[Plan]]:
+def _export(target: Target, job: Job, tokenizers: Converted) -> tuple[list[str], list[QuantisationPlan]]:
     from exportgate.sources.loading import copy_companions
 
     target.export(job)

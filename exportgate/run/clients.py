@@ -126,7 +126,7 @@ class Clients:
             return list(zip(rows, found, strict=True))
 
         def tokens() -> list[tuple[Case, Any]]:
-            if not cases.tokenized and not pipeline.sees:
+            if not cases.tokenized and not pipeline.has_vision:
                 return []
             return [(case, call(server.tokens, case.query)) for case in (*cases.alone, *cases.batch, *cases.tokenized)]
 
@@ -140,7 +140,7 @@ class Clients:
             return together(list(cases.batch))
 
         def going_on() -> list[tuple[Case, Any]]:
-            if pipeline.encoder or pipeline.sees:
+            if pipeline.encoder or pipeline.has_vision:
                 raise NotApplicable("it holds no conversation in text")
             first: Reply = together([cases.alone[0]])[0][1]
             case = second_turn(cases.alone[0], first.text)

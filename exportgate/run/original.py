@@ -79,7 +79,7 @@ class Original(LikeTransformers):
         return [self.tokenizer.decode([id]) if 0 <= id < len(self.tokenizer) else f"<id {id}>" for id in ids]
 
     def feeds(self, queries: Sequence[Query]) -> Mapping[str, Any]:
-        if not self._source.task.pipeline.sees:
+        if not self._source.task.pipeline.has_vision:
             return super().feeds(queries)
         from PIL import Image
 

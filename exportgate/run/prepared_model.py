@@ -13,10 +13,10 @@ from exportgate.core.digests import code_digest, value_digest
 from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
 from exportgate.inputs.files import digest_inputs
-from exportgate.matrix.schema import Model
+from exportgate.matrix.schema import ModelEntry
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.facts import Facts
-from exportgate.pipelines.pipeline import Promise
+from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.probes.groups import Probes
 from exportgate.run.checkpoints import resolve, stored_folders
 from exportgate.sources.checkpoint import Checkpoint
@@ -34,7 +34,7 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class PreparedModel:
-    entry: Model
+    entry: ModelEntry
     source: SourceModel
     # Everything that decides what the checkpoint computes in PyTorch, and a digest of our code that asks it.
     identity: Mapping[str, object]
@@ -43,11 +43,11 @@ class PreparedModel:
     # The entries of the store that it was made from.
     needs: tuple[str, ...]
     # What one of its cells has worked out, and the next can use. Behaviours are by aspect and the files' digest.
-    probes: dict[tuple[Limits, Promise], Probes] = field(default_factory=dict)
+    probes: dict[tuple[Limits, ExportTraits], Probes] = field(default_factory=dict)
     behaviours: dict[tuple[str, str], Behaviour | None] = field(default_factory=dict)
 
 
-def prepare(entry: Model, store: Store, launcher: WorkerLauncher) -> PreparedModel:
+def prepare(entry: ModelEntry, store: Store, launcher: WorkerLauncher) -> PreparedModel:
     inputs = digest_inputs(entry.inputs) if entry.inputs else None
     checkpoint = resolve(entry.source, entry.task, store, launcher)
     if is_timms(checkpoint.folder) and (obstacle := timm_obstacle()):

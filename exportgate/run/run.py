@@ -93,7 +93,7 @@ class CellRun:
 
     @cached_property
     def probes(self) -> Probes:
-        if (key := (self.artifact.limits, self.artifact.promise)) not in self.model.probes:
+        if (key := (self.artifact.limits, self.artifact.traits)) not in self.model.probes:
             arguments = self.model.source.facts, *key, self.cell.model.probe_length, self.run_config.seed
             probes = self.launcher.run("drawing probes", make_probes, *arguments)
             self.model.probes[key] = on_the_embedding(probes, self.model.source, self.artifact)

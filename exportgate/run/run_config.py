@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from exportgate.core.errors import GateError
-from exportgate.matrix.schema import Model
+from exportgate.matrix.schema import ModelEntry
 from exportgate.run.prepared_model import PreparedModel, prepare
 from exportgate.store.objects import Store
 from exportgate.timing.lock import TimingLock
@@ -40,7 +40,7 @@ class RunConfig:
     # By model: the clients that would run nowhere if they did not suit it.
     needed_clients: dict[str, set[str]] = field(default_factory=dict)
 
-    def prepared(self, entry: Model, launcher: WorkerLauncher) -> PreparedModel:
+    def prepared(self, entry: ModelEntry, launcher: WorkerLauncher) -> PreparedModel:
         """A model's cells come one after another, so only the last model is kept."""
         if entry.name not in self._models:
             self._models.clear()

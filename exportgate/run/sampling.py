@@ -48,7 +48,7 @@ def _on_judging_texts(run: CellRun, like: Probe, first: Scored) -> Iterator[Scor
     assert like.plan
     arguments = source.checkpoint, source.facts.decoder
     every = _remembered(run, "texts", tuple[JudgingText, ...], judging_reader.read_judging_texts, *arguments)
-    pictures = [each for each in first.passages if each.kind == "pictures"]
+    images = [each for each in first.passages if each.kind == "pictures"]
     for chosen in dict.fromkeys([tuple(judging_reader.first_sample(every)), every]):
         pieces = [(text, *piece) for text in chosen for piece in text.pieces(like.plan.width)]
         probes = [
@@ -57,7 +57,7 @@ def _on_judging_texts(run: CellRun, like: Probe, first: Scored) -> Iterator[Scor
         ]
         found = zip(pieces, run.answers.losses(probes), strict=True)
         passages = [Passage(text.kind, text.label, ids, losses.since(start)) for (text, ids, start), losses in found]
-        yield score_passages([*passages, *pictures])
+        yield score_passages([*passages, *images])
 
 
 def _at_more_positions(run: CellRun, probes: Sequence[Probe], first: Scored) -> Iterator[Scored]:

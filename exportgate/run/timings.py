@@ -67,7 +67,7 @@ class Timings:
             kind = "prompt" if facts.decoder else "pair" if facts.samples.builtin[0].query else "text"
             own = workload.prompt_tokens == self._own_length and "prompt_tokens" not in self.given
             length = f" of {workload.prompt_tokens} tokens" + " (the median of your inputs)" * own
-        reply = " and a picture" * bool(facts.vision) + f", then {workload.new_tokens} new tokens" * bool(facts.decoder)
+        reply = " and an image" * bool(facts.vision) + f", then {workload.new_tokens} new tokens" * bool(facts.decoder)
         cores = f"{workload.threads} thread{'s' * (workload.threads > 1)}"
         return f"{count} {kind}{'s' * (count > 1)}{length}{reply}, on {cores}"
 
@@ -137,7 +137,7 @@ class Timings:
         if not (longest := min(filter(None, (limits.max_length, facts.max_length)), default=0)):
             return workload
         new = min(workload.new_tokens, max(1, longest // 2, longest - workload.prompt_tokens))
-        room = max(1, longest - new * bool(facts.decoder) - (facts.vision.pictures[0].count if facts.vision else 0))
+        room = max(1, longest - new * bool(facts.decoder) - (facts.vision.images[0].count if facts.vision else 0))
         sizes = {"prompt_tokens": min(workload.prompt_tokens, room), "said": min(workload.said, room)}
         return replace(workload, new_tokens=new if facts.decoder else workload.new_tokens, **sizes)
 

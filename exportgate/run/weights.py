@@ -95,7 +95,7 @@ def _fit(source: SourceModel, graphs: tuple[Path, ...]) -> _Fit:
 
 def _reaching_every_part(probes: Probes) -> list[Probe]:
     """Return a small probe, those with an image, and one for each other output that the artifact has."""
-    with_images = [probe for probe in probes.among(["text"]) if probe.plan and probe.plan.pictures]
+    with_images = [probe for probe in probes.among(["text"]) if probe.plan and probe.plan.images]
     by_output: dict[str, Probe] = {}
     for probe in probes.among(["outputs"]):
         by_output.setdefault(probe.output, probe)

@@ -108,7 +108,7 @@ CONVERSATIONS = (
     ),
 )
 
-SCRIPTS = (
+MULTILINGUAL = (
     "Наш сосед каждую весну чинит старую лодку, но ещё ни разу не спустил её на воду. Он говорит, что торопиться "
     "некуда: река никуда не денется.",
     "奶奶不会用手机，所以每个星期天我都给她写一封信。她回信很慢，但是每次都会在信封里放一片院子里的树叶。",
@@ -148,5 +148,5 @@ KINDS = {
     "technical": TECHNICAL,
     "code": CODE,
     "chat": tuple(map(transcript, CONVERSATIONS)),
-    "scripts": SCRIPTS,
+    "scripts": MULTILINGUAL,
 }

@@ -28,7 +28,7 @@ easier to reach the hospital. Others argue that an island with a bridge is only 
 be better spent on a second boat. The question will be put to a vote in March, provided that the ballot papers arrive.
 """
 
-SCRIPTS = (
+MULTILINGUAL = (
     "Der Zug nach Köln fährt heute später, weil über Nacht ein Baum auf die Gleise gefallen ist.",
     "L'été dernier, nous avons repeint la cuisine; ¿quién iba a decir que costaría tanto?",
     "Вчера вечером пошёл снег, и к утру все дороги в деревне стали белыми.",

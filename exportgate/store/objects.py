@@ -15,8 +15,8 @@ from exportgate.core.digests import file_digest, value_digest
 from exportgate.core.errors import GateError
 from exportgate.core.escaping import map_texts
 from exportgate.core.files import make_ignored, replacing, write_json, write_text
-from exportgate.core.plan import Plan
 from exportgate.core.private import public_path
+from exportgate.core.quantisation_plan import QuantisationPlan
 from exportgate.store.records import RecordType
 
 FORMAT = 1
@@ -32,7 +32,7 @@ class _File(TypedDict):
 class Manifest(TypedDict):
     files: dict[str, _File]
     needs: NotRequired[list[str]]
-    plan: NotRequired[Plan]
+    plan: NotRequired[QuantisationPlan]
     verdicts: NotRequired[dict[str, dict[str, Any]]]
     card: NotRequired[dict[str, str]]
 
@@ -49,7 +49,7 @@ class Stored:
     digests: Mapping[str, str]
     # The other entries of the store that making it, or finding it there, takes.
     needs: Sequence[str] = ()
-    plan: Plan | None = None
+    plan: QuantisationPlan | None = None
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class Store:
 def _opened(path: Path, reused: bool) -> Stored:
     manifest = _MANIFEST.read(path / MANIFEST)
     digests = {name: entry["sha256"] for name, entry in manifest["files"].items()}
-    plan = msgspec.convert(manifest["plan"], Plan) if "plan" in manifest else None
+    plan = msgspec.convert(manifest["plan"], QuantisationPlan) if "plan" in manifest else None
     return Stored(path.name, path, reused, digests, manifest.get("needs", ()), plan)
 
 

@@ -42,5 +42,5 @@ TASKS = {
 }
 TEXT_GENERATION = text_generation.TASK.name
 GENERATIVE = tuple(name for name, task in TASKS.items() if task.pipeline.decoder)
-WITHOUT_SIGHT = tuple(name for name, task in TASKS.items() if not task.pipeline.sees)
+WITHOUT_SIGHT = tuple(name for name, task in TASKS.items() if not task.pipeline.has_vision)
 MINIATURE_TASKS = {model_type: name for name, task in TASKS.items() for model_type in task.miniatures}

@@ -54,7 +54,7 @@ class Modality(ABC):
         return None
 
     def preview(self, item: Item, own: Path | None) -> str | None:
-        """A picture of an input for the report, as a data URL."""
+        """An image of an input for the report, as a data URL."""
         return None
 
     def miniature(self, config: "PreTrainedConfig") -> "tuple[ProcessorMixin, tuple[int, ...]] | None":

@@ -2,11 +2,11 @@
 
 from exportgate.tasks.base import Task
 from exportgate.tasks.heads.labeller import Labeller
-from exportgate.tasks.modalities.images import ClassifiedPictures
+from exportgate.tasks.modalities.images import ClassifiedImages
 
 TASK = Task(
     "image-classification",
-    ClassifiedPictures(),
+    ClassifiedImages(),
     Labeller(),
     auto_classes=("AutoModelForImageClassification",),
     class_endings=("ForImageClassification",),

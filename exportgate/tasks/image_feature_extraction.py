@@ -2,11 +2,11 @@
 
 from exportgate.tasks.base import Task
 from exportgate.tasks.heads.image_vectors import ImageEmbedding
-from exportgate.tasks.modalities.images import Pictures
+from exportgate.tasks.modalities.images import Images
 
 TASK = Task(
     "image-feature-extraction",
-    Pictures(),
+    Images(),
     ImageEmbedding(),
     auto_classes=("AutoModel",),
 )

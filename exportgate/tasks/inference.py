@@ -40,8 +40,8 @@ def _task_of_class(config: transformers.PreTrainedConfig) -> str:
         return "image-classification" if config.num_labels else "image-feature-extraction"
     name = (config.architectures or [""])[0]
     # A bare model, or one with a head for pretraining, embeds whatever it reads.
-    sees = getattr(getattr(transformers, name, None), "main_input_name", None) == "pixel_values"
-    embedding = "image-feature-extraction" if sees else "feature-extraction"
+    has_vision = getattr(getattr(transformers, name, None), "main_input_name", None) == "pixel_values"
+    embedding = "image-feature-extraction" if has_vision else "feature-extraction"
     if task := next((task.name for task in TASKS.values() if name.endswith(task.class_endings)), None):
         return embedding if task == "feature-extraction" else task
     if name and name == modeling_auto.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES.get(config.model_type):

@@ -138,7 +138,7 @@ def _disputed(one: Behaviour, other: Behaviour) -> list[str]:
 
 
 def _samples(original: Any, rows: Sequence[Sequence[int]], pairs: bool) -> dict[str, tuple[str, ...]]:
-    samples: dict[str, tuple[str, ...]] = {repr(t[:30]): (t,) for t in (*_EDGES, *texts.SCRIPTS, texts.PASSAGE)}
+    samples: dict[str, tuple[str, ...]] = {repr(t[:30]): (t,) for t in (*_EDGES, *texts.MULTILINGUAL, texts.PASSAGE)}
     samples |= {"a pair of texts": texts.OPENINGS} if pairs else {}
     for tokens in _chunks(sorted(original.get_added_vocab()), 32):
         # An added token may take the spaces beside it, match only as a word, or match in another case.

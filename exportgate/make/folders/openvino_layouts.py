@@ -26,7 +26,7 @@ def vision_language(files: Mapping[str, Path], home: Path) -> None:
     from openvino import opset13 as ops
 
     tower = openvino.Core().read_model(files["vision"])
-    # The engine wants a batch of pictures, and ours is for one.
+    # The engine wants a batch of images, and ours is for one.
     features = ops.unsqueeze(tower.get_results()[0].input_value(0), np.array([0]))
     features.output(0).get_tensor().set_names({"last_hidden_state"})
     batched = openvino.Model([features], tower.get_parameters())

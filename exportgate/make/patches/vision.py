@@ -1,4 +1,4 @@
-"""Vision towers that loop in Python over their pictures' sizes. These serve one picture of any size."""
+"""Vision towers that loop in Python over their images' sizes. These serve one image of any size."""
 
 import sys
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class _Segments:
 
 
 class _Grid:
-    """The patches of one picture, which come in square blocks that are merged into a token each."""
+    """The patches of one image, which come in square blocks that are merged into a token each."""
 
     length = 0
     _mask: torch.Tensor | None = None
@@ -113,7 +113,7 @@ def patch(tower: Any) -> None:
 
 
 def _tiles(model: Any, pixels: torch.Tensor, pixel_attention_mask: torch.Tensor, **_: Any) -> Any:
-    """One picture has no blank tiles to drop, so their number stays known."""
+    """One image has no blank tiles to drop, so their number stays known."""
     size = model.config.vision_config.patch_size
     mask = torch.nn.functional.max_pool2d(pixel_attention_mask[0][:, None].float(), size)[:, 0] > 0
     states = model.vision_model(pixel_values=pixels[0], patch_attention_mask=mask).last_hidden_state

@@ -21,9 +21,9 @@ from exportgate.tasks.modalities.prompts import Prompts
 
 T = TypeVar("T")
 SPEECH = Path(__file__).with_name("speech")
-# No picture that judges is drawn from a seed this high.
+# No image that judges is drawn from a seed this high.
 _FIRST_SEED = 50_000
-_PICTURES = 64
+_IMAGES = 64
 _ASKED = ("Describe this image.", "Which colours do you see?", "What shapes are there?")
 _LABELS = ("a lantern", "a river", "a striped scarf", "a map", "a teapot", "a balloon", "a brick wall", "a leaf")
 
@@ -57,7 +57,7 @@ def _passages(source: SourceModel) -> list[dict[str, object]]:
 
     def written(turns: Sequence[str]) -> str:
         chat = [{"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(turns)]
-        # A template is a program, and may raise anything. A question about pictures is put in one as it is read.
+        # A template is a program, and may raise anything. A question about images is put in one as it is read.
         with suppress(Exception):
             if not source.facts.vision:
                 opening = tokenizer.decode(tokenizer("")["input_ids"][:1])
@@ -96,19 +96,19 @@ def _split(text: str) -> list[str]:
 
 
 def _draw(folder: Path, printed: bool, most: int) -> None:
-    from exportgate.tasks.modalities.image_files import draw_picture, render_line
+    from exportgate.tasks.modalities.image_files import draw_image, render_line
 
     words = " ".join([*SPOKEN, *EVERYDAY[1:4]]).encode("ascii", "ignore").decode().split()
-    for number in range(min(most, _PICTURES)):
+    for number in range(min(most, _IMAGES)):
         line, seed = " ".join(words[6 * number :][: 3 + number % 4]), _FIRST_SEED + number
-        (render_line(line, seed) if printed else draw_picture(seed)).save(folder / f"{number:02}.bmp")
+        (render_line(line, seed) if printed else draw_image(seed)).save(folder / f"{number:02}.bmp")
     (folder / "labels.txt").write_text("\n".join(_LABELS), encoding="utf-8")
 
 
 def _questions(folder: Path) -> Iterator[dict[str, object]]:
-    """Narrow pictures, of which a processor makes few tiles."""
-    from exportgate.tasks.modalities.image_files import draw_picture
+    """Narrow images, of which a processor makes few tiles."""
+    from exportgate.tasks.modalities.image_files import draw_image
 
     for number, question in enumerate(_ASKED * 2):
-        draw_picture(_FIRST_SEED + number).resize((84, 360) if number % 2 else (360, 84)).save(folder / f"{number}.bmp")
+        draw_image(_FIRST_SEED + number).resize((84, 360) if number % 2 else (360, 84)).save(folder / f"{number}.bmp")
         yield {"image": f"{number}.bmp", "text": question, "kind": "pictures"}

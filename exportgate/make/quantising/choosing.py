@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from exportgate.core.arrays import Array
-from exportgate.core.plan import FP32, Plan, Planned
 from exportgate.core.precision import Activations, Format
+from exportgate.core.quantisation_plan import FP32, Planned, QuantisationPlan
 from exportgate.make.quantising.calibration import Calibrated, Calibration
 from exportgate.make.rewrites.packing import GROUP, Rounded, Slot, Store, fingerprint
 
@@ -91,14 +91,14 @@ class Chooser:
 
         return rounded
 
-    def plan(self, choice: Choice, notes: Sequence[str]) -> Plan:
+    def plan(self, choice: Choice, notes: Sequence[str]) -> QuantisationPlan:
         formats = {matrix: format for unit, format in choice.items() for matrix in unit}
         order = {name: place for place, name in enumerate(self._calibration.index.order)}
         modules = [
             Planned(each.name, f.bits, f.group, each.values, each.found.method(f), each.cost(f), each.cost(USUAL))
             for each, f in sorted(formats.items(), key=lambda pair: order.get(pair[0].name, math.inf))
         ]
-        return Plan(tuple(modules), self._activations, (*notes, *self._shortfalls(formats)))
+        return QuantisationPlan(tuple(modules), self._activations, (*notes, *self._shortfalls(formats)))
 
     def _shortfalls(self, formats: Mapping[Matrix, Format]) -> Iterator[str]:
         narrow = [matrix for matrix, format in formats.items() if format.bits == 4]

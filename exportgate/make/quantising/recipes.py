@@ -10,8 +10,8 @@ from pathlib import Path
 from exportgate.core import libraries
 from exportgate.core.digests import code_digest, value_digest
 from exportgate.core.errors import GateError
-from exportgate.core.plan import Plan, Trial
 from exportgate.core.precision import Format
+from exportgate.core.quantisation_plan import QuantisationPlan, Trial
 from exportgate.make.quantising import calibrating
 from exportgate.make.quantising.calibration import Calibration
 from exportgate.make.quantising.choosing import Choice, Chooser, Unit
@@ -56,8 +56,8 @@ def to_a_budget(job: Job, writer: Writer) -> None:
                 writer.write(chooser.store(path[number]), folder)
             result = tryer.run(folder, precision, confirming)
             scores = {each.metric.name: each.value for each in result.measures}
-            trials.append(Trial(_size(folder) / whole, kind, scores, result.load <= 1))
-            return result.load
+            trials.append(Trial(_size(folder) / whole, kind, scores, result.fraction_used <= 1))
+            return result.fraction_used
 
         found = _confirmed([size + rest for size in sizes], costs, load)
     writer.write(chooser.store(path[found]), job.folder)
@@ -73,7 +73,7 @@ def _confirmed(sizes: list[float], costs: list[float], load: Callable[[bool, int
     return first_within(sizes, costs, partial(load, True), {found: second})
 
 
-def _remarks(plan: Plan, job: Job) -> Iterator[str]:
+def _remarks(plan: QuantisationPlan, job: Job) -> Iterator[str]:
     if plan.precision.name == "fp32":
         yield "only fp32 meets its budgets"
     elif not job.goal.budgets:

@@ -15,7 +15,7 @@ from exportgate.pipelines.facts import Item
 from exportgate.pipelines.image_tokens import grid_offsets
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD
-from exportgate.pipelines.vision_calling import Eyes
+from exportgate.pipelines.vision_calling import VisionEncoder
 from exportgate.tasks.heads.sentence_modules import OUTPUT
 
 
@@ -26,8 +26,8 @@ class Running:
         self.weights = Weights(self.model)
         # In this form each expert is one product, as it is in the graph.
         experts.patch(self.model)
-        self._eyes = Eyes(self.model) if source.facts.vision else None
-        if self._eyes or (self._pipeline.encoder and not source.facts.samples.builtin[0].ids):
+        self._vision_encoder = VisionEncoder(self.model) if source.facts.vision else None
+        if self._vision_encoder or (self._pipeline.encoder and not source.facts.samples.builtin[0].ids):
             # For its gradient, eager attention keeps the scores of all pairs of patches, which are gigabytes.
             with suppress(ValueError, AttributeError):
                 self.model.set_attn_implementation("sdpa")
@@ -48,14 +48,14 @@ class Running:
         else:
             feeds = {"attention_mask": torch.ones_like(ids), "position_ids": torch.arange(ids.shape[1])[None]}
         seen = []
-        if self._eyes and (vision := self._source.facts.vision):
+        if self._vision_encoder and (vision := self._source.facts.vision):
             for token in dict.fromkeys(id for id in item.opening if id < PAD):
-                made = self._feeds(vision.picture(token).item)
-                seen.append((token, self._eyes.see(token, {name: made[name] for name in vision.inputs})))
+                made = self._feeds(vision.image(token).item)
+                seen.append((token, self._vision_encoder.see(token, {name: made[name] for name in vision.inputs})))
             if vision.on_grid:
                 feeds["position_ids"] = feeds["position_ids"] + torch.from_numpy(grid_offsets(ids.numpy(), vision))
-            # Another input may have shown the same picture meanwhile.
-            self._eyes._seen.update(seen)
+            # Another input may have shown the same image meanwhile.
+            self._vision_encoder._seen.update(seen)
         logits = calling.decode(self.model, {"input_ids": ids, **feeds}, None, use_cache=False).logits
         return {"logits": logits[ids > PAD] if seen else logits}
 

@@ -30,10 +30,10 @@ class Result:
     measures: Sequence[Measure]
 
     @property
-    def load(self) -> float:
+    def fraction_used(self) -> float:
         """Up to 1, every score has room to spare and its interval is within its budget."""
-        ends = [replace(each, value=end).load for each in self.measures for end in each.interval or ()]
-        return max([0, *ends, *(each.load / _ROOM for each in self.measures)])
+        ends = [replace(each, value=end).fraction_used for each in self.measures for end in each.interval or ()]
+        return max([0, *ends, *(each.fraction_used / _ROOM for each in self.measures)])
 
 
 class Trials:

@@ -12,8 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from exportgate.core.arrays import Array
-from exportgate.core.plan import FP16, FP32
 from exportgate.core.precision import Format
+from exportgate.core.quantisation_plan import FP16, FP32
 from exportgate.graphs.editing import append, constant, linear_layers, lookups, take_over, tidy
 from exportgate.make.rewrites.fused_experts import quantise_experts
 from exportgate.make.rewrites.grouped_products import grouped_products

@@ -12,8 +12,8 @@ from openvino import Type
 from openvino import opset13 as ops
 
 from exportgate.core.arrays import Array
-from exportgate.core.plan import FP16, FP32
 from exportgate.core.precision import Format
+from exportgate.core.quantisation_plan import FP16, FP32
 from exportgate.make.rewrites.packing import GROUP, Rounded, Slot, Store, grouped_formats, nibbles
 
 _SCORING = ("Add", "Convert", "Divide", "Multiply", "Reshape", "Sigmoid", "Softmax", "SoftPlus", "Sqrt", "Tanh")

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from exportgate.graphs.module_outputs import read_modules, write_modules
 from exportgate.make.patches.experts import keep_dense
-from exportgate.make.target import Job, promise_of
+from exportgate.make.target import Job, traits_of
 from exportgate.make.tracing.layer_repetition import Irregular, repeat_layers
 from exportgate.make.tracing.sentence_graph import with_sentence_embedding
 from exportgate.make.tracing.stacks import Stack, find_stacks, shortened
@@ -56,8 +56,8 @@ def architecture(model: Any) -> str | None:
 
 
 def _traced(model: Any, job: Job, weightless: bool) -> Made:
-    source, promise = job.source, promise_of(job.options)
-    stages = traceables(source.task.pipeline, model, source.facts, promise, job.options["trace_length"])
+    source, traits = job.source, traits_of(job.options)
+    stages = traceables(source.task.pipeline, model, source.facts, traits, job.options["trace_length"])
     if hasattr(model, "sentence"):
         stages = {name: with_sentence_embedding(each, model) for name, each in stages.items()}
     traced = {name: trace(each, job.options["opset"], weightless) for name, each in stages.items()}

@@ -27,7 +27,7 @@ from exportgate.pipelines.calling import (
     replaces_state,
 )
 from exportgate.pipelines.facts import BATCH, LENGTH, TEXTS, Facts
-from exportgate.pipelines.pipeline import EMBEDS, Pipeline, Promise
+from exportgate.pipelines.pipeline import EMBEDS, ExportTraits, Pipeline
 
 # No size is 0 or 1, which torch.export would take as fixed, and no two are equal.
 _BATCH, _MORE_PAST, _MORE_SOURCE, _TEXTS = 2, 2, 4, 3
@@ -44,10 +44,10 @@ class _Flat(torch.nn.Module):
 
 @torch.no_grad()
 def traceables(
-    pipeline: Pipeline, model: PreTrainedModel, facts: Facts, promise: Promise, length: int
+    pipeline: Pipeline, model: PreTrainedModel, facts: Facts, traits: ExportTraits, length: int
 ) -> dict[str, Traceable]:
     """By the name of each one's ONNX file. `length` is that of the example."""
-    if length < 2 and not promise.static_shape:
+    if length < 2 and not traits.static_shape:
         raise GateError("trace_length must be at least 2, since PyTorch takes a length of 1 to be fixed.")
     causal = facts.decoder and not pipeline.encoder
     carrying = bool(causal and (replaces_state(model) or has_other_layers(first_step(model).cache)))
@@ -56,7 +56,7 @@ def traceables(
 
     def add(role: str, function: Function, example: Tensors, free: Axes | None = None) -> Tensors:
         outputs, encodes = function(model, example), bool(pipeline.encoder) and not made
-        axes = {name: _axes(name, pipeline, facts, encodes, promise) for name in (*example, *outputs)}
+        axes = {name: _axes(name, pipeline, facts, encodes, traits) for name in (*example, *outputs)}
         axes = {name: dict((free or {}).get(name, each)) for name, each in axes.items()}
         traceable = Traceable(_Flat(model, list(example), function).eval(), example, list(outputs), axes)
         made[f"{pipeline.layouts[0][role]}.onnx"] = traceable
@@ -71,9 +71,9 @@ def traceables(
         context = {"encoder_attention_mask": source["attention_mask"].clone()} if "attention_mask" in source else {}
     if facts.decoder is None:
         return made
-    cached = bool(promise.cache and not promise.static_shape and facts.decoder.incremental)
-    layer = _layer(facts.decoder.layers, promise.layer) if "hidden" in promise.outputs else None
-    batch, length = promise.static_shape or (_BATCH, length)
+    cached = bool(traits.cache and not traits.static_shape and facts.decoder.incremental)
+    layer = _layer(facts.decoder.layers, traits.layer) if "hidden" in traits.outputs else None
+    batch, length = traits.static_shape or (_BATCH, length)
     past, example = (
         (length + _MORE_PAST) * cached,
         {"input_ids": torch.ones(batch, length, dtype=torch.long), **context},
@@ -123,7 +123,7 @@ def _encode(pipeline: Pipeline, names: tuple[str, ...], model: PreTrainedModel, 
     return {name: outputs[name] for name in names}
 
 
-def _axes(name: str, pipeline: Pipeline, facts: Facts, encodes: bool, promise: Promise) -> dict[int, str]:
+def _axes(name: str, pipeline: Pipeline, facts: Facts, encodes: bool, traits: ExportTraits) -> dict[int, str]:
     """The names of a port's free axes."""
     length = "decoder_sequence_length" if pipeline.encoder else "sequence_length"
     total = f"past_{length} + {length}"
@@ -135,9 +135,9 @@ def _axes(name: str, pipeline: Pipeline, facts: Facts, encodes: bool, promise: P
     elif name.startswith((PAST, PRESENT)):
         free = {} if is_replaced(name) else {2: f"past_{length}" if name.startswith(PAST) else total}
     else:
-        cached = promise.cache and facts.decoder and facts.decoder.incremental
+        cached = traits.cache and facts.decoder and facts.decoder.incremental
         free = {1: total if name == "attention_mask" and cached else length}
-    return {} if promise.static_shape else {0: "batch_size", **free}
+    return {} if traits.static_shape else {0: "batch_size", **free}
 
 
 def _layer(depth: int, chosen: int | None) -> int:

@@ -14,11 +14,11 @@ from exportgate.metrics.answer import Answer
 from exportgate.models.graph import encoding, recording
 from exportgate.models.graph.ports import GraphPorts
 from exportgate.models.graph.stepper import Stepper, run_graph
-from exportgate.models.graph.vision_stages import Memory, Sight
-from exportgate.models.graph.wiring import PROBABILITIES, Wiring
-from exportgate.pipelines.facts import BATCH, LENGTH, TEXTS, Facts, Item, Picture
-from exportgate.pipelines.image_tokens import with_whole_pictures
-from exportgate.pipelines.pipeline import IMAGE_FEATURES
+from exportgate.models.graph.vision_stages import Memory, VisionStages
+from exportgate.models.graph.wiring import Wiring
+from exportgate.pipelines.facts import BATCH, LENGTH, TEXTS, Facts, Item, PromptImage
+from exportgate.pipelines.image_tokens import with_whole_images
+from exportgate.pipelines.pipeline import IMAGE_FEATURES, PROBABILITIES
 from exportgate.pipelines.probe import Probe, Tampering
 from exportgate.pipelines.token_plan import TokenPlan
 from exportgate.pipelines.transforms import as_logits, transformed
@@ -55,10 +55,10 @@ class Driver:
         if probe.plan is None:
             return self._encoded(probe, feeds)
         if probe.output == IMAGE_FEATURES:
-            (seen,) = self._sight().look(probe.plan.pictures, probe.served).values()
+            (seen,) = self._vision_stages().look(probe.plan.images, probe.served).values()
             return recording.encoded(IMAGE_FEATURES, seen.features[None], {}, None)
         context = self._context(self._states(probe, feeds), feeds)
-        plan = with_whole_pictures(probe.plan, self.facts.vision)
+        plan = with_whole_images(probe.plan, self.facts.vision)
         if plan.generate:
             return self._generate(probe, plan, context)
         plan = plan.merged() if self.sessions["model"].starts_afresh() else plan
@@ -86,20 +86,20 @@ class Driver:
         feeds = self._feeds(probe)
         stepper = self._stepper(probe.batch, self._context(self._states(probe, feeds), feeds))
         stepper.last_only = True
-        plan = with_whole_pictures(probe.plan, self.facts.vision)
+        plan = with_whole_images(probe.plan, self.facts.vision)
         return [outputs["logits"][:, -1] for outputs in self._steps(probe, plan, stepper)]
 
     def trace(self, probe: Probe) -> dict[str, Array]:
         """Inner values at the probe's real positions, one row each, in the order in which they are computed."""
         feeds, found = self._feeds(probe), dict[str, Array]()
-        states = self._states(probe, feeds) if probe.made_up else None
-        if self.wiring.encoder and not probe.made_up:
+        states = self._states(probe, feeds) if probe.synthetic else None
+        if self.wiring.encoder and not probe.synthetic:
             states, returned = self._encode(feeds)
             text = feeds["attention_mask"] if self.wiring.encoder.stage.inputs[0] == "input_ids" else None
             found |= recording.modules(self._tapped(self.wiring.encoder.ports.role, returned), text)
         if probe.plan and probe.output == IMAGE_FEATURES:
-            return self._sight().trace(probe.plan.pictures[0], probe.served, self._tapped)
-        if plan := probe.plan and with_whole_pictures(probe.plan, self.facts.vision):
+            return self._vision_stages().trace(probe.plan.images[0], probe.served, self._tapped)
+        if plan := probe.plan and with_whole_images(probe.plan, self.facts.vision):
             list(self._steps(probe, plan, stepper := self._stepper(probe.batch, self._context(states, feeds))))
             mask, role = stepper.mask[:, : plan.width], "decode" if "decode" in stepper.returned else "model"
             found |= recording.modules(self._tapped(role, stepper.returned[role]), mask[:, -stepper.last_fed :])
@@ -125,7 +125,7 @@ class Driver:
         tokens, wanted = np.tile(np.resize(ids, said), (workload.batch, 1)), [self.wiring.output]
         embedding = None
         if self.facts.vision:
-            embedding, tokens = self._sight().timed(tokens)
+            embedding, tokens = self._vision_stages().timed(tokens)
             yield "encode"
         timed = replace(self, sessions={role: session.for_timing() for role, session in self.sessions.items()})
         for step in range(workload.new_tokens) if self.wiring.decoder else ():
@@ -138,7 +138,7 @@ class Driver:
             yield "decode" if step else "prompt"
 
     def _feeds(self, probe: Probe) -> Feeds:
-        needed = probe.longest or (probe.items and not probe.made_up)
+        needed = probe.longest or (probe.items and not probe.synthetic)
         return self.prepare(probe, self.wiring.folder if probe.served else None) if needed else {}
 
     def _encoded(self, probe: Probe, feeds: Feeds) -> Answer:
@@ -181,7 +181,7 @@ class Driver:
     def _states(self, probe: Probe, feeds: Feeds) -> Array | None:
         if self.facts.encoder is None:
             return None
-        if not probe.made_up:
+        if not probe.synthetic:
             return self._encode(feeds, probe=probe)[0]
         mean, spread = np.array(self.facts.encoder.channels, np.float32)
         mask = feeds.get("attention_mask", np.ones((probe.batch, self.facts.encoder.output_shape[0]))) > 0
@@ -209,13 +209,13 @@ class Driver:
         assert self.wiring.decoder
         return Stepper(self.sessions, self.wiring.decoder, self.facts, batch, context)
 
-    def _sight(self) -> Sight:
+    def _vision_stages(self) -> VisionStages:
         assert self.wiring.vision
         assert self.facts.vision
-        return Sight(self.sessions, self.wiring.vision, self.facts.vision, self._pixels, self.memory)
+        return VisionStages(self.sessions, self.wiring.vision, self.facts.vision, self._pixels, self.memory)
 
-    def _pixels(self, picture: Picture, served: bool) -> Feeds:
-        return self._feeds(Probe("", (picture.item,), served=served))
+    def _pixels(self, image: PromptImage, served: bool) -> Feeds:
+        return self._feeds(Probe("", (image.item,), served=served))
 
     def _generate(self, probe: Probe, plan: TokenPlan, context: Returned) -> Answer:
         assert self.wiring.decoder
@@ -234,7 +234,7 @@ class Driver:
         tokens, start, name = np.array(plan.rows), 0, probe.output or self.wiring.output
         tampering = None if probe.items else self._tampering(probe)
         if self.facts.vision:
-            stepper.embedding = partial((sight := self._sight()).inputs, sight.look(plan.pictures, probe.served))
+            stepper.embedding = partial((sight := self._vision_stages()).inputs, sight.look(plan.images, probe.served))
         for number, size in enumerate(plan.steps, 1):
             if plan.reorder and number == len(plan.steps):
                 stepper.reorder(plan.reorder)

@@ -74,7 +74,7 @@ def recorded(stage: Stage, facts: Facts, name: str, outputs: Arrays, feeds: Arra
     real = real_positions(encoder, feeds, main) if stage.per_position else np.ones(main.shape[:2], bool)
     if not stage.per_position:
         answer = recording.encoded(name, main[:, 0], {}, encoder.scale)
-    elif stage.chooses and first == stage.output:
+    elif stage.holds_logits and first == stage.output:
         asked = feeds["input_ids"][real] == facts.samples.mask_id if encoder.reads_tokens else np.zeros(0, bool)
         answer = recording.chosen(name, main, real, np.flatnonzero(asked), _KEPT)
     else:

@@ -128,14 +128,12 @@ def require_known(ports: GraphPorts, graph: Graph, known: Sequence[str], *output
 
 
 def _guesses(ports: GraphPorts, known: Sequence[str], outputs: Sequence[str | None]) -> dict[str, str]:
-    spare_in, pictures = ports.unknown(known), known[0] == "pixel_values"
+    spare_in, images = ports.unknown(known), known[0] == "pixel_values"
     spare_out = [name for name in ports.outputs if name not in outputs and not name.startswith(PRESENT)]
-    flat = [name for name in spare_in if pictures or len(ports.inputs[name][1].shape) != 4]
+    flat = [name for name in spare_in if images or len(ports.inputs[name][1].shape) != 4]
     guesses = dict(zip((name for name in known if name not in ports.inputs), flat, strict=False))
     guesses |= dict(zip((name for name in outputs if name and name not in ports.outputs), spare_out, strict=False))
-    for prefix, spare, side in (
-        () if pictures else ((PAST, spare_in, ports.inputs), (PRESENT, spare_out, ports.outputs))
-    ):
+    for prefix, spare, side in () if images else ((PAST, spare_in, ports.inputs), (PRESENT, spare_out, ports.outputs)):
         cached = dict.fromkeys(re.sub(r"\d+", "{n}", name, count=1) for name in spare if len(side[name][1].shape) == 4)
         guesses |= dict(zip((f'"{prefix}{{n}}.key"', f'"{prefix}{{n}}.value"'), cached, strict=False))
     return guesses or {known[0]: "..."}

@@ -38,7 +38,7 @@ def decoded(plan: TokenPlan, steps: Iterable[Mapping[str, Array]]) -> Answer:
     """Each step is cut down as it comes, since the logits of all of them can take gigabytes."""
     tokens, start = np.array(plan.rows), 0
     where = np.argwhere(tokens != PAD)
-    # Spread evenly, ending at the last position. Nobody reads what a model says within a picture, so it is not scored.
+    # Spread evenly, ending at the last position. Nobody reads what a model says within an image, so it is not scored.
     text = np.flatnonzero(tokens[tokens != PAD] > PAD)
     text = text if len(text) else np.arange(len(where))
     kept = text[np.unique(np.linspace(len(text) - 1, 0, min(plan.keep, len(text))).round().astype(np.int64))]

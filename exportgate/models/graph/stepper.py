@@ -44,7 +44,7 @@ class Stepper:
         self._given = {name: value for name, value in given.items() if not is_cross(name)}
         # A graph with a fixed batch gets copies of the first row to fill it.
         self._rows = np.arange(wiring.fixed[0] or batch) * (np.arange(wiring.fixed[0] or batch) < batch)
-        # For a vision-language model. It knows the pictures that are about to be fed.
+        # For a vision-language model. It knows the images that are about to be fed.
         self.embedding: Embedding | None = None
         # Whether the graph may give the last position's outputs alone.
         self.last_only = False

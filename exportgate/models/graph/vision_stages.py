@@ -1,4 +1,4 @@
-"""What a server does before a vision-language model's decoder: run each picture, and put it among the embeddings."""
+"""What a server does before a vision-language model's decoder: run each image, and put it among the embeddings."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
@@ -12,8 +12,8 @@ from exportgate.core.errors import Refused
 from exportgate.models.graph import recording
 from exportgate.models.graph.ports import GraphPorts
 from exportgate.models.graph.stepper import Embedding, run_graph
-from exportgate.models.graph.vision_wiring import PICTURE, VisionWiring
-from exportgate.pipelines.facts import Picture, VisionFacts
+from exportgate.models.graph.vision_wiring import IMAGE_TOKEN, VisionWiring
+from exportgate.pipelines.facts import PromptImage, VisionFacts
 from exportgate.pipelines.image_tokens import grid_offsets, with_features
 from exportgate.pipelines.pipeline import DEEPSTACK, EMBEDS, IMAGE_FEATURES
 from exportgate.pipelines.token_plan import PAD
@@ -28,27 +28,27 @@ _MOST_ROWS = 128
 
 @dataclass(frozen=True)
 class Seen:
-    # A row for each of a picture's tokens. Those that some decoders add to their first layers follow in each row.
+    # A row for each of an image's tokens. Those that some decoders add to their first layers follow in each row.
     features: Array
-    # What a PyTorch model needs to have kept for as long as it may be shown the picture.
+    # What a PyTorch model needs to have kept for as long as it may be shown the image.
     held: object = None
 
 
 @dataclass
 class Memory:
-    """A vision tower can take a minute for one picture, so probes share what it made."""
+    """A vision tower can take a minute for one image, so probes share what it made."""
 
     by_processor: dict[tuple[int, bool], Seen] = field(default_factory=dict)
     by_pixels: dict[tuple[int, bytes], Seen] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Sight:
+class VisionStages:
     sessions: Mapping[str, Session]
     wiring: VisionWiring
     facts: VisionFacts
-    # The tower's inputs for a picture: by the artifact's own processor if it is `served`, and else by the source's.
-    prepare: Callable[[Picture, bool], Feeds]
+    # The tower's inputs for an image: by the artifact's own processor if it is `served`, and else by the source's.
+    prepare: Callable[[PromptImage, bool], Feeds]
     memory: Memory
 
     def look(self, tokens: Iterable[int], served: bool) -> dict[int, Seen]:
@@ -57,33 +57,33 @@ class Sight:
             known.clear()
             alike.clear()
         for token in (token for token in tokens if (token, served) not in known):
-            feeds = self.prepare(picture := self.facts.picture(token), served)
+            feeds = self.prepare(image := self.facts.image(token), served)
             key = token, hashlib.sha256(b"".join(value.tobytes() for value in feeds.values())).digest()
-            known[token, served] = alike[key] = alike.get(key) or self.see(picture, feeds)[0]
+            known[token, served] = alike[key] = alike.get(key) or self.see(image, feeds)[0]
         return {token: known[token, served] for token in tokens}
 
-    def see(self, picture: Picture, feeds: Feeds) -> tuple[Seen, Returned]:
+    def see(self, image: PromptImage, feeds: Feeds) -> tuple[Seen, Returned]:
         """And all that the runtime returned."""
-        returned, outputs = self._run(self.wiring.tower, {**feeds, PICTURE: np.array([picture.token])})
+        returned, outputs = self._run(self.wiring.tower, {**feeds, IMAGE_TOKEN: np.array([image.token])})
         parts = [outputs[name] for name in (IMAGE_FEATURES, DEEPSTACK)[: 1 + bool(self.facts.deepstack)]]
-        if parts[0].shape[-1] != self.facts.width or parts[0].size != picture.count * self.facts.width:
-            shape, places = list(parts[0].shape), f"{picture.count} places of width {self.facts.width}"
-            raise Refused(f"{IMAGE_FEATURES} has shape {shape}, and the prompt has {places} for {picture.item.label!r}")
-        features = np.concatenate([part.reshape(picture.count, -1) for part in parts], axis=1)
-        return Seen(features, returned.get(PICTURE)), returned
+        if parts[0].shape[-1] != self.facts.width or parts[0].size != image.count * self.facts.width:
+            shape, places = list(parts[0].shape), f"{image.count} places of width {self.facts.width}"
+            raise Refused(f"{IMAGE_FEATURES} has shape {shape}, and the prompt has {places} for {image.item.label!r}")
+        features = np.concatenate([part.reshape(image.count, -1) for part in parts], axis=1)
+        return Seen(features, returned.get(IMAGE_TOKEN)), returned
 
     def trace(self, token: int, served: bool, tapped: Callable[[str, Returned], Feeds]) -> dict[str, Array]:
-        """The tower's inner values for one picture. They are sorted, since exports keep patches in different orders."""
-        _, returned = self.see(picture := self.facts.picture(token), self.prepare(picture, served))
+        """The tower's inner values for one image. They are sorted, since exports keep patches in different orders."""
+        _, returned = self.see(image := self.facts.image(token), self.prepare(image, served))
         modules = recording.modules(tapped(self.wiring.tower.role, returned), None)
         return {name: np.sort(value, 0)[:: len(value) // _MOST_ROWS + 1].copy() for name, value in modules.items()}
 
     def timed(self, tokens: Array) -> tuple[Embedding, Array]:
-        """Runs the tower for each row of a timed request, with no processor, and puts the picture before its tokens."""
-        picture, pixels = self.facts.pictures[0], {name: each.example() for name, each in self.facts.inputs.items()}
-        seen = [self.see(picture, pixels)[0] for _ in tokens]
-        shown = np.pad(tokens, ((0, 0), (picture.count, 0)), constant_values=picture.token)
-        return partial(self.inputs, {picture.token: seen[0]}), shown
+        """Runs the tower for each row of a timed request, with no processor, and puts the image before its tokens."""
+        image, pixels = self.facts.images[0], {name: each.example() for name, each in self.facts.inputs.items()}
+        seen = [self.see(image, pixels)[0] for _ in tokens]
+        shown = np.pad(tokens, ((0, 0), (image.count, 0)), constant_values=image.token)
+        return partial(self.inputs, {image.token: seen[0]}), shown
 
     def inputs(self, seen: Mapping[int, Seen], ports: GraphPorts, history: Array, values: Feeds) -> dict[str, Array]:
         """The decoder's inputs for a step. `values` are those for plain text, and `history` has every token so far."""

@@ -9,14 +9,14 @@ from exportgate.models.graph.ports import GraphPorts, require_known, with_output
 from exportgate.pipelines.facts import VisionFacts
 from exportgate.pipelines.pipeline import DEEPSTACK, EMBEDS, IMAGE_FEATURES, PER_LAYER
 
-# By this input a PyTorch model, which is all the stages in one, is told the token of the picture that it is shown.
-PICTURE = "picture"
+# By this input a PyTorch model, which is all the stages in one, is told the token of the image that it is shown.
+IMAGE_TOKEN = "image"
 
 
 @dataclass(frozen=True)
 class VisionWiring:
     tower: GraphPorts
-    # None where the decoder puts pictures among its embeddings itself.
+    # None where the decoder puts images among its embeddings itself.
     embed: GraphPorts | None
 
 
@@ -24,10 +24,10 @@ def wire_vision(
     ports: Mapping[str, GraphPorts], graphs: Mapping[str, Graph], facts: VisionFacts
 ) -> tuple[VisionWiring, dict[str, GraphPorts]]:
     """And the decoder's graphs."""
-    if PICTURE in (whole := ports["model"]).inputs:
+    if IMAGE_TOKEN in (whole := ports["model"]).inputs:
         inputs = {name: (name, Port(each.dtype, ())) for name, each in facts.inputs.items()}
-        tower = replace(whole, inputs={**inputs, PICTURE: whole.inputs[PICTURE]})
-        rest = {name: port for name, port in whole.inputs.items() if name != PICTURE}
+        tower = replace(whole, inputs={**inputs, IMAGE_TOKEN: whole.inputs[IMAGE_TOKEN]})
+        rest = {name: port for name, port in whole.inputs.items() if name != IMAGE_TOKEN}
         return VisionWiring(tower, None), {"model": replace(whole, inputs=rest)}
     if "vision" not in ports:
         raise GateError(

@@ -13,13 +13,12 @@ from exportgate.models.graph.ports import GraphPorts, read_ports, require_known,
 from exportgate.models.graph.state import WRITE_INDICES, Rule, StateSlot, read_slots
 from exportgate.models.graph.vision_wiring import VisionWiring, wire_vision
 from exportgate.pipelines.facts import BATCH, DecoderFacts, EncoderFacts, Facts
-from exportgate.pipelines.pipeline import Pipeline, Stage, decoder_only
+from exportgate.pipelines.pipeline import PROBABILITIES, Pipeline, Stage, decoder_only
 
 # How the encoder's inputs begin where one graph is both encoder and decoder, as a PyTorch model is.
 SOURCE = "source."
 # The roles of graphs that, by design, hold weights which another graph holds too.
 REPEATING_ROLES = ("decode", "head")
-PROBABILITIES = "probabilities"
 # The batch and length that a signature fixes, if it does.
 Fixed = tuple[int | None, int | None]
 

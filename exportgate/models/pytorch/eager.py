@@ -11,11 +11,11 @@ from exportgate.core.arrays import Array
 from exportgate.graphs.signature import Graph, Port
 from exportgate.metrics.comparison import OTHER_RESULT
 from exportgate.models.graph.encoding import is_integer
-from exportgate.models.graph.vision_wiring import PICTURE
-from exportgate.models.graph.wiring import PROBABILITIES, SOURCE
+from exportgate.models.graph.vision_wiring import IMAGE_TOKEN
+from exportgate.models.graph.wiring import SOURCE
 from exportgate.pipelines.calling import Output, cached_tensors, decode, encode_all, encoder_inputs, first_step
-from exportgate.pipelines.pipeline import DEEPSTACK, IMAGE_FEATURES, Pipeline
-from exportgate.pipelines.vision_calling import Eyes, features_of
+from exportgate.pipelines.pipeline import DEEPSTACK, IMAGE_FEATURES, PROBABILITIES, Pipeline
+from exportgate.pipelines.vision_calling import VisionEncoder, features_of
 from exportgate.runtimes.base import Session
 
 _IDS, _FLOATS = Port("int64", (None, None)), Port("float32", ())
@@ -46,8 +46,8 @@ def eager_graph(pipeline: Pipeline, model: PreTrainedModel, others: Sequence[str
         context = {"attention_mask": _IDS, "position_ids": _IDS}
     if pipeline.decoder:
         inputs |= {"input_ids": _IDS, **context, "beam_idx": Port("int64", (None,))}
-    if pipeline.sees:
-        inputs, others = inputs | {PICTURE: Port("int64", (1,))}, [*others, IMAGE_FEATURES, DEEPSTACK]
+    if pipeline.has_vision:
+        inputs, others = inputs | {IMAGE_TOKEN: Port("int64", (1,))}, [*others, IMAGE_FEATURES, DEEPSTACK]
     return Graph(inputs, outputs | dict.fromkeys(others, _FLOATS), files=(), stateful=stateful)
 
 
@@ -60,7 +60,7 @@ class EagerSession(Session):
         """With `taps`, each call also returns its modules' outputs, in the order in which they are computed."""
         self._pipeline, self._model, self._derived = pipeline, model, derived or {}
         self._cache: Cache | None = None
-        self._eyes = Eyes(model) if pipeline.sees else None
+        self._vision_encoder = VisionEncoder(model) if pipeline.has_vision else None
         self._tapped: dict[str, Array] = {}
         for name, module in list(model.named_modules())[1:] if taps else ():
             module.register_forward_hook(partial(self._tap, f"module {name}"))
@@ -69,9 +69,11 @@ class EagerSession(Session):
     def run(self, feeds: Mapping[str, Array]) -> Mapping[str, Array]:
         given = {name.removeprefix(SOURCE): torch.from_numpy(value) for name, value in feeds.items()}
         self._tapped.clear()
-        if self._eyes and PICTURE in given:
-            held = self._eyes.see(int(given.pop(PICTURE)), given)
-            return {name: value.numpy() for name, value in features_of(held).items()} | {PICTURE: held} | self._tapped
+        if self._vision_encoder and IMAGE_TOKEN in given:
+            held = self._vision_encoder.see(int(given.pop(IMAGE_TOKEN)), given)
+            return (
+                {name: value.numpy() for name, value in features_of(held).items()} | {IMAGE_TOKEN: held} | self._tapped
+            )
         if (beams := given.pop("beam_idx", None)) is None:
             found = {
                 k: v.numpy() for k, v in encode_all(self._pipeline, self._model, given).items() if torch.is_tensor(v)

@@ -45,7 +45,7 @@ def _auto_class(task: Task, checkpoint: Checkpoint) -> str:
         for name in task.auto_classes
         if name in own_code or type(config) in getattr(transformers, name)._model_mapping
     ]
-    if not task.pipeline.encoder and not task.pipeline.sees:
+    if not task.pipeline.encoder and not task.pipeline.has_vision:
         # An encoder loads as a causal model too, but goes on reading in both directions.
         encoder = getattr(config, "is_decoder", True) is False and not any("CausalLM" in name for name in classes)
         if not known or config.is_encoder_decoder or encoder:

@@ -11,13 +11,12 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from exportgate.audit.settings import end_tokens
 from exportgate.core.errors import GateError
 from exportgate.graphs.ports import is_replaced
-from exportgate.models.graph.wiring import PROBABILITIES
 from exportgate.models.pytorch.encoder_study import Prepare, left_out, study_encoder
 from exportgate.models.pytorch.loading import load_model, without_pooler
 from exportgate.models.pytorch.vision_study import graph_parts, other_towers, study_vision
 from exportgate.pipelines import calling
 from exportgate.pipelines.facts import DecoderFacts, Facts, Item, Parameters, Samples, Tokens
-from exportgate.pipelines.pipeline import Pipeline
+from exportgate.pipelines.pipeline import PROBABILITIES, Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.samples import texts
 from exportgate.sources.checkpoint import Checkpoint
@@ -167,7 +166,7 @@ def _parameters(pipeline: Pipeline, model: PreTrainedModel) -> Parameters:
     if pipeline.decoder and pipeline.encoder:
         bridge = [model.enc_to_dec_proj] if hasattr(model, "enc_to_dec_proj") else []
         graphs = [[model.get_encoder()], [model.get_decoder(), model.get_output_embeddings(), *bridge]]
-    elif pipeline.sees:
+    elif pipeline.has_vision:
         graphs = graph_parts(model)
     elif pipeline.decoder and hasattr(model, "get_decoder") and hasattr(model.config, "text_config"):
         graphs = [[model.get_decoder(), model.get_output_embeddings()]]
@@ -180,7 +179,7 @@ def _parameters(pipeline: Pipeline, model: PreTrainedModel) -> Parameters:
     # Weights that are saved alone include the parts that are never run.
     matrices = (
         value.numel()
-        for value in (values if pipeline.encoder or pipeline.sees else model.parameters())
+        for value in (values if pipeline.encoder or pipeline.has_vision else model.parameters())
         if value.dim() > 1
     )
     return Parameters(needed, uses - needed, total, tuple(matrices))
@@ -203,7 +202,7 @@ def _with_replies(
             replace(item, opening=ids, reply=replies.get(item, passage[: 16 - len(ids)])) for item, ids in starts
         )
 
-    groups = ("builtin", "own", "natural", "calibration", "scripts", "pairs")
+    groups = ("builtin", "own", "natural", "calibration", "multilingual", "pairs")
     return replace(samples, **{name: answered(getattr(samples, name)) for name in groups})  # type: ignore[arg-type]
 
 

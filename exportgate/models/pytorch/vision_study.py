@@ -1,4 +1,4 @@
-"""Reads the facts of a vision-language model's pictures. This runs in a worker."""
+"""Reads the facts of a vision-language model's images. This runs in a worker."""
 
 import inspect
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,8 @@ from transformers import PreTrainedModel
 
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError, summarise
-from exportgate.pipelines import calling
-from exportgate.pipelines import vision_calling as seeing
-from exportgate.pipelines.facts import Picture, Samples, TowerInput, VisionFacts
+from exportgate.pipelines import calling, vision_calling
+from exportgate.pipelines.facts import PromptImage, Samples, TowerInput, VisionFacts
 from exportgate.pipelines.image_tokens import grid_offsets, placed, with_features
 from exportgate.pipelines.pipeline import DEEPSTACK, EMBEDS, Pipeline
 from exportgate.pipelines.token_plan import PAD
@@ -22,7 +21,7 @@ from exportgate.sources.config_files import model_config
 from exportgate.tasks.modalities.chat_processor import prompt
 from exportgate.tasks.modalities.chats import image_of
 
-_OF_TEXT = ("input_ids", "attention_mask", *seeing.TOKEN_TYPES)
+_OF_TEXT = ("input_ids", "attention_mask", *vision_calling.TOKEN_TYPES)
 # Two ways to the same logits in fp32 differ by less than this share of their size.
 _NOISE = 1e-3
 
@@ -30,12 +29,15 @@ _NOISE = 1e-3
 def study_vision(model: PreTrainedModel, processor: Any, samples: Samples) -> VisionFacts:
     if "mm_encoder_outputs" not in inspect.signature(model.forward).parameters:
         raise _unsupported(model, "it does not put its images' features among its embeddings")
-    drawn = [picture for picture in samples.pictures if not picture.item.own]
-    placeholder, embeds = seeing.placeholder_of(model), seeing.embed(model, {"input_ids": torch.tensor([[1]])})[EMBEDS]
+    drawn = [image for image in samples.images if not image.item.own]
+    placeholder, embeds = (
+        vision_calling.placeholder_of(model),
+        vision_calling.embed(model, {"input_ids": torch.tensor([[1]])})[EMBEDS],
+    )
     assert placeholder is not None
     on_grid = hasattr(model.base_model, "get_rope_index")
-    inputs = _inputs(model, [prompt(processor, [image_of(picture.item, None)], "") for picture in drawn])
-    facts = VisionFacts(samples.pictures, inputs, placeholder, samples.passage[-1], embeds.shape[-1], on_grid)
+    inputs = _inputs(model, [prompt(processor, [image_of(image.item, None)], "") for image in drawn])
+    facts = VisionFacts(samples.images, inputs, placeholder, samples.passage[-1], embeds.shape[-1], on_grid)
     try:
         return _as_transformers_does(model, processor, facts, drawn[1::-1])
     except (ValueError, TypeError, RuntimeError, IndexError, AttributeError) as error:
@@ -51,15 +53,15 @@ def graph_parts(model: PreTrainedModel) -> list[list[torch.nn.Module]]:
 def other_towers(pipeline: Pipeline, checkpoint: Checkpoint) -> Iterator[str]:
     """Notes of the towers that a language model's checkpoint has, and that its task does not export."""
     config = {} if pipeline.encoder else model_config(checkpoint.folder) or {}
-    if config.get("vision_config") is not None and not pipeline.sees:
+    if config.get("vision_config") is not None and not pipeline.has_vision:
         yield 'its vision tower is not checked: task = "image-text-to-text" includes it'
     if config.get("audio_config") is not None:
         yield "its audio tower is not checked: no task includes it"
 
 
 def _inputs(model: PreTrainedModel, made: Sequence[dict[str, Array]]) -> dict[str, TowerInput]:
-    """An axis is free if its size differs between pictures."""
-    first, *accepted = inspect.signature(seeing.tower_of(model).get_image_features).parameters
+    """An axis is free if its size differs between images."""
+    first, *accepted = inspect.signature(vision_calling.tower_of(model).get_image_features).parameters
     names = [name for name in made[0] if name not in _OF_TEXT]
     main, found = first if first in names else names[0], {}
     for name in (main, *(name for name in accepted if name in names)):
@@ -72,24 +74,22 @@ def _inputs(model: PreTrainedModel, made: Sequence[dict[str, Array]]) -> dict[st
 
 
 def _as_transformers_does(
-    model: PreTrainedModel, processor: Any, facts: VisionFacts, pictures: Sequence[Picture]
+    model: PreTrainedModel, processor: Any, facts: VisionFacts, images: Sequence[PromptImage]
 ) -> VisionFacts:
-    """The facts under which our three stages give the logits of one plain call, on a prompt with two pictures.
+    """The facts under which our three stages give the logits of one plain call, on a prompt with two images.
 
     Both sides of a comparison get their positions and token types from our loop, so only this holds it to the model.
     """
-    given = prompt(processor, [image_of(picture.item, None) for picture in pictures], "What is here?", "pt")
+    given = prompt(processor, [image_of(image.item, None) for image in images], "What is here?", "pt")
     expected, ids = model(**given, use_cache=False), given["input_ids"]
     tokens = ids.numpy().copy()
-    tokens[tokens == facts.placeholder] = [picture.token for picture in pictures for _ in range(picture.count)]
-    wide = torch.cat(list(seeing.features_of(expected.image_outputs).values()), dim=1).numpy()
-    parts = np.split(wide, np.cumsum([picture.count for picture, _ in placed(tokens[0], facts)])[:-1])
+    tokens[tokens == facts.placeholder] = [image.token for image in images for _ in range(image.count)]
+    wide = torch.cat(list(vision_calling.features_of(expected.image_outputs).values()), dim=1).numpy()
+    parts = np.split(wide, np.cumsum([image.count for image, _ in placed(tokens[0], facts)])[:-1])
     facts = replace(facts, deepstack=wide.shape[1] // facts.width - 1)
-    feeds = seeing.embed(model, given) | {"attention_mask": torch.ones_like(ids)}
+    feeds = vision_calling.embed(model, given) | {"attention_mask": torch.ones_like(ids)}
     embeds = np.pad(feeds[EMBEDS].numpy(), ((0, 0), (0, 0), (0, facts.deepstack * facts.width)))
-    merged = with_features(
-        embeds, tokens, {each.token: part for each, part in zip(pictures, parts, strict=True)}, facts
-    )
+    merged = with_features(embeds, tokens, {each.token: part for each, part in zip(images, parts, strict=True)}, facts)
     positions = np.arange(ids.shape[1])[None] + (grid_offsets(tokens, facts) if facts.on_grid else 0)
     values = {EMBEDS: merged[..., : facts.width], "position_ids": positions}
     values |= {DEEPSTACK: merged[..., facts.width :]} if facts.deepstack else {}
@@ -97,7 +97,7 @@ def _as_transformers_does(
     errors = {}
     for typed in (False, True):
         types = {"token_type_ids": torch.from_numpy(tokens < PAD).long()} if typed else {}
-        with seeing.taking_embeddings(model, feeds | types) as arguments:
+        with vision_calling.taking_embeddings(model, feeds | types) as arguments:
             logits = calling.decode(model, arguments, None, use_cache=False).logits
         errors[typed] = float((logits - expected.logits).abs().max() / expected.logits.std())
     if not (best := min(errors.values())) < _NOISE:

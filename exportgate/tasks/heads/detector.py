@@ -26,7 +26,7 @@ class Detector(Finder):
     labels = ("ball", "box", "fence", "flag")
 
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
-        return Pipeline((Stage("model", inputs, "logits", beside=("pred_boxes",), chooses=True),))
+        return Pipeline((Stage("model", inputs, "logits", beside=("pred_boxes",), holds_logits=True),))
 
     def find(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> list[Found]:
         """The surest first, in shares of the image's sides. A column beyond the labels stands for no object."""

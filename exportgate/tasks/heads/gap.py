@@ -19,7 +19,7 @@ class Gap(Finder):
     metrics = (TOP5, MEAN_KL, TOP1)
 
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
-        return Pipeline((Stage("model", inputs, "logits", chooses=True),))
+        return Pipeline((Stage("model", inputs, "logits", holds_logits=True),))
 
     def find(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> list[Found]:
         """Each one's place is the number of its mask."""

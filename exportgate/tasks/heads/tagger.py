@@ -17,7 +17,7 @@ class Tagger(Finder):
     labels = ("O", "B-PER", "I-PER", "B-LOC", "I-LOC")
 
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
-        return Pipeline((Stage("model", inputs, "logits", chooses=True),))
+        return Pipeline((Stage("model", inputs, "logits", holds_logits=True),))
 
     def find(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> list[Found]:
         """As transformers' pipeline groups them with aggregation_strategy="simple"."""

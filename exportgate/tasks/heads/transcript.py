@@ -16,7 +16,7 @@ class Frames(Reply):
     unused_weights = tuple(f"{name}.masked_spec_embed" for name in _FAMILY.split())
 
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
-        return Pipeline((Stage("model", inputs, "logits", chooses=True),))
+        return Pipeline((Stage("model", inputs, "logits", holds_logits=True),))
 
     def tell(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> str:
         """Such a model's tokenizer joins repeats and drops blanks."""

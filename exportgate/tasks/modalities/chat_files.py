@@ -6,7 +6,7 @@ from exportgate.core.errors import GateError
 from exportgate.inputs.files import Shown, read_shown, read_texts
 from exportgate.inputs.folders import left_out, read_folder, tables_in, visible_files
 from exportgate.inputs.rows import is_rows
-from exportgate.tasks.modalities.images import Pictures
+from exportgate.tasks.modalities.images import Images
 
 _QUESTION = "Describe this image."
 
@@ -22,13 +22,13 @@ def read_chats(path: Path) -> tuple[list[Shown], tuple[str, ...]]:
         named, (present, others) = {path / name for row in rows for name in row.images}, visible_files(path)
         unnamed = [file for file in (*present, *others) if file not in named and file not in tables]
         return rows, (*(note for _, notes in found for note in notes), *left_out(unnamed, path))
-    if path.is_file() and path.suffix.lower() not in Pictures.suffixes:
+    if path.is_file() and path.suffix.lower() not in Images.suffixes:
         texts = read_texts(path)
         return [Shown((), text, origin) for (text,), origin in texts.with_origins], (
             *texts.notes,
             "your inputs have no images",
         )
-    files, notes = read_folder(path, Pictures.suffixes)
+    files, notes = read_folder(path, Images.suffixes)
     home = path if path.is_dir() else path.parent
     questions = {file.relative_to(home).as_posix(): text or _QUESTION for file, text in files.items()}
     return [Shown((name,), question, name) for name, question in questions.items()], notes

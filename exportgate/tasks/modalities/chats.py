@@ -14,7 +14,7 @@ from exportgate.core.arrays import Array
 from exportgate.core.digests import file_digest
 from exportgate.core.errors import GateError, summarise
 from exportgate.core.private import private
-from exportgate.pipelines.facts import Item, Picture, Samples
+from exportgate.pipelines.facts import Item, PromptImage, Samples
 from exportgate.pipelines.image_tokens import token_of
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
@@ -29,9 +29,9 @@ if TYPE_CHECKING:
 
 # Widths and heights. The first three are narrow, which a processor that cuts images into tiles makes few of.
 _SIZES = ((380, 90), (75, 310), (330, 150), (224, 224), (37, 29), (640, 480), (130, 190), (500, 61), (97, 101))
-# Pictures past the third are used while all of them stay under this many values times the tower's parameters.
+# Images past the third are used while all of them stay under this many values times the tower's parameters.
 _FEWEST, _MOST_WORK = 3, 2e14
-# A question about one picture, about two, and about another; each with a reply to force on the model.
+# A question about one image, about two, and about another; each with a reply to force on the model.
 _ASKED = (
     ((0,), "What is in this picture?", " A few flat shapes lie on a background whose colours blend into one another."),
     ((1, 0), "How do these two differ?", " The first is tall and narrow, and the second is wide, with other colours."),
@@ -59,20 +59,20 @@ class Chats(Prompts):
         for images, question, origin in chats:
             item = reader.item(list(map(reader.file, images)), question)
             given.append(replace(item, own=True, origin=origin))
-        # Calibrating on the very pictures that are scored would flatter the result.
-        other = reader.item([reader.picture(Item("another picture", seed=1000, size=_SIZES[0]))], *_ASKED[0][1:])
+        # Calibrating on the very images that are scored would flatter the result.
+        other = reader.item([reader.image(Item("another picture", seed=1000, size=_SIZES[0]))], *_ASKED[0][1:])
         return replace(
             samples,
             builtin=(samples.builtin[0], *asked, *samples.builtin[1:]),
             own=tuple(given),
             calibration=(other, *samples.calibration),
-            pictures=tuple(reader.pictures.values()),
-            alone=tuple(reader.item([picture], _ASKED[0][1]) for picture in drawn),
+            images=tuple(reader.images.values()),
+            alone=tuple(reader.item([image], _ASKED[0][1]) for image in drawn),
             notes=samples.notes + notes,
         )
 
     def feeds(self, probe: Probe, checkpoint: Checkpoint, own: Path | None, pad_id: int) -> dict[str, Array]:
-        """For the one picture that is the probe's item."""
+        """For the one image that is the probe's item."""
         from exportgate.tasks.modalities.chat_processor import prompt
 
         made = prompt(self.processor(checkpoint), [image_of(probe.items[0], own)], "")
@@ -98,42 +98,42 @@ def image_of(item: Item, own: Path | None) -> "Image":
 
     if item.file:
         return image_files.open_image(own_file(item, own))
-    return image_files.draw_picture(item.seed).resize((item.size[0], item.size[1]))
+    return image_files.draw_image(item.seed).resize((item.size[0], item.size[1]))
 
 
 class _Reader:
     def __init__(self, processor: Any, placeholder: int, own: Path | None) -> None:
         self._processor, self._placeholder, self._own = processor, placeholder, own
-        self.pictures: dict[int, Picture] = {}
+        self.images: dict[int, PromptImage] = {}
         self._values = 0
 
-    def affordable(self, values: float) -> Iterator[Picture]:
+    def affordable(self, values: float) -> Iterator[PromptImage]:
         for seed, size in enumerate(_SIZES):
             if seed >= _FEWEST and self._values > values:
                 return
-            yield self.picture(Item(f"a {size[0]} x {size[1]} picture", seed=seed, size=size))
+            yield self.image(Item(f"a {size[0]} x {size[1]} picture", seed=seed, size=size))
 
-    def file(self, name: str) -> Picture:
+    def file(self, name: str) -> PromptImage:
         from exportgate.tasks.modalities.media import own_file
 
         item = Item(name, file=name, own=True)
-        return self.picture(replace(item, digest=file_digest(own_file(item, self._own))))
+        return self.image(replace(item, digest=file_digest(own_file(item, self._own))))
 
-    def picture(self, item: Item) -> Picture:
-        if (token := token_of(item)) not in self.pictures:
+    def image(self, item: Item) -> PromptImage:
+        if (token := token_of(item)) not in self.images:
             made = self._prompt([item], "")
             if not (count := int((made["input_ids"] == self._placeholder).sum())):
                 raise GateError(f"The processor keeps no tokens with the config's id {self._placeholder} for an image.")
             _, height, width = made["image_grid_thw"][0].tolist() if "image_grid_thw" in made else (1, 1, count)
             merge = math.isqrt(height * width // count) or 1
-            self.pictures[token] = Picture(token, item, count, (height // merge, width // merge))
+            self.images[token] = PromptImage(token, item, count, (height // merge, width // merge))
             self._values += max(np.size(value) for value in made.values())
-        return self.pictures[token]
+        return self.images[token]
 
-    def item(self, pictures: Sequence[Picture], question: str, reply: str = "") -> Item:
-        ids = self._prompt([picture.item for picture in pictures], question)["input_ids"][0]
-        label = " + ".join([*(picture.item.label for picture in pictures), question])
-        tokens = list(itertools.chain(*([picture.token] * picture.count for picture in pictures)))
+    def item(self, images: Sequence[PromptImage], question: str, reply: str = "") -> Item:
+        ids = self._prompt([image.item for image in images], question)["input_ids"][0]
+        label = " + ".join([*(image.item.label for image in images), question])
+        tokens = list(itertools.chain(*([image.token] * image.count for image in images)))
         if (ids == self._placeholder).sum() != len(tokens):
             asked = private(repr(label[:80]), instead="a question")
             raise GateError(f"The prompt for {asked} has other image tokens than its images make. Remove them.")

@@ -27,7 +27,7 @@ def render_line(text: str, seed: int) -> Image.Image:
     return _grainy(image.filter(ImageFilter.GaussianBlur(chance.uniform(0, size / 50))), chance.uniform(0, 14), seed)
 
 
-def draw_picture(seed: int) -> Image.Image:
+def draw_image(seed: int) -> Image.Image:
     """Shapes and stripes on soft patches of colour."""
     chance = random.Random(seed)
     width, height = chance.randint(64, 480), chance.randint(64, 480)

@@ -1,4 +1,4 @@
-"""Images: pictures to classify, and lines of print to read."""
+"""Images: images to classify, and lines of print to read."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 
-class Pictures(Media):
+class Images(Media):
     inputs: tuple[str, ...] = ("pixel_values",)
     libraries = ("pillow",)
     suffixes = IMAGES
@@ -46,7 +46,7 @@ class Pictures(Media):
         return processor, (getattr(config, "num_channels", 3), height, width)
 
 
-class ClassifiedPictures(Pictures):
+class ClassifiedImages(Images):
     """An item's `transcript` is the label that the user gave it, as the model spells that."""
 
     says: Says = "label"
@@ -67,7 +67,7 @@ class ClassifiedPictures(Pictures):
         return replace(samples, own=items, notes=tuple(notes))
 
 
-class PrintedLines(Pictures):
+class PrintedLines(Images):
     def builtin(self) -> list[Item]:
         return [Item(text, seed=seed, transcript=text) for seed, text in enumerate(texts.LINES)]
 
@@ -77,4 +77,4 @@ def image_of(item: Item, own: Path | None) -> "Image":
 
     if item.file:
         return image_files.open_image(own_file(item, own))
-    return image_files.render_line(item.label, item.seed) if item.transcript else image_files.draw_picture(item.seed)
+    return image_files.render_line(item.label, item.seed) if item.transcript else image_files.draw_image(item.seed)

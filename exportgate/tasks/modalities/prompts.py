@@ -56,13 +56,13 @@ class Prompts(Modality):
             openings.append(
                 encode(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True), False)
             )
-        builtin, scripts = tuple(map(item, openings)), tuple(item(encode(text)) for text in texts.SCRIPTS)
+        builtin, multilingual = tuple(map(item, openings)), tuple(item(encode(text)) for text in texts.MULTILINGUAL)
         return Samples(
             builtin=builtin,
             own=tuple(map(item, tokens, given.origins)),
             natural=(item(encode(texts.PASSAGE)[:_NATURAL_TOKENS]),),
-            calibration=builtin + scripts,
-            scripts=scripts,
+            calibration=builtin + multilingual,
+            multilingual=multilingual,
             passage=encode(texts.PASSAGE),
             vocabulary=vocabulary,
             notes=given.notes + ("no tokenizer for our text, so random ids stand in for it",) * (not literate),

@@ -16,7 +16,7 @@ from exportgate.pipelines.probe import Probe
 from exportgate.samples import task_texts, texts
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.heads.finder import tokenizer_of
-from exportgate.tasks.modalities.images import Pictures, image_of
+from exportgate.tasks.modalities.images import Images, image_of
 from exportgate.tasks.modalities.text import Text
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ _TEMPLATE = "This is a photo of {}."
 _MOST_LABELS = 1000
 
 
-class Scenes(Pictures):
+class Scenes(Images):
     """Height and width are free if the processor makes images of different sizes."""
 
     inputs = ("pixel_values", "pixel_mask")
@@ -79,7 +79,7 @@ class Scenes(Pictures):
         return kind(size={"shortest_edge": 96, "longest_edge": 160}), (3, 96, 128)
 
 
-class Labelled(Pictures):
+class Labelled(Images):
     """The user's labels are the lines of labels.txt in the folder of images."""
 
     beside = ("labels.txt",)
@@ -111,7 +111,7 @@ class Labelled(Pictures):
             own=against(samples.own, list(map(_TEMPLATE.format, labels)) or usual),
             natural=builtin[: len(samples.natural)],
             calibration=against(samples.calibration, texts.OPENINGS),
-            scripts=against(samples.builtin[:1], texts.SCRIPTS),
+            multilingual=against(samples.builtin[:1], texts.MULTILINGUAL),
             passage=tuple(tokenizer(texts.PASSAGE, verbose=False)["input_ids"]),
             vocabulary=config.vocab_size,
             notes=samples.notes + ("no labels.txt, so built-in labels are used",) * bool(own and not labels),

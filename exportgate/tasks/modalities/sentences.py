@@ -43,5 +43,5 @@ class Sentences(Text):
             notes.append(f"include_prompt is false, so after another prompt {OUTPUT} is not the library's")
         if "message" in (settings.get("modality_config") or ()):
             notes.append("texts are fed without the chat template that the library puts around them")
-        groups = {name: served(getattr(samples, name)) for name in ("builtin", "own", "natural", "scripts")}
+        groups = {name: served(getattr(samples, name)) for name in ("builtin", "own", "natural", "multilingual")}
         return replace(samples, notes=tuple(notes), **groups)  # type: ignore[arg-type]

@@ -58,15 +58,18 @@ class Text(Modality):
         elif for_pairs and own and not paired:
             notes += ("your inputs hold no pairs, so built-in ones are added",)
         ranks = classifies and (for_pairs or paired or (not own and all(map(_UNTELLING.fullmatch, labels))))
-        builtin, scripts = tuple(item(prefix + text) for text in texts.SENTENCES), tuple(map(item, texts.SCRIPTS))
+        builtin, multilingual = (
+            tuple(item(prefix + text) for text in texts.SENTENCES),
+            tuple(map(item, texts.MULTILINGUAL)),
+        )
         pairs, passage = tuple(item(*texts.SENTENCES[start : start + 2]) for start in (0, 4, 8)), item(texts.PASSAGE)
         return Samples(
             builtin=builtin,
             own=tuple(item(*parts, origin=origin) for parts, origin in inputs),
             # A decoder has many positions for each input, and a classifier one.
             natural=builtin[: 12 if pipeline.decoder else None],
-            calibration=(*scripts, *pairs, passage.cut(96)),
-            scripts=scripts,
+            calibration=(*multilingual, *pairs, passage.cut(96)),
+            multilingual=multilingual,
             pairs=pairs,
             ranked=tuple(item(query, each) for query, *passages in texts.SEARCHES if ranks for each in passages),
             passage=passage.ids,

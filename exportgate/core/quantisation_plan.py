@@ -38,7 +38,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Plan:
+class QuantisationPlan:
     modules: tuple[Planned, ...]
     activations: Activations
     notes: tuple[str, ...] = ()

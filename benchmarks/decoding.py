@@ -17,7 +17,7 @@ from benchmarks.measuring import SMOLLM2, fetched, measure
 from benchmarks.serving import in_turns, open_cells
 from benchmarks.verdict import export_with_optimum
 from exportgate.core import hardware
-from exportgate.metrics.metrics import MEAN_KL
+from exportgate.metrics.measure import MEAN_KL
 from exportgate.timing.workload import Workload
 
 _OURS = ["onnx", "onnx-fused", "onnx-int8", "onnx-int4", "openvino"]

@@ -17,7 +17,7 @@ from exportgate.clients import CLIENTS
 from exportgate.clients.base import Timed
 from exportgate.clients.interpreters import interpreter
 from exportgate.core import hardware
-from exportgate.metrics.metrics import MEAN_KL
+from exportgate.metrics.measure import MEAN_KL
 from exportgate.run.clients import launcher_for, serving_of
 from exportgate.timing.pairing import Side
 from exportgate.timing.stopwatch import Stopwatch

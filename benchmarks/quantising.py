@@ -20,7 +20,7 @@ from exportgate.core import hardware
 from exportgate.make.quantising.dialogues import DIALOGUES
 from exportgate.make.quantising.listings import CODE
 from exportgate.make.quantising.prose import EVERYDAY, TECHNICAL
-from exportgate.metrics.metrics import MEAN_KL
+from exportgate.metrics.measure import MEAN_KL
 from exportgate.run.run import CellRun
 from exportgate.run.sampling import samples
 from exportgate.timing.workload import Workload

@@ -12,7 +12,7 @@ from exportgate.core.errors import GateError, Inconclusive, NotApplicable, NotCh
 from exportgate.core.findings import Findings
 from exportgate.core.precision import EXACT, Precision, Rounding
 from exportgate.judge.evidence import Evidence
-from exportgate.metrics.metrics import MAX_ERROR, MEAN_KL, TOP1, Measure, Metric
+from exportgate.metrics.measure import MAX_ERROR, MEAN_KL, TOP1, Measure, Metric
 from exportgate.pipelines.facts import DecoderFacts
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD, TokenPlan

@@ -8,7 +8,7 @@ from exportgate.core.precision import EXACT, Precision, Rounding
 from exportgate.judge.budgets import budget_measures
 from exportgate.judge.policy import TIE_GAP, USUAL_ERROR, Policy, is_noise
 from exportgate.metrics.comparison import compare
-from exportgate.metrics.metrics import MAX_ERROR, MEAN_ERROR, MEAN_KL, TOP1, Measure, Metric
+from exportgate.metrics.measure import MAX_ERROR, MEAN_ERROR, MEAN_KL, TOP1, Measure, Metric
 from tests.answers import LOGITS, NATURAL, OTHER, answer, noisy, off
 
 

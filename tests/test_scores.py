@@ -11,7 +11,7 @@ from exportgate.core.errors import Inconclusive, Refused
 from exportgate.judge.scoring import Passage, score_passages, worst_passages
 from exportgate.metrics.comparison import compare
 from exportgate.metrics.intervals import Bootstrap, percentile, ratio
-from exportgate.metrics.metrics import KIND_KL, MEAN_KL, P99_KL, PERPLEXITY_RATIO, TOP1, figure
+from exportgate.metrics.measure import KIND_KL, MEAN_KL, P99_KL, PERPLEXITY_RATIO, TOP1, figure
 from exportgate.metrics.odds import Losses, Odds
 from exportgate.pipelines.facts import DecoderFacts
 from exportgate.probes.judging_reader import JudgingText, first_sample, read_judging_texts, spelled

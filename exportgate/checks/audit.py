@@ -13,7 +13,7 @@ from exportgate.core.quantisation_plan import QuantisationPlan
 from exportgate.graphs.signature import Graph, Weight
 from exportgate.make.target import Target
 from exportgate.matrix.schema import Foreign
-from exportgate.metrics.metrics import Measure, Metric
+from exportgate.metrics.measure import Measure, Metric
 from exportgate.models.graph.wiring import REPEATING_ROLES
 from exportgate.run.artifact import stored_precision
 from exportgate.run.run import CellRun

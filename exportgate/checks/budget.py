@@ -11,7 +11,7 @@ from exportgate.judge.budgets import budget_measures
 from exportgate.judge.evidence import Evidence
 from exportgate.judge.scoring import Scored, worst_passages
 from exportgate.metrics.intervals import CONFIDENCE
-from exportgate.metrics.metrics import MAX_ERROR, MEAN_KL, TOP1, Measure, Metric
+from exportgate.metrics.measure import MAX_ERROR, MEAN_KL, TOP1, Measure, Metric
 from exportgate.pipelines.probe import Probe
 from exportgate.reports.scores import example_lines, kind_lines, passage_lines
 from exportgate.run.run import CellRun

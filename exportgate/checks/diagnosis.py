@@ -13,7 +13,7 @@ from exportgate.core.precision import EXACT
 from exportgate.judge.evidence import Evidence
 from exportgate.judge.policy import MARGINS
 from exportgate.metrics.comparison import by_layer, compare, inner_errors
-from exportgate.metrics.metrics import MAX_ERROR
+from exportgate.metrics.measure import MAX_ERROR
 from exportgate.pipelines.probe import Probe
 from exportgate.run.answers import LARGE_MODEL, Answers
 from exportgate.run.runner import Runner

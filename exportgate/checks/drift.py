@@ -11,7 +11,7 @@ from exportgate.core.errors import NotApplicable
 from exportgate.core.private import private
 from exportgate.judge.evidence import Evidence
 from exportgate.metrics.fingerprint import OutputFingerprint, drift, misordered
-from exportgate.metrics.metrics import Measure, Metric
+from exportgate.metrics.measure import Measure, Metric
 from exportgate.pipelines.probe import Probe
 from exportgate.reports import snapshot
 from exportgate.reports.baseline import is_same_source

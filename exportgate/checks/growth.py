@@ -5,7 +5,7 @@ from typing import Any
 
 from exportgate.checks.budget import Budgets
 from exportgate.judge.evidence import Evidence
-from exportgate.metrics.metrics import Measure, Metric
+from exportgate.metrics.measure import Measure, Metric
 from exportgate.pipelines.probe import Probe
 from exportgate.reports import snapshot
 from exportgate.reports.baseline import is_same_source

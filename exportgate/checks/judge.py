@@ -18,7 +18,7 @@ from exportgate.judge.evidence import Evidence
 from exportgate.judge.policy import FP32_LIMITS
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import by_layer, common_steps, compare, inner_errors, relative_errors, scale
-from exportgate.metrics.metrics import MAX_ERROR, Measure, Metric
+from exportgate.metrics.measure import MAX_ERROR, Measure, Metric
 from exportgate.pipelines.probe import Probe
 from exportgate.probes.groups import make_probes
 from exportgate.run.answers import Answers

@@ -12,7 +12,7 @@ from exportgate.judge.evidence import Evidence
 from exportgate.judge.policy import Policy, all_hold, fp32_measures, is_noise, largest_error
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import Comparison, compare
-from exportgate.metrics.metrics import Measure
+from exportgate.metrics.measure import Measure
 from exportgate.pipelines.probe import Probe
 from exportgate.run.answers import Answers
 from exportgate.run.runner import Runner

@@ -14,7 +14,7 @@ from exportgate.judge.evidence import Evidence
 from exportgate.judge.policy import FP32_LIMITS, all_hold, largest_error
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import compare
-from exportgate.metrics.metrics import MAX_ERROR, MEAN_ERROR
+from exportgate.metrics.measure import MAX_ERROR, MEAN_ERROR
 from exportgate.models.graph.encoding import recorded
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD, TokenPlan

@@ -9,7 +9,7 @@ from exportgate.core.errors import GateError, WorkerLost
 from exportgate.judge.evidence import Evidence
 from exportgate.make.target import Target
 from exportgate.matrix.schema import Foreign
-from exportgate.metrics.metrics import Measure, Metric
+from exportgate.metrics.measure import Measure, Metric
 from exportgate.reports.baseline import is_same
 from exportgate.run.artifact import Artifact, open_foreign, open_own
 from exportgate.run.building import build

@@ -10,7 +10,7 @@ import numpy as np
 from exportgate.core.errors import GateError, Inconclusive, NotApplicable
 from exportgate.judge.evidence import Evidence
 from exportgate.matrix.budgets import TIME_BUDGETS
-from exportgate.metrics.metrics import Measure, Metric
+from exportgate.metrics.measure import Measure, Metric
 from exportgate.run.run import CellRun
 from exportgate.run.serving import Original
 from exportgate.run.timings import pooled

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from exportgate.core.errors import GateError
 from exportgate.core.precision import PRECISIONS
 from exportgate.judge.policy import MANY_POSITIONS
-from exportgate.metrics.metrics import Measure, Metric
+from exportgate.metrics.measure import Measure, Metric
 
 
 def budget_measures(

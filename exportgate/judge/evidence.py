@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from exportgate.core.errors import GateError, Inconclusive, NotChecked, OnlyMeasured
-from exportgate.metrics.metrics import Measure, Metric
+from exportgate.metrics.measure import Measure, Metric
 
 
 @dataclass

@@ -13,7 +13,7 @@ from exportgate.core.precision import EXACT, Precision, Rounding
 from exportgate.judge.ties import Ties
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import Comparison, chance_error, compare, scale
-from exportgate.metrics.metrics import MAX_ERROR, MEAN_ERROR, MEAN_KL, Measure, Metric
+from exportgate.metrics.measure import MAX_ERROR, MEAN_ERROR, MEAN_KL, Measure, Metric
 
 FP32_LIMITS = {MAX_ERROR: 1e-3, MEAN_ERROR: 2e-4, MEAN_KL: 1e-7}
 # How many times the predicted error an artifact with rounding may have.

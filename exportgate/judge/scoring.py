@@ -10,7 +10,7 @@ from exportgate.core.private import in_full
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import Comparison, aligned, compare
 from exportgate.metrics.intervals import Bootstrap, Interval, Statistic, percentile, ratio
-from exportgate.metrics.metrics import KIND_KL, MEAN_KL, P99_KL, PERPLEXITY_RATIO, TOP1, Metric
+from exportgate.metrics.measure import KIND_KL, MEAN_KL, P99_KL, PERPLEXITY_RATIO, TOP1, Metric
 from exportgate.metrics.odds import Losses
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.facts import Tokens

@@ -9,7 +9,7 @@ import numpy as np
 from exportgate.core.precision import Rounding
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import compare
-from exportgate.metrics.metrics import MAX_ERROR, MEAN_ERROR, Measure
+from exportgate.metrics.measure import MAX_ERROR, MEAN_ERROR, Measure
 
 # The limit on any position's error, over the usual error.
 _PEAK = 4

@@ -9,7 +9,7 @@ import numpy as np
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError, Refused
 from exportgate.metrics.answer import Answer
-from exportgate.metrics.metrics import MAX_ERROR, MEAN_ERROR, MEAN_KL, PERPLEXITY_RATIO, TOP1, Metric
+from exportgate.metrics.measure import MAX_ERROR, MEAN_ERROR, MEAN_KL, PERPLEXITY_RATIO, TOP1, Metric
 
 # Ends the name of the first of a module's two results, where they are alike.
 OTHER_RESULT = " (first)"

@@ -2,7 +2,7 @@
 
 import statistics
 
-from exportgate.metrics.metrics import figure
+from exportgate.metrics.measure import figure
 from exportgate.reports.cell import CellReport
 from exportgate.timing.race import ratio
 from exportgate.verdict.outcome import Outcome

@@ -6,7 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from exportgate.core.private import in_full
-from exportgate.metrics.metrics import figure
+from exportgate.metrics.measure import figure
 from exportgate.reports import grid, measures, scores
 from exportgate.reports.cell import CellReport, Report
 from exportgate.reports.charts import Chart, Point, chart

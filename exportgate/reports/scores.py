@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from exportgate.metrics.metrics import figure as figure
+from exportgate.metrics.measure import figure as figure
 
 Entry = Mapping[str, Any]
 _OF_KINDS = {"mean_kl": "KL", "p99_kl": "KL, 99th percentile", "top1": "top-1", "perplexity_ratio": "perplexity ratio"}

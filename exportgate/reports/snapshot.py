@@ -12,7 +12,7 @@ from exportgate.core.errors import GateError
 from exportgate.core.private import public_path
 from exportgate.metrics.fingerprint import OutputFingerprint
 from exportgate.metrics.found import dumped, loaded
-from exportgate.metrics.metrics import MEAN_ERROR, Metric
+from exportgate.metrics.measure import MEAN_ERROR, Metric
 from exportgate.pipelines.probe import Probe
 from exportgate.run.run import CellRun
 

@@ -12,7 +12,7 @@ from exportgate.judge.scoring import Scored, score_answers
 from exportgate.judge.ties import Ties
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import compare, require_responsive
-from exportgate.metrics.metrics import MEAN_KL
+from exportgate.metrics.measure import MEAN_KL
 from exportgate.metrics.odds import Losses
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.probe import Probe

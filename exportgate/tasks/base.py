@@ -13,7 +13,7 @@ from exportgate.audit.settings.comparison import Behaviour as Behaviour
 from exportgate.core.arrays import Array
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.fingerprint import OutputFingerprint, odds_of
-from exportgate.metrics.metrics import MEAN_KL, TOP1, Metric
+from exportgate.metrics.measure import MEAN_KL, TOP1, Metric
 from exportgate.pipelines.facts import BATCH, Facts, Item, Samples
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe

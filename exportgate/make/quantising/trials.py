@@ -12,7 +12,7 @@ from exportgate.judge.scoring import Passage, Scored, score_answers, score_passa
 from exportgate.make.quantising.inputs import Inputs
 from exportgate.make.target import Goal
 from exportgate.metrics.answer import Answer
-from exportgate.metrics.metrics import Measure
+from exportgate.metrics.measure import Measure
 from exportgate.metrics.odds import Losses, Odds
 from exportgate.models.graph.driver import Driver
 from exportgate.pipelines.facts import Item

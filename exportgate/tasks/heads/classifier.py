@@ -7,7 +7,7 @@ import numpy as np
 
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.fingerprint import OutputFingerprint, logits_of, misordered, odds_of, order_weights
-from exportgate.metrics.metrics import MEAN_KL, TOP1, Metric
+from exportgate.metrics.measure import MEAN_KL, TOP1, Metric
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.pipeline import Pipeline, encoder_only
 from exportgate.sources.checkpoint import Checkpoint

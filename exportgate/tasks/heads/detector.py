@@ -7,7 +7,7 @@ import numpy as np
 
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.found import Found, loaded, matched
-from exportgate.metrics.metrics import MEAN_KL, Metric
+from exportgate.metrics.measure import MEAN_KL, Metric
 from exportgate.pipelines.facts import Facts, Item
 from exportgate.pipelines.pipeline import Pipeline, Stage
 from exportgate.pipelines.transforms import transformed

@@ -9,7 +9,7 @@ import numpy as np
 from exportgate.core.arrays import Array
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.fingerprint import OutputFingerprint, vector_of
-from exportgate.metrics.metrics import Metric
+from exportgate.metrics.measure import Metric
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.pipeline import Pipeline, encoder_only
 from exportgate.pipelines.transforms import transformed

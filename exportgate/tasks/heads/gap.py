@@ -4,7 +4,7 @@ import numpy as np
 
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.found import Found
-from exportgate.metrics.metrics import MEAN_KL, TOP1, Metric
+from exportgate.metrics.measure import MEAN_KL, TOP1, Metric
 from exportgate.pipelines.facts import Facts, Item
 from exportgate.pipelines.pipeline import Pipeline, Stage
 from exportgate.pipelines.transforms import transformed

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from exportgate.metrics.answer import Answer
-from exportgate.metrics.metrics import KIND_KL, MEAN_KL, P99_KL, TOP1, Metric
+from exportgate.metrics.measure import KIND_KL, MEAN_KL, P99_KL, TOP1, Metric
 from exportgate.pipelines.facts import Facts, Item
 from exportgate.pipelines.pipeline import Pipeline, decoder_only, encoder_decoder, vision_language
 from exportgate.tasks.base import Compared, Head, Score, Tally

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from exportgate.metrics.metrics import Metric
+from exportgate.metrics.measure import Metric
 from exportgate.tasks.base import Compared, Score
 from exportgate.tasks.heads.classifier import Classifier
 

@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from exportgate.metrics.answer import Answer
-from exportgate.metrics.metrics import MEAN_KL, TOP1, Metric
+from exportgate.metrics.measure import MEAN_KL, TOP1, Metric
 from exportgate.pipelines.facts import Facts
 from exportgate.tasks.base import Compared, Score
 from exportgate.tasks.heads.classifier import RANKS, Classifier, relevance

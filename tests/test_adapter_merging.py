@@ -17,7 +17,7 @@ from exportgate.matrix.schema import Source
 from exportgate.miniatures.tokenizer import make_tokenizer
 from exportgate.models.pytorch.loading import load_model
 from exportgate.run.checkpoints import resolve
-from exportgate.sources.loading import load_tokenizer
+from exportgate.sources.pretrained import load_tokenizer
 from exportgate.store.objects import Store
 from exportgate.tasks import TASKS
 from exportgate.tasks.inference import infer_task

@@ -15,9 +15,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from exportgate.audit.weights.audit import audit_weights
 from exportgate.audit.weights.exact_twin import load_exact_weights
 from exportgate.audit.weights.reading import read_artifact
+from exportgate.audit.weights.weight_audit import audit_weights
 from exportgate.core.precision import EXACT, Precision
 from exportgate.graphs.onnx_reader import read_graph
 from exportgate.judge.policy import Policy, all_hold

@@ -17,7 +17,7 @@ from exportgate.matrix.schema import Source
 from exportgate.run.checkpoints import resolve
 from exportgate.sources.checkpoint import Checkpoint, files_in
 from exportgate.sources.hub_exports import Address, list_files
-from exportgate.sources.loading import companion_files
+from exportgate.sources.pretrained import companion_files
 from exportgate.workers.worker import WorkerLauncher
 
 OLD, NEW = "a" * 40, "b" * 40

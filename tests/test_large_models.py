@@ -16,7 +16,7 @@ from exportgate.pipelines.token_plan import TokenPlan
 from exportgate.run import answer_files
 from exportgate.sources import free_space
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.sources.loading import load_model
+from exportgate.sources.pretrained import load_model
 
 
 @pytest.mark.parametrize(("after", "small"), [(lambda x: x, True), (lambda x: x / 8, True), (np.tanh, False)])

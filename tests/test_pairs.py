@@ -16,7 +16,7 @@ from exportgate.inputs.files import read_texts
 from exportgate.metrics.fingerprint import OutputFingerprint, drift, misordered
 from exportgate.miniatures.tokenizer import BOS, EOS, VOCABULARY, make_tokenizer
 from exportgate.models.graph.recording import encoded
-from exportgate.sources import loading
+from exportgate.sources import pretrained
 from exportgate.tasks import TASKS
 from tests import gate
 
@@ -76,7 +76,7 @@ def small(kind="bert", labels=("LABEL_0",)):
 @pytest.fixture
 def samples(tmp_path, monkeypatch):
     def read(model, tokenizer, text=None, task="text-classification"):
-        monkeypatch.setattr(loading, "load_tokenizer", lambda *_: tokenizer)
+        monkeypatch.setattr(pretrained, "load_tokenizer", lambda *_: tokenizer)
         own, checkpoint = (
             text and saved(tmp_path, "a.jsonl", text),
             SimpleNamespace(folder=tmp_path, trust_remote_code=False),

@@ -9,7 +9,7 @@ import torch
 from exportgate.core.errors import GateError
 from exportgate.miniatures.weights import write_miniature
 from exportgate.sources.checkpoint import Checkpoint, digest_files
-from exportgate.sources.loading import load_model
+from exportgate.sources.pretrained import load_model
 from exportgate.sources.quantised.copying import write_dequantised
 from exportgate.sources.quantised.declared import declared
 from tests import gate, packing

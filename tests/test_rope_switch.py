@@ -21,7 +21,7 @@ from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD, TokenPlan
 from exportgate.samples import texts
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.sources.loading import load_tokenizer
+from exportgate.sources.pretrained import load_tokenizer
 from exportgate.tasks import TASKS
 from tests import gate
 

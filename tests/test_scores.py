@@ -19,7 +19,7 @@ from exportgate.reports.scores import passage_lines
 from exportgate.samples import texts
 from exportgate.samples.judging_texts import KINDS
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.sources.loading import load_tokenizer
+from exportgate.sources.pretrained import load_tokenizer
 from tests import gate
 from tests.answers import NATURAL, answer, off
 from tests.test_judge import SWAPPED, judging

@@ -11,16 +11,16 @@ import pytest
 import transformers
 
 from exportgate.audit.settings import end_tokens
-from exportgate.audit.settings.comparison import compare
+from exportgate.audit.settings.behaviour import compare
 from exportgate.audit.settings.exempt import EXEMPT
-from exportgate.audit.settings.generation import generation_behaviour
+from exportgate.audit.settings.generation_settings import generation_behaviour
 from exportgate.audit.settings.labels import label_behaviour
-from exportgate.audit.settings.sentences import sentence_behaviour
-from exportgate.audit.settings.tokenizer import self_disagreement, tokenizer_behaviour
+from exportgate.audit.settings.sentence_settings import sentence_behaviour
+from exportgate.audit.settings.tokenization import self_disagreement, tokenizer_behaviour
 from exportgate.core.errors import GateError
 from exportgate.miniatures.tokenizer import make_tokenizer
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.sources.loading import copy_companions
+from exportgate.sources.pretrained import copy_companions
 from exportgate.tasks import TASKS
 
 GENERATION, CONFIG, CORE, OPTIONS = "generation_config.json", "config.json", "tokenizer.json", "tokenizer_config.json"

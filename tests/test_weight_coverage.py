@@ -6,9 +6,9 @@ import pytest
 import torch
 from exportgate.exporters.onnx import ONNX
 
-from exportgate.audit.weights.audit import Coverage, Unmatched, WeightAudit
 from exportgate.audit.weights.coverage import weight_coverage
 from exportgate.audit.weights.reading import is_readable
+from exportgate.audit.weights.weight_audit import Unmatched, WeightAudit, WeightCoverage
 from exportgate.checks.audit import _is_built_in
 from exportgate.checks.unmatched_weights import unmatched_findings
 from exportgate.matrix.schema import Foreign
@@ -67,7 +67,7 @@ def test_only_what_the_task_needs_is_missed(tmp_path, changes, unmatched):
 )
 def test_what_unmatched_matrices_mean(sizes, foldable, built_in, doubt, not_checked):
     unmatched = tuple(Unmatched(f"w{n}", size, foldable) for n, size in enumerate(sizes))
-    findings = unmatched_findings(Coverage(20, 1000, unmatched), WeightAudit(0.5, 1, 7, (), (), ()), built_in)
+    findings = unmatched_findings(WeightCoverage(20, 1000, unmatched), WeightAudit(0.5, 1, 7, (), (), ()), built_in)
     assert (findings.compared, findings.problems) == (7, ())
     assert doubt in findings.doubt if doubt else findings.doubt is None
     assert not_checked in findings.not_checked[0] if not_checked else not findings.not_checked

@@ -12,9 +12,9 @@ import transformers
 from onnx import TensorProto, helper, numpy_helper
 from safetensors.torch import save_file
 
-from exportgate.audit.weights.audit import audit_weights
 from exportgate.audit.weights.exact_twin import load_exact_weights
 from exportgate.audit.weights.reading import read_artifact
+from exportgate.audit.weights.weight_audit import audit_weights
 from exportgate.sources.checkpoint import Checkpoint
 
 PRECISIONS = ["fp32", "fp16", "int8", "int4"]

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from exportgate.audit.settings.comparison import Behaviour, compare
-from exportgate.audit.settings.generation import generation_behaviour
+from exportgate.audit.settings.behaviour import Behaviour, compare
+from exportgate.audit.settings.generation_settings import generation_behaviour
 from exportgate.audit.settings.labels import label_behaviour
-from exportgate.audit.settings.sentences import sentence_behaviour
-from exportgate.audit.settings.tokenizer import self_disagreement, tokenizer_behaviour
+from exportgate.audit.settings.sentence_settings import sentence_behaviour
+from exportgate.audit.settings.tokenization import self_disagreement, tokenizer_behaviour
 from exportgate.clients.onnxruntime_genai import CONFIG
 from exportgate.core.digests import file_digest, value_digest
 from exportgate.core.errors import GateError, NotApplicable, WorkerLost

@@ -132,7 +132,7 @@ def _for_the_decoder(probe: Probe) -> Probe:
 
 def _by_the_source(checkpoint: Checkpoint) -> tuple[list[list[int]], list[str]]:
     """Return the ids of each sample text, and those ids decoded."""
-    from exportgate.sources.loading import load_tokenizer
+    from exportgate.sources.pretrained import load_tokenizer
 
     tokenizer = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
     rows = [tokenizer(text)["input_ids"] for text in _TEXTS]

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from exportgate.audit.weights.audit import Coverage, Unmatched, WeightAudit
+from exportgate.audit.weights.weight_audit import Unmatched, WeightAudit, WeightCoverage
 from exportgate.core.findings import Findings
 
 
-def unmatched_findings(coverage: Coverage, audit: WeightAudit, built_in: bool) -> Findings:
+def unmatched_findings(coverage: WeightCoverage, audit: WeightAudit, built_in: bool) -> Findings:
     """A built-in exporter may fold only constants. Another may fold or rotate any matrices, but not most of them."""
     # Where the checkpoint's own files cannot be read, the loaded model's matrices were compared in their place.
     compared = audit.rows or coverage.matrices - len(coverage.unmatched)
@@ -25,11 +25,11 @@ def unmatched_findings(coverage: Coverage, audit: WeightAudit, built_in: bool) -
     return Findings(compared, not_checked=[f"{described}, {why}"])
 
 
-def _share(unmatched: Sequence[Unmatched], coverage: Coverage) -> float:
+def _share(unmatched: Sequence[Unmatched], coverage: WeightCoverage) -> float:
     return sum(each.values for each in unmatched) / coverage.values
 
 
-def _described(unmatched: Sequence[Unmatched], coverage: Coverage) -> str:
+def _described(unmatched: Sequence[Unmatched], coverage: WeightCoverage) -> str:
     largest = max(unmatched, key=lambda each: each.values)
     share = f"{100 * _share(unmatched, coverage):.3g}%"
     return f"{len(unmatched)} of {coverage.matrices} weight matrices ({share} of the values, such as {largest.name})"

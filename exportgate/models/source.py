@@ -93,6 +93,6 @@ class SourceModel:
         return self.task.modality.feeds(probe, checkpoint, self.inputs, self.facts.pad_id)
 
     def _spell(self, ids: Sequence[int]) -> str:
-        from exportgate.sources.loading import words
+        from exportgate.sources.pretrained import words
 
         return words(self.checkpoint, ids)

@@ -37,7 +37,7 @@ class JudgingText:
 
 def read_judging_texts(checkpoint: Checkpoint, decoder: DecoderFacts) -> tuple[JudgingText, ...]:
     """This runs in a worker."""
-    from exportgate.sources.loading import load_tokenizer
+    from exportgate.sources.pretrained import load_tokenizer
 
     tokenizer = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
     written = [(kind, text) for kind, each in KINDS.items() for text in each]
@@ -73,7 +73,7 @@ def first_sample(judging: Sequence[JudgingText]) -> list[JudgingText]:
 
 def spelled(checkpoint: Checkpoint, rows: Sequence[Tokens]) -> list[str]:
     """This runs in a worker. A token that is part of a character has its name in the vocabulary."""
-    from exportgate.sources.loading import load_tokenizer
+    from exportgate.sources.pretrained import load_tokenizer
 
     if (tokenizer := load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)) is None:
         return ["".join(f" {id}" for id in ids) for ids in rows]

@@ -28,7 +28,7 @@ def merged(
         launcher.run("merging the adapter", _write_merged, adapter, into)
 
     files = digest_files(folder, base.trust_remote_code, everything=False)
-    code = code_digest(Path(adapter_files.__file__).with_name("merging.py"))
+    code = code_digest(Path(adapter_files.__file__).with_name("adapter_merging.py"))
     recipe = {"merged": [base.digest, files], "code": code, "libraries": libraries.versions((*libraries.CORE, "peft"))}
     copy = store.obtain({**recipe, "trust_remote_code": base.trust_remote_code}, build, launcher.tell)
     inherited, own = dict(base.parts), dict(digest_parts(files))
@@ -50,6 +50,6 @@ def _shown(source: Source) -> str:
 
 
 def _write_merged(adapter: Adapter, folder: Path) -> None:
-    from exportgate.sources.merging import write_merged
+    from exportgate.sources.adapter_merging import write_merged
 
     write_merged(adapter, folder)

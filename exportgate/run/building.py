@@ -106,7 +106,7 @@ def _showing_progress(launcher: WorkerLauncher, job: Job) -> Iterator[WorkerLaun
 
 
 def _export(target: Target, job: Job, tokenizers: Converted) -> tuple[list[str], list[QuantisationPlan]]:
-    from exportgate.sources.loading import copy_companions
+    from exportgate.sources.pretrained import copy_companions
 
     target.export(job)
     copy_companions(job.checkpoint, job.folder)

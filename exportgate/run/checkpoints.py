@@ -145,6 +145,6 @@ def _write_dequantised(source: Path, files: list[str], settings: Settings, folde
 
 
 def _class_digest(path: str) -> str:
-    from exportgate.sources.loading import class_digest
+    from exportgate.sources.pretrained import class_digest
 
     return class_digest(path)

@@ -52,7 +52,7 @@ class _Enough(Exception):
 class Original(LikeTransformers):
     def __init__(self, source: SourceModel) -> None:
         from exportgate.models.pytorch.loading import load_model
-        from exportgate.sources.loading import load_tokenizer
+        from exportgate.sources.pretrained import load_tokenizer
 
         checkpoint, modality = source.checkpoint, source.task.modality
         super().__init__(Serving(checkpoint.folder, checkpoint.folder, source.task.name))

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from exportgate.audit.weights.adapter_share import AdapterShares, adapter_shares
-from exportgate.audit.weights.audit import Coverage, WeightAudit, audit_weights
+from exportgate.audit.weights.weight_audit import WeightAudit, WeightCoverage, audit_weights
 from exportgate.core.arrays import Array
 from exportgate.core.digests import code_digest
 from exportgate.core.precision import BITS, Activations
@@ -47,13 +47,13 @@ class Weights:
         graphs = list(self.artifact.files.values())
         return self.launcher.run("reading the weights", audit_weights, self.model.source.checkpoint, graphs)
 
-    def coverage(self, probes: Probes) -> Coverage:
+    def coverage(self, probes: Probes) -> WeightCoverage:
         """Return which of the matrices that the task needs were matched. It loads the model, unless the store knows."""
         chosen, graphs = _reaching_every_part(probes), tuple(self.artifact.files.values())
         recipe = {**self.model.identity, "code": [self.model.code, code_digest(Path(__file__))], "files": self.digest}
         recipe |= {"probes": [probe.digest() for probe in chosen]}
         work = partial(self.launcher.run, "accounting for the weights", _coverage, self.model.source, chosen, graphs)
-        return remembered(self.store, "coverage", Coverage, recipe, work, self.needs)
+        return remembered(self.store, "coverage", WeightCoverage, recipe, work, self.needs)
 
     @cached_property
     def adapter(self) -> AdapterShares | None:
@@ -102,7 +102,7 @@ def _reaching_every_part(probes: Probes) -> list[Probe]:
     return [probes.smallest, *with_images, *by_output.values()]
 
 
-def _coverage(source: SourceModel, probes: Sequence[Probe], graphs: tuple[Path, ...]) -> Coverage:
+def _coverage(source: SourceModel, probes: Sequence[Probe], graphs: tuple[Path, ...]) -> WeightCoverage:
     from exportgate.audit.weights.coverage import weight_coverage
     from exportgate.models.pytorch.loading import load_model
 

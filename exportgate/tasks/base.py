@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from exportgate.audit.settings.comparison import Behaviour as Behaviour
+from exportgate.audit.settings.behaviour import Behaviour as Behaviour
 from exportgate.core.arrays import Array
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.fingerprint import OutputFingerprint, odds_of

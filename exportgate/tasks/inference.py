@@ -8,7 +8,7 @@ from transformers.models.auto import modeling_auto
 from exportgate.core.errors import GateError
 from exportgate.inputs.files import read_texts
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.sources.loading import load_config
+from exportgate.sources.pretrained import load_config
 from exportgate.tasks import TASKS, TEXT_GENERATION
 from exportgate.tasks.cross_encoders import is_cross_encoder
 from exportgate.tasks.heads.sentence_modules import has_pooling

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from exportgate.audit.settings.comparison import Outputs, Refusal
+from exportgate.audit.settings.behaviour import Outputs, Refusal
 from exportgate.core.errors import summarise
 from exportgate.samples import texts
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from exportgate.audit.settings.comparison import Behaviour, Either, Outputs
+from exportgate.audit.settings.behaviour import Behaviour, Either, Outputs
 from exportgate.core.errors import GateError
 from exportgate.sources.config_files import read_json
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from exportgate.audit.weights.comparing import Comparison, Pairing
-from exportgate.audit.weights.matching import match
 from exportgate.audit.weights.matrix import ALL, Matrix
 from exportgate.audit.weights.reading import read_artifact, read_checkpoint
+from exportgate.audit.weights.search import match
 from exportgate.core.arrays import Array
 from exportgate.sources.checkpoint import Checkpoint
 

@@ -10,10 +10,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from exportgate.audit.weights.audit import Coverage, Unmatched, matched_values
-from exportgate.audit.weights.matching import match
 from exportgate.audit.weights.matrix import matrices
 from exportgate.audit.weights.reading import read_artifact, torch_tensors
+from exportgate.audit.weights.search import match
+from exportgate.audit.weights.weight_audit import Unmatched, WeightCoverage, matched_values
 from exportgate.core.arrays import Array
 
 # Runs the model on a few inputs, and returns every output that the task reads.
@@ -23,7 +23,7 @@ _SELECTIVE = re.compile(r"expert|indexer")
 _COPIES = ("clone", "_to_copy")
 
 
-def weight_coverage(model: Any, run: Run, graphs: Sequence[Path]) -> Coverage:
+def weight_coverage(model: Any, run: Run, graphs: Sequence[Path]) -> WeightCoverage:
     """Account for each matrix of a model, which is in fp32 on the CPU. It is left as it was."""
     parameters = dict(model.named_parameters())
     views = [view for tensor in torch_tensors(parameters) for view in matrices(tensor)]
@@ -41,7 +41,7 @@ def weight_coverage(model: Any, run: Run, graphs: Sequence[Path]) -> Coverage:
         outputs = run()
     unused = _unused({name: parameters[name] for name in lacking}, uses, run, outputs)
     needed = [name for name in sizes if name not in unused]
-    return Coverage(
+    return WeightCoverage(
         matrices=len(needed),
         values=sum(sizes[name] for name in needed),
         unmatched=tuple(

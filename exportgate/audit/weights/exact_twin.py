@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from exportgate.audit.weights.comparing import Pairing
-from exportgate.audit.weights.matching import match
 from exportgate.audit.weights.matrix import Matrix, matrices
 from exportgate.audit.weights.reading import read_artifact, torch_tensors
+from exportgate.audit.weights.search import match
 from exportgate.core.arrays import Array
 from exportgate.core.precision import Activations, Format
 

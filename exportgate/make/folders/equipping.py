@@ -21,7 +21,7 @@ MERGED = "decoder_model_merged.onnx"
 
 
 def equip(target: Target, job: Job, tokenizers: Converted) -> None:
-    from exportgate.sources.loading import load_tokenizer
+    from exportgate.sources.pretrained import load_tokenizer
 
     folder, source, suffix = job.folder, job.source, target.runtime.suffix
     if (folder / README).is_file() and SERVING.encode() in (folder / README).read_bytes():

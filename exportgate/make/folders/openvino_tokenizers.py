@@ -67,7 +67,7 @@ def converted(target: Target, source: SourceModel, store: Store, launcher: Worke
 
 
 def _identity(checkpoint: Checkpoint) -> list[object] | None:
-    from exportgate.sources.loading import companion_files, load_tokenizer
+    from exportgate.sources.pretrained import companion_files, load_tokenizer
 
     if (tokenizer := load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)) is None:
         return None

@@ -51,7 +51,7 @@ def _mixed(kinds: Sequence[Sequence[T]]) -> list[T]:
 
 
 def _passages(source: SourceModel) -> list[dict[str, object]]:
-    from exportgate.sources.loading import load_tokenizer
+    from exportgate.sources.pretrained import load_tokenizer
 
     tokenizer = load_tokenizer(source.checkpoint.folder, source.checkpoint.trust_remote_code)
 

@@ -89,7 +89,7 @@ def calibration_inputs(judged: SourceModel, own: Path | None) -> Iterator[Inputs
 
 def _studied(judged: SourceModel, own: Path | None, scratch: Path, most: _Amounts) -> tuple[SourceModel, list[str]]:
     from exportgate.models.pytorch.study import study
-    from exportgate.sources.loading import load_tokenizer
+    from exportgate.sources.pretrained import load_tokenizer
 
     checkpoint, facts = judged.checkpoint, judged.facts
     if not own and type(judged.task.modality) is Prompts and facts.decoder:

@@ -17,7 +17,7 @@ from transformers.modeling_utils import load_state_dict
 from exportgate.core.errors import GateError, summarise
 from exportgate.sources.checkpoint import WEIGHT_SUFFIXES, Checkpoint, needed_files
 from exportgate.sources.config_files import read_json
-from exportgate.sources.loading import load_config
+from exportgate.sources.pretrained import load_config
 
 _BASIC = {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]}
 _RESNETS: dict[str, dict[str, object]] = {

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from exportgate.core.errors import GateError
 from exportgate.models.pytorch.backbones import without_timm
 from exportgate.pipelines.calling import encoder_of
-from exportgate.sources import loading
+from exportgate.sources import pretrained
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Task
 
@@ -18,7 +18,7 @@ def load_model(task: Task, checkpoint: Checkpoint, whole: bool = False) -> PreTr
     pipeline, unused = task.pipeline, task.head.unused_weights
     auto_class = task.auto_classes[-1] if checkpoint.model_class else _auto_class(task, checkpoint)
     with without_timm(checkpoint) as loadable:
-        model = loading.load_model(loadable, auto_class, unused)
+        model = pretrained.load_model(loadable, auto_class, unused)
     if not pipeline.encoder:
         return model
     main = pipeline.encoder.inputs[0]
@@ -38,7 +38,7 @@ def without_pooler(task: Task, model: PreTrainedModel) -> PreTrainedModel:
 
 
 def _auto_class(task: Task, checkpoint: Checkpoint) -> str:
-    config = loading.load_config(checkpoint)
+    config = pretrained.load_config(checkpoint)
     own_code, classes = getattr(config, "auto_map", None) or {}, config.architectures or []
     known = [
         name

@@ -20,7 +20,7 @@ from exportgate.pipelines.pipeline import PROBABILITIES, Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.samples import texts
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.sources.loading import load_tokenizer
+from exportgate.sources.pretrained import load_tokenizer
 from exportgate.tasks.base import Task
 from exportgate.tasks.modalities.chats import Chats
 

@@ -14,7 +14,7 @@ from exportgate.core.errors import GateError, summarise
 from exportgate.sources.checkpoint import WEIGHT_SUFFIXES
 from exportgate.sources.config_files import read_json
 from exportgate.sources.free_space import require_disk, require_fp32
-from exportgate.sources.loading import QUANTISERS_TENSOR, require_real_files
+from exportgate.sources.pretrained import QUANTISERS_TENSOR, require_real_files
 from exportgate.sources.quantised.declared import Settings, Unreadable, refusal, undeclared
 from exportgate.sources.quantised.layouts import Layout, Tensors, is_packed, layout_of
 

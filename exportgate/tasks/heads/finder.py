@@ -57,7 +57,7 @@ class Finder(Head):
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> "PreTrainedTokenizerBase":
-    from exportgate.sources.loading import load_tokenizer
+    from exportgate.sources.pretrained import load_tokenizer
 
     tokenizer: PreTrainedTokenizerBase = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
     return tokenizer

@@ -65,7 +65,7 @@ class SentenceModules:
         """How many of a text's first tokens are not pooled: the prompt's, without a token that closes a text."""
         if self.include_prompt or not self.prompt:
             return 0
-        from exportgate.sources.loading import load_tokenizer
+        from exportgate.sources.pretrained import load_tokenizer
 
         tokenizer = load_tokenizer(self.folder, False)
         ids = tokenizer(self.prompt.lower() if self.lower_case else self.prompt)["input_ids"]

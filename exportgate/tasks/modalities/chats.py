@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from exportgate.audit.settings.chat_processor import chat_processor_behaviour
+from exportgate.audit.settings.vision_processor import chat_processor_behaviour
 from exportgate.core.arrays import Array
 from exportgate.core.digests import file_digest
 from exportgate.core.errors import GateError, summarise

@@ -22,7 +22,7 @@ _FEWEST_DISTINCT, _NATURAL_TOKENS = 12, 512
 class Prompts(Modality):
     def read(self, checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline, own: Path | None) -> Samples:
         from exportgate.pipelines.calling import first_step
-        from exportgate.sources.loading import load_tokenizer, words
+        from exportgate.sources.pretrained import load_tokenizer, words
 
         given = read_texts(own) if own else Texts([], [])
         prompts, vocabulary = [text for (text,) in given.inputs], first_step(model).logits.shape[-1]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 class Sentences(Text):
     def read(self, checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline, own: Path | None) -> Samples:
-        from exportgate.sources.loading import load_tokenizer
+        from exportgate.sources.pretrained import load_tokenizer
 
         samples, modules = super().read(checkpoint, model, pipeline, own), SentenceModules.read(checkpoint.folder)
         if not modules.stated:

@@ -91,7 +91,7 @@ class Text(Modality):
 def item_maker(checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline) -> Callable[..., Item]:
     """It makes an item of one text, or of two."""
     from exportgate.pipelines.calling import encoder_inputs
-    from exportgate.sources.loading import load_tokenizer
+    from exportgate.sources.pretrained import load_tokenizer
 
     tokenizer = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
     size, segments = model.get_input_embeddings().weight.shape[0], "token_type_ids" in encoder_inputs(pipeline, model)

@@ -16,7 +16,7 @@ import transformers
 from exportgate.core.errors import GateError, summarise
 from exportgate.sources.adapter_files import adapter_weights, name_the_base
 from exportgate.sources.checkpoint import Adapter, Checkpoint
-from exportgate.sources.loading import load_config, load_tokenizer, require_real_files, user_class
+from exportgate.sources.pretrained import load_config, load_tokenizer, require_real_files, user_class
 
 Shapes = Mapping[str, tuple[int, ...]]
 _AUTO_CLASSES = {

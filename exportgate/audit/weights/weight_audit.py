@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from exportgate.audit.weights.comparing import Comparison, strayed
-from exportgate.audit.weights.matching import expert_of, match
 from exportgate.audit.weights.matrix import Matrix
 from exportgate.audit.weights.reading import read_artifact, read_checkpoint
+from exportgate.audit.weights.search import expert_of, match
 from exportgate.core.arrays import Array
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.config_files import model_config
@@ -58,7 +58,7 @@ class Unmatched:
 
 
 @dataclass(frozen=True)
-class Coverage:
+class WeightCoverage:
     """How much of what the task needs was found in the artifact."""
 
     # How many parameters with matrices the task needs, and how many values those have.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from exportgate.audit.settings.comparison import Behaviour, Either
+from exportgate.audit.settings.behaviour import Behaviour, Either
 from exportgate.audit.settings.exempt import is_exempt
 from exportgate.core.errors import GateError
 from exportgate.sources.config_files import model_config, read_json
@@ -50,7 +50,7 @@ def generation_behaviour(folder: Path, source: Path, trust_remote_code: bool = F
         if found[name] in (alike := (None, *fallbacks)):
             found[name] = Either(found[name], alike)
     if original[1].get("pad_token_id") is None and isinstance(found["pad_token_id"], int):
-        from exportgate.sources.loading import load_tokenizer
+        from exportgate.sources.pretrained import load_tokenizer
 
         # A special token is left out of the text. An ordinary one would end every short row of a batch.
         if found["pad_token_id"] in getattr(load_tokenizer(folder, trust_remote_code), "all_special_ids", ()):

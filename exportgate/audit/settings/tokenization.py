@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from exportgate.audit.settings.behaviour import Behaviour, Either, Outputs, Refusal
 from exportgate.audit.settings.chat import chat_behaviour
-from exportgate.audit.settings.comparison import Behaviour, Either, Outputs, Refusal
 from exportgate.core.digests import value_digest
 from exportgate.core.errors import GateError, summarise
 from exportgate.pipelines.pipeline import Pipeline
@@ -39,7 +39,7 @@ _UNLIMITED = 1e9
 
 def tokenizer_behaviour(folder: Path, source: Checkpoint, pipeline: Pipeline, segments: bool) -> Behaviour | None:
     """On inputs made from the source's vocabulary. `segments` says whether the model reads token_type_ids."""
-    from exportgate.sources.loading import load_tokenizer
+    from exportgate.sources.pretrained import load_tokenizer
 
     encodes = bool(pipeline.encoder and "input_ids" in pipeline.encoder.inputs)
     if not encodes and not pipeline.decoder:

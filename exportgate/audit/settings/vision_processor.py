@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from exportgate.audit.settings.comparison import Behaviour, Outputs, Refusal
+from exportgate.audit.settings.behaviour import Behaviour, Outputs, Refusal
 from exportgate.audit.settings.exempt import is_exempt
 from exportgate.audit.settings.processor import noise_images
 from exportgate.core.errors import summarise

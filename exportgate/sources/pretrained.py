@@ -145,7 +145,7 @@ def load_model(checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] 
             + ("Train the adapter with it in modules_to_save." if adapter else "Save the whole model, head included.")
         )
     if adapter and checkpoint.unmerged:
-        from exportgate.sources.adapting import unmerged_like
+        from exportgate.sources.adapter_loading import unmerged_like
 
         model = unmerged_like(model, adapter)
     for module in (

@@ -11,11 +11,11 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 
 from exportgate.core.errors import GateError, summarise
 from exportgate.sources.adapter_files import MERGEABLE
-from exportgate.sources.adapting import adapted
+from exportgate.sources.adapter_loading import adapted
 from exportgate.sources.checkpoint import Adapter
 from exportgate.sources.config_files import read_json
 from exportgate.sources.free_space import require_disk
-from exportgate.sources.loading import TOKENIZER_FILES, companion_files, copy_companions
+from exportgate.sources.pretrained import TOKENIZER_FILES, companion_files, copy_companions
 
 _VOCABULARY = (*TOKENIZER_FILES, "merges.txt", "added_tokens.json", "special_tokens_map.json")
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from exportgate.audit.settings.comparison import Behaviour
+from exportgate.audit.settings.behaviour import Behaviour
 from exportgate.sources.config_files import longest_input, read_json
 
 _FILES = ("sentence_bert_config.json", "config_sentence_transformers.json")

@@ -12,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.serving import open_cells
-from exportgate.models.graph.driver import Driver
+from exportgate.models.graph.model import GraphModel
 from exportgate.run.run import CellRun
 from exportgate.timing.workload import Workload
 from exportgate.workers.worker import WorkerLauncher
@@ -39,13 +39,13 @@ def _write(folder: Path) -> None:
     make_tokenizer(pairs=False).save_pretrained(folder)
 
 
-def _driver(run: CellRun) -> Driver:
+def _driver(run: CellRun) -> GraphModel:
     artifact = run.artifact
     sessions = {role: artifact.runtime.load(file, artifact.loading) for role, file in artifact.files.items()}
-    return run.model.source.driver(sessions, artifact.wiring)
+    return run.model.source.graph_model(sessions, artifact.wiring)
 
 
-def times(drivers: dict[str, Driver], workload: Workload, rounds: int) -> dict[tuple[str, str], float]:
+def times(drivers: dict[str, GraphModel], workload: Workload, rounds: int) -> dict[tuple[str, str], float]:
     """The median for each target and kind of step, in milliseconds."""
     found = defaultdict(list)
     for _ in range(rounds):

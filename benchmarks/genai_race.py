@@ -13,11 +13,11 @@ from pathlib import Path
 from benchmarks.decoding import bandwidth
 from benchmarks.measuring import SMOLLM2, fetched, measure
 from benchmarks.serving import open_cells
-from exportgate.clients import CLIENTS
-from exportgate.clients.base import Timed
-from exportgate.clients.interpreters import interpreter
 from exportgate.core import hardware
 from exportgate.metrics.measure import MEAN_KL
+from exportgate.models.clients import CLIENTS
+from exportgate.models.clients.base import Timed
+from exportgate.models.clients.interpreters import interpreter
 from exportgate.run.clients import launcher_for, serving_of
 from exportgate.timing.pairing import Side
 from exportgate.timing.stopwatch import Stopwatch

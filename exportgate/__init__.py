@@ -8,11 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from exportgate.clients.base import Client, Features, Query, Reply, Server, Serving
     from exportgate.core.precision import Precision, Rounding
     from exportgate.graphs.signature import Graph, Port
     from exportgate.make.target import Job, Option, Target
     from exportgate.matrix.registry import builtin_target
+    from exportgate.models.base import Features, Query, Reply
+    from exportgate.models.clients.base import Client, Server, Serving
     from exportgate.runtimes.base import Loading, Runtime, Session
 
 __all__ = [
@@ -36,7 +37,15 @@ __all__ = [
 ]
 
 
-_HOMES = ("clients.base", "core.precision", "graphs.signature", "runtimes.base", "make.target", "matrix.registry")
+_HOMES = (
+    "models.base",
+    "models.clients.base",
+    "core.precision",
+    "graphs.signature",
+    "runtimes.base",
+    "make.target",
+    "matrix.registry",
+)
 
 
 def __getattr__(name: str) -> Any:

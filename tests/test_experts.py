@@ -277,8 +277,8 @@ def verdicts(source, folder, changes, precision=None):
     artifact = replace(source, checkpoint=Checkpoint(copied, "")).reference(precision.twin)
     rows = np.random.default_rng(0).integers(20, 300, (2, 40)).tolist()
     probe = Probe("padded steps", plan=TokenPlan.of(rows[0], [PAD] * 9 + rows[1][9:], last_steps=(4, 1)))
-    policy = Policy(precision, [probe], lambda probe, rounding: reference(rounding).replay(probe), artifact.replay)
-    actual, expected = artifact.replay(probe), reference(EXACT).replay(probe)
+    policy = Policy(precision, [probe], lambda probe, rounding: reference(rounding).answer(probe), artifact.answer)
+    actual, expected = artifact.answer(probe), reference(EXACT).answer(probe)
     careful = replace(policy, ties=Ties(partial(reroute, reference(EXACT)), cheap=True), _predictions={})
     return all_hold(policy.broken(probe, compare(actual, expected))), all_hold(
         careful.judge(probe, actual, expected)[2]

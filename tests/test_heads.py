@@ -70,7 +70,7 @@ def source(tmp_path_factory):
 
 def answers(model, items):
     driver = model.reference()
-    return [driver.replay(Probe("", (item,))) for item in items]
+    return [driver.answer(Probe("", (item,))) for item in items]
 
 
 def scores(model, items, ours, theirs):
@@ -248,7 +248,7 @@ def test_free_sizes_are_searched_and_padding_is_held_against_a_row_only_where_th
 def test_the_error_of_unrelated_outputs_takes_in_every_output(source):
     """Real towers' logits lie close together. Were only they counted, sound vectors would look like chance."""
     model = source(TOWERS)
-    answer = model.reference().replay(Probe("", model.facts.samples.builtin[:4]))
+    answer = model.reference().answer(Probe("", model.facts.samples.builtin[:4]))
     close = replace(answer, sketch=answer.sketch + 1000, logits=answer.logits + 1000)
     assert chance_error([close]) > 0.1 > 0.01 > chance_error([replace(close, extras={})])
 

@@ -5,10 +5,10 @@ import pytest
 
 from exportgate.core.errors import GateError
 from exportgate.core.precision import EXACT, Precision, Rounding
-from exportgate.judge.budgets import budget_measures
 from exportgate.judge.policy import TIE_GAP, USUAL_ERROR, Policy, is_noise
 from exportgate.metrics.comparison import compare
 from exportgate.metrics.measure import MAX_ERROR, MEAN_ERROR, MEAN_KL, TOP1, Measure, Metric
+from exportgate.scoring.budget_measures import budget_measures
 from tests.answers import LOGITS, NATURAL, OTHER, answer, noisy, off
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import torch
 
-from exportgate.clients import CLIENTS
-from exportgate.clients.interpreters import interpreter
 from exportgate.miniatures.config import SWITCH
 from exportgate.miniatures.weights import write_miniature
+from exportgate.models.clients import CLIENTS
+from exportgate.models.clients.interpreters import interpreter
 from exportgate.models.pytorch.loading import load_model
 from exportgate.models.pytorch.study import study
 from exportgate.models.source import SourceModel
@@ -89,14 +89,14 @@ def test_the_reference_decodes_as_generate_does(tmp_path, model_type, recomputes
     assert source.facts.decoder.recomputes_past == recomputes_past
     prompt = source.facts.decoder.passage[: SWITCH - 3]
     (sequence,), (logits,) = generate(source.checkpoint, [prompt], 10, use_cache)
-    answer = source.reference().replay(Probe("", plan=TokenPlan.of(sequence[:-1], last_steps=[1] * 9, keep=999)))
+    answer = source.reference().answer(Probe("", plan=TokenPlan.of(sequence[:-1], last_steps=[1] * 9, keep=999)))
     np.testing.assert_allclose(answer.logits[-10:], logits, atol=1e-4)
 
 
 @pytest.mark.parametrize("length", [SWITCH - 6, SWITCH, SWITCH + 1])
 def test_its_reply_is_that_of_generate(phi3, length):
     prompt = phi3.facts.decoder.passage[:length]
-    answer = phi3.reference().replay(Probe("", plan=replace(TokenPlan.of(prompt), generate=12)))
+    answer = phi3.reference().answer(Probe("", plan=replace(TokenPlan.of(prompt), generate=12)))
     (sequence,), _ = generate(phi3.checkpoint, [prompt], 12)
     assert answer.labels.tolist() == sequence[length:]
 

@@ -8,7 +8,6 @@ from scipy import special, stats
 
 from exportgate.checks import budget
 from exportgate.core.errors import Inconclusive, Refused
-from exportgate.judge.scoring import Passage, score_passages, worst_passages
 from exportgate.metrics.comparison import compare
 from exportgate.metrics.intervals import Bootstrap, percentile, ratio
 from exportgate.metrics.measure import KIND_KL, MEAN_KL, P99_KL, PERPLEXITY_RATIO, TOP1, figure
@@ -18,6 +17,7 @@ from exportgate.probes.judging_reader import JudgingText, first_sample, read_jud
 from exportgate.reports.scores import passage_lines
 from exportgate.samples import texts
 from exportgate.samples.judging_texts import KINDS
+from exportgate.scoring.scores import Passage, score_passages, worst_passages
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.pretrained import load_tokenizer
 from tests import gate

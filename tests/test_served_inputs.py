@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from exportgate.checks.served_features import image_measures, sound_measures
-from exportgate.clients.base import Features
-from exportgate.clients.openvino_genai import misrounded_size
 from exportgate.judge.policy import all_hold
+from exportgate.models.base import Features
+from exportgate.models.clients.openvino_genai import misrounded_size
 from exportgate.tasks.modalities.image_files import draw_image
 from tests import gate
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from exportgate.clients import CLIENTS
-from exportgate.clients.interpreters import interpreter
+from exportgate.models.clients import CLIENTS
+from exportgate.models.clients.interpreters import interpreter
 from tests import gate
 
 GENAI, INTEL, OPTIMUM, SENTENCES = "onnxruntime-genai", "openvino-genai", "optimum", "sentence-transformers"

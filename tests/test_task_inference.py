@@ -11,10 +11,10 @@ import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from exportgate.clients import CLIENTS
-from exportgate.clients.interpreters import interpreter
 from exportgate.miniatures.tokenizer import make_tokenizer
 from exportgate.miniatures.weights import write_miniature
+from exportgate.models.clients import CLIENTS
+from exportgate.models.clients.interpreters import interpreter
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.inference import infer_task
 from tests import gate

@@ -54,7 +54,7 @@ def test_the_reference_says_what_generate_does_for_three_images_in_a_prompt(sour
     options = {"max_new_tokens": 6, "eos_token_id": 383, "output_logits": True, "return_dict_in_generate": True}
     theirs = load_model(TASK, source.checkpoint).generate(**given, do_sample=False, **options)
     opening, said = source.facts.samples.own[0].opening, theirs.sequences[0, -6:].tolist()
-    ours = source.reference().replay(Probe("", plan=TokenPlan.of([*opening, *said[:5]], last_steps=[1] * 5, keep=999)))
+    ours = source.reference().answer(Probe("", plan=TokenPlan.of([*opening, *said[:5]], last_steps=[1] * 5, keep=999)))
     for step, logits in enumerate(theirs.logits):
         assert ours.logits[step - 6] == pytest.approx(logits[0].numpy(), abs=1e-4)
 

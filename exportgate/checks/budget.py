@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from exportgate.checks.costliest import advice
 from exportgate.checks.matching import doubts
 from exportgate.core.private import private
-from exportgate.judge.budgets import budget_measures
 from exportgate.judge.evidence import Evidence
-from exportgate.judge.scoring import Scored, worst_passages
 from exportgate.metrics.intervals import CONFIDENCE
 from exportgate.metrics.measure import MAX_ERROR, MEAN_KL, TOP1, Measure, Metric
 from exportgate.pipelines.probe import Probe
 from exportgate.reports.scores import example_lines, kind_lines, passage_lines
 from exportgate.run.run import CellRun
 from exportgate.run.sampling import samples
+from exportgate.scoring.budget_measures import budget_measures
+from exportgate.scoring.scores import Scored, worst_passages
 
 
 @dataclass(frozen=True)

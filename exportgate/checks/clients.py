@@ -15,11 +15,12 @@ from exportgate.checks.served_answers import (
     ServedAnswers,
 )
 from exportgate.checks.served_features import image_measures, sound_measures
-from exportgate.clients.base import Client, Features, Reply, in_common
-from exportgate.clients.interpreters import releases
 from exportgate.core.errors import GateError, NotApplicable
 from exportgate.core.private import private
 from exportgate.judge.evidence import Evidence
+from exportgate.models.base import Features, Reply
+from exportgate.models.clients.base import Client, in_common
+from exportgate.models.clients.interpreters import releases
 from exportgate.probes.probe_maker import is_affordable
 from exportgate.probes.queries import Case
 from exportgate.run.clients import Raised, Said, Transcript

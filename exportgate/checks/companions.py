@@ -9,12 +9,12 @@ from exportgate.audit.settings.generation_settings import generation_behaviour
 from exportgate.audit.settings.labels import label_behaviour
 from exportgate.audit.settings.sentence_settings import sentence_behaviour
 from exportgate.audit.settings.tokenization import self_disagreement, tokenizer_behaviour
-from exportgate.clients.onnxruntime_genai import CONFIG
 from exportgate.core.digests import file_digest, value_digest
 from exportgate.core.errors import GateError, NotApplicable, WorkerLost
 from exportgate.core.findings import Findings
 from exportgate.graphs import module_outputs
 from exportgate.make.folders.readme import README
+from exportgate.models.clients.onnxruntime_genai import CONFIG
 from exportgate.models.source import SourceModel
 from exportgate.run.run import CellRun
 from exportgate.sources.checkpoint import WEIGHT_SUFFIXES

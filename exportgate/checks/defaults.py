@@ -5,15 +5,15 @@ from contextlib import closing
 from dataclasses import replace
 
 from exportgate.core.precision import BITS
-from exportgate.judge.budgets import budget_measures
 from exportgate.judge.evidence import Evidence
-from exportgate.judge.scoring import score_answers
 from exportgate.matrix.schema import Cell
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD, TokenPlan
 from exportgate.run.clients import runtime_of
 from exportgate.run.run import CellRun
 from exportgate.run.runner import Runner
+from exportgate.scoring.budget_measures import budget_measures
+from exportgate.scoring.scores import score_answers
 
 _TOKENS, _STEPS, _REPLIES = 64, 24, 4
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from exportgate.checks.matching import doubts
-from exportgate.clients import openvino_genai
 from exportgate.core.errors import GateError, NotApplicable, NotChecked, Refused, WorkerLost
 from exportgate.judge.evidence import Evidence
 from exportgate.judge.policy import all_hold, fp32_measures
 from exportgate.matrix.schema import Cell, Foreign
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import compare
+from exportgate.models.clients import openvino_genai
 from exportgate.pipelines.probe import Probe
 from exportgate.run.artifact import in_layout
 from exportgate.run.clients import launcher_for

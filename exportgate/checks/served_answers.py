@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from exportgate.checks.matching import AgainstReference
-from exportgate.clients.base import Features, Reply
 from exportgate.core.arrays import Array
 from exportgate.core.errors import Refused
 from exportgate.judge.evidence import Evidence
@@ -15,6 +14,7 @@ from exportgate.judge.policy import FP32_LIMITS, all_hold, largest_error
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import compare
 from exportgate.metrics.measure import MAX_ERROR, MEAN_ERROR
+from exportgate.models.base import Features, Reply
 from exportgate.models.graph.encoding import recorded
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD, TokenPlan

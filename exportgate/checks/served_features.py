@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from exportgate.clients.base import Features
 from exportgate.core.arrays import Array
 from exportgate.metrics.measure import Measure, Metric
+from exportgate.models.base import Features
 
 _LARGEST, _MEAN = Metric("feature_error"), Metric("mean_feature_error")
 # In levels of 255. Pillow and torchvision each round to a level after resizing along each of the two axes.

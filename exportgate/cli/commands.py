@@ -11,11 +11,11 @@ from typing import NoReturn, cast
 import pytest
 
 from exportgate.cli.setup import set_up
-from exportgate.clients import CLIENTS
 from exportgate.core.errors import GateError, MatrixError
 from exportgate.core.escaping import one_line
 from exportgate.core.project import PATH_OPTIONS
 from exportgate.entry import guard_reports
+from exportgate.models.clients import CLIENTS
 
 _COMMANDS = {
     "run": "export and check the matrix, or one --model",

@@ -6,8 +6,8 @@ import site
 import subprocess
 import sys
 
-from exportgate.clients import CLIENTS
 from exportgate.core import libraries
+from exportgate.models.clients import CLIENTS
 
 _BORROW = (
     "import os, pathlib, sys, sysconfig; "

@@ -14,6 +14,7 @@ from exportgate.judge.ties import Ties
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import Comparison, chance_error, compare, scale
 from exportgate.metrics.measure import MAX_ERROR, MEAN_ERROR, MEAN_KL, Measure, Metric
+from exportgate.scoring.budget_measures import MANY_POSITIONS
 
 FP32_LIMITS = {MAX_ERROR: 1e-3, MEAN_ERROR: 2e-4, MEAN_KL: 1e-7}
 # How many times the predicted error an artifact with rounding may have.
@@ -21,7 +22,7 @@ MARGINS = {MAX_ERROR: 4.0, MEAN_ERROR: 2.5, MEAN_KL: 6.0}
 # Under this many positions a mean is as unsteady as a maximum, and only the maximum is held to its margin.
 FEWEST_FOR_A_MEAN = 16
 # From this many positions a mean is steady enough for the least margin.
-MANY_POSITIONS, LEAST_MARGIN = 128, 1.4
+LEAST_MARGIN = 1.4
 # The share of the error of unrelated outputs at which an artifact has collapsed.
 NEAR_CHANCE = 0.8
 # A twin is one draw of the rounding. Some inputs tip a model one way or another, so a near miss gets further draws.

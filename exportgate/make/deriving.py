@@ -70,9 +70,9 @@ def calibrate(
         for role, file in files.items()
     }
     wiring = job.source.wire(graphs, {}, None)
-    driver = job.source.driver(sessions, wiring)
+    driver = job.source.graph_model(sessions, wiring)
     for probe in calibration_probes(job.source.facts, wiring.limits):
-        driver.replay(probe)
+        driver.answer(probe)
 
 
 @contextmanager

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from exportgate.clients.base import Client
 from exportgate.core.limits import Limits
 from exportgate.make.target import Target
+from exportgate.models.clients.base import Client
 from exportgate.sources.hub_exports import Address, Listing
 
 

@@ -11,7 +11,7 @@ from exportgate.core.arrays import Array
 from exportgate.core.errors import NotApplicable
 from exportgate.core.precision import EXACT, Rounding
 from exportgate.graphs.signature import Graph
-from exportgate.models.graph.driver import Driver, Taps
+from exportgate.models.graph.model import GraphModel, Taps
 from exportgate.models.graph.wiring import Wiring, wire
 from exportgate.pipelines.facts import Facts, Item
 from exportgate.pipelines.pipeline import PROBABILITIES
@@ -49,11 +49,11 @@ class SourceModel:
         own = folder if folder and has_processor(folder) else None
         return wire(self.task.pipeline, graphs, self.facts, names, own, stop_ids)
 
-    def driver(self, sessions: Mapping[str, Session], wiring: Wiring, taps: Taps | None = None) -> Driver:
+    def graph_model(self, sessions: Mapping[str, Session], wiring: Wiring, taps: Taps | None = None) -> GraphModel:
         tell = partial(self.task.head.tell, self.facts, self.checkpoint)
-        return Driver(sessions, wiring, self.facts, self._feeds, self._spell, taps or {}, tell=tell)
+        return GraphModel(sessions, wiring, self.facts, self._feeds, self._spell, taps or {}, tell=tell)
 
-    def reference(self, rounding: Rounding = EXACT, taps: bool = False, weights: Sequence[Path] = ()) -> Driver:
+    def reference(self, rounding: Rounding = EXACT, taps: bool = False, weights: Sequence[Path] = ()) -> GraphModel:
         """The source in eager PyTorch. With a `rounding`, or the quantised `weights` of some graphs, a twin."""
         from exportgate.audit.weights.exact_twin import load_exact_weights
         from exportgate.models.pytorch.loading import load_model
@@ -62,9 +62,9 @@ class SourceModel:
         model = load_model(self.task, self.checkpoint, whole=True)
         if weights:
             load_exact_weights(model, weights)
-        return self.eager_driver(apply_rounding(model, rounding), taps)
+        return self.eager_model(apply_rounding(model, rounding), taps)
 
-    def eager_driver(self, model: Any, taps: bool = False) -> Driver:
+    def eager_model(self, model: Any, taps: bool = False) -> GraphModel:
         """Return the loop around a model that has been loaded from the checkpoint."""
         from exportgate.models.pytorch.eager import eager_graph
         from exportgate.models.pytorch.rows_alone import eager_session
@@ -73,7 +73,7 @@ class SourceModel:
         others = [PROBABILITIES] if pipeline.decoder or not self.facts.encoder else self.facts.encoder.other_outputs
         wiring = self.wire({"model": eager_graph(pipeline, model, others)}, {}, None)
         session = eager_session(pipeline, model, taps, self.task.head.derived_outputs(self.checkpoint.folder))
-        return replace(self.driver({"model": session}, wiring), is_reference=True)
+        return replace(self.graph_model({"model": session}, wiring), is_reference=True)
 
     def probe(self, ids: Sequence[int]) -> Probe:
         """A user's own token ids, as a probe that keeps all its logits."""

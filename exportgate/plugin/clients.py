@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from exportgate.clients import CLIENTS
-from exportgate.clients.base import Client
 from exportgate.core.errors import MatrixError, suggest
 from exportgate.matrix.schema import Cell, Foreign, Matrix
+from exportgate.models.clients import CLIENTS
+from exportgate.models.clients.base import Client
 from exportgate.plugin.options import option
 from exportgate.run.clients import runtime_of
 

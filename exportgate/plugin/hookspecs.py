@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import pytest
 
-from exportgate.clients.base import Client
 from exportgate.make.target import Target
+from exportgate.models.clients.base import Client
 
 
 @pytest.hookspec

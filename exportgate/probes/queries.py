@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from exportgate.clients.base import Query
 from exportgate.core.private import name_input
 from exportgate.inputs.files import read_texts
+from exportgate.models.base import Query
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.facts import Item
 from exportgate.probes.probe_maker import is_affordable

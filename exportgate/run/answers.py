@@ -8,7 +8,6 @@ from functools import cached_property
 from exportgate.core.arrays import Array
 from exportgate.core.precision import EXACT, Precision, Rounding
 from exportgate.judge.policy import FP32_LIMITS, Policy
-from exportgate.judge.scoring import Scored, score_answers
 from exportgate.judge.ties import Ties
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import compare, require_responsive
@@ -19,6 +18,7 @@ from exportgate.pipelines.probe import Probe
 from exportgate.probes.groups import Probes
 from exportgate.run.reference import Reference
 from exportgate.run.runner import Runner
+from exportgate.scoring.scores import Scored, score_answers
 
 # Above this many parameters, the reference and the artifact are never in memory together.
 LARGE_MODEL = 300_000_000

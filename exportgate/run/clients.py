@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from exportgate.clients.base import Client, Reply, Serving
-from exportgate.clients.interpreters import interpreter, releases
 from exportgate.core.errors import GateError, NotApplicable, WorkerLost
 from exportgate.matrix.schema import Cell, Foreign
+from exportgate.models.base import Reply
+from exportgate.models.clients.base import Client, Serving
+from exportgate.models.clients.interpreters import interpreter, releases
 from exportgate.models.source import SourceModel
 from exportgate.probes.queries import Case, Cases, second_turn
 from exportgate.run.artifact import Artifact

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from exportgate.clients.openvino_genai import SUBFOLDER, TOKENIZERS
+from exportgate.models.clients.openvino_genai import SUBFOLDER, TOKENIZERS
 from exportgate.pipelines.pipeline import Pipeline
 
 _GRAPH_SUFFIXES = (".onnx", ".xml")

@@ -9,11 +9,12 @@ from unittest import mock
 
 import numpy as np
 
-from exportgate.clients.base import Features, Query, Reply, Serving
-from exportgate.clients.like_transformers import LikeTransformers
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError
 from exportgate.metrics.comparison import scale
+from exportgate.models.base import Features, Query, Reply
+from exportgate.models.clients.base import Serving
+from exportgate.models.clients.like_transformers import LikeTransformers
 from exportgate.models.source import SourceModel
 from exportgate.probes.queries import Cases, make_cases
 

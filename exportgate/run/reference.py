@@ -19,7 +19,7 @@ from exportgate.core.files import replacing
 from exportgate.core.precision import EXACT, Rounding
 from exportgate.metrics.answer import FORMAT, Answer
 from exportgate.metrics.odds import Odds
-from exportgate.models.graph.driver import Driver
+from exportgate.models.graph.model import GraphModel
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import LONGEST_STEP
@@ -30,7 +30,7 @@ from exportgate.store.objects import Store
 from exportgate.workers.forking import attempt_in_copies
 from exportgate.workers.worker import Worker, WorkerLauncher
 
-_Storing = Callable[[Driver, Probe, Path], None]
+_Storing = Callable[[GraphModel, Probe, Path], None]
 _UNREADABLE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
 # Probes of up to this many tokens, or logits, take little memory, and are answered side by side.
 _SMALL, _FEW_LOGITS = 300, 2**26
@@ -115,7 +115,7 @@ class Reference:
             return {name: file[name] for name in file if name != "format"}
         with self._explaining(probe):
             traced = (
-                self.trace(probe) if taps else self._loaded(EXACT).call("asking the reference", Driver.trace, probe)
+                self.trace(probe) if taps else self._loaded(EXACT).call("asking the reference", GraphModel.trace, probe)
             )
         layers = {name: value for name, value in traced.items() if _LAYER.fullmatch(name)}
         with replacing(path) as temporary:
@@ -124,7 +124,7 @@ class Reference:
 
     def trace(self, probe: Probe, rounding: Rounding = EXACT) -> dict[str, Array]:
         with contextlib.closing(self._start(rounding, taps=True)) as worker:
-            return worker.call("tracing the reference", Driver.trace, probe)
+            return worker.call("tracing the reference", GraphModel.trace, probe)
 
     def close(self) -> None:
         while self._workers:
@@ -179,7 +179,7 @@ class Reference:
             raise GateError(f"PyTorch itself fails on {probe.name} ({probe.describe()}): {error}") from None
 
 
-def _load(source: SourceModel, rounding: Rounding, taps: bool, weights: Sequence[Path]) -> Driver:
+def _load(source: SourceModel, rounding: Rounding, taps: bool, weights: Sequence[Path]) -> GraphModel:
     # PyTorch takes fresh pages for each large tensor. With small pages, a long prompt spends a quarter of its time so.
     if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -190,24 +190,24 @@ def _load(source: SourceModel, rounding: Rounding, taps: bool, weights: Sequence
 
 
 def _answer_once(source: SourceModel, probe: Probe) -> Answer:
-    return source.reference().replay(probe)
+    return source.reference().answer(probe)
 
 
-def _reroute(driver: Driver, probe: Probe, wanted: Answer, usual: float, limit: float) -> Answer:
+def _reroute(driver: GraphModel, probe: Probe, wanted: Answer, usual: float, limit: float) -> Answer:
     from exportgate.models.pytorch.rerouting import reroute
 
     return reroute(driver, probe, wanted, usual, limit)
 
 
-def _store_answer(checkpoint: Path, driver: Driver, probe: Probe, path: Path) -> None:
-    answer_files.save(driver.replay(probe), path, checkpoint)
+def _store_answer(checkpoint: Path, driver: GraphModel, probe: Probe, path: Path) -> None:
+    answer_files.save(driver.answer(probe), path, checkpoint)
 
 
-def _store_odds(driver: Driver, probe: Probe, path: Path) -> None:
-    Odds.of(driver.replay(probe)).save(path)
+def _store_odds(driver: GraphModel, probe: Probe, path: Path) -> None:
+    Odds.of(driver.answer(probe)).save(path)
 
 
-def _store_side_by_side(driver: Driver, store: _Storing, paths: Mapping[Probe, Path]) -> None:
+def _store_side_by_side(driver: GraphModel, store: _Storing, paths: Mapping[Probe, Path]) -> None:
     attempt_in_copies([partial(store, driver, *pair) for pair in paths.items()])
 
 

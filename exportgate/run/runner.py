@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from exportgate.clients.base import Features
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError, Refused, summarise
 from exportgate.core.findings import Findings
@@ -18,7 +17,8 @@ from exportgate.core.limits import Limits
 from exportgate.graphs.module_outputs import modules_of
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.odds import Losses, Odds
-from exportgate.models.graph.driver import Driver
+from exportgate.models.base import Features
+from exportgate.models.graph.model import GraphModel
 from exportgate.models.graph.vision_stages import Memory
 from exportgate.models.graph.wiring import Wiring
 from exportgate.models.source import SourceModel
@@ -45,7 +45,7 @@ class Runner:
         return self.replay(self._source.probe(ids)).logits
 
     def replay(self, probe: Probe) -> Answer:
-        return self._loaded().call(f"running {probe.name}", Driver.replay, probe)
+        return self._loaded().call(f"running {probe.name}", GraphModel.answer, probe)
 
     def replay_with(self, probe: Probe, features: Mapping[Item, Features]) -> Answer:
         """Replay a probe of one row, with these features of its images or recording in place of the processor's."""
@@ -59,7 +59,7 @@ class Runner:
         return self._launcher.run("spelling tokens", spelled, self._source.checkpoint, rows)
 
     def overwritten(self, probe: Probe) -> Findings:
-        outputs = self._loaded().call(f"running {probe.name}", Driver.overwritten, probe)
+        outputs = self._loaded().call(f"running {probe.name}", GraphModel.overwritten, probe)
         return Findings(
             len(outputs), [f"The next call overwrites the output {name}." for name in outputs if outputs[name]]
         )
@@ -70,7 +70,7 @@ class Runner:
 
     def cache(self, probe: Probe) -> dict[str, Array]:
         """What its cache holds after the probe, with a row for each position."""
-        return self._loaded().call(f"running {probe.name}", Driver.trace, probe)
+        return self._loaded().call(f"running {probe.name}", GraphModel.trace, probe)
 
     @property
     def wiring(self) -> Wiring:
@@ -87,7 +87,7 @@ class Runner:
     def trace(self, probe: Probe) -> dict[str, Array]:
         taps = tuple({value for file in self._artifact.files.values() for value in modules_of(file).values()})
         with closing(self._variant(loading=replace(self._artifact.loading, taps=taps))) as runner:
-            return runner._loaded().call("tracing the artifact", Driver.trace, probe)
+            return runner._loaded().call("tracing the artifact", GraphModel.trace, probe)
 
     def of(self, other: Artifact) -> "Runner":
         """Return a runner for other graphs of the same model, on the same device."""
@@ -109,7 +109,9 @@ class Runner:
         def ask(runner: Runner) -> Array:
             with closing(runner):
                 call = runner._loaded().call
-                return np.concatenate([row for p in probes for row in call(f"running {p.name}", Driver.last_logits, p)])
+                return np.concatenate(
+                    [row for p in probes for row in call(f"running {p.name}", GraphModel.last_logits, p)]
+                )
 
         every = ask(self)
         return ask(self._variant(loading=replace(self._artifact.loading, every_position=False))), every
@@ -165,25 +167,25 @@ class CannotLoad(GateError):
     """The runtime rejects the artifact, so none of its checks can run."""
 
 
-def _replay_with(driver: Driver, probe: Probe, features: Mapping[Item, Features]) -> Answer:
+def _replay_with(driver: GraphModel, probe: Probe, features: Mapping[Item, Features]) -> Answer:
     def prepare(part: Probe, folder: Path | None) -> Mapping[str, Array]:
         feeds = dict(driver.prepare(part, folder))
         if given := features.get(part.items[0]):
             feeds[given.name] = given.values
         return feeds
 
-    return replace(driver, prepare=prepare, memory=Memory()).replay(probe)
+    return replace(driver, prepare=prepare, memory=Memory()).answer(probe)
 
 
-def _losses(driver: Driver, probe: Probe, expected: Odds) -> Losses:
-    return Losses.estimated(driver.replay(probe), expected)
+def _losses(driver: GraphModel, probe: Probe, expected: Odds) -> Losses:
+    return Losses.estimated(driver.answer(probe), expected)
 
 
-def _settings(driver: Driver) -> dict[str, str]:
+def _settings(driver: GraphModel) -> dict[str, str]:
     return dict(driver.sessions["model"].settings())
 
 
-def _load(artifact: Artifact, source: SourceModel) -> Driver:
+def _load(artifact: Artifact, source: SourceModel) -> GraphModel:
     sessions, loading = {}, replace(artifact.loading, frugal=source.facts.parameters.needed > _VERY_LARGE)
     for role, file in artifact.files.items():
         try:
@@ -193,4 +195,4 @@ def _load(artifact: Artifact, source: SourceModel) -> Driver:
             raise CannotLoad(f"The runtime cannot load {file.name}: {reason}") from None
     tapped = artifact.files.items() if artifact.loading.taps else ()
     taps = {role: {f"module {module}": value for module, value in modules_of(file).items()} for role, file in tapped}
-    return source.driver(sessions, artifact.wiring, taps)
+    return source.graph_model(sessions, artifact.wiring, taps)

@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from exportgate.core.digests import code_digest
 from exportgate.core.limits import Limits
-from exportgate.judge.scoring import Passage, Scored, score_passages
 from exportgate.pipelines.facts import Item
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import TokenPlan
@@ -17,6 +16,7 @@ from exportgate.probes.judging_reader import JudgingText
 from exportgate.probes.probe_maker import MOST_KEPT_VALUES, ProbeMaker
 from exportgate.run.prepared_model import remembered
 from exportgate.run.run import CellRun
+from exportgate.scoring.scores import Passage, Scored, score_passages
 
 T = TypeVar("T")
 # At how many positions of the user's own texts a language model is scored, at most.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from exportgate.models.graph.driver import Driver
+from exportgate.models.graph.model import GraphModel
 from exportgate.models.graph.wiring import Wiring
 from exportgate.models.source import SourceModel
 from exportgate.runtimes.base import Loading, Runtime
@@ -20,9 +20,9 @@ class Served:
     wiring: Wiring
     source: SourceModel
 
-    def load(self) -> Driver:
+    def load(self) -> GraphModel:
         sessions = {role: self.runtime.load(file, self.loading) for role, file in self.files.items()}
-        return self.source.driver(sessions, self.wiring)
+        return self.source.graph_model(sessions, self.wiring)
 
 
 @dataclass(frozen=True)
@@ -31,5 +31,5 @@ class Original:
 
     source: SourceModel
 
-    def load(self) -> Driver:
+    def load(self) -> GraphModel:
         return self.source.reference()

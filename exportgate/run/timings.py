@@ -6,8 +6,8 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from exportgate.clients.base import Client, Timed
 from exportgate.core import hardware
+from exportgate.models.clients.base import Client, Timed
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.token_plan import PAD
 from exportgate.run.artifact import Artifact

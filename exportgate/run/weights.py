@@ -107,12 +107,12 @@ def _coverage(source: SourceModel, probes: Sequence[Probe], graphs: tuple[Path, 
     from exportgate.models.pytorch.loading import load_model
 
     model = load_model(source.task, source.checkpoint, whole=True)
-    driver = source.eager_driver(model)
+    driver = source.eager_model(model)
 
     def run() -> list[Array]:
         # A driver remembers the features of each image that it has seen.
         fresh = replace(driver, memory=Memory())
-        answers = [fresh.replay(probe) for probe in probes]
+        answers = [fresh.answer(probe) for probe in probes]
         return [output for answer in answers for output in (answer.sketch, *answer.extras.values())]
 
     return weight_coverage(model, run, graphs)

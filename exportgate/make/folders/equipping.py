@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from exportgate.clients import onnxruntime_genai, openvino_genai
 from exportgate.core.files import write_json, write_text
 from exportgate.make.folders.openvino_layouts import vision_language, whisper
 from exportgate.make.folders.openvino_tokenizers import Converted
 from exportgate.make.folders.readme import README, SERVING, readme
 from exportgate.make.target import Job, Target
+from exportgate.models.clients import onnxruntime_genai, openvino_genai
 from exportgate.sources.config_files import read_json
 from exportgate.tasks import TEXT_GENERATION
 

@@ -7,8 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from exportgate.audit.settings import end_tokens
-from exportgate.clients.onnxruntime_genai import ROPE_SWITCH
 from exportgate.graphs.ports import CONV, PAST, PRESENT, RECURRENT
+from exportgate.models.clients.onnxruntime_genai import ROPE_SWITCH
 from exportgate.models.source import SourceModel
 from exportgate.sources.config_files import model_config, read_json
 

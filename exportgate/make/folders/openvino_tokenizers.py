@@ -4,11 +4,11 @@ import inspect
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from exportgate.clients.interpreters import interpreter, releases
-from exportgate.clients.openvino_genai import CLIENT, convert_tokenizer
 from exportgate.core.digests import code_digest, file_digest
 from exportgate.core.errors import GateError, WorkerLost
 from exportgate.make.target import Target
+from exportgate.models.clients.interpreters import interpreter, releases
+from exportgate.models.clients.openvino_genai import CLIENT, convert_tokenizer
 from exportgate.models.source import SourceModel
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.config_files import read_json

@@ -6,8 +6,8 @@ from typing import Any
 
 import jinja2
 
-from exportgate.clients import CLIENTS, onnxruntime_genai, openvino_genai, optimum, sentence_transformers
 from exportgate.make.target import Job, Target
+from exportgate.models.clients import CLIENTS, onnxruntime_genai, openvino_genai, optimum, sentence_transformers
 from exportgate.sources.config_files import read_json
 from exportgate.tasks.cross_encoders import is_cross_encoder
 from exportgate.tasks.heads.sentence_modules import SentenceModules, settings_of

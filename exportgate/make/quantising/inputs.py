@@ -54,7 +54,7 @@ class Inputs:
         for item in items:
             if facts.decoder and (facts.encoder or min(item.opening) < PAD):
                 (probe,) = ProbeMaker(facts, limits, 0).answered([item], self.longest_reply)
-                item = replace(item, reply=tuple(reference().replay(probe.fit(limits)).labels.tolist()))
+                item = replace(item, reply=tuple(reference().answer(probe.fit(limits)).labels.tolist()))
             yield item
 
 

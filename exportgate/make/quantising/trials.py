@@ -6,19 +6,18 @@ from pathlib import Path
 
 from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
-from exportgate.judge.budgets import budget_measures
-from exportgate.judge.policy import MANY_POSITIONS
-from exportgate.judge.scoring import Passage, Scored, score_answers, score_passages
 from exportgate.make.quantising.inputs import Inputs
 from exportgate.make.target import Goal
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.measure import Measure
 from exportgate.metrics.odds import Losses, Odds
-from exportgate.models.graph.driver import Driver
+from exportgate.models.graph.model import GraphModel
 from exportgate.pipelines.facts import Item
 from exportgate.pipelines.probe import Probe
 from exportgate.probes.probe_maker import ProbeMaker
 from exportgate.runtimes.base import Loading, Runtime
+from exportgate.scoring.budget_measures import MANY_POSITIONS, budget_measures
+from exportgate.scoring.scores import Passage, Scored, score_answers, score_passages
 from exportgate.tasks.heads.sentence_modules import OUTPUT
 
 # The share of each budget that a score may use. The gate judges other inputs, and wants their whole interval inside.
@@ -45,11 +44,11 @@ class Trials:
         ]
         self._expected: dict[Probe, Answer | Odds] = {}
 
-    def _load(self, folder: Path, precision: str) -> Driver:
+    def _load(self, folder: Path, precision: str) -> GraphModel:
         source, runtime = self._source, self._runtime
         files, loading = source.task.pipeline.find_files(folder, runtime.suffix), Loading(source.task.name, precision)
         wiring = source.wire({role: runtime.inspect(file, loading) for role, file in files.items()}, {}, None)
-        return source.driver({role: runtime.load(file, loading) for role, file in files.items()}, wiring)
+        return source.graph_model({role: runtime.load(file, loading) for role, file in files.items()}, wiring)
 
     def run(self, folder: Path, precision: str, confirming: bool) -> Result:
         score = self._score(self._load(folder, precision), self._halves[confirming])
@@ -63,27 +62,27 @@ class Trials:
         measures = budget_measures(metrics, score.values, MANY_POSITIONS, self._goal.budgets, defaults)
         return Result([replace(each, interval=score.intervals.get(each.metric)) for each in measures])
 
-    def _score(self, artifact: Driver, items: Sequence[Item]) -> Scored:
+    def _score(self, artifact: GraphModel, items: Sequence[Item]) -> Scored:
         reads_on, probes = self._source.task.head.reads_on, self._probes(artifact, items)
         if not self._expected:
             reference = self._source.reference()
             for probe in self._probes(artifact, self._halves[0] + self._halves[1]):
-                self._expected[probe] = Odds.of(reference.replay(probe)) if reads_on else reference.replay(probe)
+                self._expected[probe] = Odds.of(reference.answer(probe)) if reads_on else reference.answer(probe)
         expected = [self._expected[probe] for probe in probes]
         if not reads_on:
             theirs = [each for each in expected if isinstance(each, Answer)]
-            return score_answers(self._source, probes, list(map(artifact.replay, probes)), theirs)
+            return score_answers(self._source, probes, list(map(artifact.answer, probes)), theirs)
         return score_passages(
             [
                 Passage(
-                    self._inputs.kinds.get(item.label, ""), str(n), (), Losses.estimated(artifact.replay(probe), odds)
+                    self._inputs.kinds.get(item.label, ""), str(n), (), Losses.estimated(artifact.answer(probe), odds)
                 )
                 for n, (item, probe, odds) in enumerate(zip(items, probes, expected, strict=True))
                 if isinstance(odds, Odds)
             ]
         )
 
-    def _probes(self, artifact: Driver, items: Sequence[Item]) -> list[Probe]:
+    def _probes(self, artifact: GraphModel, items: Sequence[Item]) -> list[Probe]:
         facts, wiring = self._source.facts, artifact.wiring
         limits = Limits(max_length=facts.max_length, cache=not facts.decoder or facts.decoder.incremental)
         make = ProbeMaker(facts, limits := wiring.limits.within(limits), 0)

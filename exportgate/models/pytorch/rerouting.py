@@ -17,7 +17,7 @@ import numpy as np
 from exportgate.core.arrays import Array
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import compare, scale
-from exportgate.models.graph.driver import Driver
+from exportgate.models.graph.model import GraphModel
 from exportgate.models.pytorch.routers import Experts, Place, Routers, Tie
 from exportgate.models.pytorch.rows_alone import RowsAlone
 from exportgate.pipelines.probe import Position, Probe
@@ -66,7 +66,7 @@ class _Search:
         return self
 
 
-def reroute(reference: Driver, probe: Probe, wanted: Answer, usual: float, limit: float) -> Answer:
+def reroute(reference: GraphModel, probe: Probe, wanted: Answer, usual: float, limit: float) -> Answer:
     """Positions with more than the `usual` error try their ties. Scores, like outputs, may be off by the `limit`."""
     attempt = partial(_attempt, reference, probe, wanted, min(limit, _WIDEST))
     best, (rows, columns), searches = attempt({}), wanted.where.T, dict[int, _Search]()
@@ -92,7 +92,9 @@ def reroute(reference: Driver, probe: Probe, wanted: Answer, usual: float, limit
     return best.answer
 
 
-def _attempt(reference: Driver, probe: Probe, wanted: Answer, tolerance: float, routes: Mapping[int, Route]) -> _Trial:
+def _attempt(
+    reference: GraphModel, probe: Probe, wanted: Answer, tolerance: float, routes: Mapping[int, Route]
+) -> _Trial:
     routers, ties = Routers(dict(itertools.chain(*routes.values())), tolerance), dict[int, dict[Place, Tie]]()
 
     def watched(run: Callable[..., Any], locate: Callable[..., Position | None], first: Any, *more: Any) -> Any:
@@ -104,13 +106,13 @@ def _attempt(reference: Driver, probe: Probe, wanted: Answer, tolerance: float, 
                 ties.setdefault(position, {})[place] = tie
         return outputs
 
-    sessions: dict[str, Any] = {role: copy.copy(session) for role, session in reference.sessions.items()}
+    sessions: dict[str, Any] = {role: copy.copy(session) for role, session in model.sessions.items()}
     for session in sessions.values():
         if isinstance(session, RowsAlone):
             session.alone = partial(watched, session.alone, partial(_in_row, session))  # type: ignore[method-assign]
         else:
             session.run = partial(watched, session.run, _in_step)
-    answer = replace(reference, sessions=sessions).replay(probe)
+    answer = replace(model, sessions=sessions).answer(probe)
     errors = compare(wanted.sketch_only(), answer.sketch_only()).errors
     return _Trial(answer, errors, scale(wanted.sketch - answer.sketch), ties)
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from exportgate.clients.base import Client, Features, Query, Reply, Server, Serving, steps_of, timed_ids
 from exportgate.core.arrays import Array
 from exportgate.core.engines import EXACT_IN_OPENVINO
 from exportgate.core.errors import GateError, NotApplicable
+from exportgate.models.base import Features, Query, Reply
+from exportgate.models.clients.base import Client, Server, Serving, steps_of, timed_ids
 from exportgate.timing.workload import Workload
 
 # Where a folder of ours for sound or images has the engine's layout, whose file names and ports are not ours.
@@ -111,7 +112,7 @@ class OpenVinoGenAi(Server):
 
     def _inputs(self, query: Query) -> Mapping[str, list[Array]]:
         """Return what the engine feeds its graphs for a query. A tapped copy takes the place of the pipeline."""
-        from exportgate.clients import openvino_taps
+        from exportgate.models.clients import openvino_taps
 
         if not self._tapped:
             self._pipeline = None

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from exportgate.clients.base import Features, Query, Reply, Server, steps_of, timed_ids
 from exportgate.core.arrays import Array
+from exportgate.models.base import Features, Query, Reply
+from exportgate.models.clients.base import Server, steps_of, timed_ids
 from exportgate.timing.workload import Workload
 
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from exportgate.clients.base import Client, Serving
-from exportgate.clients.like_transformers import LikeTransformers
+from exportgate.models.clients.base import Client, Serving
+from exportgate.models.clients.like_transformers import LikeTransformers
 
 _TEXT = {
     "text-generation": "CausalLM",

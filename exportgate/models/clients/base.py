@@ -3,47 +3,12 @@
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from exportgate.core.arrays import Array
-from exportgate.core.errors import NotApplicable
+from exportgate.models.base import Model
 from exportgate.timing.workload import Workload
-
-Message = Mapping[str, str]
-
-
-@dataclass(frozen=True, eq=False)
-class Query:
-    """What a user sends: a text or two, a chat, a recording, or images with or without a question."""
-
-    text: str = ""
-    second: str = ""
-    chat: tuple[Message, ...] = ()
-    # One channel at the model's rate, and [height, width, RGB] in bytes.
-    sound: Array | None = None
-    images: tuple[Array, ...] = ()
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    # The generated tokens, if the library shows them. The end token may be left out.
-    ids: Sequence[int] | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Features:
-    """What a library feeds the model for one image or recording, with a batch axis of 1."""
-
-    # The model's input, such as pixel_values.
-    name: str
-    values: Array
-    # The width and height to which it resized the image, if it is known to round them otherwise than transformers.
-    resized_to: tuple[int, int] | None = None
-    # Whether its last frame reads zeros past the end of a full window, where transformers reflects the recording.
-    zero_padded: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,7 +31,7 @@ class Serving:
         return int(limit) if limit.isdecimal() else 0
 
 
-class Server:
+class Server(Model):
     """A folder, loaded with the library's defaults. What a subclass leaves out is reported as not applicable."""
 
     # Whether `Serving.exact` changes anything.
@@ -74,37 +39,6 @@ class Server:
 
     def __init__(self, serving: Serving) -> None:
         self.serving = serving
-
-    def tokens(self, query: Query) -> Sequence[int]:
-        """Return the ids of a text, a pair, a chat or a prompt with images, by the library's own tokenizer."""
-        raise NotApplicable("it does not show its tokens")
-
-    def features(self, query: Query) -> Sequence[Features]:
-        """Return what the library's own preprocessing makes of the recording, or of each image."""
-        raise NotApplicable("it does not show its features")
-
-    def stop_ids(self) -> Sequence[int]:
-        raise NotApplicable("it does not show its end tokens")
-
-    def generate(self, queries: Sequence[Query], limit: int) -> Sequence[Reply]:
-        """Greedily, up to `limit` tokens, as one batch."""
-        raise NotApplicable("it generates nothing")
-
-    def go_on(self, query: Query, limit: int) -> Reply:
-        """The query continues the last one and its reply, so the library may keep its cache."""
-        return self.generate([query], limit)[0]
-
-    def outputs(self, queries: Sequence[Query]) -> Sequence[Mapping[str, Array]]:
-        """For a model that does not generate: each row's, without padding, by transformers' names."""
-        raise NotApplicable("it only generates")
-
-    def serve(self, workload: Workload) -> Iterator[str]:
-        """One request that is timed. After each step, its kind: "encode", "prompt" or "decode"."""
-        raise NotApplicable("it cannot be timed")
-
-    def advice(self) -> str:
-        """What is known to keep it from serving this folder."""
-        return ""
 
 
 @dataclass(frozen=True)

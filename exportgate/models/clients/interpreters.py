@@ -7,9 +7,9 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from exportgate.clients.base import Client
 from exportgate.core import libraries
 from exportgate.core.errors import GateError
+from exportgate.models.clients.base import Client
 
 _VERSIONS = "import importlib.metadata, sys; print(*map(importlib.metadata.version, sys.argv[1:]))"
 

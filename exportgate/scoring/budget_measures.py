@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from exportgate.core.errors import GateError
 from exportgate.core.precision import PRECISIONS
-from exportgate.judge.policy import MANY_POSITIONS
 from exportgate.metrics.measure import Measure, Metric
+
+# From this many positions on, a mean or a share is steady.
+MANY_POSITIONS = 128
 
 
 def budget_measures(

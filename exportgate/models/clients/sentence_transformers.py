@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from exportgate.clients.base import Client, Query, Server, Serving
 from exportgate.core.arrays import Array
 from exportgate.core.engines import EXACT_IN_OPENVINO
+from exportgate.models.base import Query
+from exportgate.models.clients.base import Client, Server, Serving
 from exportgate.timing.workload import Workload
 
 CLASSES = {

@@ -11,6 +11,7 @@ import numpy as np
 from exportgate.core.arrays import Array, DeviceArray
 from exportgate.graphs.ports import PAST, PRESENT
 from exportgate.metrics.answer import Answer
+from exportgate.models.base import Model
 from exportgate.models.graph import encoding, recording
 from exportgate.models.graph.ports import GraphPorts
 from exportgate.models.graph.stepper import Stepper, run_graph
@@ -34,7 +35,7 @@ _TIMED_TEXTS = 4
 
 
 @dataclass(frozen=True)
-class Driver:
+class GraphModel(Model):
     """Loaded graphs, or the reference, ready for probes. It lives in a worker."""
 
     sessions: Mapping[str, Session]
@@ -50,7 +51,7 @@ class Driver:
     # What a model that does not generate has found in one input, as its head words it.
     tell: Callable[[Item, Answer], str] | None = None
 
-    def replay(self, probe: Probe) -> Answer:
+    def answer(self, probe: Probe) -> Answer:
         feeds = self._feeds(probe)
         if probe.plan is None:
             return self._encoded(probe, feeds)

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from exportgate.clients.base import Client, Query, Reply, Server, Serving, in_common, timed_ids
 from exportgate.core.errors import GateError
+from exportgate.models.base import Query, Reply
+from exportgate.models.clients.base import Client, Server, Serving, in_common, timed_ids
 from exportgate.timing.workload import Workload
 
 CONFIG = "genai_config.json"

@@ -92,9 +92,7 @@ def reroute(reference: GraphModel, probe: Probe, wanted: Answer, usual: float, l
     return best.answer
 
 
-def _attempt(
-    reference: GraphModel, probe: Probe, wanted: Answer, tolerance: float, routes: Mapping[int, Route]
-) -> _Trial:
+def _attempt(model: GraphModel, probe: Probe, wanted: Answer, tolerance: float, routes: Mapping[int, Route]) -> _Trial:
     routers, ties = Routers(dict(itertools.chain(*routes.values())), tolerance), dict[int, dict[Place, Tie]]()
 
     def watched(run: Callable[..., Any], locate: Callable[..., Position | None], first: Any, *more: Any) -> Any:

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from exportgate.core.arrays import Array
+from exportgate.core.limits import Limits
 from exportgate.core.private import name_input
 
 Tokens = tuple[int, ...]
@@ -234,3 +235,9 @@ class Facts:
     probabilities: str = "softmax"
     notes: tuple[str, ...] = ()
     vision: VisionFacts | None = None
+
+    @property
+    def limits(self) -> Limits:
+        """What the source itself cannot be asked to do."""
+        has_cache = self.decoder is None or self.decoder.incremental
+        return Limits(max_length=self.max_length, cache=has_cache)

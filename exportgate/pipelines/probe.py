@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from exportgate.core.arrays import Array
 from exportgate.core.digests import value_digest
@@ -102,6 +103,11 @@ class Probe:
         if self.plan:
             parts.append(f"decoder{' alone' * self.synthetic}: " * bool(self.items) + self.plan.describe())
         return ", ".join(parts)
+
+    def with_plan(self, **changes: Any) -> "Probe":
+        """Return the probe with these fields of its decoder's plan changed."""
+        assert self.plan
+        return replace(self, plan=replace(self.plan, **changes))
 
     def forced(self) -> "Probe":
         """The probe without any free generation, so that two models get the same input throughout."""

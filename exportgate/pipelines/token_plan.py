@@ -12,6 +12,11 @@ LONGEST_STEP = 1100
 Row = tuple[int, ...]
 
 
+def is_image(token: int) -> bool:
+    """Return whether a token stands for one of an image's places in a prompt."""
+    return token < PAD
+
+
 def left_padding(row: Row) -> int:
     return next((index for index, token in enumerate(row) if token != PAD), len(row))
 

@@ -1,0 +1,81 @@
+"""The probes of a decoder alone: a causal language model."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from exportgate.core.limits import Limits
+from exportgate.pipelines.facts import Item, Tokens
+from exportgate.pipelines.probe import Probe
+from exportgate.pipelines.token_plan import LONGEST_STEP
+from exportgate.probes.generating_probes import ROW_OFFSET, GeneratingProbeMaker, cycled
+from exportgate.probes.probe_maker import LONGEST_REPLY, MOST_WATCHED, ONE_ROW, ChooseIds, Padding
+
+# How many generated tokens a baseline keeps for each prompt.
+_WATCHED_TOKENS = 12
+
+
+class DecoderProbeMaker(GeneratingProbeMaker):
+    """Makes the probes of a causal language model."""
+
+    def batch(
+        self,
+        name: str,
+        width: int,
+        padding: Padding = ONE_ROW,
+        steps: Sequence[int] = (),
+        offset: int = 0,
+        keep: int = 16,
+    ) -> Probe:
+        return Probe(name, plan=self._plan(width, padding, steps, offset, keep))
+
+    def whole(self, name: str, items: Sequence[Item], keep: int | None = None, among: int = 1) -> Probe:
+        return Probe(name, plan=self._forced_replies(items, keep, among))
+
+    def answered(self, items: Iterable[Item], tokens: int = LONGEST_REPLY) -> list[Probe]:
+        return [
+            Probe(item.name, plan=self._generated_reply(item, tokens), label=item.label, origin=item.origin)
+            for item in items
+        ]
+
+    def smallest(self) -> Probe:
+        return self.batch("a short text", 8, steps=[1])
+
+    def watched(self) -> list[Probe]:
+        samples = self.facts.samples
+        items = samples.own or samples.builtin + samples.multilingual
+        room = (self.facts.max_length or LONGEST_STEP) - _WATCHED_TOKENS
+        prompts = [replace(item, opening=item.opening[:room]) for item in items[:MOST_WATCHED]]
+        limits = Limits(cache=self._decoder.incremental)
+        return [probe.fit(limits) for probe in self.answered(prompts, _WATCHED_TOKENS)]
+
+    def growing(self) -> list[Probe]:
+        self._require_cache()
+        return [self.batch("a growing cache", 10, steps=[1] * 3)]
+
+    def scored(self) -> list[Probe]:
+        """A causal model is scored on text that is forced on it, and not on its own answers."""
+        return self.natural()
+
+    def own_scored(self) -> list[Probe]:
+        return self.inputs()
+
+    def _row_tokens(self, count: int, row: int = 0, offset: int = 0) -> Tokens:
+        return cycled(self._passage, offset + ROW_OFFSET * row, count)
+
+    def _decoder_alone(self, name: str, width: int, padding: Padding = ONE_ROW, steps: Sequence[int] = ()) -> Probe:
+        return self.batch(name, width, padding, steps)
+
+    def _decoding_to_reach(self) -> Probe:
+        name = f"decoding up to {self.reach} tokens"
+        return self.batch(name, self.reach, steps=self._last_steps_to_reach, offset=5, keep=32)
+
+    def _longest(self) -> list[Probe]:
+        limit = self.limits.max_length
+        if limit is None or self.reach < limit:
+            # Its first step is past the stated length too, so one probe serves as a long prompt and as a long cache.
+            return [self._decoding_to_reach()]
+        # At a limit, one step of exactly that length is needed.
+        return [self.batch(f"a prompt of {self.reach} tokens", self.reach, keep=32)]
+
+    def _feeding_ids(self, name: str, choose: ChooseIds) -> list[Probe]:
+        return [Probe(name, plan=plan) for plan in self._plans_of_ids(choose)]

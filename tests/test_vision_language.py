@@ -78,7 +78,7 @@ def test_probes_whose_images_do_not_fit_are_counted_as_not_reached(source):
         return [
             each
             for each in make_probes(source.facts, limits, ExportTraits(), 64, 0).coverage.not_reached
-            if "pictures" in each
+            if "images" in each
         ]
 
     assert unreached(Limits()) == []

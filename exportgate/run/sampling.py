@@ -13,7 +13,8 @@ from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import TokenPlan
 from exportgate.probes import further_inputs, judging_reader
 from exportgate.probes.judging_reader import JudgingText
-from exportgate.probes.probe_maker import MOST_KEPT_VALUES, ProbeMaker
+from exportgate.probes.makers import probe_maker
+from exportgate.probes.probe_maker import MOST_KEPT_VALUES
 from exportgate.run.prepared_model import remembered
 from exportgate.run.run import CellRun
 from exportgate.scoring.scores import Passage, Scored, score_passages
@@ -77,7 +78,7 @@ def _further_probes(run: CellRun, like: Probe) -> list[Probe]:
     # Making them loads the model.
     run.unload()
     items = _remembered(run, "inputs", tuple[Item, ...], further_inputs.further_inputs, source)
-    probes = ProbeMaker(facts, limits, 0).answered(item for item in items if limits.pairs or not item.query)
+    probes = probe_maker(facts, limits).answered(item for item in items if limits.pairs or not item.query)
     return [replace(probe.fit(limits), output=like.output, transforms=like.transforms) for probe in probes]
 
 

@@ -15,7 +15,7 @@ from exportgate.make.quantising.builtin import builtin_inputs
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.facts import Item, Samples
 from exportgate.pipelines.token_plan import PAD
-from exportgate.probes.probe_maker import ProbeMaker
+from exportgate.probes.makers import probe_maker
 from exportgate.samples import texts
 from exportgate.tasks.modalities.prompts import Prompts
 
@@ -53,7 +53,7 @@ class Inputs:
         limits = Limits(max_length=facts.max_length, cache=bool(facts.decoder and facts.decoder.incremental))
         for item in items:
             if facts.decoder and (facts.encoder or min(item.opening) < PAD):
-                (probe,) = ProbeMaker(facts, limits, 0).answered([item], self.longest_reply)
+                (probe,) = probe_maker(facts, limits).answered([item], self.longest_reply)
                 item = replace(item, reply=tuple(reference().answer(probe.fit(limits)).labels.tolist()))
             yield item
 

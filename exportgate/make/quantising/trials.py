@@ -14,7 +14,7 @@ from exportgate.metrics.odds import Losses, Odds
 from exportgate.models.graph.model import GraphModel
 from exportgate.pipelines.facts import Item
 from exportgate.pipelines.probe import Probe
-from exportgate.probes.probe_maker import ProbeMaker
+from exportgate.probes.makers import probe_maker
 from exportgate.runtimes.base import Loading, Runtime
 from exportgate.scoring.budget_measures import MANY_POSITIONS, budget_measures
 from exportgate.scoring.scores import Passage, Scored, score_answers, score_passages
@@ -85,7 +85,7 @@ class Trials:
     def _probes(self, artifact: GraphModel, items: Sequence[Item]) -> list[Probe]:
         facts, wiring = self._source.facts, artifact.wiring
         limits = Limits(max_length=facts.max_length, cache=not facts.decoder or facts.decoder.incremental)
-        make = ProbeMaker(facts, limits := wiring.limits.within(limits), 0)
+        make = probe_maker(facts, limits := wiring.limits.within(limits))
         if self._source.task.head.reads_on:
             return [make.whole(item.label, [item], keep=len(item.opening + item.reply)).fit(limits) for item in items]
         output = OUTPUT if OUTPUT in wiring.other_outputs else ""

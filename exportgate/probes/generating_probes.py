@@ -32,7 +32,7 @@ _GAPLESS_RUN = 3
 
 
 def plan_in_steps(rows: Sequence[Tokens], steps: Sequence[int] = (), keep: int = 16) -> TokenPlan:
-    """Return a plan that ends in `steps`. What comes before is fed in pieces if it is long, every image in the first."""
+    """Return a plan that ends in `steps`. A long beginning is fed in pieces, with every image in the first."""
     image_columns = [column for row in rows for column, token in enumerate(row) if is_image(token)]
     shortest_first_step = max(image_columns, default=0) + 1
     width = max(len(row) for row in rows)

@@ -2,21 +2,28 @@
 
 import re
 
-PAST, PRESENT = "past_key_values.", "present."
-CONV, RECURRENT, INDEXER = "conv_state", "recurrent_state", "indexer"
+# The beginnings of the names of a cache's inputs, and of its outputs.
+PAST = "past_key_values."
+PRESENT = "present."
+# The kinds of state beside keys and values.
+CONV = "conv_state"
+RECURRENT = "recurrent_state"
+INDEXER = "indexer"
 _REPLACED = re.compile(rf"\d+\.({CONV}|{RECURRENT})(_\d+)?$")
 
 
 def slot(layer: int, kind: str, index: int = 0) -> str:
-    """What follows PAST or PRESENT. A layer with several states of one kind numbers those after the first."""
-    return f"{layer}.{kind}" + f"_{index}" * bool(index)
+    """Return the part of a port's name after PAST or PRESENT. A layer's later states of one kind are numbered."""
+    if index:
+        return f"{layer}.{kind}_{index}"
+    return f"{layer}.{kind}"
 
 
 def is_cross(name: str) -> bool:
-    """Whether a port holds cross-attention's keys or values, which come from the encoder and never grow."""
+    """Return whether a port holds cross-attention's keys or values, which come from the encoder and never grow."""
     return name.startswith((PAST, PRESENT)) and ".encoder." in name
 
 
 def is_replaced(name: str) -> bool:
-    """Whether a port holds state of a fixed size, which starts as zeros and which each step replaces."""
+    """Return whether a port holds state of a fixed size, which starts as zeros and which each step replaces."""
     return bool(_REPLACED.search(name))

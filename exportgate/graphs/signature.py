@@ -2,30 +2,58 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output: a numpy type's name, and a size per axis, None where it is free."""
+    """An input or output of a graph."""
 
+    # The name of a numpy type.
     dtype: str
+    # The size of each axis, or None where it is free.
     shape: tuple[int | None, ...]
 
     def __str__(self) -> str:
-        return f"{self.dtype}[{', '.join('?' if size is None else str(size) for size in self.shape)}]"
+        sizes = ["?" if size is None else str(size) for size in self.shape]
+        return f"{self.dtype}[{', '.join(sizes)}]"
 
 
 @dataclass(frozen=True)
 class Weight:
+    """A matrix that a graph holds."""
+
     precision: str
+    # How many values it has.
     count: int
     # Whether it is a stack of experts.
     experts: bool = False
 
 
+class SizeAxis(StrEnum):
+    """One of the sizes that may differ from call to call."""
+
+    BATCH = "batch size"
+    # Any other: a number of tokens, a recording's samples, or a side of an image.
+    LENGTH = "length"
+
+
+@dataclass(frozen=True, order=True)
+class SizeThreshold:
+    """A size that a graph compares with, slices by or clamps to, so that it may behave differently on each side."""
+
+    axis: SizeAxis
+    size: int
+
+    def __str__(self) -> str:
+        return f"the graph's threshold at {self.axis} {self.size}"
+
+
 @dataclass(frozen=True)
 class Graph:
+    """What a graph's files show of it."""
+
     inputs: Mapping[str, Port]
     outputs: Mapping[str, Port]
     # Every file that loading it reads, the graph's own first.
@@ -46,3 +74,5 @@ class Graph:
     problems: tuple[str, ...] = ()
     # Its nodes that draw random numbers, each as its operator and name.
     random_nodes: tuple[str, ...] = ()
+    # The sizes that it treats specially; None where the format does not show its operations.
+    size_thresholds: tuple[SizeThreshold, ...] | None = None

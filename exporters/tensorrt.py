@@ -4,7 +4,6 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from exportgate.graphs.signature import Port
 from exportgate.make.target import Job, Option, Target
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.facts import BATCH, LENGTH
+from exportgate.pipelines.items import size_of, texts_of
 from exportgate.pipelines.probe import Probe
 from exportgate.runtimes import cuda
 from exportgate.runtimes.tensorrt import DISTRIBUTIONS, TensorRt, import_tensorrt, write_signature
@@ -67,12 +67,12 @@ def profile(
 def _media_ranges(source: SourceModel) -> dict[tuple[str, int], Shape]:
     """Of the axes that count no tokens and no rows: an image's sides, a recording's length, and the labels."""
     encoder, samples = source.facts.encoder, source.facts.samples
-    if not encoder or not ((first := samples.builtin[0]).size or first.texts):
+    if not encoder or not (size_of(first := samples.builtin[0]) or texts_of(first)):
         return {}
-    longest = max([samples.largest, *(side for item in samples.own for side in item.size)])
-    texts = max(_TEXTS, *(len(item.texts) for item in (first, *samples.own)))
-    least = replace(first.with_size([0] * len(first.size)), texts=first.texts[:1])
-    largest = replace(first.with_size([longest] * len(first.size)), texts=first.texts[:1] * texts)
+    longest = max([samples.largest, *(side for item in samples.own for side in size_of(item))])
+    texts = max(_TEXTS, *(len(texts_of(item)) for item in (first, *samples.own)))
+    least = first.with_size([0] * len(size_of(first))).with_texts(texts_of(first)[:1])
+    largest = first.with_size([longest] * len(size_of(first))).with_texts(texts_of(first)[:1] * texts)
     feeds = [
         source.task.modality.feeds(Probe("", (item,)), source.checkpoint, None, 0) for item in (least, first, largest)
     ]

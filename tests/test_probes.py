@@ -9,7 +9,8 @@ from hypothesis import strategies
 from exportgate.checks.claims import claim, claim_of
 from exportgate.core.errors import NotApplicable
 from exportgate.core.limits import Limits
-from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts, Item, Parameters, Samples
+from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts, Parameters, Samples
+from exportgate.pipelines.items import ImageItem, PromptItem, TextItem
 from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.pipelines.token_plan import PAD, real
 from exportgate.probes.groups import make_probes
@@ -28,11 +29,13 @@ def facts(item, encoder=None, decoder=None, **more):
     return Facts(samples, Parameters(1, 0, 1, ()), encoder, decoder, 8192, special_ids=tuple(range(4700, 5000)))
 
 
-CAUSAL = facts(lambda ids: Item("a text", opening=ids), decoder=DECODER)
+CAUSAL = facts(lambda ids: PromptItem("a text", opening=ids), decoder=DECODER)
 KINDS = {
     "causal": CAUSAL,
-    "encoder": facts(lambda ids: Item("a text", ids), ENCODER, pairs=(Item("a pair", (5, 6, 7, 8, 9), second=3),)),
-    "encoder-decoder": facts(lambda ids: Item("a text", ids, opening=(2,), reply=ids), ENCODER, DECODER),
+    "encoder": facts(
+        lambda ids: TextItem("a text", ids), ENCODER, pairs=(TextItem("a pair", (5, 6, 7, 8, 9), second=3),)
+    ),
+    "encoder-decoder": facts(lambda ids: TextItem("a text", ids, opening=(2,), reply=ids), ENCODER, DECODER),
 }
 
 
@@ -134,7 +137,7 @@ def test_far_positions_are_reached_by_gaps_or_by_a_real_input_or_are_named():
 
 
 def test_no_probe_is_compared_with_its_own_answer():
-    images = facts(lambda ids: Item("an image"), EncoderFacts({"pixel_values": (3, 8, 8)}, (32,), 1.0))
+    images = facts(lambda ids: ImageItem("an image"), EncoderFacts({"pixel_values": (3, 8, 8)}, (32,), 1.0))
     images = replace(images, samples=replace(images.samples, vocabulary=0), max_length=None)
     assert make_probes(images, Limits(), ExportTraits(), 200, 0).batched
     with pytest.raises(NotApplicable, match="one plain row at a time"):

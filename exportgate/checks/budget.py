@@ -10,6 +10,7 @@ from exportgate.core.private import private
 from exportgate.judge.evidence import Evidence
 from exportgate.metrics.intervals import CONFIDENCE
 from exportgate.metrics.measure import MAX_ERROR, MEAN_KL, TOP1, Measure, Metric
+from exportgate.pipelines.items import query_of
 from exportgate.pipelines.probe import Probe
 from exportgate.reports.scores import example_lines, kind_lines, passage_lines
 from exportgate.run.run import CellRun
@@ -98,7 +99,7 @@ class Budgets:
     def _covers(self, score: Scored) -> str:
         """Return whose inputs the score is of, and how much of them."""
         # A query with its passages counts as one.
-        are_pairs = {bool(item.query) for probe in self._probes for item in probe.items} == {True}
+        are_pairs = {bool(query_of(item)) for probe in self._probes for item in probe.items} == {True}
         kind = "queries" if are_pairs else "inputs"
         if score.inputs == 1:
             which = "one built-in input" if self._is_builtin else "your one input"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.items import MediaItem, has_token_types
 from exportgate.pipelines.pipeline import IMAGE_FEATURES
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import TokenPlan, real
@@ -36,13 +37,14 @@ def _of_source(probe: Probe, facts: Facts) -> Iterator[str]:
         yield f"in {part}" if probe.synthetic or probe.plan is None else "only from the encoder to the decoder"
     if probe.padded:
         yield f"only with {'left ' if probe.left else ''}padding, so in the mask over the source"
-    if (first := probe.items[0]).size and not probe.padded and max(first.size) > first.least:
+    first = probe.items[0]
+    if isinstance(first, MediaItem) and first.size and not probe.padded and max(first.size) > first.least:
         yield f"not at every size (here {' x '.join(map(str, first.size))})"
     if len(lengths := [len(text) for text in probe.texts]) > 1:
         yield "only with padded texts, so in their mask" if len(set(lengths)) > 1 else "only with several texts"
     elif lengths and lengths[0] > 1:
         yield f"from a text of {lengths[0]} tokens"
-    if any(item.second for item in probe.items):
+    if any(has_token_types(item) for item in probe.items):
         yield "only for a pair of texts, so in token_type_ids (for single texts, declare limits.pairs = false)"
     elif probe.longest > 3:
         yield f"from a source of {probe.longest} tokens"

@@ -16,6 +16,7 @@ from exportgate.metrics.comparison import compare
 from exportgate.metrics.measure import MAX_ERROR, MEAN_ERROR
 from exportgate.models.base import Features, Reply
 from exportgate.models.graph.encoding import recorded
+from exportgate.pipelines.items import ids_of
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD, TokenPlan
 from exportgate.probes.queries import Case
@@ -64,8 +65,8 @@ class ServedAnswers:
         if name not in outputs:
             return 1, Difference(ENGINE, f"it gives {', '.join(outputs)}, and no {stage.output}")
         extras = {key: value for key, value in expected.extras.items() if key in outputs}
-        length = len(case.item.ids) or (1 if case.query.sound is None else len(case.query.sound))
-        feeds = {stage.inputs[0]: np.array([case.item.ids]), "attention_mask": np.ones((1, length))}
+        length = len(ids_of(case.item)) or (1 if case.query.sound is None else len(case.query.sound))
+        feeds = {stage.inputs[0]: np.array([ids_of(case.item)]), "attention_mask": np.ones((1, length))}
         try:
             given = recorded(stage, self._source.facts, name, {k: outputs[k][None] for k in (name, *extras)}, feeds)
             found = compare(given, replace(expected, extras=extras))

@@ -13,7 +13,8 @@ from exportgate.core.precision import EXACT, Rounding
 from exportgate.graphs.signature import Graph
 from exportgate.models.graph.model import GraphModel, Taps
 from exportgate.models.graph.wiring import Wiring, wire
-from exportgate.pipelines.facts import Facts, Item
+from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.items import TextItem
 from exportgate.pipelines.pipeline import PROBABILITIES
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import TokenPlan
@@ -82,7 +83,7 @@ class SourceModel:
             return Probe(name, plan=TokenPlan.of(tokens, keep=len(tokens)))
         if not encoder.reads_tokens or self.task.pipeline.stages[0].per_position:
             raise NotApplicable(f"a model for {self.task.name} does not go straight from token ids to logits")
-        return Probe(name, (Item(name, tokens),))
+        return Probe(name, (TextItem(name, tokens),))
 
     def _config_has(self, word: bytes) -> bool:
         config = self.checkpoint.folder / "config.json"

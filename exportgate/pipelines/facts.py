@@ -1,14 +1,13 @@
 """What a checkpoint shows of itself when it is loaded once. Probes are made from it, and signatures judged by it."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from exportgate.core.arrays import Array
 from exportgate.core.limits import Limits
-from exportgate.core.private import name_input
+from exportgate.pipelines.items import ImageItem, Item
 
 Tokens = tuple[int, ...]
 # A port's shape. A free axis has its name, and any other its size.
@@ -17,79 +16,11 @@ BATCH, LENGTH, TEXTS = "batch_size", "sequence_length", "text_batch_size"
 
 
 @dataclass(frozen=True)
-class Item:
-    """One input: tokens, a file, or an image that is drawn from a seed."""
-
-    label: str
-    # An encoder's tokens, and where the second text of a pair begins among them; 0 if it has no token types.
-    ids: Tokens = ()
-    second: int = 0
-    # A pair's first text, and where the tokens of each text start and stop.
-    query: str = ""
-    spans: tuple[tuple[int, int], ...] = ()
-    # The text in which the answer to a question is looked for.
-    passage: str = ""
-    # A file's name and digest. It is among the user's `inputs`, or else among our own recordings.
-    file: str | None = None
-    digest: str | None = None
-    own: bool = False
-    # Where one of the user's inputs is from, such as "prompts.txt, line 3". Published files have this for its text.
-    origin: str = field(default="", compare=False)
-    seed: int = 0
-    transcript: str | None = None
-    # The tokens that a decoder starts from: a prompt, or those that name a language. Then tokens to force on it.
-    opening: Tokens = ()
-    reply: Tokens = ()
-    # Where images or recordings differ in size: its pixels or samples, whether a probe chose those, and the fewest.
-    size: Tokens = ()
-    resized: bool = False
-    least: int = 0
-    # The texts that an image is held against. All the rows of a probe have the same.
-    texts: tuple[Tokens, ...] = ()
-
-    @property
-    def name(self) -> str:
-        """How a message refers to it."""
-        return name_input(self.label, self.origin)
-
-    def with_ids(self, label: str, ids: Tokens) -> "Item":
-        """Other tokens. A pair keeps two segments."""
-        return replace(self, label=label, ids=ids, second=self.second and len(ids) // 2, query="", spans=())
-
-    def with_size(self, size: Iterable[int]) -> "Item":
-        wanted = tuple(max(side, self.least) for side in size)
-        return self if wanted == self.size else replace(self, size=wanted, resized=True)
-
-    def cut(self, length: int | None) -> "Item":
-        """The last token stays, since it closes the text."""
-        if length and any(len(text) > length for text in self.texts):
-            return replace(self, texts=tuple(Item("", text).cut(length).ids for text in self.texts))
-        if length is None or len(self.ids) <= length:
-            return self
-        room = length - len(self.ids) + sum(stop - start for start, stop in self.spans)
-        if len(self.spans) == 2 and room >= 2:
-            return self._cut_pair(room)
-        ids = (*self.ids[: length - 1], self.ids[-1])
-        spans = tuple((start, length - 1) for start, _ in self.spans if len(self.spans) == 1 and start < length - 1)
-        return replace(self, ids=ids, second=self.second * (self.second < length), spans=spans)
-
-    def _cut_pair(self, room: int) -> "Item":
-        """As a tokenizer's `longest_first` does: the shorter text keeps up to half of the room."""
-        (start, stop), (later, end) = self.spans
-        shorter = min(stop - start, end - later, room // 2)
-        first = shorter if stop - start <= end - later else room - shorter
-        lost, last = stop - start - first, later + room - first
-        ids = self.ids[: start + first] + self.ids[stop:last] + self.ids[end:]
-        spans = (start, start + first), (later - lost, last - lost)
-        return replace(self, ids=ids, second=self.second and self.second - lost, spans=spans)
-
-
-@dataclass(frozen=True)
 class PromptImage:
     """An image in a vision-language model's prompt."""
 
     token: int
-    item: Item
+    item: ImageItem
     # How many places it takes in a prompt, and in how many rows and columns those lie.
     count: int
     grid: tuple[int, int]

@@ -13,11 +13,12 @@ import numpy as np
 
 from exportgate.core.arrays import Array
 from exportgate.core.digests import value_digest
-from exportgate.pipelines.facts import Item, PromptImage, VisionFacts
+from exportgate.pipelines.facts import PromptImage, VisionFacts
+from exportgate.pipelines.items import ImageItem
 from exportgate.pipelines.token_plan import PAD, TokenPlan
 
 
-def token_of(item: Item) -> int:
+def token_of(item: ImageItem) -> int:
     """Made from its content, so that stored answers are never taken for another image's."""
     return PAD - 1 - int(value_digest([item.digest, item.seed, item.size])[:12], 16)
 

@@ -8,7 +8,8 @@ from exportgate.core.arrays import Array
 from exportgate.core.digests import value_digest
 from exportgate.core.errors import Refused
 from exportgate.core.limits import Limits
-from exportgate.pipelines.facts import Item, Tokens
+from exportgate.pipelines.facts import Tokens
+from exportgate.pipelines.items import Item, ids_of, size_of, texts_of
 from exportgate.pipelines.pipeline import IMAGE_FEATURES
 from exportgate.pipelines.token_plan import TokenPlan
 
@@ -62,7 +63,7 @@ class Probe:
 
     @property
     def longest(self) -> int:
-        return max((len(item.ids) for item in self.items), default=0)
+        return max((len(ids_of(item)) for item in self.items), default=0)
 
     @property
     def size(self) -> int:
@@ -71,12 +72,12 @@ class Probe:
 
     @property
     def padded(self) -> bool:
-        return bool(self.extra) or len({(len(item.ids), item.size) for item in self.items}) > 1
+        return bool(self.extra) or len({(len(ids_of(item)), size_of(item)) for item in self.items}) > 1
 
     @property
     def texts(self) -> tuple[Tokens, ...]:
         """Those that its images are held against."""
-        return self.items[0].texts if self.items else ()
+        return texts_of(self.items[0]) if self.items else ()
 
     @property
     def sensitive(self) -> bool:
@@ -91,11 +92,11 @@ class Probe:
             return "one image"
         parts = [f"batch {self.batch}"]
         if self.longest:
-            parts.append(f"source lengths {[len(item.ids) for item in self.items[:6]]}")
+            parts.append(f"source lengths {[len(ids_of(item)) for item in self.items[:6]]}")
         elif not self.synthetic:
             parts += [item.name for item in self.items[:2]]
-        if self.items and self.items[0].size:
-            parts.append("sizes " + ", ".join(" x ".join(map(str, item.size)) for item in self.items))
+        if self.items and size_of(self.items[0]):
+            parts.append("sizes " + ", ".join(" x ".join(map(str, size_of(item))) for item in self.items))
         if self.texts:
             parts.append(f"text lengths {[len(text) for text in self.texts[:8]]}")
         if self.padded and self.longest:
@@ -132,13 +133,13 @@ class Probe:
         if not items:
             return replace(self, plan=plan)
         if limits.padding == "none":
-            shortest = min(map(len, items[0].texts or [other.ids for other in items]))
-            size = list(map(min, zip(*(other.size for other in items), strict=True)))
+            shortest = min(map(len, texts_of(items[0]) or [ids_of(other) for other in items]))
+            size = list(map(min, zip(*(size_of(other) for other in items), strict=True)))
             items = [item.cut(shortest).with_size(size) for item in items]
-        longest = max(len(item.ids) for item in items)
+        longest = max(len(ids_of(item)) for item in items)
         room = 0 if limits.padding == "none" else (limits.max_length or longest + self.extra) - longest
         left = self.left if limits.padding == "any" else limits.padding == "left"
-        items = [item if limits.pairs else replace(item, second=0) for item in items]
+        items = [item if limits.pairs else item.without_token_types() for item in items]
         return replace(self, items=tuple(items), plan=plan, extra=min(self.extra, room), left=left)
 
     def simpler(self, first_wrong: Position | None, left_only: bool = False) -> Iterator["Probe"]:
@@ -157,7 +158,7 @@ class Probe:
             yield from (self.rows([other for other in rows if other != row]) for row in rows if len(rows) > 2)
             yield replace(self, extra=0)
             yield replace(self, left=False)
-            yield replace(self, items=tuple(replace(item, second=0) for item in self.items))
+            yield replace(self, items=tuple(item.without_token_types() for item in self.items))
             yield from self._smaller_media()
         if self.plan and self.plan.images:
             yield replace(self, served=False)
@@ -172,14 +173,18 @@ class Probe:
             yield replace(self, items=tuple(item.cut(longest - cut) for item in self.items))
 
     def _smaller_media(self) -> Iterator["Probe"]:
-        yield self.fit(Limits("none")) if self.items[0].size or self.texts else self
+        yield self.fit(Limits("none")) if size_of(self.items[0]) or self.texts else self
         for share in (0, 0.5, 0.9):
-            for axis in range(len(self.items[0].size)):
-                sizes = [[int(n * share) if i == axis else n for i, n in enumerate(item.size)] for item in self.items]
-                yield replace(self, items=tuple(map(Item.with_size, self.items, sizes)))
+            for axis in range(len(size_of(self.items[0]))):
+                sizes = [
+                    [int(n * share) if i == axis else n for i, n in enumerate(size_of(item))] for item in self.items
+                ]
+                yield replace(
+                    self, items=tuple(item.with_size(size) for item, size in zip(self.items, sizes, strict=True))
+                )
         for index in range(len(self.texts)) if len(self.texts) > 1 else ():
             for texts in (self.texts[index : index + 1], self.texts[:index] + self.texts[index + 1 :]):
-                yield replace(self, items=tuple(replace(item, texts=texts) for item in self.items))
+                yield replace(self, items=tuple(item.with_texts(texts) for item in self.items))
         longest = max(map(len, self.texts), default=0)
         for length in (1, longest // 2, longest - 1) if longest > 1 else ():
             yield replace(self, items=tuple(item.cut(length) for item in self.items))
@@ -190,10 +195,7 @@ class Probe:
 
     def reworded(self) -> "Probe":
         """The same shapes with other tokens and images. A file stays as it is."""
-        items = [
-            replace(item, ids=TokenPlan.of(item.ids).reworded().rows[0] if item.ids else (), seed=item.seed + 100)
-            for item in self.items
-        ]
+        items = [item.reworded() for item in self.items]
         return replace(self, items=tuple(items), plan=self.plan and self.plan.reworded())
 
 

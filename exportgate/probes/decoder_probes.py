@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from exportgate.core.limits import Limits
-from exportgate.pipelines.facts import Item, Tokens
+from exportgate.pipelines.facts import Tokens
+from exportgate.pipelines.items import Item
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import LONGEST_STEP
 from exportgate.probes.generating_probes import ROW_OFFSET, GeneratingProbeMaker, cycled

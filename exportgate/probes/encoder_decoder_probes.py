@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from exportgate.pipelines.facts import Item, Tokens
+from exportgate.pipelines.facts import Tokens
+from exportgate.pipelines.items import Item
 from exportgate.pipelines.probe import Probe
 from exportgate.probes.encoder_probes import EncodingProbeMaker
 from exportgate.probes.generating_probes import ROW_OFFSET, GeneratingProbeMaker, cycled

@@ -3,9 +3,10 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from exportgate.pipelines.facts import Item, Samples, Tokens
+from exportgate.pipelines.facts import Samples, Tokens
+from exportgate.pipelines.items import Item, MediaItem, TextItem, as_type, size_of, texts_of
 from exportgate.pipelines.probe import Probe
 from exportgate.probes.probe_maker import ChooseIds, Padding, in_rows, row_lengths
 
@@ -48,7 +49,7 @@ class TextInputs(EncoderInputs):
         items = []
         for row, length in enumerate(lengths):
             ids = _framed_text(self.samples, length, offset + _ROW_OFFSET * row)
-            items.append(self.samples.builtin[0].with_ids(f"{length} tokens", ids))
+            items.append(as_type(self.samples.builtin[0], TextItem).with_ids(f"{length} tokens", ids))
         # An encoder's batch is padded on one side only.
         on_the_left = any(left for left, _ in padding) and not any(right for _, right in padding)
         return Probe(name, tuple(items), extra=width - max(row_lengths(width, padding)), left=on_the_left)
@@ -58,7 +59,7 @@ class TextInputs(EncoderInputs):
         probes = []
         # The six columns leave room for the tokens that open and close a text.
         for ids in in_rows(choose(self.samples.vocabulary), min(most_ids, width - 6)):
-            item = self.samples.builtin[0].with_ids(name, (opening, *ids, closing))
+            item = as_type(self.samples.builtin[0], TextItem).with_ids(name, (opening, *ids, closing))
             probes.append(Probe(f"{name}, in the encoder", (item,), served=False))
         return probes
 
@@ -68,17 +69,17 @@ class MediaInputs(EncoderInputs):
 
     @property
     def has_free_size(self) -> bool:
-        return bool(self.samples.builtin[0].size)
+        return bool(size_of(self.samples.builtin[0]))
 
     @property
     def has_texts(self) -> bool:
         """Whether each image is held against some texts."""
-        return bool(self.samples.builtin[0].texts)
+        return bool(texts_of(self.samples.builtin[0]))
 
     @property
     def free_axes(self) -> int:
         """How many of an input's sizes are free: one for a recording, two for an image, or none."""
-        return len(self.samples.builtin[0].size)
+        return len(size_of(self.samples.builtin[0]))
 
     def affordable_rows(self, padding: Padding) -> Padding:
         return padding[:_MOST_MEDIA]
@@ -87,7 +88,7 @@ class MediaInputs(EncoderInputs):
         items = [self._item(length, offset + _ROW_OFFSET * row) for row, length in enumerate(lengths)]
         if self.has_texts:
             texts = self._texts(row_lengths(width, padding), offset)
-            items = [replace(item, texts=texts) for item in items]
+            items = [item.with_texts(texts) for item in items]
         return Probe(name, tuple(items))
 
     def feeding_ids(self, name: str, choose: ChooseIds, width: int, most_ids: int) -> list[Probe]:
@@ -95,13 +96,13 @@ class MediaInputs(EncoderInputs):
             return []
         opening, *_, closing = self.samples.passage
         rows = in_rows(choose(self.samples.vocabulary), min(SHORT_ROW_OF_IDS, width - 2))
-        item = replace(self.samples.builtin[0], texts=tuple((opening, *ids, closing) for ids in rows))
+        item = self.samples.builtin[0].with_texts(tuple((opening, *ids, closing) for ids in rows))
         return [Probe(f"{name}, in the text tower", (item,), served=False)]
 
     def _item(self, length: int, offset: int) -> Item:
         """Return one of the samples. Where their size is free, it grows with the length."""
         samples = self.samples
-        item = samples.builtin[(length + offset) % len(samples.builtin)]
+        item = as_type(samples.builtin[(length + offset) % len(samples.builtin)], MediaItem)
         # An image's other side is scattered over 1 to 53, and it is taller than wide as often as not.
         sides = [length, 1 + (length - 1) * 29 % 53][: len(item.size)]
         if (length + offset) % 2 == 0:

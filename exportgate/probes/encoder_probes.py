@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from exportgate.core.limits import Limits
-from exportgate.pipelines.facts import EncoderFacts, Item, Tokens
+from exportgate.pipelines.facts import EncoderFacts, Tokens
+from exportgate.pipelines.items import Item, query_of
 from exportgate.pipelines.probe import Probe
 from exportgate.probes.encoder_inputs import SHORT_ROW_OF_IDS, EncoderInputs, MediaInputs, TextInputs
 from exportgate.probes.probe_maker import (
@@ -48,8 +49,8 @@ class EncodingProbeMaker(ProbeMaker):
 
     def watched(self) -> list[Probe]:
         samples = self.facts.samples
-        singles = [item for item in samples.own or samples.builtin[:_WATCHED_BUILTIN] if not item.query]
-        pairs = [item for item in samples.own if item.query] or samples.ranked
+        singles = [item for item in samples.own or samples.builtin[:_WATCHED_BUILTIN] if not query_of(item)]
+        pairs = [item for item in samples.own if query_of(item)] or samples.ranked
         probes = self.answered([*singles[:MOST_WATCHED], *pairs[:MOST_WATCHED]])
         return [probe.fit(Limits(max_length=self.facts.max_length)) for probe in probes]
 

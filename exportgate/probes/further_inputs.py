@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from exportgate.models.source import SourceModel
-from exportgate.pipelines.facts import Item
+from exportgate.pipelines.items import ImageItem, Item, as_type
 from exportgate.samples import texts
 from exportgate.samples.judging_prose import EVERYDAY, TECHNICAL
 from exportgate.tasks.modalities.images import Images
@@ -117,7 +117,7 @@ def _texts(source: SourceModel) -> list[tuple[str, ...]]:
 
 
 def _images(builtin: tuple[Item, ...]) -> tuple[Item, ...]:
-    first, seeds = builtin[0], range(len(builtin), (1 + _TIMES) * len(builtin))
+    first, seeds = as_type(builtin[0], ImageItem), range(len(builtin), (1 + _TIMES) * len(builtin))
     if first.transcript is None:
         return tuple(replace(first, label=f"picture {seed + 1}", seed=seed) for seed in seeds)
     lines = (" ".join(each.split()[:4]).rstrip(",.:") for text in EVERYDAY + TECHNICAL for each in _sentences(text))

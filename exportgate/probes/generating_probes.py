@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from exportgate.core.errors import NotApplicable
-from exportgate.pipelines.facts import DecoderFacts, Item, Tokens
+from exportgate.pipelines.facts import DecoderFacts, Tokens
+from exportgate.pipelines.items import Item
 from exportgate.pipelines.pipeline import PROBABILITIES
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import LONGEST_STEP, PAD, TokenPlan, is_image

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from exportgate.core.errors import NotApplicable
 from exportgate.core.limits import Limits
-from exportgate.pipelines.facts import Facts, Item
+from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.items import Item, ids_of, texts_of
 from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import is_image
@@ -131,7 +132,7 @@ def _after_its_beginning(probe: Probe) -> tuple[Probe, ...]:
 
 
 def _is_cut(item: Item, limits: Limits) -> bool:
-    texts = item.texts or [item.ids or item.opening]
+    texts = texts_of(item) or [ids_of(item) or item.opening]
     return limits.max_length is not None and max(len(text) for text in texts) > limits.max_length
 
 

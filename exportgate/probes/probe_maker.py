@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from exportgate.core.errors import NotApplicable
 from exportgate.core.limits import Limits
-from exportgate.pipelines.facts import Facts, Item, Tokens
+from exportgate.pipelines.facts import Facts, Tokens
+from exportgate.pipelines.items import Item
 from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.pipelines.probe import Probe
 

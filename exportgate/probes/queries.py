@@ -11,7 +11,7 @@ from exportgate.core.private import name_input
 from exportgate.inputs.files import read_texts
 from exportgate.models.base import Query
 from exportgate.models.source import SourceModel
-from exportgate.pipelines.facts import Item
+from exportgate.pipelines.items import ImageItem, Item, MediaItem, as_type, ids_of, size_of
 from exportgate.probes.probe_maker import is_affordable
 from exportgate.samples import texts
 from exportgate.tasks.modalities import chats, images
@@ -47,9 +47,12 @@ def make_cases(source: SourceModel, model: Any, tokenizer: Any, processor: Any) 
     if pipeline.has_vision:
         return Cases([_shown(source, item) for item in (*samples.alone[:2], *samples.own[:_ANSWERED])], ())
     if processor is not None:
-        cases = [_media(source, item, processor) for item in (*samples.builtin[:2], *samples.own[:_ANSWERED])]
+        cases = [
+            _media(source, as_type(item, MediaItem), processor)
+            for item in (*samples.builtin[:2], *samples.own[:_ANSWERED])
+        ]
         # Padding a recording changes what some models hear.
-        return Cases(cases, () if samples.builtin[0].size else cases[:2])
+        return Cases(cases, () if size_of(samples.builtin[0]) else cases[:2])
     own = read_texts(source.inputs, "never" if pipeline.decoder else "possible").with_origins if source.inputs else []
     own = [(parts, origin) for parts, origin in own if len(tokenizer(*parts)["input_ids"]) <= _longest(source)]
     own = own[:_TOKENIZED]
@@ -127,17 +130,17 @@ def _for_an_encoder(source: SourceModel, model: Any, own: Sequence[tuple[Sequenc
     builtin = [case(question, each) for each in passages[:3]] if paired else [case(each) for each in sentences[:3]]
     mine = [case(*parts, origin=origin) for parts, origin in own if len(parts) == 1 + paired]
     spelt = [case(*[question] * paired, text) for text in (*texts.MULTILINGUAL, _SPACES)]
-    fitting = [each for each in spelt if each.item and len(each.item.ids) <= _longest(source)]
+    fitting = [each for each in spelt if each.item and len(ids_of(each.item)) <= _longest(source)]
     return Cases([*builtin, *mine[:_ANSWERED]], builtin, [*fitting, *mine[_ANSWERED:]])
 
 
-def _media(source: SourceModel, item: Item, processor: Any) -> Case:
+def _media(source: SourceModel, item: MediaItem, processor: Any) -> Case:
     if rate := getattr(processor, "sampling_rate", None):
         sound = read_sound(own_file(item, source.inputs if item.own else SPEECH), rate)
         # Libraries transcribe the rest of a long recording in ways of their own.
         query = Query(sound=sound[: getattr(processor, "n_samples", None)])
     else:
-        query = Query(images=(np.asarray(images.image_of(item, source.inputs)),))
+        query = Query(images=(np.asarray(images.image_of(as_type(item, ImageItem), source.inputs)),))
     return Case(item.name, query, item, item.own)
 
 

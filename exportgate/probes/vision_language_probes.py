@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from exportgate.core.errors import GateError
-from exportgate.pipelines.facts import Item, Tokens
+from exportgate.pipelines.facts import Tokens
 from exportgate.pipelines.image_tokens import with_whole_images
+from exportgate.pipelines.items import Item
 from exportgate.pipelines.pipeline import IMAGE_FEATURES
 from exportgate.pipelines.probe import Probe, tower_alone
 from exportgate.pipelines.token_plan import PAD, TokenPlan, is_image

@@ -13,6 +13,7 @@ from exportgate.core.private import public_path
 from exportgate.metrics.fingerprint import OutputFingerprint
 from exportgate.metrics.found import dumped, loaded
 from exportgate.metrics.measure import MEAN_ERROR, Metric
+from exportgate.pipelines.items import digest_of, query_of
 from exportgate.pipelines.probe import Probe
 from exportgate.run.run import CellRun
 
@@ -75,7 +76,7 @@ def _score(run: CellRun, group: str, probes: Sequence[Probe]) -> dict[str, Any]:
 
 
 def is_pair(probe: Probe) -> bool:
-    return any(item.query for item in probe.items)
+    return any(query_of(item) for item in probe.items)
 
 
 def kind_of(probes: Sequence[Probe]) -> str:
@@ -87,7 +88,7 @@ def kind_of(probes: Sequence[Probe]) -> str:
 
 def input_id(probe: Probe) -> str:
     """Return a digest of an input's text or file name, and after it, one of what its files hold."""
-    contents: list[object] = [item.digest for item in probe.items if item.digest]
+    contents: list[object] = [digest_of(item) for item in probe.items if digest_of(item)]
     contents += probe.plan.images if probe.plan else ()
     of_contents = value_digest(contents)[:_ID_LENGTH] if contents and probe.origin else ""
     return value_digest(probe.label)[:_ID_LENGTH] + of_contents
@@ -108,7 +109,7 @@ def fingerprints(run: CellRun, probes: Sequence[Probe]) -> list[OutputFingerprin
     for probe, answer in zip(probes, run.answers.all_expected(probes), strict=True):
         fingerprint = source.task.head.fingerprint(source.facts, source.checkpoint, probe.label, answer)
         if is_pair(probe):
-            found.append(replace(fingerprint, query=value_digest(probe.items[0].query)[:_ID_LENGTH]))
+            found.append(replace(fingerprint, query=value_digest(query_of(probe.items[0]))[:_ID_LENGTH]))
         else:
             found.append(replace(fingerprint, score=""))
     return found

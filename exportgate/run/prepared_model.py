@@ -16,6 +16,7 @@ from exportgate.inputs.files import digest_inputs
 from exportgate.matrix.schema import ModelEntry
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.facts_json import from_json
 from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.probes.groups import Probes
 from exportgate.run.checkpoints import resolve, stored_folders
@@ -81,7 +82,7 @@ def remembered(
 
     found = store.obtain({name: recipe}, build, lambda message: None)
     needs.append(f"objects/{found.key}")
-    return msgspec.convert(msgspec.json.decode((found.path / f"{name}.json").read_bytes())[name], kind)
+    return from_json(msgspec.json.decode((found.path / f"{name}.json").read_bytes())[name], kind)
 
 
 def _infer(checkpoint: Checkpoint, inputs: Path | None) -> str:

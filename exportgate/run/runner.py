@@ -22,7 +22,8 @@ from exportgate.models.graph.model import GraphModel
 from exportgate.models.graph.vision_stages import Memory
 from exportgate.models.graph.wiring import Wiring
 from exportgate.models.source import SourceModel
-from exportgate.pipelines.facts import Item, Tokens
+from exportgate.pipelines.facts import Tokens
+from exportgate.pipelines.items import Item
 from exportgate.pipelines.probe import Probe
 from exportgate.probes.judging_reader import spelled
 from exportgate.run.artifact import Artifact

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from exportgate.core.digests import code_digest
 from exportgate.core.limits import Limits
-from exportgate.pipelines.facts import Item
+from exportgate.pipelines.items import Item, query_of
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import TokenPlan
 from exportgate.probes import further_inputs, judging_reader
@@ -78,7 +78,7 @@ def _further_probes(run: CellRun, like: Probe) -> list[Probe]:
     # Making them loads the model.
     run.unload()
     items = _remembered(run, "inputs", tuple[Item, ...], further_inputs.further_inputs, source)
-    probes = probe_maker(facts, limits).answered(item for item in items if limits.pairs or not item.query)
+    probes = probe_maker(facts, limits).answered(item for item in items if limits.pairs or not query_of(item))
     return [replace(probe.fit(limits), output=like.output, transforms=like.transforms) for probe in probes]
 
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from exportgate.core import hardware
 from exportgate.models.clients.base import Client, Timed
 from exportgate.models.source import SourceModel
+from exportgate.pipelines.items import ids_of, query_of
 from exportgate.pipelines.token_plan import PAD
 from exportgate.run.artifact import Artifact
 from exportgate.run.clients import launcher_for, serving_of
@@ -64,7 +65,7 @@ class Timings:
         facts, count = self.source.facts, workload.batch
         kind, length = "input", ""
         if not facts.encoder or facts.encoder.reads_tokens:
-            kind = "prompt" if facts.decoder else "pair" if facts.samples.builtin[0].query else "text"
+            kind = "prompt" if facts.decoder else "pair" if query_of(facts.samples.builtin[0]) else "text"
             own = workload.prompt_tokens == self._own_length and "prompt_tokens" not in self.given
             length = f" of {workload.prompt_tokens} tokens" + " (the median of your inputs)" * own
         reply = " and an image" * bool(facts.vision) + f", then {workload.new_tokens} new tokens" * bool(facts.decoder)
@@ -87,7 +88,7 @@ class Timings:
     def _own_length(self) -> int:
         """0 if the user gave no text."""
         encoder, own = self.source.facts.encoder, self.source.facts.samples.own
-        lengths = (len(item.ids) if encoder else sum(id > PAD for id in item.opening) for item in own)
+        lengths = (len(ids_of(item)) if encoder else sum(id > PAD for id in item.opening) for item in own)
         return statistics.median_low([*filter(None, lengths)] or [0])
 
     @property

@@ -14,6 +14,7 @@ from exportgate.metrics.measure import KIND_KL, MEAN_KL, P99_KL, PERPLEXITY_RATI
 from exportgate.metrics.odds import Losses
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.facts import Tokens
+from exportgate.pipelines.items import query_of, transcript_of
 from exportgate.pipelines.probe import Probe
 from exportgate.tasks.base import Compared
 
@@ -61,11 +62,11 @@ def score_answers(source: SourceModel, probes: Sequence[Probe], ours: list[Answe
     for item, texts in score.examples:
         more = {
             "from": item.origin or None,
-            "transcript": item.transcript,
+            "transcript": transcript_of(item),
             "image": source.task.modality.preview(item, source.inputs),
         }
         examples.append({"input": item.label, **texts} | {k: v for k, v in more.items() if v is not None})
-    units = [(probe.items and probe.items[0].query) or number for number, probe in enumerate(probes)]
+    units = [(probe.items and query_of(probe.items[0])) or number for number, probe in enumerate(probes)]
     bootstrap, values = Bootstrap([""] * len(probes), units), {**found.metrics(), **score.values}
     statistics = _of_logits([(part.kl, part.agree, part.extra_loss) for part in parts]) if found.kl.size else {}
     values |= {P99_KL: bootstrap.value(statistics[P99_KL])} if statistics else {}

@@ -14,7 +14,8 @@ from exportgate.core.arrays import Array
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.fingerprint import OutputFingerprint, odds_of
 from exportgate.metrics.measure import MEAN_KL, TOP1, Metric
-from exportgate.pipelines.facts import BATCH, Facts, Item, Samples
+from exportgate.pipelines.facts import BATCH, Facts, Samples
+from exportgate.pipelines.items import Item
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.sources.checkpoint import Checkpoint

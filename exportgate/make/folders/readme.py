@@ -8,6 +8,7 @@ import jinja2
 
 from exportgate.make.target import Job, Target
 from exportgate.models.clients import CLIENTS, onnxruntime_genai, openvino_genai, optimum, sentence_transformers
+from exportgate.pipelines.items import QuestionItem, TextPairItem
 from exportgate.sources.config_files import read_json
 from exportgate.tasks.cross_encoders import is_cross_encoder
 from exportgate.tasks.heads.sentence_modules import SentenceModules, settings_of
@@ -65,7 +66,7 @@ def _reads_pairs(job: Job) -> bool:
     facts = job.source.facts
     if job.source.task.name == "text-classification":
         return is_cross_encoder(job.checkpoint.folder) or any(map(OF_PAIRS.search, facts.labels))
-    return bool(facts.samples.builtin[0].query or facts.samples.builtin[0].passage)
+    return isinstance(facts.samples.builtin[0], TextPairItem | QuestionItem)
 
 
 def _text_settings(job: Job, tokenizer: Mapping[str, Any]) -> dict[str, object]:

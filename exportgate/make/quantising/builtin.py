@@ -12,6 +12,7 @@ from exportgate.make.quantising.languages import LANGUAGES
 from exportgate.make.quantising.listings import CODE
 from exportgate.make.quantising.prose import EVERYDAY, TECHNICAL
 from exportgate.models.source import SourceModel
+from exportgate.pipelines.items import QuestionItem, TextPairItem
 from exportgate.samples import texts
 from exportgate.tasks.modalities.audio import Speech
 from exportgate.tasks.modalities.chats import Chats
@@ -74,14 +75,14 @@ def _sentences(source: SourceModel) -> list[dict[str, object]]:
     samples, passages = source.facts.samples, [_split(text) for text in _mixed([EVERYDAY, TECHNICAL])]
     asked = [(turns[0], " ".join(turns[1::2])) for turns in DIALOGUES]
     asked += [(" ".join(first.split()[:8]), " ".join(rest[:2])) for first, *rest in passages]
-    if samples.builtin[0].passage:
+    if isinstance(samples.builtin[0], QuestionItem):
         return [{"text": query, "text_pair": answer} for query, answer in asked]
     # Each query has the passage that answers it, and two that do not.
     pairs: list[dict[str, object]] = [
         {"text": query, "text_pair": [asked[(n + step) % len(asked)][1] for step in (0, 7, 19)]}
         for n, (query, _) in enumerate(asked)
     ]
-    if samples.builtin[0].query:
+    if isinstance(samples.builtin[0], TextPairItem):
         return pairs
     # T5 says little without the prefix of a task.
     label, first = samples.builtin[0].label, texts.SENTENCES[0]

@@ -17,7 +17,7 @@ from exportgate.make.quantising.running import Running
 from exportgate.make.quantising.sensitivity import Measured, measure
 from exportgate.make.rewrites.packing import GROUP, fingerprint, grouped_formats
 from exportgate.models.source import SourceModel
-from exportgate.pipelines.facts import Item
+from exportgate.pipelines.items import Item
 
 # Other input differs from that which was seen, and the more so the less was seen. So the Hessian is drawn towards its
 # diagonal by this many times its width over its count of vectors, and gets this share of the mean of its diagonal.

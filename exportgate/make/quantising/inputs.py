@@ -13,7 +13,8 @@ from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
 from exportgate.make.quantising.builtin import builtin_inputs
 from exportgate.models.source import SourceModel
-from exportgate.pipelines.facts import Item, Samples
+from exportgate.pipelines.facts import Samples
+from exportgate.pipelines.items import Item, MediaItem, PromptItem, digest_of, ids_of, query_of
 from exportgate.pipelines.token_plan import PAD
 from exportgate.probes.makers import probe_maker
 from exportgate.samples import texts
@@ -75,12 +76,12 @@ def calibration_inputs(judged: SourceModel, own: Path | None) -> Iterator[Inputs
         longest = min(most.tokens, judged.facts.max_length or most.tokens)
         pieces = [piece for item in dict.fromkeys(given) for piece in _pieces(item, longest, whole=bool(own))]
         # A query's passages stay together, to be ranked.
-        units = [list(group) for _, group in itertools.groupby(pieces, lambda item: item.query or id(item))]
+        units = [list(group) for _, group in itertools.groupby(pieces, lambda item: query_of(item) or id(item))]
         if own:
             # A file may be sorted by kind, and only its beginning may be needed.
             random.Random(0).shuffle(units)
         # An image or a recording is worth many tokens to the weights, and only one answer to a score.
-        every = 2 if given[0].file else 3
+        every = 2 if digest_of(given[0]) else 3
         fitted = [item for n, unit in enumerate(units[: most.inputs], 1) if n % every for item in unit]
         halves = (_up_to(most.held, units[first - 1 :: 2 * every]) for first in (every, 2 * every))
         labels = {item.label: kind for item, kind in zip(read, kinds, strict=False)}
@@ -97,7 +98,7 @@ def _studied(judged: SourceModel, own: Path | None, scratch: Path, most: _Amount
         if tokenizer is None or tuple(tokenizer(texts.PASSAGE)["input_ids"]) != facts.decoder.passage:
             # It cannot read our text, and is judged on random ids too.
             rows = (random.Random(seed).choices(range(facts.decoder.vocabulary), k=96) for seed in range(72))
-            items = tuple(Item("random ids", own=True, opening=tuple(row)) for row in rows)
+            items = tuple(PromptItem("random ids", own=True, opening=tuple(row)) for row in rows)
             return replace(judged, facts=replace(facts, samples=replace(facts.samples, own=items))), []
     path, kinds = (own, []) if own else builtin_inputs(judged, scratch, most.inputs)
     try:
@@ -112,12 +113,12 @@ def _judging(samples: Samples) -> Iterator[Item]:
 
 
 def _content(item: Item) -> object:
-    return item.digest or item.ids or (item.opening, item.seed)
+    return digest_of(item) or ids_of(item) or (item.opening, item.seed if isinstance(item, MediaItem) else 0)
 
 
 def _pieces(item: Item, longest: int, whole: bool) -> Iterator[Item]:
     """Only a decoder's plain text can be cut into several."""
-    if item.ids or item.file or min(item.opening, default=PAD) <= PAD:
+    if ids_of(item) or digest_of(item) or min(item.opening, default=PAD) <= PAD:
         yield item.cut(longest)
     else:
         starts = range(0, max(1, len(item.opening) - 1) if whole else 1, longest)
@@ -125,6 +126,6 @@ def _pieces(item: Item, longest: int, whole: bool) -> Iterator[Item]:
 
 
 def _up_to(tokens: int, units: Sequence[Sequence[Item]]) -> tuple[Item, ...]:
-    sizes = (sum(64 if item.file else len(item.ids or item.opening) for item in unit) for unit in units)
+    sizes = (sum(64 if digest_of(item) else len(ids_of(item) or item.opening) for item in unit) for unit in units)
     before = itertools.accumulate(sizes, initial=0)
     return tuple(item for unit, count in zip(units, before, strict=False) if count < tokens for item in unit)

@@ -11,8 +11,8 @@ from exportgate.make.quantising.products import Weights
 from exportgate.models.pytorch.loading import load_model
 from exportgate.models.source import SourceModel
 from exportgate.pipelines import calling
-from exportgate.pipelines.facts import Item
 from exportgate.pipelines.image_tokens import grid_offsets
+from exportgate.pipelines.items import Item, ids_of
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD
 from exportgate.pipelines.vision_calling import VisionEncoder
@@ -27,7 +27,7 @@ class Running:
         # In this form each expert is one product, as it is in the graph.
         experts.patch(self.model)
         self._vision_encoder = VisionEncoder(self.model) if source.facts.vision else None
-        if self._vision_encoder or (self._pipeline.encoder and not source.facts.samples.builtin[0].ids):
+        if self._vision_encoder or (self._pipeline.encoder and not ids_of(source.facts.samples.builtin[0])):
             # For its gradient, eager attention keeps the scores of all pairs of patches, which are gigabytes.
             with suppress(ValueError, AttributeError):
                 self.model.set_attn_implementation("sdpa")

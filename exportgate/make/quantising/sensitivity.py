@@ -12,7 +12,7 @@ from exportgate.core.errors import GateError
 from exportgate.make.quantising.costs import BLOCKS, Sensitivity
 from exportgate.make.quantising.products import Use, Watching, Weight
 from exportgate.make.quantising.running import Running, nudged
-from exportgate.pipelines.facts import Item
+from exportgate.pipelines.items import Item
 
 _FEWEST_INPUTS = 4
 # A narrow model needs no more vectors than this many times its width.

@@ -12,7 +12,7 @@ from exportgate.metrics.answer import Answer
 from exportgate.metrics.measure import Measure
 from exportgate.metrics.odds import Losses, Odds
 from exportgate.models.graph.model import GraphModel
-from exportgate.pipelines.facts import Item
+from exportgate.pipelines.items import Item
 from exportgate.pipelines.probe import Probe
 from exportgate.probes.makers import probe_maker
 from exportgate.runtimes.base import Loading, Runtime

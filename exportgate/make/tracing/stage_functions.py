@@ -27,6 +27,7 @@ from exportgate.pipelines.calling import (
     replaces_state,
 )
 from exportgate.pipelines.facts import BATCH, LENGTH, TEXTS, Facts
+from exportgate.pipelines.items import MediaItem
 from exportgate.pipelines.pipeline import EMBEDS, ExportTraits, Pipeline
 
 # No size is 0 or 1, which torch.export would take as fixed, and no two are equal.
@@ -114,7 +115,9 @@ def _small_sizes(facts: Facts) -> dict[str, int]:
     """For the free axes of an image or a recording, since the example is really run."""
     assert facts.encoder
     item, main = facts.samples.builtin[0], next(iter(facts.encoder.shapes))
-    free = list(facts.encoder.free(main).values())[1:] if item.size else []
+    if not isinstance(item, MediaItem) or not item.size:
+        return {}
+    free = list(facts.encoder.free(main).values())[1:]
     return {name: item.least * (4 + index) for index, name in enumerate(free)}
 
 

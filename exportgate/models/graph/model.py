@@ -1,6 +1,5 @@
 """The one loop. The reference and every artifact go through it, with the same rows, padding and steps."""
 
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,8 +16,9 @@ from exportgate.models.graph.ports import GraphPorts
 from exportgate.models.graph.stepper import Stepper, run_graph
 from exportgate.models.graph.vision_stages import Memory, VisionStages
 from exportgate.models.graph.wiring import Wiring
-from exportgate.pipelines.facts import BATCH, LENGTH, TEXTS, Facts, Item, PromptImage
+from exportgate.pipelines.facts import BATCH, LENGTH, TEXTS, Facts, PromptImage
 from exportgate.pipelines.image_tokens import with_whole_images
+from exportgate.pipelines.items import Item, TextItem, content_seed
 from exportgate.pipelines.pipeline import IMAGE_FEATURES, PROBABILITIES
 from exportgate.pipelines.probe import Probe, Tampering
 from exportgate.pipelines.token_plan import TokenPlan
@@ -119,7 +119,7 @@ class GraphModel(Model):
             sizes = {BATCH: workload.batch, LENGTH: workload.prompt_tokens, TEXTS: _TIMED_TEXTS}
             feeds: Feeds = encoding.plain_feeds(encoder, sizes)
             if encoder.reads_tokens:
-                feeds = self.prepare(Probe("", (Item("", ids[: workload.prompt_tokens]),) * workload.batch), None)
+                feeds = self.prepare(Probe("", (TextItem("", ids[: workload.prompt_tokens]),) * workload.batch), None)
             context = self._context(self._encode(feeds)[0], feeds)
             said = workload.said or len(self.facts.samples.builtin[0].opening)
             yield "encode"
@@ -189,7 +189,7 @@ class GraphModel(Model):
         # What is under the padding is far from zero too, so that a decoder which reads it goes wrong.
         states = np.tile(mean + spread, (*mask.shape, 1))
         for row, item in enumerate(probe.items):
-            chance = np.random.RandomState(zlib.crc32(repr((item.label, item.ids, item.seed)).encode()))
+            chance = np.random.RandomState(content_seed(item))
             # One shift for the whole row, or attention would average the noise away and all sources look alike.
             noise = chance.standard_normal((mask[row].sum(), len(mean))) + chance.standard_normal(len(mean))
             states[row, mask[row]] = mean + spread * noise * 0.5**0.5

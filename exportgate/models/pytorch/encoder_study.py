@@ -15,7 +15,8 @@ from exportgate.core.errors import GateError
 from exportgate.models.pytorch.backbones import stand_in
 from exportgate.pipelines import calling
 from exportgate.pipelines.calling import Tensors
-from exportgate.pipelines.facts import Axes, EncoderFacts, Item, Samples
+from exportgate.pipelines.facts import Axes, EncoderFacts, Samples
+from exportgate.pipelines.items import Item, MediaItem, ids_of, size_of, texts_of
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
 from exportgate.tasks.base import Task
@@ -34,7 +35,7 @@ def study_encoder(
     def run(given: Tensors) -> Tensors:
         return calling.encode_all(pipeline, model, given)
 
-    given = prepare(samples.builtin[: None if first.ids else 1 if pipeline.decoder or first.size else 4])
+    given = prepare(samples.builtin[: None if ids_of(first) else 1 if pipeline.decoder or size_of(first) else 4])
     outputs = run(given)
     if absent := [name for name in (stage.output, *stage.beside) if not torch.is_tensor(outputs.get(name))]:
         raise GateError(f"{type(model).__name__} is not supported: it gives no {absent[0]}, which {task.name} reads.")
@@ -46,13 +47,13 @@ def study_encoder(
     later = None if other is None else run(other)
     for name in (stage.output, *beside):
         axes[name] = _output_axes(free, (given, outputs[name]), (other, later[name]) if other and later else None)
-    shapes = {name: () if first.ids else tuple(value.shape[1:]) for name, value in given.items()}
+    shapes = {name: () if ids_of(first) else tuple(value.shape[1:]) for name, value in given.items()}
     scale = float(output.square().mean().sqrt())
     facts = EncoderFacts(shapes, tuple(output.shape[1:]), scale, axes=axes, beside=tuple(beside))
     if pipeline.decoder:
-        real = output[given["attention_mask"].bool()] if first.ids else output[0]
+        real = output[given["attention_mask"].bool()] if ids_of(first) else output[0]
         facts = replace(facts, channels=(tuple(real.mean(0).tolist()), tuple(real.std(0).tolist())))
-    elif first.size and later and any(name.endswith("_mask") for name in given):
+    elif size_of(first) and later and any(name.endswith("_mask") for name in given):
         alone = run(prepare(small[:1]))[stage.output][0]
         leaks = (later[stage.output][0, : len(alone)] - alone).abs().max() > 2e-4 * scale
         frames = _frames(lambda feeds: run(feeds)[stage.output], given) if "attention_mask" in given else ()
@@ -62,8 +63,10 @@ def study_encoder(
 
 def _smaller(item: Item) -> tuple[Item, ...]:
     """Rows that are like the first samples in no free size. The first is padded."""
-    longest = max(map(len, item.texts[:2] or [item.ids]))
-    item = replace(item, texts=item.texts[:2]).cut(max(1, longest - 1))
+    longest = max(map(len, texts_of(item)[:2] or [ids_of(item)]))
+    item = item.with_texts(texts_of(item)[:2]).cut(max(1, longest - 1))
+    if not isinstance(item, MediaItem):
+        return (item,) * 3
     return tuple(item.with_size(item.least * (times + n) for n in range(len(item.size))) for times in (4, 7, 7))
 
 

@@ -15,7 +15,8 @@ from exportgate.models.pytorch.encoder_study import Prepare, left_out, study_enc
 from exportgate.models.pytorch.loading import load_model, without_pooler
 from exportgate.models.pytorch.vision_study import graph_parts, other_towers, study_vision
 from exportgate.pipelines import calling
-from exportgate.pipelines.facts import DecoderFacts, Facts, Item, Parameters, Samples, Tokens
+from exportgate.pipelines.facts import DecoderFacts, Facts, Parameters, Samples, Tokens
+from exportgate.pipelines.items import Item, transcript_of
 from exportgate.pipelines.pipeline import PROBABILITIES, Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.samples import texts
@@ -194,7 +195,7 @@ def _with_replies(
 ) -> Samples:
     """A decoder is made to say a built-in sample's own words, and after any other input, some natural text."""
     said = zip(samples.builtin, texts.SENTENCES, strict=False)
-    replies = {item: encode(item.transcript or sentence)[:48] for item, sentence in said}
+    replies = {item: encode(transcript_of(item) or sentence)[:48] for item, sentence in said}
 
     def answered(items: tuple[Item, ...]) -> tuple[Item, ...]:
         starts = zip(items, map(opening, items), strict=True)

@@ -9,6 +9,7 @@ from exportgate.metrics.answer import Answer
 from exportgate.metrics.fingerprint import OutputFingerprint, logits_of, misordered, odds_of, order_weights
 from exportgate.metrics.measure import MEAN_KL, TOP1, Metric
 from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.items import query_of
 from exportgate.pipelines.pipeline import Pipeline, encoder_only
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Compared, Head, Score
@@ -36,7 +37,7 @@ class Classifier(Head):
         facts, sides = compared.facts, (compared.ours, compared.theirs)
         said, meant = ([self.says(facts, each) for each in side] for side in sides)
         ours, theirs = ([relevance(facts, each) for each in side] for side in sides)
-        queries, examples = [item.query for item in compared.items], most_different(compared, said, meant)
+        queries, examples = [query_of(item) for item in compared.items], most_different(compared, said, meant)
         if (lost := misordered(queries, theirs, ours)) is None:
             return Score({}, examples)
         # A query counts at its first passage.

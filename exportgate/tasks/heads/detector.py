@@ -8,7 +8,8 @@ import numpy as np
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.found import Found, loaded, matched
 from exportgate.metrics.measure import MEAN_KL, Metric
-from exportgate.pipelines.facts import Facts, Item
+from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.items import Item
 from exportgate.pipelines.pipeline import Pipeline, Stage
 from exportgate.pipelines.transforms import transformed
 from exportgate.sources.checkpoint import Checkpoint

@@ -10,7 +10,8 @@ import numpy as np
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.fingerprint import OutputFingerprint
 from exportgate.metrics.found import Found, dumped, loaded, matched
-from exportgate.pipelines.facts import Facts, Item
+from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.items import Item
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Compared, Head, Score
 from exportgate.tasks.heads.generation import most_different

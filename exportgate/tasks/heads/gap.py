@@ -5,7 +5,8 @@ import numpy as np
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.found import Found
 from exportgate.metrics.measure import MEAN_KL, TOP1, Metric
-from exportgate.pipelines.facts import Facts, Item
+from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.items import Item, TextItem, as_type
 from exportgate.pipelines.pipeline import Pipeline, Stage
 from exportgate.pipelines.transforms import transformed
 from exportgate.sources.checkpoint import Checkpoint
@@ -23,7 +24,7 @@ class Gap(Finder):
 
     def find(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> list[Found]:
         """Each one's place is the number of its mask."""
-        rows = answer.logits if facts.samples.mask_id in item.ids else ()
+        rows = answer.logits if facts.samples.mask_id in as_type(item, TextItem).ids else ()
         spell = tokenizer_of(checkpoint).convert_ids_to_tokens
         return [
             Found(str(spell(int(id)) or id), (number, 0, number + 1, 1), chances[id])

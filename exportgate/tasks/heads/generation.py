@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.measure import KIND_KL, MEAN_KL, P99_KL, TOP1, Metric
-from exportgate.pipelines.facts import Facts, Item
+from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.items import Item, transcript_of
 from exportgate.pipelines.pipeline import Pipeline, decoder_only, encoder_decoder, vision_language
 from exportgate.tasks.base import Compared, Head, Score, Tally
 
@@ -51,12 +52,12 @@ class Reply(Head):
         said, meant = ([self.says(compared.facts, each) for each in side] for side in (compared.ours, compared.theirs))
         items, rate = compared.items, self._rate
         tallies = {rate: edits(said, meant, rate)} if rate else {}
-        known = sum(item.transcript is not None for item in items)
+        known = sum(transcript_of(item) is not None for item in items)
         if rate and known:
             # An input with no transcript has no edits and no length.
-            written = [_loose(item.transcript or "", rate) for item in items]
+            written = [_loose(transcript_of(item) or "", rate) for item in items]
             after, before = (
-                edits([_loose(text, rate) * (item.transcript is not None) for text, item in pairs], written, rate)
+                edits([_loose(text, rate) * (transcript_of(item) is not None) for text, item in pairs], written, rate)
                 for pairs in (zip(side, items, strict=True) for side in (said, meant))
             )
             added = [(ours - theirs, length) for (ours, length), (theirs, _) in zip(after, before, strict=True)]
@@ -74,7 +75,7 @@ def most_different(
 
     def wrongness(row: tuple[Item, str, str]) -> tuple[float, float]:
         item, ours, theirs = row
-        loose = [_loose(ours, rate)], [_loose(item.transcript or ours, rate)]
+        loose = [_loose(ours, rate)], [_loose(transcript_of(item) or ours, rate)]
         return error_rate([ours], [theirs], rate), error_rate(*loose, rate)
 
     worst = sorted(zip(compared.items, said, meant, strict=True), key=wrongness, reverse=True)[:_EXAMPLES]

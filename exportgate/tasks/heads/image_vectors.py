@@ -7,7 +7,8 @@ import numpy as np
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.fingerprint import OutputFingerprint, logits_of, odds_of, vector_of
 from exportgate.metrics.measure import MEAN_KL, TOP1, Metric
-from exportgate.pipelines.facts import Facts, Item
+from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.items import Item, texts_of
 from exportgate.pipelines.pipeline import Pipeline, Stage
 from exportgate.pipelines.transforms import transformed
 from exportgate.sources.checkpoint import Checkpoint
@@ -50,13 +51,13 @@ class BestLabel(Head):
         return Pipeline((Stage("model", inputs, "logits_per_image", per_position=False, optional=optional),))
 
     def tell(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> str:
-        best = item.texts[answer.logits[0, -len(item.texts) :].argmax()]
+        best = texts_of(item)[answer.logits[0, -len(texts_of(item)) :].argmax()]
         return str(tokenizer_of(checkpoint).decode(list(best), skip_special_tokens=True))
 
     def score(self, compared: Compared) -> Score:
         sides, towers = (compared.ours, compared.theirs), {}
         for name in (name for name in _TOWERS if name in compared.ours[0].extras):
-            counts = [len(item.texts) if name == "text_embeds" else 1 for item in compared.items]
+            counts = [len(texts_of(item)) if name == "text_embeds" else 1 for item in compared.items]
             ours, theirs = (
                 np.concatenate([each.extras[name].reshape(count, -1) for each, count in zip(side, counts, strict=True)])
                 for side in sides

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from exportgate.metrics.measure import Metric
+from exportgate.pipelines.items import transcript_of
 from exportgate.tasks.base import Compared, Score
 from exportgate.tasks.heads.classifier import Classifier
 
@@ -11,7 +12,7 @@ class Labeller(Classifier):
     def score(self, compared: Compared) -> Score:
         """The model's own mistakes are no fault of an export, so accuracy is reported and top-1 is judged."""
         score = super().score(compared)
-        if not (known := {row: item.transcript for row, item in enumerate(compared.items) if item.transcript}):
+        if not (known := {row: transcript_of(item) for row, item in enumerate(compared.items) if transcript_of(item)}):
             return score
         values = {**score.values, Metric("labelled"): len(known)}
         for name, side in (("accuracy", compared.ours), ("reference_accuracy", compared.theirs)):

@@ -8,6 +8,7 @@ import numpy as np
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.measure import MEAN_KL, TOP1, Metric
 from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.items import query_of
 from exportgate.tasks.base import Compared, Score
 from exportgate.tasks.heads.classifier import RANKS, Classifier, relevance
 
@@ -34,7 +35,7 @@ class Ranker(Classifier):
         )
         errors = np.abs(ours - theirs) / max(facts.encoder.scale, float(np.sqrt(np.square(theirs).mean())))
         examples = []
-        for _, group in groupby(range(len(items)), lambda index: items[index].query):
+        for _, group in groupby(range(len(items)), lambda index: query_of(items[index])):
             rows = list(group)
             found, right = (" > ".join(map(str, np.argsort(-side[rows], kind="stable") + 1)) for side in (ours, theirs))
             if found != right:

@@ -5,7 +5,8 @@ import numpy as np
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.found import Found
 from exportgate.metrics.measure import MEAN_KL, Metric
-from exportgate.pipelines.facts import Facts, Item
+from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.items import Item, QuestionItem
 from exportgate.pipelines.pipeline import Pipeline, Stage
 from exportgate.pipelines.transforms import transformed
 from exportgate.sources.checkpoint import Checkpoint
@@ -24,7 +25,7 @@ class Span(Finder):
 
     def find(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> list[Found]:
         """The likeliest span of the passage that ends after it starts, and is not too long."""
-        if len(item.spans) < 2:
+        if not isinstance(item, QuestionItem) or len(item.spans) < 2:
             return []
         passage = slice(*item.spans[1])
         starts, ends = (

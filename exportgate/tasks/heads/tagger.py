@@ -3,7 +3,8 @@
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.found import Found
 from exportgate.metrics.measure import MEAN_KL, Metric
-from exportgate.pipelines.facts import Facts, Item
+from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.items import Item, TextItem, as_type
 from exportgate.pipelines.pipeline import Pipeline, Stage
 from exportgate.pipelines.transforms import transformed
 from exportgate.sources.checkpoint import Checkpoint
@@ -21,6 +22,7 @@ class Tagger(Finder):
 
     def find(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> list[Found]:
         """As transformers' pipeline groups them with aggregation_strategy="simple"."""
+        item = as_type(item, TextItem)
         if not item.spans or answer.logits.shape != (len(item.ids), len(facts.labels)):
             return []
         words = slice(*item.spans[0])

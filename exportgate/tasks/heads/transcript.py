@@ -2,7 +2,8 @@
 
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.fingerprint import OutputFingerprint, word_digests
-from exportgate.pipelines.facts import Facts, Item
+from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.items import Item
 from exportgate.pipelines.pipeline import Pipeline, Stage
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.heads.finder import tokenizer_of

@@ -11,7 +11,7 @@ from exportgate.core.digests import file_digest
 from exportgate.core.errors import GateError, summarise
 from exportgate.core.files import refuse_pointer
 from exportgate.inputs.folders import RECORDINGS
-from exportgate.pipelines.facts import Item
+from exportgate.pipelines.items import AudioItem, MediaItem
 from exportgate.samples import texts
 from exportgate.tasks.modalities.media import Media, own_file
 
@@ -26,14 +26,15 @@ _POSITIONS_A_SECOND = 50
 class Speech(Media):
     inputs: tuple[str, ...] = ("input_features",)
     libraries = ("soundfile", "soxr")
+    item_type = AudioItem
     suffixes = RECORDINGS
     processor_class = "AutoFeatureExtractor"
 
-    def builtin(self) -> list[Item]:
+    def builtin(self) -> list[MediaItem]:
         spoken = zip(sorted(SPEECH.glob("*.flac")), texts.SPOKEN, strict=True)
-        return [Item(text, file=file.name, digest=file_digest(file), transcript=text) for file, text in spoken]
+        return [AudioItem(text, file=file.name, digest=file_digest(file), transcript=text) for file, text in spoken]
 
-    def process(self, processor: "ProcessorMixin", items: Sequence[Item], own: Path | None) -> Array:
+    def process(self, processor: "ProcessorMixin", items: Sequence[MediaItem], own: Path | None) -> Array:
         if not hasattr(processor, "chunk_length"):
             raise GateError(f"{type(processor).__name__} is not supported: only speech models built as Whisper is are.")
         rate = processor.sampling_rate
@@ -41,7 +42,7 @@ class Speech(Media):
         features: Array = processor(sounds, sampling_rate=rate, return_tensors="np")[self.inputs[0]]
         return features
 
-    def notes(self, processor: "ProcessorMixin", items: Sequence[Item], own: Path | None) -> tuple[str, ...]:
+    def notes(self, processor: "ProcessorMixin", items: Sequence[MediaItem], own: Path | None) -> tuple[str, ...]:
         import soundfile
 
         count = sum(soundfile.info(own_file(item, own)).duration > processor.chunk_length for item in items)

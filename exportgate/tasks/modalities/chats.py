@@ -14,8 +14,9 @@ from exportgate.core.arrays import Array
 from exportgate.core.digests import file_digest
 from exportgate.core.errors import GateError, summarise
 from exportgate.core.private import private
-from exportgate.pipelines.facts import Item, PromptImage, Samples
+from exportgate.pipelines.facts import PromptImage, Samples
 from exportgate.pipelines.image_tokens import token_of
+from exportgate.pipelines.items import ImageItem, Item, PromptItem, as_type
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.sources.checkpoint import Checkpoint
@@ -60,7 +61,7 @@ class Chats(Prompts):
             item = reader.item(list(map(reader.file, images)), question)
             given.append(replace(item, own=True, origin=origin))
         # Calibrating on the very images that are scored would flatter the result.
-        other = reader.item([reader.image(Item("another picture", seed=1000, size=_SIZES[0]))], *_ASKED[0][1:])
+        other = reader.item([reader.image(ImageItem("another picture", seed=1000, size=_SIZES[0]))], *_ASKED[0][1:])
         return replace(
             samples,
             builtin=(samples.builtin[0], *asked, *samples.builtin[1:]),
@@ -75,7 +76,7 @@ class Chats(Prompts):
         """For the one image that is the probe's item."""
         from exportgate.tasks.modalities.chat_processor import prompt
 
-        made = prompt(self.processor(checkpoint), [image_of(probe.items[0], own)], "")
+        made = prompt(self.processor(checkpoint), [image_of(as_type(probe.items[0], ImageItem), own)], "")
         return {name: value for name, value in made.items() if isinstance(value, np.ndarray)}
 
     def behaviour(self, checkpoint: Checkpoint) -> Behaviour | None:
@@ -92,7 +93,7 @@ class Chats(Prompts):
         return processor
 
 
-def image_of(item: Item, own: Path | None) -> "Image":
+def image_of(item: ImageItem, own: Path | None) -> "Image":
     from exportgate.tasks.modalities import image_files
     from exportgate.tasks.modalities.media import own_file
 
@@ -111,15 +112,15 @@ class _Reader:
         for seed, size in enumerate(_SIZES):
             if seed >= _FEWEST and self._values > values:
                 return
-            yield self.image(Item(f"a {size[0]} x {size[1]} picture", seed=seed, size=size))
+            yield self.image(ImageItem(f"a {size[0]} x {size[1]} picture", seed=seed, size=size))
 
     def file(self, name: str) -> PromptImage:
         from exportgate.tasks.modalities.media import own_file
 
-        item = Item(name, file=name, own=True)
+        item = ImageItem(name, file=name, own=True)
         return self.image(replace(item, digest=file_digest(own_file(item, self._own))))
 
-    def image(self, item: Item) -> PromptImage:
+    def image(self, item: ImageItem) -> PromptImage:
         if (token := token_of(item)) not in self.images:
             made = self._prompt([item], "")
             if not (count := int((made["input_ids"] == self._placeholder).sum())):
@@ -139,9 +140,9 @@ class _Reader:
             raise GateError(f"The prompt for {asked} has other image tokens than its images make. Remove them.")
         ids[ids == self._placeholder] = tokens
         said = self._processor.tokenizer(reply, add_special_tokens=False)["input_ids"]
-        return Item(label, opening=tuple(ids.tolist()), reply=tuple(said))
+        return PromptItem(label, opening=tuple(ids.tolist()), reply=tuple(said))
 
-    def _prompt(self, items: Sequence[Item], question: str) -> Any:
+    def _prompt(self, items: Sequence[ImageItem], question: str) -> Any:
         from exportgate.tasks.modalities.chat_processor import prompt
 
         images = [image_of(item, self._own) for item in items]

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from exportgate.core.arrays import Array
 from exportgate.inputs.folders import IMAGES, Says
-from exportgate.pipelines.facts import Item, Samples
+from exportgate.pipelines.facts import Samples
+from exportgate.pipelines.items import ImageItem, Item, MediaItem, as_type, transcript_of
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.samples import texts
 from exportgate.sources.checkpoint import Checkpoint
@@ -21,13 +22,14 @@ if TYPE_CHECKING:
 class Images(Media):
     inputs: tuple[str, ...] = ("pixel_values",)
     libraries = ("pillow",)
+    item_type = ImageItem
     suffixes = IMAGES
     processor_class = "AutoImageProcessor"
 
-    def builtin(self) -> list[Item]:
-        return [Item(f"picture {seed + 1}", seed=seed) for seed in range(32)]
+    def builtin(self) -> list[MediaItem]:
+        return [ImageItem(f"picture {seed + 1}", seed=seed) for seed in range(32)]
 
-    def process(self, processor: "ProcessorMixin", items: Sequence[Item], own: Path | None) -> Array:
+    def process(self, processor: "ProcessorMixin", items: Sequence[MediaItem], own: Path | None) -> Array:
         # timm's gives nothing but PyTorch's tensors.
         pixels: Array = processor([image_of(item, own) for item in items], return_tensors="pt")[self.inputs[0]].numpy()
         return pixels
@@ -56,25 +58,28 @@ class ClassifiedImages(Images):
         # By its number, or by its name in any case. A name wins, and an exact one most of all.
         known = {str(number): str(name) for number, name in labels}
         known |= {str(name).casefold(): str(name) for _, name in labels} | {str(name): str(name) for _, name in labels}
-        given = [item.transcript or "" for item in samples.own]
+        given = [transcript_of(item) or "" for item in samples.own]
         found = [known.get(label) or known.get(label.casefold()) for label in given]
         notes = list(samples.notes)
         if strange := [item for item, label, name in zip(samples.own, given, found, strict=True) if label and not name]:
             notes.append(
                 f"{len(strange)} of your labels, such as that of {strange[0].name}, are not the model's: not scored"
             )
-        items = tuple(replace(item, transcript=name) for item, name in zip(samples.own, found, strict=True))
+        items = tuple(
+            replace(as_type(item, ImageItem), transcript=name) for item, name in zip(samples.own, found, strict=True)
+        )
         return replace(samples, own=items, notes=tuple(notes))
 
 
 class PrintedLines(Images):
-    def builtin(self) -> list[Item]:
-        return [Item(text, seed=seed, transcript=text) for seed, text in enumerate(texts.LINES)]
+    def builtin(self) -> list[MediaItem]:
+        return [ImageItem(text, seed=seed, transcript=text) for seed, text in enumerate(texts.LINES)]
 
 
-def image_of(item: Item, own: Path | None) -> "Image":
+def image_of(given: Item, own: Path | None) -> "Image":
     from exportgate.tasks.modalities import image_files
 
+    item = as_type(given, ImageItem)
     if item.file:
         return image_files.open_image(own_file(item, own))
     return image_files.render_line(item.label, item.seed) if item.transcript else image_files.draw_image(item.seed)

@@ -14,7 +14,8 @@ from exportgate.core.arrays import Array
 from exportgate.core.digests import file_digest
 from exportgate.core.errors import GateError
 from exportgate.inputs.folders import Says, read_folder
-from exportgate.pipelines.facts import Item, Samples
+from exportgate.pipelines.facts import Samples
+from exportgate.pipelines.items import MediaItem, as_type
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.sources.checkpoint import Checkpoint
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 
 class Media(Modality):
+    item_type: type[MediaItem]
     suffixes: tuple[str, ...]
     # TrOCR's AutoProcessor is only a tokenizer, so the part is asked for by itself.
     processor_class: str
@@ -34,12 +36,12 @@ class Media(Modality):
     beside: tuple[str, ...] = ()
 
     @abstractmethod
-    def builtin(self) -> list[Item]: ...
+    def builtin(self) -> list[MediaItem]: ...
 
     @abstractmethod
-    def process(self, processor: "ProcessorMixin", items: Sequence[Item], own: Path | None) -> Array: ...
+    def process(self, processor: "ProcessorMixin", items: Sequence[MediaItem], own: Path | None) -> Array: ...
 
-    def notes(self, processor: "ProcessorMixin", items: Sequence[Item], own: Path | None) -> tuple[str, ...]:
+    def notes(self, processor: "ProcessorMixin", items: Sequence[MediaItem], own: Path | None) -> tuple[str, ...]:
         """What the processor leaves out of the user's files."""
         return ()
 
@@ -53,7 +55,9 @@ class Media(Modality):
         files, unused = read_folder(own, self.suffixes, says, self.beside) if own else ({}, ())
         for file, transcript in files.items():
             name = file.relative_to(_folder(own)).as_posix()
-            items.append(Item(name, file=name, digest=file_digest(file), own=True, origin=name, transcript=transcript))
+            items.append(
+                self.item_type(name, file=name, digest=file_digest(file), own=True, origin=name, transcript=transcript)
+            )
             # A file that cannot be read is reported before anything is exported.
             self.process(processor, items[-1:], own)
         builtin, notes = tuple(self.builtin()), (*unused, *self.notes(processor, items, own))
@@ -62,7 +66,8 @@ class Media(Modality):
         return Samples(builtin, tuple(items), builtin[: 4 if pipeline.decoder else 16], varied, notes=notes)
 
     def feeds(self, probe: Probe, checkpoint: Checkpoint, own: Path | None, pad_id: int) -> dict[str, Array]:
-        return {self.inputs[0]: np.asarray(self.process(self.processor(checkpoint), probe.items, own), np.float32)}
+        items = [as_type(item, MediaItem) for item in probe.items]
+        return {self.inputs[0]: np.asarray(self.process(self.processor(checkpoint), items, own), np.float32)}
 
     def behaviour(self, checkpoint: Checkpoint) -> Behaviour | None:
         processor = self.processor(checkpoint)
@@ -76,7 +81,7 @@ def has_processor(folder: Path) -> bool:
     return any(folder.glob("*processor_config.json")) or is_timms(folder)
 
 
-def own_file(item: Item, own: Path | None) -> Path:
+def own_file(item: MediaItem, own: Path | None) -> Path:
     return _folder(own) / str(item.file)
 
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from exportgate.core.errors import GateError
 from exportgate.core.private import name_input
 from exportgate.inputs.files import Texts, read_texts
-from exportgate.pipelines.facts import Item, Samples, Tokens
+from exportgate.pipelines.facts import Samples, Tokens
+from exportgate.pipelines.items import Item, PromptItem
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.samples import texts
 from exportgate.sources.checkpoint import Checkpoint
@@ -44,7 +45,7 @@ class Prompts(Modality):
             )
 
         def item(ids: Tokens, origin: str = "") -> Item:
-            return Item(words(checkpoint, ids), own=bool(origin), origin=origin, opening=ids)
+            return PromptItem(words(checkpoint, ids), own=bool(origin), origin=origin, opening=ids)
 
         tokens = list(map(read, prompts))
         for prompt, origin, ids in zip(prompts, given.origins, tokens, strict=True):

@@ -13,7 +13,8 @@ import numpy as np
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError
 from exportgate.inputs.folders import Says
-from exportgate.pipelines.facts import BATCH, Item, Samples
+from exportgate.pipelines.facts import BATCH, Samples
+from exportgate.pipelines.items import AudioItem, Item, MediaItem, as_type
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.sources.checkpoint import Checkpoint
@@ -50,7 +51,7 @@ class Recordings(Speech):
         assert processor is not None
 
         def measured(item: Item) -> Item:
-            return replace(item, size=(len(_sound(processor, item, own)),), least=_LEAST)
+            return replace(as_type(item, AudioItem), size=(len(_sound(processor, item, own)),), least=_LEAST)
 
         builtin, longest = tuple(map(measured, samples.builtin)), _MOST_SECONDS * processor.sampling_rate
         groups = Samples(builtin, tuple(map(measured, samples.own)), builtin[:4], builtin[-4:], notes=samples.notes)
@@ -70,7 +71,7 @@ class Recordings(Speech):
         mask = np.asarray(made.get("attention_mask", np.ones(values.shape[:2])), np.int64)
         return {self.inputs[0]: values, "attention_mask": mask}
 
-    def notes(self, processor: "ProcessorMixin", items: Sequence[Item], own: Path | None) -> tuple[str, ...]:
+    def notes(self, processor: "ProcessorMixin", items: Sequence[MediaItem], own: Path | None) -> tuple[str, ...]:
         import soundfile
 
         count = sum(soundfile.info(own_file(item, own)).duration > _MOST_SECONDS for item in items)
@@ -108,8 +109,9 @@ class Recordings(Speech):
             return transformers.Wav2Vec2CTCTokenizer(str(Path(folder, "vocab.json")))
 
 
-def _sound(processor: "ProcessorMixin", item: Item, own: Path | None) -> Array:
+def _sound(processor: "ProcessorMixin", given: Item, own: Path | None) -> Array:
     """One that is resized starts past its opening silence, and repeats as often as it must."""
+    item = as_type(given, AudioItem)
     sound = read_sound(own_file(item, own if item.own else SPEECH), processor.sampling_rate)
     if item.resized:
         return np.resize(np.roll(sound, -len(sound) // 3), item.size)

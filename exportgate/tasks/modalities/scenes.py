@@ -10,7 +10,8 @@ import numpy as np
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError
 from exportgate.core.files import read_text
-from exportgate.pipelines.facts import BATCH, LENGTH, TEXTS, Item, Samples, Tokens
+from exportgate.pipelines.facts import BATCH, LENGTH, TEXTS, Samples, Tokens
+from exportgate.pipelines.items import ImageItem, Item, MediaItem, TextItem, ZeroShotImageItem, as_type, size_of
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.samples import task_texts, texts
@@ -34,7 +35,7 @@ class Scenes(Images):
 
     inputs = ("pixel_values", "pixel_mask")
 
-    def builtin(self) -> list[Item]:
+    def builtin(self) -> list[MediaItem]:
         return super().builtin()[:12]
 
     def free_axes(self, name: str, samples: Samples) -> Mapping[int, str]:
@@ -45,9 +46,10 @@ class Scenes(Images):
         samples, processor = super().read(checkpoint, model, pipeline, own), self.processor(checkpoint)
         assert processor is not None
 
-        def measured(items: Sequence[Item]) -> tuple[Item, ...]:
+        def measured(items: Sequence[Item]) -> tuple[ImageItem, ...]:
+            images = [as_type(item, ImageItem) for item in items]
             return tuple(
-                replace(each, size=self.process(processor, [each], own).shape[2:], least=_LEAST) for each in items
+                replace(each, size=self.process(processor, [each], own).shape[2:], least=_LEAST) for each in images
             )
 
         builtin, made = measured(samples.builtin), processor([image_of(samples.builtin[0], None)])
@@ -61,8 +63,8 @@ class Scenes(Images):
     def feeds(self, probe: Probe, checkpoint: Checkpoint, own: Path | None, pad_id: int) -> dict[str, Array]:
         processor, images = self.processor(checkpoint), [image_of(item, own) for item in probe.items]
         assert processor is not None
-        if resized := any(item.resized for item in probe.items):
-            images = [image.resize([*item.size[::-1]]) for image, item in zip(images, probe.items, strict=True)]
+        if resized := any(as_type(item, ImageItem).resized for item in probe.items):
+            images = [image.resize([*size_of(item)[::-1]]) for image, item in zip(images, probe.items, strict=True)]
         made = processor(images, return_tensors="np", **({"do_resize": False} if resized else {}))
         pixels = np.asarray(made["pixel_values"], np.float32)
         return {
@@ -101,7 +103,19 @@ class Labelled(Images):
                 raise GateError(
                     f"The tokenizer has more than the model's {config.vocab_size} tokens. Save the two together."
                 )
-            return tuple(replace(item, texts=rows) for item in items)
+            images = [as_type(item, ImageItem) for item in items]
+            return tuple(
+                ZeroShotImageItem(
+                    image.label,
+                    file=image.file,
+                    digest=image.digest,
+                    seed=image.seed,
+                    own=image.own,
+                    origin=image.origin,
+                    texts=rows,
+                )
+                for image in images
+            )
 
         usual = list(map(_TEMPLATE.format, task_texts.LABELS))
         builtin = against(samples.builtin, usual)
@@ -118,7 +132,7 @@ class Labelled(Images):
         )
 
     def feeds(self, probe: Probe, checkpoint: Checkpoint, own: Path | None, pad_id: int) -> dict[str, Array]:
-        said = Text().feeds(Probe("", tuple(Item("", ids) for ids in probe.texts)), checkpoint, own, pad_id)
+        said = Text().feeds(Probe("", tuple(TextItem("", ids) for ids in probe.texts)), checkpoint, own, pad_id)
         return super().feeds(probe, checkpoint, own, pad_id) | {name: said[name] for name in self.inputs[1:]}
 
     def miniature(self, config: "PreTrainedConfig") -> "tuple[ProcessorMixin, tuple[int, ...]]":

@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from exportgate.pipelines.facts import Item, Samples
+from exportgate.pipelines.facts import Samples
+from exportgate.pipelines.items import Item, TextItem, as_type
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.config_files import longest_input
@@ -34,7 +35,7 @@ class Sentences(Text):
             return tuple(tokenizer(text, truncation=True, max_length=most)["input_ids"])
 
         def served(items: tuple[Item, ...]) -> tuple[Item, ...]:
-            return tuple(replace(item, ids=ids(item, limit), spans=()) for item in items)
+            return tuple(replace(as_type(item, TextItem), ids=ids(item, limit), spans=()) for item in items)
 
         cut, notes = sum(len(ids(item, limit + 1)) > limit for item in samples.own), list(samples.notes)
         notes += [f"{cut} of your inputs cut to max_seq_length = {limit}"] * bool(cut)

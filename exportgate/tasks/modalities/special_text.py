@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from exportgate.core.errors import GateError
 from exportgate.core.private import name_input
 from exportgate.inputs.files import Pairs, Texts, read_texts
-from exportgate.pipelines.facts import Item, Samples
+from exportgate.pipelines.facts import Samples
+from exportgate.pipelines.items import Item, QuestionItem, TextItem, query_of
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.samples import task_texts, texts
 from exportgate.sources.checkpoint import Checkpoint
@@ -32,7 +33,7 @@ class _Special(Text):
     @abstractmethod
     def builtin(self) -> Inputs: ...
 
-    def item(self, make: Callable[..., Item], parts: tuple[str, ...], checkpoint: Checkpoint) -> Item:
+    def item(self, make: Callable[..., TextItem], parts: tuple[str, ...], checkpoint: Checkpoint) -> Item:
         return make(*parts)
 
     def read(self, checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline, own: Path | None) -> Samples:
@@ -47,7 +48,10 @@ class _Special(Text):
         items = tuple(
             replace(self.item(make, parts, checkpoint), own=True, origin=origin) for parts, origin in given.with_origins
         )
-        plain, ranked = super().read(checkpoint, model, pipeline, None), tuple(each for each in builtin if each.query)
+        plain, ranked = (
+            super().read(checkpoint, model, pipeline, None),
+            tuple(each for each in builtin if query_of(each)),
+        )
         notes = (*given.notes, *self.notes(given.inputs, checkpoint))
         return replace(plain, builtin=builtin, natural=builtin, own=items, ranked=ranked, notes=notes)
 
@@ -70,9 +74,10 @@ class Questions(_Special):
         short = [(query, " ".join(rest[n % 3 :] + rest[: n % 3])) for n, (query, *rest) in enumerate(texts.SEARCHES)]
         return [*short, *((question, paragraphs[number]) for number, question in task_texts.QUESTIONS)]
 
-    def item(self, make: Callable[..., Item], parts: tuple[str, ...], checkpoint: Checkpoint) -> Item:
+    def item(self, make: Callable[..., TextItem], parts: tuple[str, ...], checkpoint: Checkpoint) -> Item:
         """Its passages are not ranked."""
-        return replace(make(*parts), query="", passage=parts[1])
+        pair = make(*parts)
+        return QuestionItem(pair.label, pair.ids, pair.second, pair.spans, passage=parts[1])
 
 
 class Names(_Special):
@@ -84,7 +89,7 @@ class Gaps(_Special):
     def builtin(self) -> Inputs:
         return [(text,) for text in texts.SENTENCES]
 
-    def item(self, make: Callable[..., Item], parts: tuple[str, ...], checkpoint: Checkpoint) -> Item:
+    def item(self, make: Callable[..., TextItem], parts: tuple[str, ...], checkpoint: Checkpoint) -> Item:
         """Either usual spelling is the model's own mask. A text with none loses its middle word."""
         mask = tokenizer_of(checkpoint).mask_token
         if mask not in (text := _MASK.sub(lambda _: mask, parts[0])):

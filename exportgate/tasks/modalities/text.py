@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +11,8 @@ from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError
 from exportgate.core.private import private
 from exportgate.inputs.files import Pairs, Texts, read_texts
-from exportgate.pipelines.facts import BATCH, LENGTH, Item, Samples
+from exportgate.pipelines.facts import BATCH, LENGTH, Samples
+from exportgate.pipelines.items import TextItem, TextPairItem, as_type
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.samples import texts
@@ -80,7 +80,8 @@ class Text(Modality):
     def feeds(self, probe: Probe, checkpoint: Checkpoint, own: Path | None, pad_id: int) -> dict[str, Array]:
         width = probe.longest + probe.extra
         ids, mask, types = (np.full((len(probe.items), width), value, np.int64) for value in (pad_id, 0, 0))
-        for row, item in enumerate(probe.items):
+        for row, each in enumerate(probe.items):
+            item = as_type(each, TextItem)
             start = width - len(item.ids) if probe.left else 0
             stop = start + len(item.ids)
             ids[row, start:stop], mask[row, start:stop] = item.ids, 1
@@ -88,7 +89,7 @@ class Text(Modality):
         return {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
 
 
-def item_maker(checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline) -> Callable[..., Item]:
+def item_maker(checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline) -> Callable[..., TextItem]:
     """It makes an item of one text, or of two."""
     from exportgate.pipelines.calling import encoder_inputs
     from exportgate.sources.pretrained import load_tokenizer
@@ -96,17 +97,19 @@ def item_maker(checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipel
     tokenizer = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
     size, segments = model.get_input_embeddings().weight.shape[0], "token_type_ids" in encoder_inputs(pipeline, model)
 
-    def item(*parts: str, origin: str = "") -> Item:
+    def item(*parts: str, origin: str = "") -> TextItem:
         encoded = tokenizer(*parts, return_token_type_ids=True, return_special_tokens_mask=True)
         ids, types = tuple(encoded["input_ids"]), list(encoded["token_type_ids"])
         if not ids or max(ids) >= size:
             text = private(repr(parts[0][:60]), instead=origin or "an input")
             raise GateError(f"The tokenizer makes no ids of {text} that the model has. Save the two together.")
-        found = Item(" / ".join(parts), ids, types.index(1) if segments and 1 in types else 0)
+        label, second = " / ".join(parts), types.index(1) if segments and 1 in types else 0
         # Without token types, only the first text's length tells where the second lies.
         words = [place for place, added in enumerate(encoded["special_tokens_mask"]) if not added]
         count = len(tokenizer(parts[0], add_special_tokens=False)["input_ids"] if parts[1:] else words)
         spans = tuple((part[0], part[-1] + 1) for part in (words[:count], words[count:]) if part)
-        return replace(found, query=parts[0] if parts[1:] else "", spans=spans, own=bool(origin), origin=origin)
+        if parts[1:]:
+            return TextPairItem(label, ids, second, spans, query=parts[0], own=bool(origin), origin=origin)
+        return TextItem(label, ids, second, spans, own=bool(origin), origin=origin)
 
     return item

@@ -33,7 +33,7 @@ class Item:
     # The input in words: its text, its file's name, or a description.
     label: str
     # Names the subclass in stored JSON.
-    kind: str = field(default="", init=False, repr=False)
+    kind: str = field(default="", kw_only=True, repr=False)
     # Whether it is one of the user's `inputs`.
     own: bool = field(default=False, kw_only=True)
     # Where one of the user's inputs is from, such as "prompts.txt, line 3". Published files have this for its text.
@@ -45,7 +45,7 @@ class Item:
 
     def __post_init__(self) -> None:
         # msgspec would read a stored item of any modality as this class, and silently drop its other fields.
-        if not self.kind:
+        if type(self) is Item:
             raise TypeError("an item needs the type of its modality; read stored ones with pipelines/facts_json.py")
 
     @property
@@ -78,14 +78,14 @@ class Item:
 class PromptItem(Item):
     """A prompt for a decoder, in `opening`. In a vision-language model's prompt, negative tokens stand for images."""
 
-    kind: str = field(default="prompt", init=False, repr=False)
+    kind: str = field(default="prompt", kw_only=True, repr=False)
 
 
 @dataclass(frozen=True)
 class TextItem(Item):
     """The tokens that an encoder reads."""
 
-    kind: str = field(default="text", init=False, repr=False)
+    kind: str = field(default="text", kw_only=True, repr=False)
     ids: tuple[int, ...]
     # The index at which token type 1 begins, or 0 if every token has type 0.
     second: int = 0
@@ -138,7 +138,7 @@ class TextItem(Item):
 class TextPairItem(TextItem):
     """Two texts that are read as one input. Pairs with the same first text are ranked against one another."""
 
-    kind: str = field(default="text pair", init=False, repr=False)
+    kind: str = field(default="text pair", kw_only=True, repr=False)
     query: str = field(kw_only=True)
 
 
@@ -146,7 +146,7 @@ class TextPairItem(TextItem):
 class QuestionItem(TextItem):
     """A question, and the passage in which its answer is looked for."""
 
-    kind: str = field(default="question", init=False, repr=False)
+    kind: str = field(default="question", kw_only=True, repr=False)
     passage: str = field(kw_only=True)
 
 
@@ -181,21 +181,21 @@ class MediaItem(Item):
 class AudioItem(MediaItem):
     """A recording."""
 
-    kind: str = field(default="audio", init=False, repr=False)
+    kind: str = field(default="audio", kw_only=True, repr=False)
 
 
 @dataclass(frozen=True)
 class ImageItem(MediaItem):
     """An image: a file, a line of print, or shapes that are drawn from the seed."""
 
-    kind: str = field(default="image", init=False, repr=False)
+    kind: str = field(default="image", kw_only=True, repr=False)
 
 
 @dataclass(frozen=True)
 class ZeroShotImageItem(ImageItem):
     """An image, with the texts that it is matched against. All the rows of a probe have the same texts."""
 
-    kind: str = field(default="zero-shot image", init=False, repr=False)
+    kind: str = field(default="zero-shot image", kw_only=True, repr=False)
     texts: tuple[tuple[int, ...], ...] = field(kw_only=True)
 
     def cut(self, length: int | None) -> Self:

@@ -7,6 +7,17 @@ from collections.abc import Collection
 
 from exportgate.core.escaping import escaped
 
+# What the system and SQLite say, in lower case, when a disk is full or cannot be written.
+_OUT_OF_SPACE = ("no space left", "disk quota")
+_MAY_BE_OUT_OF_SPACE = ("no space left", "quota", "disk is full", "too large", "disk i/o")
+_NOT_WRITABLE = ("read-only", "readonly", "denied", "not permitted", "unable to open")
+
+_TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+# A shorter value is a placeholder, and hiding it would garble ordinary words.
+_SHORTEST_TOKEN = 8
+# A Hugging Face token, the value of a Bearer header, or the user and password in an address.
+_SECRET = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=Bearer )[^\s'\"]+|(?<=://)[^/\s@]+(?=@)")
+
 
 class GateError(Exception):
     """Something could not be done, so nothing was proven. The message names the cause and the cure."""
@@ -52,35 +63,45 @@ class OnlyBuilt(Exception):
 
 
 def summarise(error: BaseException, width: int = 400) -> str:
-    """A library's error in one line: that of its innermost cause, where exporters leave the reason."""
+    """Return a library's error in one line. That is its innermost cause, where exporters leave the reason."""
     while error.__cause__ is not None:
         error = error.__cause__
     text = " ".join(redact(str(error)).split())
-    if any(sign in text.lower() for sign in ("no space left", "disk quota")):
-        return f"the disk is full ({text[:width]}). Free some space, as with `exportgate gc`, or choose another --store"
+    start = text[:width]
+    if _mentions(text, _OUT_OF_SPACE):
+        return f"the disk is full ({start}). Free some space, as with `exportgate gc`, or choose another --store"
     if isinstance(error, MemoryError):
-        return f"memory ran out ({text[:width] or 'MemoryError'}). Lower `workload` or `probe_length`, or add memory"
-    return f"{type(error).__name__}: {text[:width]}{'...' if len(text) > width else ''}"
+        return f"memory ran out ({start or 'MemoryError'}). Lower `workload` or `probe_length`, or add memory"
+    if len(text) > width:
+        start += "..."
+    return f"{type(error).__name__}: {start}"
 
 
 def disk_cure(error: BaseException, option: str) -> str:
-    """For what the system or SQLite says when a folder cannot be written. `option` names another folder."""
-    text = str(error).lower()
-    if any(sign in text for sign in ("no space left", "quota", "disk is full", "too large", "disk i/o")):
+    """Return what to do about a folder that cannot be written. `option` is the one that names another folder."""
+    if _mentions(str(error), _MAY_BE_OUT_OF_SPACE):
         return f"Free some space, or choose another {option}."
-    if any(sign in text for sign in ("read-only", "readonly", "denied", "not permitted", "unable to open")):
+    if _mentions(str(error), _NOT_WRITABLE):
         return f"Make it writable, or choose another {option}."
     return f"Mend that, or choose another {option}."
 
 
+def _mentions(text: str, phrases: Collection[str]) -> bool:
+    return any(phrase in text.lower() for phrase in phrases)
+
+
 def redact(text: str) -> str:
-    """Libraries quote headers and addresses in their errors, and those may hold a token."""
-    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
-        if len(token := os.environ.get(name, "").strip()) > 7:
+    """Return a text with any access token hidden. Libraries quote headers and addresses in their errors."""
+    for variable in _TOKEN_VARIABLES:
+        token = os.environ.get(variable, "").strip()
+        if len(token) >= _SHORTEST_TOKEN:
             text = text.replace(token, "***")
-    return re.sub(r"\bhf_[A-Za-z0-9]{20,}|(?<=Bearer )[^\s'\"]+|(?<=://)[^/\s@]+(?=@)", "***", text)
+    return _SECRET.sub("***", text)
 
 
 def suggest(word: str, known: Collection[str]) -> str:
+    """Return a sentence that offers the known name nearest to a misspelt one, or else lists them all."""
     nearest = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.5)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(sorted(known)) or '(none)'}."
+    if nearest:
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(sorted(known)) or '(none)'}."

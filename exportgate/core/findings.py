@@ -8,7 +8,9 @@ from dataclasses import dataclass
 class Findings:
     """What is wrong among the things that were looked at."""
 
+    # How many things were looked at. A check that looked at none has proven nothing.
     compared: int
+    # Each fault, in words.
     problems: Sequence[str] = ()
     # Why the check cannot tell, and what would settle it.
     doubt: str | None = None

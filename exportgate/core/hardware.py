@@ -8,10 +8,11 @@ from pathlib import Path
 
 import psutil
 
+# The instruction sets by which runtimes choose their kernels.
 _FEATURES = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp", "sve")
 
 
-def _read(path: str) -> str:
+def _read_if_present(path: str) -> str:
     try:
         return Path(path).read_text()
     except OSError:
@@ -19,29 +20,44 @@ def _read(path: str) -> str:
 
 
 def cores() -> int:
-    """A container may see every core, and have a quota of a few."""
-    seen = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = re.fullmatch(r"(\d+) (\d+)\s*", _read("/sys/fs/cgroup/cpu.max"))
-    return max(1, min(seen, int(quota[1]) // int(quota[2]))) if quota else seen
+    """Return how many cores this process may use. A container may see every core, and have a quota of a few."""
+    visible = _visible_cores()
+    quota = re.fullmatch(r"(\d+) (\d+)\s*", _read_if_present("/sys/fs/cgroup/cpu.max"))
+    if quota is None:
+        return visible
+    allowed_time, period = map(int, quota.groups())
+    return max(1, min(visible, allowed_time // period))
+
+
+def _visible_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def free_memory() -> int:
+    """Return the bytes of memory and swap that are available, within a container's limit."""
     free = psutil.virtual_memory().available + psutil.swap_memory().free
-    limit = _read("/sys/fs/cgroup/memory.max").strip()
+    limit = _read_if_present("/sys/fs/cgroup/memory.max").strip()
     return min(free, int(limit)) if limit.isdecimal() else free
 
 
 def kind_of_cpu() -> str:
-    """What decides which kernels a runtime takes. The number of cores does not."""
+    """Return what decides which kernels a runtime takes: the CPU's description without its number of cores."""
     return re.sub(r"\(\d+ cores(, )?", "(", describe_cpu())
 
 
 @cache
 def describe_cpu() -> str:
-    """Enough to tell whether times from two machines can be compared. Clouds give several generations one name."""
-    fields = dict(re.findall(r"^(\w[\w ]*?)\s*: (.*)$", _read("/proc/cpuinfo"), re.MULTILINE))
+    """Return enough about the CPU to tell whether times from two machines can be compared."""
+    fields = dict(re.findall(r"^(\w[\w ]*?)\s*: (.*)$", _read_if_present("/proc/cpuinfo"), re.MULTILINE))
     name = fields.get("model name") or platform.processor() or platform.machine()
+    details = [f"{cores()} cores"]
+    # Clouds give several generations one name, so the model's numbers are added.
     model = "/".join(fields[key] for key in ("cpu family", "model", "CPU part") if key in fields)
+    if model:
+        details.append(f"model {model}")
+    # x86 lists them as "flags", and Arm as "Features".
     flags = fields.get("flags", fields.get("Features", "")).split()
-    details = [*([f"model {model}"] if model else []), *(flag for flag in _FEATURES if flag in flags)]
-    return f"{name} ({', '.join([f'{cores()} cores', *details])})"
+    details += [feature for feature in _FEATURES if feature in flags]
+    return f"{name} ({', '.join(details)})"

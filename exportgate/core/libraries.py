@@ -1,4 +1,7 @@
-"""Which libraries are installed, found out without importing them."""
+"""Which libraries are installed, found out without importing them.
+
+A requirement here is the name of a distribution, or `a|b` where either of two will do.
+"""
 
 import sys
 from collections.abc import Iterable
@@ -6,12 +9,13 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+# The libraries on which the reference's answers depend.
 CORE = ("torch", "transformers", "tokenizers")
 
 
 @cache
 def version(requirement: str) -> str | None:
-    """The installed version of a distribution. `a|b` takes either."""
+    """Return the installed version of a requirement, or None if it is absent."""
     for name in requirement.split("|"):
         try:
             return metadata.version(name)
@@ -21,20 +25,31 @@ def version(requirement: str) -> str | None:
 
 
 def versions(requirements: Iterable[str]) -> dict[str, str | None]:
+    """Return the installed version of each requirement, under its first name."""
     return {requirement.split("|")[0]: version(requirement) for requirement in requirements}
 
 
 def advice(who: str, requirements: Iterable[str], extra: str | None) -> str | None:
-    """What to install, if anything is absent."""
-    absent = [name for name, found in versions(requirements).items() if found is None]
-    wanted = f'"exportgate[{extra}]"' if extra else " ".join(absent)
-    return f"{who} needs {', '.join(absent)}. Run: pip install {wanted}" if absent else None
+    """Return a sentence that says what `who` lacks and how to install it, or None if nothing is absent.
+
+    `extra` is the extra of exportgate that brings the requirements, if one does.
+    """
+    absent = [name for name, installed in versions(requirements).items() if installed is None]
+    if not absent:
+        return None
+    to_install = f'"exportgate[{extra}]"' if extra else " ".join(absent)
+    return f"{who} needs {', '.join(absent)}. Run: pip install {to_install}"
 
 
 def own_python(name: str) -> Path:
-    """A client's. It is inside our own environment, so that it goes when that does."""
-    return Path(sys.prefix, name, "Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+    """Return the interpreter of the environment that `exportgate setup` makes for a client.
+
+    It lies inside our own environment, so that it is deleted with it.
+    """
+    interpreter = "Scripts/python.exe" if sys.platform == "win32" else "bin/python"
+    return Path(sys.prefix, name, interpreter)
 
 
 def optimum_python() -> Path:
+    """Return the interpreter of optimum's own environment."""
     return own_python("optimum")

@@ -4,48 +4,75 @@ from dataclasses import dataclass
 from typing import Literal
 
 Padding = Literal["any", "left", "right", "none"]
+Chunks = Literal["any", "alone", "none"]
+_CHUNKS_BY_STRICTNESS: tuple[Chunks, ...] = ("any", "alone", "none")
 
 
 @dataclass(frozen=True)
 class Limits:
-    """Read from a signature, or declared by the user. Probes stay inside them."""
+    """The inputs that an artifact takes, as its signature shows or the user declares. Probes stay inside them."""
 
+    # The sides on which the rows of a batch may be padded.
     padding: Padding = "any"
     max_batch: int | None = None
     max_length: int | None = None
+    # Whether it carries a cache from one step to the next.
     cache: bool = True
     # Whether several tokens may follow a cache in one step: always, only in one unpadded row, or never.
-    chunks: Literal["any", "alone", "none"] = "any"
+    chunks: Chunks = "any"
+    # Whether the cache's rows may be reordered between steps, as beam search does.
     reorder: bool = True
+    # Whether its inputs have one fixed shape.
     static: bool = False
     # Whether a text may have two segments, which token_type_ids tell apart.
     pairs: bool = True
 
     def within(self, other: "Limits") -> "Limits":
-        """What both allow."""
-        paddings = {self.padding, other.padding} - {"any"}
+        """Return the limits that allow only what both of these do."""
         return Limits(
-            padding="none" if len(paddings) > 1 else next(iter(paddings), "any"),
-            max_batch=min(filter(None, (self.max_batch, other.max_batch)), default=None),
-            max_length=min(filter(None, (self.max_length, other.max_length)), default=None),
+            padding=_common_padding(self.padding, other.padding),
+            max_batch=_smaller(self.max_batch, other.max_batch),
+            max_length=_smaller(self.max_length, other.max_length),
             cache=self.cache and other.cache,
-            chunks=max(self.chunks, other.chunks, key=["any", "alone", "none"].index),
+            chunks=max(self.chunks, other.chunks, key=_CHUNKS_BY_STRICTNESS.index),
             reorder=self.reorder and other.reorder,
             static=self.static or other.static,
             pairs=self.pairs and other.pairs,
         )
 
     def notes(self) -> list[str]:
-        stated = {
-            "no cache": not self.cache,
-            "no beam search": not self.reorder,
-            "fixed shape": self.static,
-            "no sentence pairs": not self.pairs,
-            "no padding": self.padding == "none",
-            f"{self.padding} padding only": self.padding in ("left", "right"),
-            f"batch up to {self.max_batch}": self.max_batch is not None,
-            f"length up to {self.max_length}": self.max_length is not None,
-            "one token per cached step": self.cache and self.chunks == "none",
-            "one token per cached step in a batch": self.cache and self.chunks == "alone",
-        }
-        return [note for note, applies in stated.items() if applies]
+        """Return each limit in a few words, for the reports."""
+        notes = []
+        if not self.cache:
+            notes.append("no cache")
+        if not self.reorder:
+            notes.append("no beam search")
+        if self.static:
+            notes.append("fixed shape")
+        if not self.pairs:
+            notes.append("no sentence pairs")
+        if self.padding == "none":
+            notes.append("no padding")
+        if self.padding in ("left", "right"):
+            notes.append(f"{self.padding} padding only")
+        if self.max_batch is not None:
+            notes.append(f"batch up to {self.max_batch}")
+        if self.max_length is not None:
+            notes.append(f"length up to {self.max_length}")
+        if self.cache and self.chunks == "none":
+            notes.append("one token per cached step")
+        if self.cache and self.chunks == "alone":
+            notes.append("one token per cached step in a batch")
+        return notes
+
+
+def _common_padding(one: Padding, other: Padding) -> Padding:
+    if one == "any":
+        return other
+    if other in ("any", one):
+        return one
+    return "none"
+
+
+def _smaller(one: int | None, other: int | None) -> int | None:
+    return min((limit for limit in (one, other) if limit), default=None)

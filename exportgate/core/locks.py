@@ -1,4 +1,4 @@
-"""Locks that several may hold for reading. Each is an SQLite file with nothing in it."""
+"""Repairs read-write locks. filelock keeps each as an SQLite file with nothing in it."""
 
 import os
 import sqlite3
@@ -8,7 +8,7 @@ from filelock import ReadWriteLock
 
 
 def mended(lock: ReadWriteLock) -> ReadWriteLock:
-    """Nobody can hold a lock whose file is garbled, so that is emptied."""
+    """Return the lock, having emptied its file if that is garbled. Nobody can be holding such a lock."""
     try:
         with closing(sqlite3.connect(lock.lock_file, timeout=0)) as connection:
             connection.execute("PRAGMA schema_version")

@@ -18,14 +18,16 @@ class Format:
 
     @property
     def integer(self) -> bool:
+        """Whether the values are integers with a scale, and not floats."""
         return self.bits <= 8
 
     @property
     def name(self) -> str:
-        return f"{'int' if self.integer else 'fp'}{self.bits}"
+        """The name of the precision, such as "int4" or "fp16"."""
+        return f"int{self.bits}" if self.integer else f"fp{self.bits}"
 
     def __str__(self) -> str:
-        return self.name + (f"/{self.group}" if self.group else "")
+        return f"{self.name}/{self.group}" if self.group else self.name
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,20 @@ class Rounding:
 
 
 EXACT = Rounding()
+_FLOAT_ROUNDINGS = {
+    "fp32": EXACT,
+    "fp16": Rounding(weights="fp16", activations="fp16"),
+    "bf16": Rounding(weights="bf16", activations="bf16"),
+}
 
 
 @dataclass(frozen=True)
 class Precision:
+    """The precision that an artifact claims, which decides how large an error it is allowed."""
+
+    # One of PRECISIONS.
     name: str = "fp32"
-    # None where the recipe is unknown. Only budgets can judge such an artifact.
+    # What makes the reference into the artifact's twin. None where the recipe is unknown: only budgets can judge then.
     twin: Rounding | None = EXACT
     # With no twin: how its graph rounds activations, where that can be told from its operators.
     activations: Activations | None = None
@@ -57,12 +67,14 @@ class Precision:
     @property
     def between_calls(self) -> Rounding | None:
         """The rounding that can make one artifact answer the same tokens differently when they are fed differently."""
-        activations = self.twin.activations if self.twin else self.activations
-        plan = self.twin.plan if self.twin and activations == "int8-block" else ()
-        return Rounding(activations=activations, plan=plan) if activations else None
+        if self.twin is None:
+            return Rounding(activations=self.activations) if self.activations else None
+        if self.twin.activations == "int8-block":
+            # The plan says how many inputs of each matrix share a scale.
+            return Rounding(activations="int8-block", plan=self.twin.plan)
+        return Rounding(activations=self.twin.activations)
 
     @classmethod
     def claimed(cls, name: str) -> "Precision":
-        """What follows from a name alone: a float format implies its rounding, and an integer one does not."""
-        floats = {"fp32": EXACT, "fp16": Rounding("fp16", None, "fp16"), "bf16": Rounding("bf16", None, "bf16")}
-        return cls(name, floats.get(name))
+        """Return what follows from a name alone: a float format implies its rounding, and an integer one does not."""
+        return cls(name, _FLOAT_ROUNDINGS.get(name))

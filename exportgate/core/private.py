@@ -13,12 +13,19 @@ import re
 from pathlib import Path
 
 # Unicode reserves these noncharacters for a program's own use, so they are in nobody's text.
-_OPEN, _OR, _CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"
+_OPEN = "\ufdd0"
+_OR = "\ufdd1"
+_CLOSE = "\ufdd2"
 # A message may have been cut short inside a quotation.
-_QUOTATION = re.compile(f"{_OPEN}([^{_OR}]*)(?:{_OR}([^{_CLOSE}]*){_CLOSE}?)?")
+_QUOTATION = re.compile(f"{_OPEN}(?P<text>[^{_OR}]*)(?:{_OR}(?P<instead>[^{_CLOSE}]*){_CLOSE}?)?")
+# How many characters of an input a message quotes.
+_QUOTED_LENGTH = 40
+
+# A character that may be part of the name of a file or folder.
 _IN_NAME = r"""[^\s/'"`,;()<>\[\]]"""
 # A folder's name may have spaces in it, as "Jane Doe" has.
 _FOLDER = rf"/{_IN_NAME}+(?: {_IN_NAME}+){{0,2}}"
+# All of an absolute path but its last part.
 _FOLDERS_OF_A_PATH = re.compile(rf"(?:file://|(?<![\w./~)\]<-]))(?:{_FOLDER})+(?=/{_IN_NAME})")
 
 
@@ -29,14 +36,17 @@ def private(text: str, instead: str = "") -> str:
 
 def name_input(text: str, origin: str) -> str:
     """Return how a message refers to an input: by its first words, and if it is the user's, by where it is from."""
-    if not origin or origin == text:
-        return repr(origin or text[:40])
-    return f"{origin}{private(f' ({text[:40]!r})')}"
+    start = text[:_QUOTED_LENGTH]
+    if not origin:
+        return repr(start)
+    if origin == text:
+        return repr(origin)
+    return origin + private(f" ({start!r})")
 
 
 def in_full(message: str) -> str:
     """Return a message with its quotations."""
-    return _QUOTATION.sub(lambda match: match[1], message)
+    return _QUOTATION.sub(lambda match: match["text"], message)
 
 
 def in_public(message: str, home: Path | None = None) -> str:
@@ -44,7 +54,7 @@ def in_public(message: str, home: Path | None = None) -> str:
 
     A path under `home` becomes relative to it. Any other keeps its last part alone, as in ".../model.onnx".
     """
-    text = _QUOTATION.sub(lambda match: match[2] or "", message)
+    text = _QUOTATION.sub(lambda match: match["instead"] or "", message)
     if home and home.name:
         text = re.sub(rf"(?<![\w./~-]){re.escape(str(home))}/", "", text)
     return _FOLDERS_OF_A_PATH.sub("...", text)

@@ -5,15 +5,21 @@ from dataclasses import dataclass
 
 from exportgate.core.precision import Activations, Format, Precision, Rounding
 
-FP16, FP32 = Format(16), Format(32)
+FP16 = Format(16)
+FP32 = Format(32)
+# The group size that the twin gives to any matrix which the plan does not name.
+_DEFAULT_GROUP = 32
 
 
 @dataclass(frozen=True)
 class Planned:
+    """How one matrix is stored, and what that is predicted to cost."""
+
     # The source's name for the parameter, or else the graph's.
     name: str
     bits: int
     group: int
+    # How many weights it has.
     values: int
     # "gptq", "plain" or "float".
     method: str
@@ -23,22 +29,26 @@ class Planned:
 
     @property
     def format(self) -> Format:
+        """Its bits and its group size."""
         return Format(self.bits, self.group)
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One plan, written and run."""
+    """One plan that the search wrote and ran, and how it did."""
 
     size_ratio: float
-    # "search" or "confirmation".
+    # The inputs that it was scored on: "search" or "confirmation".
     inputs: str
     metrics: dict[str, float]
+    # Whether it met the budgets.
     met: bool
 
 
 @dataclass(frozen=True)
 class QuantisationPlan:
+    """The format of each of an artifact's matrices, and how those were chosen."""
+
     modules: tuple[Planned, ...]
     activations: Activations
     notes: tuple[str, ...] = ()
@@ -48,17 +58,18 @@ class QuantisationPlan:
 
     @property
     def precision(self) -> Precision:
-        """It is named after its narrowest matrix."""
+        """The artifact's precision, which is named after its narrowest matrix."""
         narrowest = min((module.format for module in self.modules), default=FP32)
         if narrowest == FP32:
             return Precision()
         formats = tuple((module.name, module.format) for module in self.modules)
         activations = self.activations if narrowest.integer else "fp32"
-        return Precision(narrowest.name, Rounding(narrowest.name, 32, activations, plan=formats))
+        twin = Rounding(narrowest.name, _DEFAULT_GROUP, activations, plan=formats)
+        return Precision(narrowest.name, twin)
 
     @property
     def values(self) -> Counter[str]:
-        """How many it has of each precision."""
+        """How many weights are stored in each precision."""
         counts = Counter[str]()
         for module in self.modules:
             counts[module.format.name] += module.values
@@ -66,5 +77,6 @@ class QuantisationPlan:
 
     @property
     def mix(self) -> str:
+        """The share of each precision in words, such as "80% int4, 20% int8"."""
         total = self.values.total()
         return ", ".join(f"{count / total:.0%} {name}" for name, count in self.values.most_common())

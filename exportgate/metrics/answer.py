@@ -1,4 +1,4 @@
-"""What a model says to a probe."""
+"""A model's outputs on one probe, and the file that holds them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -10,49 +10,63 @@ from exportgate.core.arrays import Array
 from exportgate.core.files import replacing
 
 FORMAT = 1
+# The fields of an Answer, by how they are stored.
 _ARRAYS = ("where", "sketch", "kept", "logits", "labels", "tokens")
 _SCALARS = ("output", "least_scale", "text")
+_EXTRA_PREFIX = "extra:"
 
 
 @dataclass(frozen=True)
 class Answer:
-    """Whole logits are too large to keep everywhere: every position keeps some columns, and some keep them all."""
+    """A model's outputs at each real (unpadded) position of a probe.
 
-    # The row and column of each real (unpadded) position, row by row.
+    Whole logits are too large to keep everywhere. So every position keeps some of the columns, which are called its
+    sketch, and some positions keep them all.
+    """
+
+    # [positions, 2]: the row and column of each position, row by row.
     where: Array
+    # [positions, some columns] of the main output.
     sketch: Array
-    # Which of those positions have whole logits, and the token that follows each, or -1.
+    # [kept]: the indices of the positions that have whole logits.
     kept: Array
+    # [kept, vocabulary]
     logits: Array
+    # [kept]: the token that follows each of those positions, or -1.
     labels: Array
-    # What was generated, if the probe asks for that.
+    # The tokens that were generated, if the probe asks for that.
     tokens: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     # Other outputs by name, with a row for each position, or else for each row of the probe.
     extras: Mapping[str, Array] = field(default_factory=dict)
-    # The name of the output that `sketch` is of.
+    # The name of the main output.
     output: str = "logits"
-    # Errors are relative to at least this. A classifier's few logits can all be near 0.
+    # Errors are relative to at least this, because a classifier's few logits can all be near 0.
     least_scale: float = 0.0
-    # What was generated, in words, where the driver has a tokenizer.
+    # What was generated, in words, where the model has a tokenizer.
     text: str = ""
 
     def first(self, count: int) -> "Answer":
-        """Of a generated answer, the first steps."""
-        return replace(self, **{name: getattr(self, name)[:count] for name in _ARRAYS})
+        """Return the first `count` steps of a generated answer."""
+        shortened = {name: getattr(self, name)[:count] for name in _ARRAYS}
+        return replace(self, **shortened)
 
     def sketch_only(self) -> "Answer":
+        """Return a copy in which no position has whole logits."""
         return replace(self, kept=self.kept[:0], logits=self.logits[:0])
 
     def save(self, path: Path) -> None:
-        arrays = {name: getattr(self, name) for name in (*_ARRAYS, *_SCALARS)} | {
-            f"extra:{k}": v for k, v in self.extras.items()
-        }
+        """Write the answer to an .npz file."""
+        arrays = {name: getattr(self, name) for name in (*_ARRAYS, *_SCALARS)}
+        for name, values in self.extras.items():
+            arrays[_EXTRA_PREFIX + name] = values
         with replacing(path) as temporary:
             np.savez(temporary, allow_pickle=False, format=FORMAT, **arrays)
 
     @classmethod
     def load(cls, path: Path) -> "Answer":
+        """Return the answer that `save` wrote to a file."""
         with np.load(path) as file:
-            extras = {name.removeprefix("extra:"): file[name] for name in file if name.startswith("extra:")}
+            arrays = {name: file[name] for name in _ARRAYS}
             scalars = {name: file[name].item() for name in _SCALARS}
-            return cls(**{name: file[name] for name in _ARRAYS}, **scalars, extras=extras)
+            extras = {name.removeprefix(_EXTRA_PREFIX): file[name] for name in file if name.startswith(_EXTRA_PREFIX)}
+        return cls(**arrays, **scalars, extras=extras)

@@ -1,10 +1,10 @@
-"""What is kept of an answer so that a later model can be compared with it: small, and readable in a diff."""
+"""What a baseline keeps of an answer, so that a later model can be compared with it: small, and readable in a diff."""
 
 import math
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,16 +13,25 @@ from exportgate.core.arrays import Array
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.found import loaded, moved
 
-_CHOICES, _STEPS = 5, 12
-_DIRECTIONS, _LOGITS = 64, 16
+# How much is kept: the top tokens of the first steps of a reply, an embedding's projections, a classifier's logits.
+_TOKENS_PER_STEP = 5
+_STEPS = 12
+_PROJECTIONS = 64
+_LOGITS = 16
 # Scores that differ by less than this share of the largest are tied: saving in bf16 can swap them.
 _TIE = 0.01
+# Where all of a query's scores are near 0, ties are judged as if the largest were this.
+_LEAST_SCORE = 0.1
 # Chinese and Japanese are written without spaces, so each of their characters counts as a word.
 _WORD = re.compile("[\u3040-\u9fff]|[^\\s\u3040-\u9fff]+")
+# Keeps a vector of zeros from dividing by zero.
+_LEAST_NORM = 1e-12
 
 
 @dataclass(frozen=True)
 class OutputFingerprint:
+    """A model's answer to one input, as short texts. Each kind of head fills in the fields that suit it."""
+
     input: str
     # The reply or the label, for people.
     says: str
@@ -35,101 +44,178 @@ class OutputFingerprint:
     # For a pair: a digest of its first text, and the score that it is ranked by among that text's pairs.
     query: str = ""
     score: str = ""
-    # For entities, spans and boxes: each with its place and score. For a transcript with no steps: `word_digests`.
+    # For entities, spans and boxes: each with its place and score.
     found: str = ""
+    # For a transcript with no steps: its `word_digests`.
     transcript: str = ""
 
 
 def odds_of(answer: Answer) -> str:
+    """Return a fingerprint's `odds`: the likeliest tokens of an answer's first steps, with their probabilities."""
     steps = []
     for logits in answer.logits[:_STEPS].astype(np.float64):
-        chances = np.exp(logits - logits.max())
-        chances /= chances.sum()
-        steps.append(" ".join(f"{id}:{chances[id]:.3f}" for id in np.argsort(-chances, kind="stable")[:_CHOICES]))
+        probabilities = np.exp(logits - logits.max())
+        probabilities /= probabilities.sum()
+        top_tokens = np.argsort(-probabilities, kind="stable")[:_TOKENS_PER_STEP]
+        steps.append(" ".join(f"{token}:{probabilities[token]:.3f}" for token in top_tokens))
     return " | ".join(steps)
 
 
-def likeliest_ids(answer: OutputFingerprint) -> tuple[int, ...]:
-    """Return the first choice at each step, which is how the greedy reply began."""
-    return tuple(int(next(iter(step))) for step in _steps(answer.odds) if step)
+def logits_of(answer: Answer, softmax: bool) -> str:
+    """Return a fingerprint's `logits`: the largest of a classifier's.
+
+    Under a softmax only their differences count. Otherwise each stands against zero, which is then listed too.
+    """
+    logits = answer.logits[0]
+    top_labels = np.argsort(-logits, kind="stable")[:_LOGITS]
+    pairs = [f"{label}:{logits[label]:.4f}" for label in top_labels]
+    if not softmax:
+        pairs.append("zero:0")
+    return " ".join(pairs)
+
+
+def vector_of(embedding: Array) -> str:
+    """Return a fingerprint's `vector`: a normalised embedding, projected on fixed random directions."""
+    # NumPy promises that this generator's stream will never change, which a stored baseline needs.
+    directions = np.random.RandomState(0).standard_normal((_PROJECTIONS, len(embedding)))
+    norm = max(float(np.linalg.norm(embedding)), _LEAST_NORM)
+    projections = directions @ embedding / norm
+    return " ".join(f"{value:.3f}" for value in projections)
 
 
 def word_digests(text: str) -> str:
     """Return 12 bits for each word: enough to count the words that change, and too few to read them by."""
-    return " ".join(f"{zlib.crc32(word.encode()) % 4096:03x}" for word in _WORD.findall(text)) or " "
+    digests = [f"{zlib.crc32(word.encode()) % 2**12:03x}" for word in _WORD.findall(text)]
+    # An empty field would mean that the answer is no transcript.
+    return " ".join(digests) or " "
 
 
-def logits_of(answer: Answer, softmax: bool) -> str:
-    """Under a softmax only their differences count. Otherwise each stands against zero, which is then listed too."""
-    logits = answer.logits[0]
-    largest = [f"{id}:{logits[id]:.4f}" for id in np.argsort(-logits, kind="stable")[:_LOGITS]]
-    return " ".join(largest + ["zero:0"] * (not softmax))
+def likeliest_ids(answer: OutputFingerprint) -> tuple[int, ...]:
+    """Return the first choice at each step, which is how the greedy reply began."""
+    return tuple(int(_first_choice(step)) for step in _parse_steps(answer.odds) if step)
 
 
 def misordered(queries: Sequence[str], right: Sequence[float], found: Sequence[float]) -> float | None:
-    """Of every two passages of one query, the share that is out of order, weighed by the gap in their `right` scores.
+    """Return the share of the pairs of one query's passages that `found` scores put in the wrong order.
 
-    None if no query has two passages.
+    Each pair is weighted by the gap between its `right` scores. The result is None if no query has two passages.
     """
     weights = order_weights(queries, right, found).values()
-    return float(sum(lost for lost, _ in weights) / (sum(total for _, total in weights) or 1)) if weights else None
+    if not weights:
+        return None
+    wrong = sum(wrong for wrong, _ in weights)
+    total = sum(total for _, total in weights)
+    return float(wrong / total) if total else 0.0
 
 
 def order_weights(
     queries: Sequence[str], right: Sequence[float], found: Sequence[float]
 ) -> dict[str, tuple[float, float]]:
-    """For each query that has several passages: the gaps that are out of order, and all the gaps."""
-    groups, weights = defaultdict[str, list[tuple[float, float]]](list), {}
-    for query, *scores in zip(queries, right, found, strict=True):
-        groups[query].append((scores[0], scores[1]))
-    for query, rows in ((query, rows) for query, rows in groups.items() if query and len(rows) > 1):
-        (before, after), lost, total = np.array(rows).T, 0.0, 0.0
-        tie = _TIE * max(np.abs(before).max(), 0.1)
-        for gaps, ahead in ((old - before, new > after) for old, new in zip(before, after, strict=True)):
-            lost, total = lost + gaps[(gaps > tie) & ~ahead].sum(), total + gaps[gaps > tie].sum()
-        weights[query] = lost, total
+    """Return, for each query with several passages, the sum of the gaps that are out of order and of all the gaps."""
+    scores_by_query = defaultdict[str, list[tuple[float, float]]](list)
+    for query, right_score, found_score in zip(queries, right, found, strict=True):
+        scores_by_query[query].append((right_score, found_score))
+    weights = {}
+    for query, scores in scores_by_query.items():
+        if query and len(scores) > 1:
+            right_scores, found_scores = np.array(scores).T
+            weights[query] = _gaps_out_of_order(right_scores, found_scores)
     return weights
 
 
-def vector_of(embedding: Array) -> str:
-    # NumPy promises that this generator's stream will never change, which a stored baseline needs.
-    directions = np.random.RandomState(0).standard_normal((_DIRECTIONS, len(embedding)))
-    return " ".join(f"{value:.3f}" for value in directions @ embedding / max(float(np.linalg.norm(embedding)), 1e-12))
+def _gaps_out_of_order(right: Array, found: Array) -> tuple[float, float]:
+    tie = _TIE * max(np.abs(right).max(), _LEAST_SCORE)
+    wrong = 0.0
+    total = 0.0
+    for right_score, found_score in zip(right, found, strict=True):
+        gaps = right_score - right
+        should_lead = gaps > tie
+        does_lead = found_score > found
+        wrong += gaps[should_lead & ~does_lead].sum()
+        total += gaps[should_lead].sum()
+    return wrong, total
 
 
 def drift(old: OutputFingerprint, new: OutputFingerprint) -> float:
-    """From 0 to 1: the share of probability that has moved or could have, or for embeddings, 1 minus the cosine."""
+    """Return how far an answer has moved, from 0 to 1.
+
+    That is the share of probability that has moved or could have. For embeddings it is 1 minus the cosine, and for
+    transcripts the share of words that changed.
+    """
     if bool(old.vector) != bool(new.vector):
         return 1.0
     if old.found or new.found:
-        return moved(*(loaded(each.found or "[]") for each in (old, new)))
+        return moved(loaded(old.found or "[]"), loaded(new.found or "[]"))
     if old.transcript or new.transcript:
-        from rapidfuzz.distance import Levenshtein
-
-        return float(Levenshtein.normalized_distance(old.transcript.split(), new.transcript.split()))
+        return _transcript_drift(old.transcript, new.transcript)
     if old.vector:
-        first, second = (np.array(each.vector.split(), float) for each in (old, new))
-        return float(np.clip(1 - first @ second / max(np.sqrt((first @ first) * (second @ second)), 1e-12), 0, 1))
+        return _vector_drift(old.vector, new.vector)
+    return max(_probability_drift(old.odds, new.odds), _logit_drift(old.logits, new.logits))
+
+
+def _transcript_drift(old: str, new: str) -> float:
+    from rapidfuzz.distance import Levenshtein
+
+    return float(Levenshtein.normalized_distance(old.split(), new.split()))
+
+
+def _vector_drift(old: str, new: str) -> float:
+    before = np.array(old.split(), float)
+    after = np.array(new.split(), float)
+    norms = np.sqrt((before @ before) * (after @ after))
+    cosine = before @ after / max(norms, _LEAST_NORM)
+    return float(np.clip(1 - cosine, 0, 1))
+
+
+def _probability_drift(old: str, new: str) -> float:
+    """Return the mean share of probability that has moved, over the steps at which both had the same input."""
     shares = []
-    for before, after in zip(_steps(old.odds), _steps(new.odds), strict=False):
-        # A choice that one side does not list is no likelier there than the last that it does.
-        gaps = [
-            abs(before[id] - after[id]) if id in after else max(0, before[id] - min(after.values())) for id in before
-        ]
-        gaps += [max(0, after[id] - min(before.values())) for id in after if id not in before]
-        shares.append(min(1.0, (sum(gaps) + abs(sum(before.values()) - sum(after.values()))) / 2))
-        if next(iter(before)) != next(iter(after)):
+    for before, after in zip(_parse_steps(old), _parse_steps(new), strict=False):
+        shares.append(_total_variation(before, after))
+        if _first_choice(before) != _first_choice(after):
             # From here on the two continue different texts.
             break
-    return max(float(np.mean(shares)), _logit_drift(old.logits, new.logits))
+    return float(np.mean(shares))
+
+
+def _total_variation(before: Mapping[str, float], after: Mapping[str, float]) -> float:
+    """Return the distance between two distributions, of each of which only the likeliest choices are known."""
+    # A choice that one side does not list is no likelier there than the last that it does.
+    gaps = []
+    for choice, probability in before.items():
+        if choice in after:
+            gaps.append(abs(probability - after[choice]))
+        else:
+            gaps.append(max(0, probability - min(after.values())))
+    for choice, probability in after.items():
+        if choice not in before:
+            gaps.append(max(0, probability - min(before.values())))
+    unlisted_gap = abs(sum(before.values()) - sum(after.values()))
+    return min(1.0, (sum(gaps) + unlisted_gap) / 2)
 
 
 def _logit_drift(old: str, new: str) -> float:
-    """The most probability that this change of logits can move: what it would move were the model undecided."""
-    before, after = _steps(old)[0], _steps(new)[0]
-    shifts = [after[id] - before[id] for id in before if id in after]
-    return math.tanh((max(shifts, default=0) - min(shifts, default=0)) / 4)
+    """Return the most probability that a change of logits can move: what it would move were the model undecided."""
+    before = _parse_step(old)
+    after = _parse_step(new)
+    shifts = [after[label] - before[label] for label in before if label in after]
+    if not shifts:
+        return 0.0
+    return math.tanh((max(shifts) - min(shifts)) / 4)
 
 
-def _steps(odds: str) -> list[dict[str, float]]:
-    return [{pair.split(":")[0]: float(pair.split(":")[1]) for pair in step.split()} for step in odds.split("|")]
+def _parse_steps(odds: str) -> list[dict[str, float]]:
+    return [_parse_step(step) for step in odds.split("|")]
+
+
+def _parse_step(step: str) -> dict[str, float]:
+    """Return the values in a text such as "7:0.900 3:0.050", by id."""
+    values = {}
+    for pair in step.split():
+        choice, _, value = pair.partition(":")
+        values[choice] = float(value)
+    return values
+
+
+def _first_choice(step: Mapping[str, float]) -> str:
+    return next(iter(step))

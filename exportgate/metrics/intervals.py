@@ -9,71 +9,112 @@ import numpy as np
 from exportgate.core.arrays import Array
 
 Interval = tuple[float, float]
-# From how often each input is drawn, with a row for each resampling, to a value for each row.
+# Takes [resamplings, inputs], which is how often each input is drawn, and returns a value for each resampling.
 Statistic = Callable[[Array], Array]
+
 CONFIDENCE = 0.95
-_Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 # The spread among fewer inputs than this says too little.
 FEWEST_INPUTS = 5
 _RESAMPLINGS = 2000
+_NORMAL_QUANTILE = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+# A resampled percentile is looked for only among the largest values: this many times those above it, or the minimum.
+_TAIL_MARGIN = 5
+_SHORTEST_TAIL = 100
 
 
 def ratio(tally: Array) -> Statistic:
-    """A tally has two numbers for each input. The value is the sum of the first over the sum of the second."""
-    return lambda counts: (counts @ tally[:, 0]) / (counts @ tally[:, 1])
+    """Return the statistic that is a sum over a sum. `tally` has a numerator and a denominator for each input."""
+    numerators = tally[:, 0]
+    denominators = tally[:, 1]
+
+    def statistic(counts: Array) -> Array:
+        return np.asarray((counts @ numerators) / (counts @ denominators))
+
+    return statistic
 
 
 def percentile(values: Sequence[Array], share: float) -> Statistic:
-    """Over all the inputs' positions: the least value that this share of them do not exceed."""
-    sizes, joined = np.array([len(each) for each in values]), np.concatenate(values)
-    # No resampling reaches below the largest few.
-    order = np.argsort(-joined)[: max(int(5 * (1 - share) * len(joined)), 100)]
-    owners = np.repeat(np.arange(len(values)), sizes)[order]
+    """Return the statistic that is the least value which `share` of all the inputs' positions do not exceed.
+
+    `values` has an array for each input, with a value for each of its positions.
+    """
+    sizes = np.array([len(each) for each in values])
+    all_values = np.concatenate(values)
+    tail_length = max(int(_TAIL_MARGIN * (1 - share) * len(all_values)), _SHORTEST_TAIL)
+    largest_first = np.argsort(-all_values)[:tail_length]
+    tail = all_values[largest_first]
+    input_of_tail = np.repeat(np.arange(len(values)), sizes)[largest_first]
 
     def statistic(counts: Array) -> Array:
-        above = (
-            np.cumsum(counts[:, owners].astype(np.int32), axis=1, dtype=np.int32)
-            <= (1 - share) * (counts @ sizes)[:, None] + 1e-9
-        ).sum(1)
-        return np.asarray(joined[order][np.minimum(above, len(order) - 1)])
+        # The small addition keeps a whole number that rounding has left just short of itself.
+        allowed_above = (1 - share) * (counts @ sizes)[:, None] + 1e-9
+        drawn_so_far = np.cumsum(counts[:, input_of_tail].astype(np.int32), axis=1, dtype=np.int32)
+        ranks = (drawn_so_far <= allowed_above).sum(axis=1)
+        return np.asarray(tail[np.minimum(ranks, len(tail) - 1)])
 
     return statistic
 
 
 class Bootstrap:
-    """Each kind keeps its number of inputs. Inputs of one unit, such as a query's passages, are drawn together."""
+    """A fixed set of resamplings of some inputs, from which any statistic gets an interval.
+
+    It is stratified by `kinds`, such as prose and code: each kind keeps its number of inputs. It is clustered by
+    `units`: the inputs of one unit, such as a query's passages, are drawn together. Both have an entry for each input.
+    """
 
     def __init__(self, kinds: Sequence[Hashable], units: Sequence[Hashable]) -> None:
-        chance, self._kinds, self._units = np.random.default_rng(0), list(kinds), list(units)
+        self._kinds = list(kinds)
+        self._units = list(units)
         self._counts = np.zeros((_RESAMPLINGS, len(kinds)), np.float32)
+        generator = np.random.default_rng(0)
         for kind in dict.fromkeys(kinds):
-            rows, numbers = [row for row, each in enumerate(kinds) if each == kind], dict[Hashable, int]()
-            columns = [numbers.setdefault(units[row], len(numbers)) for row in rows]
-            drawn = chance.multinomial(len(numbers), np.full(len(numbers), 1 / len(numbers)), _RESAMPLINGS)
-            self._counts[:, rows] = drawn[:, columns]
+            inputs = [index for index, each in enumerate(kinds) if each == kind]
+            self._counts[:, inputs] = _resample([units[index] for index in inputs], generator)
 
     def value(self, statistic: Statistic, kind: Hashable = None) -> float:
+        """Return the statistic on the inputs as they are: all of them, or those of one kind."""
+        each_once = self._mask(kind).astype(np.float64)
         with np.errstate(all="ignore"):
-            return float(statistic(self._among(kind)[None] * 1.0)[0])
+            return float(statistic(each_once[None])[0])
 
     def interval(self, statistic: Statistic, kind: Hashable = None) -> Interval | None:
-        """Of all the inputs, or of one kind. None if they are too few, or the value is not finite."""
-        among, value = self._among(kind), self.value(statistic, kind)
-        units = {(self._kinds[row], self._units[row]) for row in np.flatnonzero(among)}
-        freedom = len(units) - len({kind for kind, _ in units})
-        if freedom < FEWEST_INPUTS - 1 or not math.isfinite(value):
+        """Return the statistic's interval over all the inputs, or over those of one kind.
+
+        There is none if they are too few, or if the value is not finite.
+        """
+        mask = self._mask(kind)
+        value = self.value(statistic, kind)
+        units = {(self._kinds[index], self._units[index]) for index in np.flatnonzero(mask)}
+        kinds = {unit_kind for unit_kind, _ in units}
+        degrees_of_freedom = len(units) - len(kinds)
+        if degrees_of_freedom < FEWEST_INPUTS - 1 or not math.isfinite(value):
             return None
         with np.errstate(all="ignore"):
-            values = statistic(self._counts * among)
-        ends = np.quantile(values[np.isfinite(values)], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+            resampled = statistic(self._counts * mask)
+        ends = np.quantile(resampled[np.isfinite(resampled)], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
         # Plain percentiles are too narrow for few inputs. These are as wide as Student's interval for a mean.
-        low, high = value + (ends - value) * _student(freedom) / _Z * math.sqrt(len(units) / freedom)
+        widening = _student_quantile(degrees_of_freedom) / _NORMAL_QUANTILE * math.sqrt(len(units) / degrees_of_freedom)
+        low, high = value + (ends - value) * widening
         return min(float(low), value), max(float(high), value)
 
-    def _among(self, kind: Hashable) -> Array:
-        return np.array([kind in (None, each) for each in self._kinds])
+    def _mask(self, kind: Hashable) -> Array:
+        return np.array([kind is None or kind == each for each in self._kinds])
 
 
-def _student(freedom: int) -> float:
-    """By Fisher's expansion, since importing scipy.special takes longer than a miniature's whole score."""
-    return _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
+def _resample(units: Sequence[Hashable], generator: np.random.Generator) -> Array:
+    """Return how often each input is drawn in each resampling, given the unit that each belongs to."""
+    numbers = {unit: number for number, unit in enumerate(dict.fromkeys(units))}
+    equal_probabilities = np.full(len(numbers), 1 / len(numbers))
+    unit_counts = generator.multinomial(len(numbers), equal_probabilities, _RESAMPLINGS)
+    return unit_counts[:, [numbers[unit] for unit in units]]
+
+
+def _student_quantile(degrees_of_freedom: int) -> float:
+    """Return Student's t for CONFIDENCE by Fisher's expansion.
+
+    scipy.special has it exactly, but takes longer to import than a miniature's whole score.
+    """
+    z = _NORMAL_QUANTILE
+    first_term = (z**3 + z) / (4 * degrees_of_freedom)
+    second_term = (5 * z**5 + 16 * z**3 + 3 * z) / (96 * degrees_of_freedom**2)
+    return z + first_term + second_term

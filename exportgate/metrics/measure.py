@@ -3,16 +3,21 @@
 import math
 from dataclasses import dataclass, field, replace
 
+# The range of significant digits with which a value is shown.
+_FEWEST_DIGITS = 3
+_MOST_DIGITS = 7
+
 
 @dataclass(frozen=True)
 class Metric:
-    """Metrics of one name are equal, so a head may give one of them other defaults."""
+    """A quantity that can be measured. Metrics of one name are equal, so a head may give one other defaults."""
 
     name: str
     # The value that cannot be bettered: 0 for an error or a time, 1 for a share or a cosine, infinity for a speed-up.
     best: float = field(default=0.0, compare=False)
-    # The key in models.toml that limits it, and its default for each of PRECISIONS. With none, only the user's holds.
+    # The key in models.toml that limits it.
     budget: str | None = field(default=None, compare=False)
+    # That key's default for each of PRECISIONS. With none, only the user's own budget holds.
     defaults: tuple[float, ...] = field(default=(), compare=False)
     # How much of it is chance in any export. Only a metric with this is held to a baseline's value.
     noise: float | None = field(default=None, compare=False)
@@ -20,23 +25,31 @@ class Metric:
     counted: bool = field(default=False, compare=False)
 
     def loss(self, value: float) -> float:
-        """How far a value is from the best."""
+        """Return how far a value is from the best, so that larger is worse for every metric. NaN is the worst."""
+        if math.isnan(value):
+            return math.inf
         if math.isinf(self.best):
             return 1 / value if value > 0 else math.inf
-        return math.inf if math.isnan(value) else self.best - value if self.best else value
+        if self.best == 0:
+            return value
+        return self.best - value
 
 
 MAX_ERROR = Metric("max_error")
 MEAN_ERROR = Metric("mean_error", noise=2e-4)
 MEAN_KL = Metric("mean_kl", budget="max_kl", defaults=(1e-6, 1e-3, 1e-2, 0.02, 0.25), noise=1e-6)
-TOP1 = Metric("top1", 1, "min_top1", (0.99, 0.97, 0.93, 0.9, 0.7), noise=0.01, counted=True)
+TOP1 = Metric("top1", best=1, budget="min_top1", defaults=(0.99, 0.97, 0.93, 0.9, 0.7), noise=0.01, counted=True)
 PERPLEXITY_RATIO = Metric("perplexity_ratio")
-# The 99th percentile of KL over positions, and the largest mean KL of any kind of text.
-P99_KL, KIND_KL = Metric("p99_kl", budget="max_p99_kl"), Metric("kind_kl", budget="max_kind_kl")
+# The 99th percentile of KL over positions.
+P99_KL = Metric("p99_kl", budget="max_p99_kl")
+# The largest mean KL of any kind of text.
+KIND_KL = Metric("kind_kl", budget="max_kind_kl")
 
 
 @dataclass(frozen=True)
 class Measure:
+    """A metric's value, beside the limit that it is held to. As a string, it says how the limit is broken."""
+
     metric: Metric
     value: float
     limit: float
@@ -49,43 +62,60 @@ class Measure:
 
     @property
     def fraction_used(self) -> float:
-        """The share of the limit that is used. Over 1 fails."""
-        used, allowed = map(self.metric.loss, (self.value, self.limit))
+        """The fraction of the tolerance that is used. Over 1 fails."""
+        used = self.metric.loss(self.value)
+        allowed = self.metric.loss(self.limit)
         if math.isinf(used):
             return math.inf
-        return used / allowed if allowed > 0 else (math.inf if used > 0 else 0.0)
+        if allowed > 0:
+            return used / allowed
+        return math.inf if used > 0 else 0.0
 
     @property
     def holds(self) -> bool:
+        """Whether the value is within its limit."""
         return self.fraction_used <= 1
 
     @property
     def settled(self) -> bool:
-        """Whether all of its interval is on one side of the limit."""
-        return all(replace(self, value=end).holds == self.holds for end in self.interval or ())
+        """Whether all of the value's interval is on one side of the limit."""
+        if self.interval is None:
+            return True
+        return all(replace(self, value=end).holds == self.holds for end in self.interval)
 
     @property
     def in_doubt(self) -> bool:
-        """A limit that is not finite, as from a twin that overflowed, would pass anything."""
-        beyond = self.doubt is not None and self.metric.loss(self.value) > self.metric.loss(self.doubt)
-        return beyond or (self.holds and math.isinf(self.metric.loss(self.limit)))
+        """Whether the limit is too loose for this value to prove anything."""
+        loss = self.metric.loss
+        if self.doubt is not None and loss(self.value) > loss(self.doubt):
+            return True
+        # A limit that is not finite, as from a twin that overflowed, would pass anything.
+        return self.holds and math.isinf(loss(self.limit))
 
     def __str__(self) -> str:
+        name = self.metric.name
         side = "under" if self.metric.best else "over"
         if self.interval is None:
-            return f"{self.metric.name} is {self.value:.3g}, {side} the limit of {self.limit:.3g} ({self.basis})"
-        value, limit, low, high = map(figure, (self.value, self.limit, *self.interval))
+            return f"{name} is {self.value:.3g}, {side} the limit of {self.limit:.3g} ({self.basis})"
+        value = figure(self.value)
+        limit = figure(self.limit)
+        interval = f"{figure(self.interval[0])} to {figure(self.interval[1])}"
         if self.settled:
-            return (
-                f"{self.metric.name} is {value}, {side} the limit of {limit} ({self.basis}; interval {low} to {high})"
-            )
-        inside = f"is inside its interval, {low} to {high}"
-        return f"{self.metric.name} is {value}, and the limit of {limit} ({self.basis}) {inside}"
+            return f"{name} is {value}, {side} the limit of {limit} ({self.basis}; interval {interval})"
+        return f"{name} is {value}, and the limit of {limit} ({self.basis}) is inside its interval, {interval}"
 
 
 def figure(value: float | None) -> str:
-    """A report has null for what is not finite. Near 1, the digits that count are those of the distance from it."""
+    """Return a metric's value as text. None stands for what is not finite, as null does in a report.
+
+    Near 1, the digits that count are those of the distance from it, so a cosine of 0.99993 keeps them all.
+    """
     if value is None:
         return "inf"
-    places = next((places for places in range(3, 7) if abs(value - 1) >= 10 ** (1 - places)), 7)
-    return f"{value:.{places + (1 < value < 2)}g}"
+    digits = _FEWEST_DIGITS
+    while digits < _MOST_DIGITS and abs(value - 1) < 10 ** (1 - digits):
+        digits += 1
+    if 1 < value < 2:
+        # The leading 1 takes up a digit.
+        digits += 1
+    return f"{value:.{digits}g}"

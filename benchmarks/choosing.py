@@ -13,9 +13,10 @@ from pathlib import Path
 
 from benchmarks.noise import beside
 from exportgate.core import hardware
-from exportgate.reports.history import find_steps, read_history
+from exportgate.reports.history import read_history
 from exportgate.reports.recommendation import ranked
 from exportgate.reports.report_json import cell_from_json
+from exportgate.reports.series import find_steps
 from tests import gate
 
 _MATRIX = """targets = ["onnx", "onnx-int8", "openvino"]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from scipy.stats import mstats
 
-from exportgate.reports.history import find_steps
+from exportgate.reports.series import find_steps
 from exportgate.timing.decision import MOST_LOADS, decide, interval, keeps_up_at_best
 from exportgate.timing.lock import TimingLock
 from exportgate.timing.one_core import can_share

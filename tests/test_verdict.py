@@ -13,11 +13,11 @@ from exportgate.reports.card import verdict_sections
 from exportgate.reports.cell import CellReport, Report, Shard
 from exportgate.reports.grid import row, verdict_lines
 from exportgate.reports.markdown import headline
-from exportgate.reports.merging import merge
 from exportgate.reports.outcome_json import outcome_from_json, outcome_to_json
 from exportgate.reports.recommendation import ranked, recommendation
 from exportgate.reports.report_json import report_to_json
 from exportgate.reports.results import Results
+from exportgate.reports.shards import merge
 from exportgate.store.ledger import Ledger, RunSummary
 from exportgate.store.objects import Store
 from exportgate.verdict.decision import decide, exit_code

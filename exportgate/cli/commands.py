@@ -120,7 +120,7 @@ def _merge(given: argparse.Namespace) -> int:
     """join the reports of the shards; fails if one is missing or failed"""
     from exportgate.reports.grid import grid, recommendations
     from exportgate.reports.markdown import headline
-    from exportgate.reports.merging import merge
+    from exportgate.reports.shards import merge
     from exportgate.reports.writing import write_reports
 
     report = merge(given.shards, given.report / "report.json")

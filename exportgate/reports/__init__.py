@@ -1,1 +1,29 @@
-"""The grid, the report's files and the history, built from pytest's test reports alone."""
+"""Everything that a run shows or saves of its results. All of it is built from what pytest's test reports carry.
+
+The data:
+    cell.py                `CellReport` and `Report`, which every view reads
+    description.py         what is known of a cell beside its outcomes
+    results.py             gathers test reports into cells
+    outcome_json.py        an outcome as JSON
+    report_json.py         report.json
+    shards.py              `exportgate merge`
+
+The views:
+    grid.py                the terminal's table, and the lines below it
+    markdown.py            summary.md
+    page.py                index.html, with page_charts.py for what it plots and charts.py for the geometry
+    writing.py             writes those files
+    card.py                the verdict in an artifact's model card
+    listing.py             `exportgate list`
+
+What the views share:
+    recommendation.py      which artifact to ship
+    key_figures.py         a cell's quality, speed and size
+    scores.py              a quality check's intervals and worst passages
+    link.py                why the link does not lead to this run's build
+    formatting.py          numbers and columns as text
+
+Across runs:
+    baseline.py            the baseline's file, with snapshot.py for a cell's entry and baseline_migration.py
+    history.py             `exportgate history`, with series.py for finding its steps
+"""

@@ -1,6 +1,10 @@
-"""The file that `--save-baseline` writes and `--baseline` reads."""
+"""The file that `--save-baseline` writes and `--baseline` reads.
 
-from collections.abc import Iterator, Mapping, Sequence
+A baseline has an entry for each cell: what it was made from (its provenance), its signature, scores and times, and
+fingerprints of its model's answers. `snapshot.py` makes an entry, and the upgrade suite compares a run with it.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
@@ -20,52 +24,63 @@ FORMAT = 2
 _PIN_FORMAT = 1
 # The digests in a provenance that stand for the source.
 _SOURCE_PARTS = ("weights", "adapter", "config", "tokenizer", "modules")
-# By cell. In memory each has its model's `answers`; in the file, the cells of one checkpoint share them.
+# What a migration allows an old entry, until the cell is saved again.
+_ALLOWANCES = ("may_gain", "by_other_exporters")
+# How many of a baseline's cells a message names, and how much of a commit's hash.
+_CELLS_NAMED = 4
+_REVISION_LENGTH = 10
+
+# By cell id. In memory each has its model's `answers`; in the file, the cells of one checkpoint share them.
 Entries = dict[str, dict[str, Any]]
 
 
-class _Artifact(TypedDict):
-    key: str | None
-    path: str
-    bytes: NotRequired[int]
-
-
 class Provenance(TypedDict, total=False):
+    """What an artifact was made from. These are the keys whose types we rely on; the others are only compared."""
+
     libraries: dict[str, str | None]
     options: dict[str, Any]
     chain: list[str]
     export: str
 
 
-class _Times(TypedDict):
+class _StoredArtifact(TypedDict):
+    key: str | None
+    path: str
+    bytes: NotRequired[int]
+
+
+class _StoredTimes(TypedDict):
     hardware: str
     workload: dict[str, int]
     ms: dict[str, float]
 
 
-class _Score(TypedDict):
+class _StoredScore(TypedDict):
     kind: Literal["single", "pairs", "mixed"]
     values: dict[str, float]
     # For the user's inputs: the id of each, with spaces between them.
     inputs: NotRequired[str]
 
 
-class _Entry(TypedDict):
+class _BaselineEntry(TypedDict):
+    # Whether models.toml lists the target for its model, as opposed to --target having added it.
     listed: bool
     provenance: Provenance
-    artifact: _Artifact
+    artifact: _StoredArtifact
     signature: dict[str, list[str]]
-    scores: dict[str, _Score]
+    scores: dict[str, _StoredScore]
+    # The checks that passed.
     checks: list[str]
+    # The name of its model's list among the file's `answers`.
     answers: str
-    times: NotRequired[_Times]
+    times: NotRequired[_StoredTimes]
     # Ports that are no change of signature if they appear.
     may_gain: NotRequired[list[str]]
     # Whether its files were written by exporters that have changed since.
     by_other_exporters: NotRequired[bool]
 
 
-class _Answer(TypedDict):
+class _StoredFingerprint(TypedDict):
     id: str
     input: str
     says: str
@@ -76,105 +91,163 @@ class _Answer(TypedDict):
     score: NotRequired[str]
 
 
-class _Baseline(TypedDict):
+class _BaselineFile(TypedDict):
     format: int
-    cells: dict[str, _Entry]
-    answers: dict[str, list[_Answer]]
+    cells: dict[str, _BaselineEntry]
+    answers: dict[str, list[_StoredFingerprint]]
 
 
-class _Pin(TypedDict):
+class _PinFile(TypedDict):
+    """A note in the store that keeps a baseline's builds from `gc`."""
+
     baseline: str
     keys: list[str]
 
 
-_CURE = "Make one with --save-baseline=FILE, or restore it from version control."
-_BASELINE = RecordType(_Baseline, "baseline", FORMAT, _CURE, MatrixError, {1: from_format_1})
-PIN = RecordType(_Pin, "note of a baseline", _PIN_FORMAT, "Delete it, and name that baseline with --baseline=FILE.")
+_BASELINE = RecordType(
+    _BaselineFile,
+    name="baseline",
+    newest=FORMAT,
+    cure="Make one with --save-baseline=FILE, or restore it from version control.",
+    error=MatrixError,
+    migrations={1: from_format_1},
+)
+PIN = RecordType(
+    _PinFile,
+    name="note of a baseline",
+    newest=_PIN_FORMAT,
+    cure="Delete it, and name that baseline with --baseline=FILE.",
+)
 
 
 def read_baseline(file: Path) -> Entries:
+    """Return a baseline's entries. Raise MatrixError if the file is absent or damaged."""
     stored = _BASELINE.read(file)
-    for id, cell in stored["cells"].items():
-        if id.count("/") != 1 or cell["answers"] not in stored["answers"]:
-            raise _BASELINE.damaged(file, f"the entry {id!r} is damaged")
-    return {id: {**cell, "answers": stored["answers"][cell["answers"]]} for id, cell in stored["cells"].items()}
+    entries: Entries = {}
+    for cell_id, entry in stored["cells"].items():
+        if cell_id.count("/") != 1 or entry["answers"] not in stored["answers"]:
+            raise _BASELINE.damaged(file, f"the entry {cell_id!r} is damaged")
+        entries[cell_id] = {**entry, "answers": stored["answers"][entry["answers"]]}
+    return entries
 
 
 def existing_entries(file: Path) -> Entries:
-    return {} if not file.exists() or (file.is_file() and not file.stat().st_size) else read_baseline(file)
+    """Return the entries of a baseline that is about to be saved. An absent or empty file has none."""
+    if not file.exists():
+        return {}
+    if file.is_file() and file.stat().st_size == 0:
+        return {}
+    return read_baseline(file)
 
 
 def save_baseline(file: Path, measured: Entries, store: Store, matrix: Matrix | None) -> list[str]:
-    """What this run did not measure stays. Returns the cells that go, since the whole `matrix` no longer has them."""
+    """Add a run's entries to a baseline, and return the cells that were dropped because `matrix` lacks them.
+
+    Whatever else the run did not measure stays. With no matrix, nothing is dropped.
+    """
     with FileLock(store.area("locks") / value_digest(str(file.resolve()))):
-        entries = before = existing_entries(file)
-        dropped = sorted(set(entries) - {*_still_there(entries, matrix)}) if matrix else []
-        entries = {id: entry for id, entry in entries.items() if id not in dropped}
-        for id, entry in measured.items():
-            earlier = entries.get(id, {})
-            if any(
-                earlier.get("provenance", {}).get(part) != entry["provenance"][part] for part in ("files", "libraries")
-            ):
-                # Those times were of something else.
-                earlier.pop("times", None)
-            for allowance in ("may_gain", "by_other_exporters"):
-                earlier.pop(allowance, None)
-            kept = [name for name in earlier.get("checks", []) if name in entry["unselected"]]
-            entries[id] = {**earlier, **entry, "checks": sorted({*kept, *entry["checks"]})}
-            del entries[id]["unselected"]
-        answers, cells = {}, {}
-        for id, entry in sorted(entries.items()):
-            name = f"{id.partition('/')[0]} {value_digest(entry['answers'])[:6]}"
-            answers[name], cells[id] = entry["answers"], {**entry, "answers": name}
-        write_json(
-            file, {**(_BASELINE.read(file) if before else {}), "format": FORMAT, "cells": cells, "answers": answers}
-        )
+        existing = existing_entries(file)
+        dropped = sorted(_gone_from(matrix, existing))
+        entries = {cell_id: entry for cell_id, entry in existing.items() if cell_id not in dropped}
+        for cell_id, entry in measured.items():
+            entries[cell_id] = _updated_entry(entries.get(cell_id, {}), entry)
+        # A later release may have added keys of its own, which are kept.
+        earlier_file: Mapping[str, Any] = _BASELINE.read(file) if existing else {}
+        write_json(file, {**earlier_file, **_with_shared_answers(entries)})
     pin(file, entries, store)
     return dropped
 
 
+def _updated_entry(earlier: Mapping[str, Any], measured: Mapping[str, Any]) -> dict[str, Any]:
+    entry = {key: value for key, value in earlier.items() if key not in _ALLOWANCES}
+    earlier_provenance = earlier.get("provenance", {})
+    if any(earlier_provenance.get(part) != measured["provenance"][part] for part in ("files", "libraries")):
+        # Those times were of something else.
+        entry.pop("times", None)
+    entry.update(measured)
+    # A check that passed before, and that this run did not select, is still required of later runs.
+    unselected = entry.pop("unselected")
+    still_required = [check for check in earlier.get("checks", []) if check in unselected]
+    entry["checks"] = sorted({*still_required, *measured["checks"]})
+    return entry
+
+
+def _with_shared_answers(entries: Entries) -> dict[str, Any]:
+    """Return entries as the file holds them, with each distinct list of answers written once."""
+    cells = {}
+    answers = {}
+    for cell_id, entry in sorted(entries.items()):
+        model = cell_id.partition("/")[0]
+        name = f"{model} {value_digest(entry['answers'])[:6]}"
+        answers[name] = entry["answers"]
+        cells[cell_id] = {**entry, "answers": name}
+    return {"format": FORMAT, "cells": cells, "answers": answers}
+
+
 def build_keys(entries: Entries) -> list[str]:
-    return sorted({key for entry in entries.values() if (key := entry["artifact"].get("key"))})
+    """Return the store's keys of a baseline's builds. An export made elsewhere has none."""
+    keys = {entry["artifact"].get("key") for entry in entries.values()}
+    return sorted(key for key in keys if key)
 
 
 def pin(file: Path, entries: Entries, store: Store) -> None:
     """Tell `gc` which builds the baseline refers to."""
-    note = {"format": _PIN_FORMAT, "baseline": str(file.resolve()), "keys": build_keys(entries)}
-    write_json(store.area("baselines") / f"{value_digest(note['baseline'])}.json", note)
+    path = str(file.resolve())
+    note = {"format": _PIN_FORMAT, "baseline": path, "keys": build_keys(entries)}
+    write_json(store.area("baselines") / f"{value_digest(path)}.json", note)
 
 
-def _still_there(entries: Entries, matrix: Matrix) -> Iterator[str]:
-    """The baseline's cells that the matrix has, whether or not this run selects them."""
-    listed = {model.name: [target.name for target in model.targets] for model in matrix.models}
-    for id, entry in entries.items():
-        model, target = id.split("/")
+def _gone_from(matrix: Matrix | None, entries: Entries) -> list[str]:
+    """Return the baseline's cells that the whole matrix lacks. With no matrix file, nothing can have gone from it."""
+    if matrix is None:
+        return []
+    listed_targets = {model.name: [target.name for target in model.targets] for model in matrix.models}
+    gone = []
+    for cell_id, entry in entries.items():
+        model, target = cell_id.split("/")
         # A cell that only --target made was never in the model's list.
-        if model in listed and (target in listed[model] or (not entry["listed"] and target in matrix.targets)):
-            yield id
+        can_be_named = not entry["listed"] and target in matrix.targets
+        is_there = model in listed_targets and (target in listed_targets[model] or can_be_named)
+        if not is_there:
+            gone.append(cell_id)
+    return gone
 
 
 def with_baseline(cells: Sequence[Cell], entries: Entries, matrix: Matrix | None) -> list[Cell]:
-    """Each cell with its entry, then those that have gone. With no matrix file, nothing can have gone from it."""
-    found = [replace(cell, recorded=entries.get(cell.id)) for cell in cells]
-    there = {*(cell.id for cell in cells), *_still_there(entries, matrix)} if matrix else set(entries)
-    for name, target in (id.split("/") for id in entries if id not in there):
-        model = ModelEntry(name, Source(hub_id=str(entries[f"{name}/{target}"]["provenance"].get("source"))), ())
-        found.append(Cell(model, Foreign(target, Path()), recorded=entries[f"{name}/{target}"], gone=True))
-    if not any(cell.recorded for cell in found):
+    """Return each cell with its entry in the baseline, followed by a cell for each entry that has gone."""
+    result = [replace(cell, recorded=entries.get(cell.id)) for cell in cells]
+    present = {cell.id for cell in cells}
+    for cell_id in _gone_from(matrix, entries):
+        if cell_id not in present:
+            result.append(_gone_cell(cell_id, entries[cell_id]))
+    if not any(cell.recorded for cell in result):
         raise MatrixError(nothing_in_common(entries))
-    return found
+    return result
+
+
+def _gone_cell(cell_id: str, entry: Mapping[str, Any]) -> Cell:
+    model_name, target_name = cell_id.split("/")
+    source = Source(hub_id=str(entry["provenance"].get("source")))
+    model = ModelEntry(model_name, source, targets=())
+    return Cell(model, Foreign(target_name, Path()), recorded=entry, gone=True)
 
 
 def nothing_in_common(entries: Entries) -> str:
-    held = ", ".join(list(entries)[:4]) + ", ..." * (len(entries) > 4) or "none"
+    """Return the message for a baseline that has none of a run's cells."""
+    names = list(entries)[:_CELLS_NAMED]
+    if len(entries) > _CELLS_NAMED:
+        names.append("...")
+    held = ", ".join(names) or "none"
     cure = "Use the same names, or add these cells to it with --save-baseline and no --baseline."
     return f"The baseline has none of this run's cells (it has {held}). {cure}"
 
 
 def is_same(old: Mapping[str, Any], new: Mapping[str, Any], part: str) -> bool:
     """Return whether a part of two provenances has the same bytes, or failing that, the same contents."""
-    held = SAME_AS.get(part, part)
-    return bool(old.get(part) == new.get(part) or (held in old and old[held] == new.get(held)))
+    if old.get(part) == new.get(part):
+        return True
+    contents = SAME_AS.get(part, part)
+    return contents in old and bool(old[contents] == new.get(contents))
 
 
 def is_same_source(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
@@ -184,12 +257,27 @@ def is_same_source(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """Return what differs between two provenances, in words."""
-    found = [name for name in (*_SOURCE_PARTS, "inputs") if not is_same(old, new, name)]
-    pairs = {name: (old.get(name), new.get(name)) for name in ("source", "revision", "hardware")}
+    differences = [part for part in (*_SOURCE_PARTS, "inputs") if not is_same(old, new, part)]
+    for name, (before, after) in _readable_values(old, new).items():
+        if before == after:
+            continue
+        if name == "revision":
+            before = str(before)[:_REVISION_LENGTH]
+            after = str(after)[:_REVISION_LENGTH]
+        differences.append(f"{name} {before} -> {after}")
+    if not differences and old.get("files") != new.get("files"):
+        differences.append("the artifact's files")
+    return differences
+
+
+def _readable_values(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[object, object]]:
+    """Return the old and the new value of each part of a provenance that is not a digest."""
+    values: dict[str, tuple[object, object]] = {}
+    for name in ("source", "revision", "hardware"):
+        values[name] = (old.get(name), new.get(name))
     for group in ("libraries", "options"):
-        before, after = old.get(group, {}), new.get(group, {})
-        pairs |= {name: (before.get(name), after.get(name)) for name in {**before, **after}}
-    for name, values in pairs.items():
-        before, after = (str(value)[:10] if name == "revision" else value for value in values)
-        found += [f"{name} {before} -> {after}"] if values[0] != values[1] else []
-    return found or (["the artifact's files"] if old.get("files") != new.get("files") else [])
+        before = old.get(group, {})
+        after = new.get(group, {})
+        for name in {**before, **after}:
+            values[name] = (before.get(name), after.get(name))
+    return values

@@ -12,31 +12,41 @@ from exportgate.core.private import public_path
 from exportgate.metrics.fingerprint import word_digests
 from exportgate.reports.snapshot import BUILTIN, OWN, read_fingerprint, stored_answer
 
-Stored = dict[str, Any]
+JsonObject = dict[str, Any]
 # Format 1 has answers to so many single inputs at most, and to as many pairs.
 _MOST_ANSWERS = 64
-_NOW_CALIBRATED = ("onnx-int4", "openvino-int4")
+# Targets that calibrate by default, and did not in the first release.
+_CALIBRATED_TARGETS = ("onnx-int4", "openvino-int4")
 
 
-def from_format_1(old: Stored) -> Stored:
-    cells, answers = {}, {}
+def from_format_1(old: JsonObject) -> JsonObject:
+    """Return the contents of a baseline's file of format 1, as format 2 has them."""
+    cells = {}
+    answers = {}
     for cell_id, entry in old["cells"].items():
-        # The reader reports an entry whose answers are missing.
-        if entry["answers"] not in old["answers"]:
+        answers_name = entry["answers"]
+        if answers_name in old["answers"]:
+            cells[cell_id], answers[answers_name] = _migrate_cell(entry, old["answers"][answers_name])
+        else:
+            # The reader reports an entry whose answers are missing.
             cells[cell_id] = {**entry, "scores": {}}
-            continue
-        cells[cell_id], answers[entry["answers"]] = _migrate_cell(entry, old["answers"][entry["answers"]])
     return {**old, "cells": cells, "answers": answers}
 
 
-def _migrate_cell(old: Stored, answers: list[Stored]) -> tuple[Stored, list[Stored]]:
+def _migrate_cell(old: JsonObject, answers: list[JsonObject]) -> tuple[JsonObject, list[JsonObject]]:
     provenance = {name: value for name, value in old["provenance"].items() if name != "embedding"}
     provenance = map_texts(provenance, public_path)
+    # Format 1 requires `bytes`, so a file that lacks it fails here as damaged.
     artifact = {**old["artifact"], "path": public_path(old["artifact"]["path"]), "bytes": old["artifact"]["bytes"]}
-    entry = {**old, "provenance": provenance, "artifact": artifact, "scores": _migrate_scores(old["scores"], answers)}
-    entry["by_other_exporters"] = True
+    entry = {
+        **old,
+        "provenance": provenance,
+        "artifact": artifact,
+        "scores": _migrate_scores(old["scores"], answers),
+        "by_other_exporters": True,
+    }
     is_first_release = "tensors" not in provenance
-    if is_first_release and set(provenance.get("chain", ())) & set(_NOW_CALIBRATED):
+    if is_first_release and set(provenance.get("chain", ())) & set(_CALIBRATED_TARGETS):
         # That release rounded each weight to the nearest value, and had no option for it.
         provenance["options"] = {"calibrate": False, **provenance["options"]}
     if is_first_release and any("vector" in answer for answer in answers):
@@ -47,31 +57,39 @@ def _migrate_cell(old: Stored, answers: list[Stored]) -> tuple[Stored, list[Stor
     return entry, [_migrate_answer(answer, place, has_own_inputs) for place, answer in enumerate(answers, 1)]
 
 
-def _migrate_answer(old: Stored, place: int, is_own: bool) -> Stored:
+def _migrate_answer(old: JsonObject, place: int, is_own: bool) -> JsonObject:
     answer = read_fingerprint(old)
     if answer.transcript:
         answer = replace(answer, transcript=word_digests(answer.transcript))
     return stored_answer(old["id"], answer, f"input {place}" if is_own else "")
 
 
-def _migrate_scores(old: Stored, answers: list[Stored]) -> Stored:
-    """Format 1 told by a group's name whether it had pairs in it."""
+def _migrate_scores(old: JsonObject, answers: list[JsonObject]) -> JsonObject:
+    """Return the scores with the kind of each stated. Format 1 told by a group's name whether it had pairs in it."""
     scores = {}
     if "with_pairs" in old:
         scores[BUILTIN] = {"kind": "mixed" if "natural" in old else "pairs", "values": old["with_pairs"]}
     elif "natural" in old:
         scores[BUILTIN] = {"kind": "single", "values": old["natural"]}
-    singles = [answer["id"] for answer in answers if "query" not in answer]
-    pairs = [answer["id"] for answer in answers if "query" in answer]
+    single_ids = [answer["id"] for answer in answers if "query" not in answer]
+    pair_ids = [answer["id"] for answer in answers if "query" in answer]
     if "own_pairs" in old:
-        kind = "pairs" if pairs else "single"
-        if singles and pairs:
-            kind = "mixed"
-        scores[OWN] = {"kind": kind, "values": old["own_pairs"]}
+        scores[OWN] = _own_score(old["own_pairs"], single_ids, pair_ids)
     elif "own" in old:
         # Any answers to pairs are to built-in ones.
-        pairs = []
-        scores[OWN] = {"kind": "single", "values": old["own"]}
-    if OWN in scores and max(len(singles), len(pairs)) < _MOST_ANSWERS:
-        scores[OWN]["inputs"] = " ".join(dict.fromkeys(singles + pairs))
+        scores[OWN] = _own_score(old["own"], single_ids, pair_ids=[])
     return scores
+
+
+def _own_score(values: JsonObject, single_ids: list[str], pair_ids: list[str]) -> JsonObject:
+    """Return the score on the user's inputs. Those are known only if the file had room for an answer to each."""
+    if single_ids and pair_ids:
+        kind = "mixed"
+    elif pair_ids:
+        kind = "pairs"
+    else:
+        kind = "single"
+    score: JsonObject = {"kind": kind, "values": values}
+    if max(len(single_ids), len(pair_ids)) < _MOST_ANSWERS:
+        score["inputs"] = " ".join(dict.fromkeys(single_ids + pair_ids))
+    return score

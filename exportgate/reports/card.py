@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from exportgate.core.escaping import one_line
 from exportgate.core.private import in_public, public_path
 from exportgate.make.folders.readme import README, SERVING
-from exportgate.reports import measures
+from exportgate.reports import key_figures
 from exportgate.reports.cell import CellReport
 from exportgate.reports.markdown import plain
 from exportgate.run.run import CellRun
@@ -55,11 +55,12 @@ def write_card(run: CellRun, cell: CellReport, claims: Mapping[str, str]) -> Non
 
 
 def _facts(run: CellRun, cell: CellReport) -> dict[str, str]:
-    score, coverage, provenance = measures.score_check(cell), cell.about.get("coverage", {}), cell.about["provenance"]
+    score, coverage, provenance = key_figures.main_score(cell), cell.about.get("coverage", {}), cell.about["provenance"]
     libraries = ", ".join(f"{name} {version}" for name, version in provenance["libraries"].items())
     served = cell.outcome("test_client_loads")
     found = {
-        "Against the source": score and f"{measures.quality(cell)}, on {score.details.get('covers', 'its inputs')}",
+        "Against the source": score
+        and f"{key_figures.quality(cell)}, on {score.outcome.details.get('covers', 'its inputs')}",
         "Longest input checked": coverage.get("longest") and f"{coverage['longest']:,} tokens",
         "Not reached": ", ".join(coverage.get("not_reached", ())),
         "Served by": ", ".join(served.details["clients"]) if served and served.status is Status.PASSED else "",

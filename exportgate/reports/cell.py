@@ -8,11 +8,14 @@ from typing import Any
 from exportgate.verdict.decision import Result, Verdict, decide
 from exportgate.verdict.outcome import Outcome, Status
 
+# The metrics that are times.
 TIMES = ("first_token_ms", "decode_ms", "latency_ms")
 
 
 @dataclass(frozen=True)
 class CellReport:
+    """One cell's outcomes in one run, with what else is known of it."""
+
     model: str
     target: str
     # One for each check that the cell has, even if it was not selected, and one for each test of the user's own.
@@ -24,10 +27,12 @@ class CellReport:
 
     @property
     def id(self) -> str:
+        """MODEL/TARGET."""
         return f"{self.model}/{self.target}"
 
     @cached_property
     def verdict(self) -> Verdict:
+        """The verdict on this run's outcomes alone."""
         return decide(self.outcomes)
 
     @property
@@ -35,6 +40,23 @@ class CellReport:
         """The verdict in the five words that report.json has for a `status`. What proved nothing is "skipped"."""
         result = self.verdict.result
         return result.value if result in (Result.PASSED, Result.FAILED, Result.ERROR, Result.BUILT) else "skipped"
+
+    @property
+    def is_miniature(self) -> bool:
+        """Whether its model has random weights."""
+        return bool(self.about.get("miniature"))
+
+    @property
+    def precision(self) -> str:
+        """The name of the artifact's precision. A cell with no artifact counts as fp32."""
+        name: str = self.about.get("precision", "fp32")
+        return name
+
+    @property
+    def interleaved(self) -> Mapping[str, Any]:
+        """Its times, if it was timed interleaved with the model's other artifacts: `ms` has one for each round."""
+        times: Mapping[str, Any] = self.about.get("in_turns", {})
+        return times
 
     @property
     def checks(self) -> list[Outcome]:
@@ -56,20 +78,26 @@ class CellReport:
         return [outcome for outcome in self.checks if outcome.status in statuses]
 
     def outcome(self, check: str) -> Outcome | None:
+        """Return a check's outcome, or None if pytest did not start it."""
         return next((outcome for outcome in self.checks if outcome.check == check), None)
 
     def metrics(self, check: str) -> dict[str, float]:
         """Return a check's finite metrics. One that did not run has none."""
         outcome = self.outcome(check)
-        return {name: value for name, value in (outcome.metrics if outcome else {}).items() if value is not None}
+        if outcome is None:
+            return {}
+        return {name: value for name, value in outcome.metrics.items() if value is not None}
 
     def details(self, check: str) -> Mapping[str, Any]:
+        """Return what a check recorded beside its metrics. One that did not run has nothing."""
         outcome = self.outcome(check)
         return outcome.details if outcome else {}
 
 
 @dataclass(frozen=True)
 class Shard:
+    """The part of a run that `--shard=INDEX/COUNT` selects."""
+
     index: int
     count: int
     # The selected cells of all the shards.
@@ -82,6 +110,8 @@ class Shard:
 
 @dataclass(frozen=True)
 class Report:
+    """All that is known of one run. Every view is made from this."""
+
     created: str
     exit_code: int
     libraries: Mapping[str, str | None]

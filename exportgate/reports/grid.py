@@ -3,146 +3,79 @@
 import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from exportgate.core.private import private
-from exportgate.reports import measures
+from exportgate.metrics.measure import figure
+from exportgate.reports import key_figures
 from exportgate.reports.cell import CellReport
-from exportgate.reports.measures import digits
+from exportgate.reports.formatting import digits, in_columns
 from exportgate.reports.recommendation import recommendation
-from exportgate.reports.scores import aligned, figure, with_interval
+from exportgate.reports.scores import with_interval
 from exportgate.verdict.outcome import Outcome, Status
 
-HEADER = ("model", "target", "verdict", "checks", "task", "against source", "speed", "size", "files", "notes")
 MINIATURES = "A miniature has random weights. It proves the graph, not any checkpoint."
 # Checks with these statuses are counted beside "passed/judged", and not in it.
 _COUNTED_APART = (Status.INCONCLUSIVE, Status.ACCEPTED, Status.NOT_CHECKED, Status.MEASURED, Status.NOT_APPLICABLE)
+# How many characters are quoted of the input that drifted most, and of its answers.
+_QUOTED_INPUT = 60
+_QUOTED_ANSWER = 80
+
+
+class GridRow(NamedTuple):
+    """The text in each column of one row of the table."""
+
+    model: str
+    target: str
+    verdict: str
+    checks: str
+    task: str
+    quality: str
+    speed: str
+    size: str
+    files: str
+    notes: str
+
+
+HEADER = GridRow("model", "target", "verdict", "checks", "task", "against source", "speed", "size", "files", "notes")
 
 
 def grid(cells: Sequence[CellReport]) -> Iterator[tuple[str, str | None]]:
-    """Yield each line, with the status that colours it."""
+    """Yield each line of the table and below it, with the status that colours it."""
     if cells:
-        yield from zip(aligned([HEADER, *map(row, cells)]), [None, *(cell.status for cell in cells)], strict=True)
-    if any(cell.about.get("miniature") for cell in cells):
-        yield MINIATURES, None
-    for line in (*filter(None, map(repeat_line, cells)), *score_lines(cells), *verdict_lines(cells)):
+        header, *rows = in_columns([HEADER, *map(row, cells)])
+        yield header, None
+        for line, cell in zip(rows, cells, strict=True):
+            yield line, cell.status
+    for line in _lines_below(cells):
         yield line, None
 
 
-def by_model(cells: Sequence[CellReport]) -> dict[str, list[CellReport]]:
-    models: dict[str, list[CellReport]] = {}
+def _lines_below(cells: Sequence[CellReport]) -> Iterator[str]:
+    if any(cell.is_miniature for cell in cells):
+        yield MINIATURES
     for cell in cells:
-        models.setdefault(cell.model, []).append(cell)
-    return models
+        line = repeat_line(cell)
+        if line:
+            yield line
+    yield from score_lines(cells)
+    yield from verdict_lines(cells)
 
 
-def recommendations(cells: Sequence[CellReport]) -> Iterator[str]:
-    return (line for group in by_model(cells).values() for line in recommendation(group))
-
-
-def score_lines(cells: Sequence[CellReport]) -> Iterator[str]:
-    """Yield what each rounded export of a real model loses."""
-    for cell in cells:
-        if cell.about.get("precision", "fp32") == "fp32" or cell.about.get("miniature"):
-            continue
-        for check in ("test_within_budget", "test_own_inputs_within_budget"):
-            score = {**cell.details(check), "metrics": cell.metrics(check)}
-            if names := [name for name in score.get("intervals", ()) if name != "kind_kl"]:
-                found = ", ".join(f"{name} {with_interval(score, name)}" for name in names)
-                yield f"{cell.id} on {score.get('covers') or score['inputs']}: {found}"
-            if kinds := score.get("kinds"):
-                each = (f"{kind} {figure(sample['metrics']['mean_kl'])}" for kind, sample in kinds.items())
-                yield f"  mean_kl by kind: {', '.join(each)}"
-
-
-def repeat_line(cell: CellReport) -> str:
-    """Return a line that names the failures which are not shown, since they repeat an earlier one's cause."""
-    repeats = [outcome for outcome in cell.checks if outcome.repeats]
-    if not repeats:
-        return ""
-    causes = " and ".join(dict.fromkeys(str(outcome.repeats) for outcome in repeats))
-    return f"{cell.id}: what is wrong in {causes} also fails {', '.join(outcome.check for outcome in repeats)}."
-
-
-def verdict_lines(cells: Sequence[CellReport]) -> Iterator[str]:
-    """Yield what was not decided, what was not checked, and each link that does not lead to this run's build."""
-    yield from _inconclusive_lines(cells)
-    out_of_reach: dict[str, list[str]] = {}
-    for cell in cells:
-        for outcome in cell.having(Status.ACCEPTED):
-            yield f"Accepted, though inconclusive: {outcome.check} in {cell.id}. {outcome.reason}"
-        if not cell.verdict.failed and (left := [each for each in cell.outcomes if each.status is Status.NOT_RUN]):
-            yield f"Selected, and not run: {_some_checks(left)} in {cell.id}."
-        for part in cell.verdict.not_checked:
-            out_of_reach.setdefault(part, []).append(cell.id)
-    for part, cell_ids in out_of_reach.items():
-        yield f"Not checked in {', '.join(cell_ids)}: {part}"
-    for cell in cells:
-        if cell.unlinked:
-            yield f"{cell.id}: {cell.unlinked}"
-
-
-def _some_checks(outcomes: Sequence[Outcome]) -> str:
-    first = outcomes[0].check
-    return f"{first} and {len(outcomes) - 1} more" if len(outcomes) > 1 else first
-
-
-def _inconclusive_lines(cells: Sequence[CellReport]) -> Iterator[str]:
-    """Yield one line for each cause, which says what would settle it."""
-    causes: dict[str, list[tuple[str, str]]] = {}
-    for cell in cells:
-        for outcome in cell.having(Status.INCONCLUSIVE):
-            causes.setdefault(outcome.message.removeprefix("inconclusive: "), []).append((outcome.check, cell.id))
-    for cause, places in causes.items():
-        checks = dict.fromkeys(check for check, _ in places)
-        cell_ids = dict.fromkeys(cell_id for _, cell_id in places)
-        yield f"Inconclusive: {', '.join(checks)} in {', '.join(cell_ids)}. {cause}"
-    if causes:
-        yield "An inconclusive check is no pass. To accept one, name it under accept_inconclusive in models.toml."
-
-
-def upgrade_lines(cells: Sequence[CellReport]) -> Iterator[str]:
-    """Yield what has changed since the baseline. Quotations of inputs are marked as private."""
-    for cell in cells:
-        if "changes" not in cell.about:
-            continue
-        yield f"{cell.id} since the baseline. Changed: {', '.join(cell.about['changes']) or 'nothing'}."
-        drift = cell.metrics("test_drift")
-        if drift.get("largest_drift"):
-            yield f"  drift {drift['drift']:.2g}, and {drift['largest_drift']:.2g} at most"
-        if drift.get("order_drift"):
-            yield f"  the order of passages drifted by {drift['order_drift']:.2g}"
-        for example in cell.details("test_drift").get("examples", [])[:1]:
-            quotation = f"{example['input'][:60]!r}: {example['before'][:80]!r} -> {example['now'][:80]!r}"
-            yield f"  moved most: {private(quotation, instead=example.get('from', 'see index.html'))}"
-        if speed := cell.details("test_no_slowdown").get("speed"):
-            yield f"  speed: {speed['verdict']} ({speed['how']})"
-
-
-def left_out_lines(left_out: Mapping[str, str], width: int) -> Iterator[str]:
-    for option in sorted(set(left_out.values())):
-        cells = ", ".join(cell for cell, needed in left_out.items() if needed == option)
-        yield from textwrap.wrap(
-            f"Left out ({'add ' * option.startswith('--')}{option}): {cells}",
-            width,
-            subsequent_indent="  ",
-            break_on_hyphens=False,
-        )
-
-
-def row(cell: CellReport) -> tuple[str, ...]:
+def row(cell: CellReport) -> GridRow:
+    """Return a cell's row of the table."""
     artifact = cell.about["artifact"]
-    return (
-        cell.model,
-        cell.target,
-        _verdict_column(cell),
-        _checks_column(cell),
-        cell.about.get("task") or "-",
-        measures.quality(cell),
-        measures.speed(cell),
-        measures.size(cell) if artifact else "-",
-        artifact["path"] if artifact else "-",
-        ", ".join(_notes(cell)),
+    return GridRow(
+        model=cell.model,
+        target=cell.target,
+        verdict=_verdict_column(cell),
+        checks=_checks_column(cell),
+        task=cell.about.get("task") or "-",
+        quality=key_figures.quality(cell),
+        speed=key_figures.speed(cell),
+        size=key_figures.size(cell) if artifact else "-",
+        files=artifact["path"] if artifact else "-",
+        notes=", ".join(_notes(cell)),
     )
 
 
@@ -172,10 +105,8 @@ def _checks_column(cell: CellReport) -> str:
 
 
 def _notes(cell: CellReport) -> Iterator[str]:
-    scores = {} if cell.about.get("miniature") else cell.metrics("test_within_budget")
-    for rate in ("cer", "wer"):
-        if f"transcript_{rate}" in scores:
-            yield f"{rate.upper()} {scores[f'transcript_{rate}']:.1%} (PyTorch {scores[f'reference_{rate}']:.1%})"
+    if not cell.is_miniature:
+        yield from _error_rates(cell.metrics("test_within_budget"))
     yield from cell.about.get("notes", [])
     # What the artifact's folder comes without, such as "it comes with no tokenizer".
     for outcome in cell.having(Status.NOT_APPLICABLE):
@@ -184,12 +115,160 @@ def _notes(cell: CellReport) -> Iterator[str]:
             yield reason
     for outcome in cell.having(Status.KNOWN_FAILURE):
         yield f"known failure: {outcome.check}"
-    yield from dict.fromkeys(outcome.details["note"] for outcome in cell.checks if "note" in outcome.details)
+    checks_notes = [outcome.details["note"] for outcome in cell.checks if "note" in outcome.details]
+    yield from dict.fromkeys(checks_notes)
+
+
+def _error_rates(metrics: Mapping[str, float]) -> Iterator[str]:
+    """Yield a speech model's error rates against the true transcripts, each beside the reference's."""
+    for rate in ("cer", "wer"):
+        if f"transcript_{rate}" in metrics:
+            artifact_rate = metrics[f"transcript_{rate}"]
+            reference_rate = metrics[f"reference_{rate}"]
+            yield f"{rate.upper()} {artifact_rate:.1%} (PyTorch {reference_rate:.1%})"
+
+
+def by_model(cells: Sequence[CellReport]) -> dict[str, list[CellReport]]:
+    """Return the cells grouped by their model's name, in order."""
+    models: dict[str, list[CellReport]] = {}
+    for cell in cells:
+        models.setdefault(cell.model, []).append(cell)
+    return models
+
+
+def recommendations(cells: Sequence[CellReport]) -> Iterator[str]:
+    """Yield the lines that say which artifact of each model to ship."""
+    for cells_of_model in by_model(cells).values():
+        yield from recommendation(cells_of_model)
+
+
+def score_lines(cells: Sequence[CellReport]) -> Iterator[str]:
+    """Yield what each rounded export of a real model loses."""
+    for cell in cells:
+        if cell.precision == "fp32" or cell.is_miniature:
+            continue
+        for check in ("test_within_budget", "test_own_inputs_within_budget"):
+            yield from _lines_of_score(cell, check)
+
+
+def _lines_of_score(cell: CellReport, check: str) -> Iterator[str]:
+    score = {**cell.details(check), "metrics": cell.metrics(check)}
+    # The line after this one has the KL of every kind.
+    names = [name for name in score.get("intervals", ()) if name != "kind_kl"]
+    if names:
+        values = ", ".join(f"{name} {with_interval(score, name)}" for name in names)
+        yield f"{cell.id} on {score.get('covers') or score['inputs']}: {values}"
+    kinds = score.get("kinds")
+    if kinds:
+        values = ", ".join(f"{kind} {figure(sample['metrics']['mean_kl'])}" for kind, sample in kinds.items())
+        yield f"  mean_kl by kind: {values}"
+
+
+def repeat_line(cell: CellReport) -> str:
+    """Return a line that names the failures which are not shown, since they repeat an earlier one's cause."""
+    repeats = [outcome for outcome in cell.checks if outcome.repeats]
+    if not repeats:
+        return ""
+    causes = " and ".join(dict.fromkeys(str(outcome.repeats) for outcome in repeats))
+    return f"{cell.id}: what is wrong in {causes} also fails {', '.join(outcome.check for outcome in repeats)}."
+
+
+def verdict_lines(cells: Sequence[CellReport]) -> Iterator[str]:
+    """Yield what was not decided, what was not checked, and each link that does not lead to this run's build."""
+    yield from _inconclusive_lines(cells)
+    for cell in cells:
+        yield from _undecided_lines(cell)
+    yield from _not_checked_lines(cells)
+    for cell in cells:
+        if cell.unlinked:
+            yield f"{cell.id}: {cell.unlinked}"
+
+
+def _inconclusive_lines(cells: Sequence[CellReport]) -> Iterator[str]:
+    """Yield one line for each cause, which says what would settle it."""
+    places_by_cause: dict[str, list[tuple[str, str]]] = {}
+    for cell in cells:
+        for outcome in cell.having(Status.INCONCLUSIVE):
+            cause = outcome.message.removeprefix("inconclusive: ")
+            places_by_cause.setdefault(cause, []).append((outcome.check, cell.id))
+    for cause, places in places_by_cause.items():
+        checks = dict.fromkeys(check for check, _ in places)
+        cell_ids = dict.fromkeys(cell_id for _, cell_id in places)
+        yield f"Inconclusive: {', '.join(checks)} in {', '.join(cell_ids)}. {cause}"
+    if places_by_cause:
+        yield "An inconclusive check is no pass. To accept one, name it under accept_inconclusive in models.toml."
+
+
+def _undecided_lines(cell: CellReport) -> Iterator[str]:
+    for outcome in cell.having(Status.ACCEPTED):
+        yield f"Accepted, though inconclusive: {outcome.check} in {cell.id}. {outcome.reason}"
+    not_run = [outcome for outcome in cell.outcomes if outcome.status is Status.NOT_RUN]
+    if not_run and not cell.verdict.failed:
+        yield f"Selected, and not run: {_first_and_count(not_run)} in {cell.id}."
+
+
+def _first_and_count(outcomes: Sequence[Outcome]) -> str:
+    first = outcomes[0].check
+    return f"{first} and {len(outcomes) - 1} more" if len(outcomes) > 1 else first
+
+
+def _not_checked_lines(cells: Sequence[CellReport]) -> Iterator[str]:
+    cell_ids_by_part: dict[str, list[str]] = {}
+    for cell in cells:
+        for part in cell.verdict.not_checked:
+            cell_ids_by_part.setdefault(part, []).append(cell.id)
+    for part, cell_ids in cell_ids_by_part.items():
+        yield f"Not checked in {', '.join(cell_ids)}: {part}"
+
+
+def upgrade_lines(cells: Sequence[CellReport]) -> Iterator[str]:
+    """Yield what has changed since the baseline. Quotations of inputs are marked as private."""
+    for cell in cells:
+        if "changes" not in cell.about:
+            continue
+        yield f"{cell.id} since the baseline. Changed: {', '.join(cell.about['changes']) or 'nothing'}."
+        yield from _drift_lines(cell)
+        speed = cell.details("test_no_slowdown").get("speed")
+        if speed:
+            yield f"  speed: {speed['verdict']} ({speed['how']})"
+
+
+def _drift_lines(cell: CellReport) -> Iterator[str]:
+    drift = cell.metrics("test_drift")
+    if drift.get("largest_drift"):
+        yield f"  drift {drift['drift']:.2g}, and {drift['largest_drift']:.2g} at most"
+    if drift.get("order_drift"):
+        yield f"  the order of passages drifted by {drift['order_drift']:.2g}"
+    examples = cell.details("test_drift").get("examples", [])
+    if examples:
+        worst = examples[0]
+        before = worst["before"][:_QUOTED_ANSWER]
+        now = worst["now"][:_QUOTED_ANSWER]
+        quotation = f"{worst['input'][:_QUOTED_INPUT]!r}: {before!r} -> {now!r}"
+        yield f"  moved most: {private(quotation, instead=worst.get('from', 'see index.html'))}"
+
+
+def left_out_lines(left_out: Mapping[str, str], width: int) -> Iterator[str]:
+    """Yield the cells that a run left out, wrapped to `width`. `left_out` has the option or reason for each."""
+    for reason in sorted(set(left_out.values())):
+        cell_ids = [cell_id for cell_id, its_reason in left_out.items() if its_reason == reason]
+        hint = f"add {reason}" if reason.startswith("--") else reason
+        line = f"Left out ({hint}): {', '.join(cell_ids)}"
+        yield from textwrap.wrap(line, width, subsequent_indent="  ", break_on_hyphens=False)
 
 
 def nearest(worst: Mapping[str, Any]) -> str:
-    """Return the metric that came nearest to its limit, with that limit. A report has null for what is not finite."""
-    value, limit = (math.inf if worst[name] is None else worst[name] for name in ("value", "limit"))
-    # A share such as a cosine is told from its limit only by its last digits.
-    shown = (f"{n:.6g}" if 0.99 < n < 1 else f"{n:.2g}" if abs(n) < 0.1 else digits(n) for n in (value, limit))
-    return f"{worst['name']} {' / '.join(shown)}"
+    """Return the metric that came nearest to its limit, with that limit."""
+    return f"{worst['name']} {_beside_limit(worst['value'])} / {_beside_limit(worst['limit'])}"
+
+
+def _beside_limit(value: float | None) -> str:
+    if value is None:
+        # A report has null for what is not finite.
+        return digits(math.inf)
+    if 0.99 < value < 1:
+        # A share such as a cosine is told from its limit only by its last digits.
+        return f"{value:.6g}"
+    if abs(value) < 0.1:
+        return f"{value:.2g}"
+    return digits(value)

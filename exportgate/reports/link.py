@@ -3,21 +3,24 @@
 from exportgate.store.ledger import Ledger
 from exportgate.verdict.decision import Verdict, decide
 
+_CHECKS_NAMED = 3
+
 
 def why_unlinked(ledger: Ledger, key: str, link: str, this_run: Verdict) -> str:
     """Return why the link does not lead to this build, or why the build's manifest is no pass. Otherwise ""."""
-    linked = ledger.linked_key()
+    leads_elsewhere = ledger.linked_key() not in (key, None)
     all_runs = decide(ledger.outcomes()[key])
     left_open = [check for check in all_runs.unresolved if check not in this_run.unresolved]
     if left_open and not this_run.blocks:
-        reason = f"This build has yet to pass {', '.join(left_open[:3])}, which it did not pass in an earlier run."
-    elif linked in (key, None):
+        names = ", ".join(left_open[:_CHECKS_NAMED])
+        reason = f"This build has yet to pass {names}, which it did not pass in an earlier run."
+    elif not leads_elsewhere:
         # With no link at all, the verdict is the whole story.
         return ""
     elif all_runs.passed:
         reason = "The older build has passed more checks. Run them all on this one to move the link."
     else:
         reason = "This build has not passed."
-    if linked in (key, None):
-        return reason
-    return f"the link {link} stays on an older build. {reason}"
+    if leads_elsewhere:
+        return f"the link {link} stays on an older build. {reason}"
+    return reason

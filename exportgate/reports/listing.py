@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from exportgate.core import libraries
 from exportgate.core.errors import GateError
 from exportgate.core.escaping import one_line
-from exportgate.matrix.schema import Cell, Foreign
+from exportgate.matrix.schema import Cell, Foreign, Source
 from exportgate.matrix.selection import NOT_FOR_TASK
-from exportgate.reports.scores import aligned
+from exportgate.reports.formatting import in_columns
 from exportgate.run.foreign import foreign_runtime
 from exportgate.runtimes.cuda import driver_obstacle
 from exportgate.sources.adapter_files import is_adapter
@@ -15,30 +15,50 @@ from exportgate.sources.timm_checkpoints import is_timms, timm_obstacle
 
 
 def listing(cells: Sequence[Cell]) -> list[str]:
-    no_gpu = driver_obstacle() if any(cell.gpu for cell in cells) else None
-    rows = [(cell.model.name, cell.target.name, str(cell.model.source), _here(cell, no_gpu)) for cell in cells]
-    return aligned([("model", "target", "source", "here"), *(tuple(map(one_line, row)) for row in rows)])
+    """Return the lines of a table that says, for each cell, whether it can run on this machine."""
+    # The driver is started only if some cell needs it.
+    lacks_gpu = any(cell.gpu for cell in cells) and driver_obstacle() is not None
+    rows = [["model", "target", "source", "here"]]
+    for cell in cells:
+        row = [cell.model.name, cell.target.name, str(cell.model.source), _availability(cell, lacks_gpu)]
+        rows.append([one_line(text) for text in row])
+    return in_columns(rows)
 
 
-def _here(cell: Cell, no_gpu: str | None) -> str:
-    source = cell.model.source
-    folders = [each.folder for each in (source, source.adapter) if each and each.folder]
-    obstacle = next((f"there is no folder {folder}" for folder in folders if not folder.is_dir()), None)
-    if source.adapter or any(map(is_adapter, folders)):
-        obstacle = obstacle or libraries.advice("An adapter", ["peft"], "peft")
-    if (source.hub_id or "").startswith("timm/") or any(map(is_timms, folders)):
-        obstacle = obstacle or timm_obstacle()
-    if isinstance(cell.target, Foreign):
-        try:
-            foreign_runtime(cell.target)
-        except GateError as error:
-            obstacle = str(error)
-    else:
-        obstacle = obstacle or cell.target.obstacle()
-    if cell.gpu and no_gpu:
-        return "cannot run: no usable GPU" + (f" (needs {cell.left_out})" if cell.left_out else "")
+def _availability(cell: Cell, lacks_gpu: bool) -> str:
+    if cell.gpu and lacks_gpu:
+        needs = f" (needs {cell.left_out})" if cell.left_out else ""
+        return f"cannot run: no usable GPU{needs}"
+    obstacle = _obstacle(cell)
     if obstacle:
         return f"cannot run: {obstacle}"
     if cell.left_out == NOT_FOR_TASK:
         return f"left out: {NOT_FOR_TASK}"
-    return f"runs with {cell.left_out}" if cell.left_out else "runs"
+    if cell.left_out:
+        return f"runs with {cell.left_out}"
+    return "runs"
+
+
+def _obstacle(cell: Cell) -> str | None:
+    """Return the first thing that a cell needs and this machine lacks, in words."""
+    if not isinstance(cell.target, Foreign):
+        return _source_obstacle(cell.model.source) or cell.target.obstacle()
+    try:
+        foreign_runtime(cell.target)
+    except GateError as error:
+        return str(error)
+    return _source_obstacle(cell.model.source)
+
+
+def _source_obstacle(source: Source) -> str | None:
+    folders = [each.folder for each in (source, source.adapter) if each and each.folder]
+    for folder in folders:
+        if not folder.is_dir():
+            return f"there is no folder {folder}"
+    if source.adapter or any(map(is_adapter, folders)):
+        missing_peft = libraries.advice("An adapter", ["peft"], "peft")
+        if missing_peft:
+            return missing_peft
+    if (source.hub_id or "").startswith("timm/") or any(map(is_timms, folders)):
+        return timm_obstacle()
+    return None

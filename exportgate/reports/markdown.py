@@ -1,72 +1,62 @@
-"""The summary for a pull request."""
+"""summary.md: the summary for a pull request."""
 
 import html
 import re
+import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from exportgate.core.escaping import map_texts
 from exportgate.core.private import in_public, public_path
+from exportgate.reports import grid
 from exportgate.reports.cell import CellReport, Report
-from exportgate.reports.grid import (
-    HEADER,
-    MINIATURES,
-    left_out_lines,
-    recommendations,
-    repeat_line,
-    row,
-    score_lines,
-    upgrade_lines,
-    verdict_lines,
-)
-from exportgate.verdict.decision import Result
+from exportgate.verdict.decision import EXIT_OK, Result
 from exportgate.verdict.outcome import Status
 
+# By pytest's exit code. Any other is a failure.
 _ENDINGS = {0: "Passed", 2: "Interrupted", 4: "Wrong matrix or option", 5: "Not proven"}
+# Characters that are markup or a mention, an underscore at the edge of a word, and what makes an address a link.
 _MARKUP = re.compile(r"[\\`*\[\]|~$@#]|(?<!\w)_|_(?!\w)|:(?=//)|(?<=www)\.")
 
 
 def headline(report: Report) -> str:
+    """Return how a run ended in one line, such as "Passed: 2 passed; 1 check accepted"."""
     counts = Counter(cell.verdict.result for cell in report.cells)
     ending = _ENDINGS.get(report.exit_code, "Failed")
-    if report.exit_code == 0 and counts and not counts[Result.PASSED]:
+    if report.exit_code == EXIT_OK and counts and not counts[Result.PASSED]:
         ending = "Nothing judged"
     cells = ", ".join(f"{count} {result}" for result, count in counts.items()) or "no cells"
     parts = [f"{ending}: {cells}"]
     for status in (Status.INCONCLUSIVE, Status.ACCEPTED):
-        if count := sum(len(cell.having(status)) for cell in report.cells):
+        count = sum(len(cell.having(status)) for cell in report.cells)
+        if count:
             parts.append(f"{count} {'check' if count == 1 else 'checks'} {status}")
     return "; ".join(parts)
 
 
 def remarks(report: Report) -> Iterator[str]:
+    """Yield the lines about a whole run that go below its table."""
     yield from report.problems
-    yield from verdict_lines(report.cells)
+    yield from grid.verdict_lines(report.cells)
     if report.shard:
         yield f"This is shard {report.shard.index} of {report.shard.count}."
-    if any(cell.about.get("miniature") for cell in report.cells):
-        yield MINIATURES
-    yield from left_out_lines(report.left_out, 10**9)
+    if any(cell.is_miniature for cell in report.cells):
+        yield grid.MINIATURES
+    yield from grid.left_out_lines(report.left_out, width=sys.maxsize)
 
 
 def summary(report: Report) -> str:
     """Return summary.md. It is published, so it quotes no input and holds no absolute path."""
     report = replace(report, cells=[_published(cell) for cell in report.cells])
     report = map_texts(report, lambda text: in_public(text, Path.cwd()))
-    cells = report.cells
-    lines = [f"## exportgate. {plain(headline(report))}", "", _cells(HEADER), "|---" * len(HEADER) + "|"]
-    lines += [*(_cells(row(cell)) for cell in cells), ""]
-    for line in (*recommendations(cells), *score_lines(cells), *upgrade_lines(cells), *remarks(report)):
-        indent = "  " if line.startswith(" ") else ""
-        lines.append(f"{indent}- {plain(in_public(line))}")
-    for cell in cells:
-        for outcome in cell.first_failures:
-            lines += ["", f"### {plain(cell.id)}: {plain(outcome.check)}, {outcome.status}", ""]
-            lines += [f"<pre>{_preformatted(outcome.message)}</pre>"]
-        if repeats := repeat_line(cell):
-            lines += ["", plain(repeats)]
+    lines = [f"## exportgate. {plain(headline(report))}", ""]
+    lines += _table(report.cells)
+    lines.append("")
+    lines += _bullets(report)
+    for cell in report.cells:
+        lines += _failure_sections(cell)
     return "\n".join(lines) + "\n"
 
 
@@ -74,18 +64,51 @@ def _published(cell: CellReport) -> CellReport:
     """Return a copy of a cell that has the public message of each check, and the public path of its files."""
     outcomes = [replace(outcome, message=outcome.public_message) for outcome in cell.outcomes]
     about = dict(cell.about)
-    if artifact := about["artifact"]:
+    artifact = about["artifact"]
+    if artifact:
         about["artifact"] = {**artifact, "path": public_path(artifact["path"])}
     return replace(cell, outcomes=outcomes, about=about)
 
 
-def _cells(texts: Iterable[str]) -> str:
+def _table(cells: Sequence[CellReport]) -> Iterator[str]:
+    yield _table_row(grid.HEADER)
+    yield "|---" * len(grid.HEADER) + "|"
+    for cell in cells:
+        yield _table_row(grid.row(cell))
+
+
+def _table_row(texts: Iterable[str]) -> str:
     return "| " + " | ".join(map(plain, texts)) + " |"
 
 
+def _bullets(report: Report) -> Iterator[str]:
+    """Yield the terminal's lines as a list, in which those that it indents are nested."""
+    lines = [
+        *grid.recommendations(report.cells),
+        *grid.score_lines(report.cells),
+        *grid.upgrade_lines(report.cells),
+        *remarks(report),
+    ]
+    for line in lines:
+        indent = "  " if line.startswith(" ") else ""
+        yield f"{indent}- {plain(in_public(line))}"
+
+
+def _failure_sections(cell: CellReport) -> list[str]:
+    lines = []
+    for outcome in cell.first_failures:
+        heading = f"### {plain(cell.id)}: {plain(outcome.check)}, {outcome.status}"
+        lines += ["", heading, "", f"<pre>{_preformatted(outcome.message)}</pre>"]
+    repeats = grid.repeat_line(cell)
+    if repeats:
+        lines += ["", plain(repeats)]
+    return lines
+
+
 def plain(text: str) -> str:
-    """On one line, and with nothing that Markdown would take for markup or make into a link."""
-    return _MARKUP.sub(r"\\\g<0>", html.escape(" ".join(text.split()), quote=False))
+    """Return a text on one line, with nothing that Markdown would take for markup or make into a link."""
+    on_one_line = " ".join(text.split())
+    return _MARKUP.sub(r"\\\g<0>", html.escape(on_one_line, quote=False))
 
 
 def _preformatted(text: str) -> str:

@@ -8,6 +8,8 @@ from exportgate.verdict.outcome import Outcome, Status
 
 
 class StoredOutcome(TypedDict):
+    """The keys of a check's entry whose types we rely on."""
+
     id: str
     suite: str
     # As pytest counts it. `outcome` tells the kinds of skipped check apart.
@@ -28,10 +30,12 @@ _OWN_KEYS = {*StoredOutcome.__annotations__, *_REASON_KEYS.values(), "inconclusi
 
 
 def pytest_status(outcome: Outcome) -> str:
+    """Return how pytest counts an outcome: passed, failed, error or skipped."""
     return outcome.status.value if outcome.status in _COUNTED_BY_PYTEST else "skipped"
 
 
 def outcome_to_json(outcome: Outcome) -> dict[str, Any]:
+    """Return an outcome as a check's entry, with its details among the other keys."""
     entry: dict[str, Any] = {
         "id": outcome.test_id,
         "suite": outcome.suite,
@@ -58,11 +62,12 @@ def outcome_to_json(outcome: Outcome) -> dict[str, Any]:
 
 
 def outcome_from_json(entry: Mapping[str, Any]) -> Outcome:
+    """Return the outcome in a check's entry, as this release or an earlier one wrote it."""
     if "outcome" not in entry:
         entry = _from_flags(entry)
     status = Status(entry["outcome"] if entry["status"] == "skipped" else entry["status"])
     return Outcome(
-        check=entry["id"].partition("[")[0].rpartition("::")[2],
+        check=_check_name(entry["id"]),
         suite=entry["suite"],
         status=status,
         test_id=entry["id"],
@@ -78,13 +83,21 @@ def outcome_from_json(entry: Mapping[str, Any]) -> Outcome:
     )
 
 
+def _check_name(test_id: str) -> str:
+    """Return "test_prompt" for "suites/test_logits.py::test_prompt[model/target]"."""
+    without_cell = test_id.partition("[")[0]
+    return without_cell.rpartition("::")[2]
+
+
 def finite(value: Any) -> Any:
     """Return a copy with null for each number that is not finite, since JSON has no infinity."""
     if isinstance(value, Mapping):
         return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def _from_flags(entry: Mapping[str, Any]) -> dict[str, Any]:

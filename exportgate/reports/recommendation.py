@@ -3,76 +3,115 @@
 from collections.abc import Sequence
 
 from exportgate.core.precision import BITS
-from exportgate.reports import measures
+from exportgate.reports import key_figures
 from exportgate.reports.cell import CellReport
-from exportgate.reports.measures import digits, megabytes, request_ms
+from exportgate.reports.formatting import digits
+from exportgate.reports.key_figures import main_score, megabytes, request_ms
 from exportgate.timing.race import is_slower, ratio
 from exportgate.verdict.outcome import Status
 
+# Files of one precision differ by less than this share, which says nothing.
+_SAME_SIZE = 0.05
+
 
 def ranked(cells: Sequence[CellReport]) -> list[CellReport]:
-    """Of one model's cells, those that passed and have a score, the best first. With no times, the smallest is."""
+    """Return those of a model's cells that passed and have a score, the best first.
+
+    If none was timed, the smallest is the best.
+    """
     # The link of a build that was held back leads to other files than those that were checked.
-    passed = [cell for cell in cells if cell.verdict.passed and not cell.unlinked and measures.measure(cell)]
-    if not (timed := [cell for cell in passed if request_ms(cell)]):
-        # Files of one precision differ by a little that says nothing.
-        least = min(map(megabytes, passed), default=0)
-        return sorted(passed, key=lambda cell: max(megabytes(cell), 1.05 * least))
-    order = list[CellReport]()
-    while timed:
-        fastest = min(timed, key=lambda cell: request_ms(cell) or 0)
-        level = [cell for cell in timed if not is_slower(cell.about["in_turns"]["ms"], fastest.about["in_turns"]["ms"])]
-        order.append(max(level, key=lambda cell: BITS[cell.about.get("precision", "fp32")]))
-        timed.remove(order[-1])
+    passed = [cell for cell in cells if cell.verdict.passed and not cell.unlinked and main_score(cell)]
+    timed = [cell for cell in passed if request_ms(cell)]
+    return _by_speed(timed) if timed else _by_size(passed)
+
+
+def _by_size(cells: Sequence[CellReport]) -> list[CellReport]:
+    smallest = min(map(megabytes, cells), default=0)
+    # Those that are about as small as the smallest tie, and so keep the matrix's order.
+    about_as_small = (1 + _SAME_SIZE) * smallest
+    return sorted(cells, key=lambda cell: max(megabytes(cell), about_as_small))
+
+
+def _by_speed(cells: Sequence[CellReport]) -> list[CellReport]:
+    remaining = list(cells)
+    order = []
+    while remaining:
+        fastest = min(remaining, key=lambda cell: request_ms(cell) or 0)
+        level = [cell for cell in remaining if not is_slower(cell.interleaved["ms"], fastest.interleaved["ms"])]
+        least_rounded = max(level, key=lambda cell: BITS[cell.precision])
+        order.append(least_rounded)
+        remaining.remove(least_rounded)
     return order
 
 
 def recommendation(cells: Sequence[CellReport]) -> list[str]:
-    """For one model. Later lines are indented."""
+    """Return the lines that say which of one model's artifacts to ship. Those after the first are indented."""
     model = cells[0].model
-    if cells[0].about.get("miniature"):
+    if cells[0].is_miniature:
         return []
     # Drift is of the model itself, so a target that the baseline lacks has moved just as far.
-    drift = {outcome.status for cell in cells for outcome in cell.checks if outcome.check == "test_drift"}
-    if Status.FAILED in drift:
+    drift_statuses = {outcome.status for cell in cells for outcome in cell.checks if outcome.check == "test_drift"}
+    if Status.FAILED in drift_statuses:
         return [f"{model}: ship nothing yet, since its answers have drifted from the baseline's."]
-    if Status.INCONCLUSIVE in drift or Status.ERROR in drift:
+    if Status.INCONCLUSIVE in drift_statuses or Status.ERROR in drift_statuses:
         return [f"{model}: ship nothing yet, since its answers could not be compared with the baseline's."]
     order = ranked(cells)
-    if not order:
-        none_passed = all(cell.verdict.blocks for cell in cells)
-        return [f"{model}: ship nothing yet, since no artifact passed."] if none_passed else []
-    best = order[0]
-    turns = best.about.get("in_turns", {})
-    caveat = "" if best.complete else " Only some of its checks ran."
-    if waived := best.having(Status.KNOWN_FAILURE, Status.ACCEPTED):
-        caveat += f" models.toml waives {', '.join(outcome.check for outcome in waived)}."
-    lines = [f"{model}: ship {best.target} ({_facts(best)}).{caveat}"]
-    lines += [f"  Runner-up: {other.target} ({_facts(other)}), {_trade(other, best)}." for other in order[1:2]]
-    if "request" in turns:
-        lines.append(f"  A request is {turns['request']}, timed in turns over {len(turns['ms'])} loads.")
-    elif order[1:]:
-        why = f"since {turns['problem']}" if "problem" in turns else "as the latency suite would"
+    if order:
+        return _ship_lines(order)
+    if all(cell.verdict.blocks for cell in cells):
+        return [f"{model}: ship nothing yet, since no artifact passed."]
+    return []
+
+
+def _ship_lines(order: Sequence[CellReport]) -> list[str]:
+    best, *others = order
+    lines = [f"{best.model}: ship {best.target} ({_figures(best)}).{_caveats(best)}"]
+    if others:
+        runner_up = others[0]
+        lines.append(f"  Runner-up: {runner_up.target} ({_figures(runner_up)}), {_trade_off(runner_up, best)}.")
+    timing = best.interleaved
+    if "request" in timing:
+        lines.append(f"  A request is {timing['request']}, timed in turns over {len(timing['ms'])} loads.")
+    elif others:
+        why = f"since {timing['problem']}" if "problem" in timing else "as the latency suite would"
         lines.append(f"  It is the smallest. They were not timed in turns, {why}.")
-    score = measures.score_check(best)
-    if score and "covers" in score.details:
-        lines.append(f"  The score is against the source, on {score.details['covers']}.")
+    score = main_score(best)
+    if score and "covers" in score.outcome.details:
+        lines.append(f"  The score is against the source, on {score.outcome.details['covers']}.")
     return lines
 
 
-def _facts(cell: CellReport) -> str:
-    time = request_ms(cell)
-    found = [measures.quality(cell), f"{megabytes(cell):,.1f} MB", time and f"{digits(time)} ms"]
-    return ", ".join(str(each) for each in (*found, measures.against_pytorch(cell)) if each)
+def _caveats(cell: CellReport) -> str:
+    text = ""
+    if not cell.complete:
+        text += " Only some of its checks ran."
+    waived = cell.having(Status.KNOWN_FAILURE, Status.ACCEPTED)
+    if waived:
+        text += f" models.toml waives {', '.join(outcome.check for outcome in waived)}."
+    return text
 
 
-def _trade(other: CellReport, best: CellReport) -> str:
-    share = megabytes(other) / megabytes(best)
-    size = "the same size" if 0.95 < share < 1.05 else f"{share:.2g} times the size"
+def _figures(cell: CellReport) -> str:
+    figures = [key_figures.quality(cell), f"{megabytes(cell):,.1f} MB"]
+    milliseconds = request_ms(cell)
+    if milliseconds:
+        figures.append(f"{digits(milliseconds)} ms")
+    speedup = key_figures.against_pytorch(cell)
+    if speedup:
+        figures.append(speedup)
+    return ", ".join(figures)
+
+
+def _trade_off(other: CellReport, best: CellReport) -> str:
+    """Return how another artifact's speed and size compare with the best one's."""
+    size_ratio = megabytes(other) / megabytes(best)
+    is_same_size = 1 - _SAME_SIZE < size_ratio < 1 + _SAME_SIZE
+    size = "the same size" if is_same_size else f"{size_ratio:.2g} times the size"
     if not request_ms(other):
         return size
-    theirs, ours = other.about["in_turns"]["ms"], best.about["in_turns"]["ms"]
-    found = ratio(theirs, ours)
-    bounds = f"95% interval {found.low - 1:+z.0%} to {found.high - 1:+z.0%}"
-    speed = f"{found.ratio - 1:.0%} slower" if is_slower(theirs, ours) else "level in speed"
+    other_times = other.interleaved["ms"]
+    best_times = best.interleaved["ms"]
+    slowdown = ratio(other_times, best_times)
+    speed = f"{slowdown.ratio - 1:.0%} slower" if is_slower(other_times, best_times) else "level in speed"
+    bounds = f"95% interval {slowdown.low - 1:+z.0%} to {slowdown.high - 1:+z.0%}"
     return f"{speed} ({bounds}) and {size}"

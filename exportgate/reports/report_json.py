@@ -25,7 +25,7 @@ class _NotStarted(TypedDict):
     outcome: Status
 
 
-class _Cell(TypedDict):
+class _StoredCell(TypedDict):
     model: str
     target: str
     status: Literal["passed", "failed", "error", "skipped", "built"]
@@ -36,30 +36,31 @@ class _Cell(TypedDict):
     unlinked: NotRequired[str]
 
 
-class _Shard(TypedDict):
+class _StoredShard(TypedDict):
     index: Annotated[int, msgspec.Meta(ge=1, le=100_000)]
     count: Annotated[int, msgspec.Meta(ge=1, le=100_000)]
     cells: list[str]
 
 
-class _Report(TypedDict):
+class _ReportFile(TypedDict):
     format: int
     exit_code: int
     libraries: dict[str, str | None]
-    cells: list[_Cell]
+    cells: list[_StoredCell]
     left_out: dict[str, str]
     problems: NotRequired[list[str]]
-    shard: NotRequired[_Shard]
+    shard: NotRequired[_StoredShard]
 
 
-_REPORT = RecordType(_Report, "report", FORMAT, "Run that shard again.", MatrixError)
+_REPORT = RecordType(_ReportFile, name="report", newest=FORMAT, cure="Run that shard again.", error=MatrixError)
 # The keys of a cell that are not part of its `about`.
-_OWN_KEYS = {*_Cell.__annotations__, "verdict", "verdict_reused", "not_checked"} - {"artifact"}
+_OWN_KEYS = {*_StoredCell.__annotations__, "verdict", "verdict_reused", "not_checked"} - {"artifact"}
 # By a cell's `status`: the outcome that one of its checks must have had.
-_IMPLIED = {"failed": Status.FAILED, "error": Status.ERROR, "built": Status.NO_DEVICE}
+_IMPLIED_STATUS = {"failed": Status.FAILED, "error": Status.ERROR, "built": Status.NO_DEVICE}
 
 
 def report_to_json(report: Report) -> dict[str, Any]:
+    """Return the contents of report.json."""
     stored: dict[str, Any] = {
         "format": FORMAT,
         "created": report.created,
@@ -107,19 +108,25 @@ def read_report(file: Path) -> Report:
             shard=msgspec.convert(stored.get("shard"), Shard | None),
             merged=stored.get("merged"),
         )
-        page(report)
-        summary(report)
-        json.dumps(stored, allow_nan=False)
+        _try_every_view(report, stored)
     return report
 
 
+def _try_every_view(report: Report, stored: Mapping[str, Any]) -> None:
+    """Raise what writing the report again would. The views read far more of it than its types state."""
+    page(report)
+    summary(report)
+    json.dumps(stored, allow_nan=False)
+
+
 def cell_from_json(stored: Mapping[str, Any]) -> CellReport:
+    """Return the cell in one of report.json's entries, as this release or an earlier one wrote it."""
     if "not_started" not in stored:
         stored = _from_before_verdicts(stored)
     outcomes = [outcome_from_json(check) for check in stored["checks"]]
     outcomes += [Outcome(each["check"], each["suite"], Status(each["outcome"])) for each in stored["not_started"]]
     # A cell is never read as better than its file says it is. The outcome that is added stands for no real check.
-    implied = _IMPLIED.get(stored["status"])
+    implied = _IMPLIED_STATUS.get(stored["status"])
     if implied and not any(outcome.status is implied for outcome in outcomes):
         outcomes.append(Outcome("the cell", "artifact", implied))
     about = {key: value for key, value in stored.items() if key not in _OWN_KEYS}

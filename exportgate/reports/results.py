@@ -11,11 +11,12 @@ from exportgate.reports.cell import TIMES, CellReport, Report, Shard
 from exportgate.reports.outcome_json import outcome_from_json
 from exportgate.verdict.outcome import USER_SUITE, Outcome, Status
 
+# Those whose versions a report states.
 _LIBRARIES = ("exportgate", *libraries.CORE, "onnx", "onnxruntime|onnxruntime-gpu", "openvino")
 
 
 @dataclass
-class _Gathered:
+class _GatheredCell:
     """What has arrived of one cell so far."""
 
     model: str
@@ -41,20 +42,28 @@ class _Gathered:
         self.ended = state["ended"] or self.ended
         self.unlinked = state["unlinked"]
         self.snapshot = state["snapshot"] or self.snapshot
+        self._update_about(state["about"])
+
+    def _update_about(self, about: Mapping[str, Any]) -> None:
         earlier = self.about["artifact"]
-        self.about |= {key: value for key, value in state["about"].items() if value or key not in self.about}
+        for key, value in about.items():
+            # A worker that has had no need of something must not erase what another has found.
+            if value or key not in self.about:
+                self.about[key] = value
         # Under xdist, one worker builds an artifact and the others find it in the store.
         if earlier and not earlier["reused"]:
             self.about["artifact"] = {**self.about["artifact"], "reused": False}
 
     def report(self) -> CellReport:
+        """Return the cell with an outcome for every check that it has, whether that was started or not."""
         places = {name: place for place, name in enumerate(self.expected)}
         outcomes = sorted(self.outcomes, key=lambda outcome: places.get(outcome.check, len(places)))
         started = {outcome.check for outcome in outcomes if outcome.suite != USER_SUITE}
         for name, suite in self.expected.items():
             if name not in started:
                 # A run that is interrupted, or stopped by -x, leaves selected checks behind.
-                outcomes.append(Outcome(name, suite, Status.NOT_RUN if name in self.selected else Status.NOT_SELECTED))
+                status = Status.NOT_RUN if name in self.selected else Status.NOT_SELECTED
+                outcomes.append(Outcome(name, suite, status))
         return CellReport(self.model, self.target, outcomes, self.unlinked, self.about)
 
 
@@ -68,32 +77,40 @@ class TimedSeries:
 
 
 class Results:
+    """The cells of a run, as their test reports arrive."""
+
     def __init__(self) -> None:
-        self._cells: dict[str, _Gathered] = {}
+        self._cells: dict[str, _GatheredCell] = {}
+        # Each series of times, after the ids of its cell and its test.
         self._series: list[tuple[str, str, Mapping[str, Any]]] = []
 
     def add(self, carried: Mapping[str, Any]) -> None:
         """Take in what one test report carries. `plugin/outcomes.py` puts it there."""
-        model, target = carried["model"], carried["target"]
+        model = carried["model"]
+        target = carried["target"]
         cell_id = f"{model}/{target}"
-        cell = self._cells.setdefault(cell_id, _Gathered(model, target))
+        cell = self._cells.setdefault(cell_id, _GatheredCell(model, target))
         if "outcome" in carried:
             outcome = outcome_from_json(carried["outcome"])
             cell.outcomes.append(outcome)
             self._series += [(cell_id, outcome.test_id, series) for series in carried.get("samples", ())]
         if "cell" in carried:
             cell.update(carried["cell"])
-        for raced, times in carried.get("in_turns", {}).items():
-            self._cells[f"{model}/{raced}"].about["in_turns"] = times
+        # One check times all of a model's targets together.
+        for timed_target, times in carried.get("in_turns", {}).items():
+            self._cells[f"{model}/{timed_target}"].about["in_turns"] = times
 
     def cells(self) -> list[CellReport]:
+        """Return the cells in the matrix's order, without those that were left out."""
         ordered = sorted(self._cells.values(), key=lambda cell: cell.order)
         return [cell.report() for cell in ordered if cell.ended != "left out"]
 
     def ended(self, how: str) -> list[str]:
+        """Return the ids of the cells that ended early in this way."""
         return [cell_id for cell_id, cell in self._cells.items() if cell.ended == how]
 
     def timed(self) -> list[TimedSeries]:
+        """Return the series of times of each cell whose provenance is known."""
         cells = {cell.id: cell for cell in self.cells()}
         every = [TimedSeries(cells[cell_id], test_id, series) for cell_id, test_id, series in self._series]
         return [each for each in every if "provenance" in each.cell.about]
@@ -109,6 +126,7 @@ class Results:
 
 
 def _checks_and_times(cell: CellReport) -> dict[str, Any]:
+    """Return the part of a baseline's entry that comes from a cell's outcomes."""
     ours = [outcome for outcome in cell.outcomes if outcome.suite not in (USER_SUITE, "upgrade")]
     entry: dict[str, Any] = {
         "checks": [outcome.check for outcome in ours if outcome.status is Status.PASSED],
@@ -129,5 +147,6 @@ def make_report(
     problems: Sequence[str],
     shard: Shard | None,
 ) -> Report:
+    """Return the report of a run that has just ended, with the time and the libraries' versions."""
     created = datetime.now(UTC).isoformat(timespec="seconds")
     return Report(created, exit_code, libraries.versions(_LIBRARIES), cells, left_out, problems, shard)

@@ -1,54 +1,75 @@
-"""A quality check's score in words, from its entry in report.json."""
+"""A quality check's score in words, from the details that its outcome has in report.json."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from exportgate.metrics.measure import figure as figure
+from exportgate.metrics.measure import figure
+from exportgate.reports.formatting import in_columns
 
-Entry = Mapping[str, Any]
-_OF_KINDS = {"mean_kl": "KL", "p99_kl": "KL, 99th percentile", "top1": "top-1", "perplexity_ratio": "perplexity ratio"}
+# A check's details, or those of one kind of text within them.
+ScoreDetails = Mapping[str, Any]
+
+# The columns of the table by kind of text: each metric, with its heading.
+_KIND_COLUMNS = {
+    "mean_kl": "KL",
+    "p99_kl": "KL, 99th percentile",
+    "top1": "top-1",
+    "perplexity_ratio": "perplexity ratio",
+}
+# How many passages or examples a message has, and how many characters it quotes of each.
 _SHOWN = 3
+_QUOTED_CONTEXT = 60
+_QUOTED_EXAMPLE = 200
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-
-
-def with_interval(sample: Entry, name: str) -> str:
+def with_interval(sample: ScoreDetails, name: str) -> str:
+    """Return a metric's value, followed by its confidence interval if it has one."""
     if name not in sample["metrics"]:
         return "-"
-    value, interval = figure(sample["metrics"][name]), sample.get("intervals", {}).get(name)
-    return f"{value} ({' to '.join(map(figure, interval))})" if interval else value
+    value = figure(sample["metrics"][name])
+    interval = sample.get("intervals", {}).get(name)
+    if not interval:
+        return value
+    return f"{value} ({' to '.join(map(figure, interval))})"
 
 
-def kind_rows(check: Entry) -> list[tuple[str, ...]]:
-    """A header, each kind, and all of them together if their metrics are there."""
-    kinds = {**check.get("kinds", {}), **({"all": check} if "metrics" in check else {})}
-    rows = [
-        (kind, str(each["inputs"]), f"{each['positions']:,}", *(with_interval(each, name) for name in _OF_KINDS))
-        for kind, each in kinds.items()
-    ]
-    return [("kind", "texts", "tokens", *_OF_KINDS.values()), *rows] if "kinds" in check else []
+def kind_rows(check: ScoreDetails) -> list[tuple[str, ...]]:
+    """Return the table by kind of text: a header, each kind, and all of them together if their metrics are there."""
+    if "kinds" not in check:
+        return []
+    samples = dict(check["kinds"])
+    if "metrics" in check:
+        samples["all"] = check
+    rows = [("kind", "texts", "tokens", *_KIND_COLUMNS.values())]
+    for kind, sample in samples.items():
+        values = [with_interval(sample, name) for name in _KIND_COLUMNS]
+        rows.append((kind, str(sample["inputs"]), f"{sample['positions']:,}", *values))
+    return rows
 
 
-def kind_lines(check: Entry) -> list[str]:
-    return aligned(kind_rows(check))
+def kind_lines(check: ScoreDetails) -> list[str]:
+    """Return the table by kind of text as lines for the terminal."""
+    return in_columns(kind_rows(check))
 
 
-def passage_lines(check: Entry) -> Iterator[str]:
-    """In each of the worst passages, the worst position."""
+def passage_lines(check: ScoreDetails) -> Iterator[str]:
+    """Yield the worst position of each of the worst passages, with each side's likeliest next token there."""
     for passage in check.get("passages", ())[:_SHOWN]:
         tokens = passage["tokens"]
-        at = max(range(len(tokens)), key=lambda index: tokens[index]["kl"])
-        before, worst = passage["after"] + "".join(each["text"] for each in tokens[:at]), tokens[at]
-        yield f"{passage['kind']}, KL {figure(passage['mean_kl'])}, and {figure(worst['kl'])} after {before[-60:]!r}"
+        divergences = [token["kl"] for token in tokens]
+        worst_index = divergences.index(max(divergences))
+        worst = tokens[worst_index]
+        before = passage["after"] + "".join(token["text"] for token in tokens[:worst_index])
+        context = before[-_QUOTED_CONTEXT:]
+        yield f"{passage['kind']}, KL {figure(passage['mean_kl'])}, and {figure(worst['kl'])} after {context!r}"
         for side in ("reference", "artifact"):
-            yield f"  {side + ':':<12}{worst[side]!r} ({worst[f'{side}_p']:.0%})"
+            probability = worst[f"{side}_p"]
+            yield f"  {side + ':':<12}{worst[side]!r} ({probability:.0%})"
 
 
-def example_lines(check: Entry) -> Iterator[str]:
+def example_lines(check: ScoreDetails) -> Iterator[str]:
+    """Yield the inputs on which the two sides differ most, with each side's answer."""
     for example in check.get("examples", ())[:_SHOWN]:
-        yield from (
-            f"{label + ':':<12}{text[:200]!r}" for label, text in example.items() if label not in ("image", "from")
-        )
+        for label, text in example.items():
+            if label not in ("image", "from"):
+                yield f"{label + ':':<12}{text[:_QUOTED_EXAMPLE]!r}"

@@ -18,7 +18,7 @@ from torch.nn import functional
 from exportgate.core.errors import GateError, MatrixError
 from exportgate.core.limits import Limits
 from exportgate.graphs.signature import Graph, Port
-from exportgate.matrix.budgets import budgets_for
+from exportgate.matrix.budget_keys import budgets_for
 from exportgate.matrix.registry import builtin_target
 from exportgate.matrix.schema import Cell
 from exportgate.metrics.comparison import chance_error

@@ -11,10 +11,10 @@ import pytest
 from scipy.stats import mstats
 
 from exportgate.reports.series import find_steps
-from exportgate.timing.decision import MOST_LOADS, decide, interval, keeps_up_at_best
 from exportgate.timing.lock import TimingLock
 from exportgate.timing.one_core import can_share
 from exportgate.timing.pairing import Side, compare_on_one_core
+from exportgate.timing.speed_verdict import MOST_LOADS, decide_speed, interval, keeps_up_at_best
 from exportgate.timing.workload import Workload
 from exportgate.workers.worker import WorkerLauncher
 from tests.chores import Chores
@@ -27,7 +27,7 @@ def verdicts(true_ratio, noise, trials=400):
     def draw():
         return math.exp(chance.gauss(0, noise) + (chance.uniform(-0.12, 0.12) if chance.random() < 0.1 else 0))
 
-    return Counter(decide(lambda: {"a": true_ratio * draw(), "b": draw()}, 1.05).verdict for _ in range(trials))
+    return Counter(decide_speed(lambda: {"a": true_ratio * draw(), "b": draw()}, 1.05).verdict for _ in range(trials))
 
 
 def test_nothing_changed_is_no_alarm():
@@ -58,7 +58,7 @@ def test_great_noise_is_said_to_be_so_and_rarely_hides_a_slowdown():
 
 def test_sampling_ends_when_time_does():
     ratios = iter([0.7, 1.4] * MOST_LOADS)
-    decision = decide(lambda: {"a": next(ratios)}, 1.05, out_of_time=lambda: True)
+    decision = decide_speed(lambda: {"a": next(ratios)}, 1.05, out_of_time=lambda: True)
     assert (decision.verdict, decision.loads) == ("too noisy", 8)
 
 

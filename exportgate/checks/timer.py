@@ -9,14 +9,14 @@ import numpy as np
 
 from exportgate.core.errors import GateError, Inconclusive, NotApplicable
 from exportgate.judge.evidence import Evidence
-from exportgate.matrix.budgets import TIME_BUDGETS
+from exportgate.matrix.budget_keys import TIME_BUDGETS
 from exportgate.metrics.measure import Measure, Metric
 from exportgate.run.run import CellRun
 from exportgate.run.serving import Original
 from exportgate.run.timings import pooled
-from exportgate.timing.decision import Decision
 from exportgate.timing.pairing import Side, compare_sides
-from exportgate.timing.stopwatch import Request
+from exportgate.timing.speed_verdict import Decision
+from exportgate.timing.stopwatch import RequestTimes
 from exportgate.timing.workload import Workload
 
 SPEEDUP = Metric("speedup", math.inf)
@@ -101,7 +101,7 @@ class Timer:
             raise GateError(f"It cannot take the workload's {cut[0]}, so its budgets were not measured. Lower that.")
         return self._workload
 
-    def _record(self, workload: Workload, requests: Sequence[Request], label: str) -> None:
+    def _record(self, workload: Workload, requests: Sequence[RequestTimes], label: str) -> None:
         for name, seconds in pooled(requests).items():
             self._series(name, workload, label, seconds)
             if name == "decode_ms":

@@ -1,1 +1,17 @@
-"""What to check: models.toml, and the cells that a command line selects from it."""
+"""What to check: models.toml (the matrix), and the cells that a command line selects from it.
+
+schema.py           the matrix once it is read: `Matrix`, `ModelEntry`, `Source`, `Foreign`, `Cell`
+selection.py        from a matrix and a command line to cells
+registry.py         the targets that there are: built in, installed, and the user's own
+budget_keys.py      the budgets that can be set, and the tasks that each is for
+
+Reading the file:
+table.py            typed access to one TOML table, with errors that say what to write
+reader.py           the top level, and [models.NAME]
+derived.py          [targets.NAME]
+artifact_tables.py  [models.NAME.artifacts.NAME], which are exports made elsewhere
+exports.py          the variants that the path of such an export stands for
+target_settings.py  budgets, known_failures and accept_inconclusive, each of which names a target
+workload_table.py   workload
+locating.py         whether a source is a folder or a hub id
+"""

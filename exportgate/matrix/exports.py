@@ -8,43 +8,74 @@ from exportgate.sources.hub_exports import SCHEME, Address, Listing, list_files,
 from exportgate.sources.variants import find_variants, is_pattern
 from exportgate.tasks import TASKS
 
-GRAPH_STEMS = frozenset(stem for task in TASKS.values() for names in task.pipeline.layouts for stem in names.values())
+
+def _graph_stems() -> frozenset[str]:
+    stems = set[str]()
+    for task in TASKS.values():
+        for layout in task.pipeline.layouts:
+            stems.update(layout.values())
+    return frozenset(stems)
+
+
+# The names that any task's graph files have, without a suffix or a variant's ending.
+GRAPH_STEMS = _graph_stems()
 
 
 @dataclass(frozen=True)
 class Exports:
+    """Finds the variants of exports made elsewhere, and lists each repository on the hub only once."""
+
     # Each repository's files, or why they are unknown. xdist's workers get the controller's, and so the same cells.
     listings: dict[str, Listing | str] = field(default_factory=dict)
 
     def expand(self, entry: Foreign, text: str) -> list[Foreign]:
-        """`text` is its path as it was typed. If its variants cannot be listed, it is one cell, which is an error."""
+        """Return the exports that an entry stands for. `text` is its path as it was typed.
+
+        If its variants cannot be listed, it stands for one export, whose cell ends in an error.
+        """
         address = Address.parse(text) if text.startswith(SCHEME) else None
-        if address.names_one_graph if address else entry.path.exists() or not is_pattern(entry.path.name):
+        if _is_one_export(entry, address):
             return [replace(entry, hub=address)]
         try:
-            found = self._on_hub(entry, address) if address else _on_disk(entry)
+            variants = self._variants_on_hub(entry, address) if address else _variants_on_disk(entry)
         except GateError as error:
             return [replace(entry, entry=entry.name, problem=str(error))]
-        return [replace(variant, name=f"{entry.name}-{name}", entry=entry.name) for name, variant in found.items()]
+        return [replace(variant, name=f"{entry.name}-{name}", entry=entry.name) for name, variant in variants.items()]
 
-    def _on_hub(self, entry: Foreign, address: Address) -> dict[str, Foreign]:
-        if (key := str(replace(address, path=""))) not in self.listings:
-            try:
-                self.listings[key] = list_files(address)
-            except GateError as error:
-                self.listings[key] = str(error)
-        if isinstance(listing := self.listings[key], str):
-            raise GateError(listing)
-        if not (found := find_variants(listing["sizes"], address.path, GRAPH_STEMS)):
+    def _variants_on_hub(self, entry: Foreign, address: Address) -> dict[str, Foreign]:
+        listing = self._listing(address)
+        variants = find_variants(listing["sizes"], address.path, GRAPH_STEMS)
+        if not variants:
             raise not_there(address, listing)
-        return {
-            name: replace(entry, hub=replace(address, path=each.folder), graphs=each.graphs, listing=listing)
-            for name, each in found.items()
-        }
+        exports = {}
+        for name, variant in variants.items():
+            folder = replace(address, path=variant.folder)
+            exports[name] = replace(entry, hub=folder, graphs=variant.graphs, listing=listing)
+        return exports
+
+    def _listing(self, address: Address) -> Listing:
+        repository = str(replace(address, path=""))
+        if repository not in self.listings:
+            try:
+                self.listings[repository] = list_files(address)
+            except GateError as error:
+                self.listings[repository] = str(error)
+        listing = self.listings[repository]
+        if isinstance(listing, str):
+            raise GateError(listing)
+        return listing
 
 
-def _on_disk(entry: Foreign) -> dict[str, Foreign]:
+def _is_one_export(entry: Foreign, address: Address | None) -> bool:
+    if address:
+        return address.names_one_graph
+    return entry.path.exists() or not is_pattern(entry.path.name)
+
+
+def _variants_on_disk(entry: Foreign) -> dict[str, Foreign]:
     folder = entry.path.parent
-    if not (found := find_variants((file.name for file in folder.glob("*")), entry.path.name, GRAPH_STEMS)):
+    file_names = [file.name for file in folder.glob("*")]
+    variants = find_variants(file_names, entry.path.name, GRAPH_STEMS)
+    if not variants:
         raise GateError(f"No .onnx or .xml file matches {entry.path}. Mend the path; only a file's name may have a *.")
-    return {name: replace(entry, path=folder, graphs=each.graphs) for name, each in found.items()}
+    return {name: replace(entry, path=folder, graphs=variant.graphs) for name, variant in variants.items()}

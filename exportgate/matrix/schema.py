@@ -1,4 +1,4 @@
-"""The matrix, once read."""
+"""The matrix once it is read: its models, their sources and targets, and the cells that those make."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,22 +10,28 @@ from exportgate.make.target import Target
 from exportgate.models.clients.base import Client
 from exportgate.sources.hub_exports import Address, Listing
 
+# A folder with one of these may have modules of sentence-transformers. An adapter's base may have them.
+_SIGNS_OF_MODULES = ("modules.json", "1_Pooling", "adapter_config.json")
+
 
 @dataclass(frozen=True)
 class Source:
-    """Exactly one of `hub_id`, `folder` and `miniature` is set."""
+    """Where a model's checkpoint comes from. Exactly one of `hub_id`, `folder` and `miniature` is set."""
 
     hub_id: str | None = None
     folder: Path | None = None
+    # A model type, such as "llama", to make with small random weights.
     miniature: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
+    # The class that loads it, as "package.module:Name".
     model_class: str | None = None
-    # One to merge into it. It may also be an adapter itself, which shows only in its files.
+    # An adapter to merge into it. A source may also be an adapter itself, which shows only in its files.
     adapter: "Source | None" = None
 
     @property
     def name(self) -> str:
+        """Its hub id or its path, for messages."""
         return f"miniature of {self.miniature}" if self.miniature else str(self.hub_id or self.folder)
 
     @property
@@ -35,12 +41,15 @@ class Source:
 
     @property
     def may_have_modules(self) -> bool:
-        """Those of sentence-transformers: its own, or its base's."""
-        signs = ("modules.json", "1_Pooling", "adapter_config.json")
-        return bool(self.hub_id or self.adapter or (self.folder and any((self.folder / n).exists() for n in signs)))
+        """Whether it, or its base, may have modules of sentence-transformers. Nothing is fetched to find out."""
+        if self.hub_id or self.adapter:
+            return True
+        if self.folder is None:
+            return False
+        return any((self.folder / name).exists() for name in _SIGNS_OF_MODULES)
 
     def __str__(self) -> str:
-        return self.name + (f" with the adapter {self.adapter}" if self.adapter else "")
+        return f"{self.name} with the adapter {self.adapter}" if self.adapter else self.name
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,7 @@ class Foreign:
     name: str
     path: Path
     precision: str | None = None
+    # The table `names`, for ports whose names are not the usual ones.
     names: Mapping[str, str] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
     # By output: the function that is baked in after it.
@@ -62,12 +72,15 @@ class Foreign:
     graphs: tuple[str, ...] = ()
     # Why an entry's variants could not be listed.
     problem: str | None = None
-    # In place of its model's.
+    # The clients to check it in, in place of its model's.
     clients: tuple[str, ...] | None = None
 
     def answers_to(self, name: str) -> bool:
-        """An entry that could not be listed stands in for any of its variants."""
-        return name in (self.name, self.entry) or bool(self.problem and name.startswith(f"{self.name}-"))
+        """Return whether a user who writes this name means this export."""
+        if name in (self.name, self.entry):
+            return True
+        # An entry that could not be listed stands in for any of its variants.
+        return bool(self.problem) and name.startswith(f"{self.name}-")
 
 
 @dataclass(frozen=True)
@@ -81,16 +94,23 @@ class Waiver:
 
 @dataclass(frozen=True)
 class ModelEntry:
+    """One [models.NAME], with what the matrix sets for every model filled in."""
+
     name: str
     source: Source
     targets: tuple[Target | Foreign, ...]
+    # None if it is to be inferred from the checkpoint.
     task: str | None = None
+    # The user's own inputs: those to check on, and those to calibrate on.
     inputs: Path | None = None
     calibration: Path | None = None
-    # In place of the matrix's.
+    # The clients to check it in, in place of the matrix's.
     clients: tuple[str, ...] | None = None
+    # Whether only --large or --gpu runs it.
     large: bool = False
+    # In tokens.
     probe_length: int = 1024
+    # In seconds, for each cell.
     timeout: int = 3600
     # By target name in lower case: with the matrix's budgets filled in, and without.
     budgets: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
@@ -106,48 +126,61 @@ class ModelEntry:
 
 @dataclass(frozen=True)
 class Matrix:
+    """All that models.toml says, or that `--model` and the options beside it stand for."""
+
     models: tuple[ModelEntry, ...]
+    # Every target that can be named, whether or not a model lists it.
     targets: Mapping[str, Target]
-    # Those for every model, by target name in lower case.
+    # The budgets for every model, by target name in lower case.
     budgets: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     clients: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Cell:
+    """One model on one target. It is the unit that is checked, and that gets a verdict."""
+
     model: ModelEntry
     target: Target | Foreign
-    # The option that would add this cell to a run that leaves it out.
+    # If the run leaves this cell out: the option that would add it, or why none would.
     left_out: str | None = None
     # Whether this target was asked for with this model in mind.
     named: bool = False
-    # Its entry in the baseline, and whether that is all that is left of it.
+    # Its entry in the baseline.
     recorded: Mapping[str, Any] | None = None
+    # Whether that entry is all that is left of it.
     gone: bool = False
-    # Those that were asked for and take its format.
+    # The serving libraries that were asked for and take its format.
     clients: tuple[Client, ...] = ()
 
     @property
     def id(self) -> str:
+        """MODEL/TARGET."""
         return f"{self.model.name}/{self.target.name}"
 
     @property
     def gpu(self) -> bool:
+        """Whether its artifact runs on a GPU."""
         return isinstance(self.target, Target) and self.target.runtime.gpu
 
     @property
     def has_other_outputs(self) -> bool:
         """Whether it may have outputs beside the main one. No graph is opened, and nothing fetched, to find out."""
-        embeds = self.model.task in (None, "feature-extraction") and self.model.source.may_have_modules
-        return isinstance(self.target, Foreign) or bool(self.target.settings["outputs"]) or embeds
+        if isinstance(self.target, Foreign) or self.target.settings["outputs"]:
+            return True
+        # A model of sentence-transformers has its sentence embedding beside the hidden states.
+        return self.model.task in (None, "feature-extraction") and self.model.source.may_have_modules
 
     @property
     def has_last_logits(self) -> bool:
+        """Whether its graph gives the logits of the last position alone."""
         return isinstance(self.target, Target) and bool(self.target.settings.get("last_logits"))
 
     @property
     def budgets(self) -> Mapping[str, float]:
+        """The budgets that are set for its target, whether or not its task measures them."""
         return self.model.budgets.get(self.target.name.lower(), {})
 
     def misfit(self, task: str) -> str | None:
+        """Return a sentence that says why its target makes no sense for a task, or None if it does."""
         return self.target.misfit(task) if isinstance(self.target, Target) else None

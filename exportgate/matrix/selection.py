@@ -7,97 +7,171 @@ from pathlib import Path
 
 from exportgate.core.errors import MatrixError, suggest
 from exportgate.make.target import Target
-from exportgate.matrix.budgets import misplaced_budget
+from exportgate.matrix.budget_keys import require_measurable_budgets
 from exportgate.matrix.derived import find_target
 from exportgate.matrix.exports import Exports
 from exportgate.matrix.locating import locate, locate_adapter, resolve_path
 from exportgate.matrix.schema import Cell, Foreign, Matrix, ModelEntry
 from exportgate.tasks import TASKS
 
+# Why a cell is left out, where no option would add it.
 NOT_FOR_TASK = "not for its task"
 # A model's keys that are also options, beside `--model`.
 MODEL_KEYS = ("adapter", "task", "inputs")
+_UNUSED_CURE = "Add the target, name it with --target, or remove the entry."
 
 
 def single_model(text: str, base: Path, adapter: str | None, task: str | None, inputs: str | None) -> ModelEntry:
-    """The entry that `--model` stands for, as yet with no targets."""
+    """Return the entry that `--model` and the options beside it stand for, as yet with no targets."""
     if task and task not in TASKS:
         raise MatrixError(f"--task cannot be {task!r}. {suggest(task, TASKS)}")
-    if (own := resolve_path(inputs, base) if inputs else None) and not own.exists():
-        raise MatrixError(f"--inputs: there is no {own}. Name a file of texts, or a folder of images or recordings.")
+    inputs_path = resolve_path(inputs, base) if inputs else None
+    if inputs_path and not inputs_path.exists():
+        raise MatrixError(
+            f"--inputs: there is no {inputs_path}. Name a file of texts, or a folder of images or recordings."
+        )
     source = locate(text, base, adapter=locate_adapter(adapter, base) if adapter else None)
-    name = source.folder.resolve().name if source.folder else text.rsplit("/", 1)[-1]
-    return ModelEntry(re.sub(r"[^\w.+-]+", "-", name).lstrip(".+-") or "model", source, (), task, inputs=own)
+    last_part = source.folder.resolve().name if source.folder else text.rsplit("/", 1)[-1]
+    # The name becomes a folder.
+    name = re.sub(r"[^\w.+-]+", "-", last_part).lstrip(".+-") or "model"
+    return ModelEntry(name, source, targets=(), task=task, inputs=inputs_path)
 
 
 def single_matrix(
     model: ModelEntry, artifact: str | None, base: Path, targets: Mapping[str, Target], gpu: bool, exports: Exports
 ) -> Matrix:
-    defaults = ["onnx", *(["onnx-cuda", "tensorrt-fp16"] if gpu else [])]
-    foreign = exports.expand(Foreign("external", resolve_path(artifact, base)), artifact) if artifact else []
-    chosen: Sequence[Target | Foreign] = foreign or [targets[name] for name in defaults]
-    return Matrix((replace(model, targets=tuple(chosen)),), targets)
+    """Return the matrix for `--model`, whose targets are the export that `--artifact` names, or else the defaults."""
+    chosen: Sequence[Target | Foreign]
+    if artifact:
+        chosen = exports.expand(Foreign("external", resolve_path(artifact, base)), artifact)
+    elif gpu:
+        chosen = [targets["onnx"], targets["onnx-cuda"], targets["tensorrt-fp16"]]
+    else:
+        chosen = [targets["onnx"]]
+    model = replace(model, targets=tuple(chosen))
+    return Matrix((model,), targets)
 
 
 def select(matrix: Matrix, named: Sequence[str], large: bool, gpu: bool) -> list[Cell]:
-    """Every cell, with those that this run leaves out marked as such."""
-    try:
-        ours = (name for name in named if not any(_exports_named(model, name) for model in matrix.models))
-        chosen = {name: [find_target(name, matrix.targets)] for name in ours}
-    except MatrixError as error:
-        raise MatrixError(f"--target: {error}") from None
+    """Return every cell, with those that this run leaves out marked as such.
+
+    `named` are the values of `--target`, which take the place of each model's own list.
+    """
+    named_targets = _find_named_targets(matrix, named)
     cells = []
     for model in matrix.models:
-        wanted: list[Target | Foreign] = [each for n in named for each in chosen.get(n) or _exports_named(model, n)]
-        for target in {target.name: target for target in (wanted if named else model.targets)}.values():
+        if named:
+            targets = _targets_named_for(model, named, named_targets)
             # --target speaks of every model at once, as the defaults do.
-            cell = Cell(model, target, named=len(matrix.models) == 1 if named else model.lists_targets)
-            misfit = model.task and cell.misfit(model.task)
-            if problem := (cell.named and misfit and f"{cell.id}: {misfit}") or (
-                model.task and misplaced_budget(cell, model.task)
-            ):
-                raise MatrixError(problem)
-            if misfit:
-                cell = replace(cell, left_out=NOT_FOR_TASK)
-            elif cell.gpu and not gpu and not named:
-                cell = replace(cell, left_out="--gpu")
-            elif model.large and not (large or gpu):
-                cell = replace(cell, left_out="--large")
-            cells.append(cell)
+            is_meant_for_model = len(matrix.models) == 1
+        else:
+            targets = list(model.targets)
+            is_meant_for_model = model.lists_targets
+        each_once = {target.name: target for target in targets}
+        for target in each_once.values():
+            cell = Cell(model, target, named=is_meant_for_model)
+            _require_fit_for_task(cell)
+            left_out = _left_out(cell, wants_large=large or gpu, wants_gpu=gpu or bool(named))
+            cells.append(replace(cell, left_out=left_out))
     return cells
+
+
+def _find_named_targets(matrix: Matrix, names: Sequence[str]) -> dict[str, Target]:
+    """Return the target for each name that is not that of some model's export made elsewhere."""
+    targets = {}
+    for name in names:
+        if any(_exports_named(model, name) for model in matrix.models):
+            continue
+        try:
+            targets[name] = find_target(name, matrix.targets)
+        except MatrixError as error:
+            raise MatrixError(f"--target: {error}") from None
+    return targets
+
+
+def _targets_named_for(model: ModelEntry, names: Sequence[str], known: Mapping[str, Target]) -> list[Target | Foreign]:
+    targets: list[Target | Foreign] = []
+    for name in names:
+        if name in known:
+            targets.append(known[name])
+        else:
+            targets += _exports_named(model, name)
+    return targets
 
 
 def _exports_named(model: ModelEntry, name: str) -> list[Foreign]:
     return [target for target in model.targets if isinstance(target, Foreign) and target.answers_to(name)]
 
 
+def _require_fit_for_task(cell: Cell) -> None:
+    """Raise MatrixError if a model's task is known already, and its own targets or budgets do not suit that."""
+    if not cell.model.task:
+        return
+    misfit = cell.misfit(cell.model.task)
+    if misfit and cell.named:
+        raise MatrixError(f"{cell.id}: {misfit}")
+    task = TASKS[cell.model.task]
+    require_measurable_budgets(cell, [task, *task.variants])
+
+
+def _left_out(cell: Cell, wants_large: bool, wants_gpu: bool) -> str | None:
+    """Return the cell's `left_out`: NOT_FOR_TASK, or the option that would add it, or None if it runs."""
+    if cell.model.task and cell.misfit(cell.model.task):
+        return NOT_FOR_TASK
+    if cell.gpu and not wants_gpu:
+        return "--gpu"
+    if cell.model.large and not wants_large:
+        return "--large"
+    return None
+
+
 def unused_settings(matrix: Matrix, cells: Sequence[Cell], running: Collection[str]) -> Iterator[str]:
-    """Of the `running` models and of the matrix. They are no error, since `--target` may yet ask for that target."""
-    has = {model.name: {target.name.lower() for target in model.targets} for model in matrix.models}
-    for cell in (cell for cell in cells if not cell.gone):
-        has[cell.model.name].add(cell.target.name.lower())
+    """Yield a line for each budget or waiver, of the matrix or of a `running` model, that names no cell.
+
+    They are no error, since `--target` may yet ask for that target.
+    """
+    yield from _unknown_variant_lines(matrix)
+    names_in_use = {model.name: _target_names(model, matrix) for model in matrix.models}
+    for cell in cells:
+        if not cell.gone:
+            names_in_use[cell.model.name].add(cell.target.name.lower())
     for model in matrix.models:
-        given = (
-            *matrix.budgets,
-            *model.own_budgets,
-            *(each.target for each in (*model.known_failures, *model.accepted)),
-        )
-        for each in (target for target in model.targets if isinstance(target, Foreign) and target.entry):
-            has[model.name] |= {name.lower() for name in (str(each.entry), *filter(each.answers_to, given))}
-            if each.problem:
-                # -k may have named a variant, and so have left out the cell that is the error.
-                yield f"The variants of {model.name}/{each.name} are unknown, so none is checked."
-    cure = "Add the target, name it with --target, or remove the entry."
-    for model in (model for model in matrix.models if model.name in running):
-        known = dict.fromkeys(failure.target for failure in model.known_failures)
-        accepted = dict.fromkeys(waiver.target for waiver in model.accepted)
-        for kind, targets in (
-            ("a budget", model.own_budgets),
-            ("a known failure", known),
-            ("an accepted check", accepted),
-        ):
-            if idle := ", ".join(target for target in targets if target.lower() not in has[model.name]):
-                yield f"Not used: {model.name} has {kind} for {idle}, and no such target. {cure}"
-    anywhere = set().union(*has.values())
-    if running and (idle := ", ".join(f"[budgets.{target}]" for target in matrix.budgets if target not in anywhere)):
-        yield f"Not used: {idle}, since no model has such a target. {cure}"
+        if model.name in running:
+            yield from _unused_by_model(model, names_in_use[model.name])
+    used_anywhere = set().union(*names_in_use.values())
+    unused = [f"[budgets.{target}]" for target in matrix.budgets if target not in used_anywhere]
+    if running and unused:
+        yield f"Not used: {', '.join(unused)}, since no model has such a target. {_UNUSED_CURE}"
+
+
+def _unknown_variant_lines(matrix: Matrix) -> Iterator[str]:
+    # -k may have named a variant, and so have left out the cell that is the error.
+    for model in matrix.models:
+        for target in model.targets:
+            if isinstance(target, Foreign) and target.problem:
+                yield f"The variants of {model.name}/{target.name} are unknown, so none is checked."
+
+
+def _target_names(model: ModelEntry, matrix: Matrix) -> set[str]:
+    """Return, in lower case, each name by which a setting can refer to one of a model's own targets."""
+    waivers = (*model.known_failures, *model.accepted)
+    named_in_settings = [*matrix.budgets, *model.own_budgets, *(waiver.target for waiver in waivers)]
+    names = set()
+    for target in model.targets:
+        names.add(target.name)
+        if isinstance(target, Foreign) and target.entry:
+            names.add(target.entry)
+            names.update(filter(target.answers_to, named_in_settings))
+    return {name.lower() for name in names}
+
+
+def _unused_by_model(model: ModelEntry, names_in_use: Collection[str]) -> Iterator[str]:
+    targets_by_setting = {
+        "a budget": list(model.own_budgets),
+        "a known failure": [waiver.target for waiver in model.known_failures],
+        "an accepted check": [waiver.target for waiver in model.accepted],
+    }
+    for setting, targets in targets_by_setting.items():
+        unused = [target for target in dict.fromkeys(targets) if target.lower() not in names_in_use]
+        if unused:
+            yield f"Not used: {model.name} has {setting} for {', '.join(unused)}, and no such target. {_UNUSED_CURE}"

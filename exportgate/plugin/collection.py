@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from exportgate.checks.claims import claim_of
-from exportgate.matrix.budgets import TIME_BUDGETS
+from exportgate.matrix.budget_keys import TIME_BUDGETS
 from exportgate.matrix.schema import Cell
 from exportgate.plugin import fixtures
 from exportgate.plugin.benchmarking import turned_off

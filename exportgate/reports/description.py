@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from exportgate.matrix.budgets import UPGRADE_BUDGETS
+from exportgate.matrix.budget_keys import UPGRADE_BUDGETS
 from exportgate.reports.baseline import changes
 from exportgate.run.run import CellRun
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from exportgate.core.errors import GateError, OnlyBuilt
 from exportgate.core.precision import Precision, Rounding
-from exportgate.matrix.budgets import TIME_BUDGETS, budgets_for
+from exportgate.matrix.budget_keys import TIME_BUDGETS, budgets_for
 from exportgate.matrix.schema import Cell, Foreign
 from exportgate.probes.groups import Probes, make_probes
 from exportgate.run.answers import Answers, Questions

@@ -18,7 +18,7 @@ from exportgate.run.serving import Served
 from exportgate.runtimes.base import threads
 from exportgate.timing.one_core import can_share
 from exportgate.timing.pairing import Side
-from exportgate.timing.stopwatch import Request, Stopwatch
+from exportgate.timing.stopwatch import RequestTimes, Stopwatch
 from exportgate.timing.workload import Workload
 from exportgate.workers.worker import WorkerLauncher
 
@@ -31,7 +31,7 @@ _FEW_TOKENS, _FEW_ROUNDS = 6, 3
 @dataclass(frozen=True)
 class Load:
     seconds: float
-    requests: Sequence[Request]
+    requests: Sequence[RequestTimes]
 
 
 @dataclass
@@ -116,7 +116,7 @@ class Timings:
             return worker.call("measuring memory", Stopwatch.peak_memory, self.workload)
 
     @cached_property
-    def other_sizes(self) -> dict[str, tuple[Workload, list[Request]]]:
+    def other_sizes(self) -> dict[str, tuple[Workload, list[RequestTimes]]]:
         """By a label such as "context 16"."""
         if not (sizes := dict(self._sizes())):
             return {}
@@ -164,6 +164,6 @@ class Timings:
             yield f"batch {batched.batch}", batched
 
 
-def pooled(requests: Sequence[Request]) -> dict[str, list[float]]:
+def pooled(requests: Sequence[RequestTimes]) -> dict[str, list[float]]:
     found = {name: [s for request in requests for s in request.samples()[name]] for name in requests[0].samples()}
     return {name: seconds for name, seconds in found.items() if seconds}

@@ -12,7 +12,7 @@ from exportgate.core import hardware, libraries
 from exportgate.core.digests import code_digest, file_digest, value_digest
 from exportgate.make.folders.readme import README
 from exportgate.make.target import Target
-from exportgate.matrix.budgets import TIME_BUDGETS
+from exportgate.matrix.budget_keys import TIME_BUDGETS
 from exportgate.matrix.schema import Foreign
 from exportgate.models.clients.interpreters import releases
 from exportgate.run.run import CellRun

@@ -40,19 +40,24 @@ class RunSummary:
 
 @dataclass(frozen=True)
 class Ledger:
+    """The record of one cell's builds. Each method reads its file afresh, under a lock."""
+
     store: Store
     model: str
     target: str
 
     @property
     def link(self) -> Path:
+        """The path artifacts/MODEL/TARGET, whether or not there is a link yet."""
         return self.store.root / self.model / self.target
 
     def require_free_link(self) -> None:
+        """Raise GateError if something of the user's lies where the link would go."""
         if self.link.exists() and not self.link.is_symlink():
             raise GateError(f"{self.link} exists and exportgate did not make it. Move it, or choose another --store.")
 
     def linked_key(self) -> str | None:
+        """Return the key of the build that the link leads to, or None if there is no link."""
         return self.link.readlink().name if self.link.is_symlink() else None
 
     def record(self, key: str, run: RunSummary) -> None:
@@ -86,7 +91,8 @@ class Ledger:
     def needs(self) -> dict[str, list[str]]:
         """Return the entries of the store that checking a build again would take, by its key."""
         with self._open() as record:
-            return {FOREIGN: record.foreign_needs} | {key: build.needs for key, build in record.builds.items()}
+            needs_of_builds = {key: build.needs for key, build in record.builds.items()}
+            return {FOREIGN: record.foreign_needs, **needs_of_builds}
 
     def kept_builds(self) -> dict[str, str]:
         """Return the builds that `gc` keeps beside the linked one, each with a phrase that says what it is."""
@@ -112,13 +118,16 @@ class Ledger:
 
     @contextmanager
     def _open(self) -> Iterator[CellRecord]:
+        """Yield the record, and write it back if the block changes it."""
         file = self.store.area("verdicts") / self.model / f"{self.target}.json"
         file.parent.mkdir(exist_ok=True)
         with FileLock(file.with_suffix(".lock")):
             record = read_ledger(file, self.store) if file.exists() else CellRecord()
             before = deepcopy(record)
             yield record
-            if record != before or list(record.builds) != list(before.builds):
+            # Dicts are equal in any order, and here the order says which build is the newest.
+            is_reordered = list(record.builds) != list(before.builds)
+            if record != before or is_reordered:
                 write_ledger(file, record)
 
     def _write_manifest(self, key: str, verdict: Verdict) -> None:
@@ -132,7 +141,10 @@ class Ledger:
         }
 
         def change(manifest: Mapping[str, Any]) -> dict[str, Any]:
-            return {"verdicts": {**manifest.get("verdicts", {}), f"{self.model}/{self.target}": entry}}
+            # Several cells may share one build.
+            verdicts = dict(manifest.get("verdicts", {}))
+            verdicts[f"{self.model}/{self.target}"] = entry
+            return {"verdicts": verdicts}
 
         self.store.annotate(key, change)
 
@@ -146,6 +158,7 @@ class Ledger:
 
 
 def _outcomes_after(run: RunSummary, earlier: Build | None) -> list[Outcome]:
+    """Return a build's outcomes, with those of one more run added."""
     if earlier is None:
         outcomes = accumulate([], run.outcomes)
         return outcomes if run.finished else [*outcomes, _INTERRUPTED]

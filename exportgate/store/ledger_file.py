@@ -17,6 +17,8 @@ FORMAT = 2
 
 @dataclass(frozen=True)
 class Build:
+    """What a ledger knows of one of a cell's builds."""
+
     # The last outcome of each check. The file keeps only what a verdict and a model card need of it.
     outcomes: list[Outcome]
     # The entries of the store that checking it again would take.
@@ -25,6 +27,8 @@ class Build:
 
 @dataclass
 class CellRecord:
+    """The contents of a ledger's file."""
+
     # By key, with the build that was checked last at the end.
     builds: dict[str, Build] = field(default_factory=dict)
     # For an export made elsewhere: what checking it takes, and where its files were, by their digest.
@@ -32,7 +36,7 @@ class CellRecord:
     foreign_paths: dict[str, str] = field(default_factory=dict)
 
 
-class _StoredOutcome(TypedDict):
+class _LedgerOutcome(TypedDict):
     suite: str
     status: Status
     reason: NotRequired[str]
@@ -40,7 +44,7 @@ class _StoredOutcome(TypedDict):
 
 
 class _StoredBuild(TypedDict):
-    checks: dict[str, _StoredOutcome]
+    checks: dict[str, _LedgerOutcome]
     needs: list[str]
 
 
@@ -52,10 +56,12 @@ class _StoredLedger(TypedDict):
 
 
 def read_ledger(file: Path, store: Store) -> CellRecord:
+    """Return the contents of a ledger's file. Migrating one of format 1 takes the manifests in `store`."""
     cell_id = f"{file.parent.name}/{file.stem}"
     cure = "Delete it, and run all of this cell's checks again."
     migrations = {1: lambda old: _from_format_1(old, cell_id, store)}
-    stored = RecordType(_StoredLedger, "ledger", FORMAT, cure, migrations=migrations).read(file)
+    record_type = RecordType(_StoredLedger, name="ledger", newest=FORMAT, cure=cure, migrations=migrations)
+    stored = record_type.read(file)
     builds = {}
     for key, build in stored["builds"].items():
         outcomes = [_read_outcome(check, entry) for check, entry in build["checks"].items()]
@@ -64,6 +70,7 @@ def read_ledger(file: Path, store: Store) -> CellRecord:
 
 
 def write_ledger(file: Path, record: CellRecord) -> None:
+    """Write a ledger's file, in the newest format."""
     builds: dict[str, _StoredBuild] = {}
     for key, build in record.builds.items():
         checks = {outcome.check: _store_outcome(outcome) for outcome in build.outcomes}
@@ -77,15 +84,15 @@ def write_ledger(file: Path, record: CellRecord) -> None:
     write_json(file, stored)
 
 
-def _read_outcome(check: str, entry: _StoredOutcome) -> Outcome:
+def _read_outcome(check: str, entry: _LedgerOutcome) -> Outcome:
     not_checked = tuple(entry.get("not_checked", ()))
     return Outcome(
         check, entry["suite"], Status(entry["status"]), reason=entry.get("reason", ""), not_checked=not_checked
     )
 
 
-def _store_outcome(outcome: Outcome) -> _StoredOutcome:
-    entry: _StoredOutcome = {"suite": outcome.suite, "status": outcome.status}
+def _store_outcome(outcome: Outcome) -> _LedgerOutcome:
+    entry: _LedgerOutcome = {"suite": outcome.suite, "status": outcome.status}
     if outcome.reason:
         entry["reason"] = outcome.reason
     if outcome.not_checked:

@@ -1,4 +1,4 @@
-"""Immutable objects, keyed by everything that went into them."""
+"""Immutable objects, such as exports and miniatures. Each is a folder, keyed by everything that went into it."""
 
 import json
 import shutil
@@ -21,29 +21,36 @@ from exportgate.store.records import RecordType
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-_SHARED = ".onnx_data"
+# Objects that have equal files with this suffix keep one copy between them.
+_WEIGHTS_SUFFIX = ".onnx_data"
 
 
-class _File(TypedDict):
+class _FileEntry(TypedDict):
     bytes: int
     sha256: str
 
 
 class Manifest(TypedDict):
-    files: dict[str, _File]
+    """The keys of an object's manifest.json whose types we rely on."""
+
+    files: dict[str, _FileEntry]
     needs: NotRequired[list[str]]
     plan: NotRequired[QuantisationPlan]
+    # By cell id.
     verdicts: NotRequired[dict[str, dict[str, Any]]]
     card: NotRequired[dict[str, str]]
 
 
-_MANIFEST = RecordType(Manifest, "manifest", FORMAT, "Run again, and it is made anew.")
+_MANIFEST_RECORD = RecordType(Manifest, name="manifest", newest=FORMAT, cure="Run again, and it is made anew.")
 
 
 @dataclass(frozen=True)
 class Stored:
+    """An object in the store."""
+
     key: str
     path: Path
+    # Whether it was there already.
     reused: bool
     # Each file's SHA-256, by its name.
     digests: Mapping[str, str]
@@ -54,40 +61,47 @@ class Stored:
 
 @dataclass(frozen=True)
 class Store:
+    """The folder that `--store` names. Several processes and runs may use it at once."""
+
     root: Path
 
     def area(self, name: str) -> Path:
-        """One of the store's own folders. They hide under a name that no model can have."""
+        """Return one of the store's own folders, having made it. They hide under a name that no model can have."""
         path = self.root / ".store" / name
         make_ignored(self.root)
         path.mkdir(parents=True, exist_ok=True)
         return path
 
     def in_use(self) -> ReadWriteLock:
-        """Runs hold it for reading, and `gc` for writing."""
+        """Return the lock that runs hold for reading, and `gc` for writing."""
         return ReadWriteLock(self.area("") / "in-use.lock")
 
     def manifest(self, key: str) -> Manifest:
-        return _MANIFEST.read(self.area("objects") / key / MANIFEST)
+        """Return an object's manifest."""
+        return _MANIFEST_RECORD.read(self._folder(key) / MANIFEST)
 
     def annotate(self, key: str, change: Callable[[Manifest], dict[str, Any]]) -> dict[str, Any]:
-        """Add to an object's manifest. Only that and its model card may change."""
-        file = self.area("objects") / key / MANIFEST
-        with FileLock(self.area("locks") / key):
-            manifest = _MANIFEST.read(file)
-            if (changed := {**manifest, **change(manifest)}) != manifest:
-                write_json(file, changed)
+        """Set the keys that `change` returns in an object's manifest, and return the whole.
+
+        Only an object's manifest and its model card may change.
+        """
+        with self._lock(key):
+            manifest = self.manifest(key)
+            changed = {**manifest, **change(manifest)}
+            if changed != manifest:
+                write_json(self._folder(key) / MANIFEST, changed)
         return changed
 
     def rewrite(self, key: str, name: str, text: str) -> None:
-        """A model card, with its entry in the manifest."""
-        file = self.area("objects") / key / name
-        with FileLock(self.area("locks") / key):
-            if file.read_text(encoding="utf-8") != text:
-                manifest = _MANIFEST.read(file.with_name(MANIFEST))
-                write_text(file, text)
-                manifest["files"][name] = {"bytes": file.stat().st_size, "sha256": file_digest(file)}
-                write_json(file.with_name(MANIFEST), manifest)
+        """Replace an object's model card, and its entry in the manifest."""
+        file = self._folder(key) / name
+        with self._lock(key):
+            if file.read_text(encoding="utf-8") == text:
+                return
+            manifest = self.manifest(key)
+            write_text(file, text)
+            manifest["files"][name] = _file_entry(file)
+            write_json(self._folder(key) / MANIFEST, manifest)
 
     def obtain(
         self,
@@ -96,71 +110,105 @@ class Store:
         tell: Callable[[str], None],
         about: Mapping[str, Any] | None = None,
     ) -> Stored:
-        """The object that `recipe` describes, built first if need be. `about` is recorded, but not part of the key."""
+        """Return the object that `recipe` describes. If it is absent or damaged, `build` first fills a folder with it.
+
+        `about` goes into the manifest, but is not part of the key. It is read after `build`, which may add to it.
+        """
         key = value_digest({"format": FORMAT, **recipe})
-        path = self.area("objects") / key
-        with FileLock(self.area("locks") / key):
-            if path.exists():
-                damaged = _damage(path)
+        folder = self._folder(key)
+        with self._lock(key):
+            if folder.exists():
+                damaged = _damaged_file(folder)
                 if damaged is None:
-                    return _opened(path, reused=True)
+                    return _open_object(folder, reused=True)
                 tell(f"{damaged} has changed in the store, so it is made again")
-            # The lock is ours, so whatever has this name was left by a run that was killed.
-            draft = self.area("drafts") / key
+            self._make(key, recipe, build, about)
+        return _open_object(folder, reused=False)
+
+    def _folder(self, key: str) -> Path:
+        return self.area("objects") / key
+
+    def _lock(self, key: str) -> FileLock:
+        return FileLock(self.area("locks") / key)
+
+    def _make(
+        self, key: str, recipe: Mapping[str, Any], build: Callable[[Path], None], about: Mapping[str, Any] | None
+    ) -> None:
+        """Build an object in a draft folder and then rename that, so that it is whole or absent."""
+        draft = self.area("drafts") / key
+        # The lock is ours, so whatever has this name was left by a run that was killed.
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        try:
+            build(draft)
+            created = datetime.now(UTC).isoformat(timespec="seconds")
+            manifest = {"format": FORMAT, "key": key, "created": created, **(about or {}), "recipe": recipe}
+            # An artifact's manifest is published with it, and an option may be a path.
+            manifest = map_texts(manifest, public_path)
+            files = _inventory(draft)
+            write_json(draft / MANIFEST, {**manifest, "files": files})
+            self._share_weights(draft, key, files)
+            shutil.rmtree(self._folder(key), ignore_errors=True)
+            draft.rename(self._folder(key))
+        finally:
             shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir()
-            try:
-                build(draft)
-                created = datetime.now(UTC).isoformat(timespec="seconds")
-                manifest = {"format": FORMAT, "key": key, "created": created, **(about or {}), "recipe": recipe}
-                # An artifact's manifest is published with it, and an option may be a path.
-                manifest = map_texts(manifest, public_path)
-                files = _inventory(draft)
-                write_json(draft / MANIFEST, {**manifest, "files": files})
-                self._share_weights(draft, key, files)
-                shutil.rmtree(path, ignore_errors=True)
-                draft.rename(path)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
-        return _opened(path, reused=False)
 
-    def _share_weights(self, draft: Path, key: str, files: Mapping[str, _File]) -> None:
-        """Where another object has the same weight file, as a model's variants do, both become links to one copy."""
-        for name in (name for name in files if name.endswith(_SHARED)):
-            digest = files[name]["sha256"]
-            note = self.area("weights") / f"{digest}.json"
-            try:
-                holder = self.area("objects") / json.loads(note.read_bytes())["holder"]
-                if file_digest(holder) == digest:
-                    with replacing(draft / name) as link:
-                        link.hardlink_to(holder)
-                    continue
-            except (OSError, ValueError, KeyError, TypeError):
-                # There is no such file yet, or this file system has no hard links.
-                pass
-            write_json(note, {"format": FORMAT, "holder": f"{key}/{name}"})
+    def _share_weights(self, draft: Path, key: str, files: Mapping[str, _FileEntry]) -> None:
+        """Where another object has the same weight file, as a model's variants do, make both links to one copy."""
+        for name, entry in files.items():
+            if not name.endswith(_WEIGHTS_SUFFIX):
+                continue
+            note = self.area("weights") / f"{entry['sha256']}.json"
+            if not self._link_to_holder(draft / name, entry["sha256"], note):
+                write_json(note, {"format": FORMAT, "holder": f"{key}/{name}"})
+
+    def _link_to_holder(self, file: Path, digest: str, note: Path) -> bool:
+        """Replace a file with a hard link to the equal one that `note` names. Return whether that could be done."""
+        try:
+            holder = self.area("objects") / json.loads(note.read_bytes())["holder"]
+            if file_digest(holder) != digest:
+                return False
+            with replacing(file) as link:
+                link.hardlink_to(holder)
+        except (OSError, ValueError, KeyError, TypeError):
+            # There is no such file yet, or this file system has no hard links.
+            return False
+        return True
 
 
-def _opened(path: Path, reused: bool) -> Stored:
-    manifest = _MANIFEST.read(path / MANIFEST)
-    digests = {name: entry["sha256"] for name, entry in manifest["files"].items()}
-    plan = msgspec.convert(manifest["plan"], QuantisationPlan) if "plan" in manifest else None
-    return Stored(path.name, path, reused, digests, manifest.get("needs", ()), plan)
+def _open_object(folder: Path, reused: bool) -> Stored:
+    manifest = _MANIFEST_RECORD.read(folder / MANIFEST)
+    return Stored(
+        key=folder.name,
+        path=folder,
+        reused=reused,
+        digests={name: entry["sha256"] for name, entry in manifest["files"].items()},
+        needs=manifest.get("needs", ()),
+        plan=msgspec.convert(manifest["plan"], QuantisationPlan) if "plan" in manifest else None,
+    )
 
 
-def _inventory(folder: Path) -> dict[str, _File]:
-    return {
-        file.relative_to(folder).as_posix(): {"bytes": file.stat().st_size, "sha256": file_digest(file)}
-        for file in sorted(folder.rglob("*"))
-        if file.is_file() and file != folder / MANIFEST
-    }
+def _file_entry(file: Path) -> _FileEntry:
+    return {"bytes": file.stat().st_size, "sha256": file_digest(file)}
 
 
-def _damage(folder: Path) -> str | None:
-    """The name of a file that is not as its manifest says."""
+def _inventory(folder: Path) -> dict[str, _FileEntry]:
+    """Return the entry for each file in a folder, at any depth, but for the manifest itself."""
+    entries = {}
+    for file in sorted(folder.rglob("*")):
+        if file.is_file() and file != folder / MANIFEST:
+            entries[file.relative_to(folder).as_posix()] = _file_entry(file)
+    return entries
+
+
+def _damaged_file(folder: Path) -> str | None:
+    """Return the name of the first file that is not as the object's manifest says, if there is one."""
     try:
-        recorded = _MANIFEST.read(folder / MANIFEST)["files"]
+        recorded = _MANIFEST_RECORD.read(folder / MANIFEST)["files"]
     except GateError:
         return MANIFEST
-    found = _inventory(folder)
-    return next((name for name, entry in recorded.items() if found.get(name) != entry), None)
+    actual = _inventory(folder)
+    for name, entry in recorded.items():
+        if actual.get(name) != entry:
+            return name
+    return None

@@ -1,21 +1,31 @@
 """While anything is timed, nothing else of ours runs on this machine, in this run or in another."""
 
 import getpass
+import itertools
 import tempfile
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from filelock import ReadWriteLock, Timeout
 
 from exportgate.core.digests import value_digest
 from exportgate.core.locks import mended
 
+# The lock is awaited in short waits, since Ctrl-C cannot end one.
+_WAIT_SECONDS = 3
+# The user is told after 15 seconds, and then once a minute.
+_WAITS_BEFORE_MESSAGE = 5
+_WAITS_BETWEEN_MESSAGES = 20
+
 
 class TimingLock:
+    """One process's hold on the lock that all of a user's runs share. Checks read it, and timing writes it."""
+
     def __init__(self, tell: Callable[[str], None]) -> None:
         self._tell = tell
-        self._held: str | None = None
+        self._held: Literal["read", "write"] | None = None
 
     @cached_property
     def _lock(self) -> ReadWriteLock:
@@ -23,30 +33,33 @@ class TimingLock:
             user = getpass.getuser()
         except (KeyError, OSError):
             user = ""
-        return mended(ReadWriteLock(Path(tempfile.gettempdir(), f"exportgate-{value_digest(user)[:8]}.lock")))
+        file = Path(tempfile.gettempdir(), f"exportgate-{value_digest(user)[:8]}.lock")
+        return mended(ReadWriteLock(file))
 
     def share(self) -> None:
-        """Other work may go on beside this. Whoever has the machine to itself keeps it."""
+        """Wait until nothing is being timed. A process that has the machine to itself keeps it."""
         if not self._held:
-            self._take("read", "waiting while another cell is timed")
+            self._wait_for(self._lock.acquire_read, "waiting while another cell is timed")
+            self._held = "read"
 
     def alone(self) -> None:
+        """Wait until this process has the machine to itself."""
         if self._held != "write":
             self.release()
-            self._take("write", "waiting for other cells to pause, to time this one")
+            self._wait_for(self._lock.acquire_write, "waiting for other cells to pause, to time this one")
+            self._held = "write"
 
     def release(self) -> None:
+        """Let go of the lock, if it is held."""
         if self._held:
             self._lock.release()
         self._held = None
 
-    def _take(self, mode: str, waiting: str) -> None:
-        attempts = 0
-        while not self._held:
+    def _wait_for(self, acquire: Callable[..., object], message: str) -> None:
+        for waits in itertools.count(1):
             try:
-                # In short waits, since Ctrl-C cannot end one.
-                getattr(self._lock, f"acquire_{mode}")(timeout=3)
-                self._held = mode
+                acquire(timeout=_WAIT_SECONDS)
+                return
             except Timeout:
-                if (attempts := attempts + 1) % 20 == 5:
-                    self._tell(waiting)
+                if waits % _WAITS_BETWEEN_MESSAGES == _WAITS_BEFORE_MESSAGE:
+                    self._tell(message)

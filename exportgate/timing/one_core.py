@@ -1,4 +1,8 @@
-"""Two processes on one core. The kernel gives them turns of a few milliseconds, so both meet the very same noise."""
+"""Two processes on one core. The kernel gives them turns of a few milliseconds, so both meet the very same noise.
+
+It rests on Linux's `schedstat` file, which has three numbers for a thread: the nanoseconds that it has run, the
+nanoseconds that it has waited for a core, and how many turns it has had.
+"""
 
 import os
 import sys
@@ -7,48 +11,63 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+_WAITED_FIELD = 1
+_TURNS_FIELD = 2
+_LONGEST_SCHEDSTAT = 64
+
 
 def can_share() -> bool:
-    """Whether this kernel says how long a thread has waited for a core."""
+    """Return whether this kernel says how long a thread has waited for a core."""
     try:
-        return int(Path("/proc/thread-self/schedstat").read_text().split()[2]) > 0
+        fields = Path("/proc/thread-self/schedstat").read_text().split()
+        return int(fields[_TURNS_FIELD]) > 0
     except (OSError, IndexError, ValueError):
         return False
 
 
 def move_to_one_core() -> Callable[[], float]:
-    """All the workers of a run choose the same core. The result is a clock that stops while others have it."""
+    """Pin this process to one core, and return a clock that stops while another process has that core."""
     assert sys.platform == "linux"
-    core, accounts = {max(os.sched_getaffinity(os.getppid()))}, []
+    # The workers of a run have one parent, so they all choose the same core.
+    core = max(os.sched_getaffinity(os.getppid()))
+    schedstats = []
     for thread in Path("/proc/self/task").iterdir():
+        # A thread may end meanwhile.
         with suppress(ProcessLookupError, FileNotFoundError):
-            os.sched_setaffinity(int(thread.name), core)
-            accounts.append(os.open(thread / "schedstat", os.O_RDONLY))
-    return _OwnClock(accounts).read
+            os.sched_setaffinity(int(thread.name), {core})
+            schedstats.append(os.open(thread / "schedstat", os.O_RDONLY))
+    return _ClockWithoutWaits(schedstats).read
 
 
-class _OwnClock:
-    """Unlike the processor's time, it runs on while the process is stalled or asleep."""
+class _ClockWithoutWaits:
+    """Wall time, less the time spent waiting for a core. Unlike CPU time, it runs on through a stall or a sleep."""
 
-    def __init__(self, accounts: list[int]) -> None:
-        self._waits = dict.fromkeys(accounts, 0)
-        self._last, self._total = self._readings(), 0.0
+    def __init__(self, schedstats: list[int]) -> None:
+        # By the descriptor of each thread's schedstat. A thread that has ended keeps its last value.
+        self._nanoseconds_waited = dict.fromkeys(schedstats, 0)
+        self._last_wall, self._last_cpu = self._wall_and_cpu_times()
+        self._total = 0.0
 
     def read(self) -> float:
-        last, self._last = self._last, self._readings()
-        # Threads that wait at the same time take too much off. The processor's time is then nearer.
-        self._total += max(now - then for now, then in zip(self._last, last, strict=True))
+        """Return the seconds on the clock."""
+        wall, cpu = self._wall_and_cpu_times()
+        # Threads that wait at the same time take too much off the wall time. The CPU time is then nearer.
+        self._total += max(wall - self._last_wall, cpu - self._last_cpu)
+        self._last_wall = wall
+        self._last_cpu = cpu
         return self._total
 
-    def _readings(self) -> tuple[float, float]:
+    def _wall_and_cpu_times(self) -> tuple[float, float]:
         while True:
-            waited, now = self._waited(), time.perf_counter()
-            # The core may be taken away between the two.
-            if waited == self._waited():
+            waited = self._total_waited()
+            now = time.perf_counter()
+            # The core may have been taken away between those two readings.
+            if waited == self._total_waited():
                 return now - waited / 1e9, time.process_time()
 
-    def _waited(self) -> int:
-        for account in self._waits:
+    def _total_waited(self) -> int:
+        for schedstat in self._nanoseconds_waited:
             with suppress(ProcessLookupError):
-                self._waits[account] = int(os.pread(account, 64, 0).split()[1])
-        return sum(self._waits.values())
+                fields = os.pread(schedstat, _LONGEST_SCHEDSTAT, 0).split()
+                self._nanoseconds_waited[schedstat] = int(fields[_WAITED_FIELD])
+        return sum(self._nanoseconds_waited.values())

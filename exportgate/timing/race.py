@@ -1,68 +1,95 @@
-"""Several sides timed in turns on one request, to put them in order."""
+"""Times several sides interleaved on one request, to put them in order."""
 
 import itertools
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 
-from exportgate.timing.decision import Interval, interval
-from exportgate.timing.pairing import TOKENS_PER_TURN, Side, loaded
+from exportgate.timing.pairing import Side, loaded, one_turn_of
+from exportgate.timing.speed_verdict import RatioInterval, interval
 from exportgate.timing.stopwatch import Stopwatch
 from exportgate.timing.workload import Workload
+from exportgate.workers.worker import Worker
 
-# A lead of less than this is not worth a choice.
+# A lead of less than this ratio is not worth a choice.
 MARGIN = 1.1
-_FEWEST_LOADS, _MOST_LOADS, _PATIENCE_SECONDS = 3, 12, 45
-_SECONDS_PER_LOAD, _MOST_TURNS = 1.0, 20
+# There are more rounds than the fewest only while the order is unclear and time is left.
+_FEWEST_ROUNDS = 3
+_MOST_ROUNDS = 12
+_PATIENCE_SECONDS = 45
+# A round ends at whichever of these comes first.
+_SECONDS_PER_ROUND = 1.0
+_MOST_TURNS = 20
+
+# By side: the seconds of a whole request in each round.
 Times = Mapping[str, Sequence[float]]
 
 
 def race(sides: Mapping[str, Side], beside: Mapping[str, Side], workload: Workload, one_core: bool) -> Times:
-    """For each side, the seconds of a whole request on each fresh load. Those `beside` are loaded only once.
+    """Return each side's time in each round. Those `beside` are timed too, but are loaded once and are not ranked.
 
     On `one_core`, the clock stops while another process has that core, so a busy machine changes little.
     """
-    short = replace(workload, new_tokens=min(workload.new_tokens, TOKENS_PER_TURN))
-    names, stop = [*sides, *beside], time.monotonic() + _PATIENCE_SECONDS
-    times: dict[str, list[float]] = {name: [] for name in names}
-    shifts = itertools.count()
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    times: dict[str, list[float]] = {name: [] for name in (*sides, *beside)}
+    turn_numbers = itertools.count()
     with ExitStack() as stack:
-        kept = [stack.enter_context(closing(side.start())) for side in beside.values()]
-        for load in range(1, _MOST_LOADS + 1):
-            with loaded(dict(enumerate(sides.values()))) as (fresh, _):
-                workers = list(zip(names, [*fresh.values(), *kept], strict=True))
-                for _name, worker in workers[: None if load == 1 else len(sides)]:
-                    worker.call("warming up", Stopwatch.warm_up, short)
-                    if one_core:
-                        worker.call("warming up", Stopwatch.share_a_core)
-                turns, until = {name: list[float]() for name in names}, time.monotonic() + _SECONDS_PER_LOAD
-                for _turn in range(_MOST_TURNS):
-                    first = next(shifts) % len(workers)
-                    for name, worker in workers[first:] + workers[:first]:
-                        (request,) = worker.call("timing", Stopwatch.requests, short, 1)
-                        turns[name].append(request.whole(workload.new_tokens))
-                    if time.monotonic() > until:
-                        break
-            for name in names:
-                times[name].append(statistics.median(turns[name]))
-            if load >= _FEWEST_LOADS and (_is_settled([times[name] for name in sides]) or time.monotonic() > stop):
+        kept = {name: stack.enter_context(closing(side.start())) for name, side in beside.items()}
+        for round_number in range(1, _MOST_ROUNDS + 1):
+            with loaded(dict(enumerate(sides.values()))) as (numbered, _):
+                fresh = dict(zip(sides, numbered.values(), strict=True))
+                workers = fresh | kept
+                cold = workers if round_number == 1 else fresh
+                for worker in cold.values():
+                    _warm_up(worker, workload, one_core)
+                medians = _time_a_round(workers, workload, turn_numbers)
+            for name, seconds in medians.items():
+                times[name].append(seconds)
+            if round_number < _FEWEST_ROUNDS:
+                continue
+            if _is_settled([times[name] for name in sides]) or time.monotonic() > deadline:
                 break
     return times
 
 
-def ratio(times: Sequence[float], other: Sequence[float]) -> Interval:
-    """Load for load."""
+def _warm_up(worker: Worker, workload: Workload, one_core: bool) -> None:
+    worker.call("warming up", Stopwatch.warm_up, one_turn_of(workload))
+    if one_core:
+        worker.call("warming up", Stopwatch.share_a_core)
+
+
+def _time_a_round(workers: Mapping[str, Worker], workload: Workload, turn_numbers: Iterator[int]) -> dict[str, float]:
+    """Return each side's median time for a whole request. A different side goes first in each turn."""
+    names = list(workers)
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    deadline = time.monotonic() + _SECONDS_PER_ROUND
+    for _ in range(_MOST_TURNS):
+        first = next(turn_numbers) % len(names)
+        for name in names[first:] + names[:first]:
+            (request,) = workers[name].call("timing", Stopwatch.requests, one_turn_of(workload), 1)
+            seconds[name].append(request.whole(workload.new_tokens))
+        if time.monotonic() > deadline:
+            break
+    return {name: statistics.median(turns) for name, turns in seconds.items()}
+
+
+def ratio(times: Sequence[float], other: Sequence[float]) -> RatioInterval:
+    """Return the ratio of one side's times to another's, taken round for round."""
     return interval([ours / theirs for ours, theirs in zip(times, other, strict=True)])
 
 
 def is_slower(times: Sequence[float], other: Sequence[float]) -> bool:
-    """Beyond doubt, and by enough to matter."""
-    found = ratio(times, other)
-    return found.low > 1 and found.ratio > MARGIN
+    """Return whether one side is slower than another beyond doubt, and by enough to matter."""
+    slowdown = ratio(times, other)
+    return slowdown.low > 1 and slowdown.ratio > MARGIN
 
 
-def _is_settled(times: Sequence[Sequence[float]]) -> bool:
-    best = min(times, key=statistics.median)
-    return all(not (found := ratio(each, best)).low <= MARGIN <= found.high for each in times)
+def _is_settled(times_of_sides: Sequence[Sequence[float]]) -> bool:
+    """Return whether each side is clearly within the margin of the fastest, or clearly beyond it."""
+    fastest = min(times_of_sides, key=statistics.median)
+    for times in times_of_sides:
+        slowdown = ratio(times, fastest)
+        if slowdown.low <= MARGIN <= slowdown.high:
+            return False
+    return True

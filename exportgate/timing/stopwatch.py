@@ -13,91 +13,113 @@ from typing import Protocol
 from exportgate.timing.one_core import move_to_one_core
 from exportgate.timing.workload import Workload
 
-_MOST_ROUNDS = 10
-_FEWEST_YARDSTICKS, _MOST_YARDSTICKS = 2, 40
+# Spare seconds are filled with no more requests than this in all.
+_MOST_REQUESTS = 10
+# How many requests are timed against the yardstick.
+_FEWEST_YARDSTICK_REQUESTS = 3
+_MOST_YARDSTICK_REQUESTS = 40
 
 
-class Server(Protocol):
+class Timeable(Protocol):
+    """A loaded model that can be timed."""
+
     def serve(self, workload: Workload) -> Iterator[str]:
-        """One request. After each step, its kind: "encode", "prompt" or "decode"."""
+        """Serve one request, and after each step yield its kind: "encode", "prompt" or "decode"."""
 
 
 class Loadable(Protocol):
-    def load(self) -> Server: ...
+    """What is sent to a worker, for it to load a model from."""
+
+    def load(self) -> Timeable:
+        """Return the loaded model."""
 
 
 @dataclass(frozen=True)
-class Request:
-    """Seconds for an encoder, for the step that gives the first token, and for each later token."""
+class RequestTimes:
+    """The seconds that each step of one request took."""
 
+    # The encoder's, or 0 if there is none.
     encode: float
+    # That of the step which gives the first token, or 0 if there is no decoder.
     prompt: float
+    # That of each later token.
     steps: tuple[float, ...]
 
     def samples(self) -> dict[str, tuple[float, ...]]:
-        """By the name of the budget that limits them."""
-        first = (self.encode + self.prompt,)
-        return {"first_token_ms": first, "decode_ms": self.steps} if self.prompt else {"latency_ms": first}
+        """Return the times, still in seconds, by the name of the budget that limits them."""
+        if not self.prompt:
+            return {"latency_ms": (self.encode,)}
+        return {"first_token_ms": (self.encode + self.prompt,), "decode_ms": self.steps}
 
     def whole(self, new_tokens: int) -> float:
-        return self.encode + self.prompt + (new_tokens - 1) * statistics.median(self.steps or [0])
+        """Return the seconds that the request would take if it went on to this many tokens."""
+        per_token = statistics.median(self.steps) if self.steps else 0
+        return self.encode + self.prompt + (new_tokens - 1) * per_token
 
 
 class Stopwatch:
+    """Loads a model, and times its requests."""
+
     def __init__(self, source: Loadable) -> None:
         started = time.perf_counter()
-        self._driver = source.load()
+        self._model = source.load()
         self._load_seconds = time.perf_counter() - started
-        self._warm: set[Workload] = set()
+        self._warm_workloads: set[Workload] = set()
         self._clock: Callable[[], float] = time.perf_counter
 
     def share_a_core(self) -> None:
+        """Move to the core that the other sides use, and from then on count only this process's share of it."""
         self._clock = move_to_one_core()
 
     def load_seconds(self) -> float:
+        """Return how long the model took to load."""
         return self._load_seconds
 
     def warm_up(self, workload: Workload) -> None:
-        if workload not in self._warm:
-            self._warm.add(workload)
-            self._request(workload)
+        """Serve a workload once, unless that has been done."""
+        if workload not in self._warm_workloads:
+            self._warm_workloads.add(workload)
+            self._time_request(workload)
 
-    def requests(self, workload: Workload, rounds: int, seconds: float = 0) -> list[Request]:
-        """At least this many, and more while the seconds last."""
+    def requests(self, workload: Workload, rounds: int, seconds: float = 0) -> list[RequestTimes]:
+        """Return the times of at least `rounds` requests, and of more while the seconds last."""
         self.warm_up(workload)
-        started, done = time.perf_counter(), [self._request(workload) for _ in range(rounds)]
-        while len(done) < _MOST_ROUNDS and time.perf_counter() - started < seconds:
-            done.append(self._request(workload))
-        return done
+        deadline = time.perf_counter() + seconds
+        requests = [self._time_request(workload) for _ in range(rounds)]
+        while len(requests) < _MOST_REQUESTS and time.perf_counter() < deadline:
+            requests.append(self._time_request(workload))
+        return requests
 
     def in_yardsticks(self, workload: Workload, seconds: float) -> dict[str, float]:
-        """Each of a request's times over that of a fixed piece of work, done just before it and just after."""
+        """Return each of a request's times over that of a fixed piece of work, done just before it and just after."""
         from exportgate.timing.yardstick import Yardstick
 
-        yardstick, ratios = Yardstick(), dict[str, list[float]]()
-
-        def measure() -> float:
-            started = self._clock()
-            yardstick.run()
-            return self._clock() - started
-
+        yardstick = Yardstick()
         self.warm_up(workload)
-        stop, before = time.perf_counter() + seconds, min(measure(), measure())
-        for done in range(_MOST_YARDSTICKS):
-            samples, after = self._request(workload).samples(), measure()
-            for name in (name for name in samples if samples[name]):
-                ratios.setdefault(name, []).append(2 * statistics.median(samples[name]) / (before + after))
+        deadline = time.perf_counter() + seconds
+        # The yardstick's first run may be cold.
+        before = min(self._time(yardstick.run), self._time(yardstick.run))
+        ratios: dict[str, list[float]] = {}
+        for count in range(1, _MOST_YARDSTICK_REQUESTS + 1):
+            request = self._time_request(workload)
+            after = self._time(yardstick.run)
+            yardstick_seconds = (before + after) / 2
+            for name, samples in request.samples().items():
+                if samples:
+                    ratios.setdefault(name, []).append(statistics.median(samples) / yardstick_seconds)
             before = after
-            if done >= _FEWEST_YARDSTICKS and time.perf_counter() > stop:
+            if count >= _FEWEST_YARDSTICK_REQUESTS and time.perf_counter() > deadline:
                 break
-        return {name: statistics.median(each) for name, each in ratios.items()}
+        return {name: statistics.median(values) for name, values in ratios.items()}
 
     def peak_memory(self, workload: Workload) -> int:
-        """In bytes, since the process began."""
+        """Return the most bytes that this process has held, having served the workload."""
         self.warm_up(workload)
         if sys.platform == "linux":
             # getrusage would count the process that this one was started from.
-            return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+            status = Path("/proc/self/status").read_text()
+            kibibytes = int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+            return 1024 * kibibytes
         if sys.platform == "win32":
             import psutil
 
@@ -106,15 +128,20 @@ class Stopwatch:
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
-    def _request(self, workload: Workload) -> Request:
-        """A step ends when its output is on the host, so a GPU has been waited for."""
+    def _time(self, work: Callable[[], None]) -> float:
+        started = self._clock()
+        work()
+        return self._clock() - started
+
+    def _time_request(self, workload: Workload) -> RequestTimes:
+        """Time one request. A step ends when its output is on the host, so a GPU has been waited for."""
         times: dict[str, list[float]] = {"encode": [], "prompt": [], "decode": []}
         gc.disable()
         try:
             started = self._clock()
-            for kind in self._driver.serve(workload):
+            for kind in self._model.serve(workload):
                 times[kind].append(self._clock() - started)
                 started = self._clock()
         finally:
             gc.enable()
-        return Request(sum(times["encode"]), sum(times["prompt"]), tuple(times["decode"]))
+        return RequestTimes(sum(times["encode"]), sum(times["prompt"]), tuple(times["decode"]))

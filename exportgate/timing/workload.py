@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Workload:
+    """The size of the request that is timed, and the threads that serve it."""
+
     batch: int = 1
     prompt_tokens: int = 128
     new_tokens: int = 32

@@ -7,13 +7,16 @@ import numpy as np
 
 
 class Yardstick:
-    """About half arithmetic and half reading memory, as a model is. Products this small take one thread."""
+    """Work that is about half arithmetic and half reading memory, as a model's is."""
 
     def __init__(self) -> None:
+        # Products this small take one thread.
         self._matrices = np.full((16, 48, 48), 1 / 48, np.float32)
-        self._products, self._memory = np.empty_like(self._matrices), np.ones(2**24, np.int32)
+        self._products = np.empty_like(self._matrices)
+        self._memory = np.ones(2**24, np.int32)
 
     def run(self) -> None:
+        """Do the work once."""
         for _ in range(64):
             np.matmul(self._matrices, self._matrices, out=self._products)
         self._memory.max()

@@ -1,0 +1,78 @@
+"""The budgets that a matrix can set, and the tasks that each is for."""
+
+from collections.abc import Sequence
+
+from exportgate.core.errors import LeftOut, MatrixError
+from exportgate.make.target import Target
+from exportgate.matrix.schema import Cell
+from exportgate.metrics.measure import Metric
+from exportgate.tasks import GENERATIVE, TASKS
+from exportgate.tasks.base import Task
+
+
+def _quality_metrics() -> dict[str, Metric]:
+    """Return the metric that each budget of quality limits, over all the tasks."""
+    metrics = {}
+    for task in TASKS.values():
+        for variant in (task, *task.variants):
+            for metric in variant.head.metrics:
+                if metric.budget:
+                    metrics[metric.budget] = metric
+    return metrics
+
+
+_QUALITY = _quality_metrics()
+# Those that are held against a baseline.
+UPGRADE_BUDGETS = ("max_slowdown", "max_drift", "max_size_growth", "max_loss_growth")
+_FOR_EVERY_TASK = ("size_mb", "memory_mb", "min_speedup", *UPGRADE_BUDGETS)
+_WITH_DECODER = ("first_token_ms", "decode_ms")
+_WITHOUT_DECODER = ("latency_ms",)
+# Those that the latency suite measures.
+TIME_BUDGETS = (*_WITH_DECODER, *_WITHOUT_DECODER, "memory_mb", "min_speedup")
+BUDGET_KEYS = (*_QUALITY, *_FOR_EVERY_TASK, *_WITH_DECODER, *_WITHOUT_DECODER)
+# Those that run from 0 to 1.
+SHARES = (*(key for key, metric in _QUALITY.items() if metric.best == 1), "max_drift")
+
+
+def budgets_of(task: Task) -> tuple[str, ...]:
+    """Return the keys of the budgets that are measured for a task."""
+    quality = dict.fromkeys(metric.budget for metric in task.head.metrics if metric.budget)
+    times = _WITH_DECODER if task.pipeline.decoder else _WITHOUT_DECODER
+    return (*quality, *_FOR_EVERY_TASK, *times)
+
+
+def require_measurable_budgets(cell: Cell, variants: Sequence[Task]) -> None:
+    """Raise MatrixError if a model has a budget of its own that none of these variants of its task measures.
+
+    A budget that is set for every model is left to those that it suits.
+    """
+    measured = dict.fromkeys(key for variant in variants for key in budgets_of(variant))
+    for key in cell.model.own_budgets.get(cell.target.name.lower(), {}):
+        if key not in measured:
+            raise MatrixError(
+                f"{cell.id}: {key} is not measured for the task {variants[0].name}. Use one of: {', '.join(measured)}."
+            )
+
+
+def budgets_for(cell: Cell, task: Task) -> dict[str, float]:
+    """Return those of a cell's budgets that are measured for its task.
+
+    The task of a checkpoint on the hub is known only once that is fetched, so what `select` could not refuse is
+    refused here.
+    """
+    _require_suitable_target(cell, task)
+    require_measurable_budgets(cell, [task])
+    return {key: value for key, value in cell.budgets.items() if key in budgets_of(task)}
+
+
+def _require_suitable_target(cell: Cell, task: Task) -> None:
+    """Raise MatrixError if a target that was asked for does not suit the task, or LeftOut if it was a default."""
+    misfit = cell.misfit(task.name)
+    needs_decoder = isinstance(cell.target, Target) and cell.target.tasks == GENERATIVE
+    if not misfit and needs_decoder and not task.pipeline.decoder:
+        misfit = f"{cell.target.name} makes no sense for this model, which has no decoder."
+    if not misfit:
+        return
+    if cell.named:
+        raise MatrixError(f"{cell.id}: {misfit}")
+    raise LeftOut(misfit)

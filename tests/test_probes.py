@@ -59,6 +59,23 @@ def test_probes_follow_the_config():
     ]
 
 
+SHAPE_GROUPS = "long repeated decode chunks empty windows padded_decode reordered stepwise growing edges padded drawn"
+
+
+def test_a_causal_models_shapes_are_cut_from_a_few_streams():
+    # Were the streams to start at fixed places, all of them would start with the same token of this passage.
+    decoder = replace(DECODER, passage=tuple(range(10, 47)) * 9)
+    probes = make_probes(replace(CAUSAL, decoder=decoder), Limits(), ExportTraits(), 1024, 0)
+    plans = [probe.plan for probe in probes.among(SHAPE_GROUPS.split())]
+    rows = {real(row) for plan in plans for row in plan.rows}
+    streams = [row for row in rows if not any(other != row and other[: len(row)] == row for other in rows)]
+    assert len(streams) == 5
+    assert sum(len(stream) for stream in streams) < 1500
+    for plan in plans:
+        first_tokens = [real(row)[0] for row in plan.rows]
+        assert all(len(set(first_tokens[row : row + 5])) == len(first_tokens[row : row + 5]) for row in range(17))
+
+
 def assert_plan_inside(plan, limits):
     assert sum(plan.steps) == plan.width
     assert min(plan.steps) > 0

@@ -1,7 +1,13 @@
-"""The probes of a decoder alone: a causal language model."""
+"""The probes of a decoder alone: a causal language model.
+
+A causal model's logits at a position depend only on the tokens up to it. So the rows of the probes that are about
+shapes are all cut from the beginnings of a few streams of text, and one pass of the reference over each stream answers
+them all. The first stream is the natural passage, and is the only long one.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from exportgate.core.limits import Limits
 from exportgate.pipelines.facts import Tokens
@@ -13,6 +19,9 @@ from exportgate.probes.probe_maker import LONGEST_REPLY, MOST_WATCHED, ONE_ROW, 
 
 # How many generated tokens a baseline keeps for each prompt.
 _WATCHED_TOKENS = 12
+# Every row of a drawn batch has a stream of its own. A wider batch goes round them, and since their number is odd, no
+# two rows that lie a power of two apart are the same.
+_STREAMS = 5
 
 
 class DecoderProbeMaker(GeneratingProbeMaker):
@@ -61,14 +70,27 @@ class DecoderProbeMaker(GeneratingProbeMaker):
         return self.inputs()
 
     def _row_tokens(self, count: int, row: int = 0, offset: int = 0) -> Tokens:
-        return cycled(self._passage, offset + ROW_OFFSET * row, count)
+        """Return the beginning of a stream. The next row, or the next offset, has the next stream."""
+        start = self._stream_starts[(offset + row) % _STREAMS]
+        return cycled(self._passage, start, count)
+
+    @cached_property
+    def _stream_starts(self) -> list[int]:
+        """Where in the passage each stream starts. Their first tokens differ, so that rows of one token do too."""
+        passage = self._passage
+        starts: list[int] = []
+        for stream in range(_STREAMS):
+            taken = {passage[start] for start in starts}
+            places = [(ROW_OFFSET * stream + step) % len(passage) for step in range(len(passage))]
+            starts.append(next((place for place in places if passage[place] not in taken), places[0]))
+        return starts
 
     def _decoder_alone(self, name: str, width: int, padding: Padding = ONE_ROW, steps: Sequence[int] = ()) -> Probe:
         return self.batch(name, width, padding, steps)
 
     def _decoding_to_reach(self) -> Probe:
         name = f"decoding up to {self.reach} tokens"
-        return self.batch(name, self.reach, steps=self._last_steps_to_reach, offset=5, keep=32)
+        return self.batch(name, self.reach, steps=self._last_steps_to_reach, keep=32)
 
     def _longest(self) -> list[Probe]:
         limit = self.limits.max_length

@@ -56,6 +56,12 @@ DIAGNOSES = {
     "wav2vec2/silence-attended": ["only with padding"],
     "detr/boxes-transposed": ["values of pred_boxes", "sizes 32 x 32", "every module agrees"],
     "bert/padding-pooled": ["values of sentence_embedding", "only with padding"],
+    "bert/mask-ends-early": ["only with padding", "padded on the right to 201"],
+    "llama/mask-ends-early": ["only with left padding"],
+    "bert/length-bucket-wrong": ["source lengths [320]"],
+    "llama/length-bucket-wrong": ["length 320"],
+    "llama/cache-bucket-wrong": ["only through the cache", "length 401"],
+    "llama/batch-bucket-wrong": ["batch 24"],
 }
 
 
@@ -112,7 +118,7 @@ def test_a_build_that_fails_one_check_is_not_published_and_a_sound_one_is(outcom
 
 
 def test_every_kind_has_a_fault():
-    assert {fault.kind for _, fault in PLANTED} == {*range(1, 28)}
+    assert {fault.kind for _, fault in PLANTED} == {*range(1, 28), 29}
 
 
 def test_every_claim_has_an_artifact_that_fails_it():

@@ -1,5 +1,6 @@
 """The probes that are made from a model's facts, for each kind of pipeline."""
 
+import itertools
 from dataclasses import replace
 
 import hypothesis
@@ -9,10 +10,11 @@ from hypothesis import strategies
 from exportgate.checks.claims import claim, claim_of
 from exportgate.core.errors import NotApplicable
 from exportgate.core.limits import Limits
+from exportgate.graphs.signature import SizeAxis, SizeThreshold
 from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts, Parameters, Samples
 from exportgate.pipelines.items import ImageItem, PromptItem, TextItem
 from exportgate.pipelines.pipeline import ExportTraits
-from exportgate.pipelines.token_plan import PAD, real
+from exportgate.pipelines.token_plan import PAD, left_padding, real
 from exportgate.probes.groups import make_probes
 from exportgate.probes.shapes import draw_shapes
 
@@ -123,7 +125,8 @@ def shapes_drawn_once():
     )
 )
 def test_probes_and_their_shrinks_stay_inside_any_limits(kind, limits):
-    probes = make_probes(KINDS[kind], limits, ExportTraits(), 200, 0)
+    thresholds = (SizeThreshold(SizeAxis.BATCH, 3), *(SizeThreshold(SizeAxis.LENGTH, size) for size in (3, 60)))
+    probes = make_probes(KINDS[kind], limits, ExportTraits(size_thresholds=thresholds), 200, 0)
     # Only the reference answers the watched probes.
     fitted = probes.among(name for name in probes.groups if "watched" not in name)
     shrunk = [
@@ -151,6 +154,60 @@ def test_far_positions_are_reached_by_gaps_or_by_a_real_input_or_are_named():
     assert "positions 1041 to 131072" in costly.coverage.not_reached
     with pytest.raises(NotApplicable, match="no limit that other probes do not reach"):
         _ = make_probes(replace(CAUSAL, max_length=512), Limits(), ExportTraits(), 1024, 0).far
+
+
+def with_thresholds(kind, *sizes, axis=SizeAxis.LENGTH, limits=None, **changes):
+    traits = ExportTraits(size_thresholds=tuple(SizeThreshold(axis, size) for size in sizes))
+    return make_probes(replace(KINDS[kind], **changes), limits or Limits(), traits, 1024, 0)
+
+
+def added(probes, kind, group):
+    usual = with_thresholds(kind).among([group])
+    return [probe for probe in probes.among([group]) if probe not in usual]
+
+
+def test_a_decoder_is_probed_on_both_sides_of_a_threshold_with_padding_and_through_its_cache():
+    probes = with_thresholds("causal", 300)
+    assert [probe.plan.steps for probe in added(probes, "causal", "edges")] == [(299,), (300,), (301,)]
+    assert max(left_padding(row) for probe in probes.padded for row in probe.plan.rows) > 300
+    assert [probe.plan.steps for probe in added(probes, "causal", "windows")] == [(298, 1, 1, 1, 1, 1), (3, 301)]
+
+
+@pytest.mark.parametrize("kind", ["encoder", "encoder-decoder"])
+def test_an_encoder_is_probed_on_both_sides_of_a_threshold_and_with_padding_past_it(kind):
+    probes = with_thresholds(kind, 300)
+    assert {299, 300, 301} <= {probe.longest for probe in probes.edges if not probe.synthetic}
+    lengths = [len(item.ids) for item in probes.padded[-1].items]
+    assert min(lengths) < 20 < 300 < max(lengths)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_batch_threshold_gets_batches_whose_neighbours_differ(kind):
+    batches = added(with_thresholds(kind, 32, axis=SizeAxis.BATCH), kind, "edges")
+    assert [probe.batch for probe in batches] == [31, 32, 33]
+    assert all(one != other for one, other in itertools.pairwise(batches[-1].rows_alone()))
+
+
+def test_a_long_threshold_is_fed_in_one_step_if_that_is_cheap_and_is_named_if_not():
+    assert [probe.plan.steps for probe in with_thresholds("causal", 2048).edges[-3:]] == [(2047,), (2048,), (2049,)]
+    costly = with_thresholds("causal", 2048, parameters=Parameters(10**9, 0, 10**9, ()))
+    assert "the graph's threshold at length 2048" in costly.coverage.not_reached
+    assert added(costly, "causal", "edges") == []
+    wide = with_thresholds("encoder", 100_000, axis=SizeAxis.BATCH)
+    assert wide.coverage.not_reached == ["the graph's threshold at batch size 100000"]
+
+
+def test_a_threshold_that_is_in_the_config_or_past_the_limit_costs_nothing():
+    assert with_thresholds("causal", 95, 1024, 4096, 8192) == with_thresholds("causal")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_graph_that_cannot_be_read_gets_a_ladder_of_padded_batches(kind):
+    probes = make_probes(KINDS[kind], Limits(), ExportTraits(size_thresholds=None), 1024, 0)
+    ladder = added(probes, kind, "edges")
+    widths = [probe.plan.width if probe.plan else probe.longest for probe in ladder]
+    assert widths == [rung + 16 for rung in (64, 96, 128, 192, 256, 384, 512, 768, 1024)]
+    assert all(probe.padded or probe.plan.padded_left for probe in ladder)
 
 
 def test_no_probe_is_compared_with_its_own_answer():

@@ -9,7 +9,7 @@ import onnx
 from exportgate.core.errors import GateError, summarise
 from exportgate.graphs.onnx_dataflow import onnx_dataflow, subgraphs
 from exportgate.graphs.onnx_weights import ALIGNMENT, find_weights, inspect_weight_files
-from exportgate.graphs.signature import Graph, Port
+from exportgate.graphs.signature import Graph, Port, SizeThreshold
 from exportgate.graphs.size_thresholds import find_thresholds
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
@@ -30,7 +30,7 @@ def read_graph(file: Path) -> Graph:
     opsets = [entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS]
     weights = find_weights(tensors, nodes)
     random_nodes = _random_nodes([*nodes, *nodes_in_functions], tensors)
-    thresholds = find_thresholds(onnx_dataflow(model, file.parent))
+    thresholds = _size_thresholds(model, file.parent)
     # This comes last, since it changes the model.
     problems = weight_files.problems or _checker_objections(model)
     return Graph(
@@ -55,6 +55,14 @@ def _stored_tensors(model: Any, nodes: Sequence[Any]) -> dict[str, Any]:
             if node.op_type == "Constant" and attribute.name == "value":
                 tensors[node.output[0]] = attribute.t
     return tensors
+
+
+def _size_thresholds(model: Any, folder: Path) -> tuple[SizeThreshold, ...] | None:
+    try:
+        return find_thresholds(onnx_dataflow(model, folder))
+    except (LookupError, ValueError, RuntimeError, onnx.checker.ValidationError):
+        # A malformed graph is the checker's to describe. If it runs all the same, it is probed as an unreadable one.
+        return None
 
 
 def _port(value: Any) -> Port:

@@ -1,8 +1,10 @@
 """A model as named stages: graphs that run once, then a graph that runs at each step."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+from exportgate.graphs.signature import Graph, SizeThreshold
 
 _STEP = ("input_ids", "attention_mask", "position_ids", "cache_position", "beam_idx", "use_cache_branch")
 # What a graph with a static cache may take in place of cache_position and the mask.
@@ -78,6 +80,20 @@ class ExportTraits:
     main: str = ""
     transforms: tuple[tuple[str, str], ...] = ()
     takes_positions: bool = False
+    # The batch sizes and lengths that its graphs treat specially; None if they cannot be read.
+    size_thresholds: tuple[SizeThreshold, ...] | None = ()
+
+    def with_thresholds_of(self, graphs: Mapping[str, Graph]) -> "ExportTraits":
+        """Return the traits with the size thresholds of an artifact's graphs, which are given by role."""
+        found: set[SizeThreshold] = set()
+        for role, graph in graphs.items():
+            # A vision encoder's sizes count tiles and patches, which the processor chooses and a probe cannot.
+            if role == "vision":
+                continue
+            if graph.size_thresholds is None:
+                return replace(self, size_thresholds=None)
+            found.update(graph.size_thresholds)
+        return replace(self, size_thresholds=tuple(sorted(found)))
 
 
 _ONE_DECODER = ({"model": "decoder_model_merged"}, {"model": "decoder_model", "decode": "decoder_with_past_model"})

@@ -191,7 +191,8 @@ class Probe:
 
     def rows(self, chosen: Sequence[int]) -> "Probe":
         plan = self.plan and replace(self.plan, rows=tuple(self.plan.rows[row] for row in chosen), reorder=None)
-        return replace(self, items=tuple(self.items[row] for row in chosen), plan=plan)
+        items = tuple(self.items[row] for row in chosen) if self.items else ()
+        return replace(self, items=items, plan=plan)
 
     def reworded(self) -> "Probe":
         """The same shapes with other tokens and images. A file stays as it is."""

@@ -69,6 +69,10 @@ class DecoderProbeMaker(GeneratingProbeMaker):
     def own_scored(self) -> list[Probe]:
         return self.inputs()
 
+    def padded_by(self, pads: int) -> tuple[int, int]:
+        # No token of a causal model sees padding on its right, whatever the mask says.
+        return pads, 0
+
     def _row_tokens(self, count: int, row: int = 0, offset: int = 0) -> Tokens:
         """Return the beginning of a stream. The next row, or the next offset, has the next stream."""
         start = self._stream_starts[(offset + row) % _STREAMS]

@@ -62,6 +62,14 @@ class EncoderDecoderProbeMaker(EncodingProbeMaker, GeneratingProbeMaker):
         self._require_cache()
         return [_without_encoder(self.batch("a growing cache", 10, steps=[1] * 3, source=6))]
 
+    def around_length(self, size: int) -> dict[str, list[Probe]]:
+        groups = super().around_length(size)
+        if self._encoder.reads_tokens:
+            # The other probes have targets of these lengths, and longer sources.
+            for length in (size - 1, size, size + 1):
+                groups["edges"].append(self._with_source_of(f"a source of {length} tokens", length))
+        return groups
+
     def _main_output(self, probe: Probe) -> str:
         # An encoder that runs without its decoder has its usual output.
         return self.traits.main if probe.plan else ""

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from exportgate.pipelines.facts import Samples, Tokens
 from exportgate.pipelines.items import Item, MediaItem, TextItem, as_type, size_of, texts_of
 from exportgate.pipelines.probe import Probe
-from exportgate.probes.probe_maker import ChooseIds, Padding, in_rows, row_lengths
+from exportgate.probes.probe_maker import BEYOND, ChooseIds, Padding, in_rows, row_lengths
 
 # Each row starts this much further into the samples than the row before, so that rows differ.
 _ROW_OFFSET = 7
 # Images and recordings are costly, so a batch has at most this many.
 _MOST_MEDIA = 5
+# The length, in positions, of a small image or recording.
+_SMALL_LENGTH = 8
 # Where one vector stands for a whole text, a wrong token shows only in a short row.
 SHORT_ROW_OF_IDS = 16
 
@@ -98,6 +100,22 @@ class MediaInputs(EncoderInputs):
         rows = in_rows(choose(self.samples.vocabulary), min(SHORT_ROW_OF_IDS, width - 2))
         item = self.samples.builtin[0].with_texts(tuple((opening, *ids, closing) for ids in rows))
         return [Probe(f"{name}, in the text tower", (item,), served=False)]
+
+    def around_size(self, size: int) -> list[list[Item]]:
+        """Return batches in which each free side in turn is just below, at and above `size`, and is padded past it."""
+        sample = self._item(_SMALL_LENGTH, 0)
+        if not sample.least < size < self.samples.largest:
+            return []
+
+        def with_side(axis: int, side: int) -> Item:
+            return sample.with_size(side if index == axis else other for index, other in enumerate(sample.size))
+
+        batches = []
+        for axis in range(self.free_axes):
+            batches += [[with_side(axis, side)] for side in (size - 1, size, size + 1)]
+            longer = min(size + BEYOND * self.samples.step, self.samples.largest)
+            batches.append([with_side(axis, longer), with_side(axis, sample.least)])
+        return batches
 
     def _item(self, length: int, offset: int) -> Item:
         """Return one of the samples. Where their size is free, it grows with the length."""

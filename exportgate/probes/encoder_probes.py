@@ -61,6 +61,25 @@ class EncodingProbeMaker(ProbeMaker):
             return [probe.fit(Limits(padding="none")) for probe in self._edge_shapes() if probe.batch > 1]
         return super().batched()
 
+    def is_untried_length(self, size: int) -> bool:
+        return self._inputs.has_free_size or super().is_untried_length(size)
+
+    def affords_length(self, size: int) -> bool:
+        if self._inputs.has_free_size:
+            return size < max(self.reach, self.facts.samples.largest)
+        return super().affords_length(size)
+
+    def around_length(self, size: int) -> dict[str, list[Probe]]:
+        inputs = self._inputs
+        if not (isinstance(inputs, MediaInputs) and inputs.has_free_size):
+            return super().around_length(size)
+        # The graph does not say whether it counts positions, or the input's own pixels or samples.
+        groups = super().around_length(size) if size < self.reach else {"edges": [], "padded": []}
+        for items in inputs.around_size(size):
+            probe = self.whole(f"inputs around a size of {size}", items)
+            groups["padded" if probe.padded else "edges"].append(probe)
+        return groups
+
     def _padded_rows(self) -> list[Probe]:
         probes = super()._padded_rows()
         if self._inputs.has_free_size:

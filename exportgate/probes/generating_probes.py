@@ -46,6 +46,15 @@ def cycled(passage: Tokens, start: int, count: int) -> Tokens:
     return tuple(itertools.islice(itertools.cycle(passage), start, start + count))
 
 
+def _with_whole_prompt(probe: Probe) -> Probe:
+    """Return the probe with the pieces that `plan_in_steps` made of its beginning joined into one step."""
+    assert probe.plan
+    first, *later = probe.plan.steps
+    while later and later[0] == LONGEST_STEP:
+        first += later.pop(0)
+    return probe.with_plan(steps=(first, *later))
+
+
 class GeneratingProbeMaker(ProbeMaker):
     """Makes the groups that need a decoder."""
 
@@ -136,6 +145,30 @@ class GeneratingProbeMaker(ProbeMaker):
         self._require_cache()
         mixed = self._decoder_alone("steps of mixed size", 40, steps=[1, 1, 5, 1, 9, 1])
         return [mixed, self._decoding_after_padding()]
+
+    def is_untried_length(self, size: int) -> bool:
+        # A graph's constant for a window or switch may be one off from the config's.
+        is_in_config = any(abs(size - boundary) <= 1 for boundary, _ in self._decoder.boundaries)
+        return not is_in_config and super().is_untried_length(size)
+
+    def affords_length(self, size: int) -> bool:
+        return super().affords_length(size) and (size < self.reach or self._fits_one_step(size + BEYOND))
+
+    def around_length(self, size: int) -> dict[str, list[Probe]]:
+        groups = super().around_length(size)
+        # The cache and the mask each reach the length in one of the single steps.
+        singles = min(5, size + 2)
+        groups["windows"] = [
+            self._decoder_alone(f"decoding across {size} tokens", size + 3, steps=[1] * singles),
+            self._decoder_alone(f"a step of {size + 1} tokens on a cache", size + 4, steps=[size + 1]),
+        ]
+        if not self._fits_one_step(size + BEYOND):
+            return groups
+        return {name: [_with_whole_prompt(probe) for probe in probes] for name, probes in groups.items()}
+
+    def _fits_one_step(self, length: int) -> bool:
+        """Return whether the logits of a step of this length are few enough to hold at once."""
+        return length <= LONGEST_STEP or length * self._decoder.vocabulary <= MOST_KEPT_VALUES
 
     def crossed(self) -> list[str]:
         return [f"{kind} at {size}" for size, kind in self._decoder.boundaries if size < self.reach]

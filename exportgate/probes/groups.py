@@ -12,6 +12,7 @@ from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import is_image
 from exportgate.probes.makers import probe_maker
 from exportgate.probes.probe_maker import BEYOND, ProbeMaker
+from exportgate.probes.thresholds import threshold_probes
 
 # The groups whose answers are held against the artifact's own for each row alone, unpadded and in one step.
 _AGAINST_ITSELF = ("stepwise", "batched")
@@ -83,13 +84,14 @@ def make_probes(facts: Facts, limits: Limits, traits: ExportTraits, length: int,
         reach = min(reach, limits.max_length)
     maker = replace(probe_maker(facts, limits), reach=reach, traits=traits, seed=seed)
 
-    groups = {name: _fitted_group(maker, name) for name in maker.groups()}
+    thresholds = threshold_probes(maker)
+    groups = {name: _fitted_group(maker, name, thresholds.groups.get(name, [])) for name in maker.groups()}
     groups["watched"] = tuple(maker.watched())
     smallest = replace(maker.smallest().fit(limits), output=traits.main, transforms=traits.transforms)
     coverage = Coverage(
         longest=reach if maker.takes_tokens else None,
         crossed=maker.crossed(),
-        not_reached=maker.not_reached(),
+        not_reached=maker.not_reached() + thresholds.not_reached,
         inputs_cut=sum(_is_cut(item, limits) for item in facts.samples.own),
     )
     return Probes(groups, smallest, coverage)
@@ -103,9 +105,9 @@ def calibration_probes(facts: Facts, limits: Limits) -> list[Probe]:
     return [maker.whole("typical input", [_shortened(item)]).fit(limits) for item in items[:_CALIBRATION_INPUTS]]
 
 
-def _fitted_group(maker: ProbeMaker, name: str) -> Group:
+def _fitted_group(maker: ProbeMaker, name: str, further: list[Probe]) -> Group:
     try:
-        made = maker.group(name)
+        made = maker.group(name) + further
     except NotApplicable as reason:
         return Inapplicable(str(reason))
     # Fitting can make two probes the same.

@@ -35,6 +35,8 @@ _LONGEST_ROW_OF_IDS = 256
 # A real input of a model's whole length is fed only up to this many tokens, and this many tokens times parameters.
 _LONGEST_INPUT = 8200
 _MOST_WORK = 4e11
+# The most real tokens in a row whose padding goes past a threshold.
+_SHORT_ROW = 8
 # A model with no passage of text draws its offsets from this range.
 _OFFSETS_WITHOUT_TEXT = 99
 
@@ -331,6 +333,38 @@ class ProbeMaker(ABC):
     def growing(self) -> list[Probe]:
         """Return a probe whose last steps must only add to the cache."""
         raise _generates_nothing()
+
+    # Lengths that the artifact's graphs treat specially. `thresholds.py` chooses them.
+
+    def is_untried_length(self, size: int) -> bool:
+        """Return whether an input can be longer than `size`, and no other probe is made to cross it."""
+        limit = self.limits.max_length
+        return self.takes_tokens and (limit is None or size < limit)
+
+    def affords_length(self, size: int) -> bool:
+        """Return whether two rows of about `size` are cheap enough to feed."""
+        return size < self.reach or is_affordable(self.facts, 2 * size)
+
+    def around_length(self, size: int) -> dict[str, list[Probe]]:
+        """Return probes just below, at and just above a length, by the name of the group that they join."""
+        edges = []
+        padded = []
+        for width in (size - 1, size, size + 1):
+            edges.append(self.batch(f"a row of {width} tokens", width))
+            pads = width - min(_SHORT_ROW, width // 2)
+            padded.append(self.batch(f"a short row padded to {width}", width, [self.padded_by(pads)]))
+        padded.append(self.padded_past(size))
+        return {"edges": self._cheapened(edges), "padded": self._cheapened(padded)}
+
+    def padded_past(self, size: int) -> Probe:
+        """Return a row that is longer than `size`, beside a short one whose padding goes past `size`."""
+        width = min(size + BEYOND, self.limits.max_length or size + BEYOND)
+        short = max(1, (width - size) // 2)
+        return self.batch(f"padding past {size} tokens", width, [(0, 0), self.padded_by(width - short)], steps=[1, 1])
+
+    def padded_by(self, pads: int) -> tuple[int, int]:
+        """Return a row's left and right padding, with the pads on the side where only the mask keeps them out."""
+        return 0, pads
 
     # What the probes cover.
 

@@ -17,6 +17,7 @@ from tests.catalogue import (  # noqa: F401
     port_faults,
     serving_faults,
     setting_faults,
+    size_faults,
     state_faults,
     unsampled_faults,
     vision_faults,

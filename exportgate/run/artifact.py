@@ -102,7 +102,7 @@ def open_own(target: Target, folder: Path, source: SourceModel, launcher: Worker
         target.precision,
         loading,
         True,
-        _as_wired(traits, wiring, source.facts, {}),
+        _as_wired(traits, wiring, source.facts, {}).with_thresholds_of(graphs),
         extra,
     )
 
@@ -125,6 +125,7 @@ def open_foreign(foreign: Foreign, source: SourceModel, store: Store, launcher: 
     precision = replace(Precision.claimed(name), activations=_activations(graphs))
     loading = replace(loading, precision=name)
     traits = _as_wired(ExportTraits(outputs=wiring.other_outputs), wiring, source.facts, foreign.transforms)
+    traits = traits.with_thresholds_of(graphs)
     return Artifact(location, runtime, files, graphs, wiring, limits, precision, loading, False, traits)
 
 

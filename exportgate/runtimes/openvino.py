@@ -10,7 +10,9 @@ import numpy as np
 from exportgate.core.arrays import Array
 from exportgate.core.engines import EXACT_IN_OPENVINO
 from exportgate.core.errors import GateError, summarise
+from exportgate.graphs.openvino_dataflow import openvino_dataflow
 from exportgate.graphs.signature import Graph, Port, Weight
+from exportgate.graphs.size_thresholds import find_thresholds
 from exportgate.runtimes.base import Loading, Runtime, Session, threads
 
 _PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8", "i4": "int4", "u4": "int4"}
@@ -43,6 +45,7 @@ class OpenVino(Runtime):
                 for op in model.get_ordered_ops()
                 if op.get_type_name() in ("RandomUniform", "Multinomial")
             ),
+            size_thresholds=find_thresholds(openvino_dataflow(file)),
         )
 
     def load(self, file: Path, loading: Loading) -> Session:

@@ -32,7 +32,8 @@ class _PyTorch(Runtime):
         distinct = {tensor.data_ptr(): tensor for tensor in self.tensors(file).values()}.values()
         matrices = [tensor for tensor in distinct if tensor.dim() > 1 and str(tensor.dtype) in _PRECISIONS]
         weights = tuple(Weight(_PRECISIONS[str(tensor.dtype)], tensor.numel()) for tensor in matrices)
-        return replace(graph, files=(file,), weights=weights, whole_model=True)
+        # It runs the source's own code, so no tracer can have baked a size into it.
+        return replace(graph, files=(file,), weights=weights, whole_model=True, size_thresholds=())
 
     def load(self, file: Path, loading: Loading) -> Session:
         from exportgate.models.pytorch.rows_alone import eager_session

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import transformers
@@ -17,6 +18,7 @@ Tensors = Mapping[str, torch.Tensor]
 Function = Callable[[PreTrainedModel, Tensors], Tensors]
 # transformers 5.27 renames `past_key_values` to `cache`; models with code of their own keep the older names.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_RWKV_CACHE_NAMES = ("state",)
 # Recurrent models that keep their state outside the layers of a cache.
 _OWN_STATE = ("minimax", "recurrent_gemma", "rwkv", "xlstm")
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer)
@@ -24,74 +26,71 @@ _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
 
 @dataclass(frozen=True)
 class Output:
+    """What one step of a decoder gives."""
+
     logits: torch.Tensor
     cache: Cache | None = None
     hidden_states: tuple[torch.Tensor, ...] = ()
 
 
 def encoder_of(pipeline: Pipeline, model: PreTrainedModel) -> PreTrainedModel:
+    """Return the part of a model that the pipeline's encoder stage runs."""
     return model.get_encoder() if pipeline.decoder else model
 
 
 def encoder_inputs(pipeline: Pipeline, model: PreTrainedModel) -> list[str]:
-    """A model with one kind of segment takes token_type_ids only to add the same vector to every token."""
+    """Return those of the encoder stage's inputs that this model reads."""
     assert pipeline.encoder
-    accepted = inspect.signature(encoder_of(pipeline, model).forward).parameters
-    segments = getattr(model.config, "type_vocab_size", 0) > 1
-    return [name for name in pipeline.encoder.inputs if name in accepted and (segments or name != "token_type_ids")]
+    accepted = set(inspect.signature(encoder_of(pipeline, model).forward).parameters)
+    if getattr(model.config, "type_vocab_size", 0) <= 1:
+        # A model with one kind of segment takes token_type_ids only to add the same vector to every token.
+        accepted.discard("token_type_ids")
+    return [name for name in pipeline.encoder.inputs if name in accepted]
 
 
 def encode_all(pipeline: Pipeline, model: PreTrainedModel, feeds: Tensors) -> Tensors:
+    """Run the encoder, and return all its outputs."""
     outputs: Tensors = encoder_of(pipeline, model)(**feeds, return_dict=True)
     return outputs
 
 
 def encode(pipeline: Pipeline, model: PreTrainedModel, feeds: Tensors) -> torch.Tensor:
+    """Run the encoder, and return its main output."""
     return encode_all(pipeline, model, feeds)[pipeline.stages[0].output]
 
 
 def ignored_inputs(model: PreTrainedModel) -> tuple[str, ...]:
-    """Those that `decode` cannot pass to a causal model. They are among its facts, so that no check rests on them."""
-    return tuple(name for name in ("attention_mask", "position_ids") if name not in _accepted(model))
+    """Return the inputs that `decode` cannot pass to a causal model, so that no check rests on them."""
+    accepted = _accepted_arguments(model)
+    return tuple(name for name in ("attention_mask", "position_ids") if name not in accepted)
 
 
 def decode(
     model: PreTrainedModel, feeds: Tensors, cache: Cache | None, use_cache: bool, hidden: bool = False
 ) -> Output:
-    """One step. `feeds` have the names of a decoder's ports."""
-    ids = feeds.get("input_ids")
-    if (states := feeds.get("encoder_hidden_states")) is not None:
-        masks = {"attention_mask": feeds["encoder_attention_mask"]} if "encoder_attention_mask" in feeds else {}
-        encoded = BaseModelOutput(last_hidden_state=states)
-        result = model(encoder_outputs=encoded, decoder_input_ids=ids, cache=cache, use_cache=use_cache, **masks)
-        return Output(result.logits, result.cache)
-    accepted = _accepted(model)
-    # RWKV has a name of its own for its cache, and RecurrentGemma fills one that it is given but returns none.
-    kind = getattr(getattr(model, "config", None), "model_type", None)
-    names, silent = ("state",) if kind == "rwkv" else _CACHE_NAMES, kind == "recurrent_gemma" and use_cache
-    cache_name = next((name for name in names if name in accepted), "")
-    cache = transformers.DynamicCache(config=model.config) if silent and cache is None else cache
-    offered = {**feeds, "input_ids": None, "use_cache": use_cache, "output_hidden_states": hidden, cache_name: cache}
-    result = model(ids, **{name: value for name, value in offered.items() if name in accepted and value is not None})
-    if isinstance(result, torch.Tensor | tuple):
-        return Output(result if isinstance(result, torch.Tensor) else result[0])
-    values = result if isinstance(result, dict) else vars(result)
-    kept = next((values[name] for name in names if values.get(name) is not None), cache if silent else None)
-    return Output(values["logits"], kept if cache_name else None, values.get("hidden_states") or ())
+    """Run one step of a decoder. `feeds` have the names of its ports, and `hidden` asks for every layer's states."""
+    if feeds.get("encoder_hidden_states") is not None:
+        return _decode_after_encoder(model, feeds, cache, use_cache)
+    return _decode_causal(model, feeds, cache, use_cache, hidden)
 
 
 @torch.no_grad()
 def first_step(model: PreTrainedModel, states: torch.Tensor | None = None) -> Output:
-    """A short call, which shows the width of the logits and the kind of cache."""
+    """Return the output of a short call, which shows the width of the logits and the kind of cache."""
     ids = torch.tensor([[1, 2]])
-    feeds = {"attention_mask": torch.ones_like(ids)} if states is None else {"encoder_hidden_states": states[:1]}
-    return decode(model, {"input_ids": ids, **feeds}, None, use_cache=True)
+    feeds = {"input_ids": ids}
+    if states is None:
+        feeds["attention_mask"] = torch.ones_like(ids)
+    else:
+        feeds["encoder_hidden_states"] = states[:1]
+    return decode(model, feeds, None, use_cache=True)
 
 
 def replaces_state(model: PreTrainedModel) -> bool:
-    """Whether it has convolution or recurrent state."""
-    own = getattr(getattr(model, "config", None), "model_type", None) in _OWN_STATE
-    return own or any(hasattr(layer, "conv_states") for layer in _layers(first_step(model).cache))
+    """Return whether a model has convolution or recurrent state."""
+    if _model_type(model) in _OWN_STATE:
+        return True
+    return any(hasattr(layer, "conv_states") for layer in _layers(first_step(model).cache))
 
 
 def recomputes_cache(model: PreTrainedModel) -> bool:
@@ -107,28 +106,86 @@ def recomputes_cache(model: PreTrainedModel) -> bool:
 
 
 def has_other_layers(cache: Cache | None) -> bool:
-    """Whether some hold more than keys and values."""
+    """Return whether some layers of a cache hold more than keys and values."""
     return any(type(layer) not in _PLAIN_LAYERS for layer in _layers(cache))
 
 
 def cached_tensors(cache: Cache | None, cross: bool = False) -> dict[str, torch.Tensor]:
-    """By names such as "0.key" and "1.conv_state"; with `cross`, "0.decoder.key" and "0.encoder.key"."""
+    """Return a cache's tensors by names such as "0.key" and "1.conv_state".
+
+    With `cross`, it is an encoder-decoder's cache, and the names are such as "0.decoder.key" and "0.encoder.key".
+    """
     if cross and cache is not None:
-        sides = {".decoder.": cache.self_attention_cache, ".encoder.": cache.cross_attention_cache}
-        return {k.replace(".", side): v for side, part in sides.items() for k, v in cached_tensors(part).items()}
+        return _of_side("decoder", cache.self_attention_cache) | _of_side("encoder", cache.cross_attention_cache)
     found: dict[str, torch.Tensor | None] = {}
     for index, layer in enumerate(_layers(cache)):
-        found |= {slot(index, part): getattr(layer, f"{part}s", None) for part in ("key", "value")}
+        found[slot(index, "key")] = getattr(layer, "keys", None)
+        found[slot(index, "value")] = getattr(layer, "values", None)
         for kind in (CONV, RECURRENT):
-            found |= {slot(index, kind, number): each for number, each in getattr(layer, f"{kind}s", {}).items()}
+            for number, state in getattr(layer, f"{kind}s", {}).items():
+                found[slot(index, kind, number)] = state
     return {name: tensor for name, tensor in found.items() if tensor is not None}
 
 
+def _decode_after_encoder(model: PreTrainedModel, feeds: Tensors, cache: Cache | None, use_cache: bool) -> Output:
+    masks = {}
+    if "encoder_attention_mask" in feeds:
+        masks["attention_mask"] = feeds["encoder_attention_mask"]
+    result = model(
+        encoder_outputs=BaseModelOutput(last_hidden_state=feeds["encoder_hidden_states"]),
+        decoder_input_ids=feeds.get("input_ids"),
+        cache=cache,
+        use_cache=use_cache,
+        **masks,
+    )
+    return Output(result.logits, result.cache)
+
+
+def _decode_causal(
+    model: PreTrainedModel, feeds: Tensors, cache: Cache | None, use_cache: bool, hidden: bool
+) -> Output:
+    accepted = _accepted_arguments(model)
+    cache_names = _RWKV_CACHE_NAMES if _model_type(model) == "rwkv" else _CACHE_NAMES
+    cache_argument = next((name for name in cache_names if name in accepted), "")
+    # RecurrentGemma fills a cache that it is given, and returns none.
+    fills_in_place = _model_type(model) == "recurrent_gemma" and use_cache
+    if fills_in_place and cache is None:
+        cache = transformers.DynamicCache(config=model.config)
+
+    offered: dict[str, Any] = {**feeds, "use_cache": use_cache, "output_hidden_states": hidden, cache_argument: cache}
+    # The ids go by position, since a model with code of its own may have another name for them.
+    ids = offered.pop("input_ids", None)
+    result = model(ids, **{name: value for name, value in offered.items() if name in accepted and value is not None})
+
+    if isinstance(result, torch.Tensor):
+        return Output(result)
+    if isinstance(result, tuple):
+        return Output(result[0])
+    outputs = result if isinstance(result, dict) else vars(result)
+    caches = [outputs[name] for name in cache_names if outputs.get(name) is not None]
+    if fills_in_place:
+        caches.append(cache)
+    next_cache = caches[0] if caches and cache_argument else None
+    return Output(outputs["logits"], next_cache, outputs.get("hidden_states") or ())
+
+
+def _of_side(side: str, cache: Cache) -> dict[str, torch.Tensor]:
+    return {name.replace(".", f".{side}."): tensor for name, tensor in cached_tensors(cache).items()}
+
+
+def _model_type(model: PreTrainedModel) -> str | None:
+    """Return the type in the model's config. A plain module may have no config."""
+    return getattr(getattr(model, "config", None), "model_type", None)
+
+
 def _layers(cache: Cache | None) -> list[object]:
-    return getattr(getattr(cache, "self_attention_cache", cache), "layers", [])
+    own_cache = getattr(cache, "self_attention_cache", cache)
+    return getattr(own_cache, "layers", [])
 
 
-def _accepted(model: PreTrainedModel) -> set[str]:
+def _accepted_arguments(model: PreTrainedModel) -> set[str]:
     names = set(inspect.signature(model.forward).parameters)
-    passed_on = isinstance(model, transformers.PreTrainedModel) and "kwargs" in names
-    return names | {"output_hidden_states", "use_cache"} if passed_on else names
+    if isinstance(model, transformers.PreTrainedModel) and "kwargs" in names:
+        # transformers' models read these from their keyword arguments.
+        names |= {"output_hidden_states", "use_cache"}
+    return names

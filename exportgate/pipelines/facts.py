@@ -12,7 +12,10 @@ from exportgate.pipelines.items import ImageItem, Item
 Tokens = tuple[int, ...]
 # A port's shape. A free axis has its name, and any other its size.
 Axes = tuple[int | str, ...]
-BATCH, LENGTH, TEXTS = "batch_size", "sequence_length", "text_batch_size"
+# The names of the free axes: rows, tokens, and the texts that an image is matched against.
+BATCH = "batch_size"
+LENGTH = "sequence_length"
+TEXTS = "text_batch_size"
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class PromptImage:
 class Samples:
     """A modality's inputs, ready for one checkpoint."""
 
+    # The built-in inputs, and the user's.
     builtin: tuple[Item, ...]
     own: tuple[Item, ...]
     # Enough natural input for a steady mean, and other input for exporters that set their ranges from some.
@@ -57,6 +61,8 @@ class Samples:
 
 @dataclass(frozen=True)
 class EncoderFacts:
+    """What a model's encoder takes and gives."""
+
     # The sizes of each input, and of the output, after the batch axis. Those of text inputs are free, and empty here.
     shapes: dict[str, Tokens]
     output_shape: Tokens
@@ -80,13 +86,19 @@ class EncoderFacts:
         return next(iter(self.shapes)) == "input_ids"
 
     def free(self, name: str) -> dict[int, str]:
+        """Return the name of each free axis of an input or output, by the axis's index."""
         return {axis: size for axis, size in enumerate(self.axes.get(name, ())) if isinstance(size, str)}
 
 
 @dataclass(frozen=True)
 class DecoderFacts:
+    """What a model's decoder takes, gives and carries from step to step."""
+
+    # The width of its logits.
     vocabulary: int
+    # Natural text, from which rows of any length are cut.
     passage: Tokens
+    # The tokens that end a reply.
     stop_ids: Tokens = ()
     layers: int = 0
     # Each cached tensor's sizes after the batch, before any token, by names such as "0.key" and "1.conv_state".
@@ -109,22 +121,27 @@ class TowerInput:
     """One of a vision tower's inputs, as it is for the first image."""
 
     shape: Tokens
+    # The indices of the axes whose sizes differ between images.
     free: Tokens
     dtype: str
-    # All of them, or one that can stand for all.
+    # All its values, or one that can stand for all.
     values: tuple[float, ...]
 
     def example(self) -> Array:
+        """Return an array of this shape and type."""
         return np.resize(np.array(self.values, self.dtype), self.shape)
 
 
 @dataclass(frozen=True)
 class VisionFacts:
+    """How a vision-language model takes images."""
+
     images: tuple[PromptImage, ...]
     inputs: dict[str, TowerInput]
     # The model's own id for an image's places, and that of some plain text.
     placeholder: int
     filler: int
+    # The width of the decoder's embeddings.
     width: int
     # Whether its positions have three axes, and whether its decoder has to be told which tokens are an image's.
     on_grid: bool
@@ -133,6 +150,7 @@ class VisionFacts:
     deepstack: int = 0
 
     def image(self, token: int) -> PromptImage:
+        """Return the image that has this token."""
         return self._by_token[token]
 
     @cached_property
@@ -142,6 +160,8 @@ class VisionFacts:
 
 @dataclass(frozen=True)
 class Parameters:
+    """How many parameters a model has."""
+
     # How many an export needs, counting tied ones once; how many of those it uses twice; and with the unused parts.
     needed: int
     tied: int
@@ -152,6 +172,8 @@ class Parameters:
 
 @dataclass(frozen=True)
 class Facts:
+    """All that is known of one checkpoint. It has the facts of each stage that its pipeline has."""
+
     samples: Samples
     parameters: Parameters
     encoder: EncoderFacts | None = None

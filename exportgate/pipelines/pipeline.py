@@ -6,27 +6,31 @@ from pathlib import Path
 
 from exportgate.graphs.signature import Graph, SizeThreshold
 
-_STEP = ("input_ids", "attention_mask", "position_ids", "cache_position", "beam_idx", "use_cache_branch")
+# What a decoder may take at each step, beside its tokens and its cache.
+_STEP_INPUTS = ("attention_mask", "position_ids", "cache_position", "beam_idx", "use_cache_branch")
 # What a graph with a static cache may take in place of cache_position and the mask.
-_STATIC = ("write_indices", "nonpad_kv_seqlen")
+_STATIC_CACHE_INPUTS = ("write_indices", "nonpad_kv_seqlen")
 # The name of an output that holds probabilities where the source has logits.
 PROBABILITIES = "probabilities"
 # What passes between a vision-language model's graphs. Only some models have the last two.
-IMAGE_FEATURES, EMBEDS, PER_LAYER, DEEPSTACK = (
-    "image_features",
-    "inputs_embeds",
-    "per_layer_inputs",
-    "deepstack_features",
-)
+IMAGE_FEATURES = "image_features"
+EMBEDS = "inputs_embeds"
+PER_LAYER = "per_layer_inputs"
+DEEPSTACK = "deepstack_features"
+# optimum's layouts of a decoder: one graph for every step, or one for the prompt and one for the steps after it.
+_OPTIMUM_DECODERS = ({"model": "decoder_model_merged"}, {"model": "decoder_model", "decode": "decoder_with_past_model"})
 
 
 @dataclass(frozen=True)
 class Stage:
+    """One part of a model that is exported and run by itself: an encoder, or a decoder."""
+
     # Its key among an artifact's graphs.
     role: str
     # What it can be fed beside a cache, in their usual order. The first is needed.
     inputs: tuple[str, ...]
     output: str
+    # Whether it runs at each step of generation, as a decoder does, and not once.
     each_step: bool = False
     # Whether its output has a vector for each position of a row, and not one for the row.
     per_position: bool = True
@@ -39,6 +43,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class Pipeline:
+    """The stages of a kind of model, and the names that their files may have."""
+
     stages: tuple[Stage, ...]
     # File names by role, the layouts that serving code prefers first.
     layouts: tuple[Mapping[str, str], ...] = ({"model": "model"},)
@@ -47,31 +53,39 @@ class Pipeline:
 
     @property
     def encoder(self) -> Stage | None:
+        """The stage that runs once, if there is one."""
         return next((stage for stage in self.stages if not stage.each_step), None)
 
     @property
     def decoder(self) -> Stage | None:
+        """The stage that runs at each step, if there is one."""
         return next((stage for stage in self.stages if stage.each_step), None)
 
     def file_names(self, ending: str) -> list[dict[str, str]]:
-        """Of each layout, for an ending such as `_q4.onnx`. OpenVINO's names are ONNX's with a prefix."""
-        return [
-            {role: f"{prefix}{name}{ending}" for role, name in names.items()}
-            for names in self.layouts
-            for prefix in ("", "openvino_")
-        ]
+        """Return each layout's file names by role, for an ending such as `_q4.onnx`."""
+        layouts = []
+        for stems in self.layouts:
+            # OpenVINO's names are ONNX's with a prefix.
+            for prefix in ("", "openvino_"):
+                layouts.append({role: f"{prefix}{stem}{ending}" for role, stem in stems.items()})
+        return layouts
 
     def find_files(self, folder: Path, suffix: str) -> dict[str, Path]:
-        """The first layout whose files are all there."""
-        layouts = ({role: folder / name for role, name in names.items()} for names in self.file_names(suffix))
-        return next((files for files in layouts if all(map(Path.is_file, files.values()))), {})
+        """Return the files, by role, of the first layout that is whole in the folder. There may be none."""
+        for names in self.file_names(suffix):
+            files = {role: folder / name for role, name in names.items()}
+            if all(file.is_file() for file in files.values()):
+                return files
+        return {}
 
 
 @dataclass(frozen=True)
 class ExportTraits:
     """What a target's options say that its graphs are. For an export made elsewhere, its names and entry say."""
 
+    # Whether it promises a cache; None for an export that was made elsewhere.
     cache: bool | None = None
+    # The batch size and the length, if they are fixed.
     static_shape: tuple[int, int] | None = None
     # Outputs beside the main one. `hidden` is that of `layer`, or else of the last layer but one.
     outputs: tuple[str, ...] = ()
@@ -79,6 +93,7 @@ class ExportTraits:
     # The output that stands for a main one which it lacks, and the functions that are baked in after outputs.
     main: str = ""
     transforms: tuple[tuple[str, str], ...] = ()
+    # Whether its decoder has a port for position_ids.
     takes_positions: bool = False
     # The batch sizes and lengths that its graphs treat specially; None if they cannot be read.
     size_thresholds: tuple[SizeThreshold, ...] | None = ()
@@ -96,31 +111,37 @@ class ExportTraits:
         return replace(self, size_thresholds=tuple(sorted(found)))
 
 
-_ONE_DECODER = ({"model": "decoder_model_merged"}, {"model": "decoder_model", "decode": "decoder_with_past_model"})
-
-
 def encoder_only(inputs: tuple[str, ...], output: str, per_position: bool) -> Pipeline:
+    """Return the pipeline of a model that answers in one call, such as a classifier."""
     return Pipeline((Stage("model", inputs, output, per_position=per_position),))
 
 
 def decoder_only() -> Pipeline:
-    layouts = ({"model": "model"}, *_ONE_DECODER, {"model": "backbone", "head": "lm_head"})
-    return Pipeline((Stage("model", (*_STEP, *_STATIC), "logits", each_step=True),), layouts)
+    """Return the pipeline of a causal language model."""
+    decoder = Stage("model", ("input_ids", *_STEP_INPUTS, *_STATIC_CACHE_INPUTS), "logits", each_step=True)
+    layouts = ({"model": "model"}, *_OPTIMUM_DECODERS, {"model": "backbone", "head": "lm_head"})
+    return Pipeline((decoder,), layouts)
 
 
 def vision_language() -> Pipeline:
-    step = Stage("model", (EMBEDS, *_STEP, *_STATIC, "token_type_ids", PER_LAYER, DEEPSTACK), "logits", each_step=True)
-    names = ("decoder_model", "decoder_model_merged")
-    ours = ({"vision": "vision_encoder", "embed": "embed_tokens", "model": name} for name in names)
-    intel = {"vision": "vision_embeddings_model", "embed": "text_embeddings_model", "model": "language_model"}
-    return Pipeline((step,), (*ours, intel), has_vision=True)
+    """Return the pipeline of a decoder whose embeddings come from a vision encoder and a table of tokens."""
+    inputs = (EMBEDS, "input_ids", *_STEP_INPUTS, *_STATIC_CACHE_INPUTS, "token_type_ids", PER_LAYER, DEEPSTACK)
+    decoder = Stage("model", inputs, "logits", each_step=True)
+    layouts = (
+        {"vision": "vision_encoder", "embed": "embed_tokens", "model": "decoder_model"},
+        {"vision": "vision_encoder", "embed": "embed_tokens", "model": "decoder_model_merged"},
+        # optimum-intel's names.
+        {"vision": "vision_embeddings_model", "embed": "text_embeddings_model", "model": "language_model"},
+    )
+    return Pipeline((decoder,), layouts, has_vision=True)
 
 
 def encoder_decoder(inputs: tuple[str, ...]) -> Pipeline:
-    """Our exports work out cross-attention's keys and values once, in a graph between the two."""
-    step = (_STEP[0], "encoder_hidden_states", "encoder_attention_mask", *_STEP[1:])
-    layouts = ({"cross": "cross_attention_model", "model": "decoder_model"}, *_ONE_DECODER, {"model": "decoder_model"})
-    return Pipeline(
-        (Stage("encoder", inputs, "last_hidden_state"), Stage("model", step, "logits", each_step=True)),
-        tuple({"encoder": "encoder_model", **layout} for layout in layouts),
-    )
+    """Return the pipeline of an encoder with these inputs, and a decoder that attends to its output."""
+    encoder = Stage("encoder", inputs, "last_hidden_state")
+    decoder_inputs = ("input_ids", "encoder_hidden_states", "encoder_attention_mask", *_STEP_INPUTS)
+    decoder = Stage("model", decoder_inputs, "logits", each_step=True)
+    # Our exports work out cross-attention's keys and values once, in a graph between the two.
+    ours = {"cross": "cross_attention_model", "model": "decoder_model"}
+    decoder_layouts = (ours, *_OPTIMUM_DECODERS, {"model": "decoder_model"})
+    return Pipeline((encoder, decoder), tuple({"encoder": "encoder_model", **layout} for layout in decoder_layouts))

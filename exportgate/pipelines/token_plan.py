@@ -6,9 +6,15 @@ from dataclasses import dataclass, replace
 
 from exportgate.core.limits import Limits
 
+# Stands for padding in a row. The numbers below it stand for images.
 PAD = -1
 # Logits of more tokens than this at once can take gigabytes, so longer probes go through the cache in pieces.
 LONGEST_STEP = 1100
+# An artifact that takes one token per cached step gets at most this many in place of a plan's longer steps.
+_MOST_SINGLE_STEPS = 8
+# A description lists the ids of a plan that has at most this many.
+_MOST_LISTED_IDS = 12
+
 Row = tuple[int, ...]
 
 
@@ -18,15 +24,29 @@ def is_image(token: int) -> bool:
 
 
 def left_padding(row: Row) -> int:
+    """Return how many pads a row begins with."""
     return next((index for index, token in enumerate(row) if token != PAD), len(row))
 
 
+def right_padding(row: Row) -> int:
+    """Return how many pads a row ends with."""
+    return left_padding(row[::-1])
+
+
 def real(row: Row) -> Row:
+    """Return a row without its padding."""
     return tuple(token for token in row if token != PAD)
+
+
+def halvings(number: int) -> list[int]:
+    """Return half of a number, a quarter of it, and so on down to 1."""
+    return [number >> shift for shift in range(1, number.bit_length())]
 
 
 @dataclass(frozen=True)
 class TokenPlan:
+    """A batch of tokens for a decoder, and how to feed it."""
+
     # Rows of one width. Padding is at their ends.
     rows: tuple[Row, ...]
     # How many columns each call takes. Calls after the first go through the cache.
@@ -47,32 +67,37 @@ class TokenPlan:
 
     @classmethod
     def of(cls, *rows: Iterable[int], last_steps: Sequence[int] = (), keep: int = 16) -> "TokenPlan":
-        """Short rows are padded on the right. The first step takes whatever `last_steps` leave."""
-        full = [tuple(row) for row in rows]
-        width = max(map(len, full))
-        steps = tuple(size for size in (width - sum(last_steps), *last_steps) if size)
-        return cls(tuple(row + (PAD,) * (width - len(row)) for row in full), steps, keep=keep)
+        """Return a plan of these rows, padded on the right. Its first step takes whatever `last_steps` leave."""
+        unpadded = [tuple(row) for row in rows]
+        width = max(len(row) for row in unpadded)
+        padded = tuple(row + (PAD,) * (width - len(row)) for row in unpadded)
+        steps = (width - sum(last_steps), *last_steps)
+        return cls(padded, tuple(size for size in steps if size), keep=keep)
 
     @property
     def width(self) -> int:
+        """The number of columns."""
         return len(self.rows[0])
 
     @property
     def size(self) -> int:
+        """The number of tokens, with padding."""
         return self.width * len(self.rows)
 
     @property
     def padded_left(self) -> bool:
+        """Whether any row begins with padding."""
         return any(row[0] == PAD for row in self.rows)
 
     @property
     def padded_right(self) -> bool:
+        """Whether any row ends with padding."""
         return any(row[-1] == PAD for row in self.rows)
 
     @property
     def images(self) -> list[int]:
-        """Their tokens, which are below PAD."""
-        return sorted({token for row in self.rows for token in row if token < PAD})
+        """The tokens of the distinct images in its rows."""
+        return sorted({token for row in self.rows for token in row if is_image(token)})
 
     @property
     def farthest(self) -> int:
@@ -80,121 +105,205 @@ class TokenPlan:
         return self.width + max(self.gaps, default=0)
 
     def describe(self) -> str:
+        """Return the plan's shape in words, for a message."""
         parts = [f"length {self.width}"]
         if self.padded_left:
             parts.append(f"left padding {[left_padding(row) for row in self.rows]}")
         if self.padded_right:
-            parts.append(f"right padding {[left_padding(row[::-1]) for row in self.rows]}")
+            parts.append(f"right padding {[right_padding(row) for row in self.rows]}")
         if len(self.steps) > 1:
-            runs = [(size, len(list(run))) for size, run in itertools.groupby(self.steps)]
-            parts.append("steps " + " + ".join(f"{count} x {size}" if count > 1 else f"{size}" for size, count in runs))
+            parts.append("steps " + _describe_steps(self.steps))
         if self.reorder:
             parts.append(f"rows reordered as {list(self.reorder)}")
         if any(self.gaps):
             parts.append(f"positions up to {self.farthest}")
         if self.images:
-            parts.append(f"images in each row {[len({t for t in row if t < PAD}) for row in self.rows]}")
-        elif self.size <= 12:
-            parts.append("ids " + str([list(row) for row in self.rows]).replace(str(PAD), "pad"))
+            counts = [len(set(filter(is_image, row))) for row in self.rows]
+            parts.append(f"images in each row {counts}")
+        elif self.size <= _MOST_LISTED_IDS:
+            ids = str([list(row) for row in self.rows])
+            parts.append("ids " + ids.replace(str(PAD), "pad"))
         return ", ".join(parts)
 
     def forced(self) -> "TokenPlan":
+        """Return the plan without any free generation."""
         return replace(self, generate=0, cached=True, favoured=None)
 
     def continued(self, tokens: Sequence[int]) -> "TokenPlan":
-        steps = (*self.steps, *[1] * len(tokens)) if self.cached else (self.width + len(tokens),)
+        """Return the steps that generating `tokens` took, as a forced plan."""
+        one_by_one = self.steps + (1,) * len(tokens)
+        steps = one_by_one if self.cached else (self.width + len(tokens),)
         return replace(self.forced(), rows=(self.rows[0] + tuple(tokens),), steps=steps)
 
     def merged(self) -> "TokenPlan":
-        """In as few steps as hold no more logits at once than its own do, or than a long prompt's."""
-        if self.size > max(LONGEST_STEP, len(self.rows) * max(self.steps)):
+        """Return the plan in the fewest steps, unless a step would hold more logits than its own or a long prompt's."""
+        largest_step = len(self.rows) * max(self.steps)
+        if self.size > max(LONGEST_STEP, largest_step):
             return self
-        return replace(self, steps=(self.width - self.steps[-1], self.steps[-1]) if self.reorder else (self.width,))
+        if self.reorder:
+            return self._in_two_steps()
+        return replace(self, steps=(self.width,))
 
     def rows_alone(self) -> list["TokenPlan"]:
+        """Return a plan for each row alone, unpadded and in one step."""
         return [TokenPlan.of(real(row), keep=1) for row in self.rows]
 
     def columns(self, start: int, stop: int) -> "TokenPlan":
-        """Only these columns, and only the rows that have a token in them."""
-        edges = sorted({min(max(edge, start), stop) for edge in itertools.accumulate(self.steps, initial=0)})
-        steps = tuple(after - before for before, after in itertools.pairwise(edges))
+        """Return only these columns, of only the rows that have a token in them."""
+        edges = itertools.accumulate(self.steps, initial=0)
+        kept_edges = sorted({min(max(edge, start), stop) for edge in edges})
+        steps = tuple(after - before for before, after in itertools.pairwise(kept_edges))
         rows = tuple(row[start:stop] for row in self.rows if real(row[start:stop]))
-        reordered = len(rows) == len(self.rows) and len(steps) > 1 and stop > self.width - self.steps[-1]
-        return replace(
-            self, rows=rows, steps=steps, reorder=self.reorder if reordered else None, gaps=self.gaps[start:stop]
-        )
+        reaches_last_step = stop > self.width - self.steps[-1]
+        can_reorder = len(rows) == len(self.rows) and len(steps) > 1 and reaches_last_step
+        reorder = self.reorder if can_reorder else None
+        return replace(self, rows=rows, steps=steps, reorder=reorder, gaps=self.gaps[start:stop])
 
     def filled(self, left: bool, right: bool) -> "TokenPlan":
-        """The same shape, with tokens in place of padding."""
-
-        def fill(row: Row) -> Row:
-            spare, start = itertools.cycle([token for token in row if token > PAD] or [0]), left_padding(row)
-            return tuple(next(spare) if t == PAD and (left if i < start else right) else t for i, t in enumerate(row))
-
-        return replace(self, rows=tuple(map(fill, self.rows)))
-
-    def fit(self, limits: Limits) -> "TokenPlan":
-        """The nearest plan that is inside `limits`."""
-        plan = self
-        if limits.max_batch and len(plan.rows) > limits.max_batch:
-            order = plan.reorder and tuple(reversed(range(limits.max_batch)))
-            plan = replace(plan, rows=plan.rows[: limits.max_batch], reorder=order)
-        if limits.padding == "none" or (plan.reorder and limits.padding == "right"):
-            plan = plan.filled(left=True, right=True)
-        elif limits.padding != "any":
-            ends = [(real(row), (PAD,) * row.count(PAD)) for row in plan.rows]
-            plan = replace(plan, rows=tuple(a + b if limits.padding == "right" else b + a for a, b in ends))
-        if limits.max_length and plan.width + plan.generate > limits.max_length:
-            generate = min(plan.generate, limits.max_length // 2)
-            room, start = limits.max_length - generate, min(map(left_padding, plan.rows))
-            if len(plan.steps) > 1 and limits.cache:
-                # The last steps are what a plan of the cache is about, so it loses its beginning.
-                start = max(start, plan.width - min(left_padding(row[::-1]) for row in plan.rows) - room)
-            plan = replace(plan.columns(start, min(plan.width, start + room)), generate=generate)
-        if not limits.cache:
-            return replace(plan, steps=(plan.width,), reorder=None, cached=not plan.generate)
-        alone = len(plan.rows) == 1 and PAD not in plan.rows[0]
-        if max(plan.steps[1:], default=1) > 1 and limits.chunks != "any" and not (limits.chunks == "alone" and alone):
-            singles = min(len(plan.steps) - 1, 8)
-            plan = replace(plan, steps=(plan.width - singles, *[1] * singles))
-        return plan
-
-    def simpler(self, first_wrong: tuple[int, int] | None) -> Iterator["TokenPlan"]:
-        return (plan for plan in self._simpler(first_wrong) if plan.rows and plan != self)
-
-    def _simpler(self, first_wrong: tuple[int, int] | None) -> Iterator["TokenPlan"]:
-        unordered = replace(self, reorder=None)
-        if first_wrong:
-            yield replace(unordered, rows=(self.rows[first_wrong[0]],)).columns(0, first_wrong[1] + 1)
-            yield self.columns(0, first_wrong[1] + 1)
-        yield replace(unordered, steps=(self.width,))
-        yield unordered
-        yield from (replace(unordered, rows=(row,)) for row in self.rows[:2])
-        yield from (replace(unordered, rows=self.rows[:i] + self.rows[i + 1 :]) for i in range(len(self.rows)))
-        for image in self.images:
-            yield replace(self, rows=tuple(tuple(max(0, *row) if t == image else t for t in row) for row in self.rows))
-        yield self.filled(left=False, right=True)
-        yield self.filled(left=True, right=False)
-        if len(self.steps) > 2:
-            yield replace(self, steps=(self.width - self.steps[-1], self.steps[-1]))
-        if len(self.steps) == 2:
-            yield replace(self, steps=(self.width - 1, 1))
-        cuts = [self.width - 1, *(self.width >> shift for shift in range(1, self.width.bit_length()))]
-        for cut in filter(None, dict.fromkeys(cuts)):
-            yield self.columns(cut, self.width)
-            yield self.columns(0, self.width - cut)
-        largest = max(self.gaps, default=0)
-        for cut in (largest >> shift for shift in range(largest.bit_length())):
-            yield replace(self, gaps=tuple(min(gap, largest - cut) for gap in self.gaps))
+        """Return the same shape with tokens in place of the padding on the chosen sides."""
+        return replace(self, rows=tuple(_filled(row, left, right) for row in self.rows))
 
     def reworded(self) -> "TokenPlan":
-        """The same plan with other tokens: past the usual special ones if they can be, and none above the largest."""
-        size = max(2, 1 + max(map(max, self.rows)))
-
-        def other(token: int, place: int) -> int:
-            return token if token <= PAD else (20 + (token + 7 * place + 1) % 11) % size
-
-        rows = [
-            tuple(other(token, at + 3 * index) for at, token in enumerate(row)) for index, row in enumerate(self.rows)
-        ]
+        """Return the same plan with other tokens, of which none is above its largest."""
+        vocabulary = max(2, 1 + max(max(row) for row in self.rows))
+        rows = []
+        for index, row in enumerate(self.rows):
+            rows.append(tuple(_other_token(token, at + 3 * index, vocabulary) for at, token in enumerate(row)))
         return replace(self, rows=tuple(rows))
+
+    # Fitting to an artifact.
+
+    def fit(self, limits: Limits) -> "TokenPlan":
+        """Return the nearest plan that is inside `limits`."""
+        return self._fit_batch(limits)._fit_padding(limits)._fit_length(limits)._fit_steps(limits)
+
+    def _fit_batch(self, limits: Limits) -> "TokenPlan":
+        if not limits.max_batch or len(self.rows) <= limits.max_batch:
+            return self
+        reorder = tuple(reversed(range(limits.max_batch))) if self.reorder else None
+        return replace(self, rows=self.rows[: limits.max_batch], reorder=reorder)
+
+    def _fit_padding(self, limits: Limits) -> "TokenPlan":
+        if limits.padding == "any":
+            return self
+        # Rows that go on after they are reordered cannot end in padding.
+        if limits.padding == "none" or (self.reorder and limits.padding == "right"):
+            return self.filled(left=True, right=True)
+        rows = []
+        for row in self.rows:
+            pads = (PAD,) * row.count(PAD)
+            rows.append(real(row) + pads if limits.padding == "right" else pads + real(row))
+        return replace(self, rows=tuple(rows))
+
+    def _fit_length(self, limits: Limits) -> "TokenPlan":
+        if not limits.max_length or self.width + self.generate <= limits.max_length:
+            return self
+        generate = min(self.generate, limits.max_length // 2)
+        room = limits.max_length - generate
+        start = min(left_padding(row) for row in self.rows)
+        if len(self.steps) > 1 and limits.cache:
+            # The last steps are what a plan of the cache is about, so it loses its beginning.
+            end = self.width - min(right_padding(row) for row in self.rows)
+            start = max(start, end - room)
+        return replace(self.columns(start, min(self.width, start + room)), generate=generate)
+
+    def _fit_steps(self, limits: Limits) -> "TokenPlan":
+        if not limits.cache:
+            return replace(self, steps=(self.width,), reorder=None, cached=not self.generate)
+        is_one_unpadded_row = len(self.rows) == 1 and PAD not in self.rows[0]
+        takes_chunks = limits.chunks == "any" or (limits.chunks == "alone" and is_one_unpadded_row)
+        has_chunks = any(size > 1 for size in self.steps[1:])
+        if takes_chunks or not has_chunks:
+            return self
+        singles = min(len(self.steps) - 1, _MOST_SINGLE_STEPS)
+        return replace(self, steps=(self.width - singles, *[1] * singles))
+
+    # Shrinking a failure.
+
+    def simpler(self, first_wrong: tuple[int, int] | None) -> Iterator["TokenPlan"]:
+        """Yield smaller plans that may fail in the same way, boldest first. `first_wrong` is a row and a column."""
+        candidates = itertools.chain(
+            self._up_to(first_wrong),
+            self._with_fewer_rows(),
+            self._with_plainer_rows(),
+            self._with_fewer_steps(),
+            self._with_fewer_columns(),
+            self._with_smaller_gaps(),
+        )
+        return (plan for plan in candidates if plan.rows and plan != self)
+
+    def _up_to(self, first_wrong: tuple[int, int] | None) -> Iterator["TokenPlan"]:
+        if first_wrong:
+            row, column = first_wrong
+            yield replace(self, rows=(self.rows[row],), reorder=None).columns(0, column + 1)
+            yield self.columns(0, column + 1)
+
+    def _with_fewer_rows(self) -> Iterator["TokenPlan"]:
+        """Rows can go only once they are not reordered, so that is tried first, in one step and then in its own."""
+        unordered = replace(self, reorder=None)
+        yield replace(unordered, steps=(self.width,))
+        yield unordered
+        for row in self.rows[:2]:
+            yield replace(unordered, rows=(row,))
+        for index in range(len(self.rows)):
+            yield replace(unordered, rows=self.rows[:index] + self.rows[index + 1 :])
+
+    def _with_plainer_rows(self) -> Iterator["TokenPlan"]:
+        for image in self.images:
+            yield replace(self, rows=tuple(_without_image(row, image) for row in self.rows))
+        yield self.filled(left=False, right=True)
+        yield self.filled(left=True, right=False)
+
+    def _with_fewer_steps(self) -> Iterator["TokenPlan"]:
+        if len(self.steps) > 2:
+            yield self._in_two_steps()
+        if len(self.steps) == 2:
+            yield replace(self, steps=(self.width - 1, 1))
+
+    def _with_fewer_columns(self) -> Iterator["TokenPlan"]:
+        for cut in dict.fromkeys([self.width - 1, *halvings(self.width)]):
+            if cut:
+                yield self.columns(cut, self.width)
+                yield self.columns(0, self.width - cut)
+
+    def _with_smaller_gaps(self) -> Iterator["TokenPlan"]:
+        largest = max(self.gaps, default=0)
+        if largest:
+            for cut in (largest, *halvings(largest)):
+                yield replace(self, gaps=tuple(min(gap, largest - cut) for gap in self.gaps))
+
+    def _in_two_steps(self) -> "TokenPlan":
+        """Return the plan with all its steps but the last joined into one."""
+        return replace(self, steps=(self.width - self.steps[-1], self.steps[-1]))
+
+
+def _describe_steps(steps: Sequence[int]) -> str:
+    """Return steps as a sum, such as "17 + 16 x 1"."""
+    terms = []
+    for size, run in itertools.groupby(steps):
+        count = len(list(run))
+        terms.append(f"{count} x {size}" if count > 1 else f"{size}")
+    return " + ".join(terms)
+
+
+def _filled(row: Row, left: bool, right: bool) -> Row:
+    """Return a row with its own text, repeated, in place of the padding on the chosen sides."""
+    spare = itertools.cycle([token for token in row if token > PAD] or [0])
+    first_real = left_padding(row)
+    tokens = []
+    for column, token in enumerate(row):
+        is_on_chosen_side = left if column < first_real else right
+        tokens.append(next(spare) if token == PAD and is_on_chosen_side else token)
+    return tuple(tokens)
+
+
+def _without_image(row: Row, image: int) -> Row:
+    text_token = max(0, *row)
+    return tuple(text_token if token == image else token for token in row)
+
+
+def _other_token(token: int, place: int, vocabulary: int) -> int:
+    if token <= PAD:
+        return token
+    # Ids from 20 to 30 are past the usual special ones, and nearly every vocabulary has them.
+    return (20 + (token + 7 * place + 1) % 11) % vocabulary

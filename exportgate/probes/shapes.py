@@ -11,10 +11,16 @@ import hypothesis
 from hypothesis import strategies
 
 _CASES = 28
+_WIDEST = 40
+_MOST_ROWS = 5
+_MOST_CACHED_STEPS = 3
 
 
 @dataclass(frozen=True)
 class Shape:
+    """The shape of one drawn probe."""
+
+    # How many columns each call takes.
     steps: tuple[int, ...]
     # Left and right padding of each row.
     padding: tuple[tuple[int, int], ...]
@@ -22,15 +28,19 @@ class Shape:
 
 @strategies.composite
 def _shapes(draw: strategies.DrawFn) -> Shape:
-    width, padding = draw(strategies.integers(1, 40)), []
-    edges = sorted({0, *draw(strategies.sets(strategies.integers(1, width), max_size=3)), width})
-    for _ in range(draw(strategies.integers(1, 5))):
+    width = draw(strategies.integers(1, _WIDEST))
+    cuts = draw(strategies.sets(strategies.integers(1, width), max_size=_MOST_CACHED_STEPS))
+    steps = tuple(after - before for before, after in itertools.pairwise(sorted({0, *cuts, width})))
+    padding = []
+    for _ in range(draw(strategies.integers(1, _MOST_ROWS))):
         left = draw(strategies.just(0) | strategies.integers(0, width - 1))
-        padding.append((left, draw(strategies.just(0) | strategies.integers(0, width - 1 - left))))
-    return Shape(tuple(after - before for before, after in itertools.pairwise(edges)), tuple(padding))
+        right = draw(strategies.just(0) | strategies.integers(0, width - 1 - left))
+        padding.append((left, right))
+    return Shape(steps, tuple(padding))
 
 
 def draw_shapes(seed: int) -> list[Shape]:
+    """Return distinct shapes, which are the same whenever the seed is."""
     drawn: list[Shape] = []
 
     # With CI set, hypothesis would derandomise and ignore the seed.
@@ -48,6 +58,7 @@ def draw_shapes(seed: int) -> list[Shape]:
         drawn.append(shape)
 
     collect()
-    # Neighbouring draws are often small mutations of each other.
+    # Neighbouring draws are often small mutations of each other, so the cases are spread over five times as many.
     distinct = list(dict.fromkeys(drawn))
-    return distinct[:: max(1, len(distinct) // _CASES)][:_CASES]
+    stride = max(1, len(distinct) // _CASES)
+    return distinct[::stride][:_CASES]

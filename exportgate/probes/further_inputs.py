@@ -14,8 +14,11 @@ from exportgate.tasks.modalities.images import Images
 from exportgate.tasks.modalities.special_text import Names, Questions, Searches
 from exportgate.tasks.modalities.text import Text
 
-# How many times as many images there are as at first.
-_TIMES = 3
+# How many further images there are for each built-in one.
+_IMAGES_PER_BUILTIN = 3
+_NAMED_SENTENCES = 72
+# The number of words in an image of printed text.
+_WORDS_PER_LINE = 4
 _PEOPLE = (
     "Ingrid Solberg, Kwame Boateng, Lucia Moretti, Hassan Karimi, Emma Whitfield, Jin Park, Tomasz Nowak, "
     "Amara Diallo, Robert Hale, Sofia Reyes, Arjun Mehta"
@@ -75,52 +78,84 @@ _ASKED = (
 
 
 def further_inputs(source: SourceModel) -> tuple[Item, ...]:
-    """This runs in a worker. There are no more recordings."""
-    from exportgate.models.pytorch.study import study
-
+    """Return more images or texts for a model. There are no more recordings. This runs in a worker."""
     if isinstance(source.task.modality, Images):
         return _images(source.facts.samples.builtin)
-    if not isinstance(source.task.modality, Text):
-        return ()
-    # They are read as a user's are, so that each task frames them in its own way.
+    if isinstance(source.task.modality, Text):
+        return _read_as_inputs(source, _texts(source))
+    return ()
+
+
+def _read_as_inputs(source: SourceModel, rows: list[tuple[str, ...]]) -> tuple[Item, ...]:
+    """Return texts and pairs as items. They are read as a user's are, so that each task frames them in its own way."""
+    from exportgate.models.pytorch.study import study
+
+    lines = [json.dumps(dict(zip(("text", "text_pair"), parts, strict=False))) for parts in rows]
     with tempfile.TemporaryDirectory() as folder:
-        rows = (dict(zip(("text", "text_pair"), parts, strict=False)) for parts in _texts(source))
-        (file := Path(folder, "inputs.jsonl")).write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
-        return tuple(
-            replace(item, own=False, origin="") for item in study(source.task, source.checkpoint, file).samples.own
-        )
+        file = Path(folder, "inputs.jsonl")
+        file.write_text("\n".join(lines), encoding="utf-8")
+        items = study(source.task, source.checkpoint, file).samples.own
+    return tuple(replace(item, own=False, origin="") for item in items)
+
+
+def _texts(source: SourceModel) -> list[tuple[str, ...]]:
+    modality = source.task.modality
+    if isinstance(modality, Names):
+        return _sentences_with_names()
+    if isinstance(modality, Questions):
+        return list(zip(_ASKED, _paragraphs(), strict=True))
+    if isinstance(modality, Searches):
+        return _searches()
+    samples = source.facts.samples
+    # T5 is told its task before each text.
+    prefix = samples.builtin[0].label.removesuffix(texts.SENTENCES[0]) if source.facts.decoder else ""
+    rows: list[tuple[str, ...]] = [(prefix + sentence,) for sentence in _all_sentences()]
+    if samples.ranked:
+        rows += _searches()
+    return rows
+
+
+def _sentences_with_names() -> list[tuple[str, ...]]:
+    """Return sentences that each name some of a person, a place and an organisation."""
+    name_lists = [names.split(", ") for names in (_PEOPLE, _PLACES, _BODIES)]
+    rows: list[tuple[str, ...]] = []
+    for number in range(_NAMED_SENTENCES):
+        template = _NAMED[number % len(_NAMED)]
+        chosen = [names[number % len(names)] for names in name_lists]
+        rows.append((template.format(*chosen),))
+    return rows
+
+
+def _searches() -> list[tuple[str, ...]]:
+    """Return each question with its own paragraph, with that paragraph's last sentence, and with an unrelated one."""
+    paragraphs = _paragraphs()
+    pairs: list[tuple[str, ...]] = []
+    for question, paragraph, other in zip(_ASKED, paragraphs, reversed(paragraphs), strict=True):
+        for passage in (paragraph, _sentences(paragraph)[-1], _sentences(other)[0]):
+            pairs.append((question, passage))
+    return pairs
+
+
+def _images(builtin: tuple[Item, ...]) -> tuple[Item, ...]:
+    """Return images that are drawn from further seeds, with a line of print if the built-in ones have one."""
+    first = as_type(builtin[0], ImageItem)
+    seeds = range(len(builtin), (1 + _IMAGES_PER_BUILTIN) * len(builtin))
+    if first.transcript is None:
+        return tuple(replace(first, label=f"picture {seed + 1}", seed=seed) for seed in seeds)
+    images = []
+    for seed, sentence in zip(seeds, _all_sentences(), strict=False):
+        line = " ".join(sentence.split()[:_WORDS_PER_LINE]).rstrip(",.:")
+        images.append(replace(first, label=line, seed=seed, transcript=line))
+    return tuple(images)
+
+
+def _paragraphs() -> tuple[str, ...]:
+    return (*EVERYDAY, *TECHNICAL)
 
 
 def _sentences(paragraph: str) -> list[str]:
     return re.split(r"(?<=[.?]) (?=[A-Z])", " ".join(paragraph.split()))
 
 
-def _texts(source: SourceModel) -> list[tuple[str, ...]]:
-    modality, samples, paragraphs = source.task.modality, source.facts.samples, (*EVERYDAY, *TECHNICAL)
-    if isinstance(modality, Names):
-        names = [each.split(", ") for each in (_PEOPLE, _PLACES, _BODIES)]
-        return [(_NAMED[n % len(_NAMED)].format(*(each[n % len(each)] for each in names)),) for n in range(72)]
-    if isinstance(modality, Questions):
-        return list(zip(_ASKED, paragraphs, strict=True))
-    searches: list[tuple[str, ...]] = [
-        (question, passage)
-        for question, paragraph, other in zip(_ASKED, paragraphs, paragraphs[::-1], strict=True)
-        for passage in (paragraph, _sentences(paragraph)[-1], _sentences(other)[0])
-    ]
-    if isinstance(modality, Searches):
-        return searches
-    # T5 is told its task before each text.
-    first = samples.builtin[0].label
-    prefix = first.removesuffix(texts.SENTENCES[0]) if source.facts.decoder else ""
-    single = [(prefix + sentence,) for paragraph in paragraphs for sentence in _sentences(paragraph)]
-    return [*single, *searches * bool(samples.ranked)]
-
-
-def _images(builtin: tuple[Item, ...]) -> tuple[Item, ...]:
-    first, seeds = as_type(builtin[0], ImageItem), range(len(builtin), (1 + _TIMES) * len(builtin))
-    if first.transcript is None:
-        return tuple(replace(first, label=f"picture {seed + 1}", seed=seed) for seed in seeds)
-    lines = (" ".join(each.split()[:4]).rstrip(",.:") for text in EVERYDAY + TECHNICAL for each in _sentences(text))
-    return tuple(
-        replace(first, label=line, seed=seed, transcript=line) for seed, line in zip(seeds, lines, strict=False)
-    )
+def _all_sentences() -> list[str]:
+    return [sentence for paragraph in _paragraphs() for sentence in _sentences(paragraph)]

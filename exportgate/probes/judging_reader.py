@@ -1,5 +1,6 @@
 """The judging texts in one model's tokens, and which of them are scored first."""
 
+import itertools
 import random
 from collections import Counter
 from collections.abc import Sequence
@@ -15,85 +16,128 @@ from exportgate.sources.checkpoint import Checkpoint
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+# The first sample has at least this many scored tokens.
 LEAST_TOKENS = 4000
+# The length of a row of random ids that stands in for a text.
+_RANDOM_IDS = 80
 
 
 @dataclass(frozen=True)
 class JudgingText:
+    """A text on which a causal model is scored, in that model's tokens."""
+
     kind: str
     label: str
     ids: Tokens
-    # How many of them are not scored, being a chat template's system prompt; and whether the first opens any text.
+    # How many of the first ids are not scored, being a chat template's system prompt.
     skipped: int = 0
+    # Whether the first id is the one that opens any text.
     opened: bool = False
 
     def pieces(self, width: int) -> list[tuple[Tokens, int]]:
-        """In rows of at most `width`, each with the column from which it is scored."""
-        lead = self.ids[: self.opened and width > 1]
-        starts = range(width, len(self.ids), width - len(lead))
-        later = [(lead + self.ids[at : at + width - len(lead)], len(lead) + max(0, self.skipped - at)) for at in starts]
-        return [(ids, first) for ids, first in [(self.ids[:width], self.skipped), *later] if first < len(ids)]
+        """Return the ids in rows of at most `width`, each with the column from which it is scored."""
+        # Each later row is opened as the first is, if that leaves room for any text.
+        opening = self.ids[:1] if self.opened and width > 1 else ()
+        room = width - len(opening)
+        rows = [(self.ids[:width], self.skipped)]
+        for start in range(width, len(self.ids), room):
+            first_scored = len(opening) + max(0, self.skipped - start)
+            rows.append((opening + self.ids[start : start + room], first_scored))
+        return [(ids, first_scored) for ids, first_scored in rows if first_scored < len(ids)]
 
 
 def read_judging_texts(checkpoint: Checkpoint, decoder: DecoderFacts) -> tuple[JudgingText, ...]:
-    """This runs in a worker."""
+    """Return every judging text in the checkpoint's tokens. This runs in a worker."""
     from exportgate.sources.pretrained import load_tokenizer
 
     tokenizer = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
-    written = [(kind, text) for kind, each in KINDS.items() for text in each]
+    written = [(kind, text) for kind, of_kind in KINDS.items() for text in of_kind]
     # Where random ids stand in for the passage that probes are made of, they do here too.
     if tokenizer is None or tuple(tokenizer(texts.PASSAGE)["input_ids"]) != decoder.passage:
-        drawn = (random.Random(text).choices(range(decoder.vocabulary), k=80) for _, text in written)
-        return tuple(JudgingText("random ids", f"row {number}", tuple(ids)) for number, ids in enumerate(drawn, 1))
-    chats = dict(zip(KINDS["chat"], _chats(tokenizer), strict=False))
-    rows = {
-        text: tuple(id for id in chats.get(text) or tokenizer(text)["input_ids"] if id < decoder.vocabulary)
-        for _, text in written
-    }
-    # The last token that all the chats share is followed by each one's own first word.
-    columns = zip(*(rows[text] for text in chats), strict=False)
-    shared = max(0, next((number for number, column in enumerate(columns) if len(set(column)) > 1), 0) - 1)
-    return tuple(
-        JudgingText(kind, text, ids, shared * (text in chats), ids[0] == tokenizer.bos_token_id)
-        for kind, text in written
-        if (ids := rows[text])
-    )
+        return _random_rows([text for _, text in written], decoder.vocabulary)
+
+    def known(ids: Sequence[int]) -> Tokens:
+        return tuple(token for token in ids if token < decoder.vocabulary)
+
+    chats = {text: known(ids) for text, ids in zip(KINDS["chat"], _chats(tokenizer), strict=False)}
+    system_prompt = _system_prompt_length(list(chats.values()))
+    judging = []
+    for kind, text in written:
+        ids = chats[text] if text in chats else known(tokenizer(text)["input_ids"])
+        skipped = system_prompt if text in chats else 0
+        if ids:
+            judging.append(JudgingText(kind, text, ids, skipped, opened=ids[0] == tokenizer.bos_token_id))
+    return tuple(judging)
 
 
 def first_sample(judging: Sequence[JudgingText]) -> list[JudgingText]:
-    """About as many tokens of each kind, until there are enough in all."""
-    waiting = {each.kind: [text for text in judging if text.kind == each.kind] for each in judging}
-    chosen, tokens, counts = set[JudgingText](), Counter[str](), Counter[str]()
-    while kinds := [k for k in waiting if waiting[k] and (tokens.total() < LEAST_TOKENS or counts[k] < FEWEST_INPUTS)]:
-        chosen.add(text := waiting[min(kinds, key=tokens.__getitem__)].pop(0))
-        tokens[text.kind] += len(text.ids) - text.skipped
-        counts[text.kind] += 1
-    return [text for text in judging if text in chosen]
+    """Return the texts that are scored first: about as many tokens of each kind, until there are enough in all."""
+    waiting: dict[str, list[JudgingText]] = {}
+    for text in judging:
+        waiting.setdefault(text.kind, []).append(text)
+    chosen = set()
+    tokens = Counter[str]()
+    counts = Counter[str]()
+    while True:
+        kinds = [kind for kind in waiting if waiting[kind]]
+        if tokens.total() >= LEAST_TOKENS:
+            kinds = [kind for kind in kinds if counts[kind] < FEWEST_INPUTS]
+        if not kinds:
+            return [text for text in judging if text in chosen]
+        kind = min(kinds, key=tokens.__getitem__)
+        text = waiting[kind].pop(0)
+        chosen.add(text)
+        tokens[kind] += len(text.ids) - text.skipped
+        counts[kind] += 1
 
 
 def spelled(checkpoint: Checkpoint, rows: Sequence[Tokens]) -> list[str]:
-    """This runs in a worker. A token that is part of a character has its name in the vocabulary."""
+    """Return each row of ids as text. This runs in a worker."""
     from exportgate.sources.pretrained import load_tokenizer
 
-    if (tokenizer := load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)) is None:
-        return ["".join(f" {id}" for id in ids) for ids in rows]
-    # SentencePiece drops the space before a text's first word.
-    lead = tokenizer("a", add_special_tokens=False)["input_ids"]
-    start, found = tokenizer.decode(lead), []
+    tokenizer = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
+    if tokenizer is None:
+        return ["".join(f" {token}" for token in ids) for ids in rows]
+    # SentencePiece drops the space before a text's first word, so each row is decoded after another word.
+    lead_ids = tokenizer("a", add_special_tokens=False)["input_ids"]
+    lead = tokenizer.decode(lead_ids)
+    found = []
     for ids in rows:
-        text = str(tokenizer.decode([*lead, *ids])).removeprefix(start)
-        named = len(ids) == 1 and (not text or "\N{REPLACEMENT CHARACTER}" in text)
-        found.append(str(tokenizer.convert_ids_to_tokens(ids[0]) or ids[0]) if named else text)
+        text = str(tokenizer.decode([*lead_ids, *ids])).removeprefix(lead)
+        if len(ids) == 1 and (not text or "\N{REPLACEMENT CHARACTER}" in text):
+            # A token that is part of a character is given by its name in the vocabulary.
+            text = str(tokenizer.convert_ids_to_tokens(ids[0]) or ids[0])
+        found.append(text)
     return found
 
 
+def _random_rows(seeds: Sequence[str], vocabulary: int) -> tuple[JudgingText, ...]:
+    rows = []
+    for number, seed in enumerate(seeds, 1):
+        ids = random.Random(seed).choices(range(vocabulary), k=_RANDOM_IDS)
+        rows.append(JudgingText("random ids", f"row {number}", tuple(ids)))
+    return tuple(rows)
+
+
+def _system_prompt_length(chats: Sequence[Tokens]) -> int:
+    """Return how many tokens all the chats begin with, less the last, which predicts each one's own first word."""
+    for index, column in enumerate(zip(*chats, strict=False)):
+        if len(set(column)) > 1:
+            return max(0, index - 1)
+    return 0
+
+
 def _chats(tokenizer: "PreTrainedTokenizerBase") -> list[list[int]]:
-    """None if the tokenizer has no template that takes them."""
-    roles = ("user", "assistant")
-    chats = [[{"role": roles[n % 2], "content": turn} for n, turn in enumerate(turns)] for turns in CONVERSATIONS]
-    try:
-        said = [tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats]
-    except Exception:  # A template is a program, and may raise anything.
-        return []
-    whole = all(turns[-1] in text for turns, text in zip(CONVERSATIONS, said, strict=True))
-    return [tokenizer(text, add_special_tokens=False)["input_ids"] for text in said if whole]
+    """Return the ids of each judging conversation, or nothing if the tokenizer has no template that takes them all."""
+    chats = []
+    for turns in CONVERSATIONS:
+        roles = itertools.cycle(("user", "assistant"))
+        messages = [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=False)]
+        try:
+            text = tokenizer.apply_chat_template(messages, tokenize=False)
+        except Exception:  # A template is a program, and may raise anything.
+            return []
+        if turns[-1] not in text:
+            return []
+        chats.append(tokenizer(text, add_special_tokens=False)["input_ids"])
+    return chats

@@ -12,6 +12,7 @@ from exportgate.inputs.files import read_texts
 from exportgate.models.base import Query
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.items import ImageItem, Item, MediaItem, as_type, ids_of, size_of
+from exportgate.pipelines.token_plan import is_image
 from exportgate.probes.probe_maker import is_affordable
 from exportgate.samples import texts
 from exportgate.tasks.modalities import chats, images
@@ -19,16 +20,25 @@ from exportgate.tasks.modalities.audio import SPEECH, read_sound
 from exportgate.tasks.modalities.media import own_file
 from exportgate.tasks.modalities.text import item_maker
 
-# How many of the user's inputs are answered, and how many only tokenized. Libraries cut longer ones in their own ways.
-_ANSWERED, _TOKENIZED, _LONGEST = 3, 200, 128
+# How many of the user's inputs are answered, and how many are only tokenized.
+_ANSWERED = 3
+_TOKENIZED = 200
+# The most tokens in an input. Libraries cut longer ones in their own ways.
+_LONGEST = 128
 _SPACES = "  Two  spaces,\ta tab\n\nand 12345 or 3.14, isn't it? "
+
+
+# One of the user's inputs: its one or two texts, and the file and line that it is from.
+OwnText = tuple[Sequence[str], str]
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
+    """One request to a serving library."""
+
     label: str
     query: Query
-    # The same as our own loop takes it, if the model has an encoder or a tower.
+    # The same input as our own loop takes it, if the model has an encoder or a vision encoder.
     item: Item | None = None
     # Whether it is one of the user's inputs.
     is_own: bool = False
@@ -36,43 +46,102 @@ class Case:
 
 @dataclass(frozen=True)
 class Cases:
+    """All the requests to a serving library."""
+
+    # Those that are answered one at a time.
     alone: Sequence[Case]
-    # Rows of different lengths, and inputs that are only tokenized.
+    # Rows of different lengths, which are answered together.
     batch: Sequence[Case]
+    # Those that are only tokenized.
     tokenized: Sequence[Case] = ()
 
 
 def make_cases(source: SourceModel, model: Any, tokenizer: Any, processor: Any) -> Cases:
-    samples, pipeline = source.facts.samples, source.task.pipeline
-    if pipeline.has_vision:
-        return Cases([_shown(source, item) for item in (*samples.alone[:2], *samples.own[:_ANSWERED])], ())
+    """Return the requests that suit a model. `processor` is None unless it takes images or sound."""
+    if source.task.pipeline.has_vision:
+        return _for_vision_language(source)
     if processor is not None:
-        cases = [
-            _media(source, as_type(item, MediaItem), processor)
-            for item in (*samples.builtin[:2], *samples.own[:_ANSWERED])
-        ]
-        # Padding a recording changes what some models hear.
-        return Cases(cases, () if size_of(samples.builtin[0]) else cases[:2])
-    own = read_texts(source.inputs, "never" if pipeline.decoder else "possible").with_origins if source.inputs else []
-    own = [(parts, origin) for parts, origin in own if len(tokenizer(*parts)["input_ids"]) <= _longest(source)]
-    own = own[:_TOKENIZED]
-    if pipeline.encoder:
-        return _for_an_encoder(source, model, own)
-    mine = [_text(parts[0], origin) for parts, origin in own]
-    prompts = [_text(texts.OPENINGS[0]), *mine[:_ANSWERED]]
-    spelt = [*map(_text, (*texts.MULTILINGUAL, _SPACES)), *mine[_ANSWERED:]]
-    crossing = _across_the_switch(source, tokenizer)
-    if not tokenizer.chat_template:
-        return Cases([_text(texts.GREETING), *prompts, *crossing], [_text("Once"), *prompts[:2]], spelt)
-    asked = [_chat(texts.QUESTIONS[0]), *(_chat(parts[0], origin) for parts, origin in own[:1])]
-    return Cases([*asked, *prompts, *crossing], [_chat("Hi"), *asked], [*spelt, *_conversations(tokenizer)])
+        return _for_media(source, processor)
+    if source.task.pipeline.encoder:
+        return _for_text_encoder(source, model, tokenizer)
+    return _for_causal_model(source, tokenizer)
 
 
 def second_turn(first: Case, reply: str) -> Case:
+    """Return a request that goes on from an earlier one and its reply."""
     if not first.query.chat:
         return Case("a prompt that goes on", Query(f"{first.query.text}{reply}\n{texts.OPENINGS[1]}"))
-    more = {"role": "assistant", "content": reply}, {"role": "user", "content": "And before it is ripe?"}
-    return Case("a second turn", Query(chat=(*first.query.chat, *more)))
+    answer = {"role": "assistant", "content": reply}
+    question = {"role": "user", "content": "And before it is ripe?"}
+    return Case("a second turn", Query(chat=(*first.query.chat, answer, question)))
+
+
+def _for_vision_language(source: SourceModel) -> Cases:
+    samples = source.facts.samples
+    prompts = (*samples.alone[:2], *samples.own[:_ANSWERED])
+    return Cases([_prompt_with_images(source, item) for item in prompts], ())
+
+
+def _for_media(source: SourceModel, processor: Any) -> Cases:
+    samples = source.facts.samples
+    items = (*samples.builtin[:2], *samples.own[:_ANSWERED])
+    cases = [_media(source, as_type(item, MediaItem), processor) for item in items]
+    if size_of(samples.builtin[0]):
+        # Padding a recording changes what some models hear.
+        return Cases(cases, ())
+    return Cases(cases, cases[:2])
+
+
+def _for_causal_model(source: SourceModel, tokenizer: Any) -> Cases:
+    own = _own_texts(source, tokenizer)
+    own_prompts = [_text(parts[0], origin) for parts, origin in own]
+    prompts = [_text(texts.OPENINGS[0]), *own_prompts[:_ANSWERED]]
+    tokenized = [_text(text) for text in (*texts.MULTILINGUAL, _SPACES)] + own_prompts[_ANSWERED:]
+    crossing = _across_the_switch(source, tokenizer)
+    if not tokenizer.chat_template:
+        return Cases([_text(texts.GREETING), *prompts, *crossing], [_text("Once"), *prompts[:2]], tokenized)
+    questions = [_chat(texts.QUESTIONS[0])] + [_chat(parts[0], origin) for parts, origin in own[:1]]
+    return Cases([*questions, *prompts, *crossing], [_chat("Hi"), *questions], [*tokenized, *_conversations(tokenizer)])
+
+
+def _for_text_encoder(source: SourceModel, model: Any, tokenizer: Any) -> Cases:
+    samples = source.facts.samples
+    pipeline = source.task.pipeline
+    make_item = item_maker(source.checkpoint, model, pipeline)
+
+    def case(*parts: str, origin: str = "") -> Case:
+        item = make_item(*parts, origin=origin)
+        return Case(item.name, Query(parts[0], "".join(parts[1:])), item, item.own)
+
+    takes_pairs = bool(samples.ranked) or source.task.name == "question-answering"
+    question, *passages = texts.SEARCHES[0]
+    if takes_pairs:
+        builtin = [case(question, passage) for passage in passages[:3]]
+    elif pipeline.decoder:
+        # An encoder-decoder's own samples have the prefix that it needs.
+        builtin = [case(item.label) for item in samples.builtin[:3]]
+    else:
+        builtin = [case(sentence) for sentence in texts.SENTENCES[:3]]
+
+    tokenized = []
+    for text in (*texts.MULTILINGUAL, _SPACES):
+        made = case(question, text) if takes_pairs else case(text)
+        if made.item and len(ids_of(made.item)) <= _longest(source):
+            tokenized.append(made)
+
+    part_count = 2 if takes_pairs else 1
+    own = [case(*parts, origin=origin) for parts, origin in _own_texts(source, tokenizer) if len(parts) == part_count]
+    return Cases([*builtin, *own[:_ANSWERED]], builtin, [*tokenized, *own[_ANSWERED:]])
+
+
+def _own_texts(source: SourceModel, tokenizer: Any) -> list[OwnText]:
+    """Return those of the user's inputs that are short enough for every library to take whole."""
+    if not source.inputs:
+        return []
+    own = read_texts(source.inputs, "never" if source.task.pipeline.decoder else "possible").with_origins
+    longest = _longest(source)
+    short: list[OwnText] = [entry for entry in own if len(tokenizer(*entry[0])["input_ids"]) <= longest]
+    return short[:_TOKENIZED]
 
 
 def _across_the_switch(source: SourceModel, tokenizer: Any) -> list[Case]:
@@ -91,7 +160,10 @@ def _across_the_switch(source: SourceModel, tokenizer: Any) -> list[Case]:
 
 
 def _longest(source: SourceModel) -> int:
-    return min(_LONGEST, (source.facts.max_length or 2 * _LONGEST) // 2)
+    """Return the most tokens that an input may have, which leaves half of a short context for the reply."""
+    if source.facts.max_length:
+        return min(_LONGEST, source.facts.max_length // 2)
+    return _LONGEST
 
 
 def _text(text: str, origin: str = "") -> Case:
@@ -99,12 +171,12 @@ def _text(text: str, origin: str = "") -> Case:
 
 
 def _chat(text: str, origin: str = "") -> Case:
-    return Case(
-        f"the chat {name_input(text, origin)}", Query(chat=({"role": "user", "content": text},)), is_own=bool(origin)
-    )
+    query = Query(chat=({"role": "user", "content": text},))
+    return Case(f"the chat {name_input(text, origin)}", query, is_own=bool(origin))
 
 
 def _conversations(tokenizer: Any) -> Iterator[Case]:
+    """Yield the longer chats that the tokenizer's template takes. Some refuse a system message."""
     import jinja2
 
     for label, chat in (("with a system message", texts.CONVERSATION), ("of several turns", texts.CONVERSATION[1:])):
@@ -115,38 +187,23 @@ def _conversations(tokenizer: Any) -> Iterator[Case]:
         yield Case(f"a chat {label}", Query(chat=tuple(chat)))
 
 
-def _for_an_encoder(source: SourceModel, model: Any, own: Sequence[tuple[Sequence[str], str]]) -> Cases:
-    samples, pipeline = source.facts.samples, source.task.pipeline
-    item = item_maker(source.checkpoint, model, pipeline)
-    paired = bool(samples.ranked) or source.task.name == "question-answering"
-
-    def case(*parts: str, origin: str = "") -> Case:
-        made = item(*parts, origin=origin)
-        return Case(made.name, Query(parts[0], "".join(parts[1:])), made, made.own)
-
-    question, *passages = texts.SEARCHES[0]
-    # An encoder-decoder's own samples have the prefix that it needs.
-    sentences = [each.label for each in samples.builtin] if pipeline.decoder else texts.SENTENCES
-    builtin = [case(question, each) for each in passages[:3]] if paired else [case(each) for each in sentences[:3]]
-    mine = [case(*parts, origin=origin) for parts, origin in own if len(parts) == 1 + paired]
-    spelt = [case(*[question] * paired, text) for text in (*texts.MULTILINGUAL, _SPACES)]
-    fitting = [each for each in spelt if each.item and len(ids_of(each.item)) <= _longest(source)]
-    return Cases([*builtin, *mine[:_ANSWERED]], builtin, [*fitting, *mine[_ANSWERED:]])
-
-
 def _media(source: SourceModel, item: MediaItem, processor: Any) -> Case:
-    if rate := getattr(processor, "sampling_rate", None):
+    rate = getattr(processor, "sampling_rate", None)
+    if rate:
         sound = read_sound(own_file(item, source.inputs if item.own else SPEECH), rate)
         # Libraries transcribe the rest of a long recording in ways of their own.
         query = Query(sound=sound[: getattr(processor, "n_samples", None)])
     else:
-        query = Query(images=(np.asarray(images.image_of(as_type(item, ImageItem), source.inputs)),))
+        image = images.image_of(as_type(item, ImageItem), source.inputs)
+        query = Query(images=(np.asarray(image),))
     return Case(item.name, query, item, item.own)
 
 
-def _shown(source: SourceModel, item: Item) -> Case:
+def _prompt_with_images(source: SourceModel, item: Item) -> Case:
     assert source.facts.vision
-    images = [source.facts.vision.image(token).item for token in dict.fromkeys(item.opening) if token < -1]
-    question = item.label.removeprefix("".join(f"{image.label} + " for image in images))
-    shown = tuple(np.asarray(chats.image_of(image, source.inputs)) for image in images)
-    return Case(item.name, Query(question, images=shown), item, item.own)
+    tokens = dict.fromkeys(token for token in item.opening if is_image(token))
+    shown = [source.facts.vision.image(token).item for token in tokens]
+    # A prompt's label is those of its images and then its question.
+    question = item.label.removeprefix("".join(f"{image.label} + " for image in shown))
+    pixels = tuple(np.asarray(chats.image_of(image, source.inputs)) for image in shown)
+    return Case(item.name, Query(question, images=pixels), item, item.own)

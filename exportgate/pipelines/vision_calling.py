@@ -86,7 +86,8 @@ class VisionEncoder:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
-        self._outputs_by_token = WeakValueDictionary[int, ModelOutput]()
+        # The encoder's output for each image, by the image's token.
+        self._seen = WeakValueDictionary[int, ModelOutput]()
         model.register_forward_pre_hook(self._put_in_images, with_kwargs=True)
 
     def see(self, token: int, feeds: Tensors) -> ModelOutput:
@@ -94,7 +95,7 @@ class VisionEncoder:
         output = see(self._model, feeds)
         needed = {name: output[name] for name in ("pooler_output", "deepstack_features") if name in output}
         small = type(output)(**needed)
-        self._outputs_by_token[token] = small
+        self._seen[token] = small
         return small
 
     def _put_in_images(
@@ -115,7 +116,7 @@ class VisionEncoder:
         outputs = []
         start = 0
         while start < len(tokens):
-            output = self._outputs_by_token[tokens[start]]
+            output = self._seen[tokens[start]]
             outputs.append(output)
             start += len(features_of(output)[IMAGE_FEATURES])
         return outputs

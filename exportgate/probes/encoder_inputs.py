@@ -117,7 +117,7 @@ class MediaInputs(EncoderInputs):
             batches.append([with_side(axis, longer), with_side(axis, sample.least)])
         return batches
 
-    def _item(self, length: int, offset: int) -> Item:
+    def _item(self, length: int, offset: int) -> MediaItem:
         """Return one of the samples. Where their size is free, it grows with the length."""
         samples = self.samples
         item = as_type(samples.builtin[(length + offset) % len(samples.builtin)], MediaItem)

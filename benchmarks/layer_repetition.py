@@ -19,7 +19,7 @@ _USUAL_LAYERS = 3
 
 
 def _types() -> list[str]:
-    from exportgate.make.tracing.checkpoints import REPEATABLE_TYPES
+    from exportgate.make.tracing.exporting import REPEATABLE_TYPES
 
     return sorted(name.rpartition("+")[2] for name in REPEATABLE_TYPES)
 

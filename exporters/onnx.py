@@ -7,11 +7,11 @@ from exportgate.runtimes.onnxruntime import OnnxRuntime
 
 def export(job: Job) -> None:
     from exportgate.make.rewrites.saving import save
-    from exportgate.make.tracing.checkpoints import make_graphs
+    from exportgate.make.tracing.exporting import make_graphs
 
-    graphs, modules = make_graphs(job)
-    save(graphs, job.folder)
-    write_modules(job.folder, modules)
+    traced = make_graphs(job)
+    save(traced.graphs, job.folder)
+    write_modules(job.folder, traced.module_outputs)
 
 
 ONNX = Target(

@@ -45,10 +45,10 @@ def split(job: Job) -> None:
 
     from exportgate.graphs.editing import tidy
     from exportgate.make.rewrites.saving import save
-    from exportgate.make.tracing.checkpoints import make_graphs
+    from exportgate.make.tracing.exporting import make_graphs
 
-    graphs, modules = make_graphs(job)
-    backbone = graphs["model.onnx"]
+    traced = make_graphs(job)
+    backbone = traced.graphs["model.onnx"]
     logits, _, full_hidden = backbone.graph.outputs
     try:
         graph = ir.convenience.extract(backbone.graph, [full_hidden], [logits])
@@ -60,7 +60,7 @@ def split(job: Job) -> None:
     backbone.graph.outputs.remove(logits)
     tidy(backbone)
     save({"backbone.onnx": backbone, "lm_head.onnx": head}, job.folder)
-    write_modules(job.folder, {"backbone.onnx": modules["model.onnx"]})
+    write_modules(job.folder, {"backbone.onnx": traced.module_outputs["model.onnx"]})
 
 
 NO_CACHE = {**ONNX.options, "cache": Option(False, bool, (False,))}

@@ -1,4 +1,4 @@
-"""The stand-in for complex RoPE gives transformers' own values, and leaves no complex number to trace."""
+"""The export patch for complex RoPE gives transformers' own values, and leaves no complex number to trace."""
 
 import sys
 

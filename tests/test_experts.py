@@ -29,7 +29,8 @@ from exportgate.make.rewrites.fp16 import to_fp16
 from exportgate.make.rewrites.fused_experts import fuse_experts
 from exportgate.make.rewrites.grouped_products import grouped_products
 from exportgate.make.rewrites.saving import load, save
-from exportgate.make.tracing.to_onnx import Traceable, trace
+from exportgate.make.tracing.to_onnx import trace
+from exportgate.make.tracing.traceable import Traceable
 from exportgate.metrics.comparison import compare
 from exportgate.miniatures.config import miniature_config
 from exportgate.miniatures.weights import _random_model, write_miniature
@@ -103,7 +104,8 @@ def edited(file, folder, edit):
 def traced(request, tmp_path_factory):
     experts.patch(module := layer(request.param))
     module([example := torch.randn(2, 3, WIDTH)])
-    model, _ = trace(Traceable(module, {"x": example}, ["y"], {name: {0: "b", 1: "t"} for name in "xy"}), 18, False)
+    traceable = Traceable(module, {"x": example}, ["y"], {name: {0: "b", 1: "t"} for name in "xy"})
+    model = trace(traceable, opset=18).model
     gc.enable()
     save({"model.onnx": model}, folder := tmp_path_factory.mktemp(request.param))
     return request.param, folder / "model.onnx"

@@ -6,7 +6,7 @@ import openvino
 import pytest
 import torch
 
-from exportgate.make.patches.indexers import best
+from exportgate.make.patches.indexers import top_k_mask
 from exportgate.make.patches.ngrams import NgramHash
 from tests import gate
 
@@ -17,8 +17,8 @@ TYPES = ["deepseek_v32", "qwen4_exp_text", "deepseek_v4"]
 def test_ties_go_to_the_earliest_key_and_a_short_row_keeps_all_that_it_sees():
     scores = torch.tensor([9.0, 0, -1, 0, 2, 0]).expand(3, -1)
     visible = torch.tensor([[0, 1, 1, 1, 1, 1], [0, 1, 1, 0, 0, 0], [0] * 6]).bool()
-    assert best(scores, visible, 3).int().tolist() == [[0, 1, 0, 1, 1, 0], [0, 1, 1, 0, 0, 0], [0] * 6]
-    assert torch.equal(best(scores, visible, 8), visible)
+    assert top_k_mask(scores, visible, 3).int().tolist() == [[0, 1, 0, 1, 1, 0], [0, 1, 1, 0, 0, 0], [0] * 6]
+    assert torch.equal(top_k_mask(scores, visible, 8), visible)
 
 
 def test_the_hash_of_ngrams_is_exact_in_both_runtimes_at_a_real_size(tmp_path):

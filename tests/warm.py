@@ -17,7 +17,7 @@ from unittest import mock
 ROOT = str(Path(__file__).parents[1])
 PRELOAD = (
     "onnxruntime openvino nncf onnxscript.optimizer onnxscript.function_libs.torch_lib.ops "
-    "exportgate.make.tracing.checkpoints"
+    "exportgate.make.tracing.exporting"
 )
 
 

@@ -1,43 +1,56 @@
-"""Masks for models that see other columns through their cache than without it. Each gives what generate() sees."""
+"""The export patch for models that attend to other columns through their cache than without it.
+
+Each gets an attention mask under which its graph sees what `generate()` sees.
+"""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 # From the mask of every column, and how many of those are in the cache, to the mask that takes effect.
-Rule = Callable[[torch.Tensor, int], torch.Tensor]
+_MaskRule = Callable[[Tensor, int], Tensor]
 
 
 def patch(model: torch.nn.Module) -> None:
-    part: Any
-    for part in model.modules():
-        if type(part).__name__ == "GitModel":
-            attention = part.encoder.layer[0].attention.self
-            _apply(part, partial(_after_image, attention.image_patch_tokens))
-            # Its own shift hangs on whether the cache is empty, and a trace would keep it for every call.
+    """Rewrite the attention mask of GIT and of Moshi whenever they are called with a cache."""
+    module: Any
+    for module in model.modules():
+        class_name = type(module).__name__
+        if class_name == "GitModel":
+            attention = module.encoder.layer[0].attention.self
+            _rewrite_mask(module, partial(_shift_past_image, attention.image_patch_tokens))
+            # GIT's own shift depends on whether the cache is empty, and a trace would keep it for every call.
             attention.image_patch_tokens = 0
-        elif type(part).__name__ == "MoshiModel" and part.config.sliding_window:
-            _apply(part, partial(_still_cached, part.config.sliding_window))
+        elif class_name == "MoshiModel" and module.config.sliding_window:
+            _rewrite_mask(module, partial(_hide_dropped_columns, module.config.sliding_window))
 
 
-def _apply(module: torch.nn.Module, rule: Rule) -> None:
-    def change(_: torch.nn.Module, arguments: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        if named.get("cache") is None:
-            return arguments, named
-        return arguments, named | {"attention_mask": rule(named["attention_mask"], named["cache"].get_seq_length())}
+def _rewrite_mask(module: torch.nn.Module, rule: _MaskRule) -> None:
+    def hook(_: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        cache = kwargs.get("cache")
+        if cache is None:
+            return args, kwargs
+        mask = rule(kwargs["attention_mask"], cache.get_seq_length())
+        return args, kwargs | {"attention_mask": mask}
 
-    module.register_forward_pre_hook(change, with_kwargs=True)
+    module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
-def _after_image(image_tokens: int, mask: torch.Tensor, past: int) -> torch.Tensor:
-    """GIT takes any cache to begin with an image, and shifts the mask past it, even where there was no image."""
+def _shift_past_image(image_tokens: int, mask: Tensor, past_length: int) -> Tensor:
+    """Shift the mask as GIT does: it takes any cache to begin with an image, even where there was none."""
     columns = torch.arange(mask.shape[1])
-    source = columns - image_tokens * (columns < past).any()
-    return torch.where(source < 0, 1, mask[:, source.clamp(min=0)])
+    has_past = (columns < past_length).any()
+    sources = columns - image_tokens * has_past
+    return torch.where(sources < 0, 1, mask[:, sources.clamp(min=0)])
 
 
-def _still_cached(window: int, mask: torch.Tensor, past: int) -> torch.Tensor:
-    """Moshi's mask has no window. Its cache drops old columns between steps, and the traced one keeps them."""
-    return mask * (torch.arange(mask.shape[1]) > past - window)
+def _hide_dropped_columns(window: int, mask: Tensor, past_length: int) -> Tensor:
+    """Hide the old columns that Moshi's cache drops between steps.
+
+    Moshi's own mask has no window, and the traced cache keeps every column.
+    """
+    still_cached = torch.arange(mask.shape[1]) > past_length - window
+    return mask * still_cached

@@ -1,5 +1,9 @@
-"""Recurrent layers that share no kernel with other models, written with the same scans."""
+"""The export patch for recurrent layers that only one model has: MiniMax, RWKV, RecurrentGemma, xLSTM and Zaya.
 
+They are written with the scans of `recurrence.py`, and keep their state in the `TracingCache`.
+"""
+
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,109 +12,209 @@ from torch import Tensor
 from torch.nn import functional
 
 from exportgate.graphs.ports import CONV, RECURRENT, slot
-from exportgate.make.patches.carried import Carried, current
-from exportgate.make.patches.recurrence import convolution, masked, scan
-from exportgate.make.patches.replacing import numbered, replace_functions
+from exportgate.make.patches.locating import find_modules, find_modules_with_layers, replace_functions
+from exportgate.make.patches.recurrence import causal_convolution, scan, zero_padding
+from exportgate.make.patches.tracing_cache import TracingCache, active_cache
 
-# An exponent that adds nothing to a sum.
-_NOTHING = -1e30
+# An exponent whose term adds nothing to a sum.
+_NEGLIGIBLE_EXPONENT = -1e30
 
 
 def patch(model: torch.nn.Module) -> None:
-    replace_functions(model, {"MiniMaxCache": Carried})
-    for _, part in numbered(model, "MiniMaxLightningAttention"):
-        part.forward = partial(_lightning, part)
-    for _, part in numbered(model, "RwkvModel", "xLSTMModel"):
-        part.register_forward_pre_hook(_without_own_state, with_kwargs=True)
-    for layer, block in numbered(model, "RwkvBlock"):
-        block.attention.forward = partial(_rwkv, block.attention)
-        for index, part in enumerate((block.attention, block.feed_forward)):
-            part.time_shift.forward = partial(_previous, slot(layer, CONV, index))
-    for layer, block in numbered(model, "RecurrentGemmaRecurrentBlock"):
-        block.forward = partial(_griffin, block, layer)
-        block.rg_lru._rnn_scan = partial(_linear_recurrence, slot(layer, RECURRENT))
-    for layer, block in numbered(model, "xLSTMLayer"):
+    """Replace the recurrent layers of whichever of these models it is."""
+    _patch_minimax(model)
+    _patch_rwkv(model)
+    _patch_recurrent_gemma(model)
+    _patch_xlstm(model)
+    _patch_zaya(model)
+
+
+def _patch_minimax(model: torch.nn.Module) -> None:
+    # MiniMax refuses a cache that is not of its own class.
+    replace_functions(model, {"MiniMaxCache": TracingCache})
+    for attention in find_modules(model, "MiniMaxLightningAttention"):
+        attention.forward = partial(_lightning_attention, attention)
+
+
+def _patch_rwkv(model: torch.nn.Module) -> None:
+    for backbone in find_modules(model, "RwkvModel"):
+        backbone.register_forward_pre_hook(_turn_off_own_cache, with_kwargs=True)
+    for layer, block in find_modules_with_layers(model, "RwkvBlock"):
+        block.attention.forward = partial(_rwkv_attention, block.attention)
+        block.attention.time_shift.forward = partial(_previous_tokens, slot(layer, CONV, 0))
+        block.feed_forward.time_shift.forward = partial(_previous_tokens, slot(layer, CONV, 1))
+
+
+def _patch_recurrent_gemma(model: torch.nn.Module) -> None:
+    for layer, block in find_modules_with_layers(model, "RecurrentGemmaRecurrentBlock"):
+        block.forward = partial(_recurrent_gemma_block, block, layer)
+        block.rg_lru._rnn_scan = partial(_recurrent_gemma_scan, slot(layer, RECURRENT))
+
+
+def _patch_xlstm(model: torch.nn.Module) -> None:
+    for backbone in find_modules(model, "xLSTMModel"):
+        backbone.register_forward_pre_hook(_turn_off_own_cache, with_kwargs=True)
+    for layer, block in find_modules_with_layers(model, "xLSTMLayer"):
         block.mlstm_backend.forward = partial(_mlstm, layer, block.config.eps)
-    for layer, block in numbered(model, "ZayaCCAProjection"):
-        block.register_forward_hook(partial(_delayed_values, layer))
 
 
-def _without_own_state(model: Any, args: Any, options: dict[str, Any]) -> Any:
-    return args, {name: value for name, value in options.items() if name not in ("cache", "state")} | {
-        "use_cache": False
-    }
+def _patch_zaya(model: torch.nn.Module) -> None:
+    for layer, projection in find_modules_with_layers(model, "ZayaCCAProjection"):
+        projection.register_forward_hook(partial(_zaya_delayed_values, layer))
 
 
-def _previous(name: str, values: Tensor) -> Tensor:
-    """For each token of [batch, length, channels], the one before it."""
-    return current().window(name, values.mT, 1)[..., :-1].mT
+def _turn_off_own_cache(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Call a model that has its own kind of state with none, since its patched layers use the tracing cache."""
+    kept = {name: value for name, value in kwargs.items() if name not in ("cache", "state")}
+    kept["use_cache"] = False
+    return args, kept
 
 
-def _earlier(first: Tensor, states: Tensor) -> Tensor:
-    return torch.cat([first[:, None], states], 1)[:, :-1]
+def _previous_tokens(state_name: str, values: Tensor) -> Tensor:
+    """Return, for each token of [batch, length, channels], the one before it."""
+    window = active_cache().slide_window(state_name, values.mT, 1)
+    return window[..., :-1].mT
 
 
-def _running_peak(first: Tensor, exponents: Tensor, decay: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """For sums that are kept over their largest exponent: the last peak, each peak, each decay's log, each gain."""
-    exponents, decay = torch.where(current().mask[..., None] > 0, exponents, _NOTHING), masked(decay)
-    last, peaks = scan("RunningPeak", first, exponents, exponents, decay)
-    return last, peaks, _earlier(first, peaks) + decay - peaks, masked((exponents - peaks).exp())
+def _states_before(first: Tensor, states_after: Tensor) -> Tensor:
+    """Return the state before each token, from the first state and the state after each token."""
+    return torch.cat([first[:, None], states_after], 1)[:, :-1]
 
 
-def _rwkv(attention: Any, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
-    """The state is a weighted sum of values, the sum of those weights, and the exponent that both are kept over."""
+@dataclass(frozen=True)
+class _Stabiliser:
+    """What keeps a decaying sum of exponentials from overflowing: it is stored over exp(its largest exponent)."""
+
+    # That exponent after the step, and after each token.
+    last_peak: Tensor
+    peaks: Tensor
+    # For each token: the logarithm of the stored sum's decay, and the factor of the token's own term.
+    log_decay: Tensor
+    gain: Tensor
+
+
+def _stabilise(first_peak: Tensor, exponents: Tensor, log_decay: Tensor) -> _Stabiliser:
+    """Follow the largest exponent of a sum that decays at each token, and then gains a term of exp(exponent)."""
+    is_token = active_cache().token_mask[..., None] > 0
+    exponents = torch.where(is_token, exponents, _NEGLIGIBLE_EXPONENT)
+    log_decay = zero_padding(log_decay)
+    last_peak, peaks = scan("RunningPeak", first_peak, exponents, log_decay, outputs_like=exponents)
+    stored_log_decay = _states_before(first_peak, peaks) + log_decay - peaks
+    gain = zero_padding((exponents - peaks).exp())
+    return _Stabiliser(last_peak, peaks, stored_log_decay, gain)
+
+
+def _rwkv_attention(attention: Any, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
+    """Run RWKV's attention, a decaying mean of the values in which each weighs exp(its key).
+
+    The state is [batch, 3, channels]: the weighted sum of the values, the sum of the weights, and their peak exponent.
+    """
     receptance, key, value, _state = attention.extract_key_value(hidden)
     name = slot(attention.layer_id, RECURRENT)
-    state = current().held(name, 3, key.shape[2], like=key)
-    first = torch.where(state[:, 1] == 0, _NOTHING, state[:, 2])
-    last, peaks, decay, gain = _running_peak(first, key, -attention.time_decay.exp().expand_as(key))
-    terms = torch.stack([value * gain, gain], 2)
-    sums, each = scan("DecayingSum", state[:, :2], terms, terms, decay.exp()[:, :, None])
-    current().made[name] = torch.cat([sums, torch.where(sums[:, 1] == 0, 0, last)[:, None]], 1)
-    before, peaks, own = _earlier(state[:, :2], each), _earlier(first, peaks), key + attention.time_first
-    old, new = ((exponent - torch.maximum(peaks, own)).exp() for exponent in (peaks, own))
-    return attention.output(receptance * (old * before[:, :, 0] + new * value) / (old * before[:, :, 1] + new)), None
+    state = active_cache().past_or_zeros(name, 3, key.shape[2], like=key)
+    # A state of zeros is empty, so it has no peak yet.
+    first_peak = torch.where(state[:, 1] == 0, _NEGLIGIBLE_EXPONENT, state[:, 2])
+    stabiliser = _stabilise(first_peak, key, -attention.time_decay.exp().expand_as(key))
+
+    terms = torch.stack([value * stabiliser.gain, stabiliser.gain], 2)
+    first_sums = state[:, :2]
+    decay = stabiliser.log_decay.exp()[:, :, None]
+    last_sums, sums = scan("DecayingSum", first_sums, terms, decay, outputs_like=terms)
+    last_peak = torch.where(last_sums[:, 1] == 0, 0, stabiliser.last_peak)
+    active_cache().present[name] = torch.cat([last_sums, last_peak[:, None]], 1)
+
+    # Each token reads the sums from before it, and its own value with a bonus.
+    sums_before = _states_before(state[:, :2], sums)
+    peaks_before = _states_before(first_peak, stabiliser.peaks)
+    own_exponent = key + attention.time_first
+    past_weight = (peaks_before - torch.maximum(peaks_before, own_exponent)).exp()
+    own_weight = (own_exponent - torch.maximum(peaks_before, own_exponent)).exp()
+    numerator = receptance * (past_weight * sums_before[:, :, 0] + own_weight * value)
+    denominator = past_weight * sums_before[:, :, 1] + own_weight
+    return attention.output(numerator / denominator), None
 
 
-def _griffin(block: Any, layer: int, inputs: Tensor, position_ids: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
-    mixed = convolution(block.conv_1d, block.linear_x(inputs).mT, None, layer).mT
-    return block.linear_out(block.rg_lru(mixed, position_ids) * block.act_fn(block.linear_y(inputs))), None
+def _recurrent_gemma_block(
+    block: Any, layer: int, inputs: Tensor, position_ids: Tensor, *_: Any, **__: Any
+) -> tuple[Tensor, None]:
+    """Run RecurrentGemma's recurrent block: a convolution and a linear recurrence, times a gate."""
+    convolved = causal_convolution(block.conv_1d, block.linear_x(inputs).mT, None, layer).mT
+    recurrent = block.rg_lru(convolved, position_ids)
+    gate = block.act_fn(block.linear_y(inputs))
+    return block.linear_out(recurrent * gate), None
 
 
-def _linear_recurrence(name: str, hidden_states: Tensor, recurrent_gate: Tensor, reset: Tensor, **_: Any) -> Any:
-    state = current().held(name, hidden_states.shape[2], like=hidden_states)
-    factors = torch.where(current().mask[..., None] > 0, torch.where(reset, 0, recurrent_gate), 1)
-    current().made[name], outputs = scan("DecayingSum", state, hidden_states, masked(hidden_states), factors)
+def _recurrent_gemma_scan(
+    state_name: str, hidden_states: Tensor, recurrent_gate: Tensor, reset: Tensor, **_: Any
+) -> tuple[Tensor, None]:
+    """Run RecurrentGemma's linear recurrence, which starts afresh wherever `reset` is true."""
+    cache = active_cache()
+    state = cache.past_or_zeros(state_name, hidden_states.shape[2], like=hidden_states)
+    is_token = cache.token_mask[..., None] > 0
+    decay = torch.where(reset, 0, recurrent_gate)
+    decay = torch.where(is_token, decay, 1)
+    state, outputs = scan("DecayingSum", state, zero_padding(hidden_states), decay, outputs_like=hidden_states)
+    cache.present[state_name] = state
     return outputs, None
 
 
-def _lightning(attention: Any, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
-    heads, width, name = attention.num_attention_heads, attention.head_dim, slot(attention.layer_idx, RECURRENT)
-    projected = masked(attention.act_fn(attention.qkv_proj(hidden_states)))
+def _lightning_attention(attention: Any, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
+    """Run MiniMax's linear attention, which has a fixed decay for each head."""
+    cache = active_cache()
+    heads = attention.num_attention_heads
+    width = attention.head_dim
+    projected = zero_padding(attention.act_fn(attention.qkv_proj(hidden_states)))
     query, key, value = torch.split(torch.unflatten(projected, 2, (heads, 3 * width)), width, 3)
-    decay = -attention.slope_rate * current().mask[..., None, None, None].to(value.dtype)
-    state = current().held(name, heads, width, width, like=value)
-    current().made[name], outputs = scan("GatedSum", state, value, query, key, value, decay)
-    return attention.out_proj(attention.norm(outputs.flatten(2)) * attention.output_gate(hidden_states).sigmoid()), None
+    log_decay = -attention.slope_rate * cache.token_mask[..., None, None, None].to(value.dtype)
+
+    name = slot(attention.layer_idx, RECURRENT)
+    state = cache.past_or_zeros(name, heads, width, width, like=value)
+    state, outputs = scan("GatedSum", state, query, key, value, log_decay, outputs_like=value)
+    cache.present[name] = state
+
+    outputs = attention.norm(outputs.flatten(2))
+    gate = attention.output_gate(hidden_states).sigmoid()
+    return attention.out_proj(outputs * gate), None
 
 
 def _mlstm(layer: int, epsilon: float, query: Tensor, key: Tensor, value: Tensor, **gates: Any) -> tuple[Tensor, None]:
-    """The normaliser is one more row of the memory, written with a value of 1."""
-    query, key, value = (each.transpose(1, 2) for each in (query * query.shape[3] ** -0.5, key, value))
-    carried, memory, exponent = current(), slot(layer, RECURRENT), slot(layer, RECURRENT, 1)
-    first = carried.held(exponent, key.shape[2], like=key)
-    carried.made[exponent], peaks, decay, gain = _running_peak(
-        first, gates["igate"].mT, -functional.softplus(-gates["fgate"].mT)
-    )
-    terms = torch.cat([value * gain[..., None], gain[..., None]], 3)
-    state = carried.held(memory, *terms.shape[2:], key.shape[3], like=key)
-    carried.made[memory], read = scan("GatedSum", state, terms, query, key, terms, decay[..., None, None])
-    divisor = torch.maximum(read[..., -1:].abs(), (-peaks[..., None]).exp()) + epsilon
+    """Run xLSTM's matrix memory, on inputs [batch, heads, length, width].
+
+    Its normaliser is kept as one more row of the memory, which is written with a value of 1.
+    """
+    cache = active_cache()
+    query = (query * query.shape[3] ** -0.5).transpose(1, 2)
+    key = key.transpose(1, 2)
+    value = value.transpose(1, 2)
+
+    peak_name = slot(layer, RECURRENT, 1)
+    first_peak = cache.past_or_zeros(peak_name, key.shape[2], like=key)
+    input_gate = gates["igate"].mT
+    log_forget_gate = -functional.softplus(-gates["fgate"].mT)
+    stabiliser = _stabilise(first_peak, input_gate, log_forget_gate)
+    cache.present[peak_name] = stabiliser.last_peak
+
+    memory_name = slot(layer, RECURRENT)
+    terms = torch.cat([value * stabiliser.gain[..., None], stabiliser.gain[..., None]], 3)
+    memory = cache.past_or_zeros(memory_name, *terms.shape[2:], key.shape[3], like=key)
+    log_decay = stabiliser.log_decay[..., None, None]
+    memory, read = scan("GatedSum", memory, query, key, terms, log_decay, outputs_like=terms)
+    cache.present[memory_name] = memory
+
+    normaliser = read[..., -1:].abs()
+    least_normaliser = (-stabiliser.peaks[..., None]).exp()
+    divisor = torch.maximum(normaliser, least_normaliser) + epsilon
     return (read[..., :-1] / divisor).transpose(1, 2), None
 
 
-def _delayed_values(layer: int, projection: Any, args: Any, output: tuple[Tensor, Tensor, Tensor]) -> Any:
-    """Half of Zaya's values are the last token's. It keeps the step's last column for that, padding or not."""
-    del current().made[slot(layer, RECURRENT)]
-    halves = projection.v_proj_current(args[0]), projection.v_proj_delayed(_previous(slot(layer, CONV, 1), args[0]))
-    return *output[:2], torch.cat(halves, 2).view_as(output[2])
+def _zaya_delayed_values(layer: int, projection: Any, args: Any, output: tuple[Tensor, Tensor, Tensor]) -> Any:
+    """Replace the values of Zaya's projection, half of which come from the token before.
+
+    Zaya's own state for that is the step's last column, whether it is padding or not, so that state is dropped.
+    """
+    del active_cache().present[slot(layer, RECURRENT)]
+    hidden = args[0]
+    query, key, value = output
+    current_half = projection.v_proj_current(hidden)
+    delayed_half = projection.v_proj_delayed(_previous_tokens(slot(layer, CONV, 1), hidden))
+    return query, key, torch.cat([current_half, delayed_half], 2).view_as(value)

@@ -1,4 +1,7 @@
-"""RoPE that is written with complex numbers, which ONNX does not have, as arithmetic on pairs of real ones."""
+"""The export patch for RoPE that is written with complex numbers, which ONNX does not have.
+
+The model's own code still runs, on pairs of real tensors, so its layout of heads and its scaling need not be known.
+"""
 
 import inspect
 import sys
@@ -9,19 +12,29 @@ import torch
 
 
 def patch(model: torch.nn.Module) -> None:
-    """The model's own code still runs, so its layout of heads and its scaling need not be known here."""
-    for kind in {type(part) for part in model.modules()}:
-        code = getattr(inspect.unwrap(kind.forward), "__code__", None)
-        if code and "polar" in code.co_names:
-            vars(sys.modules[kind.__module__])["torch"] = _RealTorch()
-    for part in model.modules():
-        for name, table in [each for each in part.named_buffers(recurse=False) if each[1].is_complex()]:
-            delattr(part, name)
-            setattr(part, name, _Complex(table.real.clone(), table.imag.clone()))
+    """Make the model's complex tensors pairs of real ones, whether it computes them or keeps them as buffers."""
+    for module_class in {type(module) for module in model.modules()}:
+        if _calls_polar(module_class):
+            file = sys.modules[module_class.__module__]
+            vars(file)["torch"] = _RealTorch()
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if buffer.is_complex():
+                # PyTorch would refuse to set a buffer to anything but a tensor.
+                delattr(module, name)
+                setattr(module, name, _Complex(buffer.real.clone(), buffer.imag.clone()))
+
+
+def _calls_polar(module_class: type[torch.nn.Module]) -> bool:
+    """Return whether the class's `forward` makes complex numbers with `torch.polar`."""
+    code = getattr(inspect.unwrap(module_class.forward), "__code__", None)
+    return code is not None and "polar" in code.co_names
 
 
 @dataclass(frozen=True)
 class _Complex:
+    """A complex tensor as two real ones. It has only those of a tensor's methods that RoPE's code calls."""
+
     real: torch.Tensor
     imag: torch.Tensor
 
@@ -44,7 +57,8 @@ class _Complex:
         if not isinstance(other, _Complex):
             return _Complex(self.real * other, self.imag * other)
         real = self.real * other.real - self.imag * other.imag
-        return _Complex(real, self.real * other.imag + self.imag * other.real)
+        imag = self.real * other.imag + self.imag * other.real
+        return _Complex(real, imag)
 
     def __getitem__(self, index: Any) -> "_Complex":
         return _Complex(self.real[index], self.imag[index])
@@ -57,7 +71,7 @@ class _Complex:
 
 
 class _RealTorch:
-    """torch, as the model's file sees it."""
+    """What the model's file gets as `torch`: the same module, but for the functions of complex numbers."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)

@@ -1,97 +1,168 @@
-"""Makes a whole stack of layers from the first few, in a graph whose weights are still inputs."""
+"""Makes a whole stack of layers by copying the first few, in a graph whose weights are still inputs."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
 from exportgate.graphs.ports import PAST, PRESENT
-from exportgate.make.tracing.stacks import Stack
+from exportgate.make.tracing.stacks import LayerStack
 
 
-class Irregular(Exception):
-    """A layer passes on more than its hidden state, so a copy of it would not fit."""
+class IrregularLayer(Exception):
+    """A layer passes on more than its hidden state, so a copy of it would not fit. The message names that value."""
 
 
-def repeat_layers(graph: Any, modules: dict[str, str], stack: Stack) -> None:
-    """`modules` names each module's output, and gains those of the new layers."""
-    if stack.traced == len(stack.templates) or f"{stack.name}.1" not in modules:
+def repeat_layers(graph: Any, module_outputs: dict[str, str], stack: LayerStack) -> None:
+    """Add to the graph those of the stack's layers that were not traced, and their modules to `module_outputs`."""
+    is_in_graph = f"{stack.name}.1" in module_outputs
+    if stack.traced_depth == stack.depth or not is_in_graph:
         return
     values = {value.name: value for node in graph for value in node.outputs}
-    ends = [values[modules[f"{stack.name}.{layer}"]] for layer in range(stack.traced)]
-    bodies = {layer: _body(graph, stack, layer, ends) for layer in set(stack.templates[stack.traced :])}
-    last = hidden = ends[-1]
-    readers = [use for use in last.uses() if use.node.op_type != "Shape"]
-    for layer in range(stack.traced, len(stack.templates)):
+    layer_outputs = [values[module_outputs[f"{stack.name}.{layer}"]] for layer in range(stack.traced_depth)]
+    template_nodes = {}
+    for template in set(stack.templates[stack.traced_depth :]):
+        template_nodes[template] = _layer_nodes(graph, stack, template, layer_outputs)
+    last_traced = layer_outputs[-1]
+    readers = [use for use in last_traced.uses() if use.node.op_type != "Shape"]
+
+    hidden = last_traced
+    for layer in range(stack.traced_depth, stack.depth):
         template = stack.templates[layer]
-        copies = _copy(graph, bodies[template], {ends[template - 1]: hidden}, _prefixes(stack, template, layer))
-        hidden = copies[ends[template]]
-        for module, name in list(modules.items()):
-            if f"{module}.".startswith(f"{stack.name}.{template}.") and values.get(name) in copies:
-                modules[module.replace(f"{stack.name}.{template}", f"{stack.name}.{layer}")] = copies[values[name]].name
+        renaming = _Renaming(stack, template, layer)
+        copies = {layer_outputs[template - 1]: hidden}
+        _copy_layer(graph, template_nodes[template], renaming, copies)
+        _add_module_outputs(module_outputs, renaming, values, copies)
+        hidden = copies[layer_outputs[template]]
+
     # A graph that only fills a cache has layers that do not feed each other.
-    if not last.name.startswith(PRESENT):
-        for node, index in readers:
-            node.replace_input_with(index, hidden)
-        if last.is_graph_output():
-            graph.outputs[list(graph.outputs).index(last)] = hidden
-            names = {last.name: hidden.name, hidden.name: last.name}
-            hidden.name, last.name = last.name, hidden.name
-            modules |= {
-                module: names[name] for module, name in modules.items() if name in names and stack.name in module
-            }
+    if not last_traced.name.startswith(PRESENT):
+        for node, input_index in readers:
+            node.replace_input_with(input_index, hidden)
+        if last_traced.is_graph_output():
+            _replace_graph_output(graph, last_traced, hidden, module_outputs, stack)
     graph.sort()
 
 
-def _prefixes(stack: Stack, old: int, new: int) -> dict[str, str]:
-    return {f"{start}{old}.": f"{start}{new}." for start in (f"model.{stack.name}.", PAST, PRESENT)}
+def _port_prefixes(stack: LayerStack, layer: int) -> tuple[str, ...]:
+    """Return how the names of a layer's weights, and of its cache's inputs and outputs, begin."""
+    return f"model.{stack.name}.{layer}.", f"{PAST}{layer}.", f"{PRESENT}{layer}."
 
 
-def _body(graph: Any, stack: Stack, layer: int, ends: list[Any]) -> list[Any]:
-    """The nodes on the way from the layer's input, weights and cache to its output and cache."""
-    own = tuple(_prefixes(stack, layer, layer))
-    needed = _ancestors([ends[layer], *(value for value in graph.outputs if value.name.startswith(own))])
-    varying = {ends[layer - 1], *(value for value in graph.inputs if value.name.startswith(own))}
-    body = []
+@dataclass(frozen=True)
+class _Renaming:
+    """The names in a new layer, from those in its template."""
+
+    stack: LayerStack
+    template: int
+    layer: int
+
+    def is_port(self, name: str) -> bool:
+        """Return whether this is one of the template's weights, or an input or output of its cache."""
+        return name.startswith(_port_prefixes(self.stack, self.template))
+
+    def of_value(self, name: str) -> str:
+        old_prefixes = _port_prefixes(self.stack, self.template)
+        new_prefixes = _port_prefixes(self.stack, self.layer)
+        for old, new in zip(old_prefixes, new_prefixes, strict=True):
+            if name.startswith(old):
+                return new + name.removeprefix(old)
+        return f"{name}.{self.layer}"
+
+    def of_node(self, name: str) -> str:
+        return f"{name}.{self.layer}"
+
+
+def _layer_nodes(graph: Any, stack: LayerStack, layer: int, layer_outputs: list[Any]) -> list[Any]:
+    """Return the nodes on the way from a layer's input, weights and past to its output and present."""
+    prefixes = _port_prefixes(stack, layer)
+    output = layer_outputs[layer]
+    presents = [value for value in graph.outputs if value.name.startswith(prefixes)]
+    needed = _ancestors([output, *presents])
+
+    # The values that differ from one layer to the next.
+    varying = {value for value in graph.inputs if value.name.startswith(prefixes)}
+    varying.add(layer_outputs[layer - 1])
+    nodes = []
     for node in graph:
-        # Sizes are the same in every layer of a kind, so the copies share them.
+        # Sizes are the same in every layer of a kind, so the copies share the Shape nodes.
         if node in needed and node.op_type != "Shape" and not varying.isdisjoint(node.inputs):
-            body.append(node)
+            nodes.append(node)
             varying.update(node.outputs)
-    inside = set(body)
-    for value in (value for node in body for value in node.outputs if value is not ends[layer]):
-        if any(use.node not in inside and use.node.op_type != "Shape" for use in value.uses()):
-            raise Irregular(value.name)
-    if ends[layer].producer() not in inside:
-        raise Irregular(ends[layer].name)
-    return body
+    _require_one_output(nodes, output)
+    return nodes
+
+
+def _require_one_output(nodes: list[Any], output: Any) -> None:
+    """Raise `IrregularLayer` unless the nodes make `output`, and other nodes read nothing else of theirs but shapes."""
+    inside = set(nodes)
+    inner_values = [value for node in nodes for value in node.outputs if value is not output]
+    for value in inner_values:
+        for use in value.uses():
+            if use.node not in inside and use.node.op_type != "Shape":
+                raise IrregularLayer(value.name)
+    if output.producer() not in inside:
+        raise IrregularLayer(output.name)
 
 
 def _ancestors(values: Iterable[Any]) -> set[Any]:
-    found, waiting = set(), list(values)
+    """Return every node that the values depend on."""
+    found = set()
+    waiting = list(values)
     while waiting:
-        if (value := waiting.pop()) is not None and (node := value.producer()) is not None and node not in found:
+        value = waiting.pop()
+        # An optional input that is left out is None.
+        if value is None:
+            continue
+        node = value.producer()
+        if node is not None and node not in found:
             found.add(node)
-            waiting += node.inputs
+            waiting.extend(node.inputs)
     return found
 
 
-def _copy(graph: Any, body: list[Any], copies: dict[Any, Any], prefixes: dict[str, str]) -> dict[Any, Any]:
-    def renamed(name: str) -> str | None:
-        return next((new + name.removeprefix(old) for old, new in prefixes.items() if name.startswith(old)), None)
+def _copy_layer(graph: Any, nodes: list[Any], renaming: _Renaming, copies: dict[Any, Any]) -> None:
+    """Append copies of a template's nodes and ports to the graph.
 
-    def like(value: Any, name: str) -> Any:
-        copies[value] = ir.Value(name=name, type=value.type, shape=value.shape and value.shape.copy())
+    `copies` starts with what takes the place of the template's input, and gains the copy of each of its values.
+    """
+
+    def copy_value(value: Any) -> Any:
+        shape = value.shape and value.shape.copy()
+        copies[value] = ir.Value(name=renaming.of_value(value.name), type=value.type, shape=shape)
         return copies[value]
 
-    suffix = "." + next(iter(prefixes.values())).split(".")[-2]
-    for value in [value for value in graph.inputs if value.uses()]:
-        if name := renamed(value.name):
-            graph.inputs.append(like(value, name))
-    for node in body:
-        outputs = [like(value, renamed(value.name) or value.name + suffix) for value in node.outputs]
+    for value in list(graph.inputs):
+        if value.uses() and renaming.is_port(value.name):
+            graph.inputs.append(copy_value(value))
+    for node in nodes:
+        outputs = [copy_value(value) for value in node.outputs]
         inputs = [copies.get(value, value) for value in node.inputs]
         attributes = list(node.attributes.values())
-        graph.append(ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=node.name + suffix))
-    graph.outputs.extend([copies[value] for value in graph.outputs if renamed(value.name)])
-    return copies
+        name = renaming.of_node(node.name)
+        graph.append(ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=name))
+    graph.outputs.extend([copies[value] for value in graph.outputs if renaming.is_port(value.name)])
+
+
+def _add_module_outputs(
+    module_outputs: dict[str, str], renaming: _Renaming, values: dict[str, Any], copies: dict[Any, Any]
+) -> None:
+    """Add the output of each module of a new layer, which is the copy of that module's output in the template."""
+    template_path = f"{renaming.stack.name}.{renaming.template}"
+    layer_path = f"{renaming.stack.name}.{renaming.layer}"
+    for path, value_name in list(module_outputs.items()):
+        in_template = path == template_path or path.startswith(f"{template_path}.")
+        value = values.get(value_name)
+        if in_template and value in copies:
+            module_outputs[path.replace(template_path, layer_path)] = copies[value].name
+
+
+def _replace_graph_output(graph: Any, old: Any, new: Any, module_outputs: dict[str, str], stack: LayerStack) -> None:
+    """Make `new` an output of the graph in place of `old`. The two swap names, so that the port keeps its own."""
+    graph.outputs[list(graph.outputs).index(old)] = new
+    swapped = {old.name: new.name, new.name: old.name}
+    new.name, old.name = old.name, new.name
+    for path, value_name in module_outputs.items():
+        if value_name in swapped and stack.name in path:
+            module_outputs[path] = swapped[value_name]

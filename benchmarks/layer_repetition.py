@@ -25,7 +25,7 @@ def _types() -> list[str]:
 
 
 def _write(model_type: str, folder: Path) -> None:
-    from exportgate.miniatures.weights import write_miniature
+    from exportgate.miniatures.miniature import write_miniature
 
     write_miniature(model_type, MINIATURE_TASKS.get(model_type), folder, _LAYERS.get(model_type, _USUAL_LAYERS))
 

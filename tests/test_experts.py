@@ -33,7 +33,8 @@ from exportgate.make.tracing.to_onnx import trace
 from exportgate.make.tracing.traceable import Traceable
 from exportgate.metrics.comparison import compare
 from exportgate.miniatures.config import miniature_config
-from exportgate.miniatures.weights import _random_model, write_miniature
+from exportgate.miniatures.miniature import write_miniature
+from exportgate.miniatures.random_weights import random_model
 from exportgate.models.pytorch.rerouting import reroute
 from exportgate.models.pytorch.study import study
 from exportgate.models.source import SourceModel
@@ -71,7 +72,7 @@ def _layer(kind):
     config = miniature_config(kind, None)
     # With 4 experts, one round would take all the rows.
     config.update({"num_local_experts": 16} if kind == "gpt_oss" else {})
-    parts = _random_model(config, "AutoModelForCausalLM", 0.15).modules()
+    parts = random_model(config, "AutoModelForCausalLM", 0.15).modules()
     return Layer(next(part for part in parts if hasattr(part, "experts") or type(part).__name__ == "JetMoeMoE"))
 
 

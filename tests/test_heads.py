@@ -24,7 +24,7 @@ from exportgate.matrix.schema import Cell
 from exportgate.metrics.comparison import chance_error
 from exportgate.metrics.fingerprint import drift
 from exportgate.metrics.found import Found, dumped, loaded, overlap
-from exportgate.miniatures.weights import write_miniature
+from exportgate.miniatures.miniature import write_miniature
 from exportgate.models.pytorch.loading import load_model
 from exportgate.models.pytorch.study import study
 from exportgate.models.source import SourceModel

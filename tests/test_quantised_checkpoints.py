@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from exportgate.core.errors import GateError
-from exportgate.miniatures.weights import write_miniature
+from exportgate.miniatures.miniature import write_miniature
 from exportgate.sources.checkpoint import Checkpoint, digest_files
 from exportgate.sources.pretrained import load_model
 from exportgate.sources.quantised.copying import write_dequantised

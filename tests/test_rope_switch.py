@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from exportgate.miniatures.config import SWITCH
-from exportgate.miniatures.weights import write_miniature
+from exportgate.miniatures.miniature import write_miniature
+from exportgate.miniatures.sizes import ROPE_SWITCH
 from exportgate.models.clients import CLIENTS
 from exportgate.models.clients.interpreters import interpreter
 from exportgate.models.pytorch.loading import load_model
@@ -37,7 +37,7 @@ RESULTS = {
 }
 
 
-def save_with_longrope(folder, model_type, switch=SWITCH):
+def save_with_longrope(folder, model_type, switch=ROPE_SWITCH):
     write_miniature(model_type, TASK.name, folder)
     config = json.loads((folder / "config.json").read_bytes())
     config["max_position_embeddings"] = 32 * switch
@@ -77,23 +77,23 @@ def phi3(tmp_path_factory):
 @pytest.mark.parametrize(
     ("model_type", "recomputes_past", "use_cache"),
     [
-        ("phi3", SWITCH, True),
-        pytest.param("phimoe", SWITCH, True, marks=COSTLY),
+        ("phi3", ROPE_SWITCH, True),
+        pytest.param("phimoe", ROPE_SWITCH, True, marks=COSTLY),
         # transformers 5.27 drops this type's cache and then feeds only the last token, so it is right only uncached.
-        pytest.param("phi4_multimodal", SWITCH, False, marks=COSTLY),
+        pytest.param("phi4_multimodal", ROPE_SWITCH, False, marks=COSTLY),
         ("llama", None, True),
     ],
 )
 def test_the_reference_decodes_as_generate_does(tmp_path, model_type, recomputes_past, use_cache):
     source = studied(save_with_longrope(tmp_path, model_type))
     assert source.facts.decoder.recomputes_past == recomputes_past
-    prompt = source.facts.decoder.passage[: SWITCH - 3]
+    prompt = source.facts.decoder.passage[: ROPE_SWITCH - 3]
     (sequence,), (logits,) = generate(source.checkpoint, [prompt], 10, use_cache)
     answer = source.reference().answer(Probe("", plan=TokenPlan.of(sequence[:-1], last_steps=[1] * 9, keep=999)))
     np.testing.assert_allclose(answer.logits[-10:], logits, atol=1e-4)
 
 
-@pytest.mark.parametrize("length", [SWITCH - 6, SWITCH, SWITCH + 1])
+@pytest.mark.parametrize("length", [ROPE_SWITCH - 6, ROPE_SWITCH, ROPE_SWITCH + 1])
 def test_its_reply_is_that_of_generate(phi3, length):
     prompt = phi3.facts.decoder.passage[:length]
     answer = phi3.reference().answer(Probe("", plan=replace(TokenPlan.of(prompt), generate=12)))
@@ -103,7 +103,7 @@ def test_its_reply_is_that_of_generate(phi3, length):
 
 def test_a_padded_batch_crosses_together(phi3):
     passage = phi3.facts.decoder.passage
-    prompts = [passage[: SWITCH - 2], (PAD,) * 30 + passage[: SWITCH - 32]]
+    prompts = [passage[: ROPE_SWITCH - 2], (PAD,) * 30 + passage[: ROPE_SWITCH - 32]]
     sequences, logits = generate(phi3.checkpoint, prompts, 8)
     rows = [(*prompt, *sequence[len(prompt) : -1]) for prompt, sequence in zip(prompts, sequences, strict=True)]
     found = phi3.reference().last_logits(Probe("", plan=TokenPlan.of(*rows, last_steps=[1] * 7)))
@@ -171,12 +171,12 @@ def test_a_folder_that_decodes_on_a_stale_cache_fails(released, store, tmp_path)
 @COSTLY
 def test_where_a_client_keeps_its_cache_it_fails_and_the_cards_lines_are_right(tmp_path, store):
     checks = "test_client_answers or test_client_second_turn or test_across_windows"
-    checkpoint, outcome = run_gate(tmp_path, store, SWITCH, ["genai", "openvino"], list(RESULTS), checks)
+    checkpoint, outcome = run_gate(tmp_path, store, ROPE_SWITCH, ["genai", "openvino"], list(RESULTS), checks)
     for target, client in (("genai", "optimum"), ("openvino", "openvino-genai")):
-        assert outcome.check(f"phi{SWITCH}/{target}", "test_across_windows")["status"] == "passed"
-        message = outcome.check(f"phi{SWITCH}/{target}", "test_client_answers")["message"]
+        assert outcome.check(f"phi{ROPE_SWITCH}/{target}", "test_across_windows")["status"] == "passed"
+        message = outcome.check(f"phi{ROPE_SWITCH}/{target}", "test_client_answers")["message"]
         assert f"{client}: the fault is in the engine. On a reply across the RoPE switch" in message
     assert f"{GENAI}: the fault" not in outcome.output
     for target, client in (("genai", GENAI), ("genai", "optimum"), ("openvino", "openvino-genai")):
-        artifact = tmp_path / outcome.cells[f"phi{SWITCH}/{target}"]["artifact"]["path"]
-        assert_card_crosses_as_generate_does(checkpoint, artifact, client, SWITCH)
+        artifact = tmp_path / outcome.cells[f"phi{ROPE_SWITCH}/{target}"]["artifact"]["path"]
+        assert_card_crosses_as_generate_does(checkpoint, artifact, client, ROPE_SWITCH)

@@ -11,8 +11,8 @@ import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
+from exportgate.miniatures.miniature import write_miniature
 from exportgate.miniatures.tokenizer import make_tokenizer
-from exportgate.miniatures.weights import write_miniature
 from exportgate.models.clients import CLIENTS
 from exportgate.models.clients.interpreters import interpreter
 from exportgate.sources.checkpoint import Checkpoint

@@ -37,7 +37,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["qwen2_5_vl", "gemma3", *(OTHERS[1:] if gate.ALL else ())])
 def source(request, folder):
-    from exportgate.miniatures.weights import write_miniature
+    from exportgate.miniatures.miniature import write_miniature
     from exportgate.models.pytorch.study import study
 
     checkpoint = Checkpoint(folder / request.param, request.param)

@@ -6,36 +6,83 @@ from typing import Any
 import tokenizers
 import transformers
 
-PAD, EOS, BOS, END_OF_TURN = 0, 1, 2, 3
-# The first id that a multimodal config may take for its placeholders.
-PLACEHOLDERS = 5
+PAD = 0
+EOS = 1
+BOS = 2
+END_OF_TURN = 3
+# The first id that a multimodal config may take for its placeholder tokens.
+FIRST_PLACEHOLDER = 5
+# The size of a miniature's embedding. As in many real models, the tokenizer has fewer tokens.
 VOCABULARY = 384
 
-_SPECIAL = ["<pad>", "<eos>", "<bos>", "<end>", "<turn>", *(f"<media{number}>" for number in range(11))]
-_PAIRS = ["th", "he", "in", "er", "an", "re", "on", "at", "en", "nd", "ti", "es", "or", "te", "of", "ed", "is", "it"]
-_TEMPLATE = (
+# In the order of their ids.
+_SPECIAL_TOKENS = ["<pad>", "<eos>", "<bos>", "<end>", "<turn>", *(f"<media{number}>" for number in range(11))]
+_ADDED_TOKENS = ["<tool>", "</tool>"]
+# The merges: these pairs of letters, and a space with each of these letters.
+_LETTER_PAIRS = [
+    "th",
+    "he",
+    "in",
+    "er",
+    "an",
+    "re",
+    "on",
+    "at",
+    "en",
+    "nd",
+    "ti",
+    "es",
+    "or",
+    "te",
+    "of",
+    "ed",
+    "is",
+    "it",
+]
+_FIRST_LETTERS = "abcdefghilmnoprstuvwy"
+_BYTE_LEVEL_SPACE = "Ġ"
+_CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<turn>{{ message['role'] }}\n{{ message['content'] }}<end>\n"
     "{% endfor %}{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
 
 
 def make_tokenizer(pairs: bool = False, renamed: Mapping[str, str] | None = None) -> Any:
-    """Bytes and a few merges, so any script can be encoded. Like many real ones, it is smaller than the embedding."""
-    names = renamed or {}
-    special, added = ([names.get(token, token) for token in tokens] for tokens in (_SPECIAL, ("<tool>", "</tool>")))
-    merges = [(pair[0], pair[1]) for pair in _PAIRS] + [("Ġ", letter) for letter in "abcdefghilmnoprstuvwy"]
-    pieces = [*special, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({piece: id for id, piece in enumerate(pieces)}, merges))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = tokenizers.decoders.ByteLevel()
-    # An encoder's text is closed too, and may be a pair.
-    frames = {"single": "<bos> $A <eos>", "pair": "<bos> $A <eos> $B:1 <eos>:1"} if pairs else {"single": "<bos> $A"}
-    ends = [("<bos>", BOS), ("<eos>", EOS)]
-    core.post_processor = tokenizers.processors.TemplateProcessing(**frames, special_tokens=ends)
-    core.add_special_tokens(special)
-    core.add_tokens(added)
-    # sentence-transformers would put every text of an encoder into a template, if it had one.
-    template = None if pairs else _TEMPLATE
+    """Return a tokenizer of bytes and a few merges, which can encode any script.
+
+    With `pairs` it is an encoder's: it closes each text, and takes a pair of texts. `renamed` gives other names to
+    special and added tokens.
+    """
+    new_names = renamed or {}
+    special_tokens = [new_names.get(token, token) for token in _SPECIAL_TOKENS]
+    added_tokens = [new_names.get(token, token) for token in _ADDED_TOKENS]
+
+    backend = tokenizers.Tokenizer(_bpe_model(special_tokens))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.post_processor = _post_processor(pairs)
+    backend.add_special_tokens(special_tokens)
+    backend.add_tokens(added_tokens)
+    # sentence-transformers would put every text of an encoder into a chat template, if it had one.
+    chat_template = None if pairs else _CHAT_TEMPLATE
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", bos_token="<bos>", chat_template=template
+        tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>", bos_token="<bos>", chat_template=chat_template
     )
+
+
+def _bpe_model(special_tokens: list[str]) -> Any:
+    merges = [(pair[0], pair[1]) for pair in _LETTER_PAIRS]
+    merges += [(_BYTE_LEVEL_SPACE, letter) for letter in _FIRST_LETTERS]
+    byte_tokens = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    merged_tokens = [left + right for left, right in merges]
+    tokens = special_tokens + byte_tokens + merged_tokens
+    return tokenizers.models.BPE({token: token_id for token_id, token in enumerate(tokens)}, merges)
+
+
+def _post_processor(pairs: bool) -> Any:
+    special_tokens = [("<bos>", BOS), ("<eos>", EOS)]
+    if pairs:
+        return tokenizers.processors.TemplateProcessing(
+            single="<bos> $A <eos>", pair="<bos> $A <eos> $B:1 <eos>:1", special_tokens=special_tokens
+        )
+    return tokenizers.processors.TemplateProcessing(single="<bos> $A", special_tokens=special_tokens)

@@ -133,7 +133,7 @@ def _miniature(model_type: str, task: str | None, store: Store, launcher: Worker
 
 
 def _write_miniature(model_type: str, task: str | None, folder: Path) -> None:
-    from exportgate.miniatures.weights import write_miniature
+    from exportgate.miniatures.miniature import write_miniature
 
     write_miniature(model_type, task, folder)
 

@@ -61,7 +61,9 @@ def shortened(model: Any, stacks: Sequence[LayerStack]) -> Iterator[None]:
 
 
 def _templates(layers: torch.nn.ModuleList, config: Any) -> tuple[int, ...]:
-    per_layer_fields = [value for value in vars(config).values() if isinstance(value, list) and len(value) == len(layers)]
+    per_layer_fields = [
+        value for value in vars(config).values() if isinstance(value, list) and len(value) == len(layers)
+    ]
     descriptions = []
     for index, layer in enumerate(layers):
         configured = [field[index] for field in per_layer_fields]

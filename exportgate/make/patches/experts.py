@@ -142,7 +142,8 @@ def _dense_experts(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor
         values = rows.reshape(expert_count, tokens, width)
     is_chosen = chosen[None] == expert_numbers[:, None, None]
     expert_weights = (is_chosen * weights[None]).sum(-1)
-    return (values * expert_weights[..., None]).sum(0)
+    outputs: Tensor = (values * expert_weights[..., None]).sum(0)
+    return outputs
 
 
 def _project_copies(experts: Any, projection: str, values: Tensor) -> Tensor:

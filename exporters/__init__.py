@@ -1,1 +1,12 @@
-"""One file per way to make an artifact. Each lists its `TARGETS`, and imports its libraries only to export."""
+"""One file for each way to make an artifact. Each lists its `TARGETS`, and imports its libraries only to export.
+
+- `checkpoints.py`: the weights alone, for PyTorch.
+- `onnx.py`: the traced graphs, from which most other targets are made. `onnx_variants.py` has those with no cache.
+- `onnx_fused.py`, `onnx_fp16.py`, `onnx_blockwise.py`, `onnx_dynamic.py`: those graphs fused, and in lower precisions.
+- `genai.py`: the fused graphs, for onnxruntime-genai.
+- `openvino.py`, `openvino_compressed.py`: OpenVINO IR, in fp32 and with compressed weights.
+- `onnx_cuda.py`, `tensorrt.py`: the targets for a GPU.
+- `optimum.py`: what optimum's own exporter writes.
+
+A file whose name starts with an underscore is part of one of those, and lists no targets.
+"""

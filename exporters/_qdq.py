@@ -1,5 +1,6 @@
 """The graph behind `tensorrt-int8`: symmetric Q/DQ pairs on each linear layer, calibrated on `calibration`."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,26 +12,20 @@ from .onnx import ONNX
 
 
 def export(job: Job) -> None:
+    """Quantise each of the parent's graphs statically, with the ranges that its typical inputs give."""
     from onnxruntime import quantization
 
-    from exportgate.make.deriving import calibrate, quantised
-    from exportgate.make.quantising.inputs import calibration_inputs
+    from exportgate.make.deriving import run_quantiser
 
-    typical: dict[str, list[Any]] = {}
-    with calibration_inputs(job.source, job.calibration) as inputs:
-        facts = replace(inputs.source.facts, samples=replace(inputs.source.facts.samples, own=inputs.fitted))
-        job = replace(job, source=replace(inputs.source, facts=facts))
-        calibrate(job, lambda file, feeds, outputs: typical.setdefault(file, []).append(feeds))
+    typical_feeds = _record_typical_feeds(job)
 
     def quantise(source: Path, result: Path, layers: list[str]) -> None:
-        feeds = iter(typical[source.name])
+        feeds = iter(typical_feeds[source.name])
 
         class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
             def get_next(self) -> Any:
                 return next(feeds, None)
 
-        # TensorRT takes only zero points of 0, and no quantised bias.
-        settings = {"ActivationSymmetric": True, "WeightSymmetric": True, "QuantizeBias": False}
         quantization.quantize_static(
             source,
             result,
@@ -39,10 +34,35 @@ def export(job: Job) -> None:
             nodes_to_quantize=layers,
             per_channel=True,
             use_external_data_format=True,
-            extra_options={**settings, "OpTypesToExcludeOutputQuantization": ["MatMul"]},
+            extra_options={
+                # TensorRT takes only zero points of 0, and no quantised bias.
+                "ActivationSymmetric": True,
+                "WeightSymmetric": True,
+                "QuantizeBias": False,
+                "OpTypesToExcludeOutputQuantization": ["MatMul"],
+            },
         )
 
-    quantised(job, quantise)
+    run_quantiser(job, quantise)
+
+
+def _record_typical_feeds(job: Job) -> dict[str, list[Mapping[str, Any]]]:
+    """Return, by file name, the inputs of every call to each graph while it runs on the calibration inputs."""
+    from exportgate.make.deriving import calibrate
+    from exportgate.make.quantising.inputs import calibration_inputs
+
+    recorded: dict[str, list[Mapping[str, Any]]] = {}
+
+    def record(file: str, feeds: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
+        recorded.setdefault(file, []).append(feeds)
+
+    with calibration_inputs(job.source, job.calibration) as inputs:
+        # `calibrate` runs the model's own samples, so the calibration inputs take their place.
+        samples = replace(inputs.source.facts.samples, own=inputs.fitted)
+        facts = replace(inputs.source.facts, samples=samples)
+        source = replace(inputs.source, facts=facts)
+        calibrate(replace(job, source=source), record)
+    return recorded
 
 
 # Scales that come from calibration have no twin.

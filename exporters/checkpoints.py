@@ -7,8 +7,11 @@ from exportgate.core.precision import Precision, Rounding
 from exportgate.make.target import Job, Target
 from exportgate.models.pytorch.runtime import Safetensors, StateDict
 
+# No shard is larger than this, so there is only one.
+_UNLIMITED_BYTES = 2**62
 
-def _model(job: Job) -> Any:
+
+def _load(job: Job) -> Any:
     from exportgate.models.pytorch.loading import load_model
 
     model = load_model(job.source.task, job.checkpoint)
@@ -20,20 +23,20 @@ def _model(job: Job) -> Any:
 
 
 def safetensors(job: Job) -> None:
-    """One file, in fp32."""
-    model = _model(job)
+    """Write the weights as one file, in fp32."""
+    model = _load(job)
     # save_pretrained refuses sampling settings that it loaded without complaint. The source's file is copied instead.
     if model.can_generate():
         model.generation_config = type(model.generation_config)()
-    model.save_pretrained(job.folder, max_shard_size=2**62)
+    model.save_pretrained(job.folder, max_shard_size=_UNLIMITED_BYTES)
     (job.folder / "generation_config.json").unlink(missing_ok=True)
 
 
 def pth(job: Job) -> None:
-    """A state dict in fp16. Tied weights share their storage, so they are written once."""
+    """Write a state dict in fp16. Tied weights share their storage, so they are written once."""
     import torch
 
-    torch.save(_model(job).half().state_dict(), job.folder / "model.pth")
+    torch.save(_load(job).half().state_dict(), job.folder / "model.pth")
 
 
 TARGETS = [

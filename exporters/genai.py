@@ -2,28 +2,35 @@
 
 from dataclasses import replace
 
-from exportgate.make.target import Job
+from exportgate.make.target import Job, Target
 from exportgate.tasks import TEXT_GENERATION
 
-from . import onnx_blockwise, onnx_fused
-
-_PARENTS = {target.name: target for target in (*onnx_fused.TARGETS, *onnx_blockwise.TARGETS)}
-# The builder's has neither a wider head nor zero points. Fewer scales win back the time that RoPE and the mask take.
-_PARENTS["onnx-int4"] = _PARENTS["onnx-int4"].with_options(head_bits=4, zero_points=False, group_size=64)
+from .onnx_blockwise import INT4, INT8
+from .onnx_fused import FUSED
 
 
 def export(job: Job) -> None:
+    """Rewrite the parent's attention and residual norms as ONNX Runtime's own operators."""
     from exportgate.make.deriving import edited
     from exportgate.make.rewrites.in_place import write_in_place
-    from exportgate.make.rewrites.residual_norms import add_inside_norms
+    from exportgate.make.rewrites.residual_norms import fuse_residual_norms
 
     with edited(job) as models:
         for model in models.values():
             write_in_place(model)
-            add_inside_norms(model)
+            fuse_residual_norms(model)
 
 
+def _genai_target(name: str, parent: Target) -> Target:
+    """Return a target with the parent's precision and requirements. Its options go to the parent."""
+    return replace(parent, name=name, export=export, parent=parent, options={}, tasks=(TEXT_GENERATION,))
+
+
+# What onnxruntime-genai's own builder writes has neither a wider head nor zero points. Fewer scales win back the time
+# that RoPE and the mask take.
+_SMALLER_INT4 = INT4.with_options(head_bits=4, zero_points=False, group_size=64)
 TARGETS = [
-    replace(_PARENTS[parent], name=name, export=export, parent=_PARENTS[parent], options={}, tasks=(TEXT_GENERATION,))
-    for name, parent in (("genai", "onnx-fused"), ("genai-int8", "onnx-int8"), ("genai-int4", "onnx-int4"))
+    _genai_target("genai", FUSED),
+    _genai_target("genai-int8", INT8),
+    _genai_target("genai-int4", _SMALLER_INT4),
 ]

@@ -6,6 +6,7 @@ from exportgate.runtimes.onnxruntime import OnnxRuntime
 
 
 def export(job: Job) -> None:
+    """Trace the checkpoint, and write its graphs with the names of its modules' outputs."""
     from exportgate.make.rewrites.saving import save
     from exportgate.make.tracing.exporting import make_graphs
 

@@ -10,9 +10,38 @@ from exportgate.make.target import Job, Option, Target
 from .onnx import ONNX
 from .onnx_fused import LAST_LOGITS
 
+# So many weights of a row share one scale, and so many activations.
+_GROUP = 32
 
-def _plain(job: Job, bits: int) -> None:
-    from exportgate.make.deriving import edited, finish
+
+def int8(job: Job) -> None:
+    """Round each weight to the nearest of 256 steps."""
+    _round_to_nearest(job, bits=8)
+
+
+def int4(job: Job) -> None:
+    """Store the weights in 4 bits, with calibration unless the option `calibrate` is false."""
+    if not job.options["calibrate"]:
+        _round_to_nearest(job, bits=4)
+        return
+    from exportgate.make.deriving import apply_last_logits
+    from exportgate.make.quantising import recipes, writers
+
+    recipes.in_four_bits(job, writers.onnx_writer(job, kernels=False))
+    apply_last_logits(job)
+
+
+def auto(job: Job) -> None:
+    """Search for the smallest mix of formats that meets the cell's quality budgets."""
+    from exportgate.make.deriving import apply_last_logits
+    from exportgate.make.quantising import recipes, writers
+
+    recipes.to_a_budget(job, writers.onnx_writer(job, kernels=True))
+    apply_last_logits(job)
+
+
+def _round_to_nearest(job: Job, bits: int) -> None:
+    from exportgate.make.deriving import apply_last_logits, edited
     from exportgate.make.rewrites.blockwise import quantise_blockwise
     from exportgate.make.rewrites.fusing import fuse
 
@@ -20,42 +49,36 @@ def _plain(job: Job, bits: int) -> None:
         for model in models.values():
             fuse(model, job.options["opset"])
             quantise_blockwise(model, bits)
-    finish(job)
+    apply_last_logits(job)
 
 
-def int8(job: Job) -> None:
-    _plain(job, 8)
-
-
-def int4(job: Job) -> None:
-    if not job.options["calibrate"]:
-        return _plain(job, 4)
-    from exportgate.make.deriving import finish
-    from exportgate.make.quantising import recipes, writers
-
-    recipes.in_four_bits(job, writers.onnx_writer(job, kernels=False))
-    finish(job)
-
-
-def auto(job: Job) -> None:
-    from exportgate.make.deriving import finish
-    from exportgate.make.quantising import recipes, writers
-
-    recipes.to_a_budget(job, writers.onnx_writer(job, kernels=True))
-    finish(job)
-
-
-TARGETS = [
-    Target(
-        f"onnx-{export.__name__}",
-        export,
-        ONNX.runtime,
-        ONNX,
-        options={"opset": Option(23, int, ONNX.options["opset"].choices), **LAST_LOGITS, **options},
-        precision=Precision(name, Rounding(name, 32, "int8-block")),
-        requires=("onnxruntime|onnxruntime-gpu",) * (export is auto),
-        calibrated=bool(options),
-        searches=export is auto,
-    )
-    for export, name, options in ((int8, "int8", {}), (int4, "int4", FOUR_BITS), (auto, "int4", CALIBRATED))
-]
+_OPTIONS = {"opset": Option(23, int, ONNX.options["opset"].choices), **LAST_LOGITS}
+INT8 = Target(
+    name="onnx-int8",
+    export=int8,
+    runtime=ONNX.runtime,
+    parent=ONNX,
+    options=_OPTIONS,
+    precision=Precision("int8", Rounding("int8", _GROUP, "int8-block")),
+)
+INT4 = Target(
+    name="onnx-int4",
+    export=int4,
+    runtime=ONNX.runtime,
+    parent=ONNX,
+    options={**_OPTIONS, **FOUR_BITS},
+    precision=Precision("int4", Rounding("int4", _GROUP, "int8-block")),
+    calibrated=True,
+)
+AUTO = Target(
+    name="onnx-auto",
+    export=auto,
+    runtime=ONNX.runtime,
+    parent=ONNX,
+    options={**_OPTIONS, **CALIBRATED},
+    precision=INT4.precision,
+    requires=("onnxruntime|onnxruntime-gpu",),
+    calibrated=True,
+    searches=True,
+)
+TARGETS = [INT8, INT4, AUTO]

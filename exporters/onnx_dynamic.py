@@ -1,5 +1,6 @@
 """`onnx-int8-dynamic`: ONNX Runtime's dynamic quantisation, with one activation scale for each call."""
 
+from functools import partial
 from pathlib import Path
 
 from exportgate.core.precision import Precision, Rounding
@@ -13,31 +14,39 @@ CPU_OPTION = Option("auto", str, ("auto", "avx2", "arm64", "vnni"))
 
 
 def serving_cpu(job: Job) -> str:
+    """Return the kind of CPU to quantise for."""
     return "avx2" if job.options["cpu"] == "auto" else str(job.options["cpu"])
 
 
 def export(job: Job) -> None:
+    """Quantise each of the parent's graphs with `quantize_dynamic`, and any experts with our own rounding."""
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
-    from exportgate.make.deriving import quantised
+    from exportgate.make.deriving import run_quantiser
     from exportgate.make.rewrites.blockwise import quantise_stacks
 
-    weights = QuantType.QUInt8 if serving_cpu(job) == "avx2" else QuantType.QInt8
+    weight_type = QuantType.QUInt8 if serving_cpu(job) == "avx2" else QuantType.QInt8
 
     def quantise(source: Path, result: Path, layers: list[str]) -> None:
-        kinds = ["MatMul", "Gather"]
-        quantize_dynamic(source, result, kinds, per_channel=True, weight_type=weights, use_external_data_format=True)
+        quantize_dynamic(
+            source,
+            result,
+            op_types_to_quantize=["MatMul", "Gather"],
+            per_channel=True,
+            weight_type=weight_type,
+            use_external_data_format=True,
+        )
 
-    quantised(job, quantise, first=lambda model: quantise_stacks(model, 8))
+    run_quantiser(job, quantise, prepare=partial(quantise_stacks, bits=8))
 
 
 DYNAMIC = Precision("int8", Rounding("int8", None, "int8-tensor"))
 TARGETS = [
     Target(
-        "onnx-int8-dynamic",
-        export,
-        ONNX.runtime,
-        ONNX,
+        name="onnx-int8-dynamic",
+        export=export,
+        runtime=ONNX.runtime,
+        parent=ONNX,
         options={"cpu": CPU_OPTION},
         precision=DYNAMIC,
         requires=("onnxruntime|onnxruntime-gpu",),

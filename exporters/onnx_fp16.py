@@ -13,28 +13,30 @@ _LARGEST_SAFE = 65504 / 8
 
 
 def export(job: Job) -> None:
+    """Run the parent on typical inputs to find the values that fp16 cannot hold, and convert all but their products."""
     from exportgate.make.deriving import calibrate, edited
-    from exportgate.make.rewrites.fp16 import products, to_fp16
+    from exportgate.make.rewrites.fp16 import to_fp16, values_around_products
 
     with edited(job) as models:
-        taps = {name: products(model) for name, model in models.items()}
-        large: dict[str, set[str]] = {name: set() for name in models}
+        taps = {file: values_around_products(model) for file, model in models.items()}
+        large: dict[str, set[str]] = {file: set() for file in models}
 
-        def watch(file: str, feeds: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
-            seen = (name for name in taps[file] if name in outputs)
-            large[file].update(name for name in seen if abs(outputs[name]).max(initial=0) > _LARGEST_SAFE)
+        def note_large_values(file: str, feeds: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
+            for name in taps[file]:
+                if name in outputs and abs(outputs[name]).max(initial=0) > _LARGEST_SAFE:
+                    large[file].add(name)
 
-        calibrate(job, watch, taps)
-        for name, model in models.items():
-            print(f"{name}: {len(large[name])} values are too large for fp16")
-            to_fp16(model, large[name])
+        calibrate(job, note_large_values, taps)
+        for file, model in models.items():
+            print(f"{file}: {len(large[file])} values are too large for fp16")
+            to_fp16(model, large[file])
 
 
 FP16 = Target(
-    "onnx-fp16",
-    export,
-    ONNX.runtime,
-    ONNX,
+    name="onnx-fp16",
+    export=export,
+    runtime=ONNX.runtime,
+    parent=ONNX,
     precision=Precision.claimed("fp16"),
     requires=("onnxruntime|onnxruntime-gpu",),
     extra="onnx",

@@ -6,17 +6,25 @@ from .onnx import ONNX
 
 
 def export(job: Job) -> None:
-    from exportgate.make.deriving import edited, finish
+    """Fuse each of the parent's graphs, and log what was fused."""
+    from exportgate.make.deriving import apply_last_logits, edited
     from exportgate.make.rewrites.fused_experts import fuse_experts
     from exportgate.make.rewrites.fusing import fuse
 
     with edited(job) as models:
-        for name, model in models.items():
-            print(f"{name}: fused {dict(fuse(model, job.options['opset']))} and {fuse_experts(model)} sets of experts")
-    finish(job)
+        for file, model in models.items():
+            operators = fuse(model, job.options["opset"])
+            expert_layers = fuse_experts(model)
+            print(f"{file}: fused {dict(operators)} and {expert_layers} sets of experts")
+    apply_last_logits(job)
 
 
 LAST_LOGITS = {"last_logits": Option(None, bool)}
-TARGETS = [
-    Target("onnx-fused", export, ONNX.runtime, ONNX, options={"opset": Option(23, int, (23, 24)), **LAST_LOGITS})
-]
+FUSED = Target(
+    name="onnx-fused",
+    export=export,
+    runtime=ONNX.runtime,
+    parent=ONNX,
+    options={"opset": Option(23, int, (23, 24)), **LAST_LOGITS},
+)
+TARGETS = [FUSED]

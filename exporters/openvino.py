@@ -9,17 +9,21 @@ from .onnx import ONNX
 
 
 def export(job: Job) -> None:
+    """Convert each of the parent's graphs, and edit it into the form that OpenVINO runs best."""
     import openvino
 
     from exportgate.make.rewrites import openvino_experts, openvino_ir
 
-    modules, files = {}, job.parent_graphs(".onnx")
+    files = job.parent_graphs(".onnx")
+    modules = {}
     for file in files.values():
-        model, name = openvino_experts.convert(file, job.folder), f"openvino_{file.stem}.xml"
+        name = f"openvino_{file.stem}.xml"
+        model = openvino_experts.convert(file, job.folder)
         openvino_ir.fuse_attention(model)
         openvino_ir.store_outputs_first(model)
-        # Where one graph starts the cache and another goes on with it, it has to pass between them.
-        if "decode" not in files and "use_cache_branch" not in (port.any_name for port in model.inputs):
+        # Where one graph or branch starts the cache and another goes on with it, the cache has to pass between them.
+        is_merged_decoder = any(port.any_name == "use_cache_branch" for port in model.inputs)
+        if "decode" not in files and not is_merged_decoder:
             openvino_ir.keep_cache_inside(model)
         for key, value in OPENVINO_OPTIONS.items():
             model.set_rt_info(value, ["runtime_options", key])

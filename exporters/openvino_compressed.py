@@ -15,37 +15,22 @@ from .openvino import OPENVINO
 _GROUP = 32
 
 
-def _edited(job: Job) -> Iterator[Any]:
-    """Each of the parent's graphs, which is saved when the next is asked for."""
-    import openvino
-
-    for file in job.parent_graphs(".xml").values():
-        model = openvino.Core().read_model(file)
-        yield model
-        openvino.save_model(model, job.folder / file.name, compress_to_fp16=False)
-    shutil.copy(job.made_from / module_outputs.FILE, job.folder)
-
-
 def fp16(job: Job) -> None:
-    """Matrices only. save_model's own compression also rounds RoPE's frequencies, which bends long positions."""
+    """Store the matrices in fp16. save_model's own compression also rounds RoPE's frequencies, bending long input."""
     import numpy as np
-    from openvino import Type
     from openvino import opset13 as ops
+
+    from exportgate.make.rewrites.openvino_packing import decompressed
 
     for model in _edited(job):
         for op in model.get_ops():
-            if (
-                op.get_type_name() == "Constant"
-                and op.get_element_type() == Type.f32
-                and sum(n > 1 for n in op.shape) > 1
-            ):
-                widened = ops.convert(ops.constant(op.data.astype(np.float16)), Type.f32)
-                # The mark by which OpenVINO leaves the weights compressed in memory.
-                widened.get_rt_info()["decompression_0"] = ""
-                op.output(0).replace(widened.output(0))
+            if _is_fp32_matrix(op):
+                in_fp16 = ops.constant(op.data.astype(np.float16))
+                op.output(0).replace(decompressed(in_fp16).output(0))
 
 
 def int8(job: Job) -> None:
+    """Compress the weights to 8 bits with NNCF."""
     import nncf
 
     for model in _edited(job):
@@ -53,20 +38,23 @@ def int8(job: Job) -> None:
 
 
 def int4(job: Job) -> None:
+    """Store the weights in 4 bits, with calibration unless the option `calibrate` is false."""
     if not job.options["calibrate"]:
-        return _plain_int4(job)
+        _uncalibrated_int4(job)
+        return
     from exportgate.make.quantising import recipes, writers
 
     recipes.in_four_bits(job, writers.openvino_writer(job))
 
 
 def auto(job: Job) -> None:
+    """Search for the smallest mix of formats that meets the cell's quality budgets."""
     from exportgate.make.quantising import recipes, writers
 
     recipes.to_a_budget(job, writers.openvino_writer(job))
 
 
-def _plain_int4(job: Job) -> None:
+def _uncalibrated_int4(job: Job) -> None:
     """NNCF keeps the embedding and the head in 8 bits, and so any layer whose width the group does not divide."""
     import nncf
 
@@ -77,23 +65,65 @@ def _plain_int4(job: Job) -> None:
         )
 
 
+def _edited(job: Job) -> Iterator[Any]:
+    """Yield each of the parent's graphs, and save it into the job's folder when the next is asked for."""
+    import openvino
+
+    for file in job.parent_graphs(".xml").values():
+        model = openvino.Core().read_model(file)
+        yield model
+        openvino.save_model(model, job.folder / file.name, compress_to_fp16=False)
+    shutil.copy(job.made_from / module_outputs.FILE, job.folder)
+
+
+def _is_fp32_matrix(op: Any) -> bool:
+    from openvino import Type
+
+    if op.get_type_name() != "Constant" or op.get_element_type() != Type.f32:
+        return False
+    long_axes = [size for size in op.shape if size > 1]
+    return len(long_axes) >= 2
+
+
 TARGETS = [
     Target(
-        f"openvino-{export.__name__}",
-        export,
-        OPENVINO.runtime,
-        OPENVINO,
-        options=options,
-        precision=Precision(rounding.weights, rounding),
-        requires=requires,
+        name="openvino-fp16",
+        export=fp16,
+        runtime=OPENVINO.runtime,
+        parent=OPENVINO,
+        precision=Precision("fp16", Rounding("fp16")),
         extra="openvino",
-        calibrated=bool(options),
-        searches=export is auto,
-    )
-    for export, rounding, options, requires in (
-        (fp16, Rounding("fp16"), {}, ()),
-        (int8, Rounding("int8"), {}, ("nncf",)),
-        (int4, Rounding("int4", _GROUP), FOUR_BITS, ("nncf",)),
-        (auto, Rounding("int4", _GROUP), CALIBRATED, ("openvino",)),
-    )
+    ),
+    Target(
+        name="openvino-int8",
+        export=int8,
+        runtime=OPENVINO.runtime,
+        parent=OPENVINO,
+        precision=Precision("int8", Rounding("int8")),
+        requires=("nncf",),
+        extra="openvino",
+    ),
+    Target(
+        name="openvino-int4",
+        export=int4,
+        runtime=OPENVINO.runtime,
+        parent=OPENVINO,
+        options=FOUR_BITS,
+        precision=Precision("int4", Rounding("int4", _GROUP)),
+        requires=("nncf",),
+        extra="openvino",
+        calibrated=True,
+    ),
+    Target(
+        name="openvino-auto",
+        export=auto,
+        runtime=OPENVINO.runtime,
+        parent=OPENVINO,
+        options=CALIBRATED,
+        precision=Precision("int4", Rounding("int4", _GROUP)),
+        requires=("openvino",),
+        extra="openvino",
+        calibrated=True,
+        searches=True,
+    ),
 ]

@@ -26,62 +26,84 @@ from .onnx_dynamic import CPU_OPTION, DYNAMIC, serving_cpu
 
 _SCRIPT = Path(__file__).with_name("_optimum_script.py")
 # optimum's names for tasks, where they differ.
-_NAMES = {"text-ranking": "text-classification", "image-feature-extraction": "feature-extraction"}
+_TASK_NAMES = {"text-ranking": "text-classification", "image-feature-extraction": "feature-extraction"}
 _CURE = "Run `exportgate setup optimum`, or set EXPORTGATE_OPTIMUM_PYTHON to a Python that has optimum-onnx."
 
 
-def _python(options: Mapping[str, Any]) -> str:
-    return str(Path(options["python"] or os.environ.get("EXPORTGATE_OPTIMUM_PYTHON") or optimum_python()).expanduser())
-
-
-def _obstacle(options: Mapping[str, Any]) -> str | None:
-    found = shutil.which(_python(options))
-    return None if found else f"optimum runs in a Python of its own, and there is none at {_python(options)}. {_CURE}"
-
-
-def _ask(options: Mapping[str, Any], command: str, **arguments: Any) -> dict[str, Any]:
-    # -I keeps our own packages out of that interpreter.
-    words = [_python(options), "-I", str(_SCRIPT), command, json.dumps(arguments, default=str)]
-    result = subprocess.run(words, stdout=subprocess.PIPE, text=True, check=False)
-    try:
-        reply: dict[str, Any] = json.loads(result.stdout.splitlines()[-1])
-    except (IndexError, ValueError):
-        raise GateError(f"optimum's interpreter exited with code {result.returncode}. {_CURE}") from None
-    if "error" in reply:
-        raise GateError(f"{reply['error']} {_CURE if command == 'versions' else ''}".strip())
-    return reply
-
-
-def _versions(options: Mapping[str, Any]) -> dict[str, Any]:
-    return _ask(options, "versions") | {"script": file_digest(_SCRIPT)}
-
-
 def export(job: Job) -> None:
+    """Have optimum export the checkpoint, from a copy whose settings transformers 4 can read."""
     if job.checkpoint.model_class:
         raise GateError("optimum cannot load a class of your own. Use the target onnx.")
-    name = job.source.task.name
     with respelled(job.checkpoint.folder, job.folder) as source:
-        _ask(
+        _run_script(
             job.options,
             "export",
             source=source,
             folder=job.folder,
-            task=_NAMES.get(name, name) + ("-with-past" if job.options["cache"] and job.source.facts.decoder else ""),
+            task=_optimum_task(job),
             opset=job.options["opset"],
             no_post_process=job.options["no_post_process"],
             trust_remote_code=job.checkpoint.trust_remote_code,
         )
-        # Version 5 keeps in tokenizer.json what version 4 looks for in the config, and then writes its defaults over.
-        if "backend" in (read_json(source / TOKENIZER_CONFIG) or {}):
-            for file in (file for file in (source / TOKENIZER_CONFIG, source / "tokenizer.json") if file.exists()):
-                shutil.copyfile(file, job.folder / file.name)
+        _restore_tokenizer(source, job.folder)
 
 
 def quantise(job: Job) -> None:
+    """Have optimum quantise the parent's graphs dynamically."""
     from exportgate.make.deriving import private_copy
 
     with private_copy(job.made_from, job.folder) as source:
-        _ask(job.options, "quantise", source=source, folder=job.folder, cpu=serving_cpu(job))
+        _run_script(job.options, "quantise", source=source, folder=job.folder, cpu=serving_cpu(job))
+
+
+def _optimum_task(job: Job) -> str:
+    name = _TASK_NAMES.get(job.source.task.name, job.source.task.name)
+    if job.options["cache"] and job.source.facts.decoder:
+        return f"{name}-with-past"
+    return name
+
+
+def _restore_tokenizer(source: Path, folder: Path) -> None:
+    """transformers 5 keeps in tokenizer.json what 4 looks for in the config, and 4 then writes its defaults over it."""
+    saved_by_version_5 = "backend" in (read_json(source / TOKENIZER_CONFIG) or {})
+    if not saved_by_version_5:
+        return
+    for name in (TOKENIZER_CONFIG, "tokenizer.json"):
+        if (source / name).exists():
+            shutil.copyfile(source / name, folder / name)
+
+
+def _python(options: Mapping[str, Any]) -> str:
+    """Return the interpreter in which optimum runs."""
+    chosen = options["python"] or os.environ.get("EXPORTGATE_OPTIMUM_PYTHON") or optimum_python()
+    return str(Path(chosen).expanduser())
+
+
+def _run_script(options: Mapping[str, Any], function: str, **arguments: Any) -> dict[str, Any]:
+    """Call a function of `_optimum_script.py` in optimum's interpreter, and return its reply."""
+    # -I keeps our own packages out of that interpreter.
+    command = [_python(options), "-I", str(_SCRIPT), function, json.dumps(arguments, default=str)]
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    try:
+        reply: dict[str, Any] = json.loads(result.stdout.splitlines()[-1])
+    except (IndexError, ValueError):
+        raise GateError(f"optimum's interpreter exited with code {result.returncode}. {_CURE}") from None
+    if "error" not in reply:
+        return reply
+    if function == "versions":
+        # Reading the versions fails only where optimum is not installed.
+        raise GateError(f"{reply['error']} {_CURE}")
+    raise GateError(reply["error"].strip())
+
+
+def _obstacle(options: Mapping[str, Any]) -> str | None:
+    if shutil.which(_python(options)):
+        return None
+    return f"optimum runs in a Python of its own, and there is none at {_python(options)}. {_CURE}"
+
+
+def _versions(options: Mapping[str, Any]) -> dict[str, Any]:
+    return _run_script(options, "versions") | {"script": file_digest(_SCRIPT)}
 
 
 def _limits(options: Mapping[str, Any]) -> Limits:

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import numpy as np
 from exportgate.exporters._qdq import QDQ
+from exportgate.exporters._tensorrt_profile import profile
 from exportgate.exporters.onnx import ONNX
 from exportgate.exporters.onnx_fp16 import FP16
-from exportgate.exporters.tensorrt import TARGETS, profile
+from exportgate.exporters.tensorrt import TARGETS
 
 from exportgate.runtimes import cuda
 from exportgate.runtimes.onnxruntime import OnnxRuntime, open_session

@@ -13,7 +13,7 @@ LAYER = """
 layer (float[2,2,8,8] x, float[2,8,4] angles, float[2,8,4] others, float[2,1,8,8] mask, float[2,1,1,8] row)
     => (float[2,2,8,8] y)
 <int64[1] zero = {0}, int64[1] one = {1}, int64[1] half = {4}, int64[1] end = {99}, int64[1] last = {-1},
- float two = {2}, float three = {3}, float epsilon = {0.1}>
+ float two = {2}, float three = {3}, float epsilon = {0.1}, float minus_half = {-0.5}>
 {
     squares = Pow(x, two)
     mean = ReduceMean(squares, last)
@@ -53,6 +53,9 @@ NORM, ROPE, ATTENTION = "RMSNormalization", "RotaryEmbedding", "Attention"
         ("", "", {NORM, ROPE, ATTENTION}),
         ("Add(capped, mask)", "Add(product, mask)", {NORM, ROPE, ATTENTION}),
         ("(masked)", "(scaled)", {NORM, ROPE, ATTENTION}),
+        ("Reciprocal(root)", "Pow(shifted, minus_half)", {NORM, ROPE, ATTENTION}),
+        ("Reciprocal(root)", "Pow(shifted, epsilon)", {ROPE, ATTENTION}),
+        ("float[2,8,4] angles", "float[1,8,4] angles", {NORM, ATTENTION}),
         ("Pow(x, two)", "Pow(mask, two)", {ROPE, ATTENTION}),
         ("float two = {2}", "float two = {4}", {ROPE, ATTENTION}),
         ("ReduceMean(squares, last)", "ReduceMean(squares, one)", {ROPE, ATTENTION}),

@@ -20,7 +20,7 @@ from exportgate.tasks import TEXT_GENERATION
 
 @dataclass(frozen=True)
 class Goal:
-    """A cell's quality budgets: the user's own, and whether the defaults hold beside them."""
+    """The quality that an auto target aims at: the user's own budgets, and whether the defaults hold beside them."""
 
     budgets: Mapping[str, float] = field(default_factory=dict)
     defaults: bool = True
@@ -28,49 +28,57 @@ class Goal:
 
 @dataclass(frozen=True)
 class Job:
-    """What an exporter is given. It writes its files into `folder`; tokenizer and configs are added for it."""
+    """What an exporter is given. It writes its files into `folder`; the tokenizer and configs are added for it."""
 
     source: SourceModel
+    # The value of every option of the target and of those that it is made from.
     options: Mapping[str, Any]
     folder: Path
+    # The folder of the target that this one is made from.
     parent: Path | None
     store: Store
-    # What decides the artifact, apart from the checkpoint.
+    # Everything that decides the artifact, apart from the checkpoint.
     recipe: Mapping[str, Any]
+    # The objects in the store that the export has used, which `exportgate gc` must keep as long as the artifact.
     needs: list[str] = field(default_factory=list)
-    # What decides the checkpoint's answers; the user's inputs to calibrate on; and what an auto target aims at.
+    # Everything that decides the checkpoint's answers.
     identity: Mapping[str, Any] = field(default_factory=dict)
+    # The user's inputs to calibrate on.
     calibration: Path | None = None
     goal: Goal = field(default_factory=Goal)
-    # An exporter that gives each matrix a format of its own adds its plan.
+    # An exporter that gives each matrix a format of its own appends its plan here.
     plans: list[QuantisationPlan] = field(default_factory=list)
+    # The file in which `tell` leaves the latest step.
     progress: Path | None = None
 
     @property
     def checkpoint(self) -> Checkpoint:
+        """The checkpoint that is being exported."""
         return self.source.checkpoint
 
     @property
     def made_from(self) -> Path:
+        """The folder of the parent target's artifact."""
         assert self.parent is not None, "only a target with a parent is made from one"
         return self.parent
 
     def parent_graphs(self, suffix: str) -> dict[str, Path]:
-        """By role. Its folder may hold other graphs, such as a converted tokenizer."""
-        if not (files := self.source.task.pipeline.find_files(self.made_from, suffix)):
+        """Return the parent's graphs by role, leaving out any others in its folder, such as a converted tokenizer."""
+        files = self.source.task.pipeline.find_files(self.made_from, suffix)
+        if not files:
             raise GateError(f"it is made from {suffix} graphs with the usual names. Set `from` to a target with those.")
         return files
 
     def shared(self, key: Mapping[str, Any], build: Callable[[Path], None]) -> Path:
-        """A folder that is built once for all the checkpoints that give the same `key`."""
+        """Return a folder that is built once for all the checkpoints that give the same `key`."""
         return self._obtain({"shared": key, "by": self.recipe}, build)
 
     def of_this_model(self, key: Mapping[str, Any], build: Callable[[Path], None]) -> Path:
-        """A folder that is built once for all the targets that give the same `key`."""
+        """Return a folder that is built once for all of this model's targets that give the same `key`."""
         return self._obtain({"shared": key, "of": self.identity}, build)
 
     def tell(self, step: str) -> None:
-        """It goes to the log, and the user sees the latest whenever a long export says that it is still at work."""
+        """Log a step. The user sees the latest one whenever a long export says that it is still at work."""
         print(step, flush=True)
         if self.progress:
             self.progress.write_text(step, encoding="utf-8")
@@ -83,6 +91,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Option:
+    """A setting of a target, which `[targets.NAME]` in the matrix can change. With no `choices`, any value will do."""
+
     default: Any
     kind: type
     choices: tuple[Any, ...] = ()
@@ -90,49 +100,67 @@ class Option:
 
 @dataclass(frozen=True)
 class Target:
+    """One way to export a model: the function that writes the files, and the runtime that runs them."""
+
     name: str
     export: Callable[[Job], None]
     runtime: Runtime
+    # The target whose artifact this one is made from.
     parent: "Target | None" = None
     options: Mapping[str, Option] = field(default_factory=dict)
     precision: Precision = field(default_factory=Precision)
-    # Distributions that the exporter needs, and the extra of ours that installs them.
+    # The distributions that the exporter needs.
     requires: tuple[str, ...] = ()
+    # The extra of ours that installs them.
     extra: str | None = None
-    # What it promises beside the logits.
+    # The outputs that its graphs have beside the logits.
     outputs: tuple[str, ...] = ()
     # Whether the model's `calibration` and `inputs` shape the artifact.
     calibrated: bool = False
-    # Whatever else shapes it, such as the hardware. It becomes part of the key.
+    # Given the options, returns whatever else shapes the artifact, such as the hardware. It becomes part of the key.
     environment: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
-    # Given its options, what it lacks here besides `requires`, with the cure.
+    # Given the options, returns a message if this machine lacks something besides `requires`, with the cure.
     precondition: Callable[[Mapping[str, Any]], str | None] | None = None
-    # The limits that its options, and the "task" among them, put on inputs.
+    # Given the options, with the "task" among them, returns the limits that they put on inputs.
     limits: Callable[[Mapping[str, Any]], Limits] | None = None
     # The only tasks that it makes sense for. Empty is all of them.
     tasks: tuple[str, ...] = ()
-    # Whether the cell's quality budgets shape it.
+    # Whether it searches for the smallest artifact within the cell's quality budgets, which then shape it.
     searches: bool = False
 
     @property
     def chain(self) -> list["Target"]:
-        """This target and those it is made from, nearest first."""
-        return [self, *(self.parent.chain if self.parent else [])]
+        """This target and those that it is made from, nearest first."""
+        if self.parent is None:
+            return [self]
+        return [self, *self.parent.chain]
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The value of every option along the chain, and the `outputs` that the chain promises."""
-        values = {name: option.default for link in reversed(self.chain) for name, option in link.options.items()}
-        return values | {"outputs": [name for link in reversed(self.chain) for name in link.outputs]}
+        """The value of every option along the chain, and under "outputs" the extra outputs of the whole chain."""
+        values: dict[str, Any] = {}
+        outputs: list[str] = []
+        for target in reversed(self.chain):
+            for name, option in target.options.items():
+                values[name] = option.default
+            outputs.extend(target.outputs)
+        values["outputs"] = outputs
+        return values
 
     def with_options(self, name: str | None = None, **values: Any) -> "Target":
-        """A copy with other values. An option that this target lacks goes to the one that it is made from."""
-        own = {key: replace(option, default=values.pop(key, option.default)) for key, option in self.options.items()}
-        parent = self.parent.with_options(**values) if self.parent else None
-        return replace(self, name=name or self.name, options=own, parent=parent)
+        """Return a copy with other values. An option that this target lacks goes to the one that it is made from."""
+        options = dict(self.options)
+        for_parent = {}
+        for key, value in values.items():
+            if key in options:
+                options[key] = replace(options[key], default=value)
+            else:
+                for_parent[key] = value
+        parent = self.parent.with_options(**for_parent) if self.parent else None
+        return replace(self, name=name or self.name, options=options, parent=parent)
 
     def misfit(self, task: str) -> str | None:
-        """Why this target makes no sense for a task."""
+        """Return the message that says why this target makes no sense for a task, or None if it suits the task."""
         if self.tasks and task not in self.tasks:
             return f"{self.name} makes no sense for the task {task}. It is for {', '.join(self.tasks)}."
         if task != TEXT_GENERATION and self.settings.get("static_shape"):
@@ -142,14 +170,18 @@ class Target:
         return None
 
     def obstacle(self) -> str | None:
-        """Why this target cannot be built here, with the cure."""
-        extra = next((link.extra for link in self.chain if link.extra), None)
-        absent = libraries.advice(self.name, [name for link in self.chain for name in link.requires], extra)
-        others = (link.precondition(self.settings) for link in self.chain if link.precondition)
-        return absent or next(filter(None, others), None) or self.runtime.obstacle()
+        """Return the message that says why this target cannot be built here and how to cure that, or None if it can."""
+        required = [name for target in self.chain for name in target.requires]
+        nearest_extra = next((target.extra for target in self.chain if target.extra), None)
+        if missing_libraries := libraries.advice(self.name, required, nearest_extra):
+            return missing_libraries
+        for target in self.chain:
+            if target.precondition and (unmet := target.precondition(self.settings)):
+                return unmet
+        return self.runtime.obstacle()
 
     def made_from(self, graph: "Target") -> "Target":
-        """A copy whose chain starts at `graph`."""
+        """Return a copy whose chain starts at the target `graph`, in place of its present first target."""
         if self.parent is None:
             return graph
         # A conversion cannot bring back what its input has already rounded away.
@@ -158,5 +190,8 @@ class Target:
 
 
 def traits_of(options: Mapping[str, Any]) -> ExportTraits:
-    shape = options.get("static_shape")
-    return ExportTraits(options.get("cache"), shape and tuple(shape), tuple(options["outputs"]), options.get("layer"))
+    """Return what a target's settings say about the ports and shapes of its graphs."""
+    static_shape = options.get("static_shape")
+    if static_shape:
+        static_shape = tuple(static_shape)
+    return ExportTraits(options.get("cache"), static_shape, tuple(options["outputs"]), options.get("layer"))

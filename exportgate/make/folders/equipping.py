@@ -3,17 +3,17 @@
 import filecmp
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from exportgate.core.files import write_json, write_text
-from exportgate.make.folders.openvino_layouts import vision_language, whisper
+from exportgate.make.folders.openvino_layouts import lay_out_vision_language, lay_out_whisper
 from exportgate.make.folders.openvino_tokenizers import Converted
 from exportgate.make.folders.readme import README, SERVING, readme
+from exportgate.make.folders.tokenizer_config import respell_tokenizer_config
 from exportgate.make.target import Job, Target
 from exportgate.models.clients import onnxruntime_genai, openvino_genai
-from exportgate.sources.config_files import read_json
+from exportgate.sources.config_files import model_config
 from exportgate.tasks import TEXT_GENERATION
 
 # optimum prefers this file to our two.
@@ -21,88 +21,100 @@ MERGED = "decoder_model_merged.onnx"
 
 
 def equip(target: Target, job: Job, tokenizers: Converted) -> None:
+    """Add to the job's folder whatever it lacks to be served, and a README that says how to serve it."""
+    folder = job.folder
+    suffix = target.runtime.suffix
+    _remove_inherited_files(job)
+    graphs = job.source.task.pipeline.find_files(folder, suffix)
+    if graphs and suffix in (".onnx", ".xml") and (folder / "config.json").is_file():
+        _add_serving_files(job, graphs, tokenizers)
+    if not (folder / README).exists():
+        write_text(folder / README, readme(target, job, graphs, tokenizers.why_missing))
+
+
+def _remove_inherited_files(job: Job) -> None:
+    """An exporter that starts from a copy of its parent's folder has files of ours that describe other graphs."""
+    old_readme = job.folder / README
+    if old_readme.is_file() and SERVING.encode() in old_readme.read_bytes():
+        old_readme.unlink()
+    if job.parent is None:
+        return
+    for name in (MERGED, onnxruntime_genai.CONFIG):
+        original = job.parent / name
+        copy = job.folder / name
+        if original.is_file() and copy.is_file() and filecmp.cmp(original, copy):
+            copy.unlink()
+
+
+def _add_serving_files(job: Job, graphs: Mapping[str, Path], tokenizers: Converted) -> None:
     from exportgate.sources.pretrained import load_tokenizer
 
-    folder, source, suffix = job.folder, job.source, target.runtime.suffix
-    if (folder / README).is_file() and SERVING.encode() in (folder / README).read_bytes():
-        (folder / README).unlink()
-    for name in (MERGED, onnxruntime_genai.CONFIG) if job.parent else ():
-        # An exporter that starts from a copy of its parent's folder has these, and they describe other graphs.
-        if (old := job.made_from / name).is_file() and (folder / name).is_file() and filecmp.cmp(old, folder / name):
-            (folder / name).unlink()
-    files = source.task.pipeline.find_files(folder, suffix)
-    if files and suffix in (".onnx", ".xml") and (folder / "config.json").is_file():
-        tokenizer = load_tokenizer(folder, job.checkpoint.trust_remote_code)
-        _Folder(job, files, tokenizer).equip(tokenizers)
-    if not (folder / README).exists():
-        write_text(folder / README, readme(target, job, files, tokenizers.lack))
+    folder = job.folder
+    task = job.source.task
+    tokenizer = load_tokenizer(folder, job.checkpoint.trust_remote_code)
+    respell_tokenizer_config(folder, tokenizer, is_causal=task.name == TEXT_GENERATION)
+    if task.pipeline.decoder:
+        _add_generation_config(folder)
+
+    if graphs["model"].suffix == ".xml":
+        if tokenizers.folder is not None:
+            _add_openvino_genai_files(folder, graphs, tokenizers.folder)
+    elif "cross" in graphs:
+        _add_merged_decoder(folder, graphs)
+    elif task.pipeline.decoder and len(graphs) == 1:
+        _add_genai_config(job, graphs["model"], tokenizer)
 
 
-@dataclass(frozen=True)
-class _Folder:
-    job: Job
-    files: Mapping[str, Path]
-    tokenizer: Any
+def _add_generation_config(folder: Path) -> None:
+    """The engines look for the end tokens only in this file, and some checkpoints have them only in config.json."""
+    file = folder / "generation_config.json"
+    if file.exists():
+        return
+    from transformers import GenerationConfig
 
-    def equip(self, tokenizers: Converted) -> None:
-        folder, pipeline = self.job.folder, self.job.source.task.pipeline
-        self._tokenizer_config()
-        if pipeline.decoder and not (folder / "generation_config.json").exists():
-            self._generation_config()
-        if self.files["model"].suffix == ".xml":
-            self._for_openvino_genai(tokenizers.folder)
-        elif "cross" in self.files and not (folder / MERGED).exists():
-            from exportgate.make.rewrites.merged_decoder import merge_decoder
+    known = set(vars(GenerationConfig()))
+    known.discard("transformers_version")
+    known.add("forced_decoder_ids")
+    config = model_config(folder) or {}
+    write_json(file, {name: value for name, value in config.items() if name in known})
 
-            merge_decoder(self.files["model"], self.files["cross"], folder / MERGED)
-        elif pipeline.decoder and len(self.files) == 1 and not (folder / onnxruntime_genai.CONFIG).exists():
-            from exportgate.make.folders.genai_config import genai_config
 
-            if config := genai_config(self.files["model"], self.job.source, self.tokenizer):
-                write_json(folder / onnxruntime_genai.CONFIG, config)
+def _add_merged_decoder(folder: Path, graphs: Mapping[str, Path]) -> None:
+    from exportgate.make.rewrites.merged_decoder import merge_decoder
 
-    def _tokenizer_config(self) -> None:
-        """Other words for the same tokenizer, where a library would misread the source's."""
-        config = read_json(file := self.job.folder / "tokenizer_config.json") or {}
-        mended = dict(config)
-        generates = self.job.source.task.name == TEXT_GENERATION
-        # With no class named, as in GPT-2's folder, onnxruntime-genai takes the vocabulary for another kind.
-        if generates and self.tokenizer and not config.get("tokenizer_class"):
-            mended["tokenizer_class"] = type(self.tokenizer).__name__
-        # optimum runs on transformers 4, which does not know these two of release 5's.
-        if mended.get("tokenizer_class") == "TokenizersBackend":
-            mended["tokenizer_class"] = "PreTrainedTokenizerFast"
-        if isinstance(config.get("extra_special_tokens"), list):
-            mended["additional_special_tokens"] = mended.pop("extra_special_tokens")
-        # onnxruntime-genai adds an end token to every prompt if the post-processor so much as lists one.
-        after = (read_json(file.with_name("tokenizer.json")) or {}).get("post_processor")
-        if generates and after and f"{self.tokenizer.eos_token!r}" in str(after):
-            first, *_, last = self.tokenizer("a b")["input_ids"]
-            mended["add_bos_token"] = first == self.tokenizer.bos_token_id
-            mended["add_eos_token"] = last == self.tokenizer.eos_token_id
-        if mended != config:
-            write_json(file, mended)
+    if not (folder / MERGED).exists():
+        merge_decoder(graphs["model"], graphs["cross"], folder / MERGED)
 
-    def _generation_config(self) -> None:
-        """The engines do not look in config.json for the end tokens."""
-        from transformers import GenerationConfig
 
-        from exportgate.sources.config_files import model_config
+def _add_genai_config(job: Job, graph: Path, tokenizer: Any) -> None:
+    from exportgate.make.folders.genai_config import genai_config
 
-        known = vars(GenerationConfig()).keys() - {"transformers_version"} | {"forced_decoder_ids"}
-        given = {name: value for name, value in (model_config(self.job.folder) or {}).items() if name in known}
-        write_json(self.job.folder / "generation_config.json", given)
+    file = job.folder / onnxruntime_genai.CONFIG
+    if file.exists():
+        return
+    if config := genai_config(graph, job.source, tokenizer):
+        write_json(file, config)
 
-    def _for_openvino_genai(self, tokenizers: Path | None) -> None:
-        home = self.job.folder
-        if tokenizers is None:
-            return
-        if lay_out := whisper if "cross" in self.files else vision_language if "vision" in self.files else None:
-            shutil.rmtree(home := home / openvino_genai.SUBFOLDER, ignore_errors=True)
-            home.mkdir()
-            for file in (*self.job.folder.glob("*config.json"), *self.job.folder.glob("chat_template.*")):
-                shutil.copyfile(file, home / file.name)
-            lay_out(self.files, home)
-        for file in tokenizers.glob("openvino_*"):
-            if not (home / file.name).exists():
-                shutil.copyfile(file, home / file.name)
+
+def _add_openvino_genai_files(folder: Path, graphs: Mapping[str, Path], converted_tokenizer: Path) -> None:
+    """A causal model is served from the folder itself. Speech and images need another layout, in a subfolder."""
+    served = folder
+    if "cross" in graphs:
+        served = _new_subfolder(folder)
+        lay_out_whisper(graphs, served)
+    elif "vision" in graphs:
+        served = _new_subfolder(folder)
+        lay_out_vision_language(graphs, served)
+    for file in converted_tokenizer.glob("openvino_*"):
+        if not (served / file.name).exists():
+            shutil.copyfile(file, served / file.name)
+
+
+def _new_subfolder(folder: Path) -> Path:
+    """Make OpenVINO GenAI's subfolder afresh, with copies of the settings in it."""
+    subfolder = folder / openvino_genai.SUBFOLDER
+    shutil.rmtree(subfolder, ignore_errors=True)
+    subfolder.mkdir()
+    for file in (*folder.glob("*config.json"), *folder.glob("chat_template.*")):
+        shutil.copyfile(file, subfolder / file.name)
+    return subfolder

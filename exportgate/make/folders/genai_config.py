@@ -1,6 +1,7 @@
 """genai_config.json, by which onnxruntime-genai runs a causal model's graph."""
 
 import re
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,65 +13,129 @@ from exportgate.models.clients.onnxruntime_genai import ROPE_SWITCH
 from exportgate.models.source import SourceModel
 from exportgate.sources.config_files import model_config, read_json
 
-_PLAIN = ("input_ids", "attention_mask", "position_ids")
-_STATE = {"key": "key", "value": "value", CONV: "conv", RECURRENT: "recurrent"}
-# Those of transformers' settings that it has, with transformers' defaults.
-_SEARCH = {
-    **{"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0},
-    **{"num_beams": 1, "length_penalty": 1.0, "min_length": 0, "no_repeat_ngram_size": 0},
+_TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
+# The kinds of state that the engine carries: our ports' word for each, and the engine's.
+_STATE_WORDS = {"key": "key", "value": "value", CONV: "conv", RECURRENT: "recurrent"}
+# Those of transformers' generation settings that the engine has, with transformers' defaults.
+_SEARCH_DEFAULTS = {
+    "do_sample": False,
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "repetition_penalty": 1.0,
+    "num_beams": 1,
+    "length_penalty": 1.0,
+    "min_length": 0,
+    "no_repeat_ngram_size": 0,
 }
-# It needs a limit, and some models state none.
-_UNLIMITED = 4096
+# The engine needs a limit, and some models state none.
+_FALLBACK_CONTEXT_LENGTH = 4096
 
 
 def genai_config(file: Path, source: SourceModel, tokenizer: Any) -> dict[str, Any] | None:
-    """None if the engine cannot drive the graph."""
-    graph, facts, folder = ir.load(file).graph, source.facts, file.parent
-    shapes = {value.name: list(value.shape) for value in graph.inputs}
-    state = {name: re.sub(rf"{PAST}\d+\.", "", name) for name in shapes if name not in _PLAIN}
-    kinds, keys = {*state.values()}, [name for name, kind in state.items() if kind == "key"]
-    ends = list(end_tokens(folder) or ())
-    if kinds not in ({"key", "value"}, {*_STATE}) or not facts.decoder or not tokenizer:
+    """Return the contents of genai_config.json for the graph in `file`, or None if the engine cannot drive it."""
+    graph = ir.load(file).graph
+    decoder = source.facts.decoder
+    if not decoder or not tokenizer or not _has_state_that_the_engine_carries(graph):
         return None
-    if any(shapes[key][1::2] != shapes[key.removesuffix("key") + "value"][1::2] for key in keys):
-        return None
-    config, settings = model_config(folder) or {}, read_json(folder / "generation_config.json") or {}
-    _, heads, _, width = shapes[keys[0]]
-    pad, length = _padding(tokenizer, ends, facts.decoder.vocabulary), facts.max_length or _UNLIMITED
-    decoder = {
-        "filename": file.name,
-        "session_options": {"provider_options": []},
-        "inputs": {name: name for name in _PLAIN if name in shapes} | _names("past", PAST, kinds),
-        "outputs": {"logits": "logits"} | _names("present", PRESENT, kinds),
-        "head_size": width,
-        "hidden_size": config.get("hidden_size") or heads * width,
-        "num_attention_heads": config.get("num_attention_heads") or heads,
-        "num_key_value_heads": heads,
-        "num_hidden_layers": facts.decoder.layers or len(keys),
-    }
+
+    end_ids = list(end_tokens(file.parent) or ())
+    pad_id = _padding_token(tokenizer, end_ids, decoder.vocabulary)
+    context_length = source.facts.max_length or _FALLBACK_CONTEXT_LENGTH
     model = {
         # The type is what makes the engine recompute the cache at the RoPE switch.
-        "type": "phi3" if facts.decoder.recomputes_past == ROPE_SWITCH else "decoder",
-        "decoder": decoder,
-        "context_length": length,
-        "vocab_size": facts.decoder.vocabulary,
-        "bos_token_id": pad if tokenizer.bos_token_id is None else tokenizer.bos_token_id,
-        "eos_token_id": ends or [pad],
-        "pad_token_id": pad,
+        "type": "phi3" if decoder.recomputes_past == ROPE_SWITCH else "decoder",
+        "decoder": _decoder_section(file, graph, decoder.layers),
+        "context_length": context_length,
+        "vocab_size": decoder.vocabulary,
+        "bos_token_id": pad_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id,
+        "eos_token_id": end_ids or [pad_id],
+        "pad_token_id": pad_id,
     }
-    search = {name: default if settings.get(name) is None else settings[name] for name, default in _SEARCH.items()}
-    in_place = any(node.op_type == "GroupQueryAttention" for node in graph)
-    return {"model": model, "search": search | {"max_length": length, "past_present_share_buffer": in_place}}
+    search = _search_settings(file.parent)
+    search["max_length"] = context_length
+    search["past_present_share_buffer"] = any(node.op_type == "GroupQueryAttention" for node in graph)
+    return {"model": model, "search": search}
 
 
-def _names(side: str, prefix: str, kinds: set[str]) -> dict[str, str]:
-    return {f"{side}_{word}_names": f"{prefix}%d.{kind}" for kind, word in _STATE.items() if kind in kinds}
+def _state_kinds(graph: ir.Graph) -> dict[str, str]:
+    """Return the kind of each input that holds state, such as "key" for past_key_values.0.key."""
+    names = [port.name for port in graph.inputs if port.name not in _TOKEN_INPUTS]
+    return {name: re.sub(rf"{PAST}\d+\.", "", name) for name in names}
 
 
-def _padding(tokenizer: Any, ends: list[int], vocabulary: int) -> int:
-    """In a batch it takes this token for padding, so one that prompts hold, like an end of turn, is avoided."""
-    added = [id for id, token in tokenizer.added_tokens_decoder.items() if token.special]
-    ids: list[int] = [id for id in (tokenizer.pad_token_id, *added, *ends, 0) if id is not None and id < vocabulary]
-    framing, template = {*tokenizer("")["input_ids"], *ends}, str(tokenizer.chat_template or "")
-    framing |= {tokenizer.bos_token_id, tokenizer.eos_token_id}
-    return next((id for id in ids if id not in framing and tokenizer.decode([id]) not in template), ids[0])
+def _input_shapes(graph: ir.Graph) -> dict[str, list[Any]]:
+    return {port.name: list(port.shape) for port in graph.inputs}
+
+
+def _key_inputs(graph: ir.Graph) -> list[str]:
+    return [name for name, kind in _state_kinds(graph).items() if kind == "key"]
+
+
+def _has_state_that_the_engine_carries(graph: ir.Graph) -> bool:
+    """The engine carries keys and values of one shape, either alone or with both kinds of recurrent state."""
+    kinds = set(_state_kinds(graph).values())
+    if kinds not in ({"key", "value"}, set(_STATE_WORDS)):
+        return False
+    shapes = _input_shapes(graph)
+    for key in _key_inputs(graph):
+        value = key.removesuffix("key") + "value"
+        if _heads_and_size(shapes[key]) != _heads_and_size(shapes[value]):
+            return False
+    return True
+
+
+def _heads_and_size(cache_shape: Sequence[Any]) -> tuple[int, int]:
+    _, heads, _, head_size = cache_shape
+    return heads, head_size
+
+
+def _decoder_section(file: Path, graph: ir.Graph, layers: int | None) -> dict[str, Any]:
+    shapes = _input_shapes(graph)
+    keys = _key_inputs(graph)
+    kinds = set(_state_kinds(graph).values())
+    heads, head_size = _heads_and_size(shapes[keys[0]])
+    config = model_config(file.parent) or {}
+    token_inputs = {name: name for name in _TOKEN_INPUTS if name in shapes}
+    return {
+        "filename": file.name,
+        "session_options": {"provider_options": []},
+        "inputs": {**token_inputs, **_port_patterns("past", PAST, kinds)},
+        "outputs": {"logits": "logits", **_port_patterns("present", PRESENT, kinds)},
+        "head_size": head_size,
+        "hidden_size": config.get("hidden_size") or heads * head_size,
+        "num_attention_heads": config.get("num_attention_heads") or heads,
+        "num_key_value_heads": heads,
+        "num_hidden_layers": layers or len(keys),
+    }
+
+
+def _port_patterns(side: str, prefix: str, kinds: Collection[str]) -> Mapping[str, str]:
+    """Return entries such as "past_key_names": "past_key_values.%d.key", for each kind of state."""
+    return {f"{side}_{word}_names": f"{prefix}%d.{kind}" for kind, word in _STATE_WORDS.items() if kind in kinds}
+
+
+def _search_settings(folder: Path) -> dict[str, Any]:
+    stated = read_json(folder / "generation_config.json") or {}
+    settings: dict[str, Any] = dict(_SEARCH_DEFAULTS)
+    for name in settings:
+        if stated.get(name) is not None:
+            settings[name] = stated[name]
+    return settings
+
+
+def _padding_token(tokenizer: Any, end_ids: list[int], vocabulary: int) -> int:
+    """Return the id to pad with.
+
+    In a batch the engine takes every such token for padding, so one that prompts hold, like an end of turn, is avoided.
+    """
+    special_ids = [token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special]
+    preferred = [tokenizer.pad_token_id, *special_ids, *end_ids, 0]
+    candidates: list[int] = [token_id for token_id in preferred if token_id is not None and token_id < vocabulary]
+
+    in_prompts = {*tokenizer("")["input_ids"], *end_ids, tokenizer.bos_token_id, tokenizer.eos_token_id}
+    chat_template = str(tokenizer.chat_template or "")
+    for token_id in candidates:
+        if token_id not in in_prompts and tokenizer.decode([token_id]) not in chat_template:
+            return token_id
+    return candidates[0]

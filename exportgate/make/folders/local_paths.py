@@ -11,12 +11,18 @@ _SETTINGS = ("config.json", "tokenizer_config.json")
 
 def remove_local_paths(folder: Path) -> None:
     """Rewrite each settings file that holds an absolute path. Any other stays as it is, byte for byte."""
-    for file in (file for name in _SETTINGS for file in folder.rglob(name)):
-        text = read_text(file)
-        cleaned = json.loads(text, object_hook=_without_paths)
-        if json.dumps(cleaned) != json.dumps(json.loads(text)):
-            # Python's own JSON keeps the Infinity that some configs hold, as Mamba-2's does.
-            write_text(file, json.dumps(cleaned, indent=2, ensure_ascii=False) + "\n")
+    for name in _SETTINGS:
+        for file in folder.rglob(name):
+            _clean_file(file)
+
+
+def _clean_file(file: Path) -> None:
+    # Python's own JSON keeps the Infinity that some configs hold, as Mamba-2's does.
+    text = read_text(file)
+    original = json.loads(text)
+    cleaned = json.loads(text, object_hook=_without_paths)
+    if json.dumps(cleaned) != json.dumps(original):
+        write_text(file, json.dumps(cleaned, indent=2, ensure_ascii=False) + "\n")
 
 
 def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:

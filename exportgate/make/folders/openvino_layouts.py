@@ -1,4 +1,4 @@
-"""Our graphs for sound and for images, laid out in another folder as OpenVINO GenAI's pipelines take them."""
+"""Lays our graphs for speech and for images out in another folder, as OpenVINO GenAI's pipelines take them."""
 
 import filecmp
 import os
@@ -9,37 +9,49 @@ from exportgate.core.files import write_json
 from exportgate.sources.config_files import read_json
 
 
-def whisper(files: Mapping[str, Path], home: Path) -> None:
+def lay_out_whisper(graphs: Mapping[str, Path], folder: Path) -> None:
+    """Write the two graphs of WhisperPipeline, whose decoder has the cross-attention graph inside it."""
     import openvino
 
     from exportgate.make.rewrites.openvino_ir import keep_cross_inside
 
-    decoder, cross = (openvino.Core().read_model(files[role]) for role in ("model", "cross"))
+    decoder = openvino.Core().read_model(graphs["model"])
+    cross = openvino.Core().read_model(graphs["cross"])
     keep_cross_inside(decoder, cross)
-    openvino.save_model(decoder, home / files["model"].name, compress_to_fp16=False)
-    _link(files["encoder"], home / files["encoder"].name)
+    openvino.save_model(decoder, folder / graphs["model"].name, compress_to_fp16=False)
+    _link(graphs["encoder"], folder / graphs["encoder"].name)
 
 
-def vision_language(files: Mapping[str, Path], home: Path) -> None:
+def lay_out_vision_language(graphs: Mapping[str, Path], folder: Path) -> None:
+    """Write the three graphs of VLMPipeline and the image processor's settings, beside the folder's config.json."""
+    _write_with_batch_axis(graphs["vision"], folder / "openvino_vision_embeddings_model.xml")
+    _link(graphs["embed"], folder / "openvino_text_embeddings_model.xml")
+
+    language_model = folder / "openvino_language_model.xml"
+    config = read_json(folder / "config.json") or {}
+    if config.get("model_type") == "gemma3":
+        _write_with_anchored_positions(graphs["model"], language_model)
+    else:
+        _link(graphs["model"], language_model)
+
+    # transformers 5 keeps these inside the processor's file, where the engine does not look.
+    processor = read_json(folder / "processor_config.json") or {}
+    image_settings = processor.get("image_processor")
+    if image_settings and not (folder / "preprocessor_config.json").exists():
+        write_json(folder / "preprocessor_config.json", image_settings)
+
+
+def _write_with_batch_axis(vision_encoder: Path, new: Path) -> None:
+    """The engine wants the features of a batch of images, and our graph gives those of one."""
     import numpy as np
     import openvino
     from openvino import opset13 as ops
 
-    tower = openvino.Core().read_model(files["vision"])
-    # The engine wants a batch of images, and ours is for one.
-    features = ops.unsqueeze(tower.get_results()[0].input_value(0), np.array([0]))
+    model = openvino.Core().read_model(vision_encoder)
+    features = ops.unsqueeze(model.get_results()[0].input_value(0), np.array([0]))
     features.output(0).get_tensor().set_names({"last_hidden_state"})
-    batched = openvino.Model([features], tower.get_parameters())
-    openvino.save_model(batched, home / "openvino_vision_embeddings_model.xml", compress_to_fp16=False)
-    _link(files["embed"], home / "openvino_text_embeddings_model.xml")
-    if (read_json(home / "config.json") or {}).get("model_type") == "gemma3":
-        _write_with_anchored_positions(files["model"], home / "openvino_language_model.xml")
-    else:
-        _link(files["model"], home / "openvino_language_model.xml")
-    # transformers 5 keeps these inside the processor's file, where the engine does not look.
-    pixels = (read_json(home / "processor_config.json") or {}).get("image_processor")
-    if pixels and not (home / "preprocessor_config.json").exists():
-        write_json(home / "preprocessor_config.json", pixels)
+    batched = openvino.Model([features], model.get_parameters())
+    openvino.save_model(batched, new, compress_to_fp16=False)
 
 
 def _write_with_anchored_positions(decoder: Path, new: Path) -> None:
@@ -51,12 +63,15 @@ def _write_with_anchored_positions(decoder: Path, new: Path) -> None:
     model = openvino.Core().read_model(decoder)
     anchor_positions(model)
     openvino.save_model(model, new, compress_to_fp16=False)
-    weights, copy = decoder.with_suffix(".bin"), new.with_suffix(".bin")
+
+    weights = decoder.with_suffix(".bin")
+    copy = new.with_suffix(".bin")
     if filecmp.cmp(weights, copy, shallow=False):
         copy.unlink()
         os.link(weights, copy)
 
 
 def _link(graph: Path, new: Path) -> None:
+    """Give a graph and its weights a second name, without copying them."""
     for suffix in (".xml", ".bin"):
         os.link(graph.with_suffix(suffix), new.with_suffix(suffix))

@@ -13,29 +13,36 @@ from exportgate.models.source import SourceModel
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.config_files import read_json
 from exportgate.store.objects import Store
+from exportgate.tasks import TEXT_GENERATION
 from exportgate.workers.worker import WorkerLauncher
 
-# The model types whose graphs, as we cut them, are those that its pipelines for sound and for images drive.
-_OTHER_TYPES = ("whisper", "llava", "gemma3")
-_MISSING = "The converter was not installed. Run `exportgate setup openvino-genai`, and export again."
+# The model types whose graphs, as we cut them, are those that the engine's pipelines for speech and for images drive.
+_SPEECH_AND_IMAGE_TYPES = ("whisper", "llava", "gemma3")
+_NOT_INSTALLED = "The converter was not installed. Run `exportgate setup openvino-genai`, and export again."
+# These lie beside a tokenizer's files, and have no bearing on it.
+_MODEL_SETTINGS = {"config.json", "generation_config.json"}
 
 
 @dataclass(frozen=True)
 class Converted:
+    """The folder in the store that holds a converted tokenizer, if there is one."""
+
     folder: Path | None = None
-    # Why there is none, where one was wanted.
-    lack: str = ""
+    # Where one was wanted and there is none, the sentence that tells the user why.
+    why_missing: str = ""
 
     @property
     def needs(self) -> list[str]:
+        """The objects in the store that an artifact with this tokenizer depends on."""
         return [f"objects/{self.folder.name}"] if self.folder else []
 
 
 def converter(target: Target, source: SourceModel) -> dict[str, str] | None:
-    """Its releases, which are empty if it is missing. None for an export that needs none."""
-    task, kind = source.task.name, (read_json(source.checkpoint.folder / "config.json") or {}).get("model_type")
-    wanted = task == "text-generation" or (task in CLIENT.tasks and kind in _OTHER_TYPES)
-    if target.runtime.suffix != ".xml" or not wanted:
+    """Return the converter's releases, for an artifact's key.
+
+    They are empty if it is not installed, and None for an export that needs no converted tokenizer.
+    """
+    if not _needs_converted_tokenizer(target, source):
         return None
     try:
         return releases(CLIENT)
@@ -44,17 +51,25 @@ def converter(target: Target, source: SourceModel) -> dict[str, str] | None:
 
 
 def converted(target: Target, source: SourceModel, store: Store, launcher: WorkerLauncher) -> Converted:
-    """An export is of use without them, so what keeps them from being made is only noted."""
+    """Return the converted tokenizer, converting it unless the store has it.
+
+    An export is of use without one, so whatever keeps it from being made is only noted.
+    """
     checkpoint = source.checkpoint
-    if not (versions := converter(target, source)):
-        return Converted(lack="" if versions is None else _MISSING)
-    if not (identity := launcher.run("reading the tokenizer", _identity, checkpoint)):
-        return Converted(lack="The checkpoint has no tokenizer.")
-    theirs = replace(launcher, fresh=True, python=interpreter(CLIENT))
+    versions = converter(target, source)
+    if versions is None:
+        return Converted()
+    if not versions:
+        return Converted(why_missing=_NOT_INSTALLED)
+    identity = launcher.run("reading the tokenizer", _tokenizer_identity, checkpoint)
+    if not identity:
+        return Converted(why_missing="The checkpoint has no tokenizer.")
+    client_launcher = replace(launcher, fresh=True, python=interpreter(CLIENT))
 
     def build(folder: Path) -> None:
-        arguments = checkpoint.folder, folder, checkpoint.trust_remote_code
-        theirs.run("converting the tokenizer", convert_tokenizer, *arguments)
+        client_launcher.run(
+            "converting the tokenizer", convert_tokenizer, checkpoint.folder, folder, checkpoint.trust_remote_code
+        )
 
     code = code_digest(Path(inspect.getfile(convert_tokenizer)))
     recipe = {"tokenizer": identity, "converter": versions, "code": code}
@@ -63,13 +78,25 @@ def converted(target: Target, source: SourceModel, store: Store, launcher: Worke
     except WorkerLost:
         raise
     except GateError as error:
-        return Converted(lack=f"openvino-tokenizers cannot convert its tokenizer: {error}")
+        return Converted(why_missing=f"openvino-tokenizers cannot convert its tokenizer: {error}")
 
 
-def _identity(checkpoint: Checkpoint) -> list[object] | None:
+def _needs_converted_tokenizer(target: Target, source: SourceModel) -> bool:
+    if target.runtime.suffix != ".xml":
+        return False
+    if source.task.name == TEXT_GENERATION:
+        return True
+    config = read_json(source.checkpoint.folder / "config.json") or {}
+    return source.task.name in CLIENT.tasks and config.get("model_type") in _SPEECH_AND_IMAGE_TYPES
+
+
+def _tokenizer_identity(checkpoint: Checkpoint) -> list[object] | None:
+    """Return the tokenizer's class and its files' digests, or None if the checkpoint has no tokenizer."""
     from exportgate.sources.pretrained import companion_files, load_tokenizer
 
-    if (tokenizer := load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)) is None:
+    tokenizer = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
+    if tokenizer is None:
         return None
-    names = sorted({*companion_files(checkpoint)} - {"config.json", "generation_config.json"})
-    return [type(tokenizer).__name__, {name: file_digest(checkpoint.folder / name) for name in names}]
+    names = sorted(set(companion_files(checkpoint)) - _MODEL_SETTINGS)
+    digests = {name: file_digest(checkpoint.folder / name) for name in names}
+    return [type(tokenizer).__name__, digests]

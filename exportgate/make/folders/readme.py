@@ -1,6 +1,7 @@
 """An artifact's README: for each library that takes the folder, the few lines that serve it."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,45 +21,117 @@ SERVING = "<!-- exportgate: serving -->"
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("exportgate"), trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
 )
+# A tokenizer that has no limit states a huge one.
+_LONGEST_REAL_LIMIT = 1e9
+_EXAMPLE_TEXTS = ("Hello", "Good morning")
+_EXAMPLE_QUESTION = "When does the ferry leave?"
+_EXAMPLE_PASSAGE = "The ferry leaves at nine."
 
 
-def readme(target: Target, job: Job, files: Mapping[str, Path], lack: str) -> str:
-    """`lack` is why OpenVINO GenAI cannot load it."""
-    folder, task, facts, suffix = job.folder, job.source.task.name, job.source.facts, target.runtime.suffix
-    config, tokenizer = (read_json(folder / name) or {} for name in ("config.json", "tokenizer_config.json"))
-    engine = next((file.parent for file in folder.glob(f"**/{openvino_genai.TOKENIZERS[0]}.xml")), None)
-    plain = bool(config and files) and job.options.get("cache") is not False and not job.options.get("static_shape")
-    heads, _, width = (facts.decoder and not facts.encoder and facts.decoder.cache.get("0.key")) or (0, 0, 0)
-    loads = {
-        "onnxruntime-genai": (folder / onnxruntime_genai.CONFIG).is_file(),
-        "openvino-genai": engine is not None,
-        "optimum": not (facts.decoder and facts.decoder.replaces_state),
-        "sentence-transformers": task != "text-classification" or (len(facts.labels) == 1 and _reads_pairs(job)),
-    }
-    suits = (name for name, each in CLIENTS.items() if plain and suffix in each.suffixes and task in each.tasks)
-    clients = [name for name in suits if loads[name]]
+@dataclass(frozen=True)
+class _TextExample:
+    """The pieces of Python with which the README's examples read a text as the source does."""
+
+    # The tokenizer's positional arguments.
+    given: str
+    # Its arguments for truncation, after a comma, or nothing.
+    cut: str
+    # The name of the output to print.
+    output: str
+
+
+def readme(target: Target, job: Job, graphs: Mapping[str, Path], why_no_openvino_genai: str) -> str:
+    """Return the README's text. `graphs` are the folder's graphs by role."""
+    folder = job.folder
+    task = job.source.task
+    facts = job.source.facts
+    suffix = target.runtime.suffix
+    config = read_json(folder / "config.json") or {}
+    tokenizer_config = read_json(folder / "tokenizer_config.json") or {}
+
+    clients = []
+    if config and graphs and _has_usual_ports(job):
+        clients = _clients_that_load(job, suffix)
+    graph_names = [file.name for file in graphs.values()]
+    if not graph_names:
+        graph_names = sorted(file.name for file in folder.glob(f"*{suffix}"))
+    text_example = None
+    if facts.encoder and facts.encoder.reads_tokens:
+        text_example = _text_example(job, tokenizer_config)
+
     return _TEMPLATES.get_template("artifact.md").render(
         target=target.name,
         marker=SERVING,
-        text=_text_settings(job, tokenizer) if facts.encoder and facts.encoder.reads_tokens else None,
-        task=task,
-        clients={name: " ".join(f'"{each}"' for each in CLIENTS[name].packages) for name in clients},
+        text=text_example,
+        task=task.name,
+        clients={name: _pip_arguments(name) for name in clients},
         suffix=suffix,
-        graphs=[file.name for file in files.values()] or sorted(file.name for file in folder.glob(f"*{suffix}")),
-        lack=lack,
-        chat=bool(tokenizer.get("chat_template")) or (folder / "chat_template.jinja").is_file(),
+        graphs=graph_names,
+        lack=why_no_openvino_genai,
+        chat=bool(tokenizer_config.get("chat_template")) or (folder / "chat_template.jinja").is_file(),
         generates=bool(facts.decoder),
         switch=facts.decoder.recomputes_past if facts.decoder else None,
         genai_switch=onnxruntime_genai.ROPE_SWITCH,
-        engine_folder=engine and engine.relative_to(folder).as_posix(),
-        pipeline=openvino_genai.PIPELINES.get(task),
-        optimum_class=optimum.class_name(task, config) if "optimum" in clients else None,
-        processor=optimum.processor_name(task),
-        mending=heads and optimum.cache_mending(config, heads, width),
-        sentence_class=sentence_transformers.CLASSES.get(task),
+        engine_folder=_openvino_genai_folder(folder),
+        pipeline=openvino_genai.PIPELINES.get(task.name),
+        optimum_class=optimum.class_name(task.name, config) if "optimum" in clients else None,
+        processor=optimum.processor_name(task.name),
+        mending=_optimum_cache_mending(job, config),
+        sentence_class=sentence_transformers.CLASSES.get(task.name),
         backend=sentence_transformers.BACKENDS.get(suffix),
-        auto_class=job.source.task.auto_classes[0],
+        auto_class=task.auto_classes[0],
     )
+
+
+def _has_usual_ports(job: Job) -> bool:
+    """No serving library takes a decoder without its cache, or a graph of one fixed shape."""
+    return job.options.get("cache") is not False and not job.options.get("static_shape")
+
+
+def _clients_that_load(job: Job, suffix: str) -> list[str]:
+    """Return the names of the serving libraries that load the folder as it is."""
+    task = job.source.task.name
+    facts = job.source.facts
+    has_recurrent_state = facts.decoder and facts.decoder.replaces_state
+    is_classifier = task == "text-classification"
+    is_reranker = is_classifier and len(facts.labels) == 1 and _reads_pairs(job)
+    loads = {
+        "onnxruntime-genai": (job.folder / onnxruntime_genai.CONFIG).is_file(),
+        "openvino-genai": _openvino_genai_folder(job.folder) is not None,
+        "optimum": not has_recurrent_state,
+        "sentence-transformers": is_reranker or not is_classifier,
+    }
+    names = []
+    for name, client in CLIENTS.items():
+        if suffix in client.suffixes and task in client.tasks and loads[name]:
+            names.append(name)
+    return names
+
+
+def _pip_arguments(client: str) -> str:
+    return " ".join(f'"{package}"' for package in CLIENTS[client].packages)
+
+
+def _openvino_genai_folder(folder: Path) -> str | None:
+    """Return the relative path of the folder that holds the converted tokenizer, which is what the engine loads."""
+    tokenizer = next(folder.glob(f"**/{openvino_genai.TOKENIZERS[0]}.xml"), None)
+    if tokenizer is None:
+        return None
+    return tokenizer.parent.relative_to(folder).as_posix()
+
+
+def _optimum_cache_mending(job: Job, config: Mapping[str, Any]) -> str | None:
+    """Return the lines that correct optimum's guess at the shape of a causal model's cache, if it needs any."""
+    facts = job.source.facts
+    if not facts.decoder or facts.encoder:
+        return None
+    first_key = facts.decoder.cache.get("0.key")
+    if not first_key:
+        return None
+    heads, _, head_size = first_key
+    if not heads:
+        return None
+    return optimum.cache_mending(config, heads, head_size)
 
 
 def _reads_pairs(job: Job) -> bool:
@@ -69,16 +142,38 @@ def _reads_pairs(job: Job) -> bool:
     return isinstance(facts.samples.builtin[0], TextPairItem | QuestionItem)
 
 
-def _text_settings(job: Job, tokenizer: Mapping[str, Any]) -> dict[str, object]:
-    """How the source reads a text. tokenizer.json may cut at another length than the model's, or at none."""
-    facts, embeds = job.source.facts, job.source.task.name == "feature-extraction"
-    own = settings_of(job.folder).get("max_seq_length") if embeds else None
-    stated = [size for size in (own or tokenizer.get("model_max_length"), facts.max_length) if size and size < 1e9]
-    modules = SentenceModules.read(job.checkpoint.folder) if embeds else None
-    texts = [(modules.prompt if modules else "") + text for text in ("Hello", "Good morning")]
-    question, passage = "When does the ferry leave?", "The ferry leaves at nine."
-    given = f"{[question]}, {[passage]}" if _reads_pairs(job) else ascii(texts)
-    given = f"[text.lower() for text in {given}]" if modules and modules.lower_case else given
-    cut = f", truncation=True, max_length={int(min(stated))}" if stated else ""
-    output = "sentence_embedding" if modules and modules.stated else job.source.task.pipeline.stages[0].output
-    return {"given": given, "cut": cut, "output": output}
+def _text_example(job: Job, tokenizer_config: Mapping[str, Any]) -> _TextExample:
+    modules = None
+    stated_length = None
+    if job.source.task.name == "feature-extraction":
+        modules = SentenceModules.read(job.checkpoint.folder)
+        stated_length = settings_of(job.folder).get("max_seq_length")
+    stated_length = stated_length or tokenizer_config.get("model_max_length")
+
+    output = job.source.task.pipeline.stages[0].output
+    if modules and modules.stated:
+        output = "sentence_embedding"
+    return _TextExample(
+        given=_example_input(job, modules),
+        cut=_truncation(stated_length, job.source.facts.max_length),
+        output=output,
+    )
+
+
+def _example_input(job: Job, modules: SentenceModules | None) -> str:
+    if _reads_pairs(job):
+        expression = f"{[_EXAMPLE_QUESTION]}, {[_EXAMPLE_PASSAGE]}"
+    else:
+        prompt = modules.prompt if modules else ""
+        expression = ascii([prompt + text for text in _EXAMPLE_TEXTS])
+    if modules and modules.lower_case:
+        return f"[text.lower() for text in {expression}]"
+    return expression
+
+
+def _truncation(*lengths: int | None) -> str:
+    """Return the arguments that cut at the least of these. tokenizer.json may cut at another length, or at none."""
+    limits = [length for length in lengths if length and length < _LONGEST_REAL_LIMIT]
+    if not limits:
+        return ""
+    return f", truncation=True, max_length={int(min(limits))}"

@@ -1,178 +1,175 @@
-"""Experts as ONNX Runtime's MoE and QMoE, where those are the same function, and experts in 8 or 4 bits."""
+"""Experts as ONNX Runtime's MoE and QMoE operators, where those are the same function, and experts in 8 or 4 bits.
+
+One such operator takes the place of two grouped products and the SwiGLU between them. It is told that each row has one
+expert, at a weight of 1. So the model's own router still chooses and weighs, in whatever way it does.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from exportgate.core.arrays import Array
+from exportgate.core.precision import Format
 from exportgate.graphs.editing import append, constant, tidy
-from exportgate.make.rewrites.grouped_products import (
-    GroupedProduct,
-    count_to,
-    grouped_products,
-    numbers,
-    rebuild,
-    starts_of,
-)
-from exportgate.make.rewrites.packing import Store
-from exportgate.make.rewrites.patterns import made_by
+from exportgate.make.rewrites.grouped_products import GroupedProduct, grouped_products, rebuild, starts_of
+from exportgate.make.rewrites.nodes import arange, int_vector, made_by
+from exportgate.make.rewrites.packing import Rounded, Store
+from exportgate.make.rewrites.swiglu import SwiGlu, find_swiglu
 
-# Of a matrix's rows.
-Order = Array | slice
-_AS_IT_IS = slice(None)
-_ONE_SWIGLU = {"k": 1, "normalize_routing_weights": 1, "activation_type": "swiglu", "swiglu_fusion": 1}
+# An index that puts the rows of each expert's matrix in order.
+_RowOrder = Array | slice
+_SAME_ORDER = slice(None)
+# Takes a stack and an order of its rows, adds the stack to the graph as an operator wants it, and returns those inputs.
+_AddStack = Callable[[ir.Value, _RowOrder], list[ir.Value]]
+_ONE_EXPERT_WITH_SWIGLU = {"k": 1, "normalize_routing_weights": 1, "activation_type": "swiglu", "swiglu_fusion": 1}
 
 
 @dataclass(frozen=True)
-class _Gate:
-    """gate * sigmoid(alpha * gate) * (up + beta), with both first held to the limit. They are parts of `both`."""
+class _ExpertLayer:
+    """One layer's experts, as down(activation(gate_up(rows) + bias))."""
 
-    both: Any
-    interleaved: bool
-    alpha: float
-    beta: float
-    limit: float
+    gate_up: GroupedProduct
+    # [experts, outputs].
+    bias: ir.Value | None
+    activation: SwiGlu
+    down: GroupedProduct
 
 
-def fuse_experts(model: Any) -> int:
-    """As MoE, in floats. How many layers that suited."""
-
-    def whole(stack: Any, order: Order) -> list[Any]:
-        return [constant(model.graph, f"{stack.name}/ordered", stack.const_value.numpy()[:, order])]
-
-    count = _fuse(model, "MoE", whole, 1, {product.stack for product in grouped_products(model)})
+def fuse_experts(model: ir.Model) -> int:
+    """Replace each layer of experts that suits it by MoE, in floats. Return how many were replaced."""
+    stacks = {product.stack for product in grouped_products(model)}
+    count = 0
+    for layer in _expert_layers(model, stacks, group=1):
+        _replace_layer(layer, "MoE", _add_float_stack)
+        count += 1
     tidy(model)
     return count
 
 
-def quantise_experts(model: Any, store: Store, accuracy: int | None) -> None:
-    """As QMoE, or else product by product. With no `accuracy`, activations are not rounded, which rules QMoE out."""
+def quantise_experts(model: ir.Model, store: Store, accuracy_level: int | None) -> None:
+    """Store the experts as `store` rounds them: in QMoE where that suits, and otherwise product by product.
+
+    With no `accuracy_level`, activations are not rounded, which rules QMoE out.
+    """
     rounded = {product.stack: store(product.stack.const_value.numpy()) for product in grouped_products(model)}
-
-    def packed(stack: Any, order: Order, flat: bool = True) -> list[Any]:
-        data, scales = rounded[stack].data[:, order], rounded[stack].scales[:, order].astype(stack.dtype.numpy())
-        parts = {"packed": data.reshape(*data.shape[:2], -1) if flat else data, "scales": scales}
-        return [constant(stack.graph, f"{stack.name}/{name}", array) for name, array in parts.items()]
-
-    for format in sorted({each.format for each in rounded.values() if accuracy and each.format.integer}):
-        settings = {"expert_weight_bits": format.bits, "block_size": format.group, "accuracy_level": accuracy or 0}
-        stacks = {stack for stack, each in rounded.items() if each.format == format}
-        _fuse(model, "QMoE", packed, format.group, stacks, **settings)
-        tidy(model)
+    if accuracy_level:
+        for format in sorted({stack.format for stack in rounded.values()}):
+            if format.integer:
+                _fuse_as_qmoe(model, rounded, format, accuracy_level)
     for product in grouped_products(model):
-        (_, outputs, inputs), format = product.stack.shape, rounded[product.stack].format
-        if format.integer:
-            sizes = {"K": inputs, "N": outputs, "bits": format.bits, "block_size": format.group}
+        if rounded[product.stack].format.integer:
             model.opset_imports.setdefault("com.microsoft", 1)
-            rebuild(product, packed(product.stack, _AS_IT_IS, flat=False), partial(_multiply, sizes))
+            _quantise_product(product, rounded[product.stack])
 
 
-def _multiply(sizes: dict[str, int], graph: Any, *inputs: Any) -> Any:
-    return append(graph, "com.microsoft::MatMulNBits", *inputs, **sizes)
+def _fuse_as_qmoe(model: ir.Model, rounded: Mapping[ir.Value, Rounded], format: Format, accuracy_level: int) -> None:
+    """Replace by QMoE each layer of experts that suits it, and whose two stacks both have this format."""
+
+    def add_packed_stack(stack: ir.Value, order: _RowOrder) -> list[ir.Value]:
+        data = rounded[stack].data[:, order]
+        # QMoE takes all the groups of a row as one axis.
+        flat = data.reshape(*data.shape[:2], -1)
+        return _add_packed(stack, flat, rounded[stack].scales[:, order])
+
+    stacks = {stack for stack in rounded if rounded[stack].format == format}
+    attributes = {"expert_weight_bits": format.bits, "block_size": format.group, "accuracy_level": accuracy_level}
+    for layer in _expert_layers(model, stacks, format.group):
+        _replace_layer(layer, "QMoE", add_packed_stack, **attributes)
+    tidy(model)
 
 
-def _fuse(
-    model: Any, operator: str, store: Callable[[Any, Order], list[Any]], block: int, stacks: set[Any], **settings: int
-) -> int:
-    """Each row has one expert, at a weight of 1. So the model's own router still chooses and weighs, in any way."""
-    graph, count = model.graph, 0
-    products = {product.result: product for product in grouped_products(model) if product.stack in stacks}
-    for last in products.values():
-        gate = _find_gate(last.rows)
-        inner, bias = _unbiased(gate.both) if gate else (None, None)
-        if not (gate and (first := products.get(inner)) and _fit_the_kernel(first, last, block)):
+def _quantise_product(product: GroupedProduct, rounded: Rounded) -> None:
+    """Keep a grouped product's Loop, with MatMulNBits inside it."""
+    _, outputs, inputs = product.stack.shape
+    attributes = {"K": inputs, "N": outputs, "bits": rounded.format.bits, "block_size": rounded.format.group}
+
+    def multiply(graph: ir.Graph, rows: ir.Value, data: ir.Value, scales: ir.Value) -> ir.Value:
+        return append(graph, "com.microsoft::MatMulNBits", rows, data, scales, **attributes)
+
+    rebuild(product, _add_packed(product.stack, rounded.data, rounded.scales), multiply)
+
+
+def _add_float_stack(stack: ir.Value, order: _RowOrder) -> list[ir.Value]:
+    return [_reordered(stack, order)]
+
+
+def _add_packed(stack: ir.Value, data: Array, scales: Array) -> list[ir.Value]:
+    return [
+        constant(stack.graph, f"{stack.name}/packed", data),
+        constant(stack.graph, f"{stack.name}/scales", scales.astype(stack.dtype.numpy())),
+    ]
+
+
+def _reordered(weight: ir.Value, order: _RowOrder) -> ir.Value:
+    return constant(weight.graph, f"{weight.name}/ordered", weight.const_value.numpy()[:, order])
+
+
+def _expert_layers(model: ir.Model, stacks: Collection[ir.Value], group: int) -> Iterator[_ExpertLayer]:
+    """Yield the layers that the kernels can compute, among those whose two stacks are both in `stacks`."""
+    by_result = {product.result: product for product in grouped_products(model) if product.stack in stacks}
+    for down in by_result.values():
+        activation = find_swiglu(down.rows)
+        if activation is None:
             continue
-        # The kernels take gates and their partners in turns.
-        order: Order = _AS_IT_IS if gate.interleaved else np.arange(first.stack.shape[1]).reshape(2, -1).T.ravel()
-        biases = bias and constant(graph, f"{bias.name}/ordered", bias.const_value.numpy()[:, order])
-        inputs = first.rows, _owners(first), *store(first.stack, order), biases, *store(last.stack, _AS_IT_IS)
-        function = {"activation_alpha": gate.alpha, "activation_beta": gate.beta}
-        function |= {"swiglu_limit": gate.limit} if gate.limit < math.inf else {}
-        last.replace(append(graph, f"com.microsoft::{operator}", *inputs, **_ONE_SWIGLU, **function, **settings))
-        first.release()
-        count += 1
-    return count
+        unbiased, bias = _split_off_bias(activation.gate_and_up)
+        gate_up = by_result.get(unbiased)
+        if gate_up is not None and _fit_the_kernel(gate_up, down, group):
+            yield _ExpertLayer(gate_up, bias, activation, down)
 
 
-def _fit_the_kernel(first: GroupedProduct, last: GroupedProduct, block: int) -> bool:
-    width, inner = first.stack.shape[2], last.stack.shape[2]
-    alike = first.ends is last.ends and first.stack.dtype == ir.DataType.FLOAT
-    return bool(alike and width == last.stack.shape[1] and width % block == inner % block == 0)
-
-
-def _owners(product: GroupedProduct) -> Any:
-    """[rows, experts], with a 1 for each row's own."""
-    add, graph = partial(append, product.result.graph), product.result.graph
-    rows = add("Unsqueeze", count_to(graph, add("Shape", product.rows, end=1)), numbers(graph, 1))
-    inside = add("And", add("GreaterOrEqual", rows, starts_of(graph, product.ends)), add("Less", rows, product.ends))
-    return add("Cast", inside, to=ir.DataType.FLOAT)
-
-
-def _unbiased(value: Any) -> tuple[Any, Any]:
-    """The value before each row's own bias was added, and the table of those biases."""
+def _split_off_bias(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
+    """Return the value before each row's own expert's bias was added, and the table of those biases if there is one."""
     addition = made_by(value, "Add")
-    lookup = addition and made_by(addition.inputs[1], "Gather")
-    return (addition.inputs[0], lookup.inputs[0]) if lookup and lookup.inputs[0].is_initializer() else (value, None)
+    if addition is None:
+        return value, None
+    lookup = made_by(addition.inputs[1], "Gather")
+    if lookup is None or not lookup.inputs[0].is_initializer():
+        return value, None
+    return addition.inputs[0], lookup.inputs[0]
 
 
-def _find_gate(value: Any) -> _Gate | None:
-    for glu, up in _factors(value):
-        for gate, other in _factors(glu):
-            if not (sigmoid := made_by(other, "Sigmoid")):
-                continue
-            scaled, alpha = _before(sigmoid.inputs[0], "Mul", 1.0)
-            up, beta = _before(up, "Add", 0.0)
-            (first, low, limit), (second, *bounds) = _unclipped(gate), _unclipped(up)
-            if scaled is gate and low == -math.inf and bounds == [-limit, limit] and (halves := _halves(first, second)):
-                return _Gate(*halves, alpha, beta, limit)
-    return None
+def _fit_the_kernel(gate_up: GroupedProduct, down: GroupedProduct, group: int) -> bool:
+    if gate_up.ends is not down.ends or gate_up.stack.dtype != ir.DataType.FLOAT:
+        return False
+    hidden_size = gate_up.stack.shape[2]
+    _, output_size, intermediate_size = down.stack.shape
+    return bool(hidden_size == output_size and hidden_size % group == 0 and intermediate_size % group == 0)
 
 
-def _factors(value: Any) -> list[tuple[Any, ...]]:
-    node = made_by(value, "Mul")
-    return [tuple(node.inputs), tuple(node.inputs)[::-1]] if node else []
+def _replace_layer(layer: _ExpertLayer, operator: str, add_stack: _AddStack, **attributes: int) -> None:
+    activation = layer.activation
+    # The kernels take each gate followed by its partner.
+    order: _RowOrder = _SAME_ORDER
+    if not activation.interleaved:
+        order = np.arange(layer.gate_up.stack.shape[1]).reshape(2, -1).T.ravel()
+    bias = None if layer.bias is None else _reordered(layer.bias, order)
+    inputs = [
+        layer.gate_up.rows,
+        _one_hot_experts(layer.gate_up),
+        *add_stack(layer.gate_up.stack, order),
+        bias,
+        *add_stack(layer.down.stack, _SAME_ORDER),
+    ]
+    swiglu = {"activation_alpha": activation.alpha, "activation_beta": activation.beta}
+    if activation.limit < math.inf:
+        swiglu["swiglu_limit"] = activation.limit
+
+    graph = layer.down.result.graph
+    fused = append(graph, f"com.microsoft::{operator}", *inputs, **_ONE_EXPERT_WITH_SWIGLU, **swiglu, **attributes)
+    layer.down.replace(fused)
+    layer.gate_up.release()
 
 
-def _before(value: Any, operator: str, neutral: float) -> tuple[Any, float]:
-    node = made_by(value, operator)
-    number = node and _number(node, 1)
-    return (value, neutral) if number is None else (node.inputs[0], number)
-
-
-def _unclipped(value: Any) -> tuple[Any, float | None, float]:
-    node = made_by(value, "Clip")
-    high = node and _number(node, 2, math.inf)
-    return (value, -math.inf, math.inf) if high is None else (node.inputs[0], _number(node, 1, -math.inf), high)
-
-
-def _halves(first: Any, second: Any) -> tuple[Any, bool] | None:
-    """What they are the two halves of, and whether its columns alternate between them."""
-    one, other = first.producer(), second.producer()
-    if (
-        not one
-        or not other
-        or one.inputs[0] is not other.inputs[0]
-        or first.shape is None
-        or first.shape != second.shape
-    ):
-        return None
-    both = one.inputs[0]
-    if one.op_type == "Split" and tuple(one.outputs) == (first, second) and one.attributes.get_int("axis") in (1, -1):
-        return both, False
-    if one.op_type == other.op_type == "Slice" and both.shape[1] == 2 * first.shape[1]:
-        starts, axes, steps = ([_number(node, index) for node in (one, other)] for index in (1, 3, 4))
-        return (both, True) if starts == [0, 1] and steps == [2, 2] and set(axes) <= {1, -1} else None
-    return None
-
-
-def _number(node: Any, index: int, absent: float | None = None) -> float | None:
-    """None for an input that is not one fixed number."""
-    if index >= len(node.inputs) or node.inputs[index] is None:
-        return absent
-    tensor = ir.convenience.get_const_tensor(node.inputs[index])
-    return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
+def _one_hot_experts(product: GroupedProduct) -> ir.Value:
+    """Add nodes that give [rows, experts], with a 1 for each row's own expert. They stand for a router's scores."""
+    graph = product.result.graph
+    add = partial(append, graph)
+    row_count = add("Shape", product.rows, end=1)
+    row_numbers = add("Unsqueeze", arange(graph, row_count), int_vector(graph, 1))
+    from_start = add("GreaterOrEqual", row_numbers, starts_of(graph, product.ends))
+    before_end = add("Less", row_numbers, product.ends)
+    return add("Cast", add("And", from_start, before_end), to=ir.DataType.FLOAT)

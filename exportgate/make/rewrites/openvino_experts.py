@@ -1,48 +1,58 @@
-"""OpenVINO has an operator for a grouped product, which reads only the chosen experts' weights, compressed or not.
+"""Converts an ONNX graph to OpenVINO's form, with each grouped product as OpenVINO's own operator.
 
-It cannot read the Scan that stands for one in ONNX, so that is taken out before the graph is converted.
+That operator reads only the chosen experts' weights, compressed or not. OpenVINO cannot read the Scan that stands for a
+grouped product in ONNX, so that is taken out before the graph is converted.
 """
 
 import os
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 import openvino
 from openvino import Type, opset17
 from openvino import opset13 as ops
-from openvino.frontend import ConversionExtension
+from openvino.frontend import ConversionExtension, NodeContext
 
 from exportgate.graphs.editing import append, tidy
 from exportgate.make.rewrites.grouped_products import grouped_products
+from exportgate.make.rewrites.openvino_packing import decompressed
 from exportgate.make.rewrites.saving import WEIGHTS
 
+# The ONNX operator that stands for a grouped product during the conversion.
 _OPERATOR = "GroupedProduct"
 
 
-def convert(file: Path, within: Path) -> Any:
-    """An ONNX graph as OpenVINO's. A scratch folder may be made `within` another."""
-    core, model = openvino.Core(), ir.load(file)
-    if not (products := list(grouped_products(model))):
+def convert(file: Path, within: Path) -> openvino.Model:
+    """Return the ONNX graph in `file` as an OpenVINO model. A scratch folder may be made in the folder `within`."""
+    core = openvino.Core()
+    model = ir.load(file)
+    products = list(grouped_products(model))
+    if not products:
         return core.read_model(file)
-    for each in products:
-        each.replace(append(model.graph, _OPERATOR, each.rows, each.stack, each.ends))
+    for product in products:
+        product.replace(append(model.graph, _OPERATOR, product.rows, product.stack, product.ends))
     tidy(model)
-    core.add_extension(ConversionExtension(_OPERATOR, _grouped_product))
+    core.add_extension(ConversionExtension(_OPERATOR, _convert_grouped_product))
     with tempfile.TemporaryDirectory(dir=within) as scratch:
         ir.save(model, Path(scratch, file.name))
-        try:
-            os.link(file.with_name(WEIGHTS), Path(scratch, WEIGHTS))
-        except OSError:
-            shutil.copy(file.with_name(WEIGHTS), scratch)
+        _link_or_copy(file.with_name(WEIGHTS), Path(scratch, WEIGHTS))
         return core.read_model(Path(scratch, file.name))
 
 
-def _grouped_product(node: Any) -> list[Any]:
-    rows, stack, ends = map(node.get_input, range(3))
+def _link_or_copy(file: Path, new: Path) -> None:
+    try:
+        os.link(file, new)
+    except OSError:
+        shutil.copy(file, new)
+
+
+def _convert_grouped_product(node: NodeContext) -> list[openvino.Output]:
+    rows = node.get_input(0)
+    stack = node.get_input(1)
+    ends = node.get_input(2)
     if stack.get_element_type() != Type.f32:
-        stack = ops.convert(stack, Type.f32)
-        stack.get_rt_info()["decompression_0"] = ""
-    return list(opset17.grouped_matmul(rows, stack, ops.convert(ends, Type.i32)).outputs())
+        stack = decompressed(stack)
+    product = opset17.grouped_matmul(rows, stack, ops.convert(ends, Type.i32))
+    return list(product.outputs())

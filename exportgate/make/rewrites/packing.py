@@ -1,6 +1,7 @@
-"""Rounded matrices, in the form that the ONNX and the OpenVINO writers both take."""
+"""Weight matrices rounded to integers and packed into bytes, in the form that the ONNX and OpenVINO writers take."""
 
 import hashlib
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -10,100 +11,155 @@ import numpy as np
 from exportgate.core.arrays import Array
 from exportgate.core.precision import Format
 
+# The usual number of a row's weights that share one scale.
 GROUP = 32
+_WIDER_GROUPS = (128, 64)
+# Rounding makes several copies of what it works on, so a large matrix is taken in parts.
 _ROWS_AT_ONCE = 4096
+# The smallest and the largest power of two that fp16 holds.
+_SMALLEST_FP16_SCALE = 2.0**-24
+_LARGEST_FP16_SCALE = 2.0**15
+_FINGERPRINT_LENGTH = 24
 
 
 @dataclass(frozen=True)
 class Rounded:
-    """Each weight is (its integer - its group's zero) * its group's scale. A stack has its experts as a first axis."""
+    """A matrix in a storage format. Each weight is (its integer - its group's zero point) * its group's scale.
+
+    A stack of experts' matrices has the experts as one more axis, in front.
+    """
 
     format: Format
     # Bytes [rows, groups, a group's bytes], with the first of two integers in the low bits. Floats stay as they are.
     data: Array
-    # [rows, groups]. With no zeros, each is half the range.
+    # [rows, groups].
     scales: Array
+    # [rows, groups]. None means that each zero point is half the range.
     zeros: Array | None = None
 
 
-# Gives the form in which a matrix [outputs, inputs], or a stack of them, is to be stored.
+# Takes a matrix [outputs, inputs], or a stack of them, and returns it in the format in which it is to be stored.
 Store = Callable[[Array], Rounded]
 
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """A weight in a graph, and the formats that its writer can store it in."""
+    """A weight in a graph, and the formats that the graph's writer can store it in."""
 
     name: str
+    # [outputs, inputs], however the graph holds it. A stack has its experts in front.
     rows: Array
+    # It is that of a linear layer, an embedding, a layer's experts, or a convolution.
     kind: Literal["product", "table", "stack", "kernel"]
     formats: tuple[Format, ...]
-    # Slots that have the same run as one operator, if they have one format.
+    # Weights that have the same value here run as one operator, if they also have one format.
     together: Hashable = None
     scale_bytes: int = 2
 
     def bytes(self, format: Format) -> float:
-        width = self.rows.shape[-1]
-        count, group = self.rows.size // width, format.group or width
-        beside = self.scale_bytes + 0.5 * (format.bits == 4 and self.kind != "stack") if format.integer else 0
-        return float(count * -(-width // group) * (group * format.bits / 8 + beside))
+        """Return the size of the weight in a format, with its scales and zero points."""
+        width: int = self.rows.shape[-1]
+        row_count = self.rows.size // width
+        group = format.group or width
+        bytes_per_group = group * format.bits / 8
+        if format.integer:
+            bytes_per_group += self.scale_bytes
+        if format.bits == 4 and self.kind != "stack":
+            # A zero point takes 4 bits. Experts have none.
+            bytes_per_group += 0.5
+        return row_count * math.ceil(width / group) * bytes_per_group
 
 
 def grouped_formats(width: int) -> list[Format]:
-    """The smallest first. A row is padded to whole groups of 32, and never to wider ones."""
-    groups = [group for group in (128, 64) if width % group == 0] + [GROUP]
-    return [*(Format(4, group) for group in groups), *(Format(8, group) for group in groups[-2:])]
+    """Return the integer formats that suit rows of this width, smallest first.
+
+    A row is padded to whole groups of 32, and never to wider ones.
+    """
+    groups = [group for group in _WIDER_GROUPS if width % group == 0]
+    groups.append(GROUP)
+    four_bits = [Format(4, group) for group in groups]
+    eight_bits = [Format(8, group) for group in groups[-2:]]
+    return four_bits + eight_bits
 
 
 def fingerprint(rows: Array) -> str:
-    """The same for the same values, however they lie in memory. Exporters rename weights, so they are known by this."""
+    """Return a digest of a matrix's values, however they lie in memory.
+
+    Exporters rename weights, so this is how a graph's weight is matched with the checkpoint's.
+    """
     words = np.asarray(rows, np.float32).view(np.uint32)
-    sums = (np.add.reduce(words, axis, np.uint32).tobytes() for axis in (-1, -2))
-    return hashlib.sha256(b"".join(sums)).hexdigest()[:24]
+    row_sums = np.add.reduce(words, -1, np.uint32)
+    column_sums = np.add.reduce(words, -2, np.uint32)
+    return hashlib.sha256(row_sums.tobytes() + column_sums.tobytes()).hexdigest()[:_FINGERPRINT_LENGTH]
 
 
-def nibbles(steps: Array) -> Array:
-    """Two to a byte along the last axis, which is padded to an even length."""
-    steps = np.pad(steps, [(0, 0)] * (steps.ndim - 1) + [(0, 1)]) if steps.shape[-1] % 2 else steps
-    return np.asarray(steps[..., 0::2] | steps[..., 1::2] << 4)
+def nibbles(integers: Array) -> Array:
+    """Return 4-bit integers packed two to a byte along the last axis, which is padded to an even length."""
+    if integers.shape[-1] % 2:
+        padding = [(0, 0)] * integers.ndim
+        padding[-1] = (0, 1)
+        integers = np.pad(integers, padding)
+    low = integers[..., 0::2]
+    high = integers[..., 1::2]
+    return np.asarray(low | high << 4)
 
 
 def plainly(rows: Array, format: Format, half_scales: bool = False) -> Rounded:
-    """Each weight to the nearest step."""
+    """Return a matrix or a stack with each weight at its nearest step. With `half_scales`, the scales are fp16."""
     if not format.integer:
         return Rounded(format, rows, np.zeros(0))
     if rows.ndim > 2:
         return stacked([plainly(matrix, format, half_scales) for matrix in rows])
-    pieces = (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
-    return joined([_plain(piece, format, half_scales) for piece in pieces])
+    parts = []
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        parts.append(_round_rows(rows[start : start + _ROWS_AT_ONCE], format, half_scales))
+    return joined(parts)
 
 
 def joined(parts: Sequence[Rounded]) -> Rounded:
-    """Their rows, one after another."""
-    first, zeros = parts[0], None
+    """Return one matrix that has the rows of all the parts, which must be of one format."""
+    data = np.concatenate([part.data for part in parts])
+    scales = np.concatenate([part.scales for part in parts])
+    zeros = None
     if any(part.zeros is not None for part in parts):
-        half = 2 ** (first.format.bits - 1)
-        zeros = np.concatenate([np.full(p.scales.shape, half, "u1") if p.zeros is None else p.zeros for p in parts])
-    data, scales = np.concatenate([part.data for part in parts]), np.concatenate([part.scales for part in parts])
-    return Rounded(first.format, data, scales, zeros)
+        zeros = np.concatenate([_zero_points(part) for part in parts])
+    return Rounded(parts[0].format, data, scales, zeros)
 
 
 def stacked(parts: Sequence[Rounded]) -> Rounded:
+    """Return experts' matrices as one stack."""
     assert all(part.zeros is None for part in parts), "experts are rounded around zero"
-    return Rounded(parts[0].format, np.stack([part.data for part in parts]), np.stack([part.scales for part in parts]))
+    data = np.stack([part.data for part in parts])
+    scales = np.stack([part.scales for part in parts])
+    return Rounded(parts[0].format, data, scales)
 
 
 def in_fp16(scales: Array) -> Array:
-    """None becomes 0 or infinite."""
-    return np.asarray(np.copysign(np.clip(np.abs(scales), 2.0**-24, 2.0**15), scales), np.float16)
+    """Return scales in fp16, clipped so that none becomes 0 or infinite."""
+    magnitudes = np.clip(np.abs(scales), _SMALLEST_FP16_SCALE, _LARGEST_FP16_SCALE)
+    return np.asarray(np.copysign(magnitudes, scales), np.float16)
 
 
-def _plain(rows: Array, format: Format, half_scales: bool) -> Rounded:
-    half, group = 2 ** (format.bits - 1), format.group or rows.shape[1]
-    blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % group))).reshape(len(rows), -1, group).astype(np.float32)
+def _zero_points(matrix: Rounded) -> Array:
+    if matrix.zeros is not None:
+        return matrix.zeros
+    half_range = 2 ** (matrix.format.bits - 1)
+    return np.full(matrix.scales.shape, half_range, np.uint8)
+
+
+def _round_rows(rows: Array, format: Format, half_scales: bool) -> Rounded:
+    half_range = 2 ** (format.bits - 1)
+    width = rows.shape[1]
+    group = format.group or width
+    padded = np.pad(rows, ((0, 0), (0, -width % group)))
+    blocks = padded.reshape(len(rows), -1, group).astype(np.float32)
+
     # The range has one more step below zero than above, so the largest value is sent there, whatever its sign.
-    peak = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1)
-    scales = np.where(peak == 0, 1, peak / -half).astype(np.float32)
+    peaks = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1)
+    scales = np.where(peaks == 0, 1, peaks / -half_range).astype(np.float32)
     scales = in_fp16(scales) if half_scales else scales.astype(rows.dtype)
-    steps = (np.clip(np.rint(blocks / scales.astype(np.float32)), -half, half - 1) + half).astype(np.uint8)
-    return Rounded(format, steps if format.bits == 8 else nibbles(steps), scales[..., 0])
+
+    signed = np.clip(np.rint(blocks / scales.astype(np.float32)), -half_range, half_range - 1)
+    integers = (signed + half_range).astype(np.uint8)
+    data = integers if format.bits == 8 else nibbles(integers)
+    return Rounded(format, data, scales[..., 0])

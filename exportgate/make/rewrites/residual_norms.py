@@ -1,20 +1,32 @@
-"""Each residual sum and the norm after it as one of ONNX Runtime's own operators, which it does not fuse by itself."""
+"""Each residual sum and the norm after it as one of ONNX Runtime's own operators, which it does not fuse by itself.
 
-from typing import Any
+onnxscript 0.7.2's rule for this matches SimplifiedLayerNormalization only, and not opset 23's RMSNormalization.
+"""
+
+import onnx_ir as ir
 
 from exportgate.graphs.editing import append, take_over, tidy
-from exportgate.make.rewrites.patterns import made_by
+from exportgate.make.rewrites.nodes import made_by, nodes_of
 
 
-def add_inside_norms(model: Any) -> None:
-    for norm in [node for node in model.graph if node.op_type == "RMSNormalization"]:
+def fuse_residual_norms(model: ir.Model) -> None:
+    """Replace each RMSNormalization of a residual sum, and that sum, by SkipSimplifiedLayerNormalization."""
+    for norm in nodes_of(model.graph, "RMSNormalization"):
         total, weight = norm.inputs
-        residual = made_by(total, "Add")
-        shapes = [list(value.shape or ()) for value in residual.inputs] if residual else []
-        if shapes and shapes[0] == shapes[1] and len(shapes[0]) == 3 and not total.is_graph_output():
-            operator, epsilon = "com.microsoft::SkipSimplifiedLayerNormalization", norm.attributes.get_float("epsilon")
-            fused = append(model.graph, operator, *residual.inputs, weight, epsilon=epsilon)
-            fused.producer().resize_outputs(4)
-            take_over(norm.outputs[0], fused)
-            take_over(total, fused.producer().outputs[3])
+        addition = made_by(total, "Add")
+        if addition is None or not _adds_hidden_states(addition) or total.is_graph_output():
+            continue
+        epsilon = norm.attributes.get_float("epsilon")
+        operator = "com.microsoft::SkipSimplifiedLayerNormalization"
+        fused = append(model.graph, operator, *addition.inputs, weight, epsilon=epsilon).producer()
+        fused.resize_outputs(4)
+        normalised, _mean, _inverse_deviation, new_total = fused.outputs
+        take_over(norm.outputs[0], normalised)
+        take_over(total, new_total)
     tidy(model)
+
+
+def _adds_hidden_states(addition: ir.Node) -> bool:
+    """Return whether both terms are [batch, length, hidden size], as opposed to one being a bias."""
+    first, second = (list(term.shape or ()) for term in addition.inputs)
+    return len(first) == 3 and first == second

@@ -1,68 +1,103 @@
 """Loading and writing ONNX graphs, with their weights in one file beside them."""
 
 import hashlib
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
 import onnx_ir as ir
 
-# The name that optimum gives it.
+from exportgate.core.arrays import Array
+
+# The weight file has the name that optimum gives it.
 WEIGHTS = "model.onnx_data"
-# Smaller tensors stay in the graph, where shape inference can read them.
+# A tensor of fewer bytes stays in the graph, where shape inference can read it.
 _SMALLEST_EXTERNAL = 1024
+# Each weight starts on a page of its own, so that it can be mapped into memory.
 _ALIGNMENT = 4096
-# Bytes that are put in order and written at a time. They fit the processor's cache.
-_PIECE = 1 << 18
+# So many bytes are put in order and written at a time. They fit the processor's cache.
+_CHUNK_BYTES = 1 << 18
+# A transposed weight is read with a stride. So many rows of fp32 use the whole of each cache line that is fetched.
+_FEWEST_ROWS = 16
+# So many of a weight's values are hashed. With a prime, the stride seldom stays in one column.
+_SAMPLED_VALUES = 97
 
 
-def save(models: Mapping[str, Any], folder: Path) -> None:
-    """Weights are written once each and in an order set by their values, so variants of a model get the same file."""
-    groups: dict[tuple[bytes, int], list[Any]] = {}
-    for model in models.values():
-        for value in model.graph.initializers.values():
-            if value.const_value.nbytes >= _SMALLEST_EXTERNAL:
-                _group_of(value.const_value.numpy(), groups).append(value)
+def save(models: Mapping[str, ir.Model], folder: Path) -> None:
+    """Write graphs into a folder under the given file names, with one weight file for all of them.
+
+    Equal weights are written once, and in an order set by their values, so variants of a model get the same file.
+    """
     with (folder / WEIGHTS).open("wb") as file:
-        for _, values in sorted(groups.items()):
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            offset = file.tell()
-            length = sum(map(file.write, _pieces(values[0].const_value)))
-            for value in values:
-                tensor = value.const_value
-                value.const_value = ir.ExternalTensor(
-                    WEIGHTS, offset, length, tensor.dtype, shape=tensor.shape, name=value.name, base_dir=folder
-                )
+        for equal_weights in _group_equal(_large_weights(models.values())):
+            _write_once(equal_weights, file, folder)
     for name, model in models.items():
         ir.save(model, folder / name)
 
 
-def _group_of(array: Any, groups: dict[tuple[bytes, int], list[Any]]) -> list[Any]:
-    """A sample tells nearly all weights apart, without the copy that reading a transposed one in order would take."""
-    sample = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.flat[:: array.size // 97 + 1].tobytes())
-    for number in itertools.count():
-        group = groups.setdefault((sample.digest(), number), [])
-        if not group or np.array_equal(group[0].const_value.numpy(), array):
-            break
-    return group
+def load(file: Path) -> ir.Model:
+    """Return a graph with its weights mapped from disk. onnx_ir itself refuses a file that has several hard links."""
+    model = ir.load(file)
+    for weight in model.graph.initializers.values():
+        tensor = weight.const_value
+        if isinstance(tensor, ir.ExternalTensor) and tensor.dtype.bitwidth >= 8:
+            array = np.memmap(tensor.path, tensor.dtype.numpy(), "r", tensor.offset or 0, (tensor.size,))
+            weight.const_value = ir.Tensor(array.reshape(tuple(tensor.shape)), name=weight.name)
+    return model
 
 
-def _pieces(tensor: Any) -> Iterator[bytes]:
+def _large_weights(models: Iterable[ir.Model]) -> Iterator[ir.Value]:
+    for model in models:
+        for weight in model.graph.initializers.values():
+            if weight.const_value.nbytes >= _SMALLEST_EXTERNAL:
+                yield weight
+
+
+def _group_equal(weights: Iterable[ir.Value]) -> Iterator[list[ir.Value]]:
+    """Yield the weights in groups that hold equal values, in the order of those values' digests."""
+    by_digest: dict[bytes, list[list[ir.Value]]] = {}
+    for weight in weights:
+        array = weight.const_value.numpy()
+        groups = by_digest.setdefault(_sample_digest(array), [])
+        for group in groups:
+            if np.array_equal(group[0].const_value.numpy(), array):
+                group.append(weight)
+                break
+        else:
+            groups.append([weight])
+    for digest in sorted(by_digest):
+        yield from by_digest[digest]
+
+
+def _sample_digest(array: Array) -> bytes:
+    """Hash a sample, which tells nearly all weights apart. Reading all of a transposed weight would take a copy."""
+    stride = array.size // _SAMPLED_VALUES + 1
+    description = f"{array.dtype}{array.shape}".encode()
+    return hashlib.sha256(description + array.flat[::stride].tobytes()).digest()
+
+
+def _write_once(equal_weights: list[ir.Value], file: BinaryIO, folder: Path) -> None:
+    """Append the weights' common values to the file, and point each of the weights at them."""
+    padding = -file.tell() % _ALIGNMENT
+    file.write(bytes(padding))
+    offset = file.tell()
+    for chunk in _chunks(equal_weights[0].const_value):
+        file.write(chunk)
+    length = file.tell() - offset
+    for weight in equal_weights:
+        tensor = weight.const_value
+        weight.const_value = ir.ExternalTensor(
+            WEIGHTS, offset, length, tensor.dtype, shape=tensor.shape, name=weight.name, base_dir=folder
+        )
+
+
+def _chunks(tensor: ir.TensorProtocol) -> Iterator[bytes]:
     if tensor.dtype.bitwidth < 8:
+        # Only the tensor knows how to pack several values into a byte.
         yield tensor.tobytes()
         return
     array = tensor.numpy()
-    rows = max(16, _PIECE * len(array) // array.nbytes)
-    yield from (array[start : start + rows].tobytes() for start in range(0, len(array), rows))
-
-
-def load(file: Path) -> Any:
-    """The graph, with its weights mapped from disk. onnx_ir refuses to read a file that has several hard links."""
-    model = ir.load(file)
-    for value in model.graph.initializers.values():
-        if isinstance(tensor := value.const_value, ir.ExternalTensor) and tensor.dtype.bitwidth >= 8:
-            array = np.memmap(tensor.path, tensor.dtype.numpy(), "r", tensor.offset or 0, (tensor.size,))
-            value.const_value = ir.Tensor(array.reshape(tuple(tensor.shape)), name=value.name)
-    return model
+    rows = max(_FEWEST_ROWS, _CHUNK_BYTES * len(array) // array.nbytes)
+    for start in range(0, len(array), rows):
+        yield array[start : start + rows].tobytes()

@@ -15,14 +15,12 @@ from pathlib import Path
 from benchmarks.measuring import SMOLLM2, fetched, measure
 from benchmarks.serving import in_turns, open_cells
 from exportgate.core import hardware
-from exportgate.make.quantising.dialogues import DIALOGUES
-from exportgate.make.quantising.listings import CODE
-from exportgate.make.quantising.prose import EVERYDAY, TECHNICAL
 from exportgate.metrics.measure import MEAN_KL
 from exportgate.models.clients import CLIENTS
 from exportgate.models.clients.interpreters import interpreter
 from exportgate.run.run import CellRun
 from exportgate.run.sampling import samples
+from exportgate.samples.calibration_texts import CODE, DIALOGUES, EVERYDAY, TECHNICAL
 from exportgate.timing.workload import Workload
 
 _MODELS = {"smollm2": SMOLLM2, "distilgpt2": "distilbert/distilgpt2"}

@@ -11,9 +11,8 @@ import numpy as np
 import soundfile
 import soxr
 
-from exportgate.make.quantising import builtin, dialogues
+from exportgate.samples import calibration_recordings, calibration_texts, recordings
 from exportgate.samples.texts import SPOKEN
-from exportgate.tasks.modalities.audio import SPEECH
 from exportgate.workers import telemetry  # noqa: F401
 
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -27,7 +26,7 @@ def main() -> None:
     voice = onnxruntime.InferenceSession(hf_hub_download("rhasspy/piper-voices", _VOICE))
     config = json.loads(Path(hf_hub_download("rhasspy/piper-voices", f"{_VOICE}.json")).read_bytes())
     table = {sound: ids[0] for sound, ids in config["phoneme_id_map"].items()}
-    sets = {SPEECH: SPOKEN, builtin.SPEECH: dialogues.SPOKEN}
+    sets = {recordings.FOLDER: SPOKEN, calibration_recordings.FOLDER: calibration_texts.SPOKEN}
     files = {folder / f"{n:02}.flac": text for folder, texts in sets.items() for n, text in enumerate(texts, 1)}
     for file, text in ((file, text) for file, text in files.items() if not file.exists()):
         clauses = subprocess.check_output(["espeak-ng", "-q", "--ipa", "-v", "en-us", text], text=True).splitlines()

@@ -32,11 +32,12 @@ from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.pipelines.probe import Probe
 from exportgate.probes.further_inputs import further_inputs
 from exportgate.probes.groups import make_probes
+from exportgate.samples import recordings
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
 from exportgate.tasks.base import Compared
 from exportgate.tasks.inference import infer_task
-from exportgate.tasks.modalities.audio import SPEECH, read_sound
+from exportgate.tasks.modalities.audio import read_sound
 from exportgate.tasks.modalities.image_files import draw_image
 from tests.gate import ALL
 
@@ -172,7 +173,8 @@ def test_passages_in_the_wrong_order_are_scored_and_shown(source):
 def test_a_transcript_is_that_of_transformers_pipeline(source, kind, masked):
     model = source(SPEAKING, kind=kind)
     item, encoder = model.facts.samples.builtin[0], model.facts.encoder
-    assert answers(model, [item])[0].text == pipeline(model)(read_sound(SPEECH / item.file, 16_000))["text"] != ""
+    sound = read_sound(recordings.FOLDER / item.file, 16_000)
+    assert answers(model, [item])[0].text == pipeline(model)(sound)["text"] != ""
     assert ("attention_mask" in encoder.shapes, encoder.frames) == (masked, (400, 320) * masked)
     assert encoder.axes["logits"] == ("batch_size", "positions", 32)
 

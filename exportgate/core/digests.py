@@ -20,7 +20,10 @@ def value_digest(value: object) -> str:
 
 
 def code_digest(*files: Path) -> str:
-    """A digest of Python files and of all that they import from exportgate or from beside themselves, at any depth."""
+    """A digest of Python files and of all that they import from exportgate or from beside themselves, at any depth.
+
+    A module's data counts as part of it: for NAME.py, data/NAME.toml and the files in data/NAME/.
+    """
     seen: dict[Path, str] = {}
     waiting = list(files)
     while waiting:
@@ -52,4 +55,11 @@ def _source(file: Path) -> tuple[str, list[Path]]:
             elif name and (parts[0] == packages[-1].name if packages else top.name != "site-packages"):
                 stems.append(top.joinpath(*parts))
     found = (path for stem in stems for path in (stem.with_name(f"{stem.name}.py"), stem / "__init__.py"))
-    return value_digest(ast.dump(tree)), [path for path in found if path.is_file()]
+    return value_digest([ast.dump(tree), _data_digests(file)]), [path for path in found if path.is_file()]
+
+
+def _data_digests(module: Path) -> dict[str, str]:
+    """Return the digest of each of a module's data files, by its name."""
+    data = module.parent / "data"
+    files = [data / f"{module.stem}.toml", *(data / module.stem).glob("[!.]*")]
+    return {file.name: file_digest(file) for file in files if file.is_file()}

@@ -9,7 +9,7 @@ from pathlib import Path
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.items import ImageItem, Item, as_type
 from exportgate.samples import texts
-from exportgate.samples.judging_prose import EVERYDAY, TECHNICAL
+from exportgate.samples.judging_texts import EVERYDAY, TECHNICAL
 from exportgate.tasks.modalities.images import Images
 from exportgate.tasks.modalities.special_text import Names, Questions, Searches
 from exportgate.tasks.modalities.text import Text

@@ -14,9 +14,9 @@ from exportgate.models.source import SourceModel
 from exportgate.pipelines.items import ImageItem, Item, MediaItem, as_type, ids_of, size_of
 from exportgate.pipelines.token_plan import is_image
 from exportgate.probes.probe_maker import is_affordable
-from exportgate.samples import texts
+from exportgate.samples import recordings, texts
 from exportgate.tasks.modalities import chats, images
-from exportgate.tasks.modalities.audio import SPEECH, read_sound
+from exportgate.tasks.modalities.audio import read_sound
 from exportgate.tasks.modalities.media import own_file
 from exportgate.tasks.modalities.text import item_maker
 
@@ -190,7 +190,7 @@ def _conversations(tokenizer: Any) -> Iterator[Case]:
 def _media(source: SourceModel, item: MediaItem, processor: Any) -> Case:
     rate = getattr(processor, "sampling_rate", None)
     if rate:
-        sound = read_sound(own_file(item, source.inputs if item.own else SPEECH), rate)
+        sound = read_sound(own_file(item, source.inputs if item.own else recordings.FOLDER), rate)
         # Libraries transcribe the rest of a long recording in ways of their own.
         query = Query(sound=sound[: getattr(processor, "n_samples", None)])
     else:

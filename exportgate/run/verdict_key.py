@@ -100,5 +100,5 @@ def _is_ours(kind: type) -> bool:
 @cache
 def _our_code() -> str:
     folders = (Path(str(import_module(name).__file__)).parent for name in ("exportgate", "exportgate.suites"))
-    files = {file for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".flac")}
+    files = {file for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".toml", ".flac")}
     return value_digest(sorted(map(file_digest, files)))

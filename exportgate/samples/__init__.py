@@ -1,1 +1,13 @@
-"""The built-in sample text."""
+"""The built-in samples. Each module names and types what its namesake in data/ holds.
+
+    texts.py                    the text that probes are made of
+    task_texts.py               text for the tasks that need names, questions or labels
+    judging_texts.py            the text that a language model is scored on
+    recordings.py               the speech that a model is scored on
+    calibration_texts.py        the text that quantisers calibrate on
+    calibration_recordings.py   the speech that they calibrate on
+    sample_file.py              reads a TOML file of samples
+
+The names must match: `code_digest` counts data/NAME.toml and data/NAME/ as part of NAME.py, so that whatever was made
+from other samples is made again.
+"""

@@ -7,13 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from exportgate.make.quantising.dialogues import DIALOGUES, SPOKEN
-from exportgate.make.quantising.languages import LANGUAGES
-from exportgate.make.quantising.listings import CODE
-from exportgate.make.quantising.prose import EVERYDAY, TECHNICAL
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.items import QuestionItem, TextPairItem
-from exportgate.samples import texts
+from exportgate.samples import calibration_recordings, texts
+from exportgate.samples.calibration_texts import CODE, DIALOGUES, EVERYDAY, LANGUAGES, SPOKEN, TECHNICAL
 from exportgate.tasks.modalities.audio import Speech
 from exportgate.tasks.modalities.chats import Chats
 from exportgate.tasks.modalities.images import PrintedLines
@@ -21,7 +18,6 @@ from exportgate.tasks.modalities.media import Media
 from exportgate.tasks.modalities.prompts import Prompts
 
 T = TypeVar("T")
-SPEECH = Path(__file__).with_name("speech")
 # No image that judges is drawn from a seed this high.
 _FIRST_SEED = 50_000
 _IMAGES = 64
@@ -33,7 +29,7 @@ def builtin_inputs(source: SourceModel, folder: Path, most: int) -> tuple[Path, 
     """What to give as `calibration`, and each text's kind. Whatever has to be made is put in the `folder`."""
     modality = source.task.modality
     if isinstance(modality, Speech):
-        return SPEECH, []
+        return calibration_recordings.FOLDER, []
     if isinstance(modality, Media):
         _draw(folder, isinstance(modality, PrintedLines), most)
         return folder, []

@@ -12,13 +12,12 @@ from exportgate.core.errors import GateError, summarise
 from exportgate.core.files import refuse_pointer
 from exportgate.inputs.folders import RECORDINGS
 from exportgate.pipelines.items import AudioItem, MediaItem
-from exportgate.samples import texts
+from exportgate.samples import recordings, texts
 from exportgate.tasks.modalities.media import Media, own_file
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, ProcessorMixin
 
-SPEECH = Path(__file__).with_name("speech")
 # Whisper's encoder has this many positions for each second, and two frames for each position.
 _POSITIONS_A_SECOND = 50
 
@@ -31,14 +30,14 @@ class Speech(Media):
     processor_class = "AutoFeatureExtractor"
 
     def builtin(self) -> list[MediaItem]:
-        spoken = zip(sorted(SPEECH.glob("*.flac")), texts.SPOKEN, strict=True)
+        spoken = zip(sorted(recordings.FOLDER.glob("*.flac")), texts.SPOKEN, strict=True)
         return [AudioItem(text, file=file.name, digest=file_digest(file), transcript=text) for file, text in spoken]
 
     def process(self, processor: "ProcessorMixin", items: Sequence[MediaItem], own: Path | None) -> Array:
         if not hasattr(processor, "chunk_length"):
             raise GateError(f"{type(processor).__name__} is not supported: only speech models built as Whisper is are.")
         rate = processor.sampling_rate
-        sounds = [read_sound(own_file(item, own if item.own else SPEECH), rate) for item in items]
+        sounds = [read_sound(own_file(item, own if item.own else recordings.FOLDER), rate) for item in items]
         features: Array = processor(sounds, sampling_rate=rate, return_tensors="np")[self.inputs[0]]
         return features
 

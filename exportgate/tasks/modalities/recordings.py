@@ -17,10 +17,11 @@ from exportgate.pipelines.facts import BATCH, Samples
 from exportgate.pipelines.items import AudioItem, Item, MediaItem, as_type
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
+from exportgate.samples import recordings
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Behaviour
 from exportgate.tasks.heads.finder import tokenizer_of
-from exportgate.tasks.modalities.audio import SPEECH, Speech, read_sound
+from exportgate.tasks.modalities.audio import Speech, read_sound
 from exportgate.tasks.modalities.media import own_file
 
 if TYPE_CHECKING:
@@ -112,7 +113,7 @@ class Recordings(Speech):
 def _sound(processor: "ProcessorMixin", given: Item, own: Path | None) -> Array:
     """One that is resized starts past its opening silence, and repeats as often as it must."""
     item = as_type(given, AudioItem)
-    sound = read_sound(own_file(item, own if item.own else SPEECH), processor.sampling_rate)
+    sound = read_sound(own_file(item, own if item.own else recordings.FOLDER), processor.sampling_rate)
     if item.resized:
         return np.resize(np.roll(sound, -len(sound) // 3), item.size)
     return np.pad(sound[: _MOST_SECONDS * processor.sampling_rate], (0, max(0, _LEAST - len(sound))))

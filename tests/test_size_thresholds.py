@@ -55,6 +55,10 @@ CASES = {
     "features sliced": ("out = Slice(states, first, cs, third)", []),
     "features compared": ("limit = Cast <to = 1> (c) out = Greater(states, limit)", []),
     "width compared": ("width = Gather(shape, third) out = Less(width, c)", []),
+    "features listed": (
+        "width = Gather(shape, third) most = Max(width, c) all = Range(zero, most, one) out = Slice(all, first, cs)",
+        [],
+    ),
     "causal mask": ("q = Unsqueeze(places, second) out = Greater(places, q)", []),
 }
 

@@ -301,7 +301,8 @@ class _SizeTracker:
             return dimension
         rank = len(shape) if shape else None
         is_last_axis = axis == -1 or axis + 1 == rank
-        holds_features = is_last_axis and rank not in (1, 2) and merged(self._value(data)) is None
+        # The last axis of a matrix may be a length, as in input_ids.
+        holds_features = is_last_axis and rank != 2 and merged(self._value(data)) is None
         return None if holds_features else usual_axis(axis)
 
     def _note_bound(self, axis: SizeAxis, bound: Element) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.measuring import SMOLLM2, fetched, measure
-from benchmarks.serving import in_turns, open_cells
+from benchmarks.serving import in_turns, judged, open_cells
 from benchmarks.verdict import export_with_optimum
 from exportgate.core import hardware
 from exportgate.metrics.measure import MEAN_KL
@@ -49,9 +49,7 @@ def rows(work: Path, genai: Path | None, intel: Path | None, loads: int) -> Iter
     text += "".join(f'artifacts.{name}.path = "{path}"\n' for name, path in peers.items())
     cells = open_cells(work / "decoding", text)
     sides = {name: side for name, (_, side) in cells.items()}
-    kl = {name: run.answers.scored(run.probes.scored).values[MEAN_KL] for name, (run, _) in cells.items()}
-    for run, _ in cells.values():
-        run.unload()
+    kl = {name: judged(run).values[MEAN_KL] for name, (run, _) in cells.items()}
     times = in_turns(sides, (_SHORT, _SHORT, _SHORT, _LONG), loads)
     limit = bandwidth()
     columns = "Artifact | Mean KL | Decode at 128 | At 1,024 | Prompt of 128 | Of 1,024"

@@ -9,7 +9,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks.measuring import fetched, measure
-from benchmarks.serving import in_turns, open_cells
+from benchmarks.serving import in_turns, judged, open_cells
 from exportgate.core import hardware
 from exportgate.core.libraries import optimum_python
 from exportgate.tasks.heads.embedding import COSINE
@@ -30,8 +30,7 @@ def table(name: str, work: Path) -> None:
     text += f'targets = {json.dumps(_TARGETS)}\nartifacts.optimum-O3.path = "{folder.name}"\n'
     cells, cosines = open_cells(work, text), {}
     for target, (run, _) in cells.items():
-        cosines[target] = run.answers.scored(run.probes.scored).values[COSINE]
-        run.unload()
+        cosines[target] = judged(run).values[COSINE]
     sides = {target: side for target, (_, side) in cells.items()}
     times = [in_turns(sides, [Workload(batch, new_tokens=1)] * turns, 1) for batch, turns in _TURNS.items()]
     print(f"| {name} | MB | Cosine | Batch 1, ms | Batch 32, ms |\n" + "|---" * 5 + "|")

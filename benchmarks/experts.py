@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.serving import open_cells
 from exportgate.models.graph.model import GraphModel
-from exportgate.run.run import CellRun
+from exportgate.run.steps import Export
 from exportgate.timing.workload import Workload
 from exportgate.workers.worker import WorkerLauncher
 
@@ -39,7 +39,7 @@ def _write(folder: Path) -> None:
     make_tokenizer(pairs=False).save_pretrained(folder)
 
 
-def _driver(run: CellRun) -> GraphModel:
+def _driver(run: Export) -> GraphModel:
     artifact = run.artifact
     sessions = {role: artifact.runtime.load(file, artifact.loading) for role, file in artifact.files.items()}
     return run.model.source.graph_model(sessions, artifact.wiring)

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from benchmarks.decoding import bandwidth
 from benchmarks.measuring import SMOLLM2, fetched, measure
-from benchmarks.serving import open_cells
+from benchmarks.serving import judged, open_cells
 from exportgate.core import hardware
 from exportgate.metrics.measure import MEAN_KL
 from exportgate.models.clients import CLIENTS
 from exportgate.models.clients.base import Timed
 from exportgate.models.clients.interpreters import interpreter
-from exportgate.run.clients import launcher_for, serving_of
+from exportgate.run.serving_libraries import launcher_for, serving_of
 from exportgate.timing.pairing import Side
 from exportgate.timing.stopwatch import Stopwatch
 from exportgate.timing.workload import Workload
@@ -54,8 +54,7 @@ def race(work: Path, precision: str, loads: int, score: bool) -> None:
     cells = open_cells(work, f'{text}artifacts.{peer} = {{ path = "{peer}", limits.padding = "right" }}\n')
     sides, kl = {}, {}
     for name, (run, side) in cells.items():
-        kl[name] = f"{run.answers.scored(run.probes.scored).values[MEAN_KL]:.2g}" if score else "-"
-        run.unload()
+        kl[name] = f"{judged(run).values[MEAN_KL]:.2g}" if score else "-"
         timed = Timed(_CLIENT.server, serving_of(run.artifact, run.model.source))
         sides[name] = Side(timed, launcher_for(_CLIENT, side.launcher))
     times = _in_turns(sides, loads)

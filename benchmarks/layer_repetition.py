@@ -10,6 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.serving import open_cells
+from exportgate.plan.probe_requests import Feed
+from exportgate.plan.sides import ARTIFACT
+from exportgate.run.drawing import draw_probes
+from exportgate.run.executor import Executor
 from exportgate.tasks import MINIATURE_TASKS
 from exportgate.workers.worker import WorkerLauncher
 
@@ -37,16 +41,16 @@ def difference(model_type: str, work: Path) -> float:
     cells = open_cells(work, text + '[targets.whole]\nbase = "onnx"\ntrace_whole = true\n')
     short, whole = (run for run, _ in cells.values())
     if not short.stored.needs:
-        raise SystemExit(f"{model_type} was traced whole. See {short.launcher.log}.")
-    probes = short.probes.among(
-        ["decode", "chunks", "windows", "padded_decode", "reordered", "edges", "padded", "drawn"]
-    )
-    largest = max(
-        np.abs(short.runner.replay(probe).sketch - whole.runner.replay(probe).sketch).max() for probe in probes
-    )
-    short.unload()
-    whole.unload()
-    return float(largest)
+        raise SystemExit(f"{model_type} was traced whole. See {short.context.launcher.log}.")
+    groups = ["decode", "chunks", "windows", "padded_decode", "reordered", "edges", "padded", "drawn"]
+    sides = Executor(short), Executor(whole)
+    largest = 0.0
+    for probe in draw_probes(short, short.artifact.traits).among(groups):
+        repeated, traced = (side.fetch_once(Feed(ARTIFACT, probe)).sketch for side in sides)
+        largest = max(largest, float(np.nan_to_num(np.abs(repeated - traced), nan=np.inf).max()))
+    for side in sides:
+        side.unload()
+    return largest
 
 
 def main() -> int:

@@ -13,13 +13,13 @@ import time
 from pathlib import Path
 
 from benchmarks.measuring import SMOLLM2, fetched, measure
-from benchmarks.serving import in_turns, open_cells
+from benchmarks.serving import in_turns, judged, open_cells
 from exportgate.core import hardware
+from exportgate.judge.larger_samples import growing_samples
 from exportgate.metrics.measure import MEAN_KL
 from exportgate.models.clients import CLIENTS
 from exportgate.models.clients.interpreters import interpreter
-from exportgate.run.run import CellRun
-from exportgate.run.sampling import samples
+from exportgate.run.steps import Export
 from exportgate.samples.calibration_texts import CODE, DIALOGUES, EVERYDAY, TECHNICAL
 from exportgate.timing.workload import Workload
 
@@ -77,14 +77,13 @@ def _peers(name: str, work: Path) -> dict[str, str]:
     if not (folder := work / f"{name}-nncf").exists():
         run, _ = open_cells(work, _matrix(name, ["openvino"]))["openvino"]
         started = time.monotonic()
-        run.launcher.run("compressing with NNCF", compress_with_nncf, run.artifact.path, folder)
+        run.context.launcher.run("compressing with NNCF", compress_with_nncf, run.artifact.path, folder)
         print(f"NNCF took {time.monotonic() - started:.0f} s.")
     return entries | {"nncf-awq-se": f'{{ path = "{folder.name}" }}'}
 
 
-def _row(name: str, run: CellRun, decode: float) -> str:
-    score = next(samples(run, run.probes.scored))
-    run.unload()
+def _row(name: str, run: Export, decode: float) -> str:
+    score = judged(run, lambda *arguments: next(growing_samples(*arguments)))
     shown = [
         f"{each.values[MEAN_KL]:.3f} ({' to '.join(f'{end:.3f}' for end in each.intervals[MEAN_KL])})"
         for each in (score, score.kinds["technical"])

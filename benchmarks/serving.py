@@ -4,18 +4,20 @@ import random
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from exportgate.judge.larger_samples import score_on
 from exportgate.matrix.reader import read_matrix
 from exportgate.matrix.registry import known_targets
 from exportgate.matrix.selection import select
 from exportgate.plugin.suites import all_checks
-from exportgate.run.answers import Questions
-from exportgate.run.run import CellRun
+from exportgate.run.executor import Executor
 from exportgate.run.run_config import RunConfig
+from exportgate.run.starting import start_cell
+from exportgate.run.steps import CellContext, Export, build_cell, open_export, prepare_model
 from exportgate.store.objects import Store
 from exportgate.timing.lock import TimingLock
 from exportgate.timing.pairing import Side
@@ -24,7 +26,7 @@ from exportgate.workers.worker import Worker, preload
 from tests import gate
 
 
-def open_cells(folder: Path, models: str) -> dict[str, tuple[CellRun, Side]]:
+def open_cells(folder: Path, models: str) -> dict[str, tuple[Export, Side]]:
     """By target."""
 
     def tell(message: str) -> None:
@@ -36,10 +38,22 @@ def open_cells(folder: Path, models: str) -> dict[str, tuple[CellRun, Side]]:
         Store(folder / "artifacts"), folder / "logs", 0, tell, TimingLock(tell), folder, 0, 5, 1, False, None
     )
     cells = select(read_matrix(file, known_targets(), all_checks()), [], large=False, gpu=False)
-    runs = [CellRun(cell, Questions(), run_config) for cell in cells]
-    opened = {run.cell.target.name: (run, run.timings.side(run.artifact)) for run in runs}
+    opened = {}
+    for cell in cells:
+        context = CellContext.of(cell, run_config)
+        export = open_export(build_cell(context, prepare_model(context)))
+        opened[cell.target.name] = export, Executor(export).timings.side(export.artifact)
     run_config.timing_lock.release()
     return opened
+
+
+def judged(export: Export, judge: Callable[..., Any] = score_on) -> Any:
+    """Return what a judging function makes of a cell's scored probes. By default, that is their score."""
+    ready = start_cell(export, {}, Executor(export))
+    try:
+        return ready.executor.settle(lambda answers: judge(ready.setup, answers, ready.setup.probes.scored))
+    finally:
+        ready.executor.unload()
 
 
 class _Serving:

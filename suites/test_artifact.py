@@ -2,63 +2,68 @@
 
 import pytest
 
-from exportgate.checks.audit import Audit
-from exportgate.checks.claims import claim
-from exportgate.checks.companions import Companions
-from exportgate.checks.extra_graphs import ExtraGraphJudge, may_have_extra_graphs
-from exportgate.checks.judge import Judge
+from exportgate.judge.consistency import moved_copy_answers_alike
+from exportgate.judge.files import companions, graphs
+from exportgate.judge.files.extra_graphs import extra_graphs_answer_alike, may_have_extra_graphs
+from exportgate.judge.files.signature import signature_as_promised
+from exportgate.judge.files.weights import weights_stored_once
+from exportgate.judge.proving import Prove
+from exportgate.plan import asks
+from exportgate.plan.claims import claim
 from exportgate.probes.groups import Probes
-from exportgate.run.runner import Runner
 
 pytestmark = pytest.mark.artifact
+PREPARATION = ("tokenizer", "processor", "labels", "pooling", "sentence-transformers settings")
+GENERATION = ("generation settings",)
 
 
-def test_self_contained(runner: Runner, probes: Probes, audit: Audit, judge: Judge) -> None:
+@claim(asks.MOVED_COPY)
+def test_self_contained(prove: Prove) -> None:
     """A copy of the files, in another place, answers as they do here."""
-    judge.assert_none(audit.misplaced_files())
-    with runner.moved(audit.scratch) as copy:
-        elsewhere = copy.replay(probes.smallest)
-    judge.assert_same(probes.smallest, runner.replay(probes.smallest), elsewhere, "a moved copy")
+    prove(graphs.files_in_place)
+    prove(moved_copy_answers_alike)
 
 
-def test_valid(audit: Audit, judge: Judge) -> None:
+@claim(asks.RUNTIME_SETTINGS)
+def test_valid(prove: Prove) -> None:
     """The format's own validator accepts it, and its runtime loads it."""
-    judge.assert_none(audit.format_problems())
+    prove(graphs.is_valid)
 
 
-def test_signature(audit: Audit, judge: Judge) -> None:
+def test_signature(prove: Prove) -> None:
     """Its inputs, outputs and opset are those that the target promises and the source's config implies."""
-    judge.assert_none(audit.signature_problems())
+    prove(signature_as_promised)
 
 
-def test_no_randomness(audit: Audit, judge: Judge) -> None:
+def test_no_randomness(prove: Prove) -> None:
     """No node draws random numbers, not even one that this runtime's optimiser would delete."""
-    judge.assert_none(audit.randomness())
+    prove(graphs.draws_no_random_numbers)
 
 
-def test_precision(audit: Audit, judge: Judge) -> None:
+@claim(asks.RUNTIME_SETTINGS)
+def test_precision(prove: Prove) -> None:
     """It is stored and run in the precision that it claims, on the device that it is for."""
-    judge.assert_none(audit.precision_problems())
+    prove(graphs.has_claimed_precision)
 
 
-def test_weights_stored_once(audit: Audit, judge: Judge) -> None:
+def test_weights_stored_once(prove: Prove) -> None:
     """Tied weights are not there twice, and the weight files hold nothing else."""
-    judge.assert_within(*audit.weight_measures())
+    prove(weights_stored_once)
 
 
-def test_tokenizer(companions: Companions, judge: Judge) -> None:
+@claim(asks.settings_of(*PREPARATION))
+def test_tokenizer(prove: Prove) -> None:
     """The tokenizer, processor and labels in its folder prepare input, and read output, as the source's do."""
-    aspects = "tokenizer", "processor", "labels", "pooling", "sentence-transformers settings"
-    judge.note(companions.source_note(*aspects))
-    judge.assert_none(companions.differences(*aspects))
+    prove(companions.behave_as_the_sources, PREPARATION)
 
 
-def test_generation_settings(companions: Companions, judge: Judge) -> None:
+@claim(asks.settings_of(*GENERATION))
+def test_generation_settings(prove: Prove) -> None:
     """Every setting in its folder that can change what is generated is the source's."""
-    judge.assert_none(companions.differences("generation settings"))
+    prove(companions.behave_as_the_sources, GENERATION)
 
 
-@claim(fed="padded decode chunks padded_decode reordered", only_for=may_have_extra_graphs)
-def test_extra_graphs(extra_graphs: ExtraGraphJudge, probes: Probes) -> None:
+@claim(asks.probes_only("padded", "decode", "chunks", "padded_decode", "reordered"), only_for=may_have_extra_graphs)
+def test_extra_graphs(probes: Probes, prove: Prove) -> None:
     """The graphs that its folder holds only for serving libraries answer as the checked graphs do."""
-    extra_graphs.assert_match_checked_graphs(probes.among(sorted(probes.groups)))
+    prove(extra_graphs_answer_alike, probes.among(sorted(probes.groups)))

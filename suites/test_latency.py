@@ -2,35 +2,40 @@
 
 import pytest
 
-from exportgate.checks.claims import claim
-from exportgate.checks.judge import Judge
-from exportgate.checks.timer import Timer
+from exportgate.judge import speed
+from exportgate.judge.proving import Prove
+from exportgate.plan import asks
+from exportgate.plan.claims import claim
+from exportgate.verdict.roles import Role
 
 pytestmark = pytest.mark.latency
 
 
-def test_latency(timer: Timer, judge: Judge) -> None:
+@claim(asks.LOADS, role=Role.LATENCY)
+def test_latency(prove: Prove) -> None:
     """Its load time, and its times to the first token and to each later one, or else its one latency."""
-    judge.assert_within(*timer.latency_measures())
+    prove(speed.latency_within_budget)
 
 
-def test_memory(timer: Timer, judge: Judge) -> None:
+@claim(asks.MEMORY)
+def test_memory(prove: Prove) -> None:
     """Its peak memory, in a process that holds only the runtime."""
-    judge.assert_within(*timer.memory_measures())
+    prove(speed.memory_within_budget)
 
 
-def test_other_sizes(timer: Timer) -> None:
+@claim(asks.OTHER_SIZES)
+def test_other_sizes(prove: Prove) -> None:
     """It serves other context lengths and batch sizes. Their times are recorded, and have no budget."""
-    timer.record_other_sizes()
+    prove(speed.serves_other_sizes)
 
 
 @claim(only_for=lambda cell: not cell.model.source.miniature)
-def test_cache_saves_time(timer: Timer, judge: Judge) -> None:
+def test_cache_saves_time(prove: Prove) -> None:
     """A step through the cache is much quicker than working through the whole context again."""
-    judge.assert_within(timer.cache_measure())
+    prove(speed.cache_saves_time)
 
 
 @claim(only_for=lambda cell: "min_speedup" in cell.budgets)
-def test_speedup(timer: Timer, judge: Judge) -> None:
+def test_speedup(prove: Prove) -> None:
     """It is faster than PyTorch by its budget, the two timed in turns."""
-    judge.assert_within(timer.speedup_measure())
+    prove(speed.faster_than_pytorch)

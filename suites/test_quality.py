@@ -2,37 +2,41 @@
 
 import pytest
 
-from exportgate.checks.audit import Audit
-from exportgate.checks.claims import claim
-from exportgate.checks.judge import Judge
+from exportgate.judge.consistency import nothing_overflows
+from exportgate.judge.files.weights import size_within_budget, sizes
+from exportgate.judge.matching import matches_source_itself
+from exportgate.judge.proving import Prove
+from exportgate.judge.quality import errors_by_layer, within_budget
+from exportgate.plan import asks
+from exportgate.plan.claims import claim
 from exportgate.probes.groups import Probes
-from exportgate.run.runner import Runner
+from exportgate.verdict.roles import Role
 
 pytestmark = pytest.mark.quality
 
 
-@claim(against_reference="natural", fed="own_scored", layers=True)
-def test_not_broken(runner: Runner, probes: Probes, judge: Judge) -> None:
+@claim(asks.LAYERS, asks.against_reference("natural", original_too=True), asks.OVERFLOWS)
+def test_not_broken(probes: Probes, prove: Prove) -> None:
     """On natural input, its error is no more than its precision explains, and nothing overflows."""
-    judge.record_layers()
-    judge.assert_matches_reference(probes.natural, original_too=True)
-    judge.assert_none(runner.overflows([*probes.natural, *probes.own_scored[:16]]))
+    prove(errors_by_layer)
+    prove(matches_source_itself, probes.natural)
+    prove(nothing_overflows)
 
 
-@claim(scored="scored")
-def test_within_budget(probes: Probes, audit: Audit, judge: Judge) -> None:
+@claim(asks.scores("scored"), role=Role.SCORE)
+def test_within_budget(probes: Probes, prove: Prove) -> None:
     """On natural input, the task's scores are within their budgets: KL, top-1, error rate or cosine."""
-    judge.record(**audit.sizes())
-    judge.assert_within_budget(probes.scored)
+    prove(sizes)
+    prove(within_budget, probes.scored)
 
 
-@claim(scored="own_scored", only_for=lambda cell: cell.model.inputs)
-def test_own_inputs_within_budget(probes: Probes, judge: Judge) -> None:
+@claim(asks.scores("own_scored"), only_for=lambda cell: cell.model.inputs, role=Role.OWN_SCORE)
+def test_own_inputs_within_budget(probes: Probes, prove: Prove) -> None:
     """The same on the user's own inputs."""
-    judge.assert_within_budget(probes.own_scored)
+    prove(within_budget, probes.own_scored)
 
 
-@claim(only_for=lambda cell: "size_mb" in cell.budgets)
-def test_size(audit: Audit, judge: Judge) -> None:
+@claim(only_for=lambda cell: "size_mb" in cell.budgets, has_own_cause=True)
+def test_size(prove: Prove) -> None:
     """Its graphs and weights are no larger than their budget."""
-    judge.assert_within(audit.size_measure())
+    prove(size_within_budget)

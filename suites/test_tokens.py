@@ -2,20 +2,22 @@
 
 import pytest
 
-from exportgate.checks.claims import claim
-from exportgate.checks.judge import Judge
+from exportgate.judge.generation import generates_alike, stops_alike
+from exportgate.judge.proving import Prove
+from exportgate.plan import asks
+from exportgate.plan.claims import claim
 from exportgate.probes.groups import Probes
 
 pytestmark = pytest.mark.tokens
 
 
-@claim(against_reference="prompts")
-def test_greedy_generation(probes: Probes, judge: Judge) -> None:
+@claim(asks.generation("prompts"))
+def test_greedy_generation(probes: Probes, prove: Prove) -> None:
     """It picks the same tokens, unless the original all but ties two of them."""
-    judge.assert_generates_alike(probes.prompts)
+    prove(generates_alike, probes.prompts)
 
 
-@claim(fed="prompts")
-def test_stops_at_same_place(probes: Probes, judge: Judge) -> None:
+@claim(asks.forced_stops("prompts"))
+def test_stops_at_same_place(probes: Probes, prove: Prove) -> None:
     """Made to say each end token of either side, it ends its reply where the original does."""
-    judge.assert_stops_alike(probes.prompts)
+    prove(stops_alike, probes.prompts)

@@ -1,46 +1,52 @@
 """Against a baseline, nothing has gone, and nothing has become worse."""
 
-from collections.abc import Callable
-
 import pytest
 
-from exportgate.checks.claims import claim
-from exportgate.checks.drift import Drift
-from exportgate.checks.growth import Growth
-from exportgate.checks.judge import Judge
-from exportgate.checks.slowdown import SpeedComparison
-from exportgate.checks.upgrade import BaselineCoverage
-from exportgate.core.findings import Findings
+from exportgate.judge.evidence import Evidence
+from exportgate.judge.proving import Prove, require_no_problem
+from exportgate.judge.upgrade.drift import drift_within_budget
+from exportgate.judge.upgrade.growth import no_worse
+from exportgate.judge.upgrade.presence import nothing_gone, same_signature
+from exportgate.judge.upgrade.slowdown import no_slower
+from exportgate.matrix.schema import Cell
+from exportgate.plan import asks
+from exportgate.plan.claims import claim
 from exportgate.probes.groups import Probes
+from exportgate.verdict.roles import Role
 
 pytestmark = pytest.mark.upgrade
 
 
+def is_timed_against_baseline(cell: Cell) -> bool:
+    """A miniature is not for shipping, so it is timed only if it has a budget for that."""
+    return bool(cell.recorded) and (not cell.model.source.miniature or "max_slowdown" in cell.budgets)
+
+
 @claim(only_for=lambda cell: cell.recorded, even_if_gone=True)
-def test_nothing_gone(coverage: BaselineCoverage) -> None:
+def test_nothing_gone(exportgate_cell: Cell, present_checks: list[str], evidence: Evidence) -> None:
     """The matrix still has the cell, and each check that it passed."""
-    coverage.assert_all_present()
+    require_no_problem(nothing_gone(exportgate_cell, present_checks), evidence)
 
 
 @claim(only_for=lambda cell: cell.recorded)
-def test_same_signature(signature_changes: Callable[[], Findings], judge: Judge) -> None:
+def test_same_signature(prove: Prove) -> None:
     """Code that served the old artifact can serve the new: the same files and ports, and no new limit."""
-    judge.assert_none(signature_changes())
+    prove(same_signature)
 
 
-@claim(scored="scored own_scored", only_for=lambda cell: cell.recorded)
-def test_no_worse(growth: Growth, judge: Judge) -> None:
+@claim(asks.scores("scored", "own_scored"), only_for=lambda cell: cell.recorded, role=Role.GROWTH)
+def test_no_worse(prove: Prove) -> None:
     """Its distance from its original, its scores and its size have not grown past their budgets."""
-    judge.assert_within(*growth.measures())
+    prove(no_worse)
 
 
-@claim(scored="watched", only_for=lambda cell: cell.recorded)
-def test_drift(probes: Probes, drift: Drift) -> None:
+@claim(asks.source_answers("watched"), only_for=lambda cell: cell.recorded, role=Role.DRIFT)
+def test_drift(probes: Probes, prove: Prove) -> None:
     """The model itself answers as it did, within max_drift."""
-    drift.assert_within_budget(probes.watched)
+    prove(drift_within_budget, probes.watched)
 
 
-@claim(only_for=lambda cell: cell.recorded and (not cell.model.source.miniature or "max_slowdown" in cell.budgets))
-def test_no_slowdown(speed: SpeedComparison) -> None:
+@claim(only_for=is_timed_against_baseline, role=Role.SLOWDOWN)
+def test_no_slowdown(prove: Prove) -> None:
     """It is no slower than the old artifact, by more than max_slowdown."""
-    speed.assert_no_slower()
+    prove(no_slower)

@@ -2,13 +2,15 @@
 
 import pytest
 
-from exportgate.checks.audit import Audit
-from exportgate.checks.judge import Judge
+from exportgate.judge.files.weights import weights_match
+from exportgate.judge.proving import Prove
+from exportgate.plan import asks
+from exportgate.plan.claims import claim
 
 pytestmark = pytest.mark.weights
 
 
-def test_weights_match(audit: Audit, judge: Judge) -> None:
+@claim(asks.WEIGHTS)
+def test_weights_match(prove: Prove) -> None:
     """The matrices that the task needs are there, and each row is the checkpoint's, or a fair rounding of it."""
-    judge.record(matched_share=audit.matched_share())
-    judge.assert_none(audit.wrong_weights())
+    prove(weights_match)

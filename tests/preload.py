@@ -17,6 +17,7 @@ _PARTS = (
     "miniatures",
     "models",
     "pipelines",
+    "plan",
     "probes",
     "run",
     "runtimes",

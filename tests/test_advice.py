@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 
-from exportgate.checks.drift_examples import in_words
+from exportgate.judge.upgrade.drift_examples import in_words
 from exportgate.metrics.fingerprint import OutputFingerprint
 from exportgate.miniatures.tokenizer import make_tokenizer
 from exportgate.reports.charts import Point, chart

@@ -1,16 +1,19 @@
 """A foreign folder is bare, or has all that the source prepares its input with. What else it lacks is listed."""
 
 import shutil
-from types import SimpleNamespace as Fake
+from dataclasses import replace
 
 import pytest
 import transformers
 
-from exportgate.checks.companions import Companions
 from exportgate.core.errors import NotApplicable
+from exportgate.judge.files.companions import compare_folder
 from exportgate.miniatures.tokenizer import make_tokenizer
+from exportgate.models.source import SourceModel
+from exportgate.run.folder_settings import read_aspects
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
+from tests.judging import FACTS, Rounds
 from tests.test_settings import CONFIG, CORE, EMBEDDER, GENERATION, LABELS, MODEL, MODULE, OPTIONS, PROCESSOR, edit
 
 ASPECTS = "tokenizer", "processor", "labels", "pooling", "sentence-transformers settings"
@@ -24,17 +27,19 @@ SOURCES = {
 }
 
 
-def companions(tmp_path, task, lost):
+def differences(tmp_path, task, lost, aspects=ASPECTS):
     """Of a foreign copy of a source for the task, without the `lost` files."""
     make_tokenizer().save_pretrained(source := tmp_path / "source")
     edit(source, SOURCES[task])
     if task == SPEECH:
         transformers.WhisperFeatureExtractor(chunk_length=2).save_pretrained(source)
     folder = shutil.copytree(source, tmp_path / "export", ignore=shutil.ignore_patterns(*lost))
-    facts = Fake(encoder=None, labels=task == CLASSIFIER)
-    model = Fake(source=Fake(task=TASKS[task], checkpoint=Checkpoint(source, ""), facts=facts), behaviours={})
-    launcher = Fake(run=lambda doing, work, *arguments: work(*arguments))
-    return Companions(Fake(artifact=Fake(folder=folder, own=False, graph_files=[]), model=model, launcher=launcher))
+    model = SourceModel(
+        TASKS[task], Checkpoint(source, ""), replace(FACTS, labels=("a",) if task == CLASSIFIER else ())
+    )
+    expected = {name: found for name, found in read_aspects(model, aspects, source).items() if found is not None}
+    rounds = Rounds(lambda request: read_aspects(model, request.aspects, request.folder))
+    return rounds.settle(lambda answers: compare_folder(answers, expected, folder, False, aspects))
 
 
 @pytest.mark.parametrize(
@@ -47,7 +52,7 @@ def companions(tmp_path, task, lost):
     ],
 )
 def test_a_folder_with_half_of_its_preprocessing_fails(tmp_path, task, lost, lacking):
-    problems = companions(tmp_path, task, lost).differences(*ASPECTS).problems
+    problems = differences(tmp_path, task, lost).problems
     assert [each.partition(". ")[0] for each in problems] == [
         f"The artifact's folder lacks the source's {aspect}" for aspect in lacking
     ]
@@ -61,7 +66,7 @@ def test_a_folder_with_half_of_its_preprocessing_fails(tmp_path, task, lost, lac
     ],
 )
 def test_what_is_left_to_the_serving_code_is_listed_as_not_checked(tmp_path, task, lost, lacking):
-    found = companions(tmp_path, task, lost).differences(*ASPECTS)
+    found = differences(tmp_path, task, lost)
     assert (found.problems, found.not_checked) == (
         [],
         [f"its {each}, which its folder does not hold" for each in lacking],
@@ -71,4 +76,4 @@ def test_what_is_left_to_the_serving_code_is_listed_as_not_checked(tmp_path, tas
 @pytest.mark.parametrize("aspects", [ASPECTS, ["generation settings"]])
 def test_a_bare_graph_has_none_to_check(tmp_path, aspects):
     with pytest.raises(NotApplicable, match="it comes with no"):
-        companions(tmp_path, SPEECH, ["*.json", "*.jinja"]).differences(*aspects)
+        differences(tmp_path, SPEECH, ["*.json", "*.jinja"], aspects)

@@ -18,10 +18,9 @@ from safetensors.torch import load_file, save_file
 from exportgate.audit.weights.exact_twin import load_exact_weights
 from exportgate.audit.weights.reading import read_artifact
 from exportgate.audit.weights.weight_audit import audit_weights
-from exportgate.core.precision import EXACT, Precision
+from exportgate.core.precision import Precision
 from exportgate.graphs.onnx_reader import read_graph
-from exportgate.judge.policy import Policy, all_hold
-from exportgate.judge.ties import Ties
+from exportgate.judge.tolerances import Tolerances, all_hold
 from exportgate.make.patches import experts
 from exportgate.make.rewrites import openvino_experts
 from exportgate.make.rewrites.blockwise import quantise_blockwise, quantise_stacks
@@ -31,21 +30,22 @@ from exportgate.make.rewrites.grouped_products import grouped_products
 from exportgate.make.rewrites.saving import load, save
 from exportgate.make.tracing.to_onnx import trace
 from exportgate.make.tracing.traceable import Traceable
-from exportgate.metrics.comparison import compare
 from exportgate.miniatures.config import miniature_config
 from exportgate.miniatures.miniature import write_miniature
 from exportgate.miniatures.random_weights import random_model
-from exportgate.models.pytorch.rerouting import reroute
 from exportgate.models.pytorch.study import study
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD, TokenPlan
+from exportgate.plan.pairing import Pairing
+from exportgate.plan.sides import ARTIFACT
 from exportgate.runtimes.base import Loading
 from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS, TEXT_GENERATION
 from tests import gate
 from tests.catalogue import surgery
+from tests.judging import Rounds
 
 # Each kind of experts, and whether QMoE computes it.
 KINDS = {"gpt_oss": True, "mixtral": True, "longcat_flash": True, "llama4_text": True, "jetmoe": True}
@@ -280,12 +280,18 @@ def verdicts(source, folder, changes, precision=None):
     artifact = replace(source, checkpoint=Checkpoint(copied, "")).reference(precision.twin)
     rows = np.random.default_rng(0).integers(20, 300, (2, 40)).tolist()
     probe = Probe("padded steps", plan=TokenPlan.of(rows[0], [PAD] * 9 + rows[1][9:], last_steps=(4, 1)))
-    policy = Policy(precision, [probe], lambda probe, rounding: reference(rounding).answer(probe), artifact.answer)
-    actual, expected = artifact.answer(probe), reference(EXACT).answer(probe)
-    careful = replace(policy, ties=Ties(partial(reroute, reference(EXACT)), cheap=True), _predictions={})
-    return all_hold(policy.broken(probe, compare(actual, expected))), all_hold(
-        careful.judge(probe, actual, expected)[2]
-    )
+
+    def respond(request):
+        return request.ask(artifact if request.side == ARTIFACT else reference(request.side.rounding))
+
+    def passes(is_moe):
+        pairing = Pairing(source.facts, precision, (probe,), is_moe)
+        judged = Rounds(respond).settle(
+            lambda answers: Tolerances(pairing, answers).judge(probe, pairing.actual(probe))
+        )
+        return all_hold(judged.measures)
+
+    return passes(is_moe=False), passes(is_moe=True)
 
 
 def test_a_near_tie_may_go_either_way(tied, tmp_path):

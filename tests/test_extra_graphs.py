@@ -2,8 +2,8 @@
 
 import pytest
 
+from exportgate.models.graph.extra_graphs import find_extra_graphs
 from exportgate.pipelines.pipeline import encoder_decoder
-from exportgate.run.extra_graphs import find_extra_graphs
 from tests import gate
 
 MATRIX = """

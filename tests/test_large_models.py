@@ -1,35 +1,16 @@
-"""What keeps a large model's weights out of memory, and its answers off the disk."""
+"""What keeps a large model's weights out of memory."""
 
 from dataclasses import replace
 
-import numpy as np
 import psutil
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
 
 from exportgate.core.errors import GateError
-from exportgate.metrics.comparison import compare
-from exportgate.models.graph.recording import generated
-from exportgate.pipelines.token_plan import TokenPlan
-from exportgate.run import answer_files
 from exportgate.sources import free_space
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.pretrained import load_model
-
-
-@pytest.mark.parametrize(("after", "small"), [(lambda x: x, True), (lambda x: x / 8, True), (np.tanh, False)])
-def test_logits_are_stored_as_states_only_where_those_give_them_back(tmp_path, after, small):
-    torch.manual_seed(0)
-    head, embedding = torch.randn(2, 9000, 32).bfloat16()
-    save_file({"lm_head.weight": head.clone(), "embed.weight": embedding.clone()}, tmp_path / "model.safetensors")
-    answer = generated(TokenPlan.of([1]), after((torch.randn(20, 32) @ head.float().T).numpy()), False)
-    answer_files.save(answer, tmp_path / "answer.npz", tmp_path)
-    found = answer_files.load(tmp_path / "answer.npz", tmp_path)
-    assert ((tmp_path / "answer.npz").stat().st_size < answer.logits.nbytes / 10) == small
-    assert compare(found, answer).errors.max() <= 3e-5 * small
-    assert (found.extras, found.labels.tolist()) == ({}, answer.labels.tolist())
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from exportgate.core.private import in_full, in_public, name_input, private, pub
 from exportgate.make.folders.local_paths import remove_local_paths
 from exportgate.metrics.fingerprint import OutputFingerprint, drift, word_digests
 from exportgate.metrics.found import Found, dumped
-from exportgate.reports.snapshot import stored_answer
+from exportgate.reports.baseline_answers import stored_answer
 from exportgate.store.objects import Store
 from tests import gate
 from tests.test_sources import edit_weights

@@ -7,7 +7,6 @@ import hypothesis
 import pytest
 from hypothesis import strategies
 
-from exportgate.checks.claims import claim, claim_of
 from exportgate.core.errors import NotApplicable
 from exportgate.core.limits import Limits
 from exportgate.graphs.signature import SizeAxis, SizeThreshold
@@ -15,6 +14,8 @@ from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts, Parame
 from exportgate.pipelines.items import ImageItem, PromptItem, TextItem
 from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.pipelines.token_plan import PAD, left_padding, real
+from exportgate.plan import asks
+from exportgate.plan.claims import claim, claim_of
 from exportgate.probes.groups import make_probes
 from exportgate.probes.shapes import draw_shapes
 
@@ -233,7 +234,12 @@ def test_a_short_context_still_gets_steps_through_the_cache(kind):
 
 
 def test_a_claim_gets_only_the_groups_that_it_declares():
-    @claim(against_reference="text edges", against_itself="batched", scored="scored", fed="decode")
+    @claim(
+        asks.against_reference("text", "edges"),
+        asks.against_itself("batched"),
+        asks.scores("scored"),
+        asks.probes_only("decode"),
+    )
     def check(): ...
 
     every = make_probes(KINDS["encoder"], Limits(), ExportTraits(), 200, 0)

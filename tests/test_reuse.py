@@ -116,29 +116,29 @@ def fake_run(folder):
     for name in ("model.onnx", "README.md"):
         (folder / name).touch()
     built = Fake(key="k", path=folder, digests={"model.onnx": "1", "README.md": "1"})
-    return Fake(cell=cell, model=model, built=built, budgets={"max_kl": 1}, run_config=Fake(seed=0))
+    return Fake(context=Fake(cell=cell, run_config=Fake(seed=0)), model=model, stored=built, budgets={"max_kl": 1})
 
 
 def with_target(run, **changes):
-    run.cell = replace(run.cell, target=replace(run.cell.target, **changes))
+    run.context.cell = replace(run.context.cell, target=replace(run.context.cell.target, **changes))
 
 
 def with_model(run, **changes):
-    run.cell = replace(run.cell, model=replace(run.cell.model, **changes))
+    run.context.cell = replace(run.context.cell, model=replace(run.context.cell.model, **changes))
 
 
 @pytest.mark.parametrize(
     ("part", "change"),
     [
-        ("files", lambda run, _: run.built.digests.update({"model.onnx": "2"})),
-        ("files", lambda run, _: (run.built.path / "chat_template.jinja").touch()),
+        ("files", lambda run, _: run.stored.digests.update({"model.onnx": "2"})),
+        ("files", lambda run, _: (run.stored.path / "chat_template.jinja").touch()),
         ("target", lambda run, _: with_target(run, precision=Precision.claimed("fp16"))),
         ("target", lambda run, _: with_target(run, limits=lambda options: Limits(max_batch=1))),
         ("checks", lambda run, _: with_model(run, accepted=(Waiver("onnx", "test_prompt", ""),))),
         ("source", lambda run, _: run.model.identity.update(checkpoint="b")),
         ("source", lambda run, _: run.model.identity.update(task="u")),
         ("inputs", lambda run, _: vars(run.model).update(inputs_digest="x")),
-        ("inputs", lambda run, _: vars(run.run_config).update(seed=1)),
+        ("inputs", lambda run, _: vars(run.context.run_config).update(seed=1)),
         ("inputs", lambda run, _: with_model(run, probe_length=9)),
         ("budgets", lambda run, _: run.budgets.update(max_kl=2)),
         ("checks", lambda run, _: with_model(run, known_failures=(Waiver("onnx", "test_prompt", ""),))),
@@ -146,7 +146,7 @@ def with_model(run, **changes):
         ("libraries", lambda _, patch: patch("exportgate.core.libraries.version", lambda name: "onnxruntime" in name)),
         ("CPU", lambda _, patch: patch("exportgate.core.hardware.describe_cpu", lambda: "Other (2 cores, avx512f)")),
         (None, lambda run, _: run.budgets.update(decode_ms=2)),
-        (None, lambda run, _: run.built.digests.update({"README.md": "2"})),
+        (None, lambda run, _: run.stored.digests.update({"README.md": "2"})),
     ],
 )
 def test_each_part_of_the_key_counts(tmp_path, monkeypatch, part, change):

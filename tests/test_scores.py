@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from exportgate.checks import budget
 from exportgate.core.errors import Inconclusive, Refused
+from exportgate.judge import quality
+from exportgate.judge.larger_samples import score_on
+from exportgate.judge.quality import within_budget
 from exportgate.metrics.comparison import compare
 from exportgate.metrics.intervals import Bootstrap, percentile, ratio
 from exportgate.metrics.measure import KIND_KL, MEAN_KL, P99_KL, PERPLEXITY_RATIO, TOP1, figure
@@ -174,38 +176,58 @@ WITHIN, AROUND, OVER = (0.1, 0.2), (0.4, 0.6), (0.7, 0.8)
     ],
 )
 def test_the_whole_sample_decides_a_budget(monkeypatch, probes_hold, intervals, verdict, drawn):
-    budgets, left = {"max_kl": 0.5, "min_top1": 0}, list(intervals)
+    budgets, drawn_so_far = {"max_kl": 0.5, "min_top1": 0}, []
     metrics, values = (MEAN_KL, TOP1, KIND_KL, P99_KL), {KIND_KL: 0}
     ours = {NATURAL: off() if probes_hold else SWAPPED}
-    judge, evidence = judging(ours, twin=1.5, budgets=budgets, metrics=metrics, values=values)
+    prove = judging(ours, twin=1.5, budgets=budgets, metrics=metrics, values=values)
 
-    def samples(run, probes):
-        short = run.answers.scored(probes)
-        while left:
-            interval = left.pop(0)
+    def samples(setup, answers, probes):
+        short = score_on(setup, answers, probes)
+        drawn_so_far.clear()
+        for interval in intervals:
+            drawn_so_far.append(interval)
             yield replace(short, values={**short.values, MEAN_KL: np.mean(interval)}, intervals={MEAN_KL: interval})
 
-    monkeypatch.setattr(budget, "samples", samples)
+    monkeypatch.setattr(quality, "growing_samples", samples)
     raised = None
     try:
-        judge.assert_within_budget([NATURAL])
-        evidence.require_proof()
+        prove(within_budget, [NATURAL])
+        prove.evidence.require_proof()
     except (AssertionError, Inconclusive) as error:
         raised = type(error)
-    assert (raised, len(intervals) - len(left), evidence.details["drew_more"]) == (verdict, drawn, drawn > 1)
+    assert (raised, len(drawn_so_far), prove.evidence.details["drew_more"]) == (verdict, drawn, drawn > 1)
+
+
+@pytest.mark.parametrize(
+    ("error", "positions", "setting", "draws"),
+    [
+        (0, 128, {}, False),
+        (0, 127, {}, True),
+        (2e-3, 128, {}, True),
+        ([[1e-4, -1e-4]], 128, {"budgets": {"max_kl": 1e-7}}, True),
+        (0, 128, {"twin": 0.1}, True),
+    ],
+)
+def test_only_fp32_noise_far_within_its_budgets_needs_no_larger_sample(monkeypatch, error, positions, setting, draws):
+    drawn = []
+    monkeypatch.setattr(quality, "growing_samples", lambda *_: drawn.append(1) or ())
+    right = off(0, positions)
+    prove = judging({NATURAL: answer(right.logits + error)}, {NATURAL: right}, **setting)
+    prove(within_budget, [NATURAL])
+    assert bool(drawn) == draws
 
 
 def test_replies_to_images_are_held_to_the_budget_by_themselves(monkeypatch):
-    judge, _ = judging(twin=1.5, budgets={"max_kl": 0.5})
+    prove = judging(twin=1.5, budgets={"max_kl": 0.5})
     passages = [passage("prose", str(n), [0.1] * 200) for n in range(5)] + [passage("pictures", "0", [0.9] * 20)]
 
-    def samples(run, probes):
-        run.runner.spell, score = lambda rows: [""] * len(rows), score_passages(passages)
-        yield replace(score, values=run.answers.scored(probes).values | score.values)
+    def samples(setup, answers, probes):
+        score = score_passages(passages)
+        yield replace(score, values=score_on(setup, answers, probes).values | score.values)
 
-    monkeypatch.setattr(budget, "samples", samples)
+    monkeypatch.setattr(quality, "growing_samples", samples)
     with pytest.raises(AssertionError, match=r"mean_kl is 0\.9, over .* on the replies to images"):
-        judge.assert_within_budget([NATURAL])
+        prove(within_budget, [NATURAL])
 
 
 @pytest.fixture(scope="module")

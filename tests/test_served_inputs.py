@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from exportgate.checks.served_features import image_measures, sound_measures
-from exportgate.judge.policy import all_hold
+from exportgate.judge.serving.feature_limits import image_measures, sound_measures
+from exportgate.judge.tolerances import all_hold
 from exportgate.models.base import Features
 from exportgate.models.clients.openvino_genai import misrounded_size
 from exportgate.tasks.modalities.image_files import draw_image

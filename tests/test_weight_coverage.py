@@ -9,9 +9,9 @@ from exportgate.exporters.onnx import ONNX
 from exportgate.audit.weights.coverage import weight_coverage
 from exportgate.audit.weights.reading import is_readable
 from exportgate.audit.weights.weight_audit import Unmatched, WeightAudit, WeightCoverage
-from exportgate.checks.audit import _is_built_in
-from exportgate.checks.unmatched_weights import unmatched_findings
+from exportgate.judge.files.weights import of_unmatched_weights
 from exportgate.matrix.schema import Foreign
+from exportgate.run.starting import is_built_in
 from tests.test_weights import export
 
 
@@ -67,16 +67,16 @@ def test_only_what_the_task_needs_is_missed(tmp_path, changes, unmatched):
 )
 def test_what_unmatched_matrices_mean(sizes, foldable, built_in, doubt, not_checked):
     unmatched = tuple(Unmatched(f"w{n}", size, foldable) for n, size in enumerate(sizes))
-    findings = unmatched_findings(WeightCoverage(20, 1000, unmatched), WeightAudit(0.5, 1, 7, (), (), ()), built_in)
-    assert (findings.compared, findings.problems) == (7, ())
-    assert doubt in findings.doubt if doubt else findings.doubt is None
+    findings = of_unmatched_weights(WeightCoverage(20, 1000, unmatched), WeightAudit(0.5, 1, 7, (), (), ()), built_in)
+    assert (findings.compared, findings.problems) == (7, [])
+    assert doubt in findings.doubts[0] if doubt else not findings.doubts
     assert not_checked in findings.not_checked[0] if not_checked else not findings.not_checked
 
 
 def test_a_target_is_built_in_only_if_its_whole_chain_is(tmp_path):
     theirs = replace(ONNX, export=export)
     targets = ONNX.with_options("mine", opset=20), theirs, replace(ONNX, parent=theirs), Foreign("x", tmp_path)
-    assert list(map(_is_built_in, targets)) == [True, False, False, False]
+    assert list(map(is_built_in, targets)) == [True, False, False, False]
 
 
 def test_only_an_unknown_format_is_out_of_reach(tmp_path):

@@ -38,6 +38,10 @@ class WorkerLost(GateError):
     """A worker crashed or ran out of time."""
 
 
+class CannotLoad(GateError):
+    """A runtime or a serving library rejects the artifact, so nothing can be asked of it there."""
+
+
 class Refused(Exception):
     """An artifact raised an error on an input that its signature accepts."""
 

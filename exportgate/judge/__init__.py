@@ -1,1 +1,22 @@
-"""Pure functions from answers and limits to evidence. Nothing here loads or runs a model."""
+"""Judging: pure functions from a cell's setup and its answers to `Evidence`.
+
+Each has the form `judge(setup, answers, *probes) -> Evidence`, and loads, runs and writes nothing. One that needs a
+result which is not there yet raises `Unanswered`, and is called again when it is. `proving.py` does that for suites/.
+
+What a difference may be:
+
+    tolerances.py        the limits on an error, which a twin's error sets
+    near_ties.py         when another generated token is no fault
+    router_ties.py       the same for the experts that a router picks
+
+The claims about answers, for any Model:
+
+    matching.py          outputs against the reference's, or against the artifact's own
+    generation.py        greedy replies, and where they stop
+    cache_state.py       what a cache keeps from step to step
+    consistency.py       the same input, fed again or loaded otherwise
+    quality.py           scores against budgets, with `larger_samples.py` and `quality_report.py`
+    runtime_defaults.py  the cost of a runtime's default rounding
+
+The other claims are in `files/`, `serving/`, `speed.py` and `upgrade/`.
+"""

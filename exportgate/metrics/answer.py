@@ -44,6 +44,9 @@ class Answer:
     least_scale: float = 0.0
     # What was generated, in words, where the model has a tokenizer.
     text: str = ""
+    # Only for a model that gives its likeliest tokens alone: their ids. It then answers at the kept positions only,
+    # and both `sketch` and `logits` are those tokens' log-probabilities.
+    top_ids: Array | None = None
 
     def first(self, count: int) -> "Answer":
         """Return the first `count` steps of a generated answer."""

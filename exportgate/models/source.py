@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from exportgate.audit.settings import end_tokens
 from exportgate.core.arrays import Array
@@ -22,6 +22,9 @@ from exportgate.runtimes.base import Session
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Task
 from exportgate.tasks.modalities.media import has_processor
+
+if TYPE_CHECKING:
+    from exportgate.models.pytorch.reference import ReferenceModel
 
 
 @dataclass(frozen=True)
@@ -54,16 +57,19 @@ class SourceModel:
         tell = partial(self.task.head.tell, self.facts, self.checkpoint)
         return GraphModel(sessions, wiring, self.facts, self._feeds, self._spell, taps or {}, tell=tell)
 
-    def reference(self, rounding: Rounding = EXACT, taps: bool = False, weights: Sequence[Path] = ()) -> GraphModel:
-        """The source in eager PyTorch. With a `rounding`, or the quantised `weights` of some graphs, a twin."""
+    def reference(
+        self, rounding: Rounding = EXACT, taps: bool = False, weights: Sequence[Path] = ()
+    ) -> "ReferenceModel":
+        """Load the source in eager PyTorch. With a `rounding`, or the quantised `weights` of some graphs, a twin."""
         from exportgate.audit.weights.exact_twin import load_exact_weights
         from exportgate.models.pytorch.loading import load_model
+        from exportgate.models.pytorch.reference import ReferenceModel
         from exportgate.models.pytorch.twin import apply_rounding
 
         model = load_model(self.task, self.checkpoint, whole=True)
         if weights:
             load_exact_weights(model, weights)
-        return self.eager_model(apply_rounding(model, rounding), taps)
+        return ReferenceModel(self, apply_rounding(model, rounding), taps)
 
     def eager_model(self, model: Any, taps: bool = False) -> GraphModel:
         """Return the loop around a model that has been loaded from the checkpoint."""

@@ -114,6 +114,8 @@ class DecoderFacts:
     takes_gaps: bool = False
     # The RoPE switch at which `generate()` drops its cache and feeds the whole sequence again, as Phi-3's does.
     recomputes_past: int | None = None
+    # Whether its logits at a position are the same whatever padding, batch mates and later tokens there are.
+    depends_only_on_prefix: bool = False
 
 
 @dataclass(frozen=True)

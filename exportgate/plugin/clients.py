@@ -10,7 +10,7 @@ from exportgate.matrix.schema import Cell, Foreign, Matrix
 from exportgate.models.clients import CLIENTS
 from exportgate.models.clients.base import Client
 from exportgate.plugin.options import option
-from exportgate.run.clients import runtime_of
+from exportgate.run.foreign import runtime_of
 
 
 def with_clients(config: pytest.Config, matrix: Matrix, cells: Sequence[Cell]) -> list[Cell]:

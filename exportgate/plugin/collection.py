@@ -9,9 +9,9 @@ from typing import Any
 
 import pytest
 
-from exportgate.checks.claims import claim_of
 from exportgate.matrix.budget_keys import TIME_BUDGETS
 from exportgate.matrix.schema import Cell
+from exportgate.plan.claims import claim_of
 from exportgate.plugin import fixtures
 from exportgate.plugin.benchmarking import turned_off
 from exportgate.plugin.clients import idle_client, sole_users
@@ -26,7 +26,7 @@ _SUITE_ARGUMENT = re.compile(r"(?:\./)?(suites(?:/|/test_(\w+)\.py(::.+)?)?)")
 _WANTED = pytest.StashKey[list[str]]()
 
 
-class Suite(pytest.Module):
+class SuiteModule(pytest.Module):
     @cached_property
     def exportgate_suite(self) -> str:
         return self.path.stem.removeprefix("test_")
@@ -100,7 +100,9 @@ def pytest_make_collect_report(
     report = yield
     if isinstance(collector, pytest.Session) and collector.config.stash[STATE].collecting:
         for name in (f"test_{suite}.py" for suite in SUITES):
-            report.result.append(Suite.from_parent(collector, path=_suites_folder() / name, nodeid=f"suites/{name}"))
+            report.result.append(
+                SuiteModule.from_parent(collector, path=_suites_folder() / name, nodeid=f"suites/{name}")
+            )
     return report
 
 

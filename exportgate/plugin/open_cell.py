@@ -1,31 +1,36 @@
-"""The cell whose checks are running. It takes their outcomes to the ledger, the model card and `--reuse-verdicts`."""
+"""The cell whose checks are running: how far its work has come, and the outcomes of its checks so far."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
-from exportgate.core.errors import GateError
-from exportgate.plugin.reuse import StoredPass, keep_pass
-from exportgate.plugin.suites import SUITES, all_checks, checks_of
-from exportgate.reports.card import write_card
-from exportgate.reports.cell import CellReport
-from exportgate.reports.description import describe
-from exportgate.reports.link import why_unlinked
-from exportgate.run.run import CellRun
-from exportgate.store.ledger import RunSummary
+from exportgate.plan import asks
+from exportgate.plan.claims import Claim
+from exportgate.plugin.reuse import StoredPass
+from exportgate.plugin.suites import all_checks, checks_of
+from exportgate.run.executor import Executor
+from exportgate.run.prepared_model import PreparedModel
+from exportgate.run.starting import ReadyCell, start_cell
+from exportgate.run.steps import BuiltCell, CellContext, Export, build_cell, open_export, prepare_model
+from exportgate.store.objects import Stored
 from exportgate.verdict.decision import Verdict, decide
 from exportgate.verdict.outcome import USER_SUITE, Outcome, Status
 
-# The check whose cases depend on --hypothesis-seed.
-_SEEDED = "test_drawn_shapes"
-# A card is of the files, and its readers know nothing of a baseline.
-_CLAIMS = {suite: claim for suite, claim in SUITES.items() if suite != "upgrade"}
+# What saving a baseline asks, under a name that no check has.
+_SNAPSHOT = "the baseline's entry"
+_SNAPSHOT_CLAIM = Claim((asks.scores("scored", "own_scored"), asks.source_answers("watched")))
 
 
 @dataclass
 class OpenCell:
-    run: CellRun
+    context: CellContext
+    # The names of its selected built-in checks.
+    selected: Collection[str]
+    # What each step has returned. A step that has not run, or has raised, leaves None.
+    model: PreparedModel | None = None
+    built: BuiltCell | None = None
+    export: Export | None = None
+    executor: Executor | None = None
+    ready: ReadyCell | None = None
     # Of the checks so far, and of the user's own tests.
     outcomes: list[Outcome] = field(default_factory=list)
     # An earlier pass that still stands, under --reuse-verdicts.
@@ -33,91 +38,76 @@ class OpenCell:
     # Once it is closed: why the link does not lead to this build.
     unlinked: str = ""
 
+    def build(self) -> BuiltCell:
+        """Prepare the model and export it, unless that has been done."""
+        if self.built is None:
+            self.model = prepare_model(self.context)
+            self.built = build_cell(self.context, self.model)
+        return self.built
+
+    def open(self) -> Export:
+        """Build the cell and open its artifact, unless that has been done."""
+        if self.export is None:
+            self.export = open_export(self.build())
+        return self.export
+
+    def start(self) -> ReadyCell:
+        """Do all that can fail for the whole cell, unless it has been done: up to the reference's planned answers."""
+        if self.ready is None:
+            export = self.open()
+            self.executor = self.executor or Executor(export)
+            self.ready = start_cell(export, self._claims_to_plan(), self.executor)
+        return self.ready
+
+    def end_check(self) -> None:
+        """Free the memory that only the checks so far needed."""
+        if self.ready:
+            self.ready.executor.unload_extras()
+            self.ready.executor.forget(keep=self.ready.plan.still_needed(finished=self.built_in_outcomes))
+
     @property
-    def about(self) -> dict[str, Any]:
-        return describe(self.run, self.reused.about if self.reused else None)
+    def stored(self) -> Stored | None:
+        """Its build in the store, if it is one of our own exports and has been built."""
+        return self.built.stored if self.built else None
+
+    @property
+    def needs(self) -> list[str]:
+        """The entries of the store that it has used."""
+        needs = list(self.model.needs) if self.model else []
+        if self.executor:
+            needs += self.executor.needs
+        if self.stored:
+            needs += [*self.stored.needs, f"objects/{self.stored.key}"]
+        return needs
 
     @property
     def verdict(self) -> Verdict:
-        return decide(self._with_the_rest(self.outcomes))
+        return decide(self.with_unselected(self.outcomes))
 
     @property
-    def ours(self) -> dict[str, Outcome]:
+    def built_in_outcomes(self) -> dict[str, Outcome]:
         """The outcomes of the built-in checks so far, by name."""
         return {outcome.check: outcome for outcome in self.outcomes if outcome.suite != USER_SUITE}
 
-    def add(self, outcome: Outcome) -> None:
-        self.outcomes.append(outcome)
-        if outcome.status is Status.FAILED:
-            # It is written at once, so that it outlives this process.
-            with suppress(GateError, OSError):
-                self._record(finished=False)
-
-    def close(self, finished: bool) -> None:
-        """Unload the cell and record its outcomes. It is not `finished` if the run was interrupted in it."""
-        run = self.run
-        run.unload()
-        self._record(finished)
-        if not finished:
-            return
-        if run.stored:
-            self.unlinked = why_unlinked(
-                run.ledger, run.stored.key, run.run_config.shown(run.ledger.link), self.verdict
-            )
-        if run.made("artifact") and any(not outcome.reused for outcome in self.ours.values()):
-            keep_pass(run, self.about, self._with_the_rest(self._latest))
-
     @property
-    def _latest(self) -> list[Outcome]:
+    def latest_outcomes(self) -> list[Outcome]:
         """The outcomes of the built-in checks in this run, and of the others in the pass that it reuses."""
-        return list({**(self.reused.outcomes if self.reused else {}), **self.ours}.values())
+        earlier = self.reused.outcomes if self.reused else {}
+        return list({**earlier, **self.built_in_outcomes}.values())
 
-    def _with_the_rest(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    def with_unselected(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
         """Return the outcomes, with one for each check of the build itself that has none."""
         started = {outcome.check for outcome in outcomes if outcome.suite != USER_SUITE}
-        rest = [
+        unselected = [
             Outcome(check, suite, Status.NOT_SELECTED)
-            for check, suite in checks_of(self.run.cell).items()
+            for check, suite in checks_of(self.context.cell).items()
             if check not in started and suite != "upgrade"
         ]
-        return [*outcomes, *rest]
+        return [*outcomes, *unselected]
 
-    def _record(self, finished: bool) -> None:
-        run = self.run
-        if run.stored:
-            summary = RunSummary(self._for_the_ledger(), run.needs, finished, self._is_outdated)
-            run.ledger.record(run.stored.key, summary)
-            write_card(
-                run, CellReport(run.cell.model.name, run.cell.target.name, self._latest, about=self.about), _CLAIMS
-            )
-        elif run.made("artifact") and not self.reused:
-            run.ledger.record_foreign(run.needs, str(run.provenance["files"]), run.artifact.path)
-
-    def _for_the_ledger(self) -> list[Outcome]:
-        outcomes = []
-        for outcome in self._with_the_rest(self.outcomes):
-            # Two tests of the user's own may have one name.
-            outcomes.append(replace(outcome, check=outcome.test_id) if outcome.suite == USER_SUITE else outcome)
-        # A pass with one seed must not erase a failure with another.
-        seeded = self.ours.get(_SEEDED)
-        if seeded and seeded.status in (Status.FAILED, Status.INCONCLUSIVE):
-            outcomes.append(replace(seeded, check=self._seeded_name))
-        return outcomes
-
-    @property
-    def _seeded_name(self) -> str:
-        return f"{_SEEDED} with seed {self.run.run_config.seed}"
-
-    def _is_outdated(self, earlier: Outcome) -> bool:
-        """Return whether an outcome in the ledger no longer counts."""
-        cell, run_config = self.run.cell, self.run.run_config
-        if earlier.check == self._seeded_name:
-            return _SEEDED in self.ours and not decide([self.ours[_SEEDED]]).blocks
-        if earlier.suite == USER_SUITE:
-            # The project no longer has that test.
-            return bool(run_config.collected) and earlier.check not in run_config.collected
-        is_gone = earlier.check in all_checks() and earlier.check not in checks_of(cell)
-        if earlier.suite == "upgrade":
-            # It was against a baseline that is being replaced. A run with no baseline says nothing of it.
-            return run_config.recording or (is_gone and bool(cell.recorded))
-        return is_gone
+    def _claims_to_plan(self) -> dict[str, Claim]:
+        reused = self.reused.outcomes if self.reused else {}
+        claims = {name: claim for name, claim in all_checks().items() if name in self.selected and name not in reused}
+        if self.context.run_config.recording:
+            claims[_SNAPSHOT] = _SNAPSHOT_CLAIM
+        return claims

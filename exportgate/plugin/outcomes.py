@@ -9,6 +9,8 @@ import pytest
 from exportgate.core.escaping import map_texts
 from exportgate.core.private import in_full, in_public, public_path
 from exportgate.matrix.schema import Cell
+from exportgate.plugin.description import describe
+from exportgate.plugin.recording import add_outcome
 from exportgate.plugin.repeats import said_before
 from exportgate.plugin.running import CHECK, CheckState, Fault
 from exportgate.plugin.state import STATE, State, cell_of, name_of, suite_of
@@ -34,8 +36,10 @@ def pytest_runtest_makereport(
     elif call.when == "call" or not report.passed:
         outcome = replace(check.reused, reused=True) if check.reused else _outcome(item, call, report)
         if report.failed and suite_of(item):
-            outcome = replace(outcome, repeats=check.repeats or said_before(outcome, state.open(cell).ours))
-        state.open(cell).add(outcome)
+            outcome = replace(
+                outcome, repeats=check.repeats or said_before(outcome, state.open(cell).built_in_outcomes)
+            )
+        add_outcome(state.open(cell), outcome)
         item.user_properties.extend(outcome.metrics.items())
         carried |= {"outcome": outcome_to_json(outcome), "samples": check.evidence.samples}
     if "outcome" in carried:
@@ -54,7 +58,7 @@ def _cell_state(state: State, cell: Cell, check: CheckState) -> dict[str, Any]:
         "ended": state.ended[cell.id].how if cell.id in state.ended else "",
         "unlinked": check.open_cell.unlinked,
         "snapshot": check.snapshot,
-        "about": check.open_cell.about,
+        "about": describe(check.open_cell),
     }
 
 

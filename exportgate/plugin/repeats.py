@@ -2,18 +2,17 @@
 
 from collections.abc import Mapping
 
+from exportgate.plugin.suites import SUITES, all_checks
 from exportgate.verdict.outcome import Outcome, Status
-
-# Plain input. What is wrong there is wrong on every other probe too.
-_PLAIN = "test_prompt"
-_COMPARING = ("logits", "tokens", "kvcache", "shapes", "quality")
+from exportgate.verdict.roles import Role
 
 
-def follows_from(suite: str | None, name: str, earlier: Mapping[str, Outcome]) -> str | None:
+def follows_from(suite: str, name: str, earlier: Mapping[str, Outcome]) -> str | None:
     """Return the check among a cell's `earlier` ones that explains why this one would fail."""
-    if suite not in _COMPARING or name in ("test_size", "test_repeated_call", "test_other_outputs"):
+    if not SUITES[suite].compares_answers or all_checks()[name].has_own_cause:
         return None
-    return _PLAIN if _PLAIN in earlier and earlier[_PLAIN].status is Status.FAILED else None
+    plain = earlier.get(Role.PLAIN_INPUT)
+    return plain.check if plain and plain.status is Status.FAILED else None
 
 
 def said_before(outcome: Outcome, earlier: Mapping[str, Outcome]) -> str | None:

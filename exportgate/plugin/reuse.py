@@ -1,6 +1,5 @@
 """`--reuse-verdicts`: a cell's last proven pass, which stands while nothing that it rests on has changed."""
 
-import sqlite3
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,10 +9,10 @@ from typing import Any, TypedDict
 import pytest
 
 from exportgate.core.digests import value_digest
-from exportgate.core.errors import GateError, LeftOut, OnlyBuilt
+from exportgate.core.errors import GateError
 from exportgate.core.files import write_json
 from exportgate.reports.outcome_json import StoredOutcome, finite, outcome_from_json, outcome_to_json
-from exportgate.run.run import CellRun
+from exportgate.run.steps import BuiltCell, CellContext, Export
 from exportgate.run.verdict_key import verdict_parts
 from exportgate.store.records import RecordType
 from exportgate.verdict.outcome import Outcome, Status
@@ -41,39 +40,42 @@ class StoredPass:
     outcomes: Mapping[str, Outcome]
 
 
-def find_pass(run: CellRun) -> StoredPass | None:
-    """Return the pass that still stands, if one does. Whatever is wrong with the cell is left for its checks."""
-    if not _file(run).is_file() or run.cell.gone:
+def has_pass(context: CellContext) -> bool:
+    """Return whether the store holds a pass of the cell, which may or may not still stand."""
+    return _file(context).is_file() and not context.cell.gone
+
+
+def find_pass(built: BuiltCell) -> StoredPass | None:
+    """Return the cell's stored pass, if nothing that it rests on has changed."""
+    context = built.context
+    stored = _PASS.read(_file(context))
+    now = verdict_parts(built)
+    if changed := [name for name in now if now[name] != stored["parts"].get(name)]:
+        context.launcher.tell(f"checking it again, for a change in its {', '.join(changed)}")
         return None
-    with suppress(GateError, LeftOut, OnlyBuilt, OSError, sqlite3.Error):
-        stored = _PASS.read(_file(run))
-        now = verdict_parts(run)
-        if changed := [name for name in now if now[name] != stored["parts"].get(name)]:
-            run.launcher.tell(f"checking it again, for a change in its {', '.join(changed)}")
-            return None
-        if run.built and decide_correctness(run.ledger.outcomes().get(run.built.key, [])).blocks:
-            return None
-        outcomes = {name: outcome_from_json(entry) for name, entry in stored["checks"].items()}
-        if stored["baseline"] != value_digest(run.cell.recorded):
-            outcomes = {name: outcome for name, outcome in outcomes.items() if outcome.suite != "upgrade"}
-        return StoredPass(stored["about"], outcomes)
-    return None
+    if built.stored and decide_correctness(context.ledger.outcomes().get(built.stored.key, [])).blocks:
+        return None
+    outcomes = {name: outcome_from_json(entry) for name, entry in stored["checks"].items()}
+    if stored["baseline"] != value_digest(context.cell.recorded):
+        outcomes = {name: outcome for name, outcome in outcomes.items() if outcome.suite != "upgrade"}
+    return StoredPass(stored["about"], outcomes)
 
 
-def keep_pass(run: CellRun, about: Mapping[str, Any], outcomes: Sequence[Outcome]) -> None:
+def keep_pass(export: Export, about: Mapping[str, Any], outcomes: Sequence[Outcome]) -> None:
     """Store the outcomes if they prove the cell, and forget an earlier pass if they speak against it."""
+    file = _file(export.context)
     with suppress(GateError, OSError):
         if decide_correctness(outcomes).blocks:
-            _file(run).unlink(missing_ok=True)
+            file.unlink(missing_ok=True)
         elif reusable := reusable_outcomes(outcomes):
             stored = {
                 "format": FORMAT,
-                "parts": verdict_parts(run),
-                "baseline": value_digest(run.cell.recorded),
+                "parts": verdict_parts(export),
+                "baseline": value_digest(export.context.cell.recorded),
                 "about": about,
                 "checks": {outcome.check: outcome_to_json(outcome) for outcome in reusable},
             }
-            write_json(_file(run), finite(stored))
+            write_json(file, finite(stored))
 
 
 def replay(item: pytest.Item, outcome: Outcome) -> None:
@@ -88,5 +90,5 @@ def replay(item: pytest.Item, outcome: Outcome) -> None:
     vars(item).update(fixturenames=[], runtest=runtest)
 
 
-def _file(run: CellRun) -> Path:
-    return run.run_config.store.root / ".store" / "passes" / f"{run.cell.id}.json"
+def _file(context: CellContext) -> Path:
+    return context.store.root / ".store" / "passes" / f"{context.cell.id}.json"

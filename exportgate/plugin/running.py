@@ -1,15 +1,15 @@
 """The hooks around each check: start its cell, turn what it raises into a failure or a skip, and close the cell."""
 
 import sqlite3
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import pytest
 
-from exportgate.checks.diagnosis import Mismatch, diagnose
-from exportgate.checks.signature import AnotherModel
 from exportgate.core.errors import (
+    CannotLoad,
     GateError,
     Inconclusive,
     LeftOut,
@@ -21,18 +21,21 @@ from exportgate.core.errors import (
     Refused,
     WorkerLost,
 )
+from exportgate.diagnosis.steps import diagnose
 from exportgate.judge.evidence import Evidence
+from exportgate.judge.upgrade.snapshot import snapshot
 from exportgate.matrix.schema import Cell
 from exportgate.plugin.open_cell import OpenCell
 from exportgate.plugin.options import option, replay_command
 from exportgate.plugin.repeats import follows_from
 from exportgate.plugin.reuse import replay
 from exportgate.plugin.state import STATE, EarlyEnd, State, cell_of, name_of, suite_of
-from exportgate.reports.snapshot import snapshot
-from exportgate.run.racing import Runners
-from exportgate.run.run import CellRun
-from exportgate.run.runner import CannotLoad
+from exportgate.plugin.suites import all_checks
+from exportgate.run.racing import race_cells
+from exportgate.run.starting import ReadyCell
+from exportgate.run.steps import CellContext
 from exportgate.verdict.outcome import Outcome, Status
+from exportgate.verdict.roles import Role
 
 
 class Fault(pytest.fail.Exception):  # type: ignore[name-defined,misc]
@@ -88,32 +91,35 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         replay(item, outcome)
 
 
-def started_run(item: pytest.Item, cell: Cell) -> CellRun:
+def started_cell(item: pytest.Item, cell: Cell) -> ReadyCell:
     """Return the cell, exported and ready. One that cannot be built fails its first check, and runs no other."""
     state = item.config.stash[STATE]
-    run = state.open(cell).run
+    open_cell = state.open(cell)
     if cell.id not in state.ended:
         try:
             state.hold_store()
-            run.start()
+            return open_cell.start()
         except OnlyBuilt as reason:
             state.ended[cell.id] = EarlyEnd("built", Status.NO_DEVICE, str(reason))
         except LeftOut as reason:
             state.ended[cell.id] = EarlyEnd("left out", Status.NOT_APPLICABLE, str(reason))
         except (GateError, OSError, sqlite3.Error) as error:
-            _end_cell(state, run, error)
-    if cell.id in state.ended:
-        _skip(item, state.ended[cell.id].status, state.ended[cell.id].reason)
-    return run
+            _end_cell(state, open_cell.context, error)
+    _skip(item, state.ended[cell.id].status, state.ended[cell.id].reason)
 
 
-def _end_cell(state: State, run: CellRun, error: Exception) -> NoReturn:
+def _end_cell(state: State, context: CellContext, error: Exception) -> NoReturn:
+    """Fail the check with an error after which none of its cell's other checks can run."""
+    cell = context.cell
     how = "wrong matrix" if isinstance(error, MatrixError) else "error"
-    state.ended[run.cell.id] = EarlyEnd(how, Status.NOT_RUN, f"after the error in {run.cell.id}")
-    log = run.launcher.log
-    hint = f"\nThe libraries' output is in {run.run_config.shown(log)}" if log.is_file() and log.stat().st_size else ""
-    cure = ". Free some space, or choose another --store." if not isinstance(error, GateError) else ""
-    raise pytest.fail.Exception(f"{error}{cure}{hint}", pytrace=False) from None
+    state.ended[cell.id] = EarlyEnd(how, Status.NOT_RUN, f"after the error in {cell.id}")
+    message = str(error)
+    if not isinstance(error, GateError):
+        message += ". Free some space, or choose another --store."
+    log = context.launcher.log
+    if log.is_file() and log.stat().st_size:
+        message += f"\nThe libraries' output is in {context.run_config.shown(log)}"
+    raise pytest.fail.Exception(message, pytrace=False) from None
 
 
 def _skip(item: pytest.Item, status: Status, why: str) -> NoReturn:
@@ -128,26 +134,44 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
     if cell is None:
         return (yield)
     state = item.config.stash[STATE]
-    run = state.open(cell).run
+    open_cell = state.open(cell)
+    suite = suite_of(item)
     try:
-        result = yield
-        if suite_of(item):
-            item.stash[CHECK].evidence.require_proof()
+        if suite is None:
+            return (yield)
+        with _planned_round(open_cell, name_of(item)):
+            result = yield
+        item.stash[CHECK].evidence.require_proof()
         return result
     except (NotApplicable, NotChecked, Inconclusive, OnlyMeasured) as reason:
         _end_undecided(item, cell, reason)
     except (WorkerLost, CannotLoad, OSError) as error:
-        if isinstance(error, OSError) and not suite_of(item):
+        if isinstance(error, OSError) and suite is None:
             raise
-        _end_cell(state, run, error)
+        _end_cell(state, open_cell.context, error)
     except GateError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
     except (AssertionError, Refused) as error:
-        if not suite_of(item):
+        if suite is None:
             raise
-        if isinstance(error, AnotherModel) and not item.get_closest_marker("xfail"):
+        if item.stash[CHECK].evidence.ends_the_cell and not item.get_closest_marker("xfail"):
             state.ended[cell.id] = EarlyEnd("failed", Status.NOT_RUN, f"after the failure of {name_of(item)}")
-        raise Fault(_explain(item, run, error), pytrace=False) from None
+        raise Fault(_explain(item, suite, open_cell, error), pytrace=False) from None
+    finally:
+        open_cell.end_check()
+
+
+@contextmanager
+def _planned_round(open_cell: OpenCell, check: str) -> Iterator[None]:
+    """Run the requests that the plan has for a check, which is then judged inside the block."""
+    ready = open_cell.ready
+    # A check that takes no artifact does not start its cell.
+    if ready is None or check not in ready.plan.by_check:
+        yield
+        return
+    ready.executor.run(ready.plan.by_check[check])
+    with ready.executor.interleaving() if all_checks()[check].interleaves_sides else nullcontext():
+        yield
 
 
 def _end_undecided(item: pytest.Item, cell: Cell, reason: Exception) -> NoReturn:
@@ -169,18 +193,20 @@ def _end_undecided(item: pytest.Item, cell: Cell, reason: Exception) -> NoReturn
     _skip(item, Status.NOT_APPLICABLE, str(reason))
 
 
-def _explain(item: pytest.Item, run: CellRun, error: Exception) -> str:
+def _explain(item: pytest.Item, suite: str, open_cell: OpenCell, error: Exception) -> str:
+    """Return a failure's message, with its diagnosis and the command that replays it."""
     check = item.stash[CHECK]
-    check.repeats = follows_from(suite_of(item), name_of(item), item.config.stash[STATE].open(run.cell).ours)
+    check.repeats = follows_from(suite, name_of(item), open_cell.built_in_outcomes)
     # A known failure has been understood already.
     wants_diagnosis = not item.get_closest_marker("xfail") and not option(item.config, "no-diagnosis")
+    ready, mismatch = open_cell.ready, check.evidence.mismatch
     lines = []
     if check.repeats:
         lines = [("cause", f"most likely that of {check.repeats}, which has the diagnosis")]
-    elif isinstance(error, Mismatch) and wants_diagnosis:
-        run.launcher.tell(f"diagnosing {name_of(item)}")
-        lines = diagnose(error, check.evidence, run.weights)
-    lines.append(("replay", replay_command(item.config, item.name, run.cell.target.name)))
+    elif ready and mismatch and wants_diagnosis:
+        open_cell.context.launcher.tell(f"diagnosing {name_of(item)}")
+        lines = diagnose(ready.setup, ready.executor, mismatch, check.evidence)
+    lines.append(("replay", replay_command(item.config, item.name, open_cell.context.cell.target.name)))
     return "\n".join([str(error), *(f"  {label + ':':<10} {line}" for label, line in lines)])
 
 
@@ -203,7 +229,7 @@ def _after_check(item: pytest.Item, cell: Cell, nextitem: pytest.Item | None) ->
         if state.timed and (following is None or following.model is not cell.model):
             timed, state.timed = state.timed, []
             state.progress.doing(f"timing {cell.model.name}'s artifacts in turns")
-            check.in_turns = Runners(timed).race()
+            check.in_turns = race_cells(timed)
     finally:
         # A cell keeps the machine to itself from its first timing to its last.
         still_timing = following is cell and nextitem and suite_of(nextitem) == suite_of(item) == "latency"
@@ -212,17 +238,24 @@ def _after_check(item: pytest.Item, cell: Cell, nextitem: pytest.Item | None) ->
 
 
 def _finish(state: State, open_cell: OpenCell, last_check: CheckState) -> None:
-    run, verdict = open_cell.run, open_cell.verdict
+    """Close a cell after its last check. One that has passed goes into the baseline, and into its model's race."""
+    cell, has_passed = open_cell.context.cell, not open_cell.verdict.blocks
     try:
         try:
-            if state.run_config.recording and (run.made("artifact") or open_cell.reused) and not verdict.blocks:
-                last_check.snapshot = snapshot(run)
+            if state.run_config.recording and has_passed and (open_cell.export or open_cell.reused):
+                last_check.snapshot = _snapshot(open_cell)
         finally:
             state.close(finished=True)
     except (GateError, Refused, OSError) as error:
-        raise pytest.fail.Exception(f"Cannot record {run.cell.id}: {error}", pytrace=False) from None
-    latency = open_cell.ours.get("test_latency")
+        raise pytest.fail.Exception(f"Cannot record {cell.id}: {error}", pytrace=False) from None
+    latency = open_cell.built_in_outcomes.get(Role.LATENCY)
     was_timed = latency is not None and "workload" in latency.details
     # A miniature is not for shipping, so it is not raced.
-    if was_timed and not verdict.blocks and not run.cell.model.source.miniature:
-        state.timed.append(run)
+    if open_cell.executor and was_timed and has_passed and not cell.model.source.miniature:
+        state.timed.append(open_cell.executor.timings)
+
+
+def _snapshot(open_cell: OpenCell) -> dict[str, Any]:
+    ready = open_cell.start()
+    key = open_cell.stored.key if open_cell.stored else None
+    return ready.executor.settle(lambda answers: snapshot(ready.setup, answers, key, open_cell.context.run_config.home))

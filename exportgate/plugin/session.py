@@ -36,8 +36,8 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    for suite, claim in SUITES.items():
-        config.addinivalue_line("markers", f"{suite}: exportgate checks that {claim}")
+    for name, suite in SUITES.items():
+        config.addinivalue_line("markers", f"{name}: exportgate checks that {suite.claim}")
     if config.getoption("help") or config.getoption("markers"):
         return
     config.stash[STATE] = state = make_state(config)

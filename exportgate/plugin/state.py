@@ -10,15 +10,16 @@ from typing import Any
 
 import pytest
 
+from exportgate.core.errors import GateError, LeftOut, OnlyBuilt
 from exportgate.core.locks import mended
-from exportgate.matrix.schema import Cell, Matrix
+from exportgate.matrix.schema import Cell, Foreign, Matrix
 from exportgate.plugin.open_cell import OpenCell
 from exportgate.plugin.progress import Progress
-from exportgate.plugin.reuse import find_pass
-from exportgate.plugin.suites import all_checks
-from exportgate.run.answers import Questions
-from exportgate.run.run import CellRun
+from exportgate.plugin.recording import close_cell
+from exportgate.plugin.reuse import find_pass, has_pass
 from exportgate.run.run_config import RunConfig
+from exportgate.run.steps import CellContext
+from exportgate.run.timings import Timings
 from exportgate.verdict.outcome import Status
 
 CELL = "exportgate_cell"
@@ -59,7 +60,7 @@ class State:
     ended: dict[str, EarlyEnd] = field(default_factory=dict)
     current: OpenCell | None = None
     # The cells of the model that is being checked which passed and were timed.
-    timed: list[CellRun] = field(default_factory=list)
+    timed: list[Timings] = field(default_factory=list)
     # Holds the store against `gc`, from the first cell that starts.
     holding: ExitStack | None = None
 
@@ -68,18 +69,22 @@ class State:
         return {cell.id: index for index, cell in enumerate(self.cells)}
 
     def open(self, cell: Cell) -> OpenCell:
-        """One cell is open at a time."""
-        if self.current is None or self.current.run.cell is not cell:
+        """Return the open cell. One is open at a time, so asking for another closes it."""
+        if self.current is None or self.current.context.cell is not cell:
             self.close(finished=True)
-            questions = Questions(scored=frozenset(["watched", "scored", "own_scored"] * self.run_config.recording))
-            self.current = OpenCell(run := CellRun(cell, questions, self.run_config))
-            with suppress(OSError, sqlite3.Error):
-                if self.reusing:
-                    self.hold_store()
-                    self.current.reused = find_pass(run)
-            for name in self.checks[cell.id] - {*(self.current.reused.outcomes if self.current.reused else ())}:
-                run.questions |= all_checks()[name].questions
+            self.current = OpenCell(CellContext.of(cell, self.run_config), self.checks[cell.id])
+            if self.reusing:
+                self._look_for_a_pass(self.current)
         return self.current
+
+    def _look_for_a_pass(self, cell: OpenCell) -> None:
+        """Whatever is wrong with the cell is left for its checks to report."""
+        with suppress(GateError, LeftOut, OnlyBuilt, OSError, sqlite3.Error):
+            self.hold_store()
+            if has_pass(cell.context):
+                # The files of our own build are known without opening it.
+                is_foreign = isinstance(cell.context.cell.target, Foreign)
+                cell.reused = find_pass(cell.open() if is_foreign else cell.build())
 
     def hold_store(self) -> None:
         if self.holding is None:
@@ -90,7 +95,7 @@ class State:
     def close(self, finished: bool) -> None:
         current, self.current = self.current, None
         if current:
-            current.close(finished)
+            close_cell(current, finished)
 
 
 STATE = pytest.StashKey[State]()

@@ -1,23 +1,33 @@
 """The built-in checks: which there are, and which cells each is for."""
 
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from types import ModuleType
 
-from exportgate.checks.claims import Claim, claim_of
 from exportgate.matrix.schema import Cell
+from exportgate.plan.claims import Claim, claim_of
+
+
+@dataclass(frozen=True)
+class Suite:
+    # What its checks prove together.
+    claim: str
+    # Whether they compare the artifact's answers with the reference's, and so fail too if plain input does.
+    compares_answers: bool = False
+
 
 SUITES = {
-    "artifact": "the files are valid, self-contained and as promised",
-    "weights": "the weights in the files are the checkpoint's",
-    "logits": "outputs match the original's",
-    "tokens": "greedy generation matches the original's",
-    "kvcache": "decoding through the cache matches the original's",
-    "shapes": "any batch, length and padding gives the original's outputs",
-    "quality": "the loss on natural text is within its budget",
-    "serving": "the libraries that serve it answer as transformers does",
-    "latency": "time and memory are within their budgets",
-    "upgrade": "nothing has gone or become worse since the baseline",
+    "artifact": Suite("the files are valid, self-contained and as promised"),
+    "weights": Suite("the weights in the files are the checkpoint's"),
+    "logits": Suite("outputs match the original's", compares_answers=True),
+    "tokens": Suite("greedy generation matches the original's", compares_answers=True),
+    "kvcache": Suite("decoding through the cache matches the original's", compares_answers=True),
+    "shapes": Suite("any batch, length and padding gives the original's outputs", compares_answers=True),
+    "quality": Suite("the loss on natural text is within its budget", compares_answers=True),
+    "serving": Suite("the libraries that serve it answer as transformers does"),
+    "latency": Suite("time and memory are within their budgets"),
+    "upgrade": Suite("nothing has gone or become worse since the baseline"),
 }
 
 

@@ -1,7 +1,7 @@
 """The file that `--save-baseline` writes and `--baseline` reads.
 
 A baseline has an entry for each cell: what it was made from (its provenance), its signature, scores and times, and
-fingerprints of its model's answers. `snapshot.py` makes an entry, and the upgrade suite compares a run with it.
+fingerprints of its model's answers. `judge/upgrade/` makes an entry, and compares a run with it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,15 +15,13 @@ from exportgate.core.digests import value_digest
 from exportgate.core.errors import MatrixError
 from exportgate.core.files import write_json
 from exportgate.matrix.schema import Cell, Foreign, Matrix, ModelEntry, Source
+from exportgate.plan.provenance import SOURCE_PARTS, is_same
 from exportgate.reports.baseline_migration import from_format_1
-from exportgate.sources.checkpoint import SAME_AS
 from exportgate.store.objects import Store
 from exportgate.store.records import RecordType
 
 FORMAT = 2
 _PIN_FORMAT = 1
-# The digests in a provenance that stand for the source.
-_SOURCE_PARTS = ("weights", "adapter", "config", "tokenizer", "modules")
 # What a migration allows an old entry, until the cell is saved again.
 _ALLOWANCES = ("may_gain", "by_other_exporters")
 # How many of a baseline's cells a message names, and how much of a commit's hash.
@@ -242,22 +240,9 @@ def nothing_in_common(entries: Entries) -> str:
     return f"The baseline has none of this run's cells (it has {held}). {cure}"
 
 
-def is_same(old: Mapping[str, Any], new: Mapping[str, Any], part: str) -> bool:
-    """Return whether a part of two provenances has the same bytes, or failing that, the same contents."""
-    if old.get(part) == new.get(part):
-        return True
-    contents = SAME_AS.get(part, part)
-    return contents in old and bool(old[contents] == new.get(contents))
-
-
-def is_same_source(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
-    """Return whether two provenances are of the same weights, settings and tokenizer."""
-    return all(is_same(old, new, part) for part in _SOURCE_PARTS)
-
-
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """Return what differs between two provenances, in words."""
-    differences = [part for part in (*_SOURCE_PARTS, "inputs") if not is_same(old, new, part)]
+    differences = [part for part in (*SOURCE_PARTS, "inputs") if not is_same(old, new, part)]
     for name, (before, after) in _readable_values(old, new).items():
         if before == after:
             continue

@@ -10,7 +10,7 @@ from typing import Any
 from exportgate.core.escaping import map_texts
 from exportgate.core.private import public_path
 from exportgate.metrics.fingerprint import word_digests
-from exportgate.reports.snapshot import BUILTIN, OWN, read_fingerprint, stored_answer
+from exportgate.reports.baseline_answers import BUILTIN, OWN, read_fingerprint, stored_answer
 
 JsonObject = dict[str, Any]
 # Format 1 has answers to so many single inputs at most, and to as many pairs.

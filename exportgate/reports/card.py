@@ -9,9 +9,10 @@ from exportgate.make.folders.readme import README, SERVING
 from exportgate.reports import key_figures
 from exportgate.reports.cell import CellReport
 from exportgate.reports.markdown import plain
-from exportgate.run.run import CellRun
+from exportgate.run.steps import BuiltCell, Export
 from exportgate.verdict.decision import decide
 from exportgate.verdict.outcome import USER_SUITE, Outcome, Status
+from exportgate.verdict.roles import Role
 
 _VERDICT = "\n**Verdict: "
 # How the card lists the checks that did not pass, in order.
@@ -30,58 +31,68 @@ _HEADINGS = {
 }
 
 
-def write_card(run: CellRun, cell: CellReport, claims: Mapping[str, str]) -> None:
+def write_card(built: BuiltCell, report: CellReport, claims: Mapping[str, str]) -> None:
     """Write the card of a stored build again. `claims` says what each suite stands for.
 
     A README that the exporter wrote itself is left alone.
     """
-    assert run.stored
-    store, key, file = run.run_config.store, run.stored.key, run.stored.path / README
+    assert built.stored
+    store, key = built.context.store, built.stored.key
+    file = built.stored.path / README
     head, marker, serving = (file.read_text(encoding="utf-8") if file.is_file() else "").partition(SERVING)
     if not marker:
         return
-    if run.made("artifact"):
+    if isinstance(built, Export):
         # A run of a few checks keeps what an earlier one found.
-        facts = store.annotate(key, lambda known: {"card": {**known.get("card", {}), **_facts(run, cell)}})["card"]
-        about = "\n".join(_about(run, facts))
+        facts = store.annotate(key, lambda known: {"card": {**known.get("card", {}), **_facts(report)}})["card"]
+        about = "\n".join(_about(built, facts))
     else:
+        # Its artifact was not opened in this run, so the card keeps what it said of that.
         facts = store.manifest(key).get("card", {})
         about = head.partition(f"\n{_VERDICT}")[0] if _VERDICT in head else head.partition("\n")[0]
-    lines = [about, *verdict_sections(run.ledger.outcomes()[key], claims)]
+    lines = [about, *verdict_sections(built.context.ledger.outcomes()[key], claims)]
     if "Served by" not in facts:
         lines.append("- How a serving library runs it. A run with `--client` checks that.")
     lines.append("- That the source itself is any good, and how other hardware or other releases run it.\n")
     store.rewrite(key, README, "\n".join([*lines, marker + serving]))
 
 
-def _facts(run: CellRun, cell: CellReport) -> dict[str, str]:
-    score, coverage, provenance = key_figures.main_score(cell), cell.about.get("coverage", {}), cell.about["provenance"]
+def _facts(report: CellReport) -> dict[str, str]:
+    """Return the rows of the card's table that this run's checks have found."""
+    facts = {}
+    if score := key_figures.main_score(report):
+        facts["Against the source"] = (
+            f"{key_figures.quality(report)}, on {score.outcome.details.get('covers', 'its inputs')}"
+        )
+    coverage = report.about.get("coverage", {})
+    if coverage.get("longest"):
+        facts["Longest input checked"] = f"{coverage['longest']:,} tokens"
+    if coverage.get("not_reached"):
+        facts["Not reached"] = ", ".join(coverage["not_reached"])
+    served = report.outcome(Role.CLIENTS)
+    if served and served.status is Status.PASSED:
+        facts["Served by"] = ", ".join(served.details["clients"])
+    provenance = report.about["provenance"]
     libraries = ", ".join(f"{name} {version}" for name, version in provenance["libraries"].items())
-    served = cell.outcome("test_client_loads")
-    found = {
-        "Against the source": score
-        and f"{key_figures.quality(cell)}, on {score.outcome.details.get('covers', 'its inputs')}",
-        "Longest input checked": coverage.get("longest") and f"{coverage['longest']:,} tokens",
-        "Not reached": ", ".join(coverage.get("not_reached", ())),
-        "Served by": ", ".join(served.details["clients"]) if served and served.status is Status.PASSED else "",
-        "Checked with": f"{libraries}, on {provenance['hardware']}",
-    }
-    return {name: str(value) for name, value in found.items() if value}
+    facts["Checked with"] = f"{libraries}, on {provenance['hardware']}"
+    return facts
 
 
-def _about(run: CellRun, facts: Mapping[str, str]) -> Iterator[str]:
-    source, checkpoint, artifact = run.cell.model.source, run.model.source.checkpoint, run.artifact
+def _about(export: Export, facts: Mapping[str, str]) -> Iterator[str]:
+    """Yield the card's front matter, its title and its table."""
+    cell, model, artifact = export.context.cell, export.model.source, export.artifact
+    source, checkpoint = cell.model.source, model.checkpoint
     front = {"license": checkpoint.licence, "base_model": source.hub_id, "tags": ["exportgate"]}
     yield from ("---", *(f"{name}: {json.dumps(value)}" for name, value in front.items() if value), "---", "")
-    yield f"# {_text(run.cell.model.name)} as {_text(run.cell.target.name)}\n"
+    yield f"# {_text(cell.model.name)} as {_text(cell.target.name)}\n"
     rows = {
         "Source": f"{source.name}, with random weights" if source.miniature else source.public_name,
         "Adapter": checkpoint.adapter and public_path(checkpoint.adapter.name),
-        "Revision": checkpoint.commit or f"weights with the digest {run.provenance['weights']}",
+        "Revision": checkpoint.commit or f"weights with the digest {export.provenance['weights']}",
         "Licence": checkpoint.licence or "the source states none",
-        "Task": run.model.source.task.name,
+        "Task": model.task.name,
         "Precision and size": f"{artifact.precision.name}, {artifact.bytes / 1e6:,.1f} MB",
-        "Limits": ", ".join([*artifact.limits.notes(), *artifact.unchecked, *run.model.source.facts.notes]),
+        "Limits": ", ".join([*artifact.limits.notes(), *artifact.unchecked, *model.facts.notes]),
         **facts,
     }
     yield from ("| | |", "|---|---|", *(f"| {name} | {_text(value)} |" for name, value in rows.items() if value))

@@ -13,6 +13,7 @@ from exportgate.reports.formatting import digits, in_columns
 from exportgate.reports.recommendation import recommendation
 from exportgate.reports.scores import with_interval
 from exportgate.verdict.outcome import Outcome, Status
+from exportgate.verdict.roles import Role
 
 MINIATURES = "A miniature has random weights. It proves the graph, not any checkpoint."
 # Checks with these statuses are counted beside "passed/judged", and not in it.
@@ -106,7 +107,7 @@ def _checks_column(cell: CellReport) -> str:
 
 def _notes(cell: CellReport) -> Iterator[str]:
     if not cell.is_miniature:
-        yield from _error_rates(cell.metrics("test_within_budget"))
+        yield from _error_rates(cell.metrics(Role.SCORE))
     yield from cell.about.get("notes", [])
     # What the artifact's folder comes without, such as "it comes with no tokenizer".
     for outcome in cell.having(Status.NOT_APPLICABLE):
@@ -147,7 +148,7 @@ def score_lines(cells: Sequence[CellReport]) -> Iterator[str]:
     for cell in cells:
         if cell.precision == "fp32" or cell.is_miniature:
             continue
-        for check in ("test_within_budget", "test_own_inputs_within_budget"):
+        for check in (Role.SCORE, Role.OWN_SCORE):
             yield from _lines_of_score(cell, check)
 
 
@@ -228,18 +229,18 @@ def upgrade_lines(cells: Sequence[CellReport]) -> Iterator[str]:
             continue
         yield f"{cell.id} since the baseline. Changed: {', '.join(cell.about['changes']) or 'nothing'}."
         yield from _drift_lines(cell)
-        speed = cell.details("test_no_slowdown").get("speed")
+        speed = cell.details(Role.SLOWDOWN).get("speed")
         if speed:
             yield f"  speed: {speed['verdict']} ({speed['how']})"
 
 
 def _drift_lines(cell: CellReport) -> Iterator[str]:
-    drift = cell.metrics("test_drift")
+    drift = cell.metrics(Role.DRIFT)
     if drift.get("largest_drift"):
         yield f"  drift {drift['drift']:.2g}, and {drift['largest_drift']:.2g} at most"
     if drift.get("order_drift"):
         yield f"  the order of passages drifted by {drift['order_drift']:.2g}"
-    examples = cell.details("test_drift").get("examples", [])
+    examples = cell.details(Role.DRIFT).get("examples", [])
     if examples:
         worst = examples[0]
         before = worst["before"][:_QUOTED_ANSWER]

@@ -17,6 +17,7 @@ from exportgate.reports.formatting import digits
 from exportgate.reports.page import render
 from exportgate.reports.series import Reading, Series
 from exportgate.store.records import RecordType
+from exportgate.verdict.roles import Role
 
 FORMAT = 1
 # The metrics against the source that a saved run keeps.
@@ -82,13 +83,13 @@ def entry_info(cell: CellReport, series: Mapping[str, Any]) -> dict[str, Any]:
         "miniature": cell.about["miniature"],
         "failed": [outcome.check for outcome in cell.first_failures],
     }
-    drift = cell.metrics("test_drift").get("drift")
+    drift = cell.metrics(Role.DRIFT).get("drift")
     if drift is not None:
         info["drift"] = drift
     for name in ("metric", "label", "workload", "yardsticks"):
         if name in series:
             info[name] = series[name]
-    scores = cell.metrics("test_within_budget") or cell.metrics("test_prompt")
+    scores = cell.metrics(Role.SCORE) or cell.metrics(Role.PLAIN_INPUT)
     info["parity"] = {name: scores[name] for name in _PARITY if name in scores and math.isfinite(scores[name])}
     info["size_mb"] = cell.about["artifact"]["bytes"] / 1e6
     info.update(cell.about["provenance"])

@@ -8,6 +8,7 @@ from exportgate.reports.cell import CellReport
 from exportgate.reports.formatting import digits
 from exportgate.timing.race import ratio
 from exportgate.verdict.outcome import Outcome
+from exportgate.verdict.roles import Role
 
 _METRIC_WORDS = {"mean_kl": "KL", "wer": "WER", "cer": "CER", "top1": "top-1"}
 _SHOWN_AS_PERCENT = ("wer", "cer")
@@ -26,7 +27,7 @@ class MainScore:
 
 def main_score(cell: CellReport) -> MainScore | None:
     """Return a cell's score on the user's own inputs if it has one, or else that on the built-in inputs."""
-    for check in ("test_own_inputs_within_budget", "test_within_budget"):
+    for check in (Role.OWN_SCORE, Role.SCORE):
         outcome = cell.outcome(check)
         if outcome is None:
             continue
@@ -68,7 +69,7 @@ def against_pytorch(cell: CellReport) -> str:
 
 def speed(cell: CellReport) -> str:
     """Return a cell's latency in words, with its speed-up if that is known."""
-    times = cell.metrics("test_latency")
+    times = cell.metrics(Role.LATENCY)
     if "decode_ms" in times:
         latency = f"{digits(times['first_token_ms'])} ms + {digits(times['decode_ms'])}/token"
     elif "latency_ms" in times:
@@ -79,7 +80,7 @@ def speed(cell: CellReport) -> str:
     if not speedup:
         return latency
     # A budget or a baseline keeps its own length, while interleaved timing is at that of the user's inputs.
-    latency_length = cell.details("test_latency").get("workload", {}).get("prompt_tokens")
+    latency_length = cell.details(Role.LATENCY).get("workload", {}).get("prompt_tokens")
     speedup_length = cell.interleaved["workload"]["prompt_tokens"]
     if speedup_length != latency_length:
         speedup += f" at {speedup_length} tokens"
@@ -88,13 +89,13 @@ def speed(cell: CellReport) -> str:
 
 def megabytes(cell: CellReport) -> float:
     """Return the size of a cell's graphs and weights, or of all its files if that was not measured."""
-    measured = cell.metrics("test_within_budget").get("size_mb")
+    measured = cell.metrics(Role.SCORE).get("size_mb")
     return float(measured or cell.about["artifact"]["bytes"] / 1e6)
 
 
 def size(cell: CellReport) -> str:
     """Return a cell's size in words, with what its rounding saves against fp32."""
-    metrics = cell.metrics("test_within_budget")
+    metrics = cell.metrics(Role.SCORE)
     if cell.precision == "fp32" or "size_ratio" not in metrics:
         return f"{megabytes(cell):,.1f} MB"
     return f"{metrics['size_mb']:,.1f} MB (from {metrics['fp32_mb']:,.1f}, {metrics['size_ratio'] - 1:+.0%})"

@@ -11,6 +11,7 @@ from exportgate.reports.formatting import digits
 from exportgate.reports.markdown import headline, remarks
 from exportgate.reports.outcome_json import pytest_status
 from exportgate.reports.recommendation import recommendation
+from exportgate.verdict.roles import Role
 
 if TYPE_CHECKING:
     import jinja2
@@ -60,10 +61,10 @@ def _against_baseline(cell: CellReport) -> list[dict[str, str]]:
     Drift is of the model itself. The other rows are of the export, each time against its own source.
     """
     rows = []
-    drift = cell.metrics("test_drift").get("drift")
+    drift = cell.metrics(Role.DRIFT).get("drift")
     if drift is not None:
         rows.append({"what": "drift: the source's answers now against then", "baseline": "0", "now": figure(drift)})
-    for compared in cell.details("test_no_worse").get("against_baseline", ()):
+    for compared in cell.details(Role.GROWTH).get("against_baseline", ()):
         metric = compared["metric"]
         what = "size in MB" if metric == "size_mb" else f"{metric}: the export against its own source"
         rows.append({"what": what, "baseline": figure(compared["baseline"]), "now": figure(compared["now"])})

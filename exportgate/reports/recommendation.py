@@ -9,6 +9,7 @@ from exportgate.reports.formatting import digits
 from exportgate.reports.key_figures import main_score, megabytes, request_ms
 from exportgate.timing.race import is_slower, ratio
 from exportgate.verdict.outcome import Status
+from exportgate.verdict.roles import Role
 
 # Files of one precision differ by less than this share, which says nothing.
 _SAME_SIZE = 0.05
@@ -50,7 +51,7 @@ def recommendation(cells: Sequence[CellReport]) -> list[str]:
     if cells[0].is_miniature:
         return []
     # Drift is of the model itself, so a target that the baseline lacks has moved just as far.
-    drift_statuses = {outcome.status for cell in cells for outcome in cell.checks if outcome.check == "test_drift"}
+    drift_statuses = {outcome.status for cell in cells for outcome in cell.checks if outcome.check == Role.DRIFT}
     if Status.FAILED in drift_statuses:
         return [f"{model}: ship nothing yet, since its answers have drifted from the baseline's."]
     if Status.INCONCLUSIVE in drift_statuses or Status.ERROR in drift_statuses:

@@ -10,6 +10,7 @@ from exportgate.core import libraries
 from exportgate.reports.cell import TIMES, CellReport, Report, Shard
 from exportgate.reports.outcome_json import outcome_from_json
 from exportgate.verdict.outcome import USER_SUITE, Outcome, Status
+from exportgate.verdict.roles import Role
 
 # Those whose versions a report states.
 _LIBRARIES = ("exportgate", *libraries.CORE, "onnx", "onnxruntime|onnxruntime-gpu", "openvino")
@@ -132,9 +133,9 @@ def _checks_and_times(cell: CellReport) -> dict[str, Any]:
         "checks": [outcome.check for outcome in ours if outcome.status is Status.PASSED],
         "unselected": [outcome.check for outcome in ours if outcome.status is Status.NOT_SELECTED],
     }
-    latency = cell.outcome("test_latency")
+    latency = cell.outcome(Role.LATENCY)
     if latency and "workload" in latency.details and latency.status is not Status.KNOWN_FAILURE:
-        times = {name: float(f"{ms:.3g}") for name, ms in cell.metrics("test_latency").items() if name in TIMES}
+        times = {name: float(f"{ms:.3g}") for name, ms in cell.metrics(Role.LATENCY).items() if name in TIMES}
         hardware = cell.about["provenance"]["hardware"]
         entry["times"] = {"hardware": hardware, "workload": latency.details["workload"], "ms": times}
     return entry

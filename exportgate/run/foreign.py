@@ -1,12 +1,13 @@
 """Finds the files of an export made elsewhere, on disk or on the hub."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from exportgate.core.errors import GateError
 from exportgate.matrix.exports import GRAPH_STEMS
-from exportgate.matrix.schema import Foreign
+from exportgate.matrix.schema import Cell, Foreign
+from exportgate.models.artifact import Location
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.runtimes.base import Loading, Runtime
 from exportgate.runtimes.onnxruntime import OnnxRuntime
@@ -18,18 +19,6 @@ from exportgate.store.objects import Store
 from exportgate.workers.worker import WorkerLauncher
 
 _RUNTIMES = (OnnxRuntime(), OpenVino())
-
-
-@dataclass(frozen=True)
-class Location:
-    # A folder, or the one file that a user named.
-    path: Path
-    # Where its tokenizer and settings are.
-    folder: Path | None
-    # What lies beside it, of which the verdict says nothing.
-    unchecked: tuple[str, ...] = ()
-    # Its main graph on the hub, at the commit that was fetched.
-    origin: Address | None = None
 
 
 def foreign_runtime(foreign: Foreign) -> Runtime:
@@ -45,6 +34,16 @@ def foreign_runtime(foreign: Foreign) -> Runtime:
                 raise GateError(obstacle)
             return runtime
     raise GateError(f"{foreign.path} holds no ONNX graph (.onnx) and no OpenVINO IR (.xml). Give a path that does.")
+
+
+def runtime_of(cell: Cell) -> Runtime | None:
+    """Return a cell's runtime, or None for an export that is missing, which the cell itself will report."""
+    if not isinstance(cell.target, Foreign):
+        return cell.target.runtime
+    try:
+        return foreign_runtime(cell.target)
+    except GateError:
+        return None
 
 
 def find_foreign(

@@ -1,19 +1,15 @@
 """All that a later run needs in order to say what has changed."""
 
-from typing import Any
-
 from exportgate.core import hardware, libraries
 from exportgate.core.escaping import map_texts
 from exportgate.core.private import public_path
 from exportgate.matrix.schema import Cell, Foreign
-from exportgate.run.artifact import Artifact
+from exportgate.models.artifact import Artifact
+from exportgate.plan.provenance import Provenance
 from exportgate.run.prepared_model import PreparedModel
 from exportgate.run.run_config import RunConfig
 from exportgate.runtimes import cuda
 from exportgate.store.objects import Stored
-
-# Baselines and saved runs hold it, so it has no absolute path.
-Provenance = dict[str, Any]
 
 
 def provenance(

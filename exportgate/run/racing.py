@@ -1,60 +1,65 @@
-"""A model's artifacts that passed, and PyTorch, timed in turns once its last cell is done."""
+"""Times a model's artifacts that passed, and PyTorch, interleaved, after its last cell. No verdict rests on it."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 
 from exportgate.core import hardware
 from exportgate.core.errors import GateError, Refused
-from exportgate.run.run import CellRun
-from exportgate.run.serving import Original
-from exportgate.timing.one_core import can_share
+from exportgate.run.timed_models import TimedSource
+from exportgate.run.timings import Timings
 from exportgate.timing.pairing import Side
 from exportgate.timing.race import race
 from exportgate.timing.workload import Workload
 
 _PYTORCH = "PyTorch itself"
 # A loaded artifact takes about this many times its files.
-_ROOM = 1.5
+_MEMORY_PER_BYTE = 1.5
+_BYTES_PER_PARAMETER = 4
 
 
-@dataclass(frozen=True)
-class Runners:
-    runs: Sequence[CellRun]
+def race_cells(cells: Sequence[Timings]) -> dict[str, dict[str, object]]:
+    """Return what the report says of each cell's time beside the others', by its target."""
+    try:
+        return _race(cells)
+    except (GateError, Refused) as error:
+        return {_target_of(cell): {"problem": str(error)} for cell in cells}
 
-    def race(self) -> dict[str, dict[str, object]]:
-        """What the report says of it, by target. No verdict rests on it."""
-        try:
-            return self._race()
-        except (GateError, Refused) as error:
-            return {run.cell.target.name: {"problem": str(error)} for run in self.runs}
 
-    def _race(self) -> dict[str, dict[str, object]]:
-        first, source = self.runs[0], self.runs[0].model.source
-        workload, threads = self._workload(), first.timings.workload.threads
-        # As in the upgrade gate: a device, or a user's runtime, may work outside the process that is timed.
-        in_process = all(run.artifact.runtime.built_in and not run.cell.gpu for run in self.runs)
-        one_core = in_process and first.cell.model.workload.get("threads", 1) <= 1 and can_share()
-        workload = replace(workload, threads=1 if one_core else threads)
-        room = hardware.free_memory() - _ROOM * sum(run.artifact.bytes for run in self.runs)
-        if room < 0:
-            raise GateError("they do not fit in memory together")
+def _race(cells: Sequence[Timings]) -> dict[str, dict[str, object]]:
+    first = cells[0]
+    context, source = first.export.context, first.export.model.source
+    on_one_core = all(cell.fits_one_core for cell in cells)
+    workload = replace(_common_workload(cells), threads=1 if on_one_core else first.workloads.budgeted.threads)
+    spare_memory = hardware.free_memory() - _MEMORY_PER_BYTE * sum(cell.export.artifact.bytes for cell in cells)
+    if spare_memory < 0:
+        raise GateError("they do not fit in memory together")
 
-        def side(run: CellRun) -> Side:
-            found = run.timings.side(run.artifact)
-            return replace(found, launcher=replace(found.launcher, threads=workload.threads, spent=[]))
+    artifacts = {_target_of(cell): _side(cell, workload) for cell in cells}
+    beside = {}
+    if spare_memory > _MEMORY_PER_BYTE * _BYTES_PER_PARAMETER * source.facts.parameters.needed:
+        beside[_PYTORCH] = Side(TimedSource(source), replace(_side(first, workload).launcher, fresh=False))
+    context.run_config.tell(f"{context.cell.model.name}: timing {', '.join([*artifacts, *beside])} in turns")
+    seconds = race(artifacts, beside, workload, on_one_core)
 
-        sides = {run.cell.target.name: side(run) for run in self.runs}
-        original = Side(Original(source), replace(side(first).launcher, fresh=False))
-        beside = {_PYTORCH: original} if room > _ROOM * 4 * source.facts.parameters.needed else {}
-        first.run_config.tell(f"{first.cell.model.name}: timing {', '.join([*sides, *beside])} in turns")
-        times = {name: [1000 * s for s in each] for name, each in race(sides, beside, workload, one_core).items()}
-        shared = {"workload": asdict(workload), "request": first.timings.in_words(workload)}
-        return {name: {**shared, "ms": times[name], "pytorch_ms": times.get(_PYTORCH)} for name in sides}
+    milliseconds = {name: [1000 * time for time in times] for name, times in seconds.items()}
+    common = {"workload": asdict(workload), "request": first.workloads.in_words(workload)}
+    return {name: {**common, "ms": milliseconds[name], "pytorch_ms": milliseconds.get(_PYTORCH)} for name in artifacts}
 
-    def _workload(self) -> Workload:
-        """What all of them take. An artifact with no cache is held to as many new tokens as the others."""
-        each = [run.timings.typical for run in self.runs]
-        workload = replace(each[0], new_tokens=max(found.new_tokens for found in each))
-        for run in self.runs:
-            workload = run.timings.fit(workload)
-        return workload
+
+def _common_workload(cells: Sequence[Timings]) -> Workload:
+    """Return a workload that all the cells take. An artifact with no cache is held to as many tokens as the others."""
+    typical = [cell.workloads.typical for cell in cells]
+    workload = replace(typical[0], new_tokens=max(each.new_tokens for each in typical))
+    for cell in cells:
+        workload = cell.workloads.fit(workload)
+    return workload
+
+
+def _side(cell: Timings, workload: Workload) -> Side:
+    """Return a cell's artifact on the workload's threads, with the whole of its time-out."""
+    side = cell.side(cell.export.artifact)
+    return replace(side, launcher=replace(side.launcher, threads=workload.threads, spent=[]))
+
+
+def _target_of(cell: Timings) -> str:
+    return cell.export.context.cell.target.name

@@ -1,169 +1,193 @@
-"""Times a cell's artifact as it would be served, with the machine to itself. Several checks share these times."""
+"""Does the requests of `plan/measurements.py`: times an artifact as it would be served, with the machine to itself."""
 
+import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
+from typing import Any
 
-from exportgate.core import hardware
+from exportgate.core import hardware, libraries
+from exportgate.core.errors import GateError
+from exportgate.matrix.budget_keys import TIME_BUDGETS
+from exportgate.models.artifact import Artifact
 from exportgate.models.clients.base import Client, Timed
-from exportgate.models.source import SourceModel
-from exportgate.pipelines.items import ids_of, query_of
-from exportgate.pipelines.token_plan import PAD
-from exportgate.run.artifact import Artifact
-from exportgate.run.clients import launcher_for, serving_of
-from exportgate.run.run_config import RunConfig
-from exportgate.run.serving import Served
+from exportgate.plan import measurements
+from exportgate.plan.asks import TIMED_LOADS
+from exportgate.plan.measurements import (
+    BaselineUnavailable,
+    Measurement,
+    SameAsBaseline,
+    TimedBesideBaseline,
+    TimedLoad,
+)
+from exportgate.plan.provenance import is_same
+from exportgate.plan.workloads import FEW_TOKENS, Workloads
+from exportgate.run.baseline_artifact import find_baseline_artifact
+from exportgate.run.serving_libraries import launcher_for, serving_of
+from exportgate.run.steps import Export
+from exportgate.run.timed_models import TimedArtifact, TimedSource
 from exportgate.runtimes.base import threads
 from exportgate.timing.one_core import can_share
-from exportgate.timing.pairing import Side
+from exportgate.timing.pairing import Side, compare_on_one_core, compare_sides
+from exportgate.timing.speed_verdict import Decision
 from exportgate.timing.stopwatch import RequestTimes, Stopwatch
 from exportgate.timing.workload import Workload
-from exportgate.workers.worker import WorkerLauncher
 
-_LOADS = 3
-_SHORT, _LONG, _BATCH = 16, 512, 4
-# Other sizes are only recorded, so they get fewer tokens and rounds. So does a graph that starts again for each token.
-_FEW_TOKENS, _FEW_ROUNDS = 6, 3
+# How many requests are timed of a size that has no budget.
+_FEW_ROUNDS = 3
+_MOST_DEFAULT_THREADS = 4
 
 
-@dataclass(frozen=True)
-class Load:
-    seconds: float
-    requests: Sequence[RequestTimes]
+def cell_workloads(export: Export) -> Workloads:
+    """Return the requests that a cell is timed on."""
+    cell = export.context.cell
+    # Budgets and a baseline's times are for a length that the user's inputs must not move.
+    if set(export.budgets) & set(TIME_BUDGETS):
+        fixed_length = Workload().prompt_tokens
+    else:
+        fixed_length = (cell.recorded or {}).get("times", {}).get("workload", {}).get("prompt_tokens")
+    default_threads = threads() or min(_MOST_DEFAULT_THREADS, hardware.cores())
+    facts = export.model.source.facts
+    return Workloads(facts, export.artifact.limits, cell.model.workload, default_threads, fixed_length)
 
 
-@dataclass
+def timed_client(export: Export) -> Client | None:
+    """Return the serving library that a cell's budgets and history are measured in, or None for our own loop."""
+    task = export.model.source.task.name
+    return next((client for client in export.context.cell.clients if task in client.timed), None)
+
+
 class Timings:
-    artifact: Artifact
-    source: SourceModel
-    run_config: RunConfig
-    launcher: WorkerLauncher
-    # The fields of the workload that the matrix sets.
-    given: Mapping[str, int]
-    # Takes the cell's other copies of the model out of memory.
-    unload: Callable[[], None]
-    # The library that budgets and history are measured in, if not our own loop.
-    client: Client | None = None
-    # The length of a prompt, where that must not follow the user's inputs.
-    fixed_length: int | None = None
-    _loads: list[Load] = field(default_factory=list)
+    def __init__(self, export: Export, unload: Callable[[], None]) -> None:
+        """`unload` takes the cell's other copies of the model out of memory."""
+        self.export = export
+        self.workloads = cell_workloads(export)
+        self._unload = unload
+        self._run_config = export.context.run_config
 
-    @cached_property
-    def workload(self) -> Workload:
-        """The one that budgets and a baseline are for."""
-        length = self.given.get("prompt_tokens") or self.fixed_length
-        return self.fit(replace(self._asked, prompt_tokens=length)) if length else self.typical
+    def measure(self, request: Measurement[Any]) -> object:
+        match request:
+            case measurements.TimeLoad():
+                return self._time_load()
+            case measurements.TimeWorkloads(workloads):
+                return self._time_workloads(workloads)
+            case measurements.TimeInYardsticks():
+                return self._time_in_yardsticks()
+            case measurements.PeakMemory():
+                return self._peak_memory()
+            case measurements.TimeBesidePyTorch(limit):
+                return self._time_beside_pytorch(limit)
+            case measurements.TimeBesideBaseline(limit):
+                return self._time_beside_baseline(limit)
+        raise TypeError(f"Nothing measures a {type(request).__name__}.")
 
-    @cached_property
-    def typical(self) -> Workload:
-        """The matrix's, or else as long as the user's inputs, cut to what the artifact takes."""
-        return self.fit(self._asked)
+    def side(self, artifact: Artifact, fresh: bool = False) -> Side:
+        """Return an artifact in our own loop. From here on the machine is ours, with no other copy of the model."""
+        self._unload()
+        self._run_config.timing_lock.alone()
+        loading = replace(artifact.loading, every_position=False)
+        timed = TimedArtifact(artifact.runtime, artifact.files, loading, artifact.wiring, self.export.model.source)
+        launcher = self.export.context.device_launcher
+        return Side(timed, replace(launcher, fresh=fresh or launcher.fresh, threads=self.workloads.budgeted.threads))
 
-    def in_words(self, workload: Workload) -> str:
-        facts, count = self.source.facts, workload.batch
-        kind, length = "input", ""
-        if not facts.encoder or facts.encoder.reads_tokens:
-            kind = "prompt" if facts.decoder else "pair" if query_of(facts.samples.builtin[0]) else "text"
-            own = workload.prompt_tokens == self._own_length and "prompt_tokens" not in self.given
-            length = f" of {workload.prompt_tokens} tokens" + " (the median of your inputs)" * own
-        reply = " and an image" * bool(facts.vision) + f", then {workload.new_tokens} new tokens" * bool(facts.decoder)
-        cores = f"{workload.threads} thread{'s' * (workload.threads > 1)}"
-        return f"{count} {kind}{'s' * (count > 1)}{length}{reply}, on {cores}"
+    @property
+    def fits_one_core(self) -> bool:
+        """Whether it may share one core with what it is timed against, which is the steadiest way to compare.
 
-    def in_yardsticks(self) -> dict[str, float]:
-        """For history: on one thread, as multiples of a fixed piece of work that is timed beside it."""
-        side, each = self.side(self.artifact), []
-        workload = replace(self.workload, new_tokens=min(self.workload.new_tokens, _FEW_TOKENS))
-        for _ in range(_LOADS):
-            with closing(replace(side, launcher=replace(side.launcher, threads=1)).start()) as worker:
+        A user's runtime may work in another process or on a device, where the two would hold each other up.
+        """
+        cell = self.export.context.cell
+        works_in_process = self.export.artifact.runtime.built_in and not cell.gpu
+        return works_in_process and cell.model.workload.get("threads", 1) <= 1 and can_share()
+
+    def _as_served(self, fresh: bool = False) -> Side:
+        side = self.side(self.export.artifact, fresh)
+        client = timed_client(self.export)
+        if client is None:
+            return side
+        serving = serving_of(self.export.artifact, self.export.model.source)
+        return Side(Timed(client.server, serving), launcher_for(client, side.launcher))
+
+    def _time_load(self) -> TimedLoad:
+        rounds = math.ceil(self._run_config.rounds / TIMED_LOADS)
+        seconds = self._run_config.seconds / TIMED_LOADS
+        with closing(self._as_served().start()) as worker:
+            requests = worker.call("timing", Stopwatch.requests, self.workloads.budgeted, rounds, seconds)
+            return TimedLoad(worker.call("timing", Stopwatch.load_seconds), requests)
+
+    def _time_workloads(self, workloads: Sequence[Workload]) -> list[list[RequestTimes]]:
+        if not workloads:
+            return []
+        with closing(self.side(self.export.artifact).start()) as worker:
+            return [worker.call("timing", Stopwatch.requests, workload, _FEW_ROUNDS) for workload in workloads]
+
+    def _time_in_yardsticks(self) -> dict[str, float]:
+        side = self.side(self.export.artifact)
+        on_one_thread = replace(side, launcher=replace(side.launcher, threads=1))
+        workload = self.workloads.budgeted
+        workload = replace(workload, new_tokens=min(workload.new_tokens, FEW_TOKENS))
+        loads = []
+        for _ in range(TIMED_LOADS):
+            with closing(on_one_thread.start()) as worker:
                 worker.call("warming up", Stopwatch.warm_up, workload)
                 if can_share():
                     worker.call("warming up", Stopwatch.share_a_core)
-                each.append(worker.call("timing", Stopwatch.in_yardsticks, workload, self.run_config.seconds / _LOADS))
-        return {name: statistics.median(found[name] for found in each) for name in each[0]}
+                seconds = self._run_config.seconds / TIMED_LOADS
+                loads.append(worker.call("timing", Stopwatch.in_yardsticks, workload, seconds))
+        return {name: statistics.median(load[name] for load in loads) for name in loads[0]}
 
-    @property
-    def _own_length(self) -> int:
-        """0 if the user gave no text."""
-        encoder, own = self.source.facts.encoder, self.source.facts.samples.own
-        lengths = (len(ids_of(item)) if encoder else sum(id > PAD for id in item.opening) for item in own)
-        return statistics.median_low([*filter(None, lengths)] or [0])
-
-    @property
-    def _asked(self) -> Workload:
-        defaults = {"threads": threads() or min(4, hardware.cores())}
-        defaults |= {"prompt_tokens": self._own_length} if self._own_length else {}
-        defaults |= {} if self.artifact.limits.cache else {"new_tokens": _FEW_TOKENS}
-        return Workload(**{**defaults, **self.given})
-
-    def within(self, limits: Mapping[str, float]) -> tuple[list[Load], dict[str, float]]:
-        """The loads that it took to know, and the median of their medians in milliseconds.
-
-        A time that is over its limit is measured again, on twice as many fresh loads.
-        """
-        for count in (_LOADS, 3 * _LOADS):
-            self._loads += [self._load() for _ in range(count - len(self._loads))]
-            each = [{name: statistics.median(s) for name, s in pooled(load.requests).items()} for load in self._loads]
-            times = {name: 1000 * statistics.median(found[name] for found in each) for name in each[0]}
-            if all(time <= limits.get(name, time) for name, time in times.items()):
-                break
-        return self._loads, times
-
-    def peak_memory(self) -> int:
+    def _peak_memory(self) -> int:
         with closing(self._as_served(fresh=True).start()) as worker:
-            return worker.call("measuring memory", Stopwatch.peak_memory, self.workload)
+            return worker.call("measuring memory", Stopwatch.peak_memory, self.workloads.budgeted)
 
-    @cached_property
-    def other_sizes(self) -> dict[str, tuple[Workload, list[RequestTimes]]]:
-        """By a label such as "context 16"."""
-        if not (sizes := dict(self._sizes())):
-            return {}
-        with closing(self.side(self.artifact).start()) as worker:
-            return {k: (v, worker.call("timing", Stopwatch.requests, v, _FEW_ROUNDS)) for k, v in sizes.items()}
+    def _time_beside_pytorch(self, limit: float) -> Decision:
+        workload = self.workloads.budgeted
+        artifact = self.side(self.export.artifact)
+        pytorch = Side(TimedSource(self.export.model.source), artifact.launcher)
+        self.export.context.launcher.tell("timing it beside PyTorch")
+        return compare_sides(
+            pytorch, artifact, workload, limit, lambda request: {"request": request.whole(workload.new_tokens)}
+        )
 
-    def side(self, artifact: Artifact, fresh: bool = False) -> Side:
-        """From here on, the machine is ours alone, and holds no other copy of the model."""
-        self.unload()
-        self.run_config.timing_lock.alone()
-        loading = replace(artifact.loading, every_position=False)
-        served = Served(artifact.runtime, artifact.files, loading, artifact.wiring, self.source)
-        return Side(served, replace(self.launcher, fresh=fresh or self.launcher.fresh, threads=self.workload.threads))
+    def _time_beside_baseline(self, limit: float) -> SameAsBaseline | TimedBesideBaseline | BaselineUnavailable:
+        export, artifact = self.export, self.export.artifact
+        old = (export.context.cell.recorded or {})["provenance"]
+        releases_now = libraries.versions(artifact.runtime.serving)
+        releases_then = {name: old["libraries"].get(name) for name in releases_now}
+        python = None
+        if releases_now != releases_then:
+            python = self._run_config.baseline_python
+            if not python:
+                changed = [f"{name} {then}" for name, then in releases_then.items() if then != releases_now[name]]
+                cure = "Name a Python that has it with --baseline-python."
+                return BaselineUnavailable(f"the baseline ran on {', '.join(changed)}", cure)
+        elif artifact.runtime.built_in and self._has_same_files(old):
+            return SameAsBaseline()
 
-    def fit(self, workload: Workload, other: Artifact | None = None) -> Workload:
-        """Cut to what the cell's artifact takes, or the `other`."""
-        limits, facts = (other or self.artifact).limits, self.source.facts
-        workload = replace(workload, batch=min(workload.batch, limits.max_batch or workload.batch))
-        if not (longest := min(filter(None, (limits.max_length, facts.max_length)), default=0)):
-            return workload
-        new = min(workload.new_tokens, max(1, longest // 2, longest - workload.prompt_tokens))
-        room = max(1, longest - new * bool(facts.decoder) - (facts.vision.images[0].count if facts.vision else 0))
-        sizes = {"prompt_tokens": min(workload.prompt_tokens, room), "said": min(workload.said, room)}
-        return replace(workload, new_tokens=new if facts.decoder else workload.new_tokens, **sizes)
+        earlier = find_baseline_artifact(export, self._unload)
+        if earlier is None:
+            return BaselineUnavailable("the old artifact cannot be found or rebuilt", "Keep the store between runs.")
+        if earlier.bytes + artifact.bytes > hardware.free_memory():
+            return BaselineUnavailable("the two artifacts do not fit in memory together", "Use a larger machine.")
+        before, after = self.side(earlier, fresh=bool(python)), self.side(artifact, fresh=bool(python))
+        if python:
+            before = _in_interpreter(before, python, releases_then)
+        export.context.launcher.tell("timing it beside the baseline's artifact")
+        workload = replace(self.workloads, limits=earlier.limits).fit(self.workloads.budgeted)
+        compare = compare_on_one_core if self.fits_one_core else compare_sides
+        return TimedBesideBaseline(compare(before, after, workload, limit), self.fits_one_core)
 
-    def _as_served(self, fresh: bool = False) -> Side:
-        side = self.side(self.artifact, fresh)
-        if self.client is None:
-            return side
-        timed = Timed(self.client.server, serving_of(self.artifact, self.source))
-        return Side(timed, launcher_for(self.client, side.launcher))
-
-    def _load(self) -> Load:
-        rounds, seconds = -(-self.run_config.rounds // _LOADS), self.run_config.seconds / _LOADS
-        with closing(self._as_served().start()) as worker:
-            requests = worker.call("timing", Stopwatch.requests, self.workload, rounds, seconds)
-            return Load(worker.call("timing", Stopwatch.load_seconds), requests)
-
-    def _sizes(self) -> Iterator[tuple[str, Workload]]:
-        few, facts = replace(self.workload, new_tokens=min(self.workload.new_tokens, _FEW_TOKENS)), self.source.facts
-        for tokens in (_SHORT, _LONG) if facts.decoder or facts.samples.vocabulary else ():
-            sized = self.fit(replace(few, **{"said" if facts.encoder and facts.decoder else "prompt_tokens": tokens}))
-            yield f"context {sized.said or sized.prompt_tokens}", sized
-        if (batched := self.fit(replace(few, batch=_BATCH if few.batch == 1 else 1))).batch != few.batch:
-            yield f"batch {batched.batch}", batched
+    def _has_same_files(self, old: dict[str, Any]) -> bool:
+        # A format that holds weights alone takes its graph from the config.
+        parts = ["files", "config"] if self.export.artifact.is_whole_model else ["files"]
+        return all(is_same(old, self.export.provenance, part) for part in parts)
 
 
-def pooled(requests: Sequence[RequestTimes]) -> dict[str, list[float]]:
-    found = {name: [s for request in requests for s in request.samples()[name]] for name in requests[0].samples()}
-    return {name: seconds for name, seconds in found.items() if seconds}
+def _in_interpreter(side: Side, python: str, releases: dict[str, str | None]) -> Side:
+    """Return the side in another interpreter, which must have exactly these releases."""
+    launcher = replace(side.launcher, python=python)
+    found = launcher.run("asking --baseline-python", libraries.versions, tuple(releases))
+    if found != releases:
+        raise GateError(f"{python} has {found}, and the baseline ran on {releases}. Install those there.")
+    return replace(side, launcher=launcher)

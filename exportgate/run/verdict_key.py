@@ -15,7 +15,7 @@ from exportgate.make.target import Target
 from exportgate.matrix.budget_keys import TIME_BUDGETS
 from exportgate.matrix.schema import Foreign
 from exportgate.models.clients.interpreters import releases
-from exportgate.run.run import CellRun
+from exportgate.run.steps import BuiltCell, Export
 from exportgate.runtimes import cuda
 from exportgate.sources.checkpoint import WEIGHT_SUFFIXES
 from exportgate.store.objects import MANIFEST, Stored
@@ -23,20 +23,29 @@ from exportgate.store.objects import MANIFEST, Stored
 _JUDGING = (*libraries.CORE, "hypothesis", "numpy", "peft", "rapidfuzz", "safetensors", "scipy", "sentencepiece")
 
 
-def verdict_parts(run: CellRun) -> dict[str, str]:
-    """Return a digest of each thing that the verdict rests on, by the word that a message uses for it."""
-    cell, model, target = run.cell, run.model, run.cell.target
-    runtime = run.artifact.runtime if isinstance(target, Foreign) else target.runtime
+def verdict_parts(built: BuiltCell) -> dict[str, str]:
+    """Return a digest of each thing that the verdict rests on, by the word that a message uses for it.
+
+    An export that was made elsewhere must have been opened.
+    """
+    cell, model = built.context.cell, built.model
+    target = cell.target
+    if isinstance(target, Foreign):
+        assert isinstance(built, Export)
+        runtime, files = built.artifact.runtime, _foreign_files(built)
+    else:
+        assert built.stored
+        runtime, files = target.runtime, _own_files(built.stored)
     own_code = [type(runtime), *(client.server for client in cell.clients)]
     parts = {
-        "files": _own_files(run.built) if run.built else _foreign_files(run),
+        "files": files,
         "target": _promises(target, model.source.task.name),
         "source": [
             [model.identity[name] for name in ("checkpoint", "task", "trust_remote_code")],
             model.source.checkpoint.notes,
         ],
-        "inputs": [model.inputs_digest, run.run_config.seed, cell.model.probe_length],
-        "budgets": {key: value for key, value in run.budgets.items() if key not in TIME_BUDGETS},
+        "inputs": [model.inputs_digest, built.context.run_config.seed, cell.model.probe_length],
+        "budgets": {key: value for key, value in built.budgets.items() if key not in TIME_BUDGETS},
         "checks": [
             _our_code(),
             [code_digest(Path(inspect.getfile(each))) for each in own_code if not _is_ours(each)],
@@ -71,14 +80,14 @@ def _own_files(stored: Stored) -> object:
     return [stored.key, digests]
 
 
-def _foreign_files(run: CellRun) -> object:
+def _foreign_files(export: Export) -> object:
     """Return the digest of each file that a check may read, by its path: a file that moves is no longer found."""
-    artifact = run.artifact
+    artifact = export.artifact
     graph = artifact.files["model"]
     files = set(artifact.graph_files)
     # A lone graph may lie beside anything, and nothing beside it is read.
     if artifact.folder:
-        ours = [run.run_config.store.root, run.run_config.logs.parent]
+        ours = [export.context.store.root, export.context.run_config.logs.parent]
         for folder in {artifact.folder, graph.parent}:
             files.update(file for file in _companions(folder) if not any(map(file.is_relative_to, ours)))
     digests = {os.path.relpath(file, graph.parent): file_digest(file) for file in files if file.is_file()}

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from exportgate.verdict.roles import Role
+
 # The suite of a test that the user wrote.
 USER_SUITE = "user"
 
@@ -63,7 +65,7 @@ class Outcome:
 
 def is_timing(outcome: Outcome) -> bool:
     """Return whether the outcome depends on how fast the machine was at that moment."""
-    return outcome.suite == "latency" or outcome.check == "test_no_slowdown"
+    return outcome.suite == "latency" or outcome.check == Role.SLOWDOWN
 
 
 def is_correctness(outcome: Outcome) -> bool:

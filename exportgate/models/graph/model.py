@@ -1,6 +1,6 @@
 """The one loop. The reference and every artifact go through it, with the same rows, padding and steps."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 from exportgate.core.arrays import Array, DeviceArray
 from exportgate.graphs.ports import PAST, PRESENT
 from exportgate.metrics.answer import Answer
-from exportgate.models.base import Model
+from exportgate.models.base import Features, Model
 from exportgate.models.graph import encoding, recording
 from exportgate.models.graph.ports import GraphPorts
 from exportgate.models.graph.stepper import Stepper, run_graph
@@ -21,7 +21,7 @@ from exportgate.pipelines.image_tokens import with_whole_images
 from exportgate.pipelines.items import Item, TextItem, content_seed
 from exportgate.pipelines.pipeline import IMAGE_FEATURES, PROBABILITIES
 from exportgate.pipelines.probe import Probe, Tampering
-from exportgate.pipelines.token_plan import TokenPlan
+from exportgate.pipelines.token_plan import LONGEST_STEP, Row, TokenPlan
 from exportgate.pipelines.transforms import as_logits, transformed
 from exportgate.runtimes.base import Session
 from exportgate.timing.workload import Workload
@@ -65,6 +65,33 @@ class GraphModel(Model):
         plan = plan.merged() if self.sessions["model"].starts_afresh() else plan
         answer = recording.decoded(plan, self._steps(probe, plan, self._stepper(probe.batch, context)))
         return replace(answer, output=probe.output or self.wiring.output)
+
+    def logits_in_pieces(self, sequence: Row) -> Iterator[Array]:
+        """Yield the logits [positions, vocabulary] of one row of text, in as few steps as keep them small."""
+        later_steps = [LONGEST_STEP] * ((len(sequence) - 1) // LONGEST_STEP) if self.wiring.limits.cache else []
+        plan = TokenPlan.of(sequence, last_steps=later_steps)
+        for outputs in self._steps(Probe(""), plan, self._stepper(1, {})):
+            yield outputs["logits"][0]
+
+    def encode_images(self, probes: Iterable[Probe]) -> None:
+        """Run the vision encoder on the probes' images now, and remember their features."""
+        for probe in probes:
+            if probe.plan and probe.plan.images:
+                self._vision_stages().look(probe.plan.images, probe.served)
+
+    def with_features(self, features: Mapping[Item, Features]) -> "GraphModel":
+        """Return the same graphs, fed these features of some images or recordings in place of the processor's."""
+
+        def prepare(probe: Probe, folder: Path | None) -> Feeds:
+            feeds = dict(self.prepare(probe, folder))
+            if given := features.get(probe.items[0]):
+                feeds[given.name] = given.values
+            return feeds
+
+        return replace(self, prepare=prepare, memory=Memory())
+
+    def settings(self) -> Mapping[str, str]:
+        return self.sessions["model"].settings()
 
     def overwritten(self, probe: Probe) -> dict[str, bool]:
         """For each output of one call, whether the next call changes it."""

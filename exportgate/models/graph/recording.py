@@ -1,6 +1,7 @@
 """From what graphs return to what is kept of it: answers, and inner values at the real positions."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -30,46 +31,60 @@ def chosen(name: str, logits: Array, real: Array, asked: Array, keep: int) -> An
     logits, kept = logits[real].astype(np.float32, copy=False), asked
     if not len(kept):
         count = len(logits) if logits.shape[-1] <= _SKETCH_COLUMNS else min(keep, len(logits))
-        kept = np.unique(np.linspace(len(logits) - 1, 0, count).round().astype(np.int64))
-    return Answer(np.argwhere(real), _sketch(logits), kept, logits[kept], 0 * kept - 1, output=name)
+        kept = _spread(len(logits), count)
+    return Answer(np.argwhere(real), sketch(logits), kept, logits[kept], 0 * kept - 1, output=name)
+
+
+def kept_positions(plan: TokenPlan) -> Array:
+    """Return which of a plan's real positions keep their whole logits. They are spread evenly, and end at the last."""
+    tokens = np.array(plan.rows)
+    real_tokens = tokens[tokens != PAD]
+    # Nobody reads what a model says within an image, so it is not scored.
+    text = np.flatnonzero(real_tokens > PAD)
+    if not len(text):
+        text = np.arange(len(real_tokens))
+    return np.asarray(text[_spread(len(text), min(plan.keep, len(text)))])
+
+
+def at_real_positions(plan: TokenPlan, sketches: Array, whole: Array) -> Answer:
+    """Return the answer that has these sketches at the plan's real positions, and these logits at its kept ones."""
+    tokens = np.array(plan.rows)
+    where = np.argwhere(tokens != PAD)
+    kept = kept_positions(plan)
+    rows, columns = where[kept].T
+    labels = np.maximum(_following(tokens)[rows, columns], PAD)
+    return Answer(where=where, sketch=sketches, kept=kept, logits=whole, labels=labels)
 
 
 def decoded(plan: TokenPlan, steps: Iterable[Mapping[str, Array]]) -> Answer:
-    """Each step is cut down as it comes, since the logits of all of them can take gigabytes."""
-    tokens, start = np.array(plan.rows), 0
-    where = np.argwhere(tokens != PAD)
-    # Spread evenly, ending at the last position. Nobody reads what a model says within an image, so it is not scored.
-    text = np.flatnonzero(tokens[tokens != PAD] > PAD)
-    text = text if len(text) else np.arange(len(where))
-    kept = text[np.unique(np.linspace(len(text) - 1, 0, min(plan.keep, len(text))).round().astype(np.int64))]
-    rows, columns = where[kept].T
-    sketches, whole = [], None
+    """Return the answer to a forced plan. Each step is cut down as it comes, since its logits can take gigabytes."""
+    tokens = np.array(plan.rows)
+    kept_rows, kept_columns = np.argwhere(tokens != PAD)[kept_positions(plan)].T
+    sketches = []
+    whole = None
     extras: dict[str, list[Array]] = {name: [] for name in plan.outputs}
+    start = 0
     for outputs in steps:
         logits = outputs["logits"]
-        sketches.append(_sketch(logits))
-        whole = np.empty((len(kept), logits.shape[-1]), np.float32) if whole is None else whole
-        for index in np.flatnonzero((start <= columns) & (columns < start + logits.shape[1])):
-            whole[index] = logits[rows[index], columns[index] - start]
+        end = start + logits.shape[1]
+        sketches.append(sketch(logits))
+        if whole is None:
+            whole = np.empty((len(kept_rows), logits.shape[-1]), np.float32)
+        for index in np.flatnonzero((start <= kept_columns) & (kept_columns < end)):
+            whole[index] = logits[kept_rows[index], kept_columns[index] - start]
         for name in plan.outputs:
             extras[name].append(outputs[name].astype(np.float32))
-        start += logits.shape[1]
-    following = np.pad(tokens[:, 1:], ((0, 0), (0, 1)), constant_values=PAD)
-    return Answer(
-        where=where,
-        sketch=np.concatenate(sketches, axis=1)[tokens != PAD],
-        kept=kept,
-        logits=np.asarray(whole),
-        labels=np.maximum(following[rows, columns], PAD),
-        extras={name: _by_position(np.concatenate(parts, axis=1), tokens, following) for name, parts in extras.items()},
-    )
+        start = end
+    answer = at_real_positions(plan, np.concatenate(sketches, axis=1)[tokens != PAD], np.asarray(whole))
+    joined = {name: _by_position(np.concatenate(parts, axis=1), tokens) for name, parts in extras.items()}
+    return replace(answer, extras=joined)
 
 
 def generated(plan: TokenPlan, logits: Array, stopped: bool) -> Answer:
     steps, tokens = np.arange(len(logits)), logits.argmax(-1)
     where = np.stack([0 * steps, plan.width - 1 + steps], axis=1)
     # A last -1 says that it stopped by itself.
-    return Answer(where, _sketch(logits), steps, logits, tokens, np.array([*tokens, *[-1] * stopped]))
+    return Answer(where, sketch(logits), steps, logits, tokens, np.array([*tokens, *[-1] * stopped]))
 
 
 def modules(tapped: Mapping[str, Array], mask: Array | None) -> dict[str, Array]:
@@ -98,16 +113,27 @@ def cached(cache: Mapping[str, Array], mask: Array) -> dict[str, Array]:
     return found
 
 
-def _sketch(logits: Array) -> Array:
+def sketch(logits: Array) -> Array:
+    """Return evenly spaced columns of the logits. They are kept at every position."""
     size = logits.shape[-1]
-    sketch = logits[..., np.linspace(0, size - 1, min(size, _SKETCH_COLUMNS)).astype(np.int64)].astype(np.float32)
+    columns = logits[..., np.linspace(0, size - 1, min(size, _SKETCH_COLUMNS)).astype(np.int64)].astype(np.float32)
     # A value that is not finite must show, whichever column it is in.
-    sketch[~(np.isfinite(logits.max(axis=-1)) & np.isfinite(logits.min(axis=-1)))] = np.nan
-    return sketch
+    columns[~(np.isfinite(logits.max(axis=-1)) & np.isfinite(logits.min(axis=-1)))] = np.nan
+    return columns
 
 
-def _by_position(values: Array, tokens: Array, following: Array) -> Array:
+def _spread(size: int, count: int) -> Array:
+    """Return `count` evenly spaced indices below `size`, the last among them."""
+    return np.unique(np.linspace(size - 1, 0, count).round().astype(np.int64))
+
+
+def _following(tokens: Array) -> Array:
+    """Return the token after each one, and PAD after a row's last."""
+    return np.pad(tokens[:, 1:], ((0, 0), (0, 1)), constant_values=PAD)
+
+
+def _by_position(values: Array, tokens: Array) -> Array:
     if values.ndim == 2:
         # A log-probability means nothing where no token follows.
-        values = np.where(following == PAD, 0, np.pad(values, ((0, 0), (0, 1))))[..., None]
+        values = np.where(_following(tokens) == PAD, 0, np.pad(values, ((0, 0), (0, 1))))[..., None]
     return np.asarray(values[tokens != PAD])

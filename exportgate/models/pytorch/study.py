@@ -26,6 +26,8 @@ from exportgate.tasks.base import Task
 from exportgate.tasks.modalities.chats import Chats
 
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size", "sliding_window_size")
+# How far two passes in fp32 may differ, as a share of the logits' usual size.
+_FP32_NOISE = 1e-4
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "block_size")
 
 
@@ -80,6 +82,7 @@ def study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
             boundaries=tuple(sorted(set(_boundaries(config)))),
             ignored=calling.ignored_inputs(model) if states is None and not recurrent else (),
             takes_gaps=states is None and _takes_gaps(model, passage, _max_length(config, None)),
+            depends_only_on_prefix=states is None and (recurrent or _depends_only_on_prefix(model, passage)),
             recomputes_past=_recomputed_switch(model, config),
         )
         facts = replace(facts, decoder=decoder)
@@ -117,6 +120,26 @@ def _takes_gaps(model: PreTrainedModel, passage: Tokens, limit: int | None) -> b
     except (IndexError, RuntimeError, ValueError):
         return False
     return not torch.equal(near, far)
+
+
+def _depends_only_on_prefix(model: PreTrainedModel, passage: Tokens) -> bool:
+    """Return whether a short row, padded on the left and on the right, gets the logits that begin a longer one's."""
+    longer, length = torch.tensor([passage[:8]]), 4
+    if longer.shape[1] <= length:
+        return False
+    mask = torch.tensor([[0, 0] + [1] * length, [1] * length + [0, 0]])
+    padded = torch.zeros_like(mask).masked_scatter(mask.bool(), longer[0, :length].repeat(2))
+
+    def logits(ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        feeds = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp_min(0)}
+        return calling.decode(model, feeds, None, use_cache=False).logits[mask.bool()]
+
+    try:
+        expected = logits(longer, torch.ones_like(longer))[:length].repeat(2, 1)
+        actual = logits(padded, mask)
+    except (IndexError, RuntimeError, ValueError):
+        return False
+    return bool((actual - expected).abs().max() <= _FP32_NOISE * expected.square().mean().sqrt())
 
 
 def _text_config(model: PreTrainedModel) -> PreTrainedConfig:

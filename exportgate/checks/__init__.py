@@ -1,1 +1,0 @@
-"""What the suites call. Each check asks for answers, has them judged, and fails with the judge's words."""

@@ -1,0 +1,59 @@
+"""Cheap explanations of a failure. Each is the same probe with one change, under which a mistaken export is right."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from exportgate.models.graph.wiring import Wiring
+from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.probe import Probe, Tampering
+from exportgate.pipelines.transforms import TRANSFORMS
+
+# A cause in words, and the probe that passes if that is the cause.
+Candidate = tuple[str, Probe]
+_INTEGER_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+_POSITION_SHIFTS = (1, -1, 2, -2)
+
+
+def candidates(probe: Probe, wiring: Wiring, facts: Facts) -> Iterator[Candidate]:
+    """Yield the common mistakes that could make this probe fail."""
+    for cause, tampering in _mistakes_in_ports(wiring):
+        yield cause, replace(probe, tampering=tampering)
+    output = _compared_output(probe, wiring)
+    yield from _baked_in_functions(probe, output)
+    # After a colon, the name of another of the reference's outputs says how it gets this one wrong.
+    for name in facts.encoder.other_outputs if facts.encoder else ():
+        if name.startswith(f"{output}: "):
+            yield f"{output} is the reference's {name.partition(': ')[2]}", replace(probe, output=name)
+
+
+def _mistakes_in_ports(wiring: Wiring) -> Iterator[tuple[str, Tampering]]:
+    first_graph = wiring.encoder.ports if wiring.encoder else wiring.decoder and wiring.decoder.prompt[0]
+    inputs = [name for name in _INTEGER_INPUTS if first_graph and name in first_graph.inputs]
+    for one, other in itertools.combinations(inputs, 2):
+        yield f"the inputs {one} and {other} carry each other's names", Tampering(crossed=(one, other))
+    if wiring.encoder:
+        for one, other in itertools.combinations((wiring.encoder.output, *wiring.encoder.beside), 2):
+            yield f"the outputs {one} and {other} carry each other's names", Tampering(swapped=(one, other))
+    if "attention_mask" in inputs:
+        yield "it reads attention_mask inverted, with 1 for padding", Tampering(inverted=True)
+    if "position_ids" in inputs:
+        for shift in _POSITION_SHIFTS:
+            yield f"it shifts position_ids by {shift:+}", Tampering(shift=-shift)
+
+
+def _baked_in_functions(probe: Probe, output: str) -> Iterator[Candidate]:
+    for name in TRANSFORMS:
+        if (output, name) not in probe.transforms:
+            function = "L2 normalisation" if name == "l2" else f"a {name}"
+            cure = f'add transforms = {{ {output} = "{name}" }} to its entry under [models.NAME.artifacts.NAME]'
+            cause = f"{output} is the reference's after {function}. If that is meant, {cure}"
+            yield cause, replace(probe, transforms=(*probe.transforms, (output, name)))
+
+
+def _compared_output(probe: Probe, wiring: Wiring) -> str:
+    if probe.output:
+        return probe.output
+    if probe.plan or wiring.encoder is None:
+        return "logits"
+    return wiring.encoder.stage.output

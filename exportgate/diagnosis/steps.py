@@ -1,0 +1,149 @@
+"""The questions of a diagnosis, in order. Each is a further round of requests, which the one before it chooses."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from exportgate.core.errors import GateError, Refused
+from exportgate.core.precision import EXACT
+from exportgate.diagnosis.causes import candidates
+from exportgate.diagnosis.layers import first_wrong_layer
+from exportgate.diagnosis.pattern import pattern
+from exportgate.diagnosis.shrinking import shrink
+from exportgate.judge.comparing import comparison
+from exportgate.judge.evidence import Evidence, Mismatch
+from exportgate.judge.matching import WrongAnswer, try_again
+from exportgate.metrics.comparison import by_layer, inner_errors
+from exportgate.pipelines.probe import Probe
+from exportgate.plan.answers import Answers
+from exportgate.plan.probe_requests import Feed, Trace
+from exportgate.plan.readings import FindAdapter
+from exportgate.plan.setup import CellSetup
+from exportgate.plan.sides import ReferenceSide
+from exportgate.run.executor import Executor
+
+# A label, such as "smallest", and what was found.
+Line = tuple[str, str]
+# A call that no check has made, so that the failing probe is really fed again.
+_FED_AGAIN = 100
+
+
+def diagnose(setup: CellSetup, executor: Executor, mismatch: Mismatch, evidence: Evidence) -> list[Line]:
+    """Return the lines to show below a failure, and add the error in each layer to its evidence.
+
+    A diagnosis that breaks off does not hide the failure.
+    """
+    lines = []
+    try:
+        for line in _Diagnosis(setup, executor, mismatch, evidence).lines():
+            lines.append(line)
+    except (GateError, Refused) as error:
+        lines.append(("stopped", f"the diagnosis could not go on: {error}"))
+        executor.unload()
+    return lines
+
+
+@dataclass(frozen=True)
+class _Diagnosis:
+    setup: CellSetup
+    executor: Executor
+    mismatch: Mismatch
+    evidence: Evidence
+
+    def lines(self) -> Iterator[Line]:
+        probe = self.mismatch.probe
+        wrong = self._attempt(probe, repeat=_FED_AGAIN)
+        if wrong is None:
+            yield "pattern", "it did not fail when fed again, so it depends on chance or on earlier calls"
+            return
+        # A change that only makes an artifact agree with itself explains nothing.
+        if not self.mismatch.against_itself and (cause := self._missing_adapter() or self._common_mistake()):
+            yield "cause", cause
+            return
+
+        shrunk = shrink(probe, wrong, self._attempt, self.setup.capabilities.limits.padding == "left")
+        if shrunk.is_smallest:
+            yield "smallest", shrunk.probe.describe()
+            depends_on_content = self._attempt(shrunk.probe.reworded()) is None
+            yield "pattern", "; ".join(pattern(shrunk.probe, self.setup.source.facts, depends_on_content))
+        else:
+            yield "smallest", f"{shrunk.probe.describe()} (a smaller one may exist)"
+        if shrunk.wrong.first is not None:
+            yield "where", self._first_wrong_layer(shrunk.probe)
+        yield "optimiser", self._without_optimisation(shrunk.probe)
+
+    def _attempt(self, probe: Probe, repeat: int = 0, mismatch: Mismatch | None = None) -> WrongAnswer | None:
+        """Return what is wrong with the answer to another probe. A hundred of them would not fit in memory."""
+        judged_as = mismatch or self.mismatch
+        with self.executor.interleaving(), self.executor.forgetting():
+            return self.executor.settle(lambda answers: try_again(answers, judged_as, probe, repeat))
+
+    def _missing_adapter(self) -> str | None:
+        """Return the cause by the weights, or where they cannot tell, by which of the two models it answers like."""
+        shares = self.executor.fetch(FindAdapter())
+        if shares is None:
+            return None
+        if shares.changed and shares.settled:
+            return shares.fault
+        if self.executor.settle(self._answers_like_the_base):
+            return "the adapter is missing: it answers as the bare base does. Merge the adapter before exporting"
+        return None
+
+    def _answers_like_the_base(self, answers: Answers) -> bool:
+        pairing = self.mismatch.pairing
+        probe = pairing.natural[0]
+        actual = pairing.actual(probe)
+        try:
+            from_base = comparison(answers, actual, Feed(ReferenceSide(without_adapter=True), probe))
+        except (GateError, Refused):
+            # The base may have no such output, and the artifact may not run at all.
+            return False
+        try:
+            from_adapted = comparison(answers, actual, pairing.expected(probe))
+        except Refused:
+            # Only the base has an output of the artifact's shape.
+            return True
+        return bool(from_base.errors.mean() < from_adapted.errors.mean() / 2)
+
+    def _common_mistake(self) -> str | None:
+        setup = self.setup
+        for cause, changed in candidates(self.mismatch.probe, setup.artifact.wiring, setup.source.facts):
+            if self._attempt(changed) is None and self._fits_natural_input(changed):
+                return cause
+        return None
+
+    def _fits_natural_input(self, changed: Probe) -> bool:
+        """Return whether natural input bears out a cause that makes the failing probe pass.
+
+        On one token, many a change is no change. And a function of larger values makes any near miss look smaller.
+        """
+        probe, natural = self.mismatch.probe, self.mismatch.pairing.natural[0]
+        if changed.tampering:
+            return self._attempt(replace(natural, tampering=changed.tampering)) is None
+        if changed.transforms == probe.transforms:
+            return True
+        untransformed = replace(natural, output=probe.output, plan=natural.plan if probe.plan else None)
+        return self._attempt(untransformed) is not None
+
+    def _first_wrong_layer(self, probe: Probe) -> str:
+        pairing = self.mismatch.pairing
+        reference = replace(pairing.reference, taps=True)
+        exact = self.executor.fetch(Trace(reference, probe))
+        errors = inner_errors(self.executor.fetch(Trace(replace(pairing.artifact, taps=True), probe)), exact)
+        self.evidence.details["by_layer"] = by_layer(errors)
+
+        twin = pairing.precision.twin
+        if twin is None:
+            return first_wrong_layer(errors, None)
+        if twin == EXACT:
+            return first_wrong_layer(errors, {})
+        rounded = self.executor.fetch(Trace(replace(reference, rounding=twin), probe))
+        return first_wrong_layer(errors, inner_errors(rounded, exact))
+
+    def _without_optimisation(self, probe: Probe) -> str:
+        if not self.setup.capabilities.optimisation_is_optional:
+            return "this runtime's graph optimisation cannot be turned off, so it was not ruled out"
+        pairing = self.mismatch.pairing
+        unoptimised = replace(pairing, artifact=replace(pairing.artifact, optimised=False))
+        if self._attempt(probe, mismatch=replace(self.mismatch, pairing=unoptimised)):
+            return "the fault stays with graph optimisation off, so it is in the file"
+        return "the fault goes away with graph optimisation off"

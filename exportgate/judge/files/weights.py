@@ -1,0 +1,152 @@
+"""An artifact's weights: whether they are the checkpoint's, whether any is there twice, and how large they are."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from exportgate.audit.weights.reading import is_readable
+from exportgate.audit.weights.weight_audit import Unmatched, WeightAudit, WeightCoverage
+from exportgate.core.errors import Inconclusive, NotChecked
+from exportgate.core.precision import BITS
+from exportgate.graphs.signature import Weight
+from exportgate.judge.evidence import Evidence
+from exportgate.judge.files.graphs import NOT_SHOWN, WEIGHTS_UNSEEN
+from exportgate.metrics.measure import Measure, Metric
+from exportgate.models.artifact import Artifact
+from exportgate.models.graph.wiring import REPEATING_ROLES
+from exportgate.pipelines.probe import Probe
+from exportgate.plan.answers import Answers
+from exportgate.plan.readings import AccountForWeights, AuditWeights, FindAdapter
+from exportgate.plan.setup import CellSetup
+from exportgate.probes.groups import Probes
+
+# With nothing tied, the share of the parameters that may look repeated.
+_UNTIED_SPARE = 0.25
+_FAINT_ADAPTER = "Its weights do not show whether the adapter is in them. An export with more bits would settle it."
+
+
+def weights_match(setup: CellSetup, answers: Answers) -> Evidence:
+    """Each row is the checkpoint's, or a fair rounding of it, and the matrices that the task needs are there."""
+    if not is_readable(list(setup.artifact.files.values())):
+        raise NotChecked(f"its weights, {NOT_SHOWN}")
+    audit = answers.get(AuditWeights())
+    adapter = answers.get(FindAdapter())
+    problems = [str(fault) for fault in audit.faults]
+    if adapter and adapter.fault:
+        problems.insert(0, f"{adapter.fault[0].upper()}{adapter.fault[1:]}.")
+
+    if problems:
+        evidence = Evidence.of_problems(audit.rows, problems)
+    elif adapter and not adapter.settled and not setup.artifact.own:
+        evidence = Evidence(audit.rows, doubts=[_FAINT_ADAPTER])
+    elif audit.share == 1 and not audit.unread:
+        evidence = Evidence(audit.rows)
+    else:
+        coverage = answers.get(AccountForWeights(_reaching_every_part(setup.probes)))
+        evidence = of_unmatched_weights(coverage, audit, setup.is_built_in)
+    evidence.record(matched_share=audit.share)
+    return evidence
+
+
+def of_unmatched_weights(coverage: WeightCoverage, audit: WeightAudit, is_built_in: bool) -> Evidence:
+    """Return what it means that some of the matrices which a task needs were not found in an artifact.
+
+    A built-in exporter may fold only constants. Another may fold or rotate any matrices, but not most of them.
+    """
+    unmatched = coverage.unmatched
+    # Where the checkpoint's own files cannot be read, the loaded model's matrices were compared in their place.
+    compared = audit.rows or coverage.matrices - len(unmatched)
+    if not unmatched:
+        return Evidence(compared)
+    unexplained = [matrix for matrix in unmatched if not matrix.foldable]
+    if is_built_in and unexplained:
+        doubt = f"It lacks {_described(unexplained, coverage)}, or holds them in a form that was not recognised."
+        return Evidence(compared, doubts=[f"{doubt} A built-in target should do neither, so please report it."])
+    described = _described(unmatched, coverage)
+    if 2 * len(unmatched) > coverage.matrices or _share(unmatched, coverage) > 0.5:
+        why = "Some of its tensors cannot be read" if audit.unread else "They may be folded, rotated or wrong"
+        cure = "Checking the export that it is made from would settle it."
+        return Evidence(compared, doubts=[f"Most of its weights were not matched: {described}. {why}. {cure}"])
+    why = "which were not matched" if unexplained else "which are folded into constants"
+    return Evidence(compared, not_checked=[f"{described}, {why}"])
+
+
+def weights_stored_once(setup: CellSetup, answers: Answers) -> Evidence:
+    """Tied weights are not there twice, and the weight files hold nothing else."""
+    artifact, counts = setup.artifact, setup.source.facts.parameters
+    if artifact.hides_weights:
+        raise NotChecked(f"repeats among its weights, {NOT_SHOWN}")
+    if not artifact.weights:
+        raise Inconclusive(WEIGHTS_UNSEEN)
+    parameters = counts.total if artifact.is_whole_model else counts.needed
+    repeated = max(_repeated_values(group, counts.matrices, parameters) for group in _groups_of_weights(artifact))
+    # A quantised head and the embedding that it is tied to are rightly two different tensors.
+    copies_of_tied = 1.5 if BITS[artifact.precision.name] <= 8 else 0.5
+    limit = counts.tied * copies_of_tied / parameters if counts.tied else _UNTIED_SPARE
+    basis = "a share of the parameters; are some there twice?"
+    return Evidence.of_measures(
+        Measure(Metric("repeated_weights"), repeated / parameters, limit, basis),
+        Measure(Metric("unused_bytes"), _unused_bytes(artifact), 0, "in its weight files; were they appended to?"),
+    )
+
+
+def sizes(setup: CellSetup, answers: Answers) -> Evidence:
+    """Return its size beside that of the source in fp32, for the report. It is not judged."""
+    counts = setup.source.facts.parameters
+    fp32_mb = min(counts.needed, counts.total) * 4 / 1e6
+    size_mb = setup.artifact.bytes / 1e6
+    return Evidence(recorded={"fp32_mb": fp32_mb, "size_mb": size_mb, "size_ratio": size_mb / fp32_mb})
+
+
+def size_within_budget(setup: CellSetup, answers: Answers) -> Evidence:
+    size_mb = setup.artifact.bytes / 1e6
+    return Evidence.of_measures(Measure(Metric("size_mb"), size_mb, setup.budgets["size_mb"], "your budget size_mb"))
+
+
+def _reaching_every_part(probes: Probes) -> tuple[Probe, ...]:
+    """Return a small probe, those with an image, and one for each other output that the artifact has."""
+    with_images = [probe for probe in probes.among(["text"]) if probe.plan and probe.plan.images]
+    by_output: dict[str, Probe] = {}
+    for probe in probes.among(["outputs"]):
+        by_output.setdefault(probe.output, probe)
+    return probes.smallest, *with_images, *by_output.values()
+
+
+def _share(unmatched: Sequence[Unmatched], coverage: WeightCoverage) -> float:
+    return sum(matrix.values for matrix in unmatched) / coverage.values
+
+
+def _described(unmatched: Sequence[Unmatched], coverage: WeightCoverage) -> str:
+    largest = max(unmatched, key=lambda matrix: matrix.values)
+    share = f"{100 * _share(unmatched, coverage):.3g}%"
+    return f"{len(unmatched)} of {coverage.matrices} weight matrices ({share} of the values, such as {largest.name})"
+
+
+def _groups_of_weights(artifact: Artifact) -> list[list[Weight]]:
+    """Return the weights in groups that should hold no matrix twice. Some graphs repeat another's by design."""
+    together: list[Weight] = []
+    apart = []
+    for role, graph in artifact.graphs.items():
+        if role in REPEATING_ROLES:
+            apart.append(list(graph.weights or ()))
+        else:
+            together += graph.weights or ()
+    return [together, *apart]
+
+
+def _repeated_values(weights: Sequence[Weight], source_sizes: Sequence[int], parameters: int) -> int:
+    """Return how many values are in matrices that have more copies than in the source.
+
+    A table of positions has a size of its own, and splitting a matrix adds nothing to the total, so neither counts.
+    """
+    extra_copies = Counter(weight.count for weight in weights) - Counter(source_sizes)
+    repeated = sum(size * copies for size, copies in extra_copies.items() if size in source_sizes)
+    beyond_the_source = sum(weight.count for weight in weights) - parameters
+    return max(0, min(repeated, beyond_the_source))
+
+
+def _unused_bytes(artifact: Artifact) -> int:
+    graphs = artifact.graphs.values()
+    # Graphs that share one weight file each leave the other's part of it unused.
+    if len(artifact.graph_files) < sum(len(graph.files) for graph in graphs):
+        return 0
+    return sum(graph.stray_bytes for graph in graphs)

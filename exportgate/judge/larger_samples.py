@@ -1,0 +1,144 @@
+"""The samples that a budget is judged on: the usual one, and larger ones for when that cannot tell."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from exportgate.core.limits import Limits
+from exportgate.core.precision import EXACT
+from exportgate.judge.comparing import as_much_as
+from exportgate.judge.tolerances import FP32_LIMITS, Tolerances
+from exportgate.metrics.answer import Answer
+from exportgate.metrics.comparison import compare
+from exportgate.metrics.measure import MEAN_KL
+from exportgate.metrics.odds import Losses
+from exportgate.models.capabilities import Returns
+from exportgate.pipelines.items import query_of
+from exportgate.pipelines.probe import Probe
+from exportgate.pipelines.token_plan import TokenPlan
+from exportgate.plan.answers import Answers
+from exportgate.plan.pairing import Pairing
+from exportgate.plan.probe_requests import LossesAgainst, NextTokenOdds
+from exportgate.plan.readings import MakeFurtherInputs, ReadJudgingTexts
+from exportgate.plan.setup import Setup
+from exportgate.probes.judging_reader import first_sample
+from exportgate.probes.makers import probe_maker
+from exportgate.probes.probe_maker import MOST_KEPT_VALUES
+from exportgate.scoring.scores import Passage, Scored, score_answers, score_passages
+
+# At how many positions of the user's own texts a language model is scored, at most.
+_MOST_POSITIONS = 20_000
+# How many texts get their routers' near-ties tried. More are no accident, and their whole logits are large.
+_MOST_REROUTED = 20
+
+
+def score_on(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Scored:
+    """Return the artifact's score against the source. All the probes count as one text, or as one set of inputs."""
+    pairing = setup.original
+
+    def compute() -> Scored:
+        answers.need([*map(pairing.expected, probes), *map(pairing.actual, probes)])
+        ours = answers.get_all(map(pairing.actual, probes))
+        theirs = [
+            as_much_as(actual, _expected(pairing, answers, probe)) for probe, actual in zip(probes, ours, strict=True)
+        ]
+        return score_answers(setup.source, probes, ours, theirs)
+
+    return answers.derived(("score", tuple(probes)), compute)
+
+
+def growing_samples(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Iterator[Scored]:
+    """Yield the score on a group of probes' kind of input, and then on more of it, if there is more."""
+    first = score_on(setup, answers, probes)
+    is_builtin = tuple(probes) == setup.probes.scored
+    if not setup.source.task.head.reads_on:
+        yield first
+        if is_builtin and (more := _further_probes(setup, answers, probes[0])):
+            yield score_on(setup, answers, [*probes, *more])
+    elif setup.capabilities.returns is not Returns.VALUES:
+        yield first
+    elif is_builtin:
+        for score in _on_judging_texts(setup, answers, probes[0], first):
+            yield _with_errors_of(first, score)
+    else:
+        yield first
+        if fuller := _at_more_positions(setup, answers, probes, first):
+            yield _with_errors_of(first, fuller)
+
+
+def _expected(pairing: Pairing, answers: Answers, probe: Probe) -> Answer:
+    """Return the source's answer, with its routers' near-ties broken as the artifact's are, if those are no loss."""
+    expected = answers.get(pairing.expected(probe))
+    is_generated = len(expected.tokens) > 0
+    if is_generated or not _router_ties_are_free(pairing):
+        return expected
+    return answers.get(Tolerances(pairing, answers).judge(probe, pairing.actual(probe)).expected)
+
+
+def _router_ties_are_free(pairing: Pairing) -> bool:
+    """In a lossy artifact, a token that goes to another expert is part of the loss."""
+    return pairing.is_moe and pairing.precision.twin == EXACT
+
+
+def _with_errors_of(first: Scored, score: Scored) -> Scored:
+    """Return a larger sample's score with the errors in the logits, which only the first sample keeps."""
+    return replace(score, values={**first.values, **score.values})
+
+
+def _on_judging_texts(setup: Setup, answers: Answers, natural: Probe, first: Scored) -> Iterator[Scored]:
+    """Yield the score on some of the judging texts, and then on all of them.
+
+    The `natural` passage is as long as the artifact takes, or longer than any of the texts.
+    """
+    assert natural.plan
+    every_text = answers.get(ReadJudgingTexts())
+    replies_to_images = [passage for passage in first.passages if passage.kind == "pictures"]
+    for texts in dict.fromkeys([tuple(first_sample(every_text)), every_text]):
+        pieces = [(text, ids, start) for text in texts for ids, start in text.pieces(natural.plan.width)]
+        probes = [
+            replace(natural, name=f"the text {text.label[:40]!r}", plan=TokenPlan.of(ids, keep=len(ids)))
+            for text, ids, _ in pieces
+        ]
+        passages = [
+            Passage(text.kind, text.label, ids, losses.since(start))
+            for (text, ids, start), losses in zip(pieces, _losses(setup.original, answers, probes), strict=True)
+        ]
+        yield score_passages([*passages, *replies_to_images])
+
+
+def _at_more_positions(setup: Setup, answers: Answers, probes: Sequence[Probe], first: Scored) -> Scored | None:
+    """Return the score at more positions of many or long inputs, or None if the first score has all that fit."""
+    decoder = setup.source.facts.decoder
+    assert decoder
+    keep = min(MOST_KEPT_VALUES // decoder.vocabulary, _MOST_POSITIONS // len(probes))
+    if not any(probe.plan and probe.plan.keep < min(keep, probe.plan.width) for probe in probes):
+        return None
+    fuller = [replace(probe, plan=probe.plan and replace(probe.plan, keep=keep)) for probe in probes]
+    found = zip(first.passages, _losses(setup.original, answers, fuller), strict=True)
+    return score_passages([replace(passage, losses=losses) for passage, losses in found])
+
+
+def _losses(pairing: Pairing, answers: Answers, probes: Sequence[Probe]) -> list[Losses]:
+    """Return the losses at each kept position of some texts, for which the source's whole logits are not stored."""
+    all_odds = answers.get_all(NextTokenOdds(pairing.reference, probe) for probe in probes)
+    requests = [LossesAgainst(pairing.artifact, probe, odds) for probe, odds in zip(probes, all_odds, strict=True)]
+    losses = answers.get_all(requests)
+    if not _router_ties_are_free(pairing):
+        return losses
+    beyond_noise = [index for index, each in enumerate(losses) if each.kl.mean() > FP32_LIMITS[MEAN_KL]]
+    retried = beyond_noise[:_MOST_REROUTED]
+    answers.need(request(probes[index]) for request in (pairing.expected, pairing.actual) for index in retried)
+    for index in retried:
+        ours = answers.get(pairing.actual(probes[index]))
+        theirs = _expected(pairing, answers, probes[index])
+        losses[index] = Losses.exact(ours, theirs, compare(ours, theirs))
+    return losses
+
+
+def _further_probes(setup: Setup, answers: Answers, like: Probe) -> list[Probe]:
+    """Return probes of more built-in inputs, which ask for the same output as the one that they are `like`."""
+    facts = setup.source.facts
+    has_cache = facts.decoder is None or facts.decoder.incremental
+    limits = setup.capabilities.limits.within(Limits(max_length=facts.max_length, cache=has_cache))
+    items = [item for item in answers.get(MakeFurtherInputs()) if limits.pairs or not query_of(item)]
+    probes = probe_maker(facts, limits).answered(items)
+    return [replace(probe.fit(limits), output=like.output, transforms=like.transforms) for probe in probes]

@@ -1,0 +1,124 @@
+"""An export on disk, ours or anyone's, with what its files show before it is loaded."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from exportgate.audit.settings import end_tokens
+from exportgate.core.digests import file_digest, value_digest
+from exportgate.core.limits import Limits
+from exportgate.core.precision import Precision
+from exportgate.graphs.module_outputs import modules_of
+from exportgate.graphs.signature import Graph, Weight
+from exportgate.models.capabilities import Capabilities
+from exportgate.models.graph.extra_graphs import ExtraGraphs
+from exportgate.models.graph.wiring import Wiring
+from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.pipeline import ExportTraits
+from exportgate.runtimes.base import Loading, Runtime
+from exportgate.sources.hub_exports import Address
+
+# Smaller matrices are tables and masks more often than weights.
+_SMALLEST_MATRIX = 1024
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where an export's files are."""
+
+    # A folder, or the one file that a user named.
+    path: Path
+    # Where its tokenizer and settings are.
+    folder: Path | None
+    # What lies beside it, of which the verdict says nothing.
+    unchecked: tuple[str, ...] = ()
+    # Its main graph on the hub, at the commit that was fetched.
+    origin: Address | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Artifact:
+    location: Location
+    runtime: Runtime
+    # Graph files by their role, and what each holds.
+    files: Mapping[str, Path]
+    graphs: Mapping[str, Graph]
+    wiring: Wiring
+    limits: Limits
+    precision: Precision
+    loading: Loading
+    # Whether exportgate made it, and so promises its signature and its companions.
+    own: bool
+    traits: ExportTraits
+    # What one of our own folders holds for serving libraries.
+    extra: ExtraGraphs = field(default_factory=ExtraGraphs)
+
+    @property
+    def path(self) -> Path:
+        return self.location.path
+
+    @property
+    def folder(self) -> Path | None:
+        return self.location.folder
+
+    @property
+    def graph_files(self) -> list[Path]:
+        """Its graphs, and the files that hold their weights."""
+        return list(dict.fromkeys(file for graph in self.graphs.values() for file in graph.files))
+
+    @property
+    def bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.graph_files if file.is_file())
+
+    @property
+    def weights(self) -> list[Weight]:
+        """The matrices that its graphs list."""
+        return [weight for graph in self.graphs.values() for weight in graph.weights or ()]
+
+    @property
+    def hides_weights(self) -> bool:
+        """Whether its format lists no weights, as a TensorRT engine does not."""
+        return any(graph.weights is None for graph in self.graphs.values())
+
+    @property
+    def is_whole_model(self) -> bool:
+        """Whether it is only weights and a config, which PyTorch runs."""
+        return any(graph.whole_model for graph in self.graphs.values())
+
+    @property
+    def unchecked(self) -> list[str]:
+        """Other graphs in its folder, and other outputs of its own, of which the verdict says nothing."""
+        outputs = [] if self.is_whole_model else self.wiring.outputs_beside(self.traits.outputs)
+        return [*self.location.unchecked, *(f"output {name} not checked" for name in outputs)]
+
+    def digest(self, known: Mapping[str, str] | None = None) -> str:
+        """Return a digest of its graphs and weights. The `known` digests, by file name, are not worked out again."""
+        known = known or {}
+        digests = [known.get(file.name) or file_digest(file) for file in self.graph_files if file.is_file()]
+        return value_digest(sorted(digests))[:12]
+
+    def capabilities(self) -> Capabilities:
+        """Return what it can be asked once it is loaded."""
+        decoder = self.wiring.decoder
+        stop_ids = None
+        # A bare graph is run with the source's end tokens, so it has none of its own.
+        if decoder and self.folder and end_tokens(self.folder) is not None:
+            stop_ids = decoder.stop_ids
+        return Capabilities(
+            limits=self.limits,
+            stop_ids=stop_ids,
+            shows_modules=any(modules_of(file) for file in self.files.values()),
+            keeps_cache_inside=bool(decoder and decoder.stateful),
+            optimisation_is_optional=self.runtime.optimisation_is_optional,
+            hides_overflow=self.precision.name == "fp16" and self.runtime.hides_overflow,
+        )
+
+
+def stored_precision(graphs: Mapping[str, Graph], facts: Facts) -> str | None:
+    """Return the precision of most of the matrices, or None if the graphs show none."""
+    smallest = min([_SMALLEST_MATRIX, *facts.parameters.matrices])
+    counts = Counter(
+        weight.precision for graph in graphs.values() for weight in graph.weights or () if weight.count >= smallest
+    )
+    return counts.most_common(1)[0][0] if counts else None

@@ -1,0 +1,248 @@
+"""The things that a claim can ask for. Each turns a cell's setup into a first round of requests.
+
+What depends on earlier answers, such as a redrawn twin or a larger sample, is not here. Judging asks for that itself.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from exportgate.audit.weights.reading import is_readable
+from exportgate.core.precision import EXACT
+from exportgate.models.capabilities import Returns
+from exportgate.pipelines.probe import Probe
+from exportgate.plan.measurements import PeakMemory, TimeLoad, TimeWorkloads
+from exportgate.plan.pairing import Pairing
+from exportgate.plan.probe_requests import Feed, LastLogits, OverwrittenOutputs, RuntimeSettings, Trace, TraceLayers
+from exportgate.plan.readings import AuditWeights, FindAdapter, ReadSettings
+from exportgate.plan.request import AnyRequest
+from exportgate.plan.setup import CellSetup, Setup
+from exportgate.plan.sides import ARTIFACT, REFERENCE, ArtifactSide, ReferenceSide
+from exportgate.plan.source_requests import MakeCases
+
+Requests = Iterator[AnyRequest]
+# How many fresh loads a time is the median of.
+TIMED_LOADS = 3
+# How many of the user's inputs are watched for an overflow.
+_MOST_WATCHED = 16
+
+
+@dataclass(frozen=True)
+class Ask:
+    requests: Callable[[CellSetup], Iterable[AnyRequest]]
+    # The groups of probes that the requests are made from.
+    groups: tuple[str, ...] = ()
+    # Whether they go to the closest pairings, so that a quantised artifact's exact twin has to be fitted first.
+    needs_exact_twin: bool = False
+
+
+def against_reference(*groups: str, original_too: bool = False) -> Ask:
+    """Ask the artifact, the closest references and their twins for the same probes."""
+
+    def requests(setup: Setup) -> Requests:
+        if setup.capabilities.returns is Returns.TEXT:
+            return
+        for pairing in setup.closest:
+            yield from _against_reference(pairing, setup.probes.among(groups))
+        if original_too:
+            yield from _against_reference(setup.original, setup.probes.among(groups))
+
+    return Ask(requests, groups, needs_exact_twin=True)
+
+
+def against_itself(*groups: str) -> Ask:
+    """Ask both sides for the probes, and for each of their rows alone, unpadded and in one step."""
+
+    def requests(setup: Setup) -> Requests:
+        if setup.capabilities.returns is not Returns.VALUES:
+            return
+        for pairing in setup.closest:
+            yield from _against_itself(pairing, setup.probes.among(groups))
+
+    return Ask(requests, groups, needs_exact_twin=True)
+
+
+def generation(group: str) -> Ask:
+    """Ask both sides for their greedy replies."""
+
+    def requests(setup: Setup) -> Requests:
+        pairing = setup.closest[0]
+        for probe in setup.probes.among([group]):
+            yield pairing.expected(probe)
+            yield pairing.actual(probe)
+
+    return Ask(requests, (group,), needs_exact_twin=True)
+
+
+def forced_stops(group: str) -> Ask:
+    """Make both sides reply to the group's first prompt with each end token of either."""
+
+    def requests(setup: Setup) -> Requests:
+        for prompt in setup.probes.among([group])[:1]:
+            for probe in stop_probes(setup, prompt).values():
+                yield setup.original.expected(probe)
+                yield setup.original.actual(probe)
+
+    return Ask(requests, (group,))
+
+
+def scores(*groups: str) -> Ask:
+    """Ask the artifact and the source itself for the probes that the task is scored on."""
+
+    def requests(setup: Setup) -> Requests:
+        pairing = setup.original
+        yield from _on_natural_input(pairing)
+        for probe in setup.probes.among(groups):
+            yield pairing.expected(probe)
+            yield pairing.actual(probe)
+
+    return Ask(requests, groups)
+
+
+def source_answers(group: str) -> Ask:
+    """Ask the source alone, for the answers that a baseline keeps."""
+
+    def requests(setup: Setup) -> Requests:
+        for probe in setup.probes.among([group]):
+            yield setup.original.expected_in_own_pass(probe)
+
+    return Ask(requests, (group,))
+
+
+def cache_contents(group: str) -> Ask:
+    """Ask what the artifact's cache holds after each probe."""
+    return Ask(lambda setup: [Trace(ARTIFACT, probe) for probe in setup.probes.among([group])], (group,))
+
+
+def repeated_calls(group: str) -> Ask:
+    """Feed the artifact each probe twice, with other input in between."""
+
+    def requests(setup: Setup) -> Requests:
+        for probe in setup.probes.among([group]):
+            yield from repetition_requests(probe)
+
+    return Ask(requests, (group,))
+
+
+def last_positions(group: str) -> Ask:
+    """Ask for the last position's logits among those of all positions, and from the file as it is."""
+
+    def requests(setup: Setup) -> Requests:
+        for side in (ARTIFACT, ArtifactSide(last_position_only=True)):
+            for probe in setup.probes.among([group]):
+                yield LastLogits(side, probe)
+
+    return Ask(requests, (group,))
+
+
+def probes_only(*groups: str) -> Ask:
+    """Name groups of probes whose requests depend on earlier answers."""
+    return Ask(lambda setup: (), groups)
+
+
+def settings_of(*aspects: str) -> Ask:
+    """Read some aspects of the source's folder, such as its tokenizer."""
+    return Ask(lambda setup: [ReadSettings(setup.source.checkpoint.folder, aspects)])
+
+
+def stop_probes(setup: Setup, prompt: Probe) -> dict[int, Probe]:
+    """Return, for each end token of either side, the prompt with a reply that repeats that token.
+
+    The reply has the token once if that ends it, and otherwise twice.
+    """
+    decoder, own_stop_ids = setup.source.facts.decoder, setup.capabilities.stop_ids
+    if decoder is None or own_stop_ids is None or prompt.plan is None:
+        return {}
+    probes = {}
+    for token in sorted({*decoder.stop_ids, *own_stop_ids}):
+        # An id outside the vocabulary is never generated, so it ends no reply.
+        if 0 <= token < decoder.vocabulary:
+            plan = replace(prompt.plan, generate=min(prompt.plan.generate, 2), favoured=token)
+            probes[token] = replace(prompt, name=f"a reply of id {token}", plan=plan)
+    return probes
+
+
+def repetition_requests(probe: Probe) -> tuple[Feed, OverwrittenOutputs, Feed]:
+    """Return a first call, calls with other input, and the first call again. They run in this order."""
+    return Feed(ARTIFACT, probe, repeat=1), OverwrittenOutputs(ARTIFACT, probe), Feed(ARTIFACT, probe, repeat=2)
+
+
+def moved_copy_requests(setup: Setup) -> tuple[Feed, Feed]:
+    """Return the requests for the smallest probe's answer from a moved copy of the files, and from the files."""
+    return Feed(ArtifactSide(moved=True), setup.probes.smallest), Feed(ARTIFACT, setup.probes.smallest)
+
+
+def layer_requests(setup: Setup) -> tuple[Trace, TraceLayers]:
+    """Return the requests for each layer's values on the smallest probe: the artifact's, and the reference's.
+
+    A cache shows the layers at no cost. Without one, they are seen through taps on the modules.
+    """
+    taps = setup.capabilities.shows_modules and not setup.probes.among(["decode"])
+    probe = setup.probes.smallest
+    return Trace(ArtifactSide(taps=taps), probe), TraceLayers(ReferenceSide(taps=taps), probe)
+
+
+def overflow_requests(setup: Setup) -> list[Feed]:
+    """Return natural input for an fp16 graph whose runtime computes in fp32, loaded so that an overflow raises."""
+    if not setup.capabilities.hides_overflow:
+        return []
+    probes = [*setup.original.natural, *setup.probes.among(["own_scored"])[:_MOST_WATCHED]]
+    return [Feed(ArtifactSide(watches_range=True), probe) for probe in probes]
+
+
+def other_sizes_request(setup: CellSetup) -> TimeWorkloads:
+    return TimeWorkloads(tuple(setup.workloads.other_sizes.values()))
+
+
+def _on_natural_input(pairing: Pairing) -> Requests:
+    """Yield what any limit rests on: the twin's error on natural input, and the error of unrelated outputs."""
+    for probe in pairing.natural:
+        yield pairing.expected(probe)
+    twin = pairing.precision.twin
+    if twin is None:
+        yield pairing.actual(pairing.natural[0])
+    elif twin != EXACT:
+        yield pairing.expected(pairing.natural[0], twin)
+
+
+def _against_reference(pairing: Pairing, probes: Sequence[Probe]) -> Requests:
+    if probes:
+        yield from _on_natural_input(pairing)
+    twin = pairing.precision.twin
+    for probe in probes:
+        yield pairing.expected(probe)
+        yield pairing.actual(probe)
+        if twin is not None and twin != EXACT:
+            yield pairing.expected(probe, twin)
+
+
+def _against_itself(pairing: Pairing, probes: Sequence[Probe]) -> Requests:
+    if not probes:
+        return
+    rounding = pairing.precision.between_calls
+    if rounding is None:
+        yield from _on_natural_input(pairing)
+    else:
+        yield from map(pairing.expected, pairing.natural)
+        for probe in (pairing.natural[0], *probes):
+            yield pairing.expected(probe, rounding)
+    for probe in probes:
+        for part in (*probe.rows_alone(), probe):
+            yield pairing.expected(part)
+            yield pairing.actual(part)
+
+
+def _weights(setup: CellSetup) -> Requests:
+    yield AuditWeights()
+    if is_readable(list(setup.artifact.files.values())):
+        yield FindAdapter()
+
+
+MOVED_COPY = Ask(moved_copy_requests)
+LAYERS = Ask(layer_requests)
+OVERFLOWS = Ask(overflow_requests)
+WEIGHTS = Ask(_weights)
+RUNTIME_SETTINGS = Ask(lambda setup: [RuntimeSettings(ARTIFACT)])
+CASES = Ask(lambda setup: [MakeCases(REFERENCE)])
+LOADS = Ask(lambda setup: map(TimeLoad, range(TIMED_LOADS)))
+MEMORY = Ask(lambda setup: [PeakMemory()])
+OTHER_SIZES = Ask(lambda setup: [other_sizes_request(setup)])

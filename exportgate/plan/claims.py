@@ -1,0 +1,71 @@
+"""What a check in suites/ declares about itself: what it asks, which cells it is for, and how it is treated."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypedDict, TypeVar, Unpack
+
+from exportgate.matrix.schema import Cell
+from exportgate.plan.asks import Ask
+from exportgate.verdict.roles import Role
+
+Check = TypeVar("Check", bound=Callable[..., None])
+_ATTRIBUTE = "exportgate_claim"
+
+
+@dataclass(frozen=True)
+class Claim:
+    asks: tuple[Ask, ...] = ()
+    # Other cells do not have the check at all, so it is not counted as skipped there.
+    only_for: Callable[[Cell], object] = bool
+    # Whether it is also for a baseline's cell which the matrix no longer has.
+    even_if_gone: bool = False
+    # Whether its probes depend on --hypothesis-seed. A pass with one seed must not erase a failure with another.
+    is_seeded: bool = False
+    # What the reports read from it, if anything.
+    role: Role | None = None
+    # What is wrong on plain input is wrong on other probes too, and is diagnosed once. This check looks at something
+    # else, so its failure is diagnosed even then.
+    has_own_cause: bool = False
+    # Whether its rounds go back and forth between the sides, which then stay in memory together.
+    interleaves_sides: bool = False
+
+    @property
+    def groups(self) -> frozenset[str]:
+        """The groups of probes that it names. Its `probes` fixture gives it no others."""
+        return frozenset(group for ask in self.asks for group in ask.groups)
+
+    @property
+    def needs_exact_twin(self) -> bool:
+        return any(ask.needs_exact_twin for ask in self.asks)
+
+    def applies(self, cell: Cell) -> bool:
+        if cell.gone and not self.even_if_gone:
+            return False
+        return bool(self.only_for(cell))
+
+
+class _Facts(TypedDict, total=False):
+    only_for: Callable[[Cell], object]
+    even_if_gone: bool
+    is_seeded: bool
+    role: Role
+    has_own_cause: bool
+    interleaves_sides: bool
+
+
+def claim(*asks: Ask, **facts: Unpack[_Facts]) -> Callable[[Check], Check]:
+    """Return a decorator that declares a check's first round of requests, and the facts that `Claim` lists."""
+
+    def declare(check: Check) -> Check:
+        role = facts.get("role")
+        if role is not None and role != check.__name__:
+            raise ValueError(f"The reports know the check for {role.name} as {role}, not as {check.__name__}.")
+        setattr(check, _ATTRIBUTE, Claim(asks, **facts))
+        return check
+
+    return declare
+
+
+def claim_of(check: object) -> Claim:
+    """Return what a check declares. One that declares nothing asks nothing in advance, and is for every cell."""
+    return getattr(check, _ATTRIBUTE, None) or Claim()

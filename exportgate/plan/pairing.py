@@ -1,0 +1,80 @@
+"""Which reference an artifact is held against, and in which precision."""
+
+from dataclasses import dataclass, replace
+
+from exportgate.core.precision import BITS, EXACT, Precision, Rounding
+from exportgate.models.artifact import Artifact
+from exportgate.models.pytorch.shared_passes import can_share_passes
+from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.probe import Probe
+from exportgate.plan.answers import Answers
+from exportgate.plan.probe_requests import Feed
+from exportgate.plan.readings import AuditWeights, FindAdapter, FitExactTwin
+from exportgate.plan.sides import ARTIFACT, REFERENCE, UNROUNDED_ARTIFACT, ArtifactSide, ReferenceSide
+
+# Above this many parameters, a model is large: its sides take turns in memory, and it gets fewer extra passes.
+LARGE_MODEL = 300_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Pairing:
+    """An artifact with a reference. Their answers may differ by what the precision explains."""
+
+    facts: Facts
+    precision: Precision
+    # Probes of natural input. On the first, the usual error of the precision is measured.
+    natural: tuple[Probe, ...]
+    # Whether the model takes the best few of some scores, so that a near-tie among them may go either way.
+    is_moe: bool = False
+    reference: ReferenceSide = REFERENCE
+    artifact: ArtifactSide = ARTIFACT
+
+    @property
+    def is_large(self) -> bool:
+        return self.facts.parameters.needed > LARGE_MODEL
+
+    def actual(self, probe: Probe) -> Feed:
+        """Return the request for the artifact's answer to a probe."""
+        return Feed(self.artifact, probe)
+
+    def expected(self, probe: Probe, rounding: Rounding = EXACT) -> Feed:
+        """Return the request for the reference's answer to a probe, or with a rounding, for its twin's."""
+        # A router's near-tie may fall differently in a pass of another length.
+        shared = not self.is_moe and can_share_passes(self.facts, probe, rounding)
+        return Feed(replace(self.reference, rounding=rounding), probe, shared=shared)
+
+    def expected_in_own_pass(self, probe: Probe) -> Feed:
+        """Return the request for the reference's answer when it is fed the probe's very rows, padding and steps."""
+        return Feed(self.reference, probe)
+
+
+def closest_pairings(original: Pairing, artifact: Artifact, answers: Answers) -> tuple[Pairing, ...]:
+    """Return the pairings that hold the artifact most tightly, starting with the one for the artifact as it is served.
+
+    A quantised artifact is paired with its exact twin, which leaves only the rounding of activations between the two.
+    Where there is no such twin, the `original` pairing is the closest.
+    """
+    if BITS[artifact.precision.name] > 8 or not artifact.runtime.built_in:
+        return (original,)
+    # A twin would take in wrong weights, and so hide them.
+    if answers.get(AuditWeights()).faults:
+        return (original,)
+    adapter = answers.get(FindAdapter())
+    if adapter and adapter.fault:
+        return (original,)
+    fit = answers.get(FitExactTwin())
+    if fit.activations is None:
+        return (original,)
+
+    name = artifact.precision.name
+    as_served = replace(
+        original,
+        reference=ReferenceSide(exact_weights=True),
+        precision=Precision(name, Rounding(activations=fit.activations)),
+    )
+    if fit.activations != "int8-block" or not artifact.runtime.rounding_is_optional:
+        return (as_served,)
+    unrounded = replace(
+        as_served, artifact=UNROUNDED_ARTIFACT, precision=Precision(name, Rounding(activations=fit.floats))
+    )
+    return as_served, unrounded

@@ -1,0 +1,67 @@
+"""All that is known of a cell before any of its checks runs. Planning and judging both start from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from exportgate.core.quantisation_plan import QuantisationPlan
+from exportgate.matrix.schema import Cell
+from exportgate.models.artifact import Artifact
+from exportgate.models.capabilities import Capabilities
+from exportgate.models.source import SourceModel
+from exportgate.plan.pairing import Pairing
+from exportgate.plan.provenance import Provenance
+from exportgate.plan.workloads import Workloads
+from exportgate.probes.groups import Probes
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    """How one of our own targets rounded an artifact."""
+
+    # None if every matrix has the target's one format.
+    plan: QuantisationPlan | None
+    # The targets that would search for a better plan, in words.
+    searching_targets: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What it takes to judge a model's answers. None of it depends on the model being a graph, or on its files."""
+
+    source: SourceModel
+    capabilities: Capabilities
+    probes: Probes
+    # The model with the source itself, and with the references that hold it most tightly. Those may be the same.
+    original: Pairing
+    closest: tuple[Pairing, ...]
+    budgets: Mapping[str, float]
+    # A miniature has random weights, and so no quality to lose.
+    is_miniature: bool = False
+    # None for an artifact that is not rounded, or that was made elsewhere.
+    quantisation: Quantisation | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellSetup(Setup):
+    """The same, with what it takes to judge the artifact's files, its speed and its changes since a baseline."""
+
+    cell: Cell
+    artifact: Artifact
+    provenance: Provenance
+    # The bits and groups of each matrix, if the exporter chose them.
+    quantisation_plan: QuantisationPlan | None
+    # Whether only our own exporters had a hand in the artifact.
+    is_built_in: bool
+    workloads: Workloads
+    # The serving library that budgets and history are measured in, if not our own loop.
+    timed_in: str | None
+    # Whether this run's times are saved for `exportgate history`.
+    for_history: bool
+    # The clients that would run nowhere if they did not suit this model.
+    needed_clients: frozenset[str]
+
+    @property
+    def baseline(self) -> Mapping[str, Any]:
+        """The cell's entry in the baseline. It is empty if there is none."""
+        return self.cell.recorded or {}

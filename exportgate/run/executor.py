@@ -1,0 +1,164 @@
+"""Runs a cell's requests, and keeps their results. All work that a check causes goes through here."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from exportgate.core.errors import GateError, NotApplicable, Refused, WorkerLost
+from exportgate.plan.answers import Answers, Unanswered
+from exportgate.plan.measurements import Measurement
+from exportgate.plan.planning import is_stored
+from exportgate.plan.probe_requests import Feed, FeedWithFeatures, LastLogits, Reroute, Trace
+from exportgate.plan.readings import Reading
+from exportgate.plan.request import AnyRequest, ModelRequest, Request
+from exportgate.plan.sides import Side
+from exportgate.run.file_reader import FileReader
+from exportgate.run.loaded_models import LoadedModels
+from exportgate.run.steps import Export
+from exportgate.run.stored_answers import StoredAnswers
+from exportgate.run.timings import Timings
+
+T = TypeVar("T")
+# Their results hold whole logits or inner values, so they are kept only while a check needs them.
+_BULKY = (Feed, FeedWithFeatures, LastLogits, Reroute, Trace)
+
+
+class CellResults:
+    """Each request's value or error. The reference's answers stay on disk until they are read."""
+
+    def __init__(self, stored: StoredAnswers) -> None:
+        self.in_memory: dict[AnyRequest, Any] = {}
+        self._stored = stored
+
+    def __contains__(self, request: AnyRequest) -> bool:
+        return request in self.in_memory or (is_stored(request) and self._stored.has(request))
+
+    def __getitem__(self, request: AnyRequest) -> Any:
+        if request not in self.in_memory and is_stored(request):
+            return self._stored.read(request)
+        return self.in_memory[request]
+
+
+class Executor:
+    def __init__(self, export: Export) -> None:
+        self._models = LoadedModels(export)
+        self._stored = StoredAnswers(export)
+        self._reader = FileReader(export, self._models.make_room)
+        self.timings = Timings(export, self._models.unload)
+        self._results = CellResults(self._stored)
+        self._answers = Answers(self._results)
+
+    @property
+    def needs(self) -> list[str]:
+        """The entries of the store that it has used."""
+        return [*self._reader.needs, *self._stored.needs]
+
+    @property
+    def runtime_settings(self) -> Mapping[str, str] | None:
+        """What took effect in the artifact's runtime, once that has been loaded."""
+        return self._models.runtime_settings
+
+    def run(self, requests: Iterable[AnyRequest]) -> None:
+        """Run a planned round. Of the sides that it loads, only the artifact as it is served stays in memory."""
+        self._run_round(requests, keep_loaded=False)
+
+    def settle(self, function: Callable[[Answers], T]) -> T:
+        """Call a function of the answers until it returns, running a further round whenever it asks for more."""
+        while True:
+            try:
+                return function(self._answers)
+            except Unanswered as missing:
+                requests = missing.requests
+            # One more round often leads to another, so its sides stay loaded until the check ends.
+            self._run_round(requests, keep_loaded=True)
+
+    def fetch(self, request: Request[T]) -> T:
+        """Return one request's value, running it if need be."""
+        return self.settle(lambda answers: answers.get(request))
+
+    def fetch_once(self, request: Request[T]) -> T:
+        """Return one request's value, and keep none of it in memory, so that asking again runs it again."""
+        try:
+            return self.fetch(request)
+        finally:
+            self._results.in_memory.pop(request, None)
+
+    def require_answers(self, requests: Iterable[AnyRequest]) -> None:
+        """Raise the first error that any of these requests has ended in."""
+        for request in requests:
+            result = self._results.in_memory.get(request)
+            if isinstance(result, Exception):
+                raise result
+
+    @contextmanager
+    def interleaving(self) -> Iterator[None]:
+        """Let the sides of even a large model be in memory together, for rounds that go back and forth."""
+        self._models.take_turns = False
+        try:
+            yield
+        finally:
+            self._models.take_turns = True
+
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """Drop the bulky results that arrive during a block, at its end."""
+        earlier = set(self._results.in_memory)
+        try:
+            yield
+        finally:
+            self.forget(keep=earlier)
+
+    def forget(self, keep: Collection[AnyRequest]) -> None:
+        """Drop the bulky results, except those in `keep`. They are worked out again if they are asked for."""
+        for request in list(self._results.in_memory):
+            if isinstance(request, _BULKY) and request not in keep:
+                del self._results.in_memory[request]
+
+    def unload_extras(self) -> None:
+        """Take every side out of memory, but for the artifact as it is served."""
+        self._models.unload_extras()
+
+    def unload(self) -> None:
+        """Take every side out of memory. Each loads again when it is next asked."""
+        self._models.unload()
+
+    def _run_round(self, requests: Iterable[AnyRequest], keep_loaded: bool) -> None:
+        by_side: dict[Side, list[ModelRequest[Any]]] = {}
+        for request in dict.fromkeys(requests):
+            if request in self._results:
+                continue
+            if isinstance(request, ModelRequest):
+                by_side.setdefault(request.side, []).append(request)
+            elif isinstance(request, Reading):
+                self._keep_result(request, self._reader.read)
+            elif isinstance(request, Measurement):
+                self._keep_result(request, self.timings.measure)
+            else:
+                raise TypeError(f"Nothing runs a {type(request).__name__}.")
+        for side, of_side in by_side.items():
+            self._ask_side(side, of_side)
+            if not keep_loaded:
+                self._models.unload_extras()
+
+    def _ask_side(self, side: Side, requests: Sequence[ModelRequest[Any]]) -> None:
+        try:
+            worker = self._models.worker(side)
+        except WorkerLost:
+            raise
+        except (GateError, NotApplicable) as error:
+            self._results.in_memory.update(dict.fromkeys(requests, error))
+            return
+        if stored := [request for request in requests if is_stored(request)]:
+            self._results.in_memory.update(self._stored.fill(worker, stored))
+        for request in requests:
+            if not is_stored(request):
+                self._keep_result(request, self._models.ask)
+
+    def _keep_result(self, request: Any, work: Callable[[Any], object]) -> None:
+        """An error is a result too, which judging reads. After a crash or a time-out, the cell cannot go on."""
+        try:
+            self._results.in_memory[request] = work(request)
+        except WorkerLost:
+            raise
+        except (GateError, NotApplicable, Refused) as error:
+            self._results.in_memory[request] = error

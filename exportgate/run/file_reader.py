@@ -1,0 +1,145 @@
+"""Does the requests of `plan/readings.py`, each in a worker. What loads the checkpoint is kept in the store."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from exportgate.audit.weights.adapter_share import AdapterShares, adapter_shares
+from exportgate.audit.weights.weight_audit import WeightCoverage, audit_weights
+from exportgate.core.digests import code_digest
+from exportgate.core.errors import GateError
+from exportgate.core.precision import Rounding
+from exportgate.models.clients import openvino_genai
+from exportgate.models.clients.interpreters import releases
+from exportgate.models.source import SourceModel
+from exportgate.pipelines.items import Item
+from exportgate.plan import readings
+from exportgate.plan.readings import Reading, Tokenized, TwinFit
+from exportgate.probes.further_inputs import further_inputs
+from exportgate.probes.judging_reader import JudgingText, read_judging_texts, spelled
+from exportgate.run.building import calibration_digest
+from exportgate.run.drawing import draw_probes
+from exportgate.run.folder_settings import read_settings
+from exportgate.run.opening import open_layout
+from exportgate.run.prepared_model import remembered
+from exportgate.run.serving_libraries import launcher_for
+from exportgate.run.steps import Export
+from exportgate.run.weight_studies import account_for_weights, fit_exact_twin
+from exportgate.sources.checkpoint import Checkpoint
+
+T = TypeVar("T")
+
+
+class FileReader:
+    def __init__(self, export: Export, make_room: Callable[[], None]) -> None:
+        """`make_room` is called before the checkpoint is loaded."""
+        self._export = export
+        self._make_room = make_room
+        self._launcher = export.context.launcher
+        self._source = export.model.source
+        self._graphs = tuple(export.artifact.files.values())
+        # The entries of the store that it has used.
+        self.needs: list[str] = []
+
+    def read(self, request: Reading[Any]) -> object:
+        export, source, launcher = self._export, self._source, self._launcher
+        match request:
+            case readings.AuditWeights():
+                return launcher.run("reading the weights", audit_weights, source.checkpoint, self._graphs)
+            case readings.FindAdapter():
+                return self._find_adapter()
+            case readings.AccountForWeights():
+                return self._account_for_weights(request)
+            case readings.FitExactTwin():
+                return self._fit_exact_twin()
+            case readings.PredictCosts(rounding):
+                return self._predict_costs(rounding)
+            case readings.ReadSettings(folder, aspects):
+                return read_settings(export, folder, aspects)
+            case readings.OpenLayout(layout):
+                return open_layout(export.artifact, export.artifact.extra.layouts[layout], source, launcher).limits
+            case readings.RunSourceTokenizer(texts):
+                return launcher.run("reading the tokenizer", _run_source_tokenizer, source.checkpoint, texts)
+            case readings.RunConvertedTokenizer():
+                return self._run_converted_tokenizer(request)
+            case readings.Spell(rows):
+                return launcher.run("spelling tokens", spelled, source.checkpoint, rows)
+            case readings.ReadJudgingTexts():
+                arguments = source.checkpoint, source.facts.decoder
+                return self._inputs_to_score("texts", tuple[JudgingText, ...], read_judging_texts, *arguments)
+            case readings.MakeFurtherInputs():
+                return self._inputs_to_score("inputs", tuple[Item, ...], further_inputs, source)
+            case readings.MakeFarProbesWithoutGaps():
+                return draw_probes(export, replace(export.artifact.traits, takes_positions=False)).among(["far"])
+            case readings.ClientReleases(name):
+                return releases(next(client for client in export.context.cell.clients if client.name == name))
+        raise TypeError(f"Nothing reads a {type(request).__name__}.")
+
+    def _find_adapter(self) -> AdapterShares | None:
+        checkpoint = self._source.checkpoint
+        if checkpoint.adapter is None:
+            return None
+        base = checkpoint.adapter.base
+        return self._launcher.run("looking for the adapter", adapter_shares, checkpoint, base, self._graphs)
+
+    def _account_for_weights(self, request: readings.AccountForWeights) -> WeightCoverage:
+        inputs = {"files": self._export.files_digest, "probes": [probe.digest() for probe in request.probes]}
+        work = partial(account_for_weights, self._source, request.probes, self._graphs)
+        return self._remembered("coverage", WeightCoverage, inputs, "accounting for the weights", work)
+
+    def _fit_exact_twin(self) -> TwinFit:
+        work = partial(fit_exact_twin, self._source, self._graphs)
+        return self._remembered("twin", TwinFit, {"files": self._export.files_digest}, "fitting the exact twin", work)
+
+    def _predict_costs(self, rounding: Rounding) -> Mapping[str, float]:
+        model = self._export.model
+        inputs = {"rounding": asdict(rounding), "inputs": calibration_digest(model)}
+        work = partial(_predicted_costs, self._source, model.entry.calibration, rounding)
+        return self._remembered("costs", dict[str, float], inputs, "measuring each module's share of the loss", work)
+
+    def _inputs_to_score(self, name: str, kind: type[T], make: Callable[..., T], *arguments: object) -> T:
+        task = self._source.task
+        made_as = [type(task.modality).__name__, type(task.head).__name__]
+        inputs = {"inputs": self._export.model.inputs_digest, "as": made_as}
+        return self._remembered(name, kind, inputs, f"reading the {name} to score", partial(make, *arguments))
+
+    def _run_converted_tokenizer(self, request: readings.RunConvertedTokenizer) -> Tokenized | None:
+        """Only the interpreter that converted the two graphs has their operators."""
+        try:
+            launcher = launcher_for(openvino_genai.CLIENT, self._launcher)
+        except GateError:
+            return None
+        folder, rows = self._export.artifact.extra.tokenizers, [list(row) for row in request.rows]
+        found = launcher.run(
+            "running the converted tokenizer", openvino_genai.run_tokenizers, folder, request.texts, rows
+        )
+        return Tokenized(*found)
+
+    def _remembered(self, name: str, kind: type[T], inputs: Mapping[str, object], doing: str, work: partial[T]) -> T:
+        """Return what some work gives. It is done in a worker, unless the store has it for this model and `inputs`."""
+        model = self._export.model
+        code = code_digest(Path(inspect.getfile(work.func)))
+        recipe = {**model.identity, "code": [model.code, code], **inputs}
+
+        def in_a_worker() -> T:
+            self._make_room()
+            return self._launcher.run(doing, work)
+
+        return remembered(self._export.context.store, name, kind, recipe, in_a_worker, self.needs)
+
+
+def _predicted_costs(source: SourceModel, calibration: Path | None, rounding: Rounding) -> dict[str, float]:
+    from exportgate.make.quantising.blame import predicted_costs
+
+    return predicted_costs(source, calibration, rounding)
+
+
+def _run_source_tokenizer(checkpoint: Checkpoint, texts: tuple[str, ...]) -> Tokenized:
+    from exportgate.sources.pretrained import load_tokenizer
+
+    tokenizer = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
+    rows = [tokenizer(text)["input_ids"] for text in texts]
+    return Tokenized(rows, [tokenizer.decode(row, skip_special_tokens=True) for row in rows])

@@ -1,0 +1,71 @@
+"""Reads what the files beside a model's weights do: its tokenizer, its processor, its generation settings."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from exportgate.audit.settings.behaviour import Behaviour
+from exportgate.audit.settings.generation_settings import generation_behaviour
+from exportgate.audit.settings.labels import label_behaviour
+from exportgate.audit.settings.sentence_settings import sentence_behaviour
+from exportgate.audit.settings.tokenization import tokenizer_behaviour
+from exportgate.core.digests import file_digest, value_digest
+from exportgate.graphs import module_outputs
+from exportgate.make.folders.readme import README
+from exportgate.models.clients.onnxruntime_genai import CONFIG as GENAI_CONFIG
+from exportgate.models.source import SourceModel
+from exportgate.run.steps import Export
+from exportgate.sources.checkpoint import WEIGHT_SUFFIXES
+from exportgate.store.objects import MANIFEST
+
+_GRAPH_SUFFIXES = (".onnx", ".onnx_data", ".data", ".xml", ".engine")
+
+
+def read_settings(export: Export, folder: Path, aspects: Sequence[str]) -> dict[str, Behaviour | None]:
+    """Return each aspect's behaviour in a folder. Folders whose small files are the same are read once for a model."""
+    known = export.model.behaviours
+    contents = _digest_of_settings(folder, export.artifact.graph_files)
+    if any((aspect, contents) not in known for aspect in aspects):
+        doing = f"reading the {aspects[0]}"
+        behaviours = export.context.launcher.run(doing, read_aspects, export.model.source, aspects, folder)
+        for aspect, behaviour in behaviours.items():
+            known[aspect, contents] = behaviour
+    return {aspect: known[aspect, contents] for aspect in aspects}
+
+
+def _digest_of_settings(folder: Path, graph_files: Collection[Path]) -> str:
+    unread = [MANIFEST, README, module_outputs.FILE]
+    if (folder / "generation_config.json").is_file():
+        # It is read only for want of the other.
+        unread.append(GENAI_CONFIG)
+    digests = {}
+    for file in (*folder.glob("*"), *folder.glob("*/*")):
+        holds_weights = file.suffix in (*WEIGHT_SUFFIXES, *_GRAPH_SUFFIXES) or file in graph_files
+        if file.is_file() and file.name not in unread and not holds_weights:
+            digests[str(file.relative_to(folder))] = file_digest(file)
+    return value_digest(digests)
+
+
+def read_aspects(source: SourceModel, aspects: Sequence[str], folder: Path) -> dict[str, Behaviour | None]:
+    """Return each aspect's behaviour in a folder. This runs in a worker."""
+    return {aspect: _read_aspect(source, aspect, folder) for aspect in aspects}
+
+
+def _read_aspect(source: SourceModel, aspect: str, folder: Path) -> Behaviour | None:
+    task, checkpoint, encoder = source.task, source.checkpoint, source.facts.encoder
+    generates = task.pipeline.decoder is not None
+    match aspect:
+        case "tokenizer":
+            takes_segments = bool(encoder and "token_type_ids" in encoder.shapes)
+            return tokenizer_behaviour(folder, checkpoint, task.pipeline, takes_segments)
+        case "processor":
+            return task.modality.behaviour(replace(checkpoint, folder=folder))
+        case "pooling":
+            return task.head.behaviour(folder)
+        case "labels":
+            return label_behaviour(folder) if source.facts.labels else None
+        case "sentence-transformers settings":
+            return None if generates else sentence_behaviour(folder, checkpoint.folder)
+        case "generation settings":
+            return generation_behaviour(folder, checkpoint.folder, checkpoint.trust_remote_code) if generates else None
+    raise ValueError(f"There is no aspect {aspect!r}.")

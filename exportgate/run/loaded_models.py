@@ -1,0 +1,172 @@
+"""The one place that loads a cell's sides for its checks. Each lives in a worker of its own."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from exportgate.core.errors import CannotLoad, GateError, NotApplicable, Refused, WorkerLost, summarise
+from exportgate.graphs.module_outputs import modules_of
+from exportgate.models.artifact import Artifact
+from exportgate.models.graph.model import GraphModel
+from exportgate.models.pytorch.reference import ReferenceModel
+from exportgate.models.source import SourceModel
+from exportgate.plan.pairing import LARGE_MODEL
+from exportgate.plan.probe_requests import ProbeRequest, RuntimeSettings
+from exportgate.plan.request import ModelRequest
+from exportgate.plan.sides import ARTIFACT, UNROUNDED_ARTIFACT, ArtifactSide, ClientSide, ReferenceSide, Side
+from exportgate.run.opening import open_layout
+from exportgate.run.serving_libraries import launcher_for, serving_of
+from exportgate.run.steps import Export
+from exportgate.workers.worker import Worker
+
+T = TypeVar("T")
+# Most checks ask these, so they stay in memory from one check to the next.
+_RESIDENT = (ARTIFACT, UNROUNDED_ARTIFACT)
+# Above this many parameters, a runtime is told to spare memory at some cost in time.
+_VERY_LARGE = 1_000_000_000
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    worker: Worker
+    # Ends the worker, and deletes the files that were copied for it.
+    cleanup: ExitStack
+
+
+class LoadedModels:
+    def __init__(self, export: Export) -> None:
+        self._export = export
+        self._loaded: dict[Side, _Loaded] = {}
+        # Whether the sides of a large model leave memory for each other.
+        self.take_turns = True
+        self.runtime_settings: Mapping[str, str] | None = None
+
+    def worker(self, side: Side) -> Worker:
+        """Return the worker that holds a side, which is loaded if it is not yet."""
+        if side not in self._loaded:
+            self.make_room(side)
+            with ExitStack() as cleanup:
+                worker = cleanup.enter_context(closing(self._load(side, cleanup)))
+                self._loaded[side] = _Loaded(worker, cleanup.pop_all())
+            if side == ARTIFACT:
+                self.runtime_settings = self.ask(RuntimeSettings(ARTIFACT))
+        return self._loaded[side].worker
+
+    def ask(self, request: ModelRequest[T]) -> T:
+        try:
+            return self.worker(request.side).call(request.doing, request.ask)
+        except Refused as error:
+            if isinstance(request.side, ReferenceSide) and isinstance(request, ProbeRequest):
+                raise reference_failure(request, error) from None
+            raise
+
+    def make_room(self, entering: Side | None = None) -> None:
+        """Before a large model is loaded once more, as a side or for a reading, take its other sides out of memory."""
+        if not self.take_turns or self._export.model.source.facts.parameters.needed <= LARGE_MODEL:
+            return
+        if entering in _RESIDENT:
+            self.unload_extras()
+        else:
+            self.unload()
+
+    def unload_extras(self) -> None:
+        for side in list(self._loaded):
+            if side not in _RESIDENT:
+                self._loaded.pop(side).cleanup.close()
+
+    def unload(self) -> None:
+        while self._loaded:
+            self._loaded.popitem()[1].cleanup.close()
+
+    def _load(self, side: Side, cleanup: ExitStack) -> Worker:
+        context, source = self._export.context, self._export.model.source
+        if isinstance(side, ReferenceSide):
+            weights = tuple(self._export.artifact.files.values()) if side.exact_weights else ()
+            return Worker(context.launcher).hold("loading the reference", _load_reference, source, side, weights)
+        if isinstance(side, ArtifactSide):
+            artifact = self._artifact_as(side, cleanup)
+            return Worker(context.device_launcher).hold("loading the artifact", _load_artifact, artifact, source)
+        return self._load_client(side)
+
+    def _load_client(self, side: ClientSide) -> Worker:
+        context = self._export.context
+        client = next(client for client in context.cell.clients if client.name == side.client)
+        launcher = launcher_for(client, context.launcher)
+        launcher.tell(f"serving it in {client.name}{' with its rounding off' if side.exact else ''}")
+        serving = serving_of(self._export.artifact, self._export.model.source, side.exact)
+        try:
+            return Worker(launcher).hold(f"loading it in {client.name}", client.server, serving)
+        except WorkerLost:
+            raise
+        except (GateError, NotApplicable) as error:
+            raise CannotLoad(str(error)) from None
+
+    def _artifact_as(self, side: ArtifactSide, cleanup: ExitStack) -> Artifact:
+        """Return the artifact with the files and the way of loading that a side asks for."""
+        context, source, artifact = self._export.context, self._export.model.source, self._export.artifact
+        if side.layout is not None:
+            artifact = open_layout(artifact, artifact.extra.layouts[side.layout], source, context.launcher)
+        if side.moved:
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory(dir=context.store.area("drafts")))
+            artifact = _copied(artifact, Path(folder))
+        tapped = {value for file in artifact.files.values() for value in modules_of(file).values()} if side.taps else ()
+        loading = replace(
+            artifact.loading,
+            optimise=side.optimised,
+            round_activations=side.rounds_activations,
+            every_position=artifact.loading.every_position and not side.last_position_only,
+            watch_range=side.watches_range,
+            defaults=side.runtime_defaults,
+            taps=tuple(tapped),
+            frugal=source.facts.parameters.needed > _VERY_LARGE,
+        )
+        return replace(artifact, loading=loading)
+
+
+def reference_failure(request: ProbeRequest[object], error: Refused) -> GateError:
+    """Return the error for a probe that the source itself refuses, which is no fault of the artifact's."""
+    return GateError(f"PyTorch itself fails on {request.probe.name} ({request.probe.describe()}): {error}")
+
+
+def _copied(artifact: Artifact, folder: Path) -> Artifact:
+    """Copy the artifact into a folder. A file that is missing, or outside its own folder, is left behind."""
+    home = artifact.files["model"].parent
+    for file in home.rglob("*") if artifact.own else artifact.graph_files:
+        if file.is_file() and file.is_relative_to(home) and ".." not in file.relative_to(home).parts:
+            copy = folder / file.relative_to(home)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+    return replace(artifact, files={role: folder / file.name for role, file in artifact.files.items()})
+
+
+def _load_reference(source: SourceModel, side: ReferenceSide, weights: tuple[Path, ...]) -> ReferenceModel:
+    # PyTorch takes fresh pages for each large tensor. With small pages, a long prompt spends a quarter of its time so.
+    if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    checkpoint = source.checkpoint
+    if side.without_adapter:
+        assert checkpoint.adapter
+        checkpoint = checkpoint.adapter.base
+    else:
+        # Only an exact twin has its adapter merged, since an artifact's weights must find their places in it.
+        checkpoint = replace(checkpoint, unmerged=not side.exact_weights)
+    return replace(source, checkpoint=checkpoint).reference(side.rounding, side.taps, weights)
+
+
+def _load_artifact(artifact: Artifact, source: SourceModel) -> GraphModel:
+    sessions = {}
+    taps = {}
+    for role, file in artifact.files.items():
+        try:
+            sessions[role] = artifact.runtime.load(file, artifact.loading)
+        except Exception as error:
+            reason = "; ".join(artifact.graphs[role].problems) or summarise(error)
+            raise CannotLoad(f"The runtime cannot load {file.name}: {reason}") from None
+        if artifact.loading.taps:
+            taps[role] = {f"module {module}": value for module, value in modules_of(file).items()}
+    return source.graph_model(sessions, artifact.wiring, taps)

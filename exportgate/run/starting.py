@@ -1,0 +1,85 @@
+"""The last step before a cell's checks: make its plan, and have the reference answer its part of that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from exportgate.make.target import Target
+from exportgate.matrix.schema import Foreign
+from exportgate.metrics.comparison import require_responsive
+from exportgate.plan.claims import Claim
+from exportgate.plan.pairing import Pairing, closest_pairings
+from exportgate.plan.planning import Plan, make_plan
+from exportgate.plan.setup import CellSetup, Quantisation
+from exportgate.run.drawing import draw_probes
+from exportgate.run.executor import Executor
+from exportgate.run.steps import Export
+from exportgate.run.timings import cell_workloads, timed_client
+
+_SEARCHING_TARGETS = {".onnx": "onnx-auto", ".xml": "openvino-auto"}
+
+
+@dataclass(frozen=True)
+class ReadyCell:
+    """A cell whose checks can be judged."""
+
+    setup: CellSetup
+    plan: Plan
+    executor: Executor
+
+
+def start_cell(export: Export, claims: Mapping[str, Claim], executor: Executor) -> ReadyCell:
+    """Plan the selected claims, given by their checks' names, and store all that they ask of the reference."""
+    with_exact_twin = any(claim.needs_exact_twin for claim in claims.values())
+    setup = _set_up(export, executor, with_exact_twin)
+    plan = make_plan(claims, setup)
+
+    executor.run(plan.of_the_reference)
+    executor.require_answers(plan.of_the_reference)
+    for pairing in (setup.original, *setup.closest):
+        natural = pairing.expected(pairing.natural[0])
+        if natural in plan.of_the_reference:
+            require_responsive(executor.fetch(natural))
+    return ReadyCell(setup, plan, executor)
+
+
+def _set_up(export: Export, executor: Executor, with_exact_twin: bool) -> CellSetup:
+    cell, run_config = export.context.cell, export.context.run_config
+    source, artifact = export.model.source, export.artifact
+    probes = draw_probes(export, artifact.traits)
+    original = Pairing(source.facts, artifact.precision, probes.natural, source.is_moe)
+    closest = executor.settle(partial(closest_pairings, original, artifact)) if with_exact_twin else (original,)
+    client = timed_client(export)
+    return CellSetup(
+        source=source,
+        capabilities=artifact.capabilities(),
+        probes=probes,
+        original=original,
+        closest=closest,
+        budgets=export.budgets,
+        is_miniature=bool(cell.model.source.miniature),
+        quantisation=_quantisation(export),
+        cell=cell,
+        artifact=artifact,
+        provenance=export.provenance,
+        quantisation_plan=export.quantisation_plan,
+        is_built_in=is_built_in(cell.target),
+        workloads=cell_workloads(export),
+        timed_in=client.name if client else None,
+        for_history=run_config.for_history,
+        needed_clients=frozenset(run_config.needed_clients.get(cell.model.name, ())),
+    )
+
+
+def is_built_in(target: Target | Foreign) -> bool:
+    """Return whether only exportgate's own exporters had a hand in a target's artifact."""
+    if isinstance(target, Foreign):
+        return False
+    return all(link.export.__module__.startswith("exportgate.exporters.") for link in target.chain)
+
+
+def _quantisation(export: Export) -> Quantisation | None:
+    if isinstance(export.context.cell.target, Foreign) or export.artifact.precision.name == "fp32":
+        return None
+    any_of_them = " or ".join(_SEARCHING_TARGETS.values())
+    return Quantisation(export.quantisation_plan, _SEARCHING_TARGETS.get(export.artifact.runtime.suffix, any_of_them))

@@ -1,0 +1,168 @@
+"""The reference's answers in the store, a file for each, where a model's other targets and later runs find them."""
+
+import inspect
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from exportgate.core.digests import code_digest, value_digest
+from exportgate.core.errors import GateError, Refused, WorkerLost
+from exportgate.core.files import replacing
+from exportgate.core.precision import EXACT
+from exportgate.metrics.answer import FORMAT, Answer
+from exportgate.metrics.odds import Odds
+from exportgate.models.pytorch.reference import ReferenceModel
+from exportgate.models.pytorch.shared_passes import answer_from_shared_passes
+from exportgate.pipelines.token_plan import LONGEST_STEP
+from exportgate.plan.planning import StoredRequest
+from exportgate.plan.probe_requests import Feed, NextTokenOdds
+from exportgate.plan.request import AnyRequest
+from exportgate.plan.sides import ReferenceSide
+from exportgate.run.loaded_models import reference_failure
+from exportgate.run.steps import Export
+from exportgate.workers.forking import attempt_in_copies
+from exportgate.workers.worker import Worker
+
+_UNREADABLE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
+# Probes of up to this many tokens, or with up to this many logits, take little memory, and are answered side by side.
+_FEW_TOKENS = 300
+_FEW_LOGITS = 2**26
+
+
+class StoredAnswers:
+    def __init__(self, export: Export) -> None:
+        self._export = export
+        # The name of each side's folder, and the file of each request.
+        self._keys: dict[ReferenceSide, str] = {}
+        self._paths: dict[StoredRequest, Path] = {}
+
+    @property
+    def needs(self) -> list[str]:
+        """The entries of the store that it has used."""
+        return [f"answers/{key}" for key in self._keys.values()]
+
+    def has(self, request: StoredRequest) -> bool:
+        return self._path(request).exists()
+
+    def read(self, request: StoredRequest) -> Any:
+        """Return a stored answer. One that is absent or fails its checksum raises KeyError, and is worked out again."""
+        path = self._path(request)
+        try:
+            return _load(request, path)
+        except _UNREADABLE:
+            path.unlink(missing_ok=True)
+            raise KeyError(request) from None
+
+    def fill(self, worker: Worker, requests: Sequence[StoredRequest]) -> dict[AnyRequest, GateError]:
+        """Have a loaded side store its answers to some requests. Return the errors of those that it cannot answer."""
+        paths = {request: self._path(request) for request in requests}
+        launcher = self._export.context.launcher
+        doing = _asking(requests)
+        # A diagnosis asks a hundred times, for a probe or two.
+        if len(requests) > 2:
+            launcher.tell(doing)
+        with launcher.counting(doing, lambda: sum(path.exists() for path in paths.values()), len(paths)):
+            shared = {request: path for request, path in paths.items() if isinstance(request, Feed) and request.shared}
+            small = {
+                request: path for request, path in paths.items() if request not in shared and self._is_small(request)
+            }
+            for store_together, group in ((_store_side_by_side, small), (_store_from_shared_passes, shared)):
+                # What is left undone is tried alone below, which shows the probe that the error is of.
+                if group:
+                    _attempt(worker, store_together, group)
+            return self._fill_one_by_one(worker, paths)
+
+    def _fill_one_by_one(self, worker: Worker, paths: Mapping[StoredRequest, Path]) -> dict[AnyRequest, GateError]:
+        errors: dict[AnyRequest, GateError] = {}
+        for request, path in paths.items():
+            error = None if path.exists() else _attempt(worker, _store_one, request, path)
+            if isinstance(error, Refused):
+                errors[request] = reference_failure(request, error)
+            elif error:
+                errors[request] = error
+        return errors
+
+    def _is_small(self, request: StoredRequest) -> bool:
+        facts = self._export.model.source.facts
+        size = request.probe.size
+        if facts.decoder and not facts.encoder and not facts.vision and size <= LONGEST_STEP:
+            return size <= _FEW_TOKENS or LONGEST_STEP * facts.decoder.vocabulary <= _FEW_LOGITS
+        return size <= _FEW_TOKENS
+
+    def _path(self, request: StoredRequest) -> Path:
+        if request not in self._paths:
+            assert isinstance(request.side, ReferenceSide)
+            folder = self._export.context.store.area("answers") / self._key(request.side)
+            kind = "shared" if isinstance(request, Feed) and request.shared else type(request).__name__.lower()
+            self._paths[request] = folder / f"{request.probe.digest()}.{kind}.npz"
+        return self._paths[request]
+
+    def _key(self, side: ReferenceSide) -> str:
+        if side not in self._keys:
+            model = self._export.model
+            weights = self._export.files_digest if side.exact_weights else None
+            self._keys[side] = value_digest([model.identity, asdict(side), model.code, _own_code(), weights])
+        return self._keys[side]
+
+
+def _asking(requests: Sequence[StoredRequest]) -> str:
+    side = requests[0].side
+    assert isinstance(side, ReferenceSide)
+    rounded = "" if side.rounding == EXACT else ", rounded,"
+    return f"asking {side.name}{rounded} {len(requests)} {'probes' if len(requests) > 1 else 'probe'}"
+
+
+def _attempt(worker: Worker, store: Any, *arguments: object) -> GateError | Refused | None:
+    """Call a function that stores answers, and return the error that it ends in."""
+    try:
+        worker.call("asking the reference", store, *arguments)
+    except WorkerLost:
+        raise
+    except (GateError, Refused) as error:
+        return error
+    return None
+
+
+def _load(request: StoredRequest, path: Path) -> object:
+    if isinstance(request, Feed):
+        return Answer.load(path)
+    if isinstance(request, NextTokenOdds):
+        return Odds.load(path)
+    with np.load(path) as file:
+        return {name: file[name] for name in file if name != "format"}
+
+
+@cache
+def _own_code() -> str:
+    """Return a digest of the code that makes the answers, beyond that which the model's own key covers."""
+    return code_digest(Path(inspect.getfile(Feed)), Path(inspect.getfile(answer_from_shared_passes)))
+
+
+# These run in the reference's worker, so that large answers go straight to the disk.
+
+
+def _store_one(reference: ReferenceModel, request: StoredRequest, path: Path) -> None:
+    result = request.ask(reference)
+    if isinstance(result, Answer | Odds):
+        result.save(path)
+        return
+    with replacing(path) as temporary:
+        np.savez(temporary, allow_pickle=False, format=FORMAT, **result)
+
+
+def _store_side_by_side(reference: ReferenceModel, paths: Mapping[StoredRequest, Path]) -> None:
+    # Otherwise each copy would run the vision encoder on the same images.
+    reference.loop.encode_images(request.probe for request in paths)
+    longest_first = sorted(paths, key=lambda request: -request.probe.size)
+    attempt_in_copies([partial(_store_one, reference, request, paths[request]) for request in longest_first])
+
+
+def _store_from_shared_passes(reference: ReferenceModel, paths: Mapping[Feed, Path]) -> None:
+    answers = answer_from_shared_passes(reference.loop, [request.probe for request in paths])
+    for answer, path in zip(answers, paths.values(), strict=True):
+        answer.save(path)

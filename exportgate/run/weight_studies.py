@@ -1,0 +1,36 @@
+"""What it takes a loaded checkpoint to say about an artifact's weights. These run in a worker."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from exportgate.audit.weights.weight_audit import WeightCoverage
+from exportgate.core.arrays import Array
+from exportgate.models.graph.vision_stages import Memory
+from exportgate.models.source import SourceModel
+from exportgate.pipelines.probe import Probe
+from exportgate.plan.readings import TwinFit
+
+
+def fit_exact_twin(source: SourceModel, graphs: Sequence[Path]) -> TwinFit:
+    """Put the graphs' quantised weights into the source, and return how it would then have to round activations."""
+    from exportgate.audit.weights.exact_twin import load_exact_weights
+    from exportgate.models.pytorch.loading import load_model
+
+    loaded = load_exact_weights(load_model(source.task, source.checkpoint, whole=True), graphs)
+    return TwinFit(loaded.activations if loaded.share == 1 else None, "fp16" if loaded.half else "fp32")
+
+
+def account_for_weights(source: SourceModel, probes: Sequence[Probe], graphs: Sequence[Path]) -> WeightCoverage:
+    """Return which of the matrices that the source reads for the probes are in the graphs."""
+    from exportgate.audit.weights.coverage import weight_coverage
+
+    reference = source.reference()
+
+    def run_probes() -> list[Array]:
+        # The loop remembers the features of each image that it has seen.
+        loop = replace(reference.loop, memory=Memory())
+        answers = [loop.answer(probe) for probe in probes]
+        return [output for answer in answers for output in (answer.sketch, *answer.extras.values())]
+
+    return weight_coverage(reference.model, run_probes, graphs)

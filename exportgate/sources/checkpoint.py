@@ -1,32 +1,48 @@
-"""A model's files on this machine, identified by their content."""
+"""A model's files on this machine: which files of a folder they are, and the digests that identify them."""
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from exportgate.core.digests import file_digest, value_digest
 
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
-_COMPANIONS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".codes", ".tokenizer")
-# In the order in which transformers looks for them.
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-# Beside the digest of a part's bytes stands one of what they hold, which saving it again does not change.
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
+WEIGHT_SUFFIXES = (".safetensors", *_PICKLE_SUFFIXES)
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# For a part whose digest is of bytes: the part whose digest is of what they hold, which saving again does not change.
 SAME_AS = {"weights": "tensors", "config": "settings"}
-_TEMPLATES = "additional_chat_templates/"
-# The modules that sentence-transformers puts after the model.
-_MODULE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
+
+_COMPANION_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".codes", ".tokenizer")
+# In the order in which transformers looks for them.
+_STANDARD_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 _MODEL_WEIGHTS = re.compile(r"(pytorch_)?model\.(safetensors|bin)(\.index\.json)?")
+_TEMPLATE_FOLDER = "additional_chat_templates/"
+# A file of one of the modules that sentence-transformers puts after the model, such as 2_Dense/config.json.
+_MODULE_FILE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
+_TOKENIZER_FILE = re.compile("token|vocab|merges|codes|piece|template|processor|normalizer")
+_QUOTED_FILE_NAME = re.compile(rb"""["'/]([\w-]+\.[\w.-]+)["']""")
+# A report shows the digests of parts, so they are short.
+_PART_DIGEST_LENGTH = 12
+
+# Returns the bytes of one of a repository's files, by name.
+_ReadFile = Callable[[str], bytes]
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """A PEFT adapter's folder, with the base that it goes on."""
+
     folder: Path
     base: "Checkpoint"
-    # As the user would type them.
+    # The names of the adapter and of the base, as the user would type them.
     name: str
     base_name: str
     # The base that its config names, if that is another.
@@ -35,9 +51,12 @@ class Adapter:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A folder that transformers can load, with its identity and with how it is to be loaded."""
+
     folder: Path
     digest: str
     trust_remote_code: bool = False
+    # A class of the user's own that loads it, as `module:Class`.
     model_class: str | None = None
     # The hub's commit, where there is one.
     commit: str | None = None
@@ -47,92 +66,160 @@ class Checkpoint:
     parts: tuple[tuple[str, str], ...] = ()
     # The source's quant_method, if `folder` is a copy that was dequantised.
     dequantised: str | None = None
-    # What was merged to make `folder`, and whether the model is to be loaded as the base with the adapter on it.
+    # The adapter that was merged to make `folder`.
     adapter: Adapter | None = None
+    # Whether the model is to be loaded as the base with that adapter on it, in place of the merged weights.
     unmerged: bool = False
     # For the grid: which of its parts are cached copies that the hub has not confirmed.
     notes: tuple[str, ...] = ()
-    # As its model card states it.
+    # The licence that its model card states.
     licence: str | None = None
     # Where its weights in fp32 are kept while it is loaded, if memory is too small for them.
     spill: Path | None = None
 
 
 def has_model_weights(names: Iterable[str]) -> bool:
-    return any(map(_MODEL_WEIGHTS.fullmatch, names))
-
-
-def needed_files(names: Iterable[str], code: bool, read: Callable[[str], bytes] | None = None) -> list[str]:
-    """Of a repository's files, those that loading it reads: one set of weights, and what goes with them.
-
-    With a way to `read` the small ones, it goes by what those name. Without, it takes whatever may be weights.
-    """
-    found = sorted(names)
-    top = [name for name in found if "/" not in name or name.startswith(_TEMPLATES)]
-    modules = [name for name in found if _MODULE.fullmatch(name)]
-    modules = [
-        name for name in modules if name[-4:] != ".bin" or f"{name.split('/')[0]}/model.safetensors" not in found
-    ]
-    weights = [name for name in top if name.endswith(".safetensors") and not name.startswith("consolidated")]
-    if not {"model.safetensors", "model.safetensors.index.json"} & set(top):
-        weights += [name for name in top if name.endswith(WEIGHT_SUFFIXES[1:]) and "training" not in name]
-    # Code that comes with a checkpoint may read further weights.
-    if read and (named := _named_weights(top, read)):
-        weights = sorted({*named, *(weights if code else ())})
-    if ADAPTER_CONFIG in top:
-        # A trainer leaves its optimiser's state beside an adapter.
-        own = [name for name in weights if name not in ADAPTER_WEIGHTS] * has_model_weights(top)
-        weights = own + [name for name in ADAPTER_WEIGHTS if name in top][:1]
-    suffixes = (*_COMPANIONS, ".py") if code else _COMPANIONS
-    small = [name for name in top if PurePath(name).suffix in suffixes and name != "manifest.json"]
-    more = _tokenizers_files(top, code, read) if read else ()
-    return weights + modules + small + [name for name in more if name not in (*small, *weights)]
+    """Return whether these file names include the weights of a whole model, as opposed to an adapter's."""
+    return any(_MODEL_WEIGHTS.fullmatch(name) for name in names)
 
 
 def files_in(folder: Path, code: bool = False) -> list[str]:
-    """The `needed_files` of a folder."""
-    found = (file for part in ("", "[1-9]*_*/", _TEMPLATES) for file in folder.glob(f"{part}*") if file.is_file())
-    names = [file.relative_to(folder).as_posix() for file in found]
-    return [name for name in needed_files(names, code, lambda name: (folder / name).read_bytes()) if name in names]
+    """Return the names of the files in a folder that loading it reads. `code` says whether its own code is trusted."""
+    names = []
+    for subfolder in ("", "[1-9]*_*/", _TEMPLATE_FOLDER):
+        for file in folder.glob(f"{subfolder}*"):
+            if file.is_file():
+                names.append(file.relative_to(folder).as_posix())
+    needed = needed_files(names, code, lambda name: (folder / name).read_bytes())
+    return [name for name in needed if name in names]
 
 
-def _named_weights(top: Collection[str], read: Callable[[str], bytes]) -> list[str]:
-    """What transformers would load. If a file that says so is damaged, loading will say what is wrong."""
-    with suppress(ValueError, RecursionError, KeyError, TypeError, AttributeError):
-        chosen = json.loads(read("config.json")).get("transformers_weights") if "config.json" in top else None
-        if name := next((name for name in (chosen, *_WEIGHTS) if name in top), None):
-            named = {*json.loads(read(name))["weight_map"].values()} if name.endswith(".json") else {name}
-            return sorted(name for name in named if not name.startswith("/") and ".." not in name.split("/"))
-    return []
+def needed_files(names: Iterable[str], code: bool, read: _ReadFile | None = None) -> list[str]:
+    """Return those of a repository's files that loading it reads: one set of weights, and what goes with them.
+
+    `code` says whether the repository's own code is trusted. With a way to `read` the small files, the choice follows
+    what they name. Without one, it takes whatever may be weights.
+    """
+    all_names = sorted(names)
+    top_level = [name for name in all_names if "/" not in name or name.startswith(_TEMPLATE_FOLDER)]
+    weights = _weight_files(top_level, code, read)
+    suffixes = (*_COMPANION_SUFFIXES, ".py") if code else _COMPANION_SUFFIXES
+    companions = [name for name in top_level if PurePath(name).suffix in suffixes and name != "manifest.json"]
+    needed = weights + _module_files(all_names) + companions
+    if read:
+        for name in _further_tokenizer_files(top_level, code, read):
+            if name not in companions and name not in weights:
+                needed.append(name)
+    return needed
 
 
-def _tokenizers_files(top: Collection[str], code: bool, read: Callable[[str], bytes]) -> list[str]:
-    """Those that its config or its own code names, and the numbered one that stands in for tokenizer.json."""
-    naming = [name for name in top if re.fullmatch(r"tokenizer_config\.json" + r"|tokeniz\w+\.py" * code, name)]
-    quoted = {word.decode() for name in naming for word in re.findall(rb"""["'/]([\w-]+\.[\w.-]+)["']""", read(name))}
-    numbered = "tokenizer.json" not in top
-    found = (name for name in top if name in quoted or (numbered and name.startswith("tokenizer.model.")))
-    return [name for name in found if not name.endswith((".py", ".md", *WEIGHT_SUFFIXES))]
+def _module_files(names: Sequence[str]) -> list[str]:
+    """Return the files of sentence-transformers' modules, without a pickle that has a safetensors file beside it."""
+    files = []
+    for name in names:
+        if not _MODULE_FILE.fullmatch(name):
+            continue
+        module_folder = name.split("/")[0]
+        if name.endswith(".bin") and f"{module_folder}/model.safetensors" in names:
+            continue
+        files.append(name)
+    return files
+
+
+def _weight_files(top_level: Sequence[str], code: bool, read: _ReadFile | None) -> list[str]:
+    """Return one set of the model's weight files, and the adapter's if there is one."""
+    weights = _possible_weight_files(top_level)
+    named = _named_weight_files(top_level, read) if read else []
+    if named and code:
+        # Code that comes with a checkpoint may read further weights.
+        weights = sorted({*named, *weights})
+    elif named:
+        weights = named
+    if ADAPTER_CONFIG not in top_level:
+        return weights
+
+    adapter_weights = [name for name in ADAPTER_WEIGHTS if name in top_level][:1]
+    if not has_model_weights(top_level):
+        # Whatever else looks like weights is the optimiser's state, which a trainer leaves beside an adapter.
+        return adapter_weights
+    return [name for name in weights if name not in ADAPTER_WEIGHTS] + adapter_weights
+
+
+def _possible_weight_files(top_level: Sequence[str]) -> list[str]:
+    """Return the files that look like weights, without pickles if the standard safetensors are there."""
+    files = [name for name in top_level if name.endswith(".safetensors") and not name.startswith("consolidated")]
+    if "model.safetensors" in top_level or "model.safetensors.index.json" in top_level:
+        return files
+    return files + [name for name in top_level if name.endswith(_PICKLE_SUFFIXES) and "training" not in name]
+
+
+def _named_weight_files(top_level: Collection[str], read: _ReadFile) -> list[str]:
+    """Return the weight files that transformers would load, going by config.json and the index of shards."""
+    try:
+        configured = None
+        if "config.json" in top_level:
+            configured = json.loads(read("config.json")).get("transformers_weights")
+        present = [name for name in (configured, *_STANDARD_WEIGHT_FILES) if name and name in top_level]
+        if not present:
+            return []
+        files = {present[0]}
+        if present[0].endswith(".json"):
+            files = set(json.loads(read(present[0]))["weight_map"].values())
+        return sorted(name for name in files if _stays_inside_folder(name))
+    except (ValueError, RecursionError, KeyError, TypeError, AttributeError):
+        # One of the two files is damaged, and loading the model will say how.
+        return []
+
+
+def _stays_inside_folder(name: str) -> bool:
+    return not name.startswith("/") and ".." not in name.split("/")
+
+
+def _further_tokenizer_files(top_level: Collection[str], code: bool, read: _ReadFile) -> list[str]:
+    """Return the files that the tokenizer's config or code names, and a numbered stand-in for tokenizer.json."""
+    mentioned = set[str]()
+    for name in top_level:
+        is_tokenizer_code = code and re.fullmatch(r"tokeniz\w+\.py", name)
+        if name == "tokenizer_config.json" or is_tokenizer_code:
+            mentioned.update(word.decode() for word in _QUOTED_FILE_NAME.findall(read(name)))
+    if "tokenizer.json" not in top_level:
+        mentioned.update(name for name in top_level if name.startswith("tokenizer.model."))
+    return [name for name in top_level if name in mentioned and not name.endswith((".py", ".md", *WEIGHT_SUFFIXES))]
 
 
 def digest_files(folder: Path, code: bool, everything: bool) -> dict[str, str]:
-    """`everything` is for a class of the user's own, which may read any file."""
-    names = (file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
-    visible = (name for name in names if not any(part.startswith((".", "__pycache__")) for part in name.split("/")))
-    return {name: file_digest(folder / name) for name in (visible if everything else files_in(folder, code))}
+    """Return the digest of each file that loading the folder reads, by name.
+
+    `everything` takes all files that are not hidden. It is for a class of the user's own, which may read any of them.
+    """
+    names = _visible_files(folder) if everything else files_in(folder, code)
+    return {name: file_digest(folder / name) for name in names}
+
+
+def _visible_files(folder: Path) -> list[str]:
+    names = []
+    for file in folder.rglob("*"):
+        relative = file.relative_to(folder)
+        is_hidden = any(part.startswith((".", "__pycache__")) for part in relative.parts)
+        if file.is_file() and not is_hidden:
+            names.append(relative.as_posix())
+    return names
 
 
 def digest_parts(digests: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
-    def part(name: str) -> str:
-        if _MODULE.fullmatch(name) and not name.startswith("1_Pooling/"):
-            return "modules"
-        if name.endswith((*WEIGHT_SUFFIXES, ".index.json")):
-            return "weights"
-        return (
-            "tokenizer" if re.search("token|vocab|merges|codes|piece|template|processor|normalizer", name) else "config"
-        )
+    """Return a short digest for each part of a checkpoint: its weights, config, tokenizer and any modules."""
+    by_part: dict[str, dict[str, str]] = {"weights": {}, "config": {}, "tokenizer": {}}
+    for name, digest in digests.items():
+        by_part.setdefault(_part_of(name), {})[name] = digest
+    return tuple((part, value_digest(files)[:_PART_DIGEST_LENGTH]) for part, files in by_part.items())
 
-    return tuple(
-        (wanted, value_digest({name: digest for name, digest in digests.items() if part(name) == wanted})[:12])
-        for wanted in ("weights", "config", "tokenizer", *{"modules"} & set(map(part, digests)))
-    )
+
+def _part_of(name: str) -> str:
+    """Return the part of a checkpoint that a file belongs to."""
+    if _MODULE_FILE.fullmatch(name) and not name.startswith("1_Pooling/"):
+        return "modules"
+    if name.endswith((*WEIGHT_SUFFIXES, ".index.json")):
+        return "weights"
+    if _TOKENIZER_FILE.search(name):
+        return "tokenizer"
+    return "config"

@@ -1,4 +1,4 @@
-"""Reading a folder's JSON files."""
+"""Reads a folder's JSON files, without importing transformers."""
 
 import json
 from pathlib import Path
@@ -7,27 +7,36 @@ from typing import Any
 from exportgate.core.errors import GateError
 from exportgate.core.files import parsed
 
+# RoBERTa and its kin have two more positions than they take tokens.
+_RESERVED_POSITIONS = 2
+
 
 def read_json(file: Path) -> dict[str, Any] | None:
+    """Return the JSON object in a file, or None if there is no such file."""
     try:
-        return dict(parsed(json.loads, file.read_bytes())) if file.is_file() else None
+        if not file.is_file():
+            return None
+        return dict(parsed(json.loads, file.read_bytes()))
     except (ValueError, TypeError) as error:
         raise GateError(f"{file} is not a JSON object: {error}. Save it again.") from None
 
 
 def model_config(folder: Path) -> dict[str, Any] | None:
-    """config.json, over its text model's or decoder's own values."""
-    if (config := read_json(folder / "config.json")) is None:
+    """Return config.json, with its gaps filled from its text model's or decoder's own config, or else None."""
+    config = read_json(folder / "config.json")
+    if config is None:
         return None
-    inner = config.get("text_config") or config.get("decoder") or {}
-    return {**inner, **{key: value for key, value in config.items() if value is not None}}
+    nested = config.get("text_config") or config.get("decoder") or {}
+    stated = {key: value for key, value in config.items() if value is not None}
+    return {**nested, **stated}
 
 
 def longest_input(folder: Path) -> int | None:
-    """How many tokens the model has positions for, if its config says."""
-    config, tokenizer = model_config(folder) or {}, read_json(folder / "tokenizer_config.json") or {}
-    positions: int | None = config.get("max_position_embeddings")
-    if config.get("model_type") == "gpt2":
-        positions = config.get("n_positions")
-    # RoBERTa and its kin keep two positions for themselves.
-    return positions - 2 if positions and tokenizer.get("model_max_length") == positions - 2 else positions
+    """Return how many tokens the model has positions for, or None if its config does not say."""
+    config = model_config(folder) or {}
+    tokenizer_config = read_json(folder / "tokenizer_config.json") or {}
+    key = "n_positions" if config.get("model_type") == "gpt2" else "max_position_embeddings"
+    positions: int | None = config.get(key)
+    if positions and tokenizer_config.get("model_max_length") == positions - _RESERVED_POSITIONS:
+        return positions - _RESERVED_POSITIONS
+    return positions

@@ -3,35 +3,58 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from exportgate.core.digests import value_digest
-from exportgate.sources.tensor_files import tensors_in
+from exportgate.sources.tensor_files import MappedTensor, tensors_in
 
 _SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
-_INDEX, _SETTINGS = "model.safetensors.index.json", ("config.json", "generation_config.json")
-# What transformers writes of where and when, and never reads.
+_SHARD_INDEX = "model.safetensors.index.json"
+_SETTINGS_FILES = ("config.json", "generation_config.json")
+# transformers writes these keys to say where and when a file was saved, and never reads them.
 _STAMPS = ("transformers_version", "_name_or_path", "_commit_hash")
 
 
 def by_contents(folder: Path, files: Mapping[str, str]) -> dict[str, str]:
-    """`files` are digests of bytes by name. One that cannot be read keeps its own, and loading it will say why."""
-    found, shards = dict(files), [name for name in files if _SHARD.fullmatch(name)]
-    for name in {*_SETTINGS} & {*files}:
+    """Return the digests in `files`, with those of settings and of weights replaced by digests of their contents.
+
+    All shards become one entry, so the way they are split does not count. A file that cannot be read keeps the digest
+    of its bytes, and loading it will say what is wrong.
+    """
+    digests = dict(files)
+    for name in _SETTINGS_FILES:
+        if name not in files:
+            continue
         try:
-            found[name] = value_digest(json.loads((folder / name).read_bytes(), object_hook=_unstamped))
+            digests[name] = value_digest(json.loads((folder / name).read_bytes(), object_hook=_without_stamps))
         except (ValueError, RecursionError):
             continue
-    held = [tensors_in(folder / name) for name in shards]
-    tensors = {name: each for shard in held for name, each in shard.items()}
-    # Where two shards have one name, the index says which counts.
-    if not held or not all(held) or len(tensors) < sum(map(len, held)):
-        return found
-    each = {name: [t.dtype, t.shape, hashlib.sha256(t.data).hexdigest()] for name, t in tensors.items()}
-    others = {name: digest for name, digest in found.items() if name not in (*shards, _INDEX)}
-    return others | {"model.safetensors": value_digest(each)}
+
+    shards = [name for name in files if _SHARD.fullmatch(name)]
+    tensors = _tensors_of_shards([folder / name for name in shards])
+    if not tensors:
+        return digests
+    for name in (*shards, _SHARD_INDEX):
+        digests.pop(name, None)
+    described = {
+        name: [tensor.dtype, tensor.shape, hashlib.sha256(tensor.data).hexdigest()] for name, tensor in tensors.items()
+    }
+    digests["model.safetensors"] = value_digest(described)
+    return digests
 
 
-def _unstamped(values: dict[str, object]) -> dict[str, object]:
+def _tensors_of_shards(shards: Sequence[Path]) -> dict[str, MappedTensor]:
+    """Return the tensors of all the shards, or none if a shard is damaged or two have a tensor of the same name."""
+    tensors: dict[str, MappedTensor] = {}
+    for shard in shards:
+        in_shard = tensors_in(shard)
+        # Where two shards have one name, the index says which counts, so the index must stay in the digest.
+        if not in_shard or in_shard.keys() & tensors.keys():
+            return {}
+        tensors |= in_shard
+    return tensors
+
+
+def _without_stamps(values: dict[str, object]) -> dict[str, object]:
     return {name: value for name, value in values.items() if name not in _STAMPS}

@@ -1,7 +1,8 @@
-"""What a revision on the Hugging Face hub consists of, and when a cached copy may stand in for the hub's word."""
+"""Lists the files of a revision on the Hugging Face hub, and decides when the cache may stand in for the hub."""
 
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypedDict
@@ -9,144 +10,179 @@ from urllib.parse import quote
 
 import msgspec
 
-from exportgate.core.errors import GateError, summarise
+from exportgate.core.errors import GateError
 from exportgate.core.files import write_json
+from exportgate.sources.hub_errors import explain_hub_error, http_status, is_transient
 from exportgate.sources.licences import licence_of
 
-# How the note begins of a cached copy that may be out of date, and that the user did not ask for.
+# The start of the note on a cached copy that may be out of date, and that the user did not ask for.
 UNREACHED = "the hub was not reached"
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_TIMEOUT_SECONDS = 30
+# A machine with no network waits through these for each model, so they are fewer than for a busy hub.
+_CONNECTION_RETRIES = 2
 
 
 class Listing(TypedDict):
-    """Plain values, since xdist sends it to its workers."""
+    """The files of one revision. It holds plain values, since xdist sends it to its workers."""
 
     commit: str
+    # The size of each file in bytes, by name.
     sizes: dict[str, int]
-    # Why the hub could not be asked, if so, and whether the names are then only of the files that are cached.
+    # The error that the hub gave, if this listing comes from the cache.
     unreached: str | None
+    # Whether `sizes` has only the files that are cached.
     partial: bool
-    # For the grid.
+    # What the grid should say of it.
     notes: list[str]
 
 
-def list_revision(repo: str, revision: str | None, sought: str) -> Listing:
-    """The hub's own client would take the cache after any failure. A refusal must not pass for the weights of today."""
-    from huggingface_hub import errors
+class _SavedListing(msgspec.Struct):
+    """A listing as it is kept on disk, for runs that cannot reach the hub."""
 
-    try:
-        info = _ask(repo, revision)
-        commit, sizes = info["sha"], {file["rfilename"]: file.get("size") or 0 for file in info.get("siblings") or []}
-    except Exception as error:
-        problem, status, pinned = explained(repo, revision, error, sought), _status(error), is_commit(revision)
-        if (status and not (pinned and _is_transient(status))) or not (known := _cached(repo, revision)):
-            raise problem from None
-        commit, sizes, partial = known
-        why = "HF_HUB_OFFLINE is set" if isinstance(error, errors.OfflineModeIsEnabled) else UNREACHED
-        notes = [f"{why}, so {repo} is the cached commit {commit[:10]}"] * (not pinned)
-        notes += ["files that are not cached not checked"] * partial
-        return Listing(commit=commit, sizes=sizes, unreached=str(problem), partial=partial, notes=notes)
-    # The hub's cache knows only the files that were fetched, so offline one would go missing without a word.
-    with suppress(OSError):
-        licence = licence_of(info.get("cardData"))
-        for name in (revision, commit):
-            write_json(_remembered(repo, name), {"commit": commit, "sizes": sizes, "licence": licence})
-    return Listing(commit=commit, sizes=sizes, unreached=None, partial=False, notes=[])
-
-
-def _ask(repo: str, revision: str | None) -> Any:
-    """`model_info`, which tries only once, with the retries that the client gives a download."""
-    from huggingface_hub import constants, errors
-
-    utils: Any = import_module("huggingface_hub.utils")
-    utils.validate_repo_id(repo)
-    url = f"{constants.ENDPOINT}/api/models/{repo}" + (f"/revision/{quote(revision, safe='')}" if revision else "")
-    request: dict[str, Any] = {"headers": utils.build_hf_headers(), "params": {"blobs": True}, "timeout": 30}
-    try:
-        response = utils.http_backoff("GET", url, retry_on_exceptions=(), **request)
-    except (errors.HfHubHTTPError, errors.OfflineModeIsEnabled):
-        raise
-    except Exception:
-        # Fewer tries, since a machine with no network waits this long for each model.
-        response = utils.http_backoff("GET", url, max_retries=2, **request)
-    utils.hf_raise_for_status(response)
-    return response.json()
-
-
-def is_commit(revision: str | None) -> bool:
-    return bool(_COMMIT.fullmatch(revision or ""))
-
-
-def cache_of(repo: str) -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}").expanduser().resolve()
-
-
-class _Remembered(msgspec.Struct):
     commit: str
     sizes: dict[str, int]
     licence: str | None = None
 
 
+@dataclass(frozen=True)
+class _CachedRevision:
+    """What this machine knows of a revision without the hub. The fields are those of `Listing`."""
+
+    commit: str
+    sizes: dict[str, int]
+    partial: bool
+
+
+def list_revision(repo: str, revision: str | None, sought: str) -> Listing:
+    """Return the files of a revision, from the hub or else from the cache. `sought` is a noun for an error to use."""
+    try:
+        info = _request_model_info(repo, revision)
+        commit = info["sha"]
+        sizes = {file["rfilename"]: file.get("size") or 0 for file in info.get("siblings") or []}
+    except Exception as error:
+        problem = explain_hub_error(repo, revision, error, sought)
+        cached = _cached_revision(repo, revision) if _may_use_cache(error, revision) else None
+        if cached is None:
+            raise problem from None
+        return _listing_from_cache(repo, revision, cached, error, problem)
+    # The hub's cache knows only the files that were fetched, so offline one would go missing without a word.
+    with suppress(OSError):
+        licence = licence_of(info.get("cardData"))
+        for name in (revision, commit):
+            write_json(_saved_listing_file(repo, name), {"commit": commit, "sizes": sizes, "licence": licence})
+    return Listing(commit=commit, sizes=sizes, unreached=None, partial=False, notes=[])
+
+
 def stated_licence(repo: str, commit: str) -> str | None:
-    """As the hub gave it when the commit was listed."""
-    with suppress(OSError, RecursionError, msgspec.DecodeError):
-        return msgspec.json.decode(_remembered(repo, commit).read_bytes(), type=_Remembered).licence
+    """Return the licence that the hub gave when this commit was listed, if any."""
+    saved = _read_saved_listing(_saved_listing_file(repo, commit))
+    return saved.licence if saved else None
+
+
+def is_commit(revision: str | None) -> bool:
+    """Return whether a revision is a whole commit hash, as opposed to a branch or a tag."""
+    return bool(_COMMIT.fullmatch(revision or ""))
+
+
+def short_commit(commit: str) -> str:
+    """Return the start of a commit hash, as messages show it."""
+    return commit[:10]
+
+
+def cache_of(repo: str) -> Path:
+    """Return the repository's folder in the hub's cache."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}").expanduser().resolve()
+
+
+def _request_model_info(repo: str, revision: str | None) -> Any:
+    """Return the JSON that huggingface_hub's `model_info` asks for. That tries only once, and this retries."""
+    from huggingface_hub import constants, errors
+
+    utils: Any = import_module("huggingface_hub.utils")
+    utils.validate_repo_id(repo)
+    url = f"{constants.ENDPOINT}/api/models/{repo}"
+    if revision:
+        url += f"/revision/{quote(revision, safe='')}"
+    request = {"headers": utils.build_hf_headers(), "params": {"blobs": True}, "timeout": _TIMEOUT_SECONDS}
+    try:
+        # This retries on a busy hub's statuses, and not on a failure to connect.
+        response = utils.http_backoff("GET", url, retry_on_exceptions=(), **request)
+    except (errors.HfHubHTTPError, errors.OfflineModeIsEnabled):
+        raise
+    except Exception:
+        response = utils.http_backoff("GET", url, max_retries=_CONNECTION_RETRIES, **request)
+    utils.hf_raise_for_status(response)
+    return response.json()
+
+
+def _may_use_cache(error: Exception, revision: str | None) -> bool:
+    """Return whether the cache may stand in after this failure.
+
+    huggingface_hub takes the cache after any failure. Here a refusal must not pass for the weights of today.
+    """
+    status = http_status(error)
+    if not status:
+        return True
+    return is_commit(revision) and is_transient(status)
+
+
+def _listing_from_cache(
+    repo: str, revision: str | None, cached: _CachedRevision, error: Exception, problem: GateError
+) -> Listing:
+    """Return the cached revision as a listing, with notes on what may be out of date or missing."""
+    from huggingface_hub import errors
+
+    notes = []
+    if not is_commit(revision):
+        why = "HF_HUB_OFFLINE is set" if isinstance(error, errors.OfflineModeIsEnabled) else UNREACHED
+        notes.append(f"{why}, so {repo} is the cached commit {short_commit(cached.commit)}")
+    if cached.partial:
+        notes.append("files that are not cached not checked")
+    return Listing(
+        commit=cached.commit, sizes=cached.sizes, unreached=str(problem), partial=cached.partial, notes=notes
+    )
+
+
+def _cached_revision(repo: str, revision: str | None) -> _CachedRevision | None:
+    """Return the newest commit of a revision that exportgate or another tool, such as `hf download`, has seen."""
+    ref = cache_of(repo) / "refs" / (revision or "main")
+    # A revision that is a commit has no ref.
+    commit = ref.read_text(errors="replace").strip() if ref.is_file() else ref.name
+    saved_file = _saved_listing_file(repo, revision)
+    if not _is_up_to_date(saved_file, ref):
+        saved_file = _saved_listing_file(repo, commit)
+    saved = _read_saved_listing(saved_file)
+    if saved:
+        return _CachedRevision(saved.commit, saved.sizes, partial=False)
+
+    snapshot = cache_of(repo) / "snapshots" / commit
+    sizes = {}
+    for file in snapshot.rglob("*"):
+        if file.is_file():
+            sizes[file.relative_to(snapshot).as_posix()] = file.stat().st_size
+    if sizes and is_commit(commit):
+        return _CachedRevision(commit, sizes, partial=True)
     return None
 
 
-def _remembered(repo: str, revision: str | None) -> Path:
+def _is_up_to_date(saved_file: Path, ref: Path) -> bool:
+    """Return whether a listing was saved, and no other tool has moved the revision's ref since."""
+    if not saved_file.is_file():
+        return False
+    return not ref.is_file() or saved_file.stat().st_mtime >= ref.stat().st_mtime
+
+
+def _saved_listing_file(repo: str, revision: str | None) -> Path:
     from huggingface_hub import constants
 
     return Path(constants.HF_ASSETS_CACHE, "exportgate", repo, f"{quote(revision or 'main', safe='')}.json")
 
 
-def _cached(repo: str, revision: str | None) -> tuple[str, dict[str, int], bool] | None:
-    """The newest commit that we or another tool, such as `hf download`, have seen; its files; and if some may lack."""
-    ref, ours = cache_of(repo) / "refs" / (revision or "main"), _remembered(repo, revision)
-    commit = ref.read_text(errors="replace").strip() if ref.is_file() else ref.name
-    seen_since = ours.is_file() and (not ref.is_file() or ours.stat().st_mtime >= ref.stat().st_mtime)
-    with suppress(OSError, RecursionError, msgspec.DecodeError):
-        known = msgspec.json.decode((ours if seen_since else _remembered(repo, commit)).read_bytes(), type=_Remembered)
-        return known.commit, known.sizes, False
-    snapshot = cache_of(repo) / "snapshots" / commit
-    sizes = {f.relative_to(snapshot).as_posix(): f.stat().st_size for f in snapshot.rglob("*") if f.is_file()}
-    return (commit, sizes, True) if sizes and is_commit(commit) else None
-
-
-def _status(error: BaseException) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
-
-
-def _is_transient(status: int) -> bool:
-    return status in (408, 429) or status >= 500
-
-
-def explained(repo: str, revision: str | None, error: BaseException, sought: str, file: str = "") -> GateError:
-    """`sought` is what a refusal may mean that there is none of."""
-    from huggingface_hub import errors
-
-    if isinstance(error, errors.LocalEntryNotFoundError):
-        error = error.__cause__ or error
-    if isinstance(error, errors.GatedRepoError):
-        advice = f"it is gated. Accept its terms at https://huggingface.co/{repo}, then run `hf auth login`."
-    elif isinstance(error, errors.RevisionNotFoundError):
-        advice = f"it has no revision {revision!r}. Use a branch, tag or commit that exists."
-    elif isinstance(error, errors.OfflineModeIsEnabled):
-        advice = "it is not cached, and HF_HUB_OFFLINE is set. Unset that for one run, or give a local folder."
-    elif (status := _status(error)) in (401, 403, 404):
-        advice = (
-            f"{'it is withheld, or ' * bool(file)}there is no such {sought}, and the hub answers {status}. "
-            "Check the spelling and the revision; "
-            "for a private or gated model, or if your token has expired, run `hf auth login` or set HF_TOKEN."
-        )
-    elif status and _is_transient(status):
-        cause = "too many requests; HF_TOKEN raises the limit" if status == 429 else "it is out of service"
-        advice = (
-            f"after several tries the hub still answers {status} ({cause}). "
-            "Try again later, or set HF_HUB_OFFLINE=1 to check the cached copy."
-        )
-    else:
-        advice = f"{summarise(error, 200)}. Check the connection and the free disk space, or give a local folder."
-    return GateError(f"Cannot fetch {file and f'{file} of '}{repo}: {advice}")
+def _read_saved_listing(file: Path) -> _SavedListing | None:
+    try:
+        return msgspec.json.decode(file.read_bytes(), type=_SavedListing)
+    except (OSError, RecursionError, msgspec.DecodeError):
+        return None

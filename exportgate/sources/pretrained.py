@@ -1,4 +1,7 @@
-"""Loading a checkpoint with transformers. This runs in a worker."""
+"""Loads a checkpoint with transformers, and copies its companion files. This runs in a worker.
+
+The companion files are all that a model needs beside its weights: its tokenizer, its processor and its settings.
+"""
 
 import inspect
 import json
@@ -6,7 +9,7 @@ import pickle
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -20,11 +23,12 @@ from exportgate.core.errors import GateError, summarise
 from exportgate.core.files import refuse_pointer
 from exportgate.sources.checkpoint import WEIGHT_SUFFIXES, Checkpoint, files_in, needed_files
 from exportgate.sources.config_files import model_config
-from exportgate.sources.quantised.declared import declared, refusal
+from exportgate.sources.quantised.declared import cannot_dequantise, declared
 from exportgate.sources.streaming import weights_on_disk
 
 # Only a quantiser writes these. transformers passes over them, and would take the values that they scale as they are.
-QUANTISERS_TENSOR = re.compile(r"weight_scale|_scale_inv$|\.(qscale_weight|qweight|qzeros|SCB|absmax|pre_quant_scale)$")
+QUANTISER_TENSOR = re.compile(r"weight_scale|_scale_inv$|\.(qscale_weight|qweight|qzeros|SCB|absmax|pre_quant_scale)$")
+# A folder has a tokenizer if it has any of these.
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -35,8 +39,16 @@ TOKENIZER_FILES = (
 )
 # What some of transformers' tokenizers read beside those.
 _VOCABULARY_FILES = (
-    *("byte_maps.json", "dict.txt", "emoji.json", "entity_vocab.json", "target_vocab.json", "tekken.json"),
-    *("vocab-src.json", "vocab-tgt.json", "word_pronunciation.json", "word_shape.json"),
+    "byte_maps.json",
+    "dict.txt",
+    "emoji.json",
+    "entity_vocab.json",
+    "target_vocab.json",
+    "tekken.json",
+    "vocab-src.json",
+    "vocab-tgt.json",
+    "word_pronunciation.json",
+    "word_shape.json",
 )
 _SETTINGS_FILES = (
     "config.json",
@@ -55,10 +67,13 @@ _SETTINGS_FILES = (
     "config_sentence_transformers.json",
 )
 # transformers loads these types' language models from the whole checkpoint, but does not know their names in it.
-_TEXT_WEIGHTS = {"emu3": {r"^text_model\.lm_head\.": "lm_head.", r"^text_model\.(?:model\.)?": "model."}}
+_LANGUAGE_MODEL_KEY_MAPPINGS = {
+    "emu3": {r"^text_model\.lm_head\.": "lm_head.", r"^text_model\.(?:model\.)?": "model."},
+}
 
 
 def user_class(path: str) -> Any:
+    """Import and return the class that `module:Class` names. The module may lie in the working folder."""
     module, name = path.split(":")
     sys.path.append(str(Path.cwd()))
     try:
@@ -68,26 +83,36 @@ def user_class(path: str) -> Any:
 
 
 def class_digest(path: str) -> str:
-    """A digest of the class's name and of every module of its package that importing it loads."""
+    """Return a digest of a user's class: of its name, and of every module of its package that importing it loads."""
     package = user_class(path).__module__.split(".")[0]
-    modules = [module for name, module in sorted(sys.modules.items()) if name.split(".")[0] == package]
-    files = [Path(str(module.__file__)) for module in modules if getattr(module, "__file__", None)]
+    files = []
+    for name, module in sorted(sys.modules.items()):
+        if name.split(".")[0] == package and getattr(module, "__file__", None):
+            files.append(Path(str(module.__file__)))
     return value_digest([path, code_digest(*files)])
 
 
+def require_real_files(folder: Path) -> None:
+    """Raise if any file of the checkpoint is a Git LFS pointer."""
+    for name in files_in(folder):
+        refuse_pointer(folder / name)
+
+
 def load_config(checkpoint: Checkpoint) -> Any:
+    """Return the checkpoint's config, and raise with advice if it is damaged or needs code that is not trusted."""
     folder = checkpoint.folder
+    file = folder / "config.json"
     require_real_files(folder)
-    if not (folder / "config.json").is_file():
+    if not file.is_file():
         raise GateError(f"{folder} has no config.json. Give the folder that save_pretrained wrote.")
     try:
-        declared = json.loads((folder / "config.json").read_bytes())
+        values = json.loads(file.read_bytes())
     except ValueError as error:
-        raise GateError(f"{folder / 'config.json'} is not valid JSON: {error}. Save or download it again.") from None
-    if not isinstance(declared, dict):
-        raise GateError(f"{folder / 'config.json'} is not a JSON object. Save or download it again.")
-    known = declared.get("model_type") in transformers.CONFIG_MAPPING
-    if declared.get("auto_map") and not known and not checkpoint.trust_remote_code:
+        raise GateError(f"{file} is not valid JSON: {error}. Save or download it again.") from None
+    if not isinstance(values, dict):
+        raise GateError(f"{file} is not a JSON object. Save or download it again.")
+    is_known_type = values.get("model_type") in transformers.CONFIG_MAPPING
+    if values.get("auto_map") and not is_known_type and not checkpoint.trust_remote_code:
         raise GateError(
             "This model runs code that comes with its checkpoint. "
             "If you trust that code, set trust_remote_code = true in the model's entry in models.toml."
@@ -96,36 +121,52 @@ def load_config(checkpoint: Checkpoint) -> Any:
 
 
 def load_model(checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] = ()) -> Any:
-    """The model in eager PyTorch and fp32, with every weight from the checkpoint but `unused` modules, which may go."""
+    """Return the model in eager PyTorch and fp32, and raise if any of its weights would be random.
+
+    `unused` holds the prefixes of modules that the task never runs. One that the checkpoint lacks is removed.
+    """
     if checkpoint.model_class:
         loader = user_class(checkpoint.model_class)
-        if not (inspect.isclass(loader) and issubclass(loader, transformers.PreTrainedModel)):
+        is_transformers_model = inspect.isclass(loader) and issubclass(loader, transformers.PreTrainedModel)
+        if not is_transformers_model:
             return loader.from_pretrained(str(checkpoint.folder)).float().eval()
         options = {}
     else:
         loader = getattr(transformers, auto_class)
         options = {"config": load_config(checkpoint), "trust_remote_code": checkpoint.trust_remote_code}
     require_real_files(checkpoint.folder)
-    if declared(checkpoint.folder):
-        raise GateError(
-            f"{checkpoint.folder} has a quantization_config, and such weights can be a model's source but not an "
-            "artifact. Give it as the source, or remove that key if the weights are floats."
-        )
-    place: Path | None = checkpoint.folder
-    adapter = checkpoint.adapter
+    _require_not_quantised(checkpoint.folder)
+
     if checkpoint.state_dict:
-        # Only a model's own class, not an auto class, takes a state dict in place of a folder.
-        config = load_config(checkpoint)
-        with torch.device("meta"):
-            loader = loader if checkpoint.model_class else type(loader.from_config(**options))
-        place, options = None, {"config": config, "state_dict": torch.load(checkpoint.state_dict, weights_only=True)}
+        if not checkpoint.model_class:
+            # Only a model's own class, not an auto class, takes a state dict in place of a folder.
+            with torch.device("meta"):
+                loader = type(loader.from_config(**options))
+        state_dict = torch.load(checkpoint.state_dict, weights_only=True)
+        options = {"config": load_config(checkpoint), "state_dict": state_dict}
     if auto_class == "AutoModelForCausalLM" and not checkpoint.model_class:
-        names = _TEXT_WEIGHTS.get(options["config"].model_type)
-        options |= {"key_mapping": names} if names else {}
+        key_mapping = _LANGUAGE_MODEL_KEY_MAPPINGS.get(options["config"].model_type)
+        if key_mapping:
+            options["key_mapping"] = key_mapping
+
+    model, report = _from_pretrained(loader, checkpoint, options)
+    _require_no_quantiser_tensors(checkpoint, report["unexpected_keys"])
+    _require_all_weights(checkpoint, report["missing_keys"], unused)
+    if checkpoint.adapter and checkpoint.unmerged:
+        from exportgate.sources.adapter_loading import unmerged_like
+
+        model = unmerged_like(model, checkpoint.adapter)
+    _remove_unloaded_modules(model, report["missing_keys"], unused)
+    return model.eval()
+
+
+def _from_pretrained(loader: Any, checkpoint: Checkpoint, options: dict[str, Any]) -> tuple[Any, Any]:
+    """Return the model, and transformers' report of the weights that were missing or unexpected."""
+    folder = None if checkpoint.state_dict else checkpoint.folder
     try:
         with weights_on_disk(checkpoint.spill):
             model, report = loader.from_pretrained(
-                place, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **options
+                folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **options
             )
     except pickle.UnpicklingError:
         raise GateError(
@@ -137,65 +178,91 @@ def load_model(checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] 
             f"Cannot load {checkpoint.folder}: {summarise(error)}\n"
             "Check that its weights are whole files, and that transformers is new enough."
         ) from None
-    if stray := sorted(filter(QUANTISERS_TENSOR.search, report["unexpected_keys"])):
-        raise refusal(checkpoint.folder, f"it has {stray[0]}, and no quantization_config to say what that means")
-    if absent := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
+    return model, report
+
+
+def _require_not_quantised(folder: Path) -> None:
+    """Raise if the folder is stored quantised. A source is dequantised before it gets here, so this is an artifact."""
+    if declared(folder):
         raise GateError(
-            f"The checkpoint lacks {len(absent)} of the model's weights, such as {absent[0]}, which would be random. "
-            + ("Train the adapter with it in modules_to_save." if adapter else "Save the whole model, head included.")
+            f"{folder} has a quantization_config, and such weights can be a model's source but not an "
+            "artifact. Give it as the source, or remove that key if the weights are floats."
         )
-    if adapter and checkpoint.unmerged:
-        from exportgate.sources.adapter_loading import unmerged_like
-
-        model = unmerged_like(model, adapter)
-    for module in (
-        prefix.rstrip(".") for prefix in unused if any(key.startswith(prefix) for key in report["missing_keys"])
-    ):
-        parent, _, name = module.rpartition(".")
-        setattr(model.get_submodule(parent), name, None)
-    return model.eval()
 
 
-def require_real_files(folder: Path) -> None:
-    for name in files_in(folder):
-        refuse_pointer(folder / name)
+def _require_no_quantiser_tensors(checkpoint: Checkpoint, unexpected_keys: Collection[str]) -> None:
+    stray = sorted(key for key in unexpected_keys if QUANTISER_TENSOR.search(key))
+    if stray:
+        cause = f"it has {stray[0]}, and no quantization_config to say what that means"
+        raise cannot_dequantise(checkpoint.folder, cause)
+
+
+def _require_all_weights(checkpoint: Checkpoint, missing_keys: Collection[str], unused: tuple[str, ...]) -> None:
+    absent = sorted(key for key in missing_keys if not key.startswith(unused))
+    if not absent:
+        return
+    if checkpoint.adapter:
+        cure = "Train the adapter with it in modules_to_save."
+    else:
+        cure = "Save the whole model, head included."
+    raise GateError(
+        f"The checkpoint lacks {len(absent)} of the model's weights, such as {absent[0]}, which would be random. {cure}"
+    )
+
+
+def _remove_unloaded_modules(model: Any, missing_keys: Collection[str], unused: tuple[str, ...]) -> None:
+    """Set to None each unused module that the checkpoint has no weights for."""
+    for prefix in unused:
+        if any(key.startswith(prefix) for key in missing_keys):
+            parent, _, name = prefix.rstrip(".").rpartition(".")
+            setattr(model.get_submodule(parent), name, None)
 
 
 @cache
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    """None if the folder has no tokenizer. Asked for one anyway, transformers makes an empty one."""
+    """Return the folder's tokenizer, or None if it has none. Asked for one anyway, transformers makes an empty one."""
     if not any((folder / name).is_file() for name in TOKENIZER_FILES):
         return None
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
 def words(checkpoint: Checkpoint, ids: Sequence[int]) -> str:
+    """Return the text of token ids without the special tokens, or the ids themselves if there is no tokenizer."""
     tokenizer = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
-    return str(tokenizer.decode(list(ids), skip_special_tokens=True)) if tokenizer else " ".join(map(str, ids))
+    if not tokenizer:
+        return " ".join(map(str, ids))
+    return str(tokenizer.decode(list(ids), skip_special_tokens=True))
 
 
 def companion_files(checkpoint: Checkpoint) -> list[str]:
-    """Its tokenizer, its settings, and the modules that sentence-transformers puts after it."""
-    source = checkpoint.folder
-    # Of the files that loading reads, those that are neither weights nor of a kind that trainers leave behind.
-    others = (name for name in files_in(source, checkpoint.trust_remote_code) if "/" not in name)
-    others = (name for name in others if not name.endswith((".json", ".txt", ".jinja", *WEIGHT_SUFFIXES)))
-    names = [*TOKENIZER_FILES, *_SETTINGS_FILES, *_VOCABULARY_FILES, *others]
-    inner = needed_files((file.relative_to(source).as_posix() for file in source.glob("*/*")), code=False)
-    return [name for name in (*names, *inner) if (source / name).is_file()]
+    """Return the names of the checkpoint's tokenizer and settings files, and of its sentence-transformers modules."""
+    folder = checkpoint.folder
+    names = [*TOKENIZER_FILES, *_SETTINGS_FILES, *_VOCABULARY_FILES]
+    # Trainers leave JSON and text files behind, so of those kinds only the names above are taken.
+    for name in files_in(folder, checkpoint.trust_remote_code):
+        if "/" not in name and not name.endswith((".json", ".txt", ".jinja", *WEIGHT_SUFFIXES)):
+            names.append(name)
+    in_subfolders = [file.relative_to(folder).as_posix() for file in folder.glob("*/*")]
+    names += needed_files(in_subfolders, code=False)
+    return [name for name in names if (folder / name).is_file()]
 
 
 def copy_companions(checkpoint: Checkpoint, folder: Path) -> None:
     """Put the tokenizer and settings beside an export, byte for byte, unless its exporter wrote its own."""
-    source = checkpoint.folder
-    for name in (name for name in companion_files(checkpoint) if not (folder / name).exists()):
-        (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(source / name, folder / name)
+    for name in companion_files(checkpoint):
+        if not (folder / name).exists():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(checkpoint.folder / name, folder / name)
+    generation_file = folder / "generation_config.json"
+    if generation_file.exists():
+        return
     # transformers 5 saves config.json without the generation settings that older checkpoints keep there.
-    if not (folder / "generation_config.json").exists() and (kept := _generation(source)) != _generation(folder):
-        (folder / "generation_config.json").write_text(json.dumps(kept, indent=2))
+    legacy_settings = _generation_settings_in_config(checkpoint.folder)
+    if legacy_settings != _generation_settings_in_config(folder):
+        generation_file.write_text(json.dumps(legacy_settings, indent=2))
 
 
-def _generation(folder: Path) -> dict[str, Any]:
+def _generation_settings_in_config(folder: Path) -> dict[str, Any]:
     names = {*vars(transformers.GenerationConfig()), "forced_decoder_ids"} - {"transformers_version"}
-    return {name: value for name, value in (model_config(folder) or {}).items() if name in names and value is not None}
+    config = model_config(folder) or {}
+    return {name: value for name, value in config.items() if name in names and value is not None}

@@ -1,4 +1,4 @@
-"""A model whose weights lie in files that are mapped, so that the kernel reads each layer in as it is needed.
+"""Keeps a model's weights in mapped files, so that the operating system reads each layer in as it is needed.
 
 Unlike hooks that offload layers, that leaves ordinary tensors, which the tracer can bind and a twin can round in place.
 """
@@ -14,29 +14,37 @@ from unittest import mock
 import torch
 
 # Smaller tensors would each cost a file for little gain.
-_FEWEST_VALUES = 2**16
-_PIECE = 2**20
+_FEWEST_VALUES_ON_DISK = 2**16
+# A tensor is widened to fp32 in pieces of this many values, so that it is never in memory whole.
+_VALUES_PER_WRITE = 2**20
 
 
 @contextmanager
 def weights_on_disk(folder: Path | None) -> Iterator[None]:
-    """For a call of `from_pretrained`. The files have no name, and go when the process ends."""
+    """Make `from_pretrained` put large fp32 weights in files under `folder`. With no folder, do nothing."""
     if folder is None:
         yield
         return
     from transformers import core_model_loading
 
-    usual = core_model_loading._materialize_copy
+    # transformers 5 makes every weight through this function.
+    copy_into_memory = core_model_loading._materialize_copy
 
-    def materialise(tensor: Any, device: object = None, dtype: torch.dtype | None = None) -> Any:
+    def copy_onto_disk(tensor: Any, device: object = None, dtype: torch.dtype | None = None) -> Any:
         stored = tensor[...]
-        if stored.numel() < _FEWEST_VALUES or dtype != torch.float32:
-            return usual(stored, device, dtype)
-        with tempfile.TemporaryFile(dir=folder) as file:
-            # Writing through the map would take a fault for each page, and a full disk would be a crash.
-            file.writelines(piece.float().numpy().data for piece in torch.split(stored.reshape(-1), _PIECE))
-            file.flush()
-            return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=dtype).view(stored.shape)
+        if stored.numel() < _FEWEST_VALUES_ON_DISK or dtype != torch.float32:
+            return copy_into_memory(stored, device, dtype)
+        return _mapped_fp32_copy(stored, folder)
 
-    with mock.patch.object(core_model_loading, "_materialize_copy", materialise):
+    with mock.patch.object(core_model_loading, "_materialize_copy", copy_onto_disk):
         yield
+
+
+def _mapped_fp32_copy(tensor: torch.Tensor, folder: Path) -> torch.Tensor:
+    """Return a copy of the tensor in fp32, backed by a file that has no name and goes when the process ends."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        # Writing through the map would take a fault for each page, and a full disk would be a crash.
+        for piece in torch.split(tensor.reshape(-1), _VALUES_PER_WRITE):
+            file.write(piece.float().numpy().data)
+        file.flush()
+        return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.float32).view(tensor.shape)

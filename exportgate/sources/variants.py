@@ -1,4 +1,4 @@
-"""How a folder of exports is laid out, going by its file names alone: its variants, and where their tokenizer is."""
+"""Works out from file names alone how a folder of exports is laid out: its variants, and where their tokenizer is."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -6,52 +6,84 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
-FORMATS = (".onnx", ".xml")
+_GRAPH_SUFFIXES = (".onnx", ".xml")
 # Repositories on the hub keep their graphs in a folder named after the format.
 FORMAT_FOLDERS = ("onnx", "openvino")
-_PREPROCESSING = re.compile(r"tokenizer(_config)?\.json|vocab\.(txt|json)|.*processor_config\.json|.*\.(model|spm)")
+_PREPROCESSING_FILE = re.compile(
+    r"tokenizer(_config)?\.json|vocab\.(txt|json)|.*processor_config\.json|.*\.(model|spm)"
+)
 
 
 @dataclass(frozen=True)
 class Variant:
+    """The graphs that make one export together, such as encoder_model_q4.onnx and decoder_model_q4.onnx."""
+
     folder: str
     graphs: tuple[str, ...]
 
 
 def is_pattern(name: str) -> bool:
-    return bool(set(name) & set("*?["))
+    """Return whether a name has a wildcard in it."""
+    return any(character in name for character in "*?[")
 
 
 def is_graph(name: str) -> bool:
-    """OpenVINO's tokenizers are graphs too, though not of the model."""
-    return name.lower().endswith(FORMATS) and not re.search(r"tokenizer\.\w+$", name)
+    """Return whether a file is one of a model's graphs. OpenVINO's tokenizers are graphs too, but not of the model."""
+    return name.lower().endswith(_GRAPH_SUFFIXES) and not re.search(r"tokenizer\.\w+$", name)
 
 
 def split_name(file: str, stems: Collection[str]) -> tuple[str, str]:
-    """The variant that a graph belongs to, and the ending that its graphs share: `model_q4` and `_q4.onnx`."""
-    path, longest_first = PurePosixPath(file), "|".join(sorted(stems, key=len, reverse=True))
-    if match := re.fullmatch(rf"(openvino_)?(?:{longest_first})([_.-].+)?", path.stem):
-        return f"{match[1] or ''}model{match[2] or ''}", f"{match[2] or ''}{path.suffix}"
-    return path.stem, path.suffix
+    """Return the name of the variant that a graph belongs to, and the ending that the variant's graphs share.
+
+    `stems` are the usual names of graphs. For decoder_model_q4.onnx the result is `model_q4` and `_q4.onnx`.
+    """
+    path = PurePosixPath(file)
+    any_stem = "|".join(sorted(stems, key=len, reverse=True))
+    match = re.fullmatch(rf"(openvino_)?(?:{any_stem})([_.-].+)?", path.stem)
+    if not match:
+        return path.stem, path.suffix
+    prefix, tag = match.groups("")
+    return f"{prefix}model{tag}", f"{tag}{path.suffix}"
 
 
 def find_variants(files: Iterable[str], place: str, stems: Collection[str]) -> dict[str, Variant]:
-    """By name. `place` is a folder, which includes its onnx/ and openvino/, or ends in a pattern of file names."""
-    where, groups = PurePosixPath(place), dict[tuple[str, str, str], list[str]]()
-    pattern = where.name if is_pattern(where.name) else None
-    paths = sorted(PurePosixPath(file) for file in files if is_graph(file))
-    for folder in [where.parent] if pattern else [where, *(where / name for name in FORMAT_FOLDERS)]:
-        for path in (path for path in paths if path.parent == folder and fnmatchcase(path.name, pattern or "*")):
-            groups.setdefault((str(folder), *split_name(path.name, stems)), []).append(path.name)
-    found: dict[str, Variant] = {}
-    for (parent, name, _), graphs in groups.items():
-        name = re.sub(r"[^\w.+-]+", "-", name)
-        while name.lower() in map(str.lower, found):
-            name += "-" + PurePosixPath(graphs[0]).suffix[1:]
-        found[name] = Variant(parent, tuple(graphs))
+    """Return the variants among `files` that lie at `place`, each under a name that differs in more than case.
+
+    `place` is a folder, which includes its onnx/ and openvino/, or it ends in a pattern of file names.
+    """
+    groups: dict[tuple[str, str, str], list[str]] = {}
+    for path in _graphs_at(files, PurePosixPath(place)):
+        name, ending = split_name(path.name, stems)
+        groups.setdefault((str(path.parent), name, ending), []).append(path.name)
+
+    variants: dict[str, Variant] = {}
+    for (folder, name, _), graphs in groups.items():
+        unique_name = re.sub(r"[^\w.+-]+", "-", name)
+        taken = {other.lower() for other in variants}
+        while unique_name.lower() in taken:
+            unique_name += "-" + PurePosixPath(graphs[0]).suffix.removeprefix(".")
+        variants[unique_name] = Variant(folder, tuple(graphs))
+    return variants
+
+
+def _graphs_at(files: Iterable[str], place: PurePosixPath) -> list[PurePosixPath]:
+    """Return the graphs that lie in a folder or match a pattern, folder by folder and sorted within each."""
+    if is_pattern(place.name):
+        folders = [place.parent]
+        pattern = place.name
+    else:
+        folders = [place, *(place / name for name in FORMAT_FOLDERS)]
+        pattern = "*"
+    graphs = sorted(PurePosixPath(file) for file in files if is_graph(file))
+    found = []
+    for folder in folders:
+        found += [path for path in graphs if path.parent == folder and fnmatchcase(path.name, pattern)]
     return found
 
 
 def with_preprocessing(folders: Sequence[Iterable[str]]) -> int | None:
-    """Which of these lists of file names is the first to have a tokenizer or a processor."""
-    return next((index for index, names in enumerate(folders) if any(map(_PREPROCESSING.fullmatch, names))), None)
+    """Return the index of the first of these lists of file names that has a tokenizer or a processor, or else None."""
+    for index, names in enumerate(folders):
+        if any(_PREPROCESSING_FILE.fullmatch(name) for name in names):
+            return index
+    return None

@@ -1,4 +1,18 @@
-"""What the files beside a graph do, in a form that can be compared. docs/settings.md describes it."""
+"""Compares what the files beside a graph do with what the source's do. docs/settings.md describes it for users.
+
+Each reader turns one folder into a `Behaviour`: named values, such as the ids of sample texts. `compare` then holds
+two of those against each other, so files that are spelled differently and act alike are equal.
+
+- `behaviour.py`: the `Behaviour` type, and `compare`.
+- `tokenization.py`: reads a tokenizer. `tokenizer_samples.py` makes its inputs, and `tokenizer_json.py` opens its file.
+- `chat.py`: reads its chat templates. `chat_samples.py` makes their inputs.
+- `processor.py`: reads an image processor or an audio feature extractor.
+- `vision_processor.py`: reads a vision-language model's processor.
+- `generation_settings.py`: reads the settings of `generate`.
+- `labels.py`: reads a classifier's labels.
+- `sentence_settings.py`: reads the settings of sentence-transformers.
+- `exempt.py`: lists the keys that are never compared.
+"""
 
 from exportgate.audit.settings.generation_settings import end_tokens
 

@@ -1,150 +1,136 @@
-"""What a tokenizer's chat templates make of conversations that reach each of their branches."""
+"""Reads what a tokenizer's chat templates make of the sample conversations."""
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from exportgate.audit.settings.behaviour import Outputs, Refusal
-from exportgate.core.errors import summarise
-from exportgate.samples import texts
+from exportgate.audit.settings.behaviour import Crash, SampleResults
+from exportgate.audit.settings.chat_samples import TEMPLATE_OPTIONS, TOOLS, Conversation, sample_conversations
 
-Message = Mapping[str, object]
-
-# Both sides are asked at the same moment. A template can be given no function, so a macro stands in for the clock.
-_NOW = datetime(2025, 3, 14, 9, 26, 53)
-_FIELDS = "".join(f" | replace('%{code}', '{_NOW.strftime(f'%{code}')}')" for code in "aAbBdFHImMSTyY")
-_CLOCK = "{% macro strftime_now(format) %}{{ format" + _FIELDS + " }}{% endmacro %}\n"
-_PARAMETERS = {
-    "type": "object",
-    "properties": {
-        "pier": {"type": "string", "description": "Where it leaves from, such as Île Nord", "enum": ["north", "south"]},
-        "days": {"type": "array", "description": "Days of the month", "items": {"type": "integer"}},
-    },
-    "required": ["pier"],
-}
-_TOOLS = [
-    {"type": "function", "function": {"name": name, "description": f"Look up the {name}.", "parameters": _PARAMETERS}}
-    for name in ("timetable", "fares")
-]
-_EXTRAS: Mapping[str, Mapping[str, object]] = {
-    "": {},
-    " with tools": {"tools": _TOOLS},
-    " with documents": {"documents": [{"title": "Winter", "text": "One boat a day."}]},
-    " with enable_thinking=True": {"enable_thinking": True},
-    " with enable_thinking=False": {"enable_thinking": False},
-}
+# Both sides must see the same time. A template can be given no function, so a macro stands in for `strftime_now`.
+_FIXED_TIME = datetime(2025, 3, 14, 9, 26, 53)
+_TIME_FILTERS = "".join(f" | replace('%{code}', '{_FIXED_TIME.strftime(f'%{code}')}')" for code in "aAbBdFHImMSTyY")
+_FIXED_CLOCK = "{% macro strftime_now(format) %}{{ format" + _TIME_FILTERS + " }}{% endmacro %}\n"
+# The result where a template calls raise_exception, which is a branch like any other.
 _REFUSED = "(refused)"
-# Tried for every other variable that a template reads.
-_VALUES = (True, False, "low", "high")
+# transformers' own tag, which only marks text, and which plain Jinja cannot parse.
+_GENERATION_TAG = re.compile(r"{%-?\s*(end)?generation\s*-?%}")
+# Any other variable that a template reads is tried with these values, on these conversations with these options.
+_VARIABLE_VALUES = (True, False, "low", "high")
+_VARIABLE_CONVERSATIONS: Mapping[str, Mapping[str, object]] = {
+    "a question": {},
+    "thoughts": {},
+    "a tool's result": {"tools": TOOLS},
+}
 
 
-def chat_behaviour(tokenizer: Any, source: Any) -> Outputs:
-    templates, originals = _templates(tokenizer), _templates(source)
-    settings = {"chat_template" + f" {name!r}" * (name != "default"): text for name, text in templates.items()}
-    if not originals:
-        return Outputs({"having a template": True} if templates else {}, settings)
-    conversations, results = dict(_conversations()), dict[str, object]()
+def chat_behaviour(tokenizer: Any, source_tokenizer: Any) -> SampleResults:
+    """Return the text that the tokenizer renders for each sample conversation, with each of the source's templates."""
+    templates = _templates(tokenizer)
+    settings = {}
+    for name, text in templates.items():
+        settings["chat_template" if name == "default" else f"chat_template {name!r}"] = text
+    source_templates = _templates(source_tokenizer)
+    if not source_templates:
+        return SampleResults({"having a template": True} if templates else {}, settings)
+
+    conversations = sample_conversations()
     # With no name, transformers chooses the template, and takes `tool_use` where there are tools.
-    for name in (None, *sorted(originals.keys() - {"default"})):
-        for label, messages in conversations.items():
-            for extra, options in _EXTRAS.items():
-                for prompt in (True, False):
-                    key = f"the text for {label}{extra}" + ", with no generation prompt" * (not prompt)
-                    results[key + f", from {name!r}" * bool(name)] = _render(tokenizer, name, messages, prompt, options)
-    if not any(_answers(source, messages) for messages in conversations.values()):
-        # The source's wants messages of a form of its own, so its text is all that can be compared.
+    results = _render_conversations(tokenizer, None, conversations)
+    for name in sorted(source_templates.keys() - {"default"}):
+        results |= _render_conversations(tokenizer, name, conversations)
+    if not any(_can_render(source_tokenizer, messages) for messages in conversations.values()):
+        # The source's template wants messages of a form of its own, so its text is all that can be compared.
         results |= settings
-    known = _variables(source)
-    for variable in sorted(known | _variables(tokenizer)):
-        for label, options in (("a question", {}), ("thoughts", {}), ("a tool's result", {"tools": _TOOLS})):
-            plain = _render(tokenizer, None, conversations[label], True, options)
-            for value in _VALUES:
-                text = _render(tokenizer, None, conversations[label], True, {**options, variable: value})
-                # The source is not asked about a variable that it does not read, where it has no effect.
-                if variable in known or text != plain:
+    results |= _render_with_variables(tokenizer, source_tokenizer, conversations)
+    return SampleResults(results, settings)
+
+
+def _render_conversations(
+    tokenizer: Any, template_name: str | None, conversations: Mapping[str, Conversation]
+) -> dict[str, object]:
+    """Return one template's text for each conversation, under each option, with and without a generation prompt."""
+    origin = f", from {template_name!r}" if template_name else ""
+    results = {}
+    for label, messages in conversations.items():
+        for option_label, options in TEMPLATE_OPTIONS.items():
+            name = f"the text for {label}{option_label}"
+            results[f"{name}{origin}"] = _render(tokenizer, messages, options, template_name)
+            results[f"{name}, with no generation prompt{origin}"] = _render(
+                tokenizer, messages, options, template_name, generation_prompt=False
+            )
+    return results
+
+
+def _render_with_variables(
+    tokenizer: Any, source_tokenizer: Any, conversations: Mapping[str, Conversation]
+) -> dict[str, object]:
+    """Return the text for a few conversations with each value of each variable that either side's templates read."""
+    source_variables = _caller_variables(source_tokenizer)
+    results = {}
+    for variable in sorted(source_variables | _caller_variables(tokenizer)):
+        for label, options in _VARIABLE_CONVERSATIONS.items():
+            text_without = _render(tokenizer, conversations[label], options)
+            for value in _VARIABLE_VALUES:
+                text = _render(tokenizer, conversations[label], {**options, variable: value})
+                # The source has no result for a variable that it does not read. That counts only if it has an effect.
+                if variable in source_variables or text != text_without:
                     results[f"the text for {label} with {variable}={value!r}"] = text
-    return Outputs(results, settings)
-
-
-def _conversations() -> Iterator[tuple[str, Sequence[Message]]]:
-    system, question, answer, again = texts.CONVERSATION
-    arguments = {"pier": "north", "days": [1, 2]}
-    # Mistral's templates take only ids of nine characters.
-    calls = [
-        {"id": f"call0000{index}", "type": "function", "function": {"name": name, "arguments": arguments}}
-        for index, name in enumerate(("timetable", "fares"))
-    ]
-    results = [
-        {"role": "tool", "tool_call_id": f"call0000{index}", "name": name, "content": content}
-        for index, (name, content) in enumerate((("timetable", "09:00"), ("fares", '{"adult": 4}')))
-    ]
-    call = {"role": "assistant", "content": "", "tool_calls": calls[:1]}
-    spelt = {**call, "tool_calls": [{**calls[0], "function": {"name": "timetable", "arguments": '{"pier": "north"}'}}]}
-    thought = {**answer, "reasoning_content": "It is summer.", "thinking": "It is summer."}
-    tagged = {**answer, "content": "<think>\nIt is summer.\n</think>\n\nAt nine."}
-    yield "a question", [question]
-    yield "a system message", [system, question]
-    yield "a reply", [question, answer]
-    yield "several turns", [question, answer, again, answer, question]
-    yield "several turns after a system message", [system, question, answer, again]
-    yield "a late system message", [question, answer, system, again]
-    yield "a developer's message", [{**system, "role": "developer"}, question]
-    yield "two questions in a row", [question, again]
-    yield "spaces around messages", [{**each, "content": f" \n{each['content']}\n\n "} for each in texts.CONVERSATION]
-    yield "empty messages", [{**each, "content": ""} for each in texts.CONVERSATION]
-    yield (
-        "content in parts",
-        [{**each, "content": [{"type": "text", "text": "Hi."}] * 2} for each in texts.CONVERSATION],
-    )
-    yield "an image", [{**question, "content": [{"type": "image"}, {"type": "text", "text": "Which boat?"}]}]
-    yield "a tool call", [question, call]
-    yield "a tool call with arguments as text", [question, spelt]
-    yield "a tool's result", [system, question, call, results[0]]
-    yield "a result with no call", [question, answer, results[0]]
-    yield "two tool calls", [question, {**answer, "tool_calls": calls}, *results, answer, again]
-    yield "thoughts", [question, thought, again, thought]
-    yield "thoughts in tags", [question, tagged, again, tagged]
-    for switch in ("/think", "/no_think"):
-        yield f"{switch} in messages", [{**each, "content": f"Be brief. {switch}"} for each in (system, question)]
-
-
-def _answers(tokenizer: Any, messages: Sequence[Message]) -> bool:
-    return isinstance(text := _render(tokenizer, None, messages, True, {}), str) and text != _REFUSED
+    return results
 
 
 def _templates(tokenizer: Any) -> dict[str, str]:
-    found = tokenizer.chat_template
-    return dict(found) if isinstance(found, dict) else {"default": found} if found else {}
+    """Return the tokenizer's templates by name. A lone template is named "default"."""
+    if isinstance(tokenizer.chat_template, dict):
+        return dict(tokenizer.chat_template)
+    if tokenizer.chat_template:
+        return {"default": tokenizer.chat_template}
+    return {}
 
 
-def _variables(tokenizer: Any) -> set[str]:
-    """What a caller may set, beside the messages and the tools."""
+def _caller_variables(tokenizer: Any) -> set[str]:
+    """Return the variables that the templates read and that only a caller can set, such as `reasoning_effort`."""
     import jinja2.meta
 
-    names, parser = set[str](), jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+    environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+    variables = set[str]()
     for template in _templates(tokenizer).values():
         try:
-            # The generation tag is transformers' own, and only marks text.
-            tree = parser.parse(re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", template))
-            names |= jinja2.meta.find_undeclared_variables(tree)
+            tree = environment.parse(_GENERATION_TAG.sub("", template))
+            variables |= jinja2.meta.find_undeclared_variables(tree)
         except jinja2.TemplateError:
-            # Then it renders nothing either, which is compared.
+            # Such a template renders nothing either, and that is compared.
             continue
-    given = {*inspect.signature(tokenizer.apply_chat_template).parameters, *tokenizer.SPECIAL_TOKENS_ATTRIBUTES}
-    return names - given - {"messages", "raise_exception", "strftime_now"}
+    given_by_transformers = {"messages", "raise_exception", "strftime_now"}
+    given_by_transformers.update(inspect.signature(tokenizer.apply_chat_template).parameters)
+    given_by_transformers.update(tokenizer.SPECIAL_TOKENS_ATTRIBUTES)
+    return variables - given_by_transformers
+
+
+def _can_render(tokenizer: Any, messages: Conversation) -> bool:
+    text = _render(tokenizer, messages, {})
+    return isinstance(text, str) and text != _REFUSED
 
 
 def _render(
-    tokenizer: Any, name: str | None, messages: Sequence[Message], prompt: bool, options: Mapping[str, object]
+    tokenizer: Any,
+    messages: Conversation,
+    options: Mapping[str, object],
+    template_name: str | None = None,
+    generation_prompt: bool = True,
 ) -> object:
-    if name and name not in _templates(tokenizer):
-        return Refusal(f"there is no template {name!r}")
+    """Return the text of a conversation, or `_REFUSED` if the template refuses it, or a `Crash`."""
+    if template_name and template_name not in _templates(tokenizer):
+        return Crash(f"there is no template {template_name!r}")
     try:
-        template = _CLOCK + tokenizer.get_chat_template(name, options.get("tools"))
-        fixed = {"chat_template": template, "tokenize": False, "add_generation_prompt": prompt}
-        return tokenizer.apply_chat_template(list(messages), **fixed, **options)
+        template = _FIXED_CLOCK + tokenizer.get_chat_template(template_name, options.get("tools"))
+        return tokenizer.apply_chat_template(
+            list(messages), chat_template=template, tokenize=False, add_generation_prompt=generation_prompt, **options
+        )
     except Exception as error:
-        # A template's own raise_exception is a branch like any other.
-        return _REFUSED if type(error).__name__ == "TemplateError" else Refusal(summarise(error, 80))
+        # raise_exception raises this very class. Its subclasses are faults in the template.
+        if type(error).__name__ == "TemplateError":
+            return _REFUSED
+        return Crash.of(error)

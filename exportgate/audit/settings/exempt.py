@@ -1,6 +1,11 @@
 """The settings that are never compared, since none changes an answer. docs/settings.md lists the same."""
 
+from collections.abc import Mapping
+from typing import Any
+
+# These say how the file was made.
 _STAMPS = ("transformers_version", "trust_remote_code", "attn_implementation", "processor_class", "model_type")
+# These change only speed or memory.
 _SPEED = (
     "use_cache",
     "cache_config",
@@ -11,6 +16,7 @@ _SPEED = (
     "prefill_chunk_size",
     "low_memory",
 )
+# These add outputs beside the tokens.
 _EXTRA_OUTPUTS = (
     "return_dict_in_generate",
     "output_attentions",
@@ -18,7 +24,7 @@ _EXTRA_OUTPUTS = (
     "output_scores",
     "output_logits",
 )
-# The model verifies every drafted token.
+# These are for speculative decoding, in which the model verifies every drafted token.
 _DRAFTING = (
     "use_mtp",
     "speculation_type",
@@ -35,6 +41,6 @@ _DRAFTING = (
 EXEMPT = frozenset((*_STAMPS, *_SPEED, *_EXTRA_OUTPUTS, *_DRAFTING))
 
 
-def is_exempt(name: str) -> bool:
-    """A name with a leading underscore is a library's note to itself."""
-    return name in EXEMPT or name.startswith("_")
+def without_exempt(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that are compared. A name with a leading underscore is a library's note to itself."""
+    return {name: value for name, value in settings.items() if name not in EXEMPT and not name.startswith("_")}

@@ -1,16 +1,21 @@
-"""A folder's generation settings, as `generate` acts on them."""
+"""Reads a folder's generation settings, as `generate` acts on them."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from exportgate.audit.settings.behaviour import Behaviour, Either
-from exportgate.audit.settings.exempt import is_exempt
+from exportgate.audit.settings.behaviour import NOT_COMPARED, AnyOf, Behaviour
+from exportgate.audit.settings.exempt import without_exempt
 from exportgate.core.errors import GateError
 from exportgate.sources.config_files import model_config, read_json
 
+# The files that may hold the settings, in the order in which they are looked for.
+_GENERATION_CONFIG = "generation_config.json"
+_GENAI_CONFIG = "genai_config.json"
+_MODEL_CONFIG = "config.json"
 # Values that do what an absent setting does, beyond those that transformers lists as its defaults.
-_NEUTRAL = {
+_NEUTRAL_VALUES = {
     "min_new_tokens": 0,
     "min_p": 0,
     "penalty_alpha": 0,
@@ -20,79 +25,143 @@ _NEUTRAL = {
     "return_timestamps": False,
     "condition_on_prev_tokens": False,
 }
-# One value or several, in any order.
-_SETS = ("forced_eos_token_id", "stop_strings", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
+# These take one value or several, in any order.
+_SET_SETTINGS = ("forced_eos_token_id", "stop_strings", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
+# These take an id, or a list of one id.
+_SINGLE_ID_SETTINGS = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
+
+
+@dataclass(frozen=True)
+class _SettingsFile:
+    """The file that holds a folder's generation settings, with its values as they are written."""
+
+    name: str
+    values: Mapping[str, Any]
 
 
 def end_tokens(folder: Path) -> tuple[int, ...] | None:
-    """None if the folder has no settings at all."""
-    if (stored := _stored(folder)) is None:
+    """Return the sorted ids of the tokens that end generation, or None if the folder has no settings at all."""
+    file = _find_settings(folder)
+    if file is None:
         return None
-    ids = stored[1].get("eos_token_id")
+    stated = file.values.get("eos_token_id")
     try:
-        return tuple(sorted({int(id) for id in _listed(ids)}))
+        return tuple(sorted({int(token_id) for token_id in _as_list(stated)}))
     except (TypeError, ValueError):
-        raise GateError(f"eos_token_id is {ids!r}. Make it a token id, or a list of them.") from None
+        raise GateError(f"eos_token_id is {stated!r}. Make it a token id, or a list of them.") from None
 
 
 def generation_behaviour(folder: Path, source: Path, trust_remote_code: bool = False) -> Behaviour | None:
-    """Sampling and beam settings count even while they are off: a caller who turns either on inherits them."""
-    if (stored := _stored(folder)) is None:
+    """Return the value that each generation setting has in effect, or None if the folder has no settings at all.
+
+    Sampling and beam settings count even while they are off: a caller who turns either on inherits them.
+    """
+    file = _find_settings(folder)
+    if file is None:
         return None
-    (file, values), ends = stored, list(end_tokens(folder) or ())
-    original = _stored(source) or stored
-    if file == "genai_config.json":
+    end_ids = list(end_tokens(folder) or ())
+    source_file = _find_settings(source) or file
+    if file.name == _GENAI_CONFIG:
         # onnxruntime-genai has search defaults of its own, so only the end tokens can be compared.
-        return dict.fromkeys(_effective(*original), ...) | {"eos_token_id": ends}
-    found = _effective(file, values) | {"eos_token_id": ends}
-    # Finished rows are filled with an end token where there is no pad, and decoding starts from the first token.
-    for name, fallbacks in (("pad_token_id", ends), ("decoder_start_token_id", [found["bos_token_id"]])):
-        if found[name] in (alike := (None, *fallbacks)):
-            found[name] = Either(found[name], alike)
-    if original[1].get("pad_token_id") is None and isinstance(found["pad_token_id"], int):
-        from exportgate.sources.pretrained import load_tokenizer
+        skipped = dict.fromkeys(_effective_settings(source_file), NOT_COMPARED)
+        return {**skipped, "eos_token_id": end_ids}
 
-        # A special token is left out of the text. An ordinary one would end every short row of a batch.
-        if found["pad_token_id"] in getattr(load_tokenizer(folder, trust_remote_code), "all_special_ids", ()):
-            found["pad_token_id"] = ...
-    return found
+    settings = _effective_settings(file)
+    settings["eos_token_id"] = end_ids
+    # With no pad, finished rows are filled with an end token. With no start token, decoding starts from BOS.
+    settings["pad_token_id"] = _with_fallbacks(settings["pad_token_id"], end_ids)
+    settings["decoder_start_token_id"] = _with_fallbacks(settings["decoder_start_token_id"], [settings["bos_token_id"]])
+    pad_id = settings["pad_token_id"]
+    adds_a_pad = source_file.values.get("pad_token_id") is None and isinstance(pad_id, int)
+    # A special token is left out of the text. An ordinary one would end every short row of a batch.
+    if adds_a_pad and _is_special_token(pad_id, folder, trust_remote_code):
+        settings["pad_token_id"] = NOT_COMPARED
+    return settings
 
 
-def _effective(file: str, values: Mapping[str, Any]) -> dict[str, Any]:
+def _find_settings(folder: Path) -> _SettingsFile | None:
+    values = read_json(folder / _GENERATION_CONFIG)
+    if values is not None:
+        return _SettingsFile(_GENERATION_CONFIG, values)
+    values = read_json(folder / _GENAI_CONFIG)
+    if values is not None:
+        return _SettingsFile(_GENAI_CONFIG, values.get("model", {}))
+    values = model_config(folder)
+    if values is not None:
+        return _SettingsFile(_MODEL_CONFIG, values)
+    return None
+
+
+def _with_fallbacks(token_id: object, fallbacks: list[Any]) -> object:
+    """Return a token id, marked as interchangeable with None and with its fallbacks if it is one of those."""
+    equivalent = (None, *fallbacks)
+    if token_id in equivalent:
+        return AnyOf(token_id, equivalent)
+    return token_id
+
+
+def _is_special_token(token_id: int, folder: Path, trust_remote_code: bool) -> bool:
+    from exportgate.sources.pretrained import load_tokenizer
+
+    tokenizer = load_tokenizer(folder, trust_remote_code)
+    return token_id in getattr(tokenizer, "all_special_ids", ())
+
+
+def _effective_settings(file: _SettingsFile) -> dict[str, Any]:
+    """Return the file's settings over transformers' defaults, with one spelling for each value."""
+    defaults = _default_settings()
+    stated = {name: value for name, value in file.values.items() if value not in (None, [], {})}
+    if file.name == _MODEL_CONFIG:
+        # Older checkpoints keep their generation settings among the model's own.
+        if stated.get("force_bos_token_to_be_generated"):
+            stated["forced_bos_token_id"] = stated.get("bos_token_id")
+        stated = {name: value for name, value in stated.items() if name in defaults or name == "forced_decoder_ids"}
+
+    settings = without_exempt(defaults | stated)
+    _normalise_spellings(settings, stated)
+    # A number of new tokens overrides the total length.
+    if "min_new_tokens" in stated:
+        settings["min_length"] = NOT_COMPARED
+    if "max_new_tokens" in stated:
+        settings["max_length"] = NOT_COMPARED
+    if settings["cache_implementation"] == "quantized":
+        settings["cache_implementation"] = ["quantized", stated.get("cache_config")]
+    else:
+        # Every other kind of cache holds the same numbers.
+        settings["cache_implementation"] = None
+    return settings
+
+
+def _default_settings() -> dict[str, Any]:
     from transformers import GenerationConfig
 
-    defaults = dict.fromkeys(vars(GenerationConfig())) | GenerationConfig._get_default_generation_params() | _NEUTRAL
-    given = {name: value for name, value in values.items() if value not in (None, [], {})}
-    if file == "config.json":
-        if given.get("force_bos_token_to_be_generated"):
-            given["forced_bos_token_id"] = given.get("bos_token_id")
-        given = {name: value for name, value in given.items() if name in (*defaults, "forced_decoder_ids")}
-    found = {name: value for name, value in (defaults | given).items() if not is_exempt(name)}
-    found |= {name: _set(given[name]) for name in _SETS if name in given}
-    found |= {f"{end}_length": ... for end in ("min", "max") if f"{end}_new_tokens" in given}
-    for name in ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id"):
-        if isinstance(found[name], list) and len(found[name]) == 1:
-            found[name] = found[name][0]
-    if isinstance(found["sequence_bias"], list):
-        found["sequence_bias"] = sorted(found["sequence_bias"], key=str)
-    # Every other kind of cache holds the same numbers.
-    quantised = found["cache_implementation"] == "quantized"
-    return found | {"cache_implementation": ["quantized", given.get("cache_config")] if quantised else None}
+    defaults: dict[str, Any] = dict.fromkeys(vars(GenerationConfig()))
+    defaults |= GenerationConfig._get_default_generation_params()
+    return defaults | _NEUTRAL_VALUES
 
 
-def _stored(folder: Path) -> tuple[str, dict[str, Any]] | None:
-    """The file that has the settings, and its values."""
-    if (values := read_json(folder / "generation_config.json")) is not None:
-        return "generation_config.json", values
-    if (values := read_json(folder / "genai_config.json")) is not None:
-        return "genai_config.json", values.get("model", {})
-    return None if (values := model_config(folder)) is None else ("config.json", values)
+def _normalise_spellings(settings: dict[str, Any], stated: Mapping[str, Any]) -> None:
+    """Rewrite the settings whose value can be written in several ways, so that equal values compare equal."""
+    for name in _SET_SETTINGS:
+        if name in stated:
+            settings[name] = _as_sorted_set(stated[name])
+    for name in _SINGLE_ID_SETTINGS:
+        if isinstance(settings[name], list) and len(settings[name]) == 1:
+            settings[name] = settings[name][0]
+    if isinstance(settings["sequence_bias"], list):
+        settings["sequence_bias"] = sorted(settings["sequence_bias"], key=str)
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    if value is None:
+        return []
+    return [value]
 
 
-def _set(value: Any) -> list[Any]:
-    members = {tuple(each) if isinstance(each, list) else each for each in _listed(value)}
-    return sorted(members, key=lambda each: (0, each) if isinstance(each, int | float) else (1, str(each)))
+def _as_sorted_set(value: Any) -> list[Any]:
+    """Return the distinct members of a setting: the numbers in order, and then the rest in order of their text."""
+    members = {tuple(member) if isinstance(member, list) else member for member in _as_list(value)}
+    numbers = {member for member in members if isinstance(member, int | float)}
+    return [*sorted(numbers), *sorted(members - numbers, key=str)]

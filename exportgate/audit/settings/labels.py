@@ -1,36 +1,61 @@
-"""What a folder's config.json makes of a classifier's logits."""
+"""Reads how a folder's config.json turns a classifier's logits into labels and scores."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from exportgate.audit.settings.behaviour import Behaviour, Either, Outputs
+from exportgate.audit.settings.behaviour import AnyOf, Behaviour, SampleResults
 from exportgate.core.errors import GateError
 from exportgate.sources.config_files import read_json
 
+# transformers takes this many labels where a config does not say.
+_DEFAULT_LABEL_COUNT = 2
+
 
 def label_behaviour(folder: Path) -> Behaviour | None:
-    if (config := read_json(folder / "config.json")) is None:
+    """Return the labels and the functions that are applied to the logits, or None if there is no config.json."""
+    config = read_json(folder / "config.json")
+    if config is None:
         return None
     try:
-        # timm has other words for both.
-        count = config.get("num_labels") or config.get("num_classes") or 2
-        listed = config.get("label_names") or [f"LABEL_{id}" for id in range(count)]
-        stated = config.get("id2label") or dict(enumerate(listed))
-        names = {int(id): str(label) for id, label in stated.items()}
-        ids = {label: int(id) for label, id in (config.get("label2id") or {}).items()}
+        id2label = _id2label(config)
+        label2id = {label: int(label_id) for label, label_id in (config.get("label2id") or {}).items()}
     except (AttributeError, TypeError, ValueError):
         raise GateError(
             f"id2label or label2id in {folder / 'config.json'} is not a map between ids and names. Save it again."
         ) from None
-    # As transformers' pipelines choose it.
-    kind = config.get("problem_type")
-    several = len(names) > 1 and kind != "multi_label_classification"
-    function = "none" if kind == "regression" else "softmax" if several else "sigmoid"
-    # As sentence-transformers' CrossEncoder chooses it, under its present name and its former one.
-    activation = (config.get("sentence_transformers") or {}).get("activation_fn")
-    activation = activation or config.get("sbert_ce_default_activation_function")
+    inverse_of_id2label = {label: label_id for label_id, label in id2label.items()}
+    problem_type = config.get("problem_type")
+    function = _pipeline_function(problem_type, len(id2label))
     return {
-        "id2label": [names.get(id) for id in range(len(names))],
-        "label2id": Either(ids, ({}, {label: id for id, label in names.items()})),
-        "scoring": Outputs({"the function on the logits": function}, {"problem_type": kind}),
-        "activation_fn": str(activation or ("Identity" if len(names) > 1 else "Sigmoid")).rpartition(".")[2],
+        "id2label": [id2label.get(label_id) for label_id in range(len(id2label))],
+        "label2id": AnyOf(label2id, ({}, inverse_of_id2label)),
+        "scoring": SampleResults({"the function on the logits": function}, {"problem_type": problem_type}),
+        "activation_fn": _cross_encoder_activation(config, len(id2label)),
     }
+
+
+def _id2label(config: Mapping[str, Any]) -> dict[int, str]:
+    # `num_classes` and `label_names` are timm's.
+    count = config.get("num_labels") or config.get("num_classes") or _DEFAULT_LABEL_COUNT
+    names = config.get("label_names") or [f"LABEL_{label_id}" for label_id in range(count)]
+    stated = config.get("id2label") or dict(enumerate(names))
+    return {int(label_id): str(label) for label_id, label in stated.items()}
+
+
+def _pipeline_function(problem_type: object, label_count: int) -> str:
+    """Return the function that transformers' pipelines apply to the logits."""
+    if problem_type == "regression":
+        return "none"
+    if label_count > 1 and problem_type != "multi_label_classification":
+        return "softmax"
+    return "sigmoid"
+
+
+def _cross_encoder_activation(config: Mapping[str, Any], label_count: int) -> str:
+    """Return the name of the class that sentence-transformers' CrossEncoder applies to the logits."""
+    current = (config.get("sentence_transformers") or {}).get("activation_fn")
+    stated = current or config.get("sbert_ce_default_activation_function")
+    if stated:
+        return str(stated).rpartition(".")[2]
+    return "Identity" if label_count > 1 else "Sigmoid"

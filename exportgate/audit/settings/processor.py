@@ -1,16 +1,16 @@
-"""What an image processor or a feature extractor makes of inputs that reach each of its steps."""
+"""Reads what an image processor or an audio feature extractor makes of inputs that reach each of its steps."""
 
 import json
 from typing import Any
 
 import numpy as np
 
-from exportgate.audit.settings.behaviour import Behaviour, Outputs, Refusal
-from exportgate.audit.settings.exempt import is_exempt
-from exportgate.core.errors import summarise
+from exportgate.audit.settings.behaviour import Behaviour, Crash, SampleResults
+from exportgate.audit.settings.exempt import without_exempt
+from exportgate.core.arrays import Array
 
-# Enlarged and reduced, cropped on either axis, and in the modes that need converting.
-_IMAGES = (
+# The width, height and mode of images that get enlarged, reduced, cropped on either axis, or converted.
+_IMAGE_FORMS = (
     (37, 23, "RGB"),
     (640, 480, "RGB"),
     (150, 1400, "RGB"),
@@ -18,42 +18,56 @@ _IMAGES = (
     (90, 70, "L"),
     (70, 90, "RGBA"),
 )
-# Padded and cut, loud and near silence.
-_SOUNDS = ((8_000, 0.5), (40_000, 0.001), (500_000, 0.1))
+# The length in samples and the amplitude of sounds that get padded or cut, and are loud or near silence.
+_SOUND_FORMS = ((8_000, 0.5), (40_000, 0.001), (500_000, 0.1))
 
 
-def processor_behaviour(processor: Any, name: str) -> Behaviour:
-    """`name` is the model's input. Noise tells any two resampling filters apart."""
-    chance = np.random.RandomState(0)
+def processor_behaviour(processor: Any, input_name: str) -> Behaviour:
+    """Return the model input of that name, such as `pixel_values`, that the processor makes of each sample."""
     results: dict[str, object] = {}
-    inputs: dict[str, object] = {}
-    options = {"sampling_rate": processor.sampling_rate} if hasattr(processor, "sampling_rate") else {}
-    if options:
+    if hasattr(processor, "sampling_rate"):
         results["the rate that recordings are resampled to"] = processor.sampling_rate
-        for count, level in _SOUNDS:
-            inputs[f"a sound of {count} samples"] = (chance.uniform(-0.8, 1, count) * level).astype(np.float32)
+        options = {"sampling_rate": processor.sampling_rate}
+        samples = _noise_sounds()
     else:
-        inputs |= noise_images()
-    results |= {f"{name} for {label}": _process(processor, each, name, options) for label, each in inputs.items()}
-    stated = json.loads(processor.to_json_string())
-    return {"processing": Outputs(results, {key: value for key, value in stated.items() if not is_exempt(key)})}
+        options = {}
+        samples = noise_images()
+    for label, sample in samples.items():
+        results[f"{input_name} for {label}"] = _process(processor, sample, input_name, options)
+    settings = without_exempt(json.loads(processor.to_json_string()))
+    return {"processing": SampleResults(results, settings)}
 
 
 def noise_images() -> dict[str, Any]:
+    """Return PIL images of noise, by label. Noise tells any two resampling filters apart."""
     from PIL import Image
 
-    noise = np.random.RandomState(0).bytes
-    return {
-        f"a {w} x {h} {mode} image": Image.frombytes(mode, (w, h), noise(w * h * len(mode))) for w, h, mode in _IMAGES
-    }
+    generator = np.random.RandomState(0)
+    images = {}
+    for width, height, mode in _IMAGE_FORMS:
+        channels = len(mode)
+        pixels = generator.bytes(width * height * channels)
+        images[f"a {width} x {height} {mode} image"] = Image.frombytes(mode, (width, height), pixels)
+    return images
 
 
-def _process(processor: Any, given: object, name: str, options: dict[str, int]) -> object:
+def _noise_sounds() -> dict[str, Array]:
+    generator = np.random.RandomState(0)
+    sounds = {}
+    for length, amplitude in _SOUND_FORMS:
+        # The range is lopsided, so that removing the mean has an effect.
+        noise = generator.uniform(-0.8, 1, length)
+        sounds[f"a sound of {length} samples"] = (noise * amplitude).astype(np.float32)
+    return sounds
+
+
+def _process(processor: Any, sample: object, input_name: str, options: dict[str, int]) -> Array | Crash:
     import transformers
 
     # A feature extractor may dither.
     transformers.set_seed(0)
     try:
-        return np.asarray(processor([given], return_tensors="pt", **options)[name], np.float32)
+        inputs = processor([sample], return_tensors="pt", **options)
+        return np.asarray(inputs[input_name], np.float32)
     except Exception as error:
-        return Refusal(summarise(error, 80))
+        return Crash.of(error)

@@ -1,203 +1,225 @@
-"""What a folder's tokenizer does: through transformers, and as the tokenizers library serves tokenizer.json."""
+"""Reads what a folder's tokenizer does: through transformers, and as the tokenizers library serves tokenizer.json.
 
-import json
+The two can differ, since transformers rebuilds many tokenizers from their class and so overrides parts of the file.
+"""
+
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from exportgate.audit.settings.behaviour import Behaviour, Either, Outputs, Refusal
+from exportgate.audit.settings.behaviour import NOT_COMPARED, AnyOf, Behaviour, Crash, SampleResults
 from exportgate.audit.settings.chat import chat_behaviour
-from exportgate.core.digests import value_digest
-from exportgate.core.errors import GateError, summarise
+from exportgate.audit.settings.tokenizer_json import open_tokenizer_json, replaced_phrases, tokenizer_components
+from exportgate.audit.settings.tokenizer_samples import TokenizerSamples, samples_to_decode, samples_to_encode
 from exportgate.pipelines.pipeline import Pipeline
-from exportgate.samples import texts
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.config_files import longest_input
 
-_EDGES = (
-    # transformers 5.27 drops the Digits step of SmolLM2's tokenizer.json, which shows after two spaces.
-    "a  1",
-    "MiXed CASE, \u0130stanbul, Stra\xdfe",
-    "caf\xe9 cafe\u0301 \xc5ngstr\xf6m",
-    "\ufb01ne \uff21\uff22 x\xb2 \u2460 \u2026",
-    "  two  spaces,\ta tab\n\nand\xa0no\u3000break\r\n ",
-    "zero\u200bwidth soft\xadhyphen bell\x07 nul\x00 \ufffd",
-    "``Don't,'' she said . It 's 1234567 or 3.14 ... isn't it ?!",
-    "pneumono" * 20,
-    " ",
-    "",
-)
-# All that a normaliser or a splitter treats apart. The other ideographs and Hangul behave as those in the scripts do.
-_CHARACTERS = ((0, 0x3400), (0xF900, 0x10000), (0x1D400, 0x1D800), (0x1F100, 0x1F700))
-_ENCODING = ("do_lower_case", "add_prefix_space", "split_special_tokens")
-_STAGES = ("normalizer", "pre_tokenizer", "model", "post_processor", "added_tokens")
-# transformers writes 1e30 for no limit.
+# The settings that may be named as the cause of a different encoding, or of a different text.
+_ENCODING_OPTIONS = ("do_lower_case", "add_prefix_space", "split_special_tokens")
+_ENCODING_COMPONENTS = ("normalizer", "pre_tokenizer", "model", "post_processor", "added_tokens")
+_DECODING_COMPONENTS = ("decoder", "added_tokens")
+# A model_max_length from here up means no limit. transformers writes 1e30.
 _UNLIMITED = 1e9
+
+# The names of what tokenizer.json does by itself.
+_FILE_TRUNCATION = "truncating"
+_FILE_PADDING = "padding in tokenizer.json"
+_FILE_ENCODING = "encoding with tokenizer.json"
+_FILE_DECODING = "decoding with tokenizer.json"
+
+
+@dataclass(frozen=True)
+class _TokenizerUse:
+    """What the model asks of its tokenizer, and the samples that stand for that."""
+
+    # False for a model whose input is an image or a sound, and which only decodes.
+    reads_text: bool
+    reads_token_types: bool
+    # How many tokens the model has positions for, or infinity.
+    longest_input: float
+    to_encode: TokenizerSamples
+    # Empty for a model that never decodes.
+    to_decode: TokenizerSamples
 
 
 def tokenizer_behaviour(folder: Path, source: Checkpoint, pipeline: Pipeline, segments: bool) -> Behaviour | None:
-    """On inputs made from the source's vocabulary. `segments` says whether the model reads token_type_ids."""
+    """Return what the folder's tokenizer does with samples made from the source's vocabulary.
+
+    `segments` says whether the model reads token_type_ids. The result is None if the task has no text, or if either
+    side has no tokenizer.
+    """
     from exportgate.sources.pretrained import load_tokenizer
 
-    encodes = bool(pipeline.encoder and "input_ids" in pipeline.encoder.inputs)
-    if not encodes and not pipeline.decoder:
+    has_text_encoder = bool(pipeline.encoder and "input_ids" in pipeline.encoder.inputs)
+    if not has_text_encoder and not pipeline.decoder:
         return None
-    tokenizer, original = (load_tokenizer(each, source.trust_remote_code) for each in (folder, source.folder))
-    if tokenizer is None or original is None:
+    tokenizer = load_tokenizer(folder, source.trust_remote_code)
+    source_tokenizer = load_tokenizer(source.folder, source.trust_remote_code)
+    if tokenizer is None or source_tokenizer is None:
         return None
-    vocabulary, known = tokenizer.get_vocab(), original.get_vocab()
-    found: dict[str, object] = {
-        name: getattr(tokenizer, name) for name in (f"{role}_id" for role in tokenizer.SPECIAL_TOKENS_ATTRIBUTES)
-    }
-    if original.pad_token_id is None:
-        # An export may add a padding token where the source has none.
-        found["pad_token_id"] = ...
-        if tokenizer.pad_token not in known:
-            vocabulary.pop(tokenizer.pad_token, None)
-    rows = _chunks(sorted(known.values()), 256)
-    samples, loaded = _samples(original, rows, encodes), _stages(getattr(tokenizer, "backend_tokenizer", None))
 
-    def encode(*parts: str) -> object:
-        encoded = tokenizer(*parts, return_token_type_ids=segments, return_attention_mask=False, verbose=False)
-        return _encoding(encoded["input_ids"], encoded.get("token_type_ids"))
+    to_encode = samples_to_encode(source_tokenizer, with_pair=has_text_encoder)
+    use = _TokenizerUse(
+        reads_text=has_text_encoder or not pipeline.encoder,
+        reads_token_types=segments,
+        longest_input=longest_input(source.folder) or math.inf,
+        to_encode=to_encode,
+        to_decode=samples_to_decode(source_tokenizer, to_encode) if pipeline.decoder else {},
+    )
+    encodings = _encode_with_transformers(tokenizer, use)
+    decoded = _run_samples("the text", lambda ids: tokenizer.decode(ids, skip_special_tokens=True), use.to_decode)
+    components = tokenizer_components(getattr(tokenizer, "backend_tokenizer", None))
 
-    encoded = _results("the encoding", encode, samples)
-    options = {name: getattr(tokenizer, name, None) for name in _ENCODING}
-    encoding = Outputs(encoded | _replacements(loaded), options | {name: loaded.get(name) for name in _STAGES})
-    found |= {"the vocabulary": vocabulary, "encoding": encoding}
-    limit = longest_input(source.folder) or math.inf
-    if encodes or not pipeline.encoder:
-        length = tokenizer.model_max_length if tokenizer.model_max_length < _UNLIMITED else None
-        found |= {
-            # A text that is longer than the model's limit has no answer to change.
-            "model_max_length": length or Either(None, (limit,)),
-            "padding_side": tokenizer.padding_side,
-            "truncation_side": tokenizer.truncation_side,
-            "making an attention_mask": "attention_mask" in tokenizer.model_input_names,
-            "making token_type_ids": "token_type_ids" in tokenizer.model_input_names if segments else ...,
-        }
-    if pipeline.decoder:
-        ids = {label: (original(*parts, verbose=False)["input_ids"],) for label, parts in list(samples.items())[:24]}
-        ids |= {f"ids {row[0]} to {row[-1]}": (row,) for row in rows}
-        decoded = _results("the text", lambda row: tokenizer.decode(row, skip_special_tokens=True), ids)
-        causes = {name: loaded.get(name) for name in ("decoder", "added_tokens")}
-        causes["clean_up_tokenization_spaces"] = tokenizer.clean_up_tokenization_spaces
-        found |= {"decoding": Outputs(decoded, causes), "chat": chat_behaviour(tokenizer, original)}
+    from_file = open_tokenizer_json(folder, tokenizer, is_source=folder == source.folder)
+    if from_file is not None and hasattr(source_tokenizer, "backend_tokenizer"):
+        file_behaviour, file_encodings = _file_behaviour(from_file, use, encodings, decoded)
+        encodings = _accepting_disagreements(encodings, file_encodings)
     else:
-        ids, decoded = {}, {}
-    names = "truncating", "padding in tokenizer.json", "encoding with tokenizer.json", "decoding with tokenizer.json"
-    if (file := _file(folder, tokenizer, folder == source.folder)) is None or not hasattr(
-        original, "backend_tokenizer"
-    ):
-        return found | dict.fromkeys(names, ...)
-    cut, padding = file.truncation or {}, file.padding
-    file.no_truncation()
-    file.no_padding()
-    stages, kept = _stages(file), min(cut.get("max_length", math.inf), limit)
+        file_behaviour = dict.fromkeys((_FILE_TRUNCATION, _FILE_PADDING, _FILE_ENCODING, _FILE_DECODING), NOT_COMPARED)
 
-    def serve(*parts: str) -> object:
-        result = file.encode(*parts)
-        return _encoding(result.ids, result.type_ids if segments else None)
-
-    # transformers rebuilds many tokenizers from their class, and saves the result. Either is right in an export.
-    by_file = _results("the encoding", serve, samples)
-    served = _either(by_file, encoded) | _replacements(stages)
-    disputed = {name: Either(encoded[name], (by_file[name],)) for name in _disputed(encoded, by_file)}
-    found["encoding"] = replace(encoding, results={**encoding.results, **disputed})
-    how = {f"the {key} of the cut": cut[key] for key in ("direction", "strategy") if kept < limit}
-    direct = [
-        Outputs({"the most tokens that a text keeps": kept, **how}, {"truncation in tokenizer.json": cut or None}),
-        padding,
-        Outputs(served, {name: stages[name] for name in _STAGES}),
-        Outputs(
-            _either(_results("the text", file.decode, ids), decoded),
-            {name: stages[name] for name in ("decoder", "added_tokens")},
-        ),
-    ]
-    if pipeline.encoder and not encodes:
-        direct[:2] = ..., ...
-    return found | dict(zip(names, direct, strict=True))
+    behaviour = _vocabulary_behaviour(tokenizer, source_tokenizer)
+    options = {name: getattr(tokenizer, name, None) for name in _ENCODING_OPTIONS}
+    encoding_settings = options | _pick(components, _ENCODING_COMPONENTS)
+    behaviour["encoding"] = SampleResults(encodings | replaced_phrases(components), encoding_settings)
+    if use.reads_text:
+        behaviour |= _batching_behaviour(tokenizer, use)
+    if pipeline.decoder:
+        decoding_settings = _pick(components, _DECODING_COMPONENTS)
+        decoding_settings["clean_up_tokenization_spaces"] = tokenizer.clean_up_tokenization_spaces
+        behaviour["decoding"] = SampleResults(decoded, decoding_settings)
+        behaviour["chat"] = chat_behaviour(tokenizer, source_tokenizer)
+    return behaviour | file_behaviour
 
 
 def self_disagreement(behaviour: Behaviour) -> str | None:
     """Return a note on a source whose tokenizer.json gives other ids than transformers does, or else None."""
     encoding = behaviour["encoding"]
-    assert isinstance(encoding, Outputs)
-    disputed = [name for name, result in encoding.results.items() if isinstance(result, Either)]
-    if not disputed:
-        return None
-    return f"the source's tokenizer.json and transformers differ on {disputed[0]}; either is accepted"
+    assert isinstance(encoding, SampleResults)
+    for name, result in encoding.results.items():
+        if isinstance(result, AnyOf):
+            return f"the source's tokenizer.json and transformers differ on {name}; either is accepted"
+    return None
 
 
-def _disputed(one: Behaviour, other: Behaviour) -> list[str]:
-    """Return the names of the results that both give, and give differently."""
-    answered = [name for name in one if not isinstance(one[name], Refusal) and not isinstance(other[name], Refusal)]
-    return [name for name in answered if one[name] != other[name]]
+def _vocabulary_behaviour(tokenizer: Any, source_tokenizer: Any) -> dict[str, object]:
+    """Return the ids of the special tokens, and the whole vocabulary."""
+    behaviour = {f"{role}_id": getattr(tokenizer, f"{role}_id") for role in tokenizer.SPECIAL_TOKENS_ATTRIBUTES}
+    vocabulary = tokenizer.get_vocab()
+    if source_tokenizer.pad_token_id is None:
+        # An export may add a padding token where the source has none.
+        behaviour["pad_token_id"] = NOT_COMPARED
+        if tokenizer.pad_token not in source_tokenizer.get_vocab():
+            vocabulary.pop(tokenizer.pad_token, None)
+    behaviour["the vocabulary"] = vocabulary
+    return behaviour
 
 
-def _samples(original: Any, rows: Sequence[Sequence[int]], pairs: bool) -> dict[str, tuple[str, ...]]:
-    samples: dict[str, tuple[str, ...]] = {repr(t[:30]): (t,) for t in (*_EDGES, *texts.MULTILINGUAL, texts.PASSAGE)}
-    samples |= {"a pair of texts": texts.OPENINGS} if pairs else {}
-    for tokens in _chunks(sorted(original.get_added_vocab()), 32):
-        # An added token may take the spaces beside it, match only as a word, or match in another case.
-        samples[f"added tokens from {tokens[0]!r}"] = ("".join(f"a {t} b{t}c {t.swapcase()}\n" for t in tokens),)
-    for codes in _chunks([code for span in _CHARACTERS for code in range(*span)], 128):
-        samples[f"characters from U+{codes[0]:04X}"] = (" ".join(f"a{chr(code)}" for code in codes),)
-    return samples | {f"the words with ids {row[0]} to {row[-1]}": (original.decode(row),) for row in rows}
+def _batching_behaviour(tokenizer: Any, use: _TokenizerUse) -> dict[str, object]:
+    """Return how transformers cuts and pads texts, and which inputs it makes beside the ids."""
+    max_length = tokenizer.model_max_length
+    if not max_length or max_length >= _UNLIMITED:
+        # A text that is longer than the model's limit has no answer to change, so an export may cut there.
+        max_length = AnyOf(None, (use.longest_input,))
+    makes_token_types = "token_type_ids" in tokenizer.model_input_names
+    return {
+        "model_max_length": max_length,
+        "padding_side": tokenizer.padding_side,
+        "truncation_side": tokenizer.truncation_side,
+        "making an attention_mask": "attention_mask" in tokenizer.model_input_names,
+        "making token_type_ids": makes_token_types if use.reads_token_types else NOT_COMPARED,
+    }
 
 
-def _results(what: str, function: Callable[..., object], inputs: Mapping[str, Sequence[Any]]) -> dict[str, object]:
+def _file_behaviour(
+    from_file: Any, use: _TokenizerUse, encodings: Behaviour, decoded: Behaviour
+) -> tuple[dict[str, object], Behaviour]:
+    """Return what a `tokenizers.Tokenizer` does by itself, and its bare encodings of the samples.
+
+    An export may hold the source's file or the one that transformers saves, so transformers' results are accepted too.
+    """
+    behaviour: dict[str, object] = {_FILE_TRUNCATION: NOT_COMPARED, _FILE_PADDING: NOT_COMPARED}
+    if use.reads_text:
+        behaviour[_FILE_TRUNCATION] = _truncation_behaviour(from_file.truncation, use.longest_input)
+        behaviour[_FILE_PADDING] = from_file.padding
+    from_file.no_truncation()
+    from_file.no_padding()
+
+    components = tokenizer_components(from_file)
+    file_encodings = _encode_with_file(from_file, use)
+    file_decoded = _run_samples("the text", from_file.decode, use.to_decode)
+    behaviour[_FILE_ENCODING] = SampleResults(
+        _with_alternatives(file_encodings, encodings) | replaced_phrases(components),
+        _pick(components, _ENCODING_COMPONENTS),
+    )
+    behaviour[_FILE_DECODING] = SampleResults(
+        _with_alternatives(file_decoded, decoded), _pick(components, _DECODING_COMPONENTS)
+    )
+    return behaviour, file_encodings
+
+
+def _truncation_behaviour(truncation: Mapping[str, Any] | None, model_limit: float) -> SampleResults:
+    """Return the effect of the truncation that is baked into tokenizer.json. At the model's own limit it has none."""
+    results: dict[str, object] = {"the most tokens that a text keeps": model_limit}
+    if truncation and truncation["max_length"] < model_limit:
+        results["the most tokens that a text keeps"] = truncation["max_length"]
+        for key in ("direction", "strategy"):
+            results[f"the {key} of the cut"] = truncation[key]
+    return SampleResults(results, {"truncation in tokenizer.json": truncation})
+
+
+def _encode_with_transformers(tokenizer: Any, use: _TokenizerUse) -> dict[str, object]:
+    def encode(*texts: str) -> object:
+        encoded = tokenizer(
+            *texts, return_token_type_ids=use.reads_token_types, return_attention_mask=False, verbose=False
+        )
+        return _as_result(encoded["input_ids"], encoded.get("token_type_ids"))
+
+    return _run_samples("the encoding", encode, use.to_encode)
+
+
+def _encode_with_file(from_file: Any, use: _TokenizerUse) -> dict[str, object]:
+    def encode(*texts: str) -> object:
+        encoded = from_file.encode(*texts)
+        return _as_result(encoded.ids, encoded.type_ids if use.reads_token_types else None)
+
+    return _run_samples("the encoding", encode, use.to_encode)
+
+
+def _as_result(ids: list[int], token_types: list[int] | None) -> object:
+    """Return an encoding as a message should show it: the ids alone, unless some token type is not zero."""
+    if token_types and any(token_types):
+        return {"input_ids": ids, "token_type_ids": token_types}
+    return ids
+
+
+def _run_samples(what: str, function: Callable[..., object], samples: TokenizerSamples) -> dict[str, object]:
+    """Return the function's result for each sample, under a name such as "the encoding of 'a  1'"."""
     results = {}
-    for label, arguments in inputs.items():
+    for label, arguments in samples.items():
         try:
             results[f"{what} of {label}"] = function(*arguments)
         except Exception as error:
-            results[f"{what} of {label}"] = Refusal(summarise(error, 80))
+            results[f"{what} of {label}"] = Crash.of(error)
     return results
 
 
-def _encoding(ids: list[int], segments: list[int] | None) -> object:
-    return {"input_ids": ids, "token_type_ids": segments} if segments and any(segments) else ids
+def _with_alternatives(results: Behaviour, alternatives: Behaviour) -> dict[str, object]:
+    return {name: AnyOf(result, (alternatives[name],)) for name, result in results.items()}
 
 
-def _either(results: Behaviour, others: Behaviour) -> dict[str, object]:
-    return {name: Either(value, (others[name],)) for name, value in results.items()}
+def _accepting_disagreements(encodings: Behaviour, file_encodings: Behaviour) -> dict[str, object]:
+    """Return transformers' encodings, each with tokenizer.json's as an alternative where that gives other ids."""
+    accepted = dict(encodings)
+    for name, encoding in encodings.items():
+        other = file_encodings[name]
+        crashed = isinstance(encoding, Crash) or isinstance(other, Crash)
+        if not crashed and encoding != other:
+            accepted[name] = AnyOf(encoding, (other,))
+    return accepted
 
 
-def _file(folder: Path, tokenizer: Any, is_source: bool) -> Any:
-    """A source with no tokenizer.json stands for the one that transformers would save."""
-    from tokenizers import Tokenizer
-
-    if not (file := folder / "tokenizer.json").is_file():
-        backend = getattr(tokenizer, "backend_tokenizer", None) if is_source else None
-        return backend and Tokenizer.from_str(backend.to_str())
-    try:
-        return Tokenizer.from_file(str(file))
-    except Exception as error:
-        raise GateError(f"The tokenizers library cannot read {file}: {summarise(error)}. Save it again.") from None
-
-
-def _stages(backend: Any) -> dict[str, Any]:
-    """Its settings, with the long tables in short."""
-    if backend is None:
-        return {}
-    stages: dict[str, Any] = json.loads(backend.to_str())
-    for name in {"vocab", "merges"} & stages["model"].keys():
-        stages["model"][name] = f"{len(stages['model'][name])} with digest {value_digest(stages['model'][name])[:8]}"
-    return stages | {"added_tokens": {token["content"]: token for token in stages["added_tokens"]}}
-
-
-def _replacements(stages: Mapping[str, Any]) -> dict[str, object]:
-    """A normaliser may replace a phrase that no sample has."""
-    steps, found = [stages.get("normalizer") or {}], {}
-    for step in steps:
-        steps += step.get("normalizers", ())
-        if len(phrase := step.get("pattern", {}).get("String", "")) > 1 and phrase != step["content"]:
-            found[f"what replaces {phrase!r}"] = step["content"]
-    return found
-
-
-def _chunks(values: Sequence[Any], size: int) -> list[Sequence[Any]]:
-    return [values[start : start + size] for start in range(0, len(values), size)]
+def _pick(components: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, object]:
+    return {name: components.get(name) for name in names}

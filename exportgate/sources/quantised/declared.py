@@ -1,4 +1,4 @@
-"""What a folder's config.json says of how its weights are stored."""
+"""Reads what a folder's config.json says of how its weights are quantised."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,40 +7,57 @@ from typing import Any
 from exportgate.core.errors import GateError
 from exportgate.sources.config_files import read_json
 
-# compressed-tensors once used the second.
-_KEYS = ("quantization_config", "compression_config")
+# Older versions of compressed-tensors wrote the second.
+_CONFIG_KEYS = ("quantization_config", "compression_config")
+# The contents of a quantization_config.
 Settings = Mapping[str, Any]
 
 
-class Unreadable(Exception):
-    """Why the weights cannot be unpacked, as a clause."""
+class UnpackingError(Exception):
+    """The weights cannot be unpacked. The message says why, as a clause."""
 
 
 def declared(folder: Path) -> Settings | None:
-    """None if it says nothing, or cannot be read, which loading the model will explain."""
+    """Return the folder's quantization_config, or that of one of its sub-models, or None if there is none."""
     try:
         config = read_json(folder / "config.json") or {}
     except GateError:
+        # Loading the model will explain a config that cannot be read.
         return None
-    places = [config, *(value for value in config.values() if isinstance(value, dict))]
-    found = [place[key] for place in places for key in _KEYS if place.get(key)]
-    if found and not isinstance(found[0], dict):
-        raise refusal(folder, "its quantization_config is not a JSON object")
-    return found[0] if found else None
+    sub_configs = [value for value in config.values() if isinstance(value, dict)]
+    for section in (config, *sub_configs):
+        for key in _CONFIG_KEYS:
+            settings = section.get(key)
+            if not settings:
+                continue
+            if not isinstance(settings, dict):
+                raise cannot_dequantise(folder, "its quantization_config is not a JSON object")
+            return settings
+    return None
 
 
 def method_of(settings: Settings) -> str:
-    """Early bitsandbytes checkpoints do not name theirs."""
-    unnamed = "bitsandbytes" if settings.get("load_in_4bit") or settings.get("load_in_8bit") else None
-    return str(settings.get("quant_method") or unnamed).lower()
+    """Return the quant_method in lower case, or "none" if it cannot be told."""
+    method = settings.get("quant_method")
+    if method:
+        return str(method).lower()
+    # Early bitsandbytes checkpoints do not name their method.
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return "bitsandbytes"
+    return "none"
 
 
-def undeclared(config: Settings) -> dict[str, Any]:
-    kept = {key: value for key, value in config.items() if key not in _KEYS}
-    return {key: undeclared(value) if isinstance(value, dict) else value for key, value in kept.items()}
+def without_quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a model's config with no quantization_config at any depth."""
+    kept = {}
+    for key, value in config.items():
+        if key not in _CONFIG_KEYS:
+            kept[key] = without_quantization_config(value) if isinstance(value, dict) else value
+    return kept
 
 
-def refusal(folder: Path, cause: object) -> GateError:
+def cannot_dequantise(folder: Path, cause: object) -> GateError:
+    """Return the error to raise for a quantised checkpoint that cannot be read. `cause` is a clause."""
     return GateError(
         f"{folder} is stored quantised, and cannot be dequantised: {cause}. Give the checkpoint that it was made from, "
         "or dequantise it with the library that wrote it and save that without a quantization_config."

@@ -135,7 +135,7 @@ def test_a_weight_is_read_as_onnx_runtime_reads_it(tmp_path, form):
     contents = read_artifact([file])
     (matrix,) = contents.matrices
     assert not contents.unread
-    assert matrix.lookup == (form in LOOKUPS)
+    assert matrix.is_lookup_table == (form in LOOKUPS)
     np.testing.assert_allclose(matrix.lines(int("nbits" in form)), expected, rtol=1e-4, atol=1e-5)
     np.testing.assert_array_equal(matrix.lines(1, np.array([7, 3]), slice(5, 9)), matrix.read()[5:9, [7, 3]].T)
 
@@ -262,6 +262,46 @@ def test_a_layout_is_no_fault_and_hides_none(audit, layout, precision):
     broken = Q.copy()
     broken[70] = noise(64, seed=3)
     assert addresses(audit({"q": Q, "k": K}, LAYOUTS[layout](broken, K), precision)) == [("q", None, (70,), ())]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("place", [(0, 0), (359, 360), (360, 359), (500, 100), (729, 399)])
+def test_one_wrong_value_in_an_exact_copy_is_named(audit, place, transposed):
+    matrix = noise(730, 400)
+    broken = matrix.copy()
+    broken[place] += 1e-4
+    (fault,) = audit({"w": matrix}, [broken.T if transposed else broken]).faults
+    assert fault.rows == (place[0],)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_whole_copies_are_matched_without_hashing_any_line(audit, precision, monkeypatch):
+    monkeypatch.delattr("exportgate.audit.weights.line_hashes._hash_lines")
+    square = noise(64, 64)
+    found = audit({"q": Q, "k": K, "square": square}, [Q, K.T, square.T], precision)
+    assert (found.share, found.rows, found.faults) == (1, 224, ())
+
+
+def test_a_source_that_lies_within_a_copy_of_another_is_matched(audit):
+    found = audit({"table": Q, "some_rows": Q[16:48]}, [Q])
+    assert (found.share, found.faults) == (1, ())
+
+
+def test_a_wrong_second_copy_is_named_beside_an_exact_one(audit):
+    broken = Q.copy()
+    broken[70] = 0
+    assert addresses(audit({"q": Q}, [Q, broken.T])) == [("q", None, (70,), ())]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("form", PRODUCTS)
+def test_the_sums_of_steps_by_group_are_those_by_value(tmp_path, form, axis):
+    (matrix,) = read_artifact([save(tmp_path / "model.onnx", *PRODUCTS[form])]).matrices
+    lines = np.array([23, 2, 11])
+    squares = np.square(matrix.lines_with_steps(axis, lines)[1])
+    by_line, by_position = matrix.squared_step_sums(axis, lines)
+    np.testing.assert_allclose(by_line, squares.sum(1), rtol=1e-5)
+    np.testing.assert_allclose(by_position, squares.sum(0), rtol=1e-5)
 
 
 def test_a_short_table_a_tied_copy_and_a_rotation_are_no_faults(audit):

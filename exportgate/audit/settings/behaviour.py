@@ -62,7 +62,7 @@ class Crash:
 def compare(artifact: Behaviour, source: Behaviour) -> Findings:
     """Return how many values were compared, with a sentence for each of the artifact's that differs."""
     compared = 0
-    problems = []
+    problems: list[str] = []
     for name in {**source, **artifact}:
         found = artifact.get(name)
         wanted = source.get(name)

@@ -1,1 +1,31 @@
-"""The matrices read back from an artifact, and matched by value to the checkpoint's."""
+"""Reads the matrices back from an artifact, and matches them by value to the checkpoint's. See docs/weights.md.
+
+A *line* is a row (axis 0) or a column (axis 1), since an exporter may transpose a matrix. A *position* is a place
+along a line. A *source* matrix is the checkpoint's, and a *stored* one the artifact's. A *step* is the distance from a
+stored value to the next that its format could hold.
+
+Reading maps the files and loads no runtime:
+
+- `reading.py`: the entry points, and the readers of safetensors files and state dicts.
+- `onnx_weights.py`: the reader of ONNX. It uses `onnx_files.py` to open a file, `onnx_scopes.py` to find constants,
+  `onnx_quantised.py` for the operators that take integer weights, and `onnx_activations.py` for their rounding.
+- `openvino_weights.py`: the reader of OpenVINO IR.
+- `raw_tensor.py`, `scale_grid.py`, `matrix.py`: a tensor's bytes, its scales, and the matrix that they make together.
+
+Matching says which stored lines hold which source lines, and how far apart they are:
+
+- `search.py`: the entry point. It chooses among candidates, which come from the next three files.
+- `whole_copies.py`: finds the usual case cheaply, in which a stored matrix is one source matrix or its transpose.
+- `line_hashes.py`: finds any other layout, such as joined or split matrices, by hashing lines.
+- `line_pairing.py`: the `LinePairing` type, how alike its two sides are, and the search for a permutation.
+- `rounding_error.py`: measures a pairing in units of the artifact's rounding, and says which lines are wrong.
+- `folds.py`: fits a scale or a norm that an exporter folded into a matrix.
+- `expert_stacks.py`: holds each expert in a stack against the source expert of the same number.
+
+Four things are built on that:
+
+- `weight_audit.py`: names the wrong rows, columns and experts.
+- `coverage.py`: says whether the task needs the matrices that were not found.
+- `adapter_share.py`: measures how much of an adapter's change the artifact holds.
+- `exact_twin.py`: puts the artifact's dequantised weights into the PyTorch model.
+"""

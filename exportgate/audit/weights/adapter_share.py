@@ -1,125 +1,217 @@
-"""How much of an adapter's change is in an artifact's weights: 1 where it was merged, and 0 in the bare base.
+"""Measures how much of an adapter's change is in an artifact's weights: 1 where it was merged, and 0 in the bare base.
 
 Rounding has nothing to do with the direction of that change, so over a whole matrix it averages out. That shows an
 adapter which is far fainter than one step of a quantised weight.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from exportgate.audit.weights.comparing import Comparison, Pairing
-from exportgate.audit.weights.matrix import ALL, Matrix
+from exportgate.audit.weights.line_pairing import LinePairing
+from exportgate.audit.weights.matrix import WeightMatrix, consecutive_slices
 from exportgate.audit.weights.reading import read_artifact, read_checkpoint
-from exportgate.audit.weights.search import match
+from exportgate.audit.weights.rounding_error import ROUNDING_VARIANCE_DIVISOR, MatrixComparison
+from exportgate.audit.weights.search import match_matrices
 from exportgate.core.arrays import Array
 from exportgate.sources.checkpoint import Checkpoint
 
 # A change is missing if less than this share of it is there, and it is this many standard errors short of whole.
-_LEAST, _ERRORS = 0.3, 5
-_ROWS = 4096
+_LEAST_SHARE = 0.3
+_STANDARD_ERRORS = 5
+_ROWS_PER_BLOCK = 4096
 
 
 @dataclass(frozen=True)
-class Share:
+class ShareEstimate:
+    """An estimate of the share of the adapter's change that some weights hold. It may be too noisy to say either."""
+
     value: float
-    error: float
+    standard_error: float
 
     @property
-    def missing(self) -> bool:
-        return self.value < min(_LEAST, 1 - _ERRORS * self.error)
+    def is_missing(self) -> bool:
+        """Whether the change is surely not there."""
+        return self.value < min(_LEAST_SHARE, 1 - _STANDARD_ERRORS * self.standard_error)
 
     @property
-    def present(self) -> bool:
-        return self.value > max(_LEAST, _ERRORS * self.error)
+    def is_present(self) -> bool:
+        """Whether the change is surely there."""
+        return self.value > max(_LEAST_SHARE, _STANDARD_ERRORS * self.standard_error)
 
 
 @dataclass(frozen=True)
 class AdapterShares:
-    # How many matrices the adapter changes; and for those that were found in the artifact, by name and together.
+    """How much of an adapter an artifact holds."""
+
+    # How many matrices the adapter changes.
     changed: int
-    found: dict[str, Share]
-    whole: Share | None
-    rounded: bool
+    # The estimates for those that were found in the artifact: each by its name, and all together.
+    by_matrix: dict[str, ShareEstimate]
+    overall: ShareEstimate | None
+    # Whether the artifact stores any of them in fewer than 32 bits.
+    is_rounded: bool
 
     @property
     def fault(self) -> str | None:
-        lacking = [name for name, share in self.found.items() if share.missing]
-        cure = "Merge it before exporting" + ", or use more bits if rounding lost it" * self.rounded
-        if self.whole and self.whole.missing and not any(share.present for share in self.found.values()):
-            return (
-                f"the adapter is missing: in {len(self.found)} of the {self.changed} matrices that it changes, the "
-                f"weights are the bare base's, with {max(0, self.whole.value):.0%} of its change. {cure}"
-            )
-        if lacking or (self.whole and self.whole.missing):
-            lacking = lacking or [name for name, share in self.found.items() if not share.present]
-            where = f"{len(lacking)} of the {self.changed} matrices that it changes, such as {lacking[0]}"
-            return f"the adapter is missing from {where}. {cure}"
-        return None
+        """A clause that says where the adapter is missing and what to do, or None if it is missing nowhere."""
+        cure = "Merge it before exporting"
+        if self.is_rounded:
+            cure += ", or use more bits if rounding lost it"
+        lacking = [name for name, share in self.by_matrix.items() if share.is_missing]
+        if self.overall and self.overall.is_missing:
+            not_present = [name for name, share in self.by_matrix.items() if not share.is_present]
+            if len(not_present) == len(self.by_matrix):
+                return (
+                    f"the adapter is missing: in {len(self.by_matrix)} of the {self.changed} matrices that it changes, "
+                    f"the weights are the bare base's, with {max(0, self.overall.value):.0%} of its change. {cure}"
+                )
+            lacking = lacking or not_present
+        if not lacking:
+            return None
+        where = f"{len(lacking)} of the {self.changed} matrices that it changes, such as {lacking[0]}"
+        return f"the adapter is missing from {where}. {cure}"
 
     @property
     def settled(self) -> bool:
-        return not self.changed or bool(self.fault or (self.whole and self.whole.present))
+        """Whether the weights show, one way or the other, if the adapter is in them."""
+        if not self.changed or self.fault:
+            return True
+        return self.overall is not None and self.overall.is_present
+
+
+@dataclass(frozen=True)
+class _ChangedMatrix:
+    """A matrix that the adapter changes, as the base has it and as the merged checkpoint has it."""
+
+    base: WeightMatrix
+    merged: WeightMatrix
+
+    @property
+    def label(self) -> str:
+        """Its name, with its place if it is one of a stack."""
+        if self.merged.layer is None:
+            return self.merged.name
+        return f"{self.merged.name}[{self.merged.layer}]"
+
+
+@dataclass(frozen=True)
+class _Projections:
+    """For each of some lines, the sums from which the share of the change is fitted by least squares."""
+
+    # The artifact's change to the base, times the adapter's.
+    seen: Array
+    # The adapter's change, times itself. `seen` equals this if the adapter was merged.
+    expected: Array
+    # The variance that rounding gives `seen`.
+    rounding_variance: Array
+
+    @classmethod
+    def joined(cls, parts: Sequence["_Projections"]) -> "_Projections":
+        """Return the lines of several matrices as one set."""
+        return cls(
+            np.concatenate([part.seen for part in parts]),
+            np.concatenate([part.expected for part in parts]),
+            np.concatenate([part.rounding_variance for part in parts]),
+        )
+
+    def estimate(self) -> ShareEstimate | None:
+        """Return the share that these lines show, or None if they have no change or are not all finite."""
+        total = self.expected.sum()
+        if not np.isfinite([self.seen, self.expected, self.rounding_variance]).all() or total <= 0:
+            return None
+        share = self.seen.sum() / total
+        # The variance is what rounding should leave, or what the lines' own scatter shows if that is more.
+        scatter = np.square(self.seen - share * self.expected).sum()
+        variance = max(self.rounding_variance.sum(), scatter)
+        return ShareEstimate(float(share), float(np.sqrt(variance) / total))
 
 
 def adapter_shares(merged: Checkpoint, base: Checkpoint, graphs: Sequence[Path]) -> AdapterShares:
-    pairs, stored = dict(_changed(merged, base)), read_artifact(graphs).matrices
+    """Return how much of the difference between the merged checkpoint and its base these graphs hold."""
+    changed = _changed_matrices(merged, base)
+    stored = read_artifact(graphs).matrices
     # A strong adapter takes a matrix so far that only one of its two versions is recognised.
-    sides = [_unfolded(match(list(side), stored)) if pairs else [] for side in (pairs, pairs.values())]
-    sums, rounded = dict[str, Array](), False
-    for after, before in pairs.items():
-        options = ([each for each in side if each.pairing.source in (after, before)] for side in sides)
-        if nearest := min(filter(None, options), key=lambda found: min(each.distance for each in found), default=None):
-            lines = np.concatenate([_sums(each.pairing, before, after) for each in nearest], 1)
-            rounded |= nearest[0].pairing.stored.precision != "fp32"
-            sums[after.name + ("" if after.layer is None else f"[{after.layer}]")] = _across_scale(lines)
-    found = {name: share for name, lines in sums.items() if (share := _share(lines))}
-    whole = _share(np.concatenate(list(sums.values()), 1)) if sums else None
-    return AdapterShares(len(pairs), found, whole, rounded)
+    as_merged = _unfolded_matches([matrix.merged for matrix in changed], stored)
+    as_base = _unfolded_matches([matrix.base for matrix in changed], stored)
+
+    projections = {}
+    is_rounded = False
+    for matrix in changed:
+        versions = [found for found in (as_merged[matrix.merged], as_base[matrix.base]) if found]
+        if not versions:
+            continue
+        nearer = min(versions, key=lambda found: min(comparison.distance for comparison in found))
+        projections[matrix.label] = _project(matrix, [comparison.pairing for comparison in nearer])
+        if nearer[0].pairing.stored.precision != "fp32":
+            is_rounded = True
+
+    estimates = {label: lines.estimate() for label, lines in projections.items()}
+    by_matrix = {label: estimate for label, estimate in estimates.items() if estimate}
+    overall = _Projections.joined(list(projections.values())).estimate() if projections else None
+    return AdapterShares(len(changed), by_matrix, overall, is_rounded)
 
 
-def _unfolded(comparisons: Sequence[Comparison]) -> list[Comparison]:
-    return [each for each in comparisons if not each.pairing.fold]
+def _unfolded_matches(
+    sources: Sequence[WeightMatrix], stored: Sequence[WeightMatrix]
+) -> dict[WeightMatrix, list[MatrixComparison]]:
+    """Return for each source the places where it is stored with nothing folded in."""
+    found: dict[WeightMatrix, list[MatrixComparison]] = {source: [] for source in sources}
+    for comparison in match_matrices(sources, stored):
+        if not comparison.pairing.fold:
+            found[comparison.pairing.source].append(comparison)
+    return found
 
 
-def _changed(merged: Checkpoint, base: Checkpoint) -> Iterator[tuple[Matrix, Matrix]]:
-    """Each matrix after and before. A model with a head has a prefix on its names, and a bare one has none."""
-    before = {(matrix.name, matrix.layer): matrix for matrix in read_checkpoint(base).matrices}
-    before = {(name.partition(".")[2], layer): each for (name, layer), each in before.items()} | before
-    for new in read_checkpoint(merged).matrices:
-        old = before.get((new.name, new.layer)) or before.get((new.name.partition(".")[2], new.layer))
-        blocks = (slice(start, start + _ROWS) for start in range(0, new.shape[0], _ROWS))
-        if old and old.shape == new.shape and any((old.read(rows) != new.read(rows)).any() for rows in blocks):
-            yield new, old
+def _changed_matrices(merged: Checkpoint, base: Checkpoint) -> list[_ChangedMatrix]:
+    """Return the matrices that differ. A model with a head has a prefix on its names, and a bare one has none."""
+    base_matrices = read_checkpoint(base).matrices
+    by_name = {(_without_prefix(matrix.name), matrix.layer): matrix for matrix in base_matrices}
+    by_name |= {(matrix.name, matrix.layer): matrix for matrix in base_matrices}
+    changed = []
+    for after in read_checkpoint(merged).matrices:
+        before = by_name.get((after.name, after.layer)) or by_name.get((_without_prefix(after.name), after.layer))
+        if before and before.shape == after.shape and _differ(before, after):
+            changed.append(_ChangedMatrix(before, after))
+    return changed
 
 
-def _sums(pairing: Pairing, before: Matrix, after: Matrix) -> Array:
-    """For each line: products of the base, the adapter's change to it, and the artifact's; and rounding's variance."""
-    found = []
-    for theirs, ours in pairing.blocks():
-        values, steps = pairing.stored.read_with_steps(*((ALL, ours) if pairing.axis else (ours, ALL)))
-        values, steps = (values.T, steps.T) if pairing.axis else (values, steps)
-        base = before.lines(pairing.source_axis, theirs).astype(np.float64)
-        change, seen = after.lines(pairing.source_axis, theirs) - base, values - base
-        noise = change * steps / 12**0.5
-        products = (seen, change), (seen, base), (change, change), (change, base), (base, base), (noise, noise)
-        found.append([np.einsum("ij,ij->i", *pair) for pair in products])
-    return np.concatenate(found, 1)
+def _without_prefix(name: str) -> str:
+    return name.partition(".")[2]
 
 
-def _across_scale(sums: Array) -> Array:
-    """Without the part of the change that only scales the matrix, since a quantiser that clips does that too."""
-    seen, seen_along, size, along, base, noise = sums
-    part = along.sum() / (base.sum() or 1)
-    return np.stack([seen - part * seen_along, size - part * along, noise])
+def _differ(one: WeightMatrix, other: WeightMatrix) -> bool:
+    blocks = consecutive_slices(one.shape[0], _ROWS_PER_BLOCK)
+    return any((one.read(rows) != other.read(rows)).any() for rows in blocks)
 
 
-def _share(sums: Array) -> Share | None:
-    seen, size, noise = sums
-    if not size.sum() > 0 or not np.isfinite(sums).all():
-        return None
-    value = seen.sum() / size.sum()
-    # What rounding should leave, or else what the lines' own scatter shows.
-    return Share(float(value), float(np.sqrt(max(noise.sum(), np.square(seen - value * size).sum())) / size.sum()))
+def _project(matrix: _ChangedMatrix, pairings: Sequence[LinePairing]) -> _Projections:
+    """Return the sums for each stored line of one matrix.
+
+    The part of the change that only scales the matrix is left out, since a quantiser that clips does that too.
+    """
+    products = np.concatenate([_line_products(matrix, pairing) for pairing in pairings], axis=1)
+    seen_by_change, seen_by_base, change_by_change, change_by_base, base_by_base, rounding_variance = products
+    scaling = change_by_base.sum() / (base_by_base.sum() or 1)
+    return _Projections(
+        seen=seen_by_change - scaling * seen_by_base,
+        expected=change_by_change - scaling * change_by_base,
+        rounding_variance=rounding_variance,
+    )
+
+
+def _line_products(matrix: _ChangedMatrix, pairing: LinePairing) -> Array:
+    """Return six dot products for each line, in the rows that `_project` names."""
+    blocks = []
+    for source_lines, stored_lines in pairing.blocks():
+        values, steps = pairing.stored.lines_with_steps(pairing.stored_axis, stored_lines)
+        base = matrix.base.lines(pairing.source_axis, source_lines).astype(np.float64)
+        change = matrix.merged.lines(pairing.source_axis, source_lines) - base
+        seen = values - base
+        noise = change * steps / math.sqrt(ROUNDING_VARIANCE_DIVISOR)
+        factors = [(seen, change), (seen, base), (change, change), (change, base), (base, base), (noise, noise)]
+        blocks.append([np.einsum("ij,ij->i", left, right) for left, right in factors])
+    return np.concatenate(blocks, axis=1)

@@ -1,6 +1,9 @@
-"""Puts an artifact's own dequantised weights into the reference, so that only activations' rounding parts the two."""
+"""Puts an artifact's own dequantised weights into the PyTorch model, which makes that model the exact twin.
 
-from collections.abc import Sequence
+Only the rounding of activations then parts the two, so a fault in the graph cannot hide in the rounding of weights.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,105 +11,205 @@ from typing import Any
 import numpy as np
 import torch
 
-from exportgate.audit.weights.comparing import Pairing
-from exportgate.audit.weights.matrix import Matrix, matrices
+from exportgate.audit.weights.line_pairing import LinePairing
+from exportgate.audit.weights.matrix import WeightInventory, WeightMatrix, consecutive_slices, matrices
 from exportgate.audit.weights.reading import read_artifact, torch_tensors
-from exportgate.audit.weights.search import match
+from exportgate.audit.weights.scale_grid import Selection
+from exportgate.audit.weights.search import match_matrices
 from exportgate.core.arrays import Array
 from exportgate.core.precision import Activations, Format
+
+# The sizes of a weight's groups in which a kernel may also round activations.
+_ACTIVATION_GROUPS = (64, 128, 256)
+_LINES_PER_BLOCK = 1024
+# Two graphs hold the same rounding of a weight if their values agree to this share.
+_SAME_ROUNDING_TOLERANCE = 1e-5
 
 
 @dataclass(frozen=True)
 class TwinLoad:
-    # Of the artifact's integer weights, those that the model now holds. Exactly 1 for all, and 0 if it has none.
+    """How far an artifact's weights could be put into the model."""
+
+    # The share of the artifact's integer weights that the model holds. It is exactly 1 for all, and 0 if it has none.
     share: float
     # The artifact's names for the rest.
     unplaced: tuple[str, ...]
     # How the artifact rounds activations, which the model does not do yet. None where a twin cannot follow it.
     activations: Activations | None
+    # Whether the artifact computes with any floats of 16 bits.
     half: bool
 
 
+@dataclass(frozen=True)
+class _TensorSlot:
+    """A module's attribute that holds a tensor with matrices. Tied weights are two slots with one tensor."""
+
+    module: Any
+    name: str
+    tensor: torch.Tensor
+
+
+@dataclass(frozen=True)
+class _PendingWrite:
+    """One of the model's tensors, with the places in the artifact that its new values come from."""
+
+    tensor: torch.Tensor
+    pairings: tuple[LinePairing, ...]
+
+
 def load_exact_weights(model: Any, graphs: Sequence[Path]) -> TwinLoad:
-    """Changes `model`, which is in fp32 on the CPU, even where it then returns a share under 1."""
+    """Overwrite the weights of a model, which is in fp32 on the CPU, with the rounded ones in these graphs.
+
+    The model is changed even where some of them find no place in it.
+    """
     artifact = read_artifact(graphs)
-    owners = [
-        (module, name, tensor)
-        for module in model.modules()
-        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-        if tensor.dim() > 1 and tensor.dtype == torch.float32
-    ]
-    names = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
-    views = {id(tensor): _views(names[id(tensor)], tensor) for _, _, tensor in owners}
-    pairings: dict[Matrix, list[Pairing]] = {}
-    for comparison in match([view for stack in views.values() for view in stack], artifact.matrices):
-        pairings.setdefault(comparison.pairing.source, []).append(comparison.pairing)
-    versions: dict[int, dict[tuple[Pairing, ...], Any]] = {}
-    for module, name, tensor in owners:
-        found = [pairing for view in views[id(tensor)] for pairing in pairings.get(view, ())]
-        # A tied embedding and head may be rounded differently, and then each needs a tensor of its own.
-        own = tuple([p for p in found if p.stored.lookup == isinstance(module, torch.nn.Embedding)] or found)
-        if own and name in dict(module.named_parameters(recurse=False)):
-            module.stored_format = min(_format(pairing.stored) for pairing in own)
-        copies = versions.setdefault(id(tensor), {})
-        if own not in copies:
-            copies[own] = torch.nn.Parameter(tensor.detach().clone(), requires_grad=False) if copies else tensor
-        if copies[own] is not tensor:
-            setattr(module, name, copies[own])
-    placed = {matrix: [np.zeros(size, bool) for size in matrix.shape] for matrix in artifact.matrices}
-    for own, tensor in (version for copies in versions.values() for version in copies.items()):
-        targets = {view.layer: view.data for view in _views("", tensor)}
-        rounded = [(p, targets[p.source.layer]) for p in own if p.stored.precision != "fp32" and _is_exact(p)]
-        for pairing, target in rounded:
-            _write(pairing, target)
-        for pairing, target in rounded:
-            # Two graphs may round one weight differently, and the model can hold only the last.
-            if len(rounded) == len(targets) or _holds(pairing, target):
-                placed[pairing.stored][pairing.axis][pairing.lines] = True
-    quantised = [matrix for matrix in artifact.matrices if matrix.scale]
-    missing = [*((matrix.name, _missing(matrix, *placed[matrix])) for matrix in quantised), *artifact.unread]
-    total = sum(matrix.size for matrix in quantised) + sum(count for _, count in artifact.unread)
-    share = 1 - sum(count for _, count in missing) / total if total else 0.0
-    return TwinLoad(
-        share, tuple(dict.fromkeys(name for name, count in missing if count)), artifact.activations, artifact.half
-    )
+    slots = _matrix_slots(model)
+    pairings_by_tensor = _pairings_by_tensor(model, slots, artifact)
+    placed: list[LinePairing] = []
+    # Every tie is undone before anything is written, so that each copy starts from the checkpoint's values.
+    for write in _assign_pairings(slots, pairings_by_tensor):
+        placed += _write_tensor(write)
+
+    unplaced = [(matrix.name, count) for matrix, count in _unplaced_value_counts(artifact.matrices, placed).items()]
+    unplaced += [(unread.name, unread.size) for unread in artifact.unread]
+    total = sum(matrix.size for matrix in artifact.matrices if matrix.scale)
+    total += sum(unread.size for unread in artifact.unread)
+    share = 1 - sum(count for _, count in unplaced) / total if total else 0.0
+    unplaced_names = tuple(dict.fromkeys(name for name, count in unplaced if count))
+    return TwinLoad(share, unplaced_names, artifact.activations, artifact.has_half_floats)
 
 
-def _views(name: str, tensor: torch.Tensor) -> list[Matrix]:
+def _matrix_slots(model: Any) -> list[_TensorSlot]:
+    slots = []
+    for module in model.modules():
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if tensor.dim() > 1 and tensor.dtype == torch.float32:
+                slots.append(_TensorSlot(module, name, tensor))
+    return slots
+
+
+def _matrix_views(name: str, tensor: torch.Tensor) -> list[WeightMatrix]:
+    """Return the matrices of a tensor. They share its memory, so writing to their data changes the model."""
     tensor.data = tensor.data.contiguous()
-    return [matrix for view in torch_tensors({name: tensor}) for matrix in matrices(view)]
+    return [matrix for raw in torch_tensors({name: tensor}) for matrix in matrices(raw)]
 
 
-def _format(stored: Matrix) -> Format:
-    """A group is one that a kernel may also round activations in."""
+def _pairings_by_tensor(
+    model: Any, slots: Sequence[_TensorSlot], artifact: WeightInventory
+) -> dict[int, list[LinePairing]]:
+    """Return where in the artifact each of the model's tensors lies, by the tensor's `id`."""
+    names = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+    views = {id(slot.tensor): _matrix_views(names[id(slot.tensor)], slot.tensor) for slot in slots}
+    sources = [view for views_of_tensor in views.values() for view in views_of_tensor]
+    by_source: dict[WeightMatrix, list[LinePairing]] = {source: [] for source in sources}
+    for comparison in match_matrices(sources, artifact.matrices):
+        by_source[comparison.pairing.source].append(comparison.pairing)
+    by_tensor = {}
+    for tensor_id, views_of_tensor in views.items():
+        by_tensor[tensor_id] = [pairing for view in views_of_tensor for pairing in by_source[view]]
+    return by_tensor
+
+
+def _assign_pairings(
+    slots: Sequence[_TensorSlot], pairings_by_tensor: dict[int, list[LinePairing]]
+) -> list[_PendingWrite]:
+    """Return what is to be written into each tensor, and note on each module the format that its weight is stored in.
+
+    A tied embedding and head may be rounded differently. The second of them is then given a tensor of its own.
+    """
+    writes: dict[tuple[int, tuple[LinePairing, ...]], _PendingWrite] = {}
+    claimed_tensors = set[int]()
+    for slot in slots:
+        tensor_id = id(slot.tensor)
+        pairings = _pairings_for_module(slot.module, pairings_by_tensor[tensor_id])
+        is_parameter = slot.name in dict(slot.module.named_parameters(recurse=False))
+        if pairings and is_parameter:
+            slot.module.stored_format = min(_format_of(pairing.stored) for pairing in pairings)
+        key = (tensor_id, pairings)
+        if key not in writes:
+            tensor = slot.tensor
+            if tensor_id in claimed_tensors:
+                tensor = torch.nn.Parameter(tensor.detach().clone(), requires_grad=False)
+            claimed_tensors.add(tensor_id)
+            writes[key] = _PendingWrite(tensor, pairings)
+        if writes[key].tensor is not slot.tensor:
+            setattr(slot.module, slot.name, writes[key].tensor)
+    return list(writes.values())
+
+
+def _pairings_for_module(module: Any, pairings: Sequence[LinePairing]) -> tuple[LinePairing, ...]:
+    """Return the lookup tables for an embedding and the other matrices for any other module, or else all of them."""
+    is_embedding = isinstance(module, torch.nn.Embedding)
+    used_alike = [pairing for pairing in pairings if pairing.stored.is_lookup_table == is_embedding]
+    return tuple(used_alike or pairings)
+
+
+def _format_of(stored: WeightMatrix) -> Format:
     group = max(stored.scale.group) if stored.scale else 0
-    return Format(stored.bits, group if group in (64, 128, 256) else 0)
+    return Format(stored.bits, group if group in _ACTIVATION_GROUPS else 0)
 
 
-def _is_exact(pairing: Pairing) -> bool:
-    """One folded factor can be fitted closely enough to be undone. One for each row or column cannot."""
+def _write_tensor(write: _PendingWrite) -> list[LinePairing]:
+    """Write the rounded values into a tensor, and return the pairings whose values it holds afterwards."""
+    data_by_layer = {view.layer: view.data for view in _matrix_views("", write.tensor)}
+    rounded = [each for each in write.pairings if each.stored.precision != "fp32" and _can_unfold(each)]
+    for pairing in rounded:
+        target = _lines_of(data_by_layer[pairing.source.layer], pairing.source_axis)
+        for source_lines, stored_lines in pairing.blocks():
+            target[source_lines] = _unfolded_values(pairing, stored_lines)
+    if len(rounded) == len(data_by_layer):
+        return rounded
+    # Two graphs may round one weight differently, and the model can hold only the last.
+    return [pairing for pairing in rounded if _holds_values(data_by_layer[pairing.source.layer], pairing)]
+
+
+def _lines_of(data: Array, axis: int) -> Array:
+    """Return a view of a matrix's data that has one line in each row."""
+    return data.T if axis else data
+
+
+def _can_unfold(pairing: LinePairing) -> bool:
+    """Return whether a pairing has no fold, or one of a single factor. Only that is fitted closely enough to undo."""
     fold = pairing.fold
-    return not fold or not (fold.per_line or np.ndim(fold.factor) or np.ndim(fold.shift))
+    if fold is None:
+        return True
+    return not fold.per_line and np.ndim(fold.factor) == 0 and np.ndim(fold.shift) == 0
 
 
-def _values(pairing: Pairing, index: slice | Array) -> Array:
-    values = pairing.stored.lines(pairing.axis, index)
+def _unfolded_values(pairing: LinePairing, stored_lines: Selection) -> Array:
+    values = pairing.stored.lines(pairing.stored_axis, stored_lines)
     return values / pairing.fold.factor if pairing.fold else values
 
 
-def _write(pairing: Pairing, target: Array) -> None:
-    for source_index, index in pairing.blocks():
-        (target.T if pairing.source_axis else target)[source_index] = _values(pairing, index)
+def _holds_values(data: Array, pairing: LinePairing) -> bool:
+    held = _lines_of(data, pairing.source_axis)
+    for source_lines, stored_lines in pairing.blocks():
+        wanted = _unfolded_values(pairing, stored_lines)
+        if not np.allclose(held[source_lines], wanted, rtol=_SAME_ROUNDING_TOLERANCE, atol=0):
+            return False
+    return True
 
 
-def _holds(pairing: Pairing, target: Array) -> bool:
-    held = target.T if pairing.source_axis else target
-    return all(np.allclose(held[mine], _values(pairing, theirs), 1e-5, 0) for mine, theirs in pairing.blocks())
+def _unplaced_value_counts(
+    stored_matrices: Iterable[WeightMatrix], placed: Iterable[LinePairing]
+) -> dict[WeightMatrix, int]:
+    """Return for each quantised matrix how many of its values the model does not hold."""
+    placed_by_matrix: dict[WeightMatrix, list[LinePairing]] = {}
+    for pairing in placed:
+        placed_by_matrix.setdefault(pairing.stored, []).append(pairing)
+    quantised = [stored for stored in stored_matrices if stored.scale]
+    return {stored: _count_unplaced(stored, placed_by_matrix.get(stored, [])) for stored in quantised}
 
 
-def _missing(matrix: Matrix, rows: Array, columns: Array) -> int:
-    """Lines of zeros are padding, and need no place."""
-    axis = int(columns.any())
-    left = np.flatnonzero(~(columns if axis else rows))
-    lines = sum(int(matrix.lines(axis, left[n : n + 1024]).any(1).sum()) for n in range(0, len(left), 1024))
-    return lines * matrix.shape[1 - axis]
+def _count_unplaced(stored: WeightMatrix, placed: Sequence[LinePairing]) -> int:
+    """Return the number of values in the lines that found no place. Lines of zeros are padding, and need none."""
+    axis = 1 if any(pairing.stored_axis == 1 for pairing in placed) else 0
+    is_placed = np.zeros(stored.shape[axis], bool)
+    for pairing in placed:
+        if pairing.stored_axis == axis:
+            is_placed[pairing.stored_lines] = True
+    unplaced_lines = np.flatnonzero(~is_placed)
+    nonzero_count = 0
+    for block in consecutive_slices(len(unplaced_lines), _LINES_PER_BLOCK):
+        nonzero_count += int(stored.lines(axis, unplaced_lines[block]).any(axis=1).sum())
+    return nonzero_count * stored.line_length(axis)

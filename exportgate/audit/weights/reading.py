@@ -1,5 +1,6 @@
-"""The matrices of an artifact, of a checkpoint's files and of a loaded model."""
+"""Reads the matrices of an artifact, of a checkpoint's files and of a loaded model."""
 
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from exportgate.audit.weights.matrix import Contents, Matrix, Tensor, matrices
+from exportgate.audit.weights.matrix import UnreadWeights, WeightInventory, WeightMatrix, matrices
+from exportgate.audit.weights.raw_tensor import FLOAT_TYPES, RawTensor
 from exportgate.sources.checkpoint import WEIGHT_SUFFIXES, Checkpoint, files_in
 from exportgate.sources.tensor_files import tensors_in
 
-_TORCH_KINDS = {"torch.float64": "f64", "torch.float32": "f32", "torch.float16": "f16", "torch.bfloat16": "bf16"}
+_TORCH_FLOAT_TYPES = {"torch.float64": "f64", "torch.float32": "f32", "torch.float16": "f16", "torch.bfloat16": "bf16"}
 
 
 def is_readable(graphs: Sequence[Path]) -> bool:
@@ -20,8 +22,8 @@ def is_readable(graphs: Sequence[Path]) -> bool:
     return suffixes in ({".onnx"}, {".xml"}) or suffixes <= set(WEIGHT_SUFFIXES)
 
 
-def read_artifact(graphs: Sequence[Path]) -> Contents:
-    """`graphs` are .onnx or .xml files, or weights alone. Any other format is unread."""
+def read_artifact(graphs: Sequence[Path]) -> WeightInventory:
+    """Return the matrices in .onnx files, in .xml files or in files of weights alone. Any other format is unread."""
     suffixes = {file.suffix.lower() for file in graphs}
     if suffixes == {".onnx"}:
         from exportgate.audit.weights.onnx_weights import read_onnx
@@ -32,55 +34,74 @@ def read_artifact(graphs: Sequence[Path]) -> Contents:
 
         return read_openvino(graphs)
     if suffixes <= set(WEIGHT_SUFFIXES):
-        return _state_dicts(graphs)
-    return Contents((), tuple((file.name, 1) for file in graphs), None)
+        return _read_state_dicts(graphs)
+    return WeightInventory((), tuple(UnreadWeights(file.name) for file in graphs), activations=None)
 
 
-def read_checkpoint(checkpoint: Checkpoint) -> Contents:
-    folder = checkpoint.folder
-    names = files_in(folder, checkpoint.trust_remote_code or bool(checkpoint.model_class))
-    files = [folder / name for name in names if name.endswith(WEIGHT_SUFFIXES)]
-    return _state_dicts([checkpoint.state_dict]) if checkpoint.state_dict else _state_dicts(files, folder)
+def read_checkpoint(checkpoint: Checkpoint) -> WeightInventory:
+    """Return the matrices in a checkpoint's files, without loading its model."""
+    if checkpoint.state_dict:
+        return _read_state_dicts([checkpoint.state_dict])
+    runs_own_code = checkpoint.trust_remote_code or bool(checkpoint.model_class)
+    names = files_in(checkpoint.folder, runs_own_code)
+    files = [checkpoint.folder / name for name in names if name.endswith(WEIGHT_SUFFIXES)]
+    return _read_state_dicts(files, checkpoint.folder)
 
 
-def _state_dicts(files: Sequence[Path], top: Path | None = None) -> Contents:
-    """A tensor in a folder under `top`, as a sentence-transformers module's is, has that folder in its name."""
-    found, unread = list[Matrix](), []
-    for file in files:
-        try:
-            tensors = _safetensors(file) if file.suffix == ".safetensors" else _pickled(file)
-            if top and file.parent != top:
-                tensors = (replace(tensor, name=f"{file.parent.name}/{tensor.name}") for tensor in tensors)
-            # A "bias" of several axes is an attention mask that an old checkpoint saved.
-            found += [matrix for tensor in tensors if not tensor.name.endswith("bias") for matrix in matrices(tensor)]
-        except Exception:
-            unread.append((file.name, 1))
-    return Contents(tuple(found), tuple(unread), "fp32")
-
-
-def torch_tensors(state: Mapping[str, Any], prefix: str = "") -> Iterator[Tensor]:
-    """Views of the floats in a state dict, or in a training checkpoint that has one inside."""
+def torch_tensors(state: Mapping[str, Any], prefix: str = "") -> Iterator[RawTensor]:
+    """Yield views of the float tensors in a state dict, or in a training checkpoint that has one inside."""
     import torch
 
     for name, value in state.items():
         if isinstance(value, Mapping) and "optim" not in str(name):
             yield from torch_tensors(value, f"{prefix}{name}.")
-        elif isinstance(value, torch.Tensor) and (kind := _TORCH_KINDS.get(str(value.dtype))):
-            data = value.detach().view(torch.uint16) if kind == "bf16" else value.detach()
-            yield Tensor(f"{prefix}{name}", kind, tuple(value.shape), data.numpy())
+        elif isinstance(value, torch.Tensor) and str(value.dtype) in _TORCH_FLOAT_TYPES:
+            dtype = _TORCH_FLOAT_TYPES[str(value.dtype)]
+            data = value.detach()
+            if dtype == "bf16":
+                # numpy has no bf16.
+                data = data.view(torch.uint16)
+            yield RawTensor(f"{prefix}{name}", dtype, tuple(value.shape), data.numpy())
 
 
-def _safetensors(file: Path) -> Iterator[Tensor]:
-    if not (tensors := tensors_in(file)):
+def _read_state_dicts(files: Sequence[Path], top_folder: Path | None = None) -> WeightInventory:
+    """Return the matrices in safetensors files and pickles.
+
+    A tensor in a subfolder of `top_folder`, as a sentence-transformers module's is, has that subfolder in its name.
+    """
+    found: list[WeightMatrix] = []
+    unread = []
+    for file in files:
+        is_in_subfolder = top_folder is not None and file.parent != top_folder
+        prefix = f"{file.parent.name}/" if is_in_subfolder else ""
+        try:
+            found += _matrices_in_file(file, prefix)
+        except Exception:
+            unread.append(UnreadWeights(file.name))
+    return WeightInventory(tuple(found), tuple(unread), activations="fp32")
+
+
+def _matrices_in_file(file: Path, prefix: str) -> list[WeightMatrix]:
+    tensors = _safetensors_tensors(file) if file.suffix == ".safetensors" else _pickled_tensors(file)
+    found: list[WeightMatrix] = []
+    for tensor in tensors:
+        # A "bias" of several axes is an attention mask that an old checkpoint saved.
+        if not tensor.name.endswith("bias"):
+            found += matrices(replace(tensor, name=prefix + tensor.name))
+    return found
+
+
+def _safetensors_tensors(file: Path) -> Iterator[RawTensor]:
+    tensors = tensors_in(file)
+    if not tensors:
         raise ValueError(f"{file} is damaged")
-    for name, each in tensors.items():
-        if (kind := each.dtype.lower()) in _TORCH_KINDS.values():
-            yield Tensor.at(name, kind, list(each.shape), np.frombuffer(each.data, np.uint8), 0)
+    for name, tensor in tensors.items():
+        dtype = tensor.dtype.lower()
+        if dtype in FLOAT_TYPES:
+            yield RawTensor.from_bytes(name, dtype, tensor.shape, np.frombuffer(tensor.data, np.uint8))
 
 
-def _pickled(file: Path) -> Iterator[Tensor]:
-    import zipfile
-
+def _pickled_tensors(file: Path) -> Iterator[RawTensor]:
     import torch
 
     # Files from before torch 1.6 are not archives, and cannot be mapped.

@@ -1,27 +1,33 @@
 """Reads an artifact's weights back, and says which are not the checkpoint's."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from exportgate.audit.weights.comparing import Comparison, strayed
-from exportgate.audit.weights.matrix import Matrix
+from exportgate.audit.weights.expert_stacks import expert_of
+from exportgate.audit.weights.line_pairing import LinePairing
+from exportgate.audit.weights.matrix import WeightMatrix
 from exportgate.audit.weights.reading import read_artifact, read_checkpoint
-from exportgate.audit.weights.search import expert_of, match
+from exportgate.audit.weights.rounding_error import WHOLLY_WRONG_SHARE, MatrixComparison, misrounded_share
+from exportgate.audit.weights.search import match_matrices
 from exportgate.core.arrays import Array
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.config_files import model_config
 
-_LISTED = 8
-# An expert is stale if this share of its integers, and this many times its siblings' share, are not the nearest.
-_STRAYED, _TIMES_SIBLINGS = 0.02, 10
+_MOST_LINES_LISTED = 8
+# An expert has drifted if the share of its integers that are misrounded is over this, plus this many times its
+# siblings' share.
+_MISROUNDED_SHARE_ALLOWED = 0.02
+_TIMES_SIBLINGS_ALLOWED = 10
 
 
 @dataclass(frozen=True)
 class WeightFault:
+    """One of the checkpoint's matrices that the artifact holds wrongly, and where."""
+
     # The checkpoint's name for the tensor.
     tensor: str
     expert: int | None
@@ -32,13 +38,18 @@ class WeightFault:
     detail: str
 
     def __str__(self) -> str:
-        return f"{self.tensor}{'' if self.expert is None else f', expert {self.expert}'}: {self.detail}"
+        if self.expert is None:
+            return f"{self.tensor}: {self.detail}"
+        return f"{self.tensor}, expert {self.expert}: {self.detail}"
 
 
 @dataclass(frozen=True)
 class WeightAudit:
-    # Of the values in the checkpoint's matrices, those that were compared, right or wrong.
+    """How much of the checkpoint was found in an artifact, and what of that is wrong."""
+
+    # The share of the values in the checkpoint's matrices that were compared, right or wrong.
     share: float
+    # How many of its matrices, and of their rows, that is.
     matrices: int
     rows: int
     faults: tuple[WeightFault, ...]
@@ -59,7 +70,7 @@ class Unmatched:
 
 @dataclass(frozen=True)
 class WeightCoverage:
-    """How much of what the task needs was found in the artifact."""
+    """How much of what the task needs was found in the artifact. `coverage.py`, which needs PyTorch, works it out."""
 
     # How many parameters with matrices the task needs, and how many values those have.
     matrices: int
@@ -67,93 +78,166 @@ class WeightCoverage:
     unmatched: tuple[Unmatched, ...] = ()
 
 
+@dataclass(frozen=True)
+class _ComparedLines:
+    """Masks of the rows and of the columns of a source matrix that were compared, each along its whole length."""
+
+    rows: Array
+    columns: Array
+
+    @property
+    def value_count(self) -> int:
+        """The number of values that lie in a compared row or in a compared column."""
+        not_compared = int((~self.rows).sum() * (~self.columns).sum())
+        return len(self.rows) * len(self.columns) - not_compared
+
+    @property
+    def row_count(self) -> int:
+        """The number of rows with a compared value. A column has one in every row."""
+        return len(self.rows) if self.columns.any() else int(self.rows.sum())
+
+
 def audit_weights(checkpoint: Checkpoint, graphs: Sequence[Path]) -> WeightAudit:
-    source, artifact = read_checkpoint(checkpoint), read_artifact(graphs)
-    comparisons = match(source.matrices, artifact.matrices)
-    covered, values = _matched_lines(comparisons), sum(matched_values(comparisons).values())
+    """Compare the matrices in an artifact's files with those in the checkpoint's, without loading either model."""
+    source = read_checkpoint(checkpoint)
+    artifact = read_artifact(graphs)
+    comparisons = match_matrices(source.matrices, artifact.matrices)
+    compared = _compared_lines(comparisons)
+
     pad_id = (model_config(checkpoint.folder) or {}).get("pad_token_id")
-    wrong = [each for each in comparisons if each.wrong_share and not _only_padding_zeroed(each, pad_id)]
-    faults = [*map(_fault, wrong), *_lost_experts(source.matrices, covered)]
-    faults += _stale_experts(comparisons)
+    faults = _wrong_matrices(comparisons, pad_id)
+    faults += _lost_experts(source.matrices, compared)
+    faults += _drifted_experts(comparisons)
+    # One tensor may lie in the artifact several times, or in pieces.
+    distinct_faults = {(fault.tensor, fault.expert, fault.rows, fault.columns): fault for fault in faults}
+
+    compared_values = sum(lines.value_count for lines in compared.values())
+    all_values = sum(matrix.size for matrix in source.matrices)
     return WeightAudit(
-        share=values / max(1, sum(matrix.size for matrix in source.matrices)),
-        matrices=len(covered),
-        rows=sum(len(rows) if columns.any() else int(rows.sum()) for rows, columns in covered.values()),
-        # One tensor may lie in the artifact several times, or in pieces.
-        faults=tuple({(fault.tensor, fault.expert, fault.rows, fault.columns): fault for fault in faults}.values()),
-        unmatched=tuple(dict.fromkeys(matrix.name for matrix in source.matrices if matrix not in covered)),
-        unread=tuple(dict.fromkeys(name for name, _ in (*source.unread, *artifact.unread))),
+        share=compared_values / max(1, all_values),
+        matrices=len(compared),
+        rows=sum(lines.row_count for lines in compared.values()),
+        faults=tuple(distinct_faults.values()),
+        unmatched=tuple(dict.fromkeys(matrix.name for matrix in source.matrices if matrix not in compared)),
+        unread=tuple(dict.fromkeys(unread.name for unread in (*source.unread, *artifact.unread))),
     )
 
 
-def matched_values(comparisons: Sequence[Comparison]) -> dict[Matrix, int]:
-    """Return how many values of each source matrix were compared."""
-    return {
-        matrix: matrix.size - int((~rows).sum() * (~columns).sum())
-        for matrix, (rows, columns) in _matched_lines(comparisons).items()
-    }
+def compared_value_counts(comparisons: Sequence[MatrixComparison]) -> dict[WeightMatrix, int]:
+    """Return how many values of each source matrix these comparisons cover."""
+    return {source: lines.value_count for source, lines in _compared_lines(comparisons).items()}
 
 
-def _matched_lines(comparisons: Sequence[Comparison]) -> dict[Matrix, list[Array]]:
-    """Return for each source matrix a mask of the rows that were compared, and one of the columns."""
-    covered: dict[Matrix, list[Array]] = {}
-    for pairing in (comparison.pairing for comparison in comparisons):
-        masks = covered.setdefault(pairing.source, [np.zeros(size, bool) for size in pairing.source.shape])
-        masks[pairing.source_axis][pairing.source_lines] = True
-    return covered
+def _compared_lines(comparisons: Sequence[MatrixComparison]) -> dict[WeightMatrix, _ComparedLines]:
+    compared: dict[WeightMatrix, _ComparedLines] = {}
+    for comparison in comparisons:
+        pairing = comparison.pairing
+        source = pairing.source
+        if source not in compared:
+            compared[source] = _ComparedLines(np.zeros(source.shape[0], bool), np.zeros(source.shape[1], bool))
+        mask = compared[source].columns if pairing.source_axis else compared[source].rows
+        mask[pairing.source_lines] = True
+    return compared
 
 
-def _only_padding_zeroed(comparison: Comparison, pad_id: object) -> bool:
-    """transformers does that to some embeddings as it loads them. The probes of special tokens reach that row."""
-    pairing = comparison.pairing
-    if _fault(comparison).rows != (pad_id,) or "emb" not in pairing.source.name or pairing.source_axis:
+def _wrong_matrices(comparisons: Sequence[MatrixComparison], pad_id: object) -> list[WeightFault]:
+    faults = []
+    for comparison in comparisons:
+        if not comparison.wrong_share:
+            continue
+        fault = _describe_fault(comparison)
+        if not _is_zeroed_padding_row(fault, comparison.pairing, pad_id):
+            faults.append(fault)
+    return faults
+
+
+def _is_zeroed_padding_row(fault: WeightFault, pairing: LinePairing, pad_id: object) -> bool:
+    """Return whether all that differs is an embedding's padding row, which is stored as zeros.
+
+    transformers does that to some embeddings as it loads them. The probes of special tokens reach that row.
+    """
+    if fault.rows != (pad_id,) or "emb" not in pairing.source.name or pairing.source_axis != 0:
         return False
-    return not pairing.stored.lines(pairing.axis, pairing.lines[pairing.source_lines == pad_id], slice(None)).any()
+    padding_line = pairing.stored_lines[pairing.source_lines == pad_id]
+    return not pairing.stored.lines(pairing.stored_axis, padding_line).any()
 
 
-def _fault(comparison: Comparison) -> WeightFault:
+def _describe_fault(comparison: MatrixComparison) -> WeightFault:
+    """Return the fault that a comparison shows: a whole matrix, some of its rows, or some of its columns."""
     pairing = comparison.pairing
-    name, expert, precision = pairing.source.name, expert_of(pairing.source)[1], pairing.stored.precision
-    if comparison.wrong_share > 0.75:
+    source = pairing.source
+    expert = expert_of(source).number
+    precision = pairing.stored.precision
+    if comparison.wrong_share > WHOLLY_WRONG_SHARE:
         detail = (
             f"differs by {comparison.distance:.2%}, {comparison.error:.3g} times what {precision} rounding explains"
         )
-        return WeightFault(name, expert, (), (), detail)
-    across = int(comparison.wrong[0].mean() != comparison.wrong_share)
-    numbers = np.flatnonzero(comparison.wrong[1]) if across else np.sort(pairing.source_lines[comparison.wrong[0]])
-    axis, found = pairing.source_axis ^ across, tuple(numbers.tolist())
-    listed = ", ".join(map(str, found[:_LISTED])) + (", ..." if len(found) > _LISTED else "")
+        return WeightFault(source.name, expert, (), (), detail)
+
+    if comparison.by_line.wrong_share == comparison.wrong_share:
+        axis = pairing.source_axis
+        errors = comparison.by_line.errors
+        indices = tuple(np.sort(pairing.source_lines[comparison.by_line.wrong]).tolist())
+    else:
+        axis = 1 - pairing.source_axis
+        errors = comparison.by_position.errors
+        indices = tuple(np.flatnonzero(comparison.by_position.wrong).tolist())
+    listed = ", ".join(map(str, indices[:_MOST_LINES_LISTED]))
+    if len(indices) > _MOST_LINES_LISTED:
+        listed += ", ..."
+    noun = "columns" if axis else "rows"
     detail = (
-        f"{len(found):,} of {pairing.source.shape[axis]:,} {('rows', 'columns')[axis]} ({listed}) differ, by up to "
-        f"{comparison.errors[across].max():.3g} times what {precision} rounding explains"
+        f"{len(indices):,} of {source.shape[axis]:,} {noun} ({listed}) differ, by up to "
+        f"{errors.max():.3g} times what {precision} rounding explains"
     )
-    return WeightFault(name, expert, () if axis else found, found if axis else (), detail)
+    if axis == 0:
+        return WeightFault(source.name, expert, rows=indices, columns=(), detail=detail)
+    return WeightFault(source.name, expert, rows=(), columns=indices, detail=detail)
 
 
-def _lost_experts(sources: Sequence[Matrix], covered: Mapping[Matrix, object]) -> Iterator[WeightFault]:
-    """An exporter that folds or rotates experts does it to all of them."""
-    experts = [(source, *expert_of(source)) for source in sources]
-    sizes = Counter(family for _, family, _ in experts)
-    matched = Counter(family for source, family, _ in experts if source in covered)
-    for source, family, number in experts:
-        if number is not None and source not in covered and matched[family] * 2 >= sizes[family] and source.data.any():
-            detail = f"is not in the artifact, though {matched[family]} of the {sizes[family]} experts are"
-            yield WeightFault(source.name, number, (), (), detail)
+def _lost_experts(sources: Sequence[WeightMatrix], found: Collection[WeightMatrix]) -> list[WeightFault]:
+    """Return a fault for each expert that was not found, though at least half of its siblings were.
+
+    An exporter that folds or rotates experts does it to all of them.
+    """
+    experts = {source: expert_of(source) for source in sources}
+    family_sizes = Counter(expert.family for expert in experts.values())
+    found_in_family = Counter(expert.family for source, expert in experts.items() if source in found)
+    faults = []
+    for source, expert in experts.items():
+        if expert.number is None or source in found:
+            continue
+        found_count = found_in_family[expert.family]
+        family_size = family_sizes[expert.family]
+        # A matrix of zeros cannot be recognised.
+        if found_count >= family_size / 2 and source.data.any():
+            detail = f"is not in the artifact, though {found_count} of the {family_size} experts are"
+            faults.append(WeightFault(source.name, expert.number, (), (), detail))
+    return faults
 
 
-def _stale_experts(comparisons: Sequence[Comparison]) -> Iterator[WeightFault]:
-    """A drift of far less than a step hides in the error. It shows where the others were rounded to the nearest."""
-    families: dict[str, list[tuple[Comparison, float]]] = {}
-    for each in comparisons:
-        family, number = expert_of(each.pairing.source)
-        if number is not None and each.pairing.stored.scale and not (each.pairing.fold or each.wrong_share):
-            families.setdefault(family, []).append((each, strayed(each.pairing)))
-    for members in families.values():
-        usual = float(np.quantile([share for _, share in members], 0.75, method="lower"))
-        for pairing, share in ((each.pairing, share) for each, share in members):
-            if share > _STRAYED + _TIMES_SIBLINGS * usual:
+def _drifted_experts(comparisons: Sequence[MatrixComparison]) -> list[WeightFault]:
+    """Return a fault for each quantised expert whose integers are not the nearest, though its siblings' are.
+
+    A drift of far less than a step hides in a matrix's error, but shows in that way.
+    """
+    families: dict[str, list[LinePairing]] = {}
+    for comparison in comparisons:
+        pairing = comparison.pairing
+        expert = expert_of(pairing.source)
+        is_quantised_expert = expert.number is not None and pairing.stored.scale
+        if is_quantised_expert and not pairing.fold and not comparison.wrong_share:
+            families.setdefault(expert.family, []).append(pairing)
+
+    faults = []
+    for siblings in families.values():
+        shares = [misrounded_share(pairing) for pairing in siblings]
+        usual = float(np.quantile(shares, 0.75, method="lower"))
+        for pairing, share in zip(siblings, shares, strict=True):
+            if share > _MISROUNDED_SHARE_ALLOWED + _TIMES_SIBLINGS_ALLOWED * usual:
                 detail = (
                     f"differs by more than {pairing.stored.precision} rounding explains in {share:.1%} of its values, "
                     f"and the other experts in {usual:.1%}"
                 )
-                yield WeightFault(pairing.source.name, expert_of(pairing.source)[1], (), (), detail)
+                faults.append(WeightFault(pairing.source.name, expert_of(pairing.source).number, (), (), detail))
+    return faults

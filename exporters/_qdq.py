@@ -49,7 +49,7 @@ def export(job: Job) -> None:
 def _record_typical_feeds(job: Job) -> dict[str, list[Mapping[str, Any]]]:
     """Return, by file name, the inputs of every call to each graph while it runs on the calibration inputs."""
     from exportgate.make.deriving import calibrate
-    from exportgate.make.quantising.inputs import calibration_inputs
+    from exportgate.make.quantising.calibration_inputs import calibration_inputs
 
     recorded: dict[str, list[Mapping[str, Any]]] = {}
 

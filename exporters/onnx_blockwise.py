@@ -4,7 +4,7 @@ The rest is fused as in `onnx-fused`, unless the opset is under 23.
 """
 
 from exportgate.core.precision import Precision, Rounding
-from exportgate.make.quantising.options import CALIBRATED, FOUR_BITS
+from exportgate.make.quantising.target_options import CALIBRATED, FOUR_BITS
 from exportgate.make.target import Job, Option, Target
 
 from .onnx import ONNX

@@ -6,7 +6,7 @@ from typing import Any
 
 from exportgate.core.precision import Precision, Rounding
 from exportgate.graphs import module_outputs
-from exportgate.make.quantising.options import CALIBRATED, FOUR_BITS
+from exportgate.make.quantising.target_options import CALIBRATED, FOUR_BITS
 from exportgate.make.target import Job, Target
 
 from .openvino import OPENVINO

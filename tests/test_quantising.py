@@ -2,6 +2,7 @@
 
 import json
 import math
+import threading
 
 import numpy as np
 import pytest
@@ -10,8 +11,8 @@ import torch
 from exportgate.core.precision import Format
 from exportgate.make.quantising import dialogues, languages, listings, prose
 from exportgate.make.quantising.gptq import gptq
-from exportgate.make.quantising.lockstep import in_step
-from exportgate.make.quantising.searching import first_within
+from exportgate.make.quantising.lockstep import in_lockstep
+from exportgate.make.quantising.searching import first_within_budget
 from exportgate.samples import texts
 from exportgate.samples.judging_texts import KINDS
 from tests import gate
@@ -58,7 +59,7 @@ inputs = "own.txt"
 """
 
 
-def values(rounded):
+def dequantised(rounded):
     steps = np.stack([rounded.data & 15, rounded.data >> 4], -1).reshape(*rounded.scales.shape, -1)
     return ((steps - rounded.zeros[..., None].astype(float)) * rounded.scales[..., None]).reshape(len(steps), -1)
 
@@ -70,30 +71,48 @@ def test_gptq_loses_less_on_unseen_inputs_of_the_same_kind_and_knows_how_much():
         torch.randn(4000, 12, generator=chance) @ mixing + torch.randn(4000, 64, generator=chance) for _ in range(2)
     )
     hessian = seen.T @ seen / len(seen)
-    (calibrated, predicted), (plain, _) = (
-        gptq(weights, h, [Format(4, 32)], False)[0] for h in (hessian, torch.ones(64))
-    )
-    losses = [np.square(unseen.numpy() @ (values(each) - weights.numpy()).T).mean() for each in (calibrated, plain)]
-    assert losses[0] < 0.5 * losses[1]
-    assert float(predicted.mean()) == pytest.approx(losses[0], rel=0.1)
+    (calibrated,) = gptq(weights, hessian, [Format(4, 32)], symmetric=False)
+    (plain,) = gptq(weights, torch.ones(64), [Format(4, 32)], symmetric=False)
+
+    def loss(result):
+        errors = dequantised(result.rounded) - weights.numpy()
+        return np.square(unseen.numpy() @ errors.T).mean()
+
+    assert loss(calibrated) < 0.5 * loss(plain)
+    assert float(calibrated.row_errors.mean()) == pytest.approx(loss(calibrated), rel=0.1)
 
 
 def test_inputs_go_through_a_model_layer_by_layer():
-    works = [lambda hand, name=name: [hand((layer, name)) for layer in range(3)] for name in "ab"]
-    assert list(in_step(works, [[0, 1, 2]] * 2)) == [(layer, name) for layer in range(3) for name in "ab"]
+    producers = [lambda hand, name=name: [hand((layer, name)) for layer in range(3)] for name in "ab"]
+    assert list(in_lockstep(producers, [[0, 1, 2]] * 2)) == [(layer, name) for layer in range(3) for name in "ab"]
+
+
+def test_an_error_in_one_input_ends_the_lockstep_and_leaves_no_thread():
+    def failing(hand):
+        hand("first")
+        raise ValueError("broken")
+
+    def endless(hand):
+        while True:
+            hand("other")
+
+    threads = threading.active_count()
+    with pytest.raises(ValueError, match="broken"):
+        list(in_lockstep([failing, endless], [[0, 1], [0, 1]]))
+    assert threading.active_count() == threads
 
 
 @pytest.mark.parametrize("budget", [2, 0.3, 0.01, 1e-4, 0])
 def test_the_search_ends_near_the_first_plan_that_holds_though_the_costs_are_off(budget):
     sizes, costs, tried = np.linspace(1, 6, 400).tolist(), np.geomspace(1, 1e-6, 400).tolist(), []
 
-    def load(number):
+    def fraction_used(number):
         tried.append(number)
         return 3 * costs[number] ** 1.2 / budget if budget else math.inf
 
-    found = first_within(sizes, costs, load, {})
+    found = first_within_budget(sizes, costs, fraction_used, failed={})
     assert len(tried) <= 8
-    best = next((number for number in range(400) if load(number) <= 1), 399)
+    best = next((number for number in range(400) if fraction_used(number) <= 1), 399)
     assert best <= found <= best + 5
 
 

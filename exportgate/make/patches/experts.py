@@ -151,10 +151,10 @@ def _project_copies(experts: Any, projection: str, values: Tensor) -> Tensor:
     matrices = getattr(experts, projection)
     if not experts.is_transposed:
         matrices = matrices.transpose(1, 2)
-    values = values @ matrices
+    projected: Tensor = values @ matrices
     if experts.has_bias:
-        values = values + getattr(experts, f"{projection}_bias")[:, None]
-    return values
+        projected = projected + getattr(experts, f"{projection}_bias")[:, None]
+    return projected
 
 
 def _sparse_dbrx(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:

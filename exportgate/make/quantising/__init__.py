@@ -1,1 +1,15 @@
-"""Calibrated and mixed-precision weights."""
+"""Quantises with calibration, and searches for the smallest mix of formats that meets a budget.
+
+`recipes.py` is the way in, and `target_options.py` has its options. The work goes in this order:
+
+1. Inputs. `calibration_inputs.py` reads the user's, or those of `builtin.py`, and holds some back.
+2. Sensitivity. `sensitivity.py` measures what an error in each matrix costs, and `costs.py` predicts a format's loss
+   from that. `differentiable.py` runs the model for it, and `matrix_uses.py` sees each use of a matrix.
+3. Rounding. `calibrating.py` rounds each matrix in several formats with `gptq.py`. `hessians.py` gathers what GPTQ
+   needs, a layer at a time by way of `lockstep.py`. `stored_calibration.py` keeps the results.
+4. Choosing. `format_choice.py` orders the mixes of formats from the smallest to fp32. `searching.py` picks those to
+   try, and `trials.py` runs and scores them.
+5. Writing. `writers.py` stores the chosen mix in ONNX or OpenVINO graphs.
+
+`blame.py` uses steps 1 and 2 to name the matrices in which a fixed recipe loses most.
+"""

@@ -1,27 +1,31 @@
-"""Which matrices a fixed recipe loses most in. This runs in a worker."""
+"""Finds the matrices in which a fixed recipe loses most. This runs in a worker."""
 
-from collections import Counter
 from pathlib import Path
 
 from exportgate.core.precision import BITS, Format, Rounding
-from exportgate.make.quantising.inputs import calibration_inputs
-from exportgate.make.quantising.running import Running
-from exportgate.make.quantising.sensitivity import measure
+from exportgate.make.quantising.calibration_inputs import calibration_inputs
+from exportgate.make.quantising.differentiable import DifferentiableModel
+from exportgate.make.quantising.sensitivity import measure_sensitivity
 from exportgate.models.source import SourceModel
 
-# Enough to put them in order, and a few seconds for a small model.
-_INPUTS, _VECTORS = 12, 512
+# Enough to put the matrices in order, and a few seconds for a small model.
+_INPUTS = 12
+_VECTORS = 512
 
 
 def predicted_costs(source: SourceModel, calibration: Path | None, rounding: Rounding) -> dict[str, float]:
-    """By the parameter's name, where each weight is rounded to the nearest step."""
+    """Return, by each parameter's name, the loss that is predicted if its weights are rounded to the nearest step."""
     with calibration_inputs(source, calibration) as inputs:
-        # Every other one, since two in a row are of one kind.
+        # Every other input, since two in a row are of one kind.
         items = inputs.with_replies(inputs.fitted[: 2 * _INPUTS : 2])
-        measured = measure(Running(inputs.source), items, _VECTORS, print)
-    costs, format = Counter[str](), Format(BITS[rounding.weights], rounding.group or 0)
-    for weight in measured.sums:
-        found = measured.sensitivity(weight)
-        cost = found.of_plain(weight.rows.numpy(), format) + found.of_activations(format, rounding.activations)
-        costs[weight.name] += cost  # type: ignore[assignment]
-    return dict(costs)
+        measurement = measure_sensitivity(DifferentiableModel(inputs.source), items, _VECTORS, print)
+
+    format = Format(BITS[rounding.weights], rounding.group or 0)
+    costs: dict[str, float] = {}
+    for matrix in measurement.sums:
+        sensitivity = measurement.sensitivity(matrix)
+        cost = sensitivity.rounding_cost(matrix.rows.numpy(), format)
+        cost += sensitivity.activation_cost(format, rounding.activations)
+        # A layer's experts are parts of one parameter.
+        costs[matrix.name] = costs.get(matrix.name, 0.0) + cost
+    return costs

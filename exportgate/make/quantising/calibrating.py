@@ -1,108 +1,104 @@
 """Rounds each of the source's matrices in several formats, layer by layer, into a folder. This runs in a worker."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from exportgate.core.precision import Format
-from exportgate.make.quantising.calibration import Entry, write_entry, write_index
+from exportgate.make.quantising.costs import Sensitivity
+from exportgate.make.quantising.differentiable import DifferentiableModel
 from exportgate.make.quantising.gptq import gptq
-from exportgate.make.quantising.lockstep import in_step
-from exportgate.make.quantising.products import Use, Watching, Weight
-from exportgate.make.quantising.running import Running
-from exportgate.make.quantising.sensitivity import Measured, measure
+from exportgate.make.quantising.hessians import hessians
+from exportgate.make.quantising.matrix_uses import ParameterMatrix
+from exportgate.make.quantising.sensitivity import SensitivityMeasurement, measure_sensitivity
+from exportgate.make.quantising.stored_calibration import MatrixRecord, write_index, write_matrix
 from exportgate.make.rewrites.packing import GROUP, fingerprint, grouped_formats
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.items import Item
 
-# Other input differs from that which was seen, and the more so the less was seen. So the Hessian is drawn towards its
-# diagonal by this many times its width over its count of vectors, and gets this share of the mean of its diagonal.
-_SHRINKING, _DAMPING = 0.5, 0.01
-_STRIP, _GATHERED = 256, 1024
+# Other inputs differ from those that were seen, and the more so the fewer were seen. So a Hessian is drawn towards its
+# diagonal by this many times its width over its count of vectors.
+_SHRINKAGE = 0.5
+# GPTQ's damping: this share of the mean of a Hessian's diagonal is added to that diagonal.
+_DAMPING = 0.01
 
 
 def calibrate(
     source: SourceModel, items: Iterable[Item], vectors: int, symmetric: bool, tell: Callable[[str], None], folder: Path
 ) -> None:
-    """A `symmetric` format has no zero points. Experts never have any."""
-    running = Running(source)
-    measured = measure(running, items, vectors, tell)
-    keys, entries = {weight: fingerprint(weight.rows.numpy()) for weight in measured.sums}, {}
+    """Write the model's calibration on these inputs, which are run until each matrix has met about that many `vectors`.
+
+    A `symmetric` calibration has no zero points. Experts never have any.
+    """
+    model = DifferentiableModel(source)
+    measurement = measure_sensitivity(model, items, vectors, tell)
+    keys = {matrix: fingerprint(matrix.rows.numpy()) for matrix in measurement.sums}
+    records = {}
     with torch.inference_mode():
-        for number, (weight, hessian) in enumerate(hessians(running, measured), 1):
-            tell(f"rounding {weight.name}, {number} of {len(measured.sums)}")
-            entries[keys[weight]] = _round(weight, hessian, measured, symmetric, folder / keys[weight])
-    write_index(folder, {key: entries[key] for key in keys.values()}, len(measured.products), measured.guessed)
+        for number, (matrix, hessian) in enumerate(hessians(model, measurement), 1):
+            tell(f"rounding {matrix.name}, {number} of {len(measurement.sums)}")
+            key = keys[matrix]
+            records[key] = _round_and_write(matrix, hessian, measurement, symmetric, folder / key)
+    in_order_of_use = {key: records[key] for key in keys.values()}
+    write_index(folder, in_order_of_use, len(measurement.items), measurement.guessed)
 
 
-def hessians(running: Running, measured: Measured) -> Iterator[tuple[Weight, Tensor | None]]:
-    """For each weight, the sum of its vectors' outer products, each times its pull. Only a few are open at a time."""
-    products = measured.products
-    left = Counter(weight for each in products for weight, _ in each)
-    # The longest run has the parts that others skip, such as a vision tower, in their places.
-    places: dict[Weight, int] = {}
-    for weight, _ in (pair for each in sorted(products, key=len, reverse=True) for pair in each):
-        places.setdefault(weight, len(places))
-    yield from ((weight, None) for weight in measured.sums if weight not in left)
+def _round_and_write(
+    matrix: ParameterMatrix, hessian: Tensor | None, measurement: SensitivityMeasurement, symmetric: bool, file: Path
+) -> MatrixRecord:
+    """Round one matrix in each format that gains by GPTQ, write the results, and return what each would cost."""
+    sums = measurement.sums[matrix]
+    sensitivity = measurement.sensitivity(matrix)
+    height, width = matrix.rows.shape
+    as_product, as_table = _total_sensitivities(sensitivity)
+    if not sums.multiplied and not as_table:
+        write_matrix(file, sensitivity, [])
+        return MatrixRecord(matrix.name, costs={}, calibrated=False)
 
-    def work(index: int, hand: Callable[[tuple[Weight, Tensor]], None]) -> None:
-        expected = iter(products[index])
-
-        def seen(use: Use, make: Callable[[], Tensor]) -> Tensor:
-            if use.kind == "product":
-                (weight, pulls), vectors = next(expected), use.vectors(use.inputs)
-                # A near-tie in a router may have fallen the other way.
-                same = weight is use.weight and len(pulls) == len(vectors)
-                hand((weight, vectors * _weighed(pulls)[:, None] if same else weight.rows[:0]))
-            return make()
-
-        with torch.no_grad(), Watching(running.weights, seen):
-            running.outputs(measured.items[index])
-
-    sums, gathered = dict[Weight, Tensor](), dict[Weight, list[Tensor]]()
-    works = [partial(work, index) for index in range(len(products))]
-    for weight, vectors in in_step(works, [[places[weight] for weight, _ in each] for each in products]):
-        left[weight] -= 1
-        gathered.setdefault(weight, []).append(vectors)
-        if not left[weight] or sum(map(len, gathered[weight])) >= _GATHERED:
-            block, width = torch.cat(gathered.pop(weight)), vectors.shape[1]
-            upper = sums[weight] = sums[weight] if weight in sums else torch.zeros(width, width)
-            for start in range(0, width, _STRIP):
-                upper[start : start + _STRIP, start:].addmm_(block[:, start : start + _STRIP].T, block[:, start:])
-        if not left[weight]:
-            upper = sums.pop(weight)
-            yield weight, upper.triu() + upper.triu(1).T
+    regularised = _regularised_hessian(hessian, sensitivity, sums.vectors)
+    results = gptq(matrix.rows, regularised, _formats_to_calibrate(width), symmetric or matrix.is_part)
+    write_matrix(file, sensitivity, [result.rounded for result in results])
+    # A table's rows all count alike, and a product's by how much depends on their outputs.
+    row_weights = (torch.from_numpy(sensitivity.outputs) * as_product + as_table / height) / width
+    costs = {str(result.rounded.format): float(row_weights @ result.row_errors) for result in results}
+    return MatrixRecord(matrix.name, costs, calibrated=bool(as_product or as_table))
 
 
-def _weighed(pulls: Tensor) -> Tensor:
-    return pulls.sqrt()
+def _total_sensitivities(sensitivity: Sensitivity) -> tuple[float, float]:
+    """Return what an error of 1 in every weight would cost, in the matrix's products and in its use as a table."""
+    height = len(sensitivity.outputs)
+    return float(sensitivity.inputs.sum()), float(sensitivity.columns.sum()) * height
 
 
-def _round(weight: Weight, hessian: Tensor | None, measured: Measured, symmetric: bool, file: Path) -> Entry:
-    sums, sensitivity, (count, width) = measured.sums[weight], measured.sensitivity(weight), weight.rows.shape
-    product, table = float(sensitivity.inputs.sum()), float(sensitivity.columns.sum()) * count
-    formats = _formats(width) if sums.multiplied or table else []
-    diagonal = torch.from_numpy(sensitivity.inputs + sensitivity.columns * count)
+def _regularised_hessian(hessian: Tensor | None, sensitivity: Sensitivity, vectors: int) -> Tensor:
+    """Return the Hessian that GPTQ is to use, with a diagonal whose mean is about 1.
+
+    It is only that diagonal, as a vector, if no product of the matrix had any importance.
+    """
+    height = len(sensitivity.outputs)
+    width = len(sensitivity.inputs)
+    diagonal = torch.from_numpy(sensitivity.inputs + sensitivity.columns * height)
     diagonal = diagonal / diagonal.mean() + _DAMPING if diagonal.any() else torch.ones(width)
-    scaled = diagonal
-    if hessian is not None and product and hessian.any():
-        kept = sums.vectors / (sums.vectors + _SHRINKING * width)
-        scaled = hessian * (kept * width * product / (product + table) / hessian.trace())
-        scaled.diagonal().add_((diagonal - scaled.diagonal()).clamp_min(_DAMPING))
-    rounded = gptq(weight.rows, scaled, formats, symmetric or weight.is_part) if formats else []
-    # A table's rows all count alike, and a product's by what hangs on their outputs.
-    shares = (torch.from_numpy(sensitivity.outputs) * product + table / count) / width
-    costs = {str(each.format): float(shares @ errors) for each, errors in rounded}
-    write_entry(file, sensitivity, [each for each, _ in rounded])
-    return Entry(weight.name, costs, calibrated=bool(formats and (product or table)))
+    as_product, as_table = _total_sensitivities(sensitivity)
+    if hessian is None or not as_product or not hessian.any():
+        return diagonal
+
+    trusted_share = vectors / (vectors + _SHRINKAGE * width)
+    wanted_trace = trusted_share * width * as_product / (as_product + as_table)
+    scaled = hessian * (wanted_trace / hessian.trace())
+    scaled.diagonal().add_((diagonal - scaled.diagonal()).clamp_min(_DAMPING))
+    return scaled
 
 
-def _formats(width: int) -> list[Format]:
-    """Those that gain by it. At 8 bits one is enough."""
+def _formats_to_calibrate(width: int) -> list[Format]:
+    """Return the formats that gain by GPTQ: all those of 4 bits, and the smallest of 8."""
+    formats = []
+    half_group = GROUP // 2
+    if width % GROUP == half_group:
+        formats.append(Format(4, half_group))
     grouped = grouped_formats(width)
-    narrow = [Format(4, GROUP // 2)] * (width % GROUP == GROUP // 2)
-    return [*narrow, *(each for each in grouped if each.bits == 4), next(each for each in grouped if each.bits == 8)]
+    formats += [format for format in grouped if format.bits == 4]
+    formats.append(next(format for format in grouped if format.bits == 8))
+    return formats

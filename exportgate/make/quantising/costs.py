@@ -1,4 +1,4 @@
-"""The loss that is predicted for one matrix in one format: KL divergence, or one minus a cosine."""
+"""Predicts the loss of storing one matrix in one format: a KL divergence, or one minus a cosine."""
 
 from dataclasses import dataclass
 
@@ -7,41 +7,68 @@ import numpy as np
 from exportgate.core.arrays import Array
 from exportgate.core.precision import Activations, Format
 
-# How many activations share a scale. 0 is all of a call's.
-BLOCKS = (0, 32, 64, 128)
+# How many activations may share one scale. 0 is all of a call's.
+ACTIVATION_BLOCKS = (0, 32, 64, 128)
+NARROWEST_BLOCK = 32
+# Rounding to the nearest step leaves an error whose variance is the square of the step over this.
+STEP_VARIANCE_DIVISOR = 12
+# The bits of an fp32 mantissa that fp16 drops. It keeps 10, so it is off by at most 2 ** -11 of a value.
+_DROPPED_BY_FP16 = 0x1FFF
+_FP16_RELATIVE_ERROR = 2.0**-11
 _ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """An error e in row r and column c costs e * e * (outputs[r] * inputs[c] + columns[c])."""
+    """What errors in one matrix cost: e in row r and column c costs e * e * (outputs[r] * inputs[c] + columns[c])."""
 
+    # For a matrix that vectors are multiplied by.
     outputs: Array
     inputs: Array
     # For a table that rows are looked up in.
     columns: Array
-    # By BLOCKS: the cost of rounding what it is multiplied by.
+    # For each of ACTIVATION_BLOCKS, the cost of rounding to 8 bits what the matrix is multiplied by.
     activations: Array
 
-    def of_plain(self, rows: Array, format: Format) -> float:
-        """Of rounding each weight to the nearest step."""
-        starts = range(0, len(rows), _ROWS_AT_ONCE) if format.bits < 32 else ()
-        return sum(self._of_piece(rows, slice(start, start + _ROWS_AT_ONCE), format) for start in starts)
+    def rounding_cost(self, rows: Array, format: Format) -> float:
+        """Return the cost of rounding each weight to the nearest value of the format."""
+        cost = 0.0
+        if format.bits < 32:
+            for start in range(0, len(rows), _ROWS_AT_ONCE):
+                span = slice(start, start + _ROWS_AT_ONCE)
+                cost += self._cost_of_rows(rows[span], self.outputs[span], format)
+        return cost
 
-    def of_activations(self, format: Format, activations: Activations) -> float:
+    def activation_cost(self, format: Format, activations: Activations) -> float:
+        """Return the cost of the rounding that a runtime applies to the inputs of a matrix in this format."""
         if not format.integer or not activations.startswith("int8"):
             return 0.0
-        return float(self.activations[BLOCKS.index(max(format.group, 32) if activations == "int8-block" else 0)])
+        block = max(format.group, NARROWEST_BLOCK) if activations == "int8-block" else 0
+        return float(self.activations[ACTIVATION_BLOCKS.index(block)])
 
-    def _of_piece(self, rows: Array, span: slice, format: Format) -> float:
-        piece, inputs, columns = rows[span], self.inputs, self.columns
+    def _cost_of_rows(self, rows: Array, outputs: Array, format: Format) -> float:
+        inputs = self.inputs
+        columns = self.columns
         if format.integer:
-            edges = np.arange(0, piece.shape[1], format.group or piece.shape[1])
-            errors = np.square(np.maximum.reduceat(np.abs(piece), edges, 1) / 2 ** (format.bits - 1)) / 12
-            inputs, columns = np.add.reduceat(inputs, edges), np.add.reduceat(columns, edges)
+            # The weights of one group have the same step, so each group is taken as one column.
+            group_starts = np.arange(0, rows.shape[1], format.group or rows.shape[1])
+            steps = np.maximum.reduceat(np.abs(rows), group_starts, 1) / 2 ** (format.bits - 1)
+            variances = np.square(steps) / STEP_VARIANCE_DIVISOR
+            inputs = np.add.reduceat(inputs, group_starts)
+            columns = np.add.reduceat(columns, group_starts)
         else:
-            # fp16 keeps 10 bits of the mantissa. Many checkpoints were trained with fewer, and lose nothing.
-            errors = np.square(piece * 2.0**-11) * (piece.view(np.uint32) & 0x1FFF > 0) / 6
-            errors[np.abs(piece) > np.finfo(np.float16).max] = np.inf
+            variances = _fp16_variances(rows)
+        # An infinite error times a sensitivity of 0 counts as infinite.
         with np.errstate(invalid="ignore"):
-            return float(np.nan_to_num(self.outputs[span] @ errors @ inputs + (errors @ columns).sum(), nan=np.inf))
+            cost = outputs @ variances @ inputs + (variances @ columns).sum()
+            return float(np.nan_to_num(cost, nan=np.inf))
+
+
+def _fp16_variances(rows: Array) -> Array:
+    """Return the variance of each weight's error in fp16, which is infinite for one that overflows."""
+    # Many checkpoints were trained with no more bits than fp16 has, and lose nothing.
+    loses_bits = (rows.view(np.uint32) & _DROPPED_BY_FP16) > 0
+    # An even spread up to the bound gives a third of its square. Most values' bound is lower, which halves that.
+    variances: Array = np.square(rows * _FP16_RELATIVE_ERROR) * loses_bits / 6
+    variances[np.abs(rows) > np.finfo(np.float16).max] = np.inf
+    return variances

@@ -1,61 +1,82 @@
 """Runs many inputs through a model side by side, so that one layer's statistics are whole before the next's begin.
 
-Each input has a thread, and only one runs at a time. That takes no knowledge of how a model is built.
+Each input has a thread, and only one thread runs at a time. That takes no knowledge of how a model is built.
 """
 
 import heapq
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
+# It is given a function, to which it hands its values one by one.
+Producer = Callable[[Callable[[T], None]], object]
 
 
-class _Stopped(BaseException):
-    pass
+def in_lockstep(producers: Sequence[Producer[T]], ranks: Sequence[Sequence[int]]) -> Iterator[T]:
+    """Yield the values of all the producers, always running the one whose next value has the lowest rank.
 
-
-def in_step(works: Sequence[Callable[[Callable[[T], None]], object]], places: Sequence[Sequence[int]]) -> Iterator[T]:
-    """What the `works` hand over, each to the function that it is given.
-
-    `places` has a number for each thing that each work will hand over. The work whose next number is lowest runs
-    first, and it is stopped after its last.
+    `ranks` has, for each producer, a number for each value that it will hand over. It is stopped after the last.
     """
-    handed, turns = SimpleQueue[tuple[T] | BaseException](), [SimpleQueue[bool]() for _ in works]
-
-    def run(index: int) -> None:
-        def wait() -> None:
-            if not turns[index].get():
-                raise _Stopped
-
-        def hand(value: T) -> None:
-            handed.put((value,))
-            wait()
-
-        with suppress(_Stopped):
-            try:
-                wait()
-                works[index](hand)
-                raise RuntimeError("the model did less with an input than it had done before")
-            except Exception as error:
-                handed.put(error)
-
-    threads = [threading.Thread(target=run, args=(index,), daemon=True) for index in range(len(works))]
-    for thread in threads:
-        thread.start()
-    waiting = sorted((numbers[0], index, 0) for index, numbers in enumerate(places) if numbers)
+    threads = [_PausedProducer(producer) for producer in producers]
+    # For each producer that has values left: the next one's rank, the producer's index, and how many it has given.
+    waiting = [(own_ranks[0], index, 0) for index, own_ranks in enumerate(ranks) if own_ranks]
+    heapq.heapify(waiting)
     try:
         while waiting:
-            _, index, step = heapq.heappop(waiting)
-            turns[index].put(True)
-            if isinstance(value := handed.get(), BaseException):
-                raise value
-            yield value[0]
-            if step + 1 < len(places[index]):
-                heapq.heappush(waiting, (places[index][step + 1], index, step + 1))
+            _rank, index, given = heapq.heappop(waiting)
+            yield threads[index].next_value()
+            given += 1
+            if given < len(ranks[index]):
+                heapq.heappush(waiting, (ranks[index][given], index, given))
     finally:
-        for turn, thread in zip(turns, threads, strict=True):
-            turn.put(False)
-            thread.join()
+        for thread in threads:
+            thread.stop()
+
+
+class _Stop(BaseException):
+    """Ends a producer from within. It is no `Exception`, so that a model's own code does not catch it."""
+
+
+class _PausedProducer(Generic[T]):
+    """A producer in a thread of its own, which runs only while its next value is being waited for."""
+
+    def __init__(self, producer: Producer[T]) -> None:
+        self._producer = producer
+        # To the thread: True to go on, and False to stop. From it: a value in a tuple, or what it raised.
+        self._commands = SimpleQueue[bool]()
+        self._results = SimpleQueue[tuple[T] | Exception]()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def next_value(self) -> T:
+        """Let the producer run until it hands over a value, and return that."""
+        self._commands.put(True)
+        result = self._results.get()
+        if isinstance(result, Exception):
+            raise result
+        return result[0]
+
+    def stop(self) -> None:
+        """End the producer where it is."""
+        self._commands.put(False)
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            self._wait_for_turn()
+            self._producer(self._hand_over)
+            raise RuntimeError("the model did less with an input than it had done before")
+        except _Stop:
+            return
+        except Exception as error:
+            self._results.put(error)
+
+    def _hand_over(self, value: T) -> None:
+        self._results.put((value,))
+        self._wait_for_turn()
+
+    def _wait_for_turn(self) -> None:
+        if not self._commands.get():
+            raise _Stop

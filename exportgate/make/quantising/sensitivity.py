@@ -1,59 +1,106 @@
-"""How much an error in each weight costs, from one pass forwards and one backwards for each input."""
+"""Measures how much an error in each weight costs, by one pass forwards and one backwards for each input.
 
-from collections.abc import Callable, Iterable, Iterator
+A vector that a matrix is applied to has an *importance*: the squared length of the gradient of its result.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from exportgate.core.errors import GateError
-from exportgate.make.quantising.costs import BLOCKS, Sensitivity
-from exportgate.make.quantising.products import Use, Watching, Weight
-from exportgate.make.quantising.running import Running, nudged
+from exportgate.make.quantising.costs import ACTIVATION_BLOCKS, NARROWEST_BLOCK, STEP_VARIANCE_DIVISOR, Sensitivity
+from exportgate.make.quantising.differentiable import DifferentiableModel
+from exportgate.make.quantising.matrix_uses import MatrixUse, MatrixWatcher, ParameterMatrix
 from exportgate.pipelines.items import Item
 
 _FEWEST_INPUTS = 4
 # A narrow model needs no more vectors than this many times its width.
-_TIMES_THE_WIDTH = 8
+_VECTORS_PER_CHANNEL = 8
+_INT8_MAX = 127
 
 
 @dataclass
-class Sums:
-    """Over the vectors that one weight was applied to. A vector's `pull` is the square of its result's gradient."""
+class GradientSums:
+    """Sums over the vectors that one matrix was applied to."""
 
-    # That square for each output; each input's square times the pull; and for a table, that square for each column.
+    # For each output, the square of its gradient.
     outputs: Tensor
+    # For each input, its square times the vector's importance.
     inputs: Tensor
+    # For each column of a table, the square of its gradient.
     columns: Tensor
-    # By BLOCKS: the variance of each input's rounding to 8 bits, times the pull.
-    noise: Tensor
+    # [ACTIVATION_BLOCKS, inputs]: the variance of each input's rounding to 8 bits, times the vector's importance.
+    activation_noise: Tensor
     vectors: int = 0
+    # Whether the matrix was ever a factor of a product.
     multiplied: bool = False
 
+    @classmethod
+    def zeros(cls, matrix: ParameterMatrix) -> "GradientSums":
+        """Return the sums of a matrix that has met no vector yet."""
+        height, width = matrix.rows.shape
+        return cls(
+            torch.zeros(height), torch.zeros(width), torch.zeros(width), torch.zeros(len(ACTIVATION_BLOCKS), width)
+        )
+
+
+@dataclass(frozen=True)
+class MeasuredProduct:
+    """One product with a matrix, and the importance of each of its vectors."""
+
+    matrix: ParameterMatrix
+    importances: Tensor
+
 
 @dataclass
-class Measured:
-    sums: dict[Weight, Sums] = field(default_factory=dict)
-    # The inputs that were used, and for each its products in order, with their vectors' pulls.
+class SensitivityMeasurement:
+    """What running some inputs has shown of a model's matrices."""
+
+    sums: dict[ParameterMatrix, GradientSums] = field(default_factory=dict)
+    # The inputs that were run, and for each its products in order.
     items: list[Item] = field(default_factory=list)
-    products: list[list[tuple[Weight, Tensor]]] = field(default_factory=list)
+    products: list[list[MeasuredProduct]] = field(default_factory=list)
+    # How many rows of logits, or vectors, the model gave for them.
     answers: int = 0
-    # Whether some gradient could not be had, so that a weight's cost is only the error in its own result.
+    # Whether some gradient could not be had, so that a matrix's cost is only the error in its own result.
     guessed: bool = False
 
-    def sensitivity(self, weight: Weight) -> Sensitivity:
-        sums, share = self.sums[weight], 0.5 / self.answers
+    def sensitivity(self, matrix: ParameterMatrix) -> Sensitivity:
+        """Return what errors in the matrix add to the mean loss of an answer."""
+        sums = self.sums[matrix]
+        # The loss is half a square: see `_random_projection`.
+        per_answer = 0.5 / self.answers
         outputs = sums.outputs / sums.outputs.sum().clamp_min(1e-30)
-        noise = sums.noise @ (outputs @ weight.rows.square()) if sums.multiplied else torch.zeros(len(BLOCKS))
-        inputs, columns = sums.inputs * share, sums.columns * share / len(outputs)
-        return Sensitivity(outputs.numpy(), inputs.numpy(), columns.numpy(), (noise * share).numpy())
+        inputs = sums.inputs * per_answer
+        columns = sums.columns * per_answer / len(outputs)
+        activations = torch.zeros(len(ACTIVATION_BLOCKS))
+        if sums.multiplied:
+            activations = sums.activation_noise @ (outputs @ matrix.rows.square()) * per_answer
+        return Sensitivity(outputs.numpy(), inputs.numpy(), columns.numpy(), activations.numpy())
+
+
+def measure_sensitivity(
+    model: DifferentiableModel, items: Iterable[Item], vectors: int, tell: Callable[[str], None]
+) -> SensitivityMeasurement:
+    """Run the inputs until the model's matrices have met that many `vectors` on average, or the inputs run out."""
+    meter = _SensitivityMeter(model)
+    with _without_denormals():
+        for number, item in enumerate(items, 1):
+            tell(f"measuring sensitivity, input {number}")
+            meter.run(item)
+            if number >= _FEWEST_INPUTS and meter.has_met(vectors):
+                break
+    return meter.measurement
 
 
 @contextmanager
 def _without_denormals() -> Iterator[None]:
-    """Squares of small gradients are such numbers, and arithmetic on them is many times slower."""
+    """Take denormal numbers as 0. Squares of small gradients are such, and arithmetic on them is many times slower."""
     torch.set_flush_denormal(True)
     try:
         yield
@@ -61,75 +108,133 @@ def _without_denormals() -> Iterator[None]:
         torch.set_flush_denormal(False)
 
 
-@_without_denormals()
-def measure(running: Running, items: Iterable[Item], vectors: int, tell: Callable[[str], None]) -> Measured:
-    """It stops once the weights have each met that many `vectors` on average."""
-    found, chance, anchor = Measured(), torch.Generator().manual_seed(0), torch.zeros((), requires_grad=True)
-    uses: list[tuple[Use, Tensor]] = []
-    work = 0
+class _SensitivityMeter:
+    """Adds one input after another to a measurement."""
 
-    def seen(use: Use, make: Callable[[], Tensor]) -> Tensor:
-        nonlocal work
-        rows, result = use.weight.rows, make() + anchor
-        if use.weight not in found.sums:
-            (count, width), zeros = rows.shape, torch.zeros
-            found.sums[use.weight] = Sums(zeros(count), zeros(width), zeros(width), zeros(len(BLOCKS), width))
-        found.sums[use.weight].multiplied |= use.kind == "product"
-        pulls = torch.zeros(result.numel() // result.shape[use.axis])
-        work += len(pulls) * rows.numel() * (use.kind != "table")
-        uses.append((use, pulls))
-        add = partial(_add, found.sums[use.weight], use, pulls)
-        if found.guessed:
-            add(torch.ones_like(result) / result.norm(dim=use.axis, keepdim=True).clamp_min(1e-6))
-        elif result.requires_grad:
-            result.register_hook(add)  # type: ignore[no-untyped-call]
-        return result
+    def __init__(self, model: DifferentiableModel) -> None:
+        self.measurement = SensitivityMeasurement()
+        self._model = model
+        self._generator = torch.Generator().manual_seed(0)
+        # Adding this to a result gives it a gradient, though no weight has one.
+        self._zero = torch.zeros((), requires_grad=True)
+        # Those of the input that is running.
+        self._products: list[MeasuredProduct] = []
+        self._multiplications = 0
 
-    for number, item in enumerate(items, 1):
-        tell(f"measuring sensitivity, input {number}")
-        uses.clear()
-        with torch.set_grad_enabled(not found.guessed), Watching(running.weights, seen):
-            outputs = running.outputs(item)
+    def run(self, item: Item) -> None:
+        """Add one input to the measurement. If the model turns out to give no gradients, start again without them."""
+        outputs = self._forward(item)
         if not all(values.isfinite().all() for values in outputs.values()):
             raise GateError(f"the source's output for {item.name} is not finite, so it cannot be calibrated.")
-        total, answers = nudged(outputs, chance)
-        try:
-            if not found.guessed:
-                total.backward()  # type: ignore[no-untyped-call]
-        except RuntimeError as error:
-            print(f"no gradients: {error}")
-            found, work = Measured(guessed=True), 0
-            with torch.no_grad(), Watching(running.weights, seen):
-                uses.clear()
-                running.outputs(item)
-        found.answers += answers
-        found.items.append(item)
-        found.products.append([(use.weight, pulls) for use, pulls in uses if use.kind == "product"])
-        enough = min(vectors, _TIMES_THE_WIDTH * max((weight.rows.shape[1] for weight in found.sums), default=0))
-        if number >= _FEWEST_INPUTS and work >= enough * sum(weight.rows.numel() for weight in found.sums):
-            break
-    return found
+        projection = _random_projection(outputs, self._generator)
+        if not self.measurement.guessed:
+            try:
+                projection.backward()  # type: ignore[no-untyped-call]
+            except RuntimeError as error:
+                print(f"no gradients: {error}")
+                self.measurement = SensitivityMeasurement(guessed=True)
+                self._multiplications = 0
+                self._forward(item)
+        main_output = next(iter(outputs.values()))
+        self.measurement.answers += main_output.numel() // main_output.shape[-1]
+        self.measurement.items.append(item)
+        self.measurement.products.append(self._products)
+
+    def has_met(self, vectors: int) -> bool:
+        """Return whether the average weight has met that many vectors, or as many as a narrow model needs."""
+        matrices = self.measurement.sums
+        widest = max((matrix.rows.shape[1] for matrix in matrices), default=0)
+        weights = sum(matrix.rows.numel() for matrix in matrices)
+        return self._multiplications >= min(vectors, _VECTORS_PER_CHANNEL * widest) * weights
+
+    def _forward(self, item: Item) -> dict[str, Tensor]:
+        self._products = []
+        with torch.set_grad_enabled(not self.measurement.guessed), MatrixWatcher(self._model.matrices, self._on_use):
+            return self._model.outputs(item)
+
+    def _on_use(self, use: MatrixUse, call: Callable[[], Tensor]) -> Tensor:
+        result = call() + self._zero
+        if use.matrix not in self.measurement.sums:
+            self.measurement.sums[use.matrix] = GradientSums.zeros(use.matrix)
+        sums = self.measurement.sums[use.matrix]
+        # These are filled in when the gradient arrives.
+        importances = torch.zeros(result.numel() // result.shape[use.axis])
+        if use.kind == "product":
+            sums.multiplied = True
+            self._products.append(MeasuredProduct(use.matrix, importances))
+        if use.kind != "table":
+            self._multiplications += len(importances) * use.matrix.rows.numel()
+
+        add_gradient = partial(_add_gradient, sums, use, importances)
+        if self.measurement.guessed:
+            # With this in place of a gradient, an error costs its size relative to the result.
+            add_gradient(torch.ones_like(result) / result.norm(dim=use.axis, keepdim=True).clamp_min(1e-6))
+        elif result.requires_grad:
+            result.register_hook(add_gradient)  # type: ignore[no-untyped-call]
+        return result
 
 
-def _add(sums: Sums, use: Use, pulls: Tensor, gradient: Tensor | None) -> None:
-    if gradient is None or not len(pulls):
+def _random_projection(outputs: Mapping[str, Tensor], generator: torch.Generator) -> Tensor:
+    """Return a random weighted sum of the outputs, the squares of whose gradients are the Fisher information.
+
+    When the outputs change a little, half the square of this sum's change is on average the loss: the KL divergence of
+    logits, and one minus the cosine of a vector.
+    """
+    total = torch.zeros(())
+    for name, values in outputs.items():
+        # A single logit is a choice between itself and 0.
+        if values.shape[-1] == 1:
+            values = functional.pad(values, (1, 0))
+        # Each starts as 1 or -1.
+        factors = torch.empty(values.shape).bernoulli_(generator=generator).mul_(2).sub_(1)
+        if "logits" in name:
+            probabilities = values.detach().softmax(-1)
+            factors *= probabilities.sqrt()
+            factors -= probabilities * factors.sum(-1, keepdim=True)
+        else:
+            factors /= values.detach().norm(dim=-1, keepdim=True).clamp_min(1e-12)
+        total = total + torch.dot(values.flatten(), factors.flatten())
+    return total
+
+
+def _add_gradient(sums: GradientSums, use: MatrixUse, importances: Tensor, gradient: Tensor | None) -> None:
+    """Add the gradient of one use's result to its matrix's sums, and to the `importances` of the use's vectors."""
+    if gradient is None or len(importances) == 0:
         return
-    squares = use.vectors(gradient).square().nan_to_num_(0, 0)
-    sums.vectors += len(pulls)
+    squared_gradients = use.vectors(gradient).square().nan_to_num_(0, 0)
+    sums.vectors += len(importances)
     if use.kind == "table":
-        sums.columns += squares.sum(0)
+        sums.columns += squared_gradients.sum(0)
         return
-    inputs = use.vectors(use.inputs)
-    pulls += squares.sum(1)
-    sums.outputs += squares.sum(0)
+    importances += squared_gradients.sum(1)
+    sums.outputs += squared_gradients.sum(0)
+    squared_inputs = use.vectors(use.inputs).square()
     if use.kind == "kernel":
-        energy = inputs.square().mean(0)
-        spread = len(sums.inputs) // len(energy) if len(sums.inputs) % len(energy) == 0 else 0
-        sums.inputs += pulls.sum() * (energy.repeat_interleave(spread) if spread else energy.mean())
-        return
-    inputs, width = inputs.square(), inputs.shape[1]
-    sums.inputs += pulls @ inputs
-    peaks = torch.nn.functional.pad(inputs, (0, -width % max(BLOCKS))).view(len(inputs), -1, 32).amax(2)
-    for row, block in zip(sums.noise, BLOCKS, strict=True):
-        each = peaks.view(len(peaks), -1, block // 32).amax(2) if block else peaks.max().expand_as(peaks)
-        row += (pulls @ each).repeat_interleave(block or 32)[:width] / (12 * 127**2)
+        sums.inputs += importances.sum() * _kernel_input_squares(squared_inputs, len(sums.inputs))
+    else:
+        sums.inputs += importances @ squared_inputs
+        _add_activation_noise(sums, squared_inputs, importances)
+
+
+def _kernel_input_squares(squared_inputs: Tensor, kernel_width: int) -> Tensor:
+    """Return the mean square of what each column of a flattened kernel is multiplied by."""
+    by_channel = squared_inputs.mean(0)
+    taps, remainder = divmod(kernel_width, len(by_channel))
+    # In a grouped convolution the columns are not those of single channels.
+    if remainder:
+        return by_channel.mean()
+    return by_channel.repeat_interleave(taps)
+
+
+def _add_activation_noise(sums: GradientSums, squared_inputs: Tensor, importances: Tensor) -> None:
+    """Add the variance of rounding the inputs to 8 bits, where each block's largest value sets its step."""
+    vectors, width = squared_inputs.shape
+    padded = functional.pad(squared_inputs, (0, -width % max(ACTIVATION_BLOCKS)))
+    narrow_peaks = padded.view(vectors, -1, NARROWEST_BLOCK).amax(2)
+    for noise, block in zip(sums.activation_noise, ACTIVATION_BLOCKS, strict=True):
+        if block:
+            peaks = narrow_peaks.view(vectors, -1, block // NARROWEST_BLOCK).amax(2)
+        else:
+            peaks = narrow_peaks.max().expand_as(narrow_peaks)
+        by_input = (importances @ peaks).repeat_interleave(block or NARROWEST_BLOCK)[:width]
+        noise += by_input / (STEP_VARIANCE_DIVISOR * _INT8_MAX**2)

@@ -1,12 +1,13 @@
-"""Runs a written plan in its own runtime, and holds it against the budgets as the gate will."""
+"""Runs a written mix of formats in its own runtime, and holds it against the budgets as the gate will."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
-from exportgate.make.quantising.inputs import Inputs
+from exportgate.make.quantising.calibration_inputs import CalibrationInputs
 from exportgate.make.target import Goal
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.measure import Measure
@@ -18,75 +19,128 @@ from exportgate.probes.makers import probe_maker
 from exportgate.runtimes.base import Loading, Runtime
 from exportgate.scoring.budget_measures import MANY_POSITIONS, budget_measures
 from exportgate.scoring.scores import Passage, Scored, score_answers, score_passages
-from exportgate.tasks.heads.sentence_modules import OUTPUT
+from exportgate.tasks.heads.sentence_modules import OUTPUT as SENTENCE_EMBEDDING
 
+# The names of the two sets of inputs that are held back from calibration.
+HeldBack = Literal["search", "confirmation"]
 # The share of each budget that a score may use. The gate judges other inputs, and wants their whole interval inside.
-_ROOM = 0.8
+_USABLE_SHARE = 0.8
 
 
 @dataclass(frozen=True)
-class Result:
+class TrialScores:
+    """One mix's scores, each with its budget and its interval."""
+
     measures: Sequence[Measure]
 
     @property
     def fraction_used(self) -> float:
-        """Up to 1, every score has room to spare and its interval is within its budget."""
-        ends = [replace(each, value=end).fraction_used for each in self.measures for end in each.interval or ()]
-        return max([0, *ends, *(each.fraction_used / _ROOM for each in self.measures)])
+        """How much of its budgets the mix uses. Up to 1, each score has room to spare and its interval is inside."""
+        fractions = [0.0]
+        for measure in self.measures:
+            fractions += [replace(measure, value=end).fraction_used for end in measure.interval or ()]
+            fractions.append(measure.fraction_used / _USABLE_SHARE)
+        return max(fractions)
 
 
-class Trials:
-    def __init__(self, inputs: Inputs, runtime: Runtime, goal: Goal) -> None:
-        self._inputs, self._source, self._runtime, self._goal = inputs, inputs.source, runtime, goal
-        halves = inputs.searched, inputs.confirming
-        self._halves = [
-            tuple(inputs.with_replies(half)) if self._source.task.head.reads_on else half for half in halves
-        ]
-        self._expected: dict[Probe, Answer | Odds] = {}
+class TrialRunner:
+    """Scores one written mix after another on the held-back inputs. The reference answers those only once."""
 
-    def _load(self, folder: Path, precision: str) -> GraphModel:
-        source, runtime = self._source, self._runtime
-        files, loading = source.task.pipeline.find_files(folder, runtime.suffix), Loading(source.task.name, precision)
-        wiring = source.wire({role: runtime.inspect(file, loading) for role, file in files.items()}, {}, None)
-        return source.graph_model({role: runtime.load(file, loading) for role, file in files.items()}, wiring)
+    def __init__(self, inputs: CalibrationInputs, runtime: Runtime, goal: Goal) -> None:
+        self._source = inputs.source
+        self._runtime = runtime
+        self._goal = goal
+        self._scorer = _PassageScorer(inputs) if self._source.task.head.reads_on else _AnswerScorer(inputs)
 
-    def run(self, folder: Path, precision: str, confirming: bool) -> Result:
-        score = self._score(self._load(folder, precision), self._halves[confirming])
+    def run(self, folder: Path, precision: str, held_back: HeldBack) -> TrialScores:
+        """Return the scores of the graphs in the folder, on one set of the held-back inputs."""
+        scored = self._scorer.score(self._load(folder, precision), held_back)
         metrics = self._source.task.head.metrics
-        if absent := sorted({*self._goal.budgets} - {each.budget for each in metrics if each in score.values}):
+        measured_budgets = {metric.budget for metric in metrics if metric in scored.values}
+        unmeasured = sorted(set(self._goal.budgets) - measured_budgets)
+        if unmeasured:
             raise GateError(
-                f"the calibration inputs are too few, or of the wrong kind, to measure {absent[0]}. "
+                f"the calibration inputs are too few, or of the wrong kind, to measure {unmeasured[0]}. "
                 "Give `calibration` more, or remove that budget."
             )
-        defaults = precision if self._goal.defaults else None
-        measures = budget_measures(metrics, score.values, MANY_POSITIONS, self._goal.budgets, defaults)
-        return Result([replace(each, interval=score.intervals.get(each.metric)) for each in measures])
+        defaults_of = precision if self._goal.defaults else None
+        measures = budget_measures(metrics, scored.values, MANY_POSITIONS, self._goal.budgets, defaults_of)
+        return TrialScores([replace(measure, interval=scored.intervals.get(measure.metric)) for measure in measures])
 
-    def _score(self, artifact: GraphModel, items: Sequence[Item]) -> Scored:
-        reads_on, probes = self._source.task.head.reads_on, self._probes(artifact, items)
+    def _load(self, folder: Path, precision: str) -> GraphModel:
+        task = self._source.task
+        files = task.pipeline.find_files(folder, self._runtime.suffix)
+        loading = Loading(task.name, precision)
+        graphs = {role: self._runtime.inspect(file, loading) for role, file in files.items()}
+        wiring = self._source.wire(graphs, {}, None)
+        sessions = {role: self._runtime.load(file, loading) for role, file in files.items()}
+        return self._source.graph_model(sessions, wiring)
+
+
+class _PassageScorer:
+    """Scores a causal model by its odds of each next token of whole passages."""
+
+    def __init__(self, inputs: CalibrationInputs) -> None:
+        self._inputs = inputs
+        self._items: dict[HeldBack, Sequence[Item]] = {
+            "search": tuple(inputs.with_replies(inputs.searched)),
+            "confirmation": tuple(inputs.with_replies(inputs.confirming)),
+        }
+        self._expected: dict[Probe, Odds] = {}
+
+    def score(self, artifact: GraphModel, held_back: HeldBack) -> Scored:
         if not self._expected:
-            reference = self._source.reference()
-            for probe in self._probes(artifact, self._halves[0] + self._halves[1]):
-                self._expected[probe] = Odds.of(reference.answer(probe)) if reads_on else reference.answer(probe)
-        expected = [self._expected[probe] for probe in probes]
-        if not reads_on:
-            theirs = [each for each in expected if isinstance(each, Answer)]
-            return score_answers(self._source, probes, list(map(artifact.answer, probes)), theirs)
-        return score_passages(
-            [
-                Passage(
-                    self._inputs.kinds.get(item.label, ""), str(n), (), Losses.estimated(artifact.answer(probe), odds)
-                )
-                for n, (item, probe, odds) in enumerate(zip(items, probes, expected, strict=True))
-                if isinstance(odds, Odds)
-            ]
-        )
+            self._ask_reference(artifact)
+        items = self._items[held_back]
+        passages = []
+        for number, (item, probe) in enumerate(zip(items, self._probes(artifact, items), strict=True)):
+            losses = Losses.estimated(artifact.answer(probe), self._expected[probe])
+            kind = self._inputs.kinds.get(item.label, "")
+            passages.append(Passage(kind, str(number), (), losses))
+        return score_passages(passages)
+
+    def _ask_reference(self, artifact: GraphModel) -> None:
+        reference = self._inputs.source.reference()
+        for probe in self._probes(artifact, [*self._items["search"], *self._items["confirmation"]]):
+            self._expected[probe] = Odds.of(reference.answer(probe))
 
     def _probes(self, artifact: GraphModel, items: Sequence[Item]) -> list[Probe]:
-        facts, wiring = self._source.facts, artifact.wiring
-        limits = Limits(max_length=facts.max_length, cache=not facts.decoder or facts.decoder.incremental)
-        make = probe_maker(facts, limits := wiring.limits.within(limits))
-        if self._source.task.head.reads_on:
-            return [make.whole(item.label, [item], keep=len(item.opening + item.reply)).fit(limits) for item in items]
-        output = OUTPUT if OUTPUT in wiring.other_outputs else ""
-        return [replace(probe.fit(limits), output=output) for probe in make.answered(items, self._inputs.longest_reply)]
+        limits = _limits(self._inputs, artifact)
+        maker = probe_maker(self._inputs.source.facts, limits)
+        probes = [maker.whole(item.label, [item], keep=len(item.opening + item.reply)) for item in items]
+        return [probe.fit(limits) for probe in probes]
+
+
+class _AnswerScorer:
+    """Scores any other model by its task's own metrics of its answers."""
+
+    def __init__(self, inputs: CalibrationInputs) -> None:
+        self._inputs = inputs
+        self._items: dict[HeldBack, Sequence[Item]] = {"search": inputs.searched, "confirmation": inputs.confirming}
+        self._expected: dict[Probe, Answer] = {}
+
+    def score(self, artifact: GraphModel, held_back: HeldBack) -> Scored:
+        if not self._expected:
+            self._ask_reference(artifact)
+        probes = self._probes(artifact, self._items[held_back])
+        expected = [self._expected[probe] for probe in probes]
+        actual = [artifact.answer(probe) for probe in probes]
+        return score_answers(self._inputs.source, probes, actual, expected)
+
+    def _ask_reference(self, artifact: GraphModel) -> None:
+        reference = self._inputs.source.reference()
+        for probe in self._probes(artifact, [*self._items["search"], *self._items["confirmation"]]):
+            self._expected[probe] = reference.answer(probe)
+
+    def _probes(self, artifact: GraphModel, items: Sequence[Item]) -> list[Probe]:
+        limits = _limits(self._inputs, artifact)
+        probes = probe_maker(self._inputs.source.facts, limits).answered(items, self._inputs.longest_reply)
+        output = SENTENCE_EMBEDDING if SENTENCE_EMBEDDING in artifact.wiring.other_outputs else ""
+        return [replace(probe.fit(limits), output=output) for probe in probes]
+
+
+def _limits(inputs: CalibrationInputs, artifact: GraphModel) -> Limits:
+    """Return the limits on a probe that both the source and the artifact can take."""
+    facts = inputs.source.facts
+    of_source = Limits(max_length=facts.max_length, cache=not facts.decoder or facts.decoder.incremental)
+    return artifact.wiring.limits.within(of_source)

@@ -1,4 +1,4 @@
-"""The two ways to write a plan: as ONNX, and as OpenVINO IR."""
+"""The two ways to write a mix of formats: into ONNX graphs, and into OpenVINO IR."""
 
 import shutil
 from collections.abc import Callable, Sequence
@@ -15,48 +15,54 @@ from exportgate.runtimes.openvino import OpenVino
 
 
 @dataclass(frozen=True)
-class Writer:
+class GraphWriter:
+    """The graphs of a job's parent, ready to be written with rounded weights."""
+
+    # The weights that it can round.
     slots: Sequence[Slot]
-    # Writes the parent's graphs into a folder. It may be called again, with another store.
+    # Writes the graphs into a folder, with the weights that a function gives. It may be called again with another.
     write: Callable[[Store, Path], None]
     runtime: Runtime
     # How its products round what goes into them.
     activations: Activations
 
 
-def onnx_writer(job: Job, kernels: bool) -> Writer:
-    """With `kernels`, convolutions get a format too."""
+def onnx_writer(job: Job, kernels: bool) -> GraphWriter:
+    """Return the writer of ONNX graphs, which fuses them too. With `kernels`, convolutions get a format as well."""
     from exportgate.make.rewrites.blockwise import slots, store_weights
     from exportgate.make.rewrites.fusing import fuse
     from exportgate.make.rewrites.saving import load, save
 
     models = {file.name: load(file) for file in job.parent_graphs(".onnx").values()}
+    all_slots: list[Slot] = []
     for model in models.values():
         fuse(model, job.options["opset"])
+        all_slots += slots(model, kernels)
 
-    def write(store: Store, folder: Path) -> None:
+    def write(rounder: Store, folder: Path) -> None:
         copies = {name: model.clone() for name, model in models.items()}
         for copy in copies.values():
-            store_weights(copy, store, kernels)
+            store_weights(copy, rounder, kernels)
         save(copies, folder)
         module_outputs.write_modules(folder, module_outputs.read_modules(job.made_from))
 
-    return Writer(
-        [slot for each in models.values() for slot in slots(each, kernels)], write, OnnxRuntime(), "int8-block"
-    )
+    return GraphWriter(all_slots, write, OnnxRuntime(), "int8-block")
 
 
-def openvino_writer(job: Job) -> Writer:
+def openvino_writer(job: Job) -> GraphWriter:
+    """Return the writer of OpenVINO IR."""
     import openvino
 
     from exportgate.make.rewrites.openvino_packing import slots, store_weights
 
     models = {file.name: openvino.Core().read_model(file) for file in job.parent_graphs(".xml").values()}
+    all_slots = [slot for model in models.values() for slot in slots(model)]
 
-    def write(store: Store, folder: Path) -> None:
+    def write(rounder: Store, folder: Path) -> None:
         for name, model in models.items():
-            store_weights(copy := model.clone(), store)
+            copy = model.clone()
+            store_weights(copy, rounder)
             openvino.save_model(copy, folder / name, compress_to_fp16=False)
         shutil.copy(job.made_from / module_outputs.FILE, folder)
 
-    return Writer([slot for model in models.values() for slot in slots(model)], write, OpenVino(), "fp32")
+    return GraphWriter(all_slots, write, OpenVino(), "fp32")

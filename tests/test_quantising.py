@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from exportgate.core.precision import Format
-from exportgate.make.quantising import dialogues, languages, listings, prose
 from exportgate.make.quantising.gptq import gptq
 from exportgate.make.quantising.lockstep import in_lockstep
 from exportgate.make.quantising.searching import first_within_budget
 from exportgate.samples import texts
+from exportgate.samples.calibration_texts import CODE, DIALOGUES, EVERYDAY, LANGUAGES, SPOKEN, TECHNICAL
 from exportgate.samples.judging_texts import KINDS
 from tests import gate
 
@@ -116,14 +116,19 @@ def test_the_search_ends_near_the_first_plan_that_holds_though_the_costs_are_off
     assert best <= found <= best + 5
 
 
-def test_no_built_in_text_both_calibrates_and_judges():
-    def runs(each):
-        return {tuple(words[n : n + 8]) for text in each for words in [text.split()] for n in range(len(words) - 7)}
+def runs_of_eight_words(passages):
+    runs = set()
+    for passage in passages:
+        words = passage.split()
+        runs |= {tuple(words[start : start + 8]) for start in range(len(words) - 7)}
+    return runs
 
-    said = [turn for turns in dialogues.DIALOGUES for turn in turns]
-    calibrating = [*prose.TECHNICAL, *prose.EVERYDAY, *listings.CODE, *languages.LANGUAGES, *said, *dialogues.SPOKEN]
+
+def test_no_built_in_text_both_calibrates_and_judges():
+    turns = [turn for dialogue in DIALOGUES for turn in dialogue]
+    calibrating = [*TECHNICAL, *EVERYDAY, *CODE, *LANGUAGES, *turns, *SPOKEN]
     judging = [*(text for kind in KINDS.values() for text in kind), texts.PASSAGE, *texts.SENTENCES, *texts.SPOKEN]
-    assert runs(calibrating) & runs(judging) == set()
+    assert runs_of_eight_words(calibrating) & runs_of_eight_words(judging) == set()
 
 
 @pytest.fixture(scope="module")

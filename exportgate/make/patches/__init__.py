@@ -12,7 +12,7 @@ never runs with a patch. Each of these files has a `patch(model)`, which leaves 
 - `ngrams.py`: Qwen4's n-gram embedding.
 - `vision.py`: vision encoders that loop over their images in Python.
 
-`tracing_cache.py` holds the state that patched layers read and write. `locating.py` finds what a patch replaces.
+`tracing_cache.py` holds the state that patched layers read and write. `model_parts.py` finds what a patch replaces.
 """
 
 import torch

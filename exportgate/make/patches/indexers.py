@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from exportgate.core.errors import GateError
-from exportgate.make.patches.locating import find_modules, replace_functions
+from exportgate.make.patches.model_parts import find_modules, replace_functions
 from exportgate.make.patches.tracing_cache import active_cache
 
 # Groups beyond those that the columns fill. With fewer their number could be 1, which torch.export takes as fixed.

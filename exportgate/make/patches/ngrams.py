@@ -12,7 +12,7 @@ from torch import Tensor
 
 from exportgate.core.errors import GateError
 from exportgate.graphs.ports import CONV, slot
-from exportgate.make.patches.locating import find_modules
+from exportgate.make.patches.model_parts import find_modules
 from exportgate.make.patches.tracing_cache import active_cache
 
 # A remainder is worked out in two digits of this base, `high` and `low`.

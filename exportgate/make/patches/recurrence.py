@@ -12,7 +12,7 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 
 from exportgate.graphs.ports import CONV, RECURRENT, slot
-from exportgate.make.patches.locating import replace_functions
+from exportgate.make.patches.model_parts import replace_functions
 from exportgate.make.patches.tracing_cache import active_cache
 from exportgate.make.rewrites.scans import DOMAIN
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from exportgate.graphs.ports import CONV, RECURRENT, slot
-from exportgate.make.patches.locating import find_modules, find_modules_with_layers, replace_functions
+from exportgate.make.patches.model_parts import find_modules, find_modules_with_layers, replace_functions
 from exportgate.make.patches.recurrence import causal_convolution, scan, zero_padding
 from exportgate.make.patches.tracing_cache import TracingCache, active_cache
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import vision_utils
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from exportgate.make.patches.locating import find_modules, replace_functions
+from exportgate.make.patches.model_parts import find_modules, replace_functions
 
 
 def patch(model: Any) -> None:

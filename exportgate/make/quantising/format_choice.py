@@ -9,7 +9,7 @@ from exportgate.core.arrays import Array
 from exportgate.core.precision import Activations, Format
 from exportgate.core.quantisation_plan import FP32, Planned, QuantisationPlan
 from exportgate.make.quantising.stored_calibration import StoredCalibration
-from exportgate.make.rewrites.packing import GROUP, Rounded, Slot, Store, fingerprint
+from exportgate.make.rewrites.packing import GROUP, Rounded, Rounder, WeightSlot, fingerprint
 
 # The format in which matrices' sensitivities are compared.
 _USUAL_FORMAT = Format(4, GROUP)
@@ -21,7 +21,7 @@ class GraphMatrix:
     """One of the source's matrices, or a stack of experts' matrices, with each place where the graphs hold it."""
 
     def __init__(
-        self, key: str, slots: Sequence[Slot], calibration: StoredCalibration, activations: Activations
+        self, key: str, slots: Sequence[WeightSlot], calibration: StoredCalibration, activations: Activations
     ) -> None:
         # The fingerprint of its values.
         self.key = key
@@ -74,12 +74,12 @@ class FormatChooser:
     """Knows the size and the predicted loss of any mix of formats, and turns a mix into weights and a plan."""
 
     def __init__(
-        self, slots: Iterable[Slot], calibration: StoredCalibration, activations: Activations, keep_merged: bool
+        self, slots: Iterable[WeightSlot], calibration: StoredCalibration, activations: Activations, keep_merged: bool
     ) -> None:
         """With `keep_merged`, products that read one value are one unit. A layer's experts always are."""
         self._calibration = calibration
         self._activations = activations
-        slots_by_key: dict[str, list[Slot]] = {}
+        slots_by_key: dict[str, list[WeightSlot]] = {}
         for slot in slots:
             slots_by_key.setdefault(fingerprint(slot.rows), []).append(slot)
         self._matrices = [GraphMatrix(key, same, calibration, activations) for key, same in slots_by_key.items()]
@@ -106,7 +106,7 @@ class FormatChooser:
             upgrades += self._upgrades_of(unit, formats)
         return sorted(upgrades, key=lambda upgrade: (-upgrade.gain, upgrade.format.bits))
 
-    def rounder(self, mix: FormatMix) -> Store:
+    def rounder(self, mix: FormatMix) -> Rounder:
         """Return the function from which a writer gets each of the graphs' weights in its format."""
         by_key = {matrix.key: (matrix, format) for matrix, format in _by_matrix(mix).items()}
 

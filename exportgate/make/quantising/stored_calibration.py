@@ -13,7 +13,7 @@ import numpy as np
 from exportgate.core.arrays import Array
 from exportgate.core.precision import Activations, Format
 from exportgate.make.quantising.costs import Sensitivity
-from exportgate.make.rewrites.packing import Rounded, fingerprint, plainly, stacked
+from exportgate.make.rewrites.packing import Rounded, fingerprint, round_to_nearest, stacked
 
 _INDEX_FILE = "calibration.json"
 
@@ -118,7 +118,7 @@ class _StoredMatrix:
                 zeros = arrays.get(f"{format} zeros")
                 if zeros is None or not symmetric:
                     return Rounded(format, arrays[f"{format} data"], arrays[f"{format} scales"], zeros)
-        return plainly(self.rows, format, half_scales=True)
+        return round_to_nearest(self.rows, format, half_scales=True)
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ class CalibratedWeight:
     def rounded(self, format: Format) -> Rounded:
         """Return it in this format. Experts get no zero points."""
         if not format.integer:
-            return plainly(self.rows, format)
+            return round_to_nearest(self.rows, format)
         if self.rows.ndim > 2:
             return stacked([matrix.rounded(format, symmetric=True) for matrix in self.matrices])
         return self.matrices[0].rounded(format, symmetric=False)

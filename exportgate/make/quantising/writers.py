@@ -7,7 +7,7 @@ from pathlib import Path
 
 from exportgate.core.precision import Activations
 from exportgate.graphs import module_outputs
-from exportgate.make.rewrites.packing import Slot, Store
+from exportgate.make.rewrites.packing import Rounder, WeightSlot
 from exportgate.make.target import Job
 from exportgate.runtimes.base import Runtime
 from exportgate.runtimes.onnxruntime import OnnxRuntime
@@ -19,9 +19,9 @@ class GraphWriter:
     """The graphs of a job's parent, ready to be written with rounded weights."""
 
     # The weights that it can round.
-    slots: Sequence[Slot]
+    slots: Sequence[WeightSlot]
     # Writes the graphs into a folder, with the weights that a function gives. It may be called again with another.
-    write: Callable[[Store, Path], None]
+    write: Callable[[Rounder, Path], None]
     runtime: Runtime
     # How its products round what goes into them.
     activations: Activations
@@ -34,12 +34,12 @@ def onnx_writer(job: Job, kernels: bool) -> GraphWriter:
     from exportgate.make.rewrites.saving import load, save
 
     models = {file.name: load(file) for file in job.parent_graphs(".onnx").values()}
-    all_slots: list[Slot] = []
+    all_slots: list[WeightSlot] = []
     for model in models.values():
         fuse(model, job.options["opset"])
         all_slots += slots(model, kernels)
 
-    def write(rounder: Store, folder: Path) -> None:
+    def write(rounder: Rounder, folder: Path) -> None:
         copies = {name: model.clone() for name, model in models.items()}
         for copy in copies.values():
             store_weights(copy, rounder, kernels)
@@ -58,7 +58,7 @@ def openvino_writer(job: Job) -> GraphWriter:
     models = {file.name: openvino.Core().read_model(file) for file in job.parent_graphs(".xml").values()}
     all_slots = [slot for model in models.values() for slot in slots(model)]
 
-    def write(rounder: Store, folder: Path) -> None:
+    def write(rounder: Rounder, folder: Path) -> None:
         for name, model in models.items():
             copy = model.clone()
             store_weights(copy, rounder)

@@ -18,7 +18,16 @@ from exportgate.graphs.editing import append, constant, linear_layers, lookups, 
 from exportgate.make.rewrites.fused_experts import quantise_experts
 from exportgate.make.rewrites.grouped_products import grouped_products
 from exportgate.make.rewrites.nodes import nodes_of
-from exportgate.make.rewrites.packing import GROUP, Rounded, Slot, Store, grouped_formats, joined, nibbles, plainly
+from exportgate.make.rewrites.packing import (
+    GROUP,
+    Rounded,
+    Rounder,
+    WeightSlot,
+    grouped_formats,
+    joined,
+    nibbles,
+    round_to_nearest,
+)
 
 # Level 4 lets the kernel round each block of activations to 8 bits. Without it, decoding is several times slower than
 # in fp32.
@@ -46,16 +55,16 @@ class _WeightMatrix:
 
 def quantise_blockwise(model: ir.Model, bits: int) -> None:
     """Round every linear layer, embedding and expert to the nearest step, in groups of 32."""
-    store_weights(model, partial(plainly, format=Format(bits, GROUP)), kernels=False)
+    store_weights(model, partial(round_to_nearest, format=Format(bits, GROUP)), kernels=False)
 
 
 def quantise_stacks(model: ir.Model, bits: int) -> None:
     """Round only the experts, which ONNX Runtime's own quantisers pass over. Their activations are not rounded."""
-    quantise_experts(model, partial(plainly, format=Format(bits, GROUP)), accuracy_level=None)
+    quantise_experts(model, partial(round_to_nearest, format=Format(bits, GROUP)), accuracy_level=None)
     tidy(model)
 
 
-def slots(model: ir.Model, kernels: bool) -> Iterator[Slot]:
+def slots(model: ir.Model, kernels: bool) -> Iterator[WeightSlot]:
     """Yield each weight that `store_weights` will ask to have rounded.
 
     A convolution runs more slowly in 8 bits, so those are included only with `kernels`.
@@ -63,23 +72,23 @@ def slots(model: ir.Model, kernels: bool) -> Iterator[Slot]:
     for layers in _layers_by_input(model):
         for node, matrix in layers.items():
             formats = (*grouped_formats(matrix.rows.shape[1]), FP16, FP32)
-            yield Slot(matrix.value.name, matrix.rows, "product", formats, together=node.inputs[0])
+            yield WeightSlot(matrix.value.name, matrix.rows, "product", formats, together=node.inputs[0])
     for _, table in _embeddings(model):
         formats = (*grouped_formats(table.rows.shape[1]), FP16, FP32)
-        yield Slot(table.value.name, table.rows, "table", formats)
+        yield WeightSlot(table.value.name, table.rows, "table", formats)
     for product in grouped_products(model):
         stack = product.stack.const_value.numpy()
         formats = (*grouped_formats(stack.shape[2]), FP32)
-        yield Slot(product.stack.name, stack, "stack", formats, together=product.ends, scale_bytes=4)
+        yield WeightSlot(product.stack.name, stack, "stack", formats, together=product.ends, scale_bytes=4)
     if kernels:
         for kernel in _convolution_kernels(model):
-            yield Slot(kernel.name, _kernel_rows(kernel), "kernel", (Format(8), FP16, FP32))
+            yield WeightSlot(kernel.name, _kernel_rows(kernel), "kernel", (Format(8), FP16, FP32))
     tidy(model)
 
 
-def store_weights(model: ir.Model, store: Store, kernels: bool) -> None:
-    """Replace each weight by what `store` returns for it. With `kernels`, that includes those of convolutions."""
-    packer = _Packer(model.graph, store)
+def store_weights(model: ir.Model, rounder: Rounder, kernels: bool) -> None:
+    """Replace each weight by what `rounder` returns for it. With `kernels`, that includes those of convolutions."""
+    packer = _Packer(model.graph, rounder)
     for layers in _layers_by_input(model):
         packer.pack_linear_layers(layers)
     for lookup, table in _embeddings(model):
@@ -88,16 +97,16 @@ def store_weights(model: ir.Model, store: Store, kernels: bool) -> None:
         for kernel in _convolution_kernels(model):
             packer.pack_kernel(kernel)
     packer.convert_fp16_weights()
-    quantise_experts(model, store, _ACCURACY_LEVEL)
+    quantise_experts(model, rounder, _ACCURACY_LEVEL)
     tidy(model)
 
 
 class _Packer:
     """Puts rounded weights into one graph. A weight that several nodes read is rounded and stored once."""
 
-    def __init__(self, graph: ir.Graph, store: Store) -> None:
+    def __init__(self, graph: ir.Graph, rounder: Rounder) -> None:
         self._graph = graph
-        self._store = store
+        self._rounder = rounder
         self._rounded: dict[_WeightMatrix, Rounded] = {}
         self._packed: dict[tuple[_WeightMatrix, ...], list[ir.Value]] = {}
         self._fp16_weights: list[ir.Value] = []
@@ -135,7 +144,7 @@ class _Packer:
 
     def pack_kernel(self, kernel: ir.Value) -> None:
         """Put a convolution's weight behind a DequantizeLinear, if it gets an integer format."""
-        rounded = self._store(_kernel_rows(kernel))
+        rounded = self._rounder(_kernel_rows(kernel))
         if rounded.format == FP16:
             self._fp16_weights.append(kernel)
         if not rounded.format.integer:
@@ -153,7 +162,7 @@ class _Packer:
 
     def _round(self, matrix: _WeightMatrix) -> Rounded:
         if matrix not in self._rounded:
-            self._rounded[matrix] = self._store(matrix.rows)
+            self._rounded[matrix] = self._rounder(matrix.rows)
             if self._rounded[matrix].format == FP16:
                 self._fp16_weights.append(matrix.value)
         return self._rounded[matrix]

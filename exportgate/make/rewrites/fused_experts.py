@@ -17,7 +17,7 @@ from exportgate.core.precision import Format
 from exportgate.graphs.editing import append, constant, tidy
 from exportgate.make.rewrites.grouped_products import GroupedProduct, grouped_products, rebuild, starts_of
 from exportgate.make.rewrites.nodes import arange, int_vector, made_by
-from exportgate.make.rewrites.packing import Rounded, Store
+from exportgate.make.rewrites.packing import Rounded, Rounder
 from exportgate.make.rewrites.swiglu import SwiGlu, find_swiglu
 
 # An index that puts the rows of each expert's matrix in order.
@@ -50,12 +50,12 @@ def fuse_experts(model: ir.Model) -> int:
     return count
 
 
-def quantise_experts(model: ir.Model, store: Store, accuracy_level: int | None) -> None:
-    """Store the experts as `store` rounds them: in QMoE where that suits, and otherwise product by product.
+def quantise_experts(model: ir.Model, rounder: Rounder, accuracy_level: int | None) -> None:
+    """Store the experts as `rounder` rounds them: in QMoE where that suits, and otherwise product by product.
 
     With no `accuracy_level`, activations are not rounded, which rules QMoE out.
     """
-    rounded = {product.stack: store(product.stack.const_value.numpy()) for product in grouped_products(model)}
+    rounded = {product.stack: rounder(product.stack.const_value.numpy()) for product in grouped_products(model)}
     if accuracy_level:
         for format in sorted({stack.format for stack in rounded.values()}):
             if format.integer:

@@ -13,7 +13,7 @@ from openvino import opset13 as ops
 from exportgate.core.arrays import Array
 from exportgate.core.precision import Format
 from exportgate.core.quantisation_plan import FP16, FP32
-from exportgate.make.rewrites.packing import GROUP, Rounded, Slot, Store, grouped_formats, nibbles
+from exportgate.make.rewrites.packing import GROUP, Rounded, Rounder, WeightSlot, grouped_formats, nibbles
 
 # The operators that read a weight, and which of their inputs it is.
 _WEIGHT_INPUTS = {"MatMul": 1, "GroupedMatMul": 1, "Convolution": 1, "Gather": 0}
@@ -29,16 +29,16 @@ _TOP_BITS_OF_NIBBLES = 0x88
 _TOP_BIT_OF_BYTE = 0x80
 
 
-def slots(model: openvino.Model) -> Iterator[Slot]:
+def slots(model: openvino.Model) -> Iterator[WeightSlot]:
     """Yield each weight that `store_weights` will ask to have rounded."""
     for _, weight in _weights(model):
         yield weight
 
 
-def store_weights(model: openvino.Model, store: Store) -> None:
-    """Replace each weight by what `store` returns for it."""
+def store_weights(model: openvino.Model, rounder: Rounder) -> None:
+    """Replace each weight by what `rounder` returns for it."""
     for port, weight in list(_weights(model)):
-        rounded = store(weight.rows)
+        rounded = rounder(weight.rows)
         if rounded.format == FP32:
             continue
         shape = list(port.get_shape() if weight.kind == "kernel" else weight.rows.shape)
@@ -61,7 +61,7 @@ def decompressed(weight: openvino.Node | openvino.Output) -> openvino.Node:
     return converted
 
 
-def _weights(model: openvino.Model) -> Iterator[tuple[openvino.Input, Slot]]:
+def _weights(model: openvino.Model) -> Iterator[tuple[openvino.Input, WeightSlot]]:
     """Yield each weight that can be compressed, with the input that reads it."""
     for op in model.get_ordered_ops():
         if op.get_type_name() not in _WEIGHT_INPUTS:
@@ -83,18 +83,18 @@ def _as_rows(reader: openvino.Node, array: Array) -> Array:
     return array
 
 
-def _describe_weight(reader: openvino.Node, name: str, rows: Array) -> Slot | None:
+def _describe_weight(reader: openvino.Node, name: str, rows: Array) -> WeightSlot | None:
     """Return a weight's kind and its possible formats, or None if it is to stay as it is."""
     width = rows.shape[-1]
     if width < _NARROWEST_GROUP or rows.ndim > 3:
         return None
     if reader.get_type_name() == "Convolution":
-        return Slot(name, rows, "kernel", _UNGROUPED_FORMATS)
+        return WeightSlot(name, rows, "kernel", _UNGROUPED_FORMATS)
     if reader.get_type_name() == "Gather":
-        return Slot(name, rows, "table", _formats(width)) if _is_embedding(reader, rows) else None
+        return WeightSlot(name, rows, "table", _formats(width)) if _is_embedding(reader, rows) else None
     if _is_router(reader):
         return None
-    return Slot(name, rows, "stack" if rows.ndim == 3 else "product", _formats(width))
+    return WeightSlot(name, rows, "stack" if rows.ndim == 3 else "product", _formats(width))
 
 
 def _formats(width: int) -> tuple[Format, ...]:
@@ -148,7 +148,7 @@ def _is_expert_index(op: openvino.Node) -> bool:
     return bool(op.get_type_name() == "TopK")
 
 
-def _dequantised(rounded: Rounded, shape: list[int], weight: Slot) -> openvino.Node:
+def _dequantised(rounded: Rounded, shape: list[int], weight: WeightSlot) -> openvino.Node:
     """Return the nodes that work a weight of this shape out, in fp16, from its integers, zero points and scales."""
     group = rounded.format.group
     if group:

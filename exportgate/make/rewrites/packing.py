@@ -39,11 +39,11 @@ class Rounded:
 
 
 # Takes a matrix [outputs, inputs], or a stack of them, and returns it in the format in which it is to be stored.
-Store = Callable[[Array], Rounded]
+Rounder = Callable[[Array], Rounded]
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class WeightSlot:
     """A weight in a graph, and the formats that the graph's writer can store it in."""
 
     name: str
@@ -104,12 +104,12 @@ def nibbles(integers: Array) -> Array:
     return np.asarray(low | high << 4)
 
 
-def plainly(rows: Array, format: Format, half_scales: bool = False) -> Rounded:
+def round_to_nearest(rows: Array, format: Format, half_scales: bool = False) -> Rounded:
     """Return a matrix or a stack with each weight at its nearest step. With `half_scales`, the scales are fp16."""
     if not format.integer:
         return Rounded(format, rows, np.zeros(0))
     if rows.ndim > 2:
-        return stacked([plainly(matrix, format, half_scales) for matrix in rows])
+        return stacked([round_to_nearest(matrix, format, half_scales) for matrix in rows])
     parts = []
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         parts.append(_round_rows(rows[start : start + _ROWS_AT_ONCE], format, half_scales))

@@ -56,16 +56,18 @@ def bases(tmp_path_factory):
 
 
 def train(base, folder, config, loader=CAUSAL, added=0, size=0.1, saving=None, **options):
-    """Random steps stand in for training."""
+    """Save an adapter for this base in `folder`, and return the PeftModel. Random steps stand in for training."""
     torch.manual_seed(1)
     model = loader.from_pretrained(base, **options)
     if added:
-        (tokenizer := make_tokenizer()).add_tokens([f"<new{number}>" for number in range(added)])
+        tokenizer = make_tokenizer()
+        tokenizer.add_tokens([f"<new{number}>" for number in range(added)])
         tokenizer.save_pretrained(folder)
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     model = peft.get_peft_model(model, config).eval()
-    for weight in (weight for weight in model.parameters() if weight.requires_grad):
-        weight.data += size * torch.randn_like(weight)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += size * torch.randn_like(weight)
     model.save_pretrained(folder, **(saving or {}))
     return model
 
@@ -120,11 +122,14 @@ def test_each_kind_answers_as_it_was_trained(bases, tmp_path, kind):
 
 
 def test_the_adapters_chat_template_wins_wherever_it_is_kept(bases, tmp_path):
-    train(bases / "tied", folder := tmp_path / "adapter", lora())
-    (tokenizer := make_tokenizer()).chat_template = "{{ messages[0].content }}!"
+    folder = tmp_path / "adapter"
+    train(bases / "tied", folder, lora())
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }}!"
     tokenizer.save_pretrained(folder)
     (folder / "chat_template.jinja").unlink()
-    settings = json.loads((file := folder / "tokenizer_config.json").read_bytes())
+    file = folder / "tokenizer_config.json"
+    settings = json.loads(file.read_bytes())
     file.write_text(json.dumps(settings | {"chat_template": tokenizer.chat_template}))
     assert load_tokenizer(resolved(folder).folder, False).chat_template == tokenizer.chat_template
 
@@ -164,7 +169,8 @@ def test_a_task_may_take_a_part_of_what_was_trained(bases, tmp_path):
 
 
 def test_the_base_is_found_wherever_it_is_named(bases, tmp_path, monkeypatch):
-    trained = train(bases / "untied", folder := tmp_path / "adapter", lora())
+    folder = tmp_path / "adapter"
+    trained = train(bases / "untied", folder, lora())
     first = resolved(folder)
     shutil.copytree(bases / "untied", tmp_path / "near")
     edit(folder, base_model_name_or_path="./near")
@@ -183,22 +189,26 @@ def test_the_base_is_found_wherever_it_is_named(bases, tmp_path, monkeypatch):
 
 
 def test_a_changed_adapter_is_another_checkpoint_and_a_trainers_state_is_not(bases, tmp_path):
-    train(bases / "untied", folder := tmp_path / "adapter", lora())
+    folder = tmp_path / "adapter"
+    train(bases / "untied", folder, lora())
     first = resolved(folder)
     (folder / "optimizer.pt").write_bytes(b"moments")
     assert resolved(folder) == first
     edit(folder, lora_alpha=9)
-    assert (second := resolved(folder)).digest != first.digest
+    second = resolved(folder)
+    assert second.digest != first.digest
     assert {name for name, _ in set(second.parts) - set(first.parts)} == {"adapter"}
 
 
 def poison(folder):
-    weights = load_file(file := folder / "adapter_model.safetensors")
+    file = folder / "adapter_model.safetensors"
+    weights = load_file(file)
     save_file({name: tensor * torch.nan for name, tensor in weights.items()}, file)
 
 
 def lengthen(folder):
-    (tokenizer := make_tokenizer()).add_tokens(["<new>"])
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["<new>"])
     tokenizer.save_pretrained(folder)
 
 

@@ -14,7 +14,18 @@ from exportgate.run.folder_settings import read_aspects
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
 from tests.judging import FACTS, Rounds
-from tests.test_settings import CONFIG, CORE, EMBEDDER, GENERATION, LABELS, MODEL, MODULE, OPTIONS, PROCESSOR, edit
+from tests.test_settings import (
+    CONFIG,
+    EMBEDDER,
+    GENERATION,
+    LABELS,
+    MODEL,
+    MODULE,
+    PROCESSOR,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    edit,
+)
 
 ASPECTS = "tokenizer", "processor", "labels", "pooling", "sentence-transformers settings"
 SPEECH, CLASSIFIER, EMBEDDING = "automatic-speech-recognition", "text-classification", "feature-extraction"
@@ -47,8 +58,8 @@ def differences(tmp_path, task, lost, aspects=ASPECTS):
     [
         (SPEECH, [], []),
         (SPEECH, [PROCESSOR], ["processor"]),
-        (SPEECH, [CORE, OPTIONS], ["tokenizer"]),
-        (CLASSIFIER, [CORE, OPTIONS], ["tokenizer"]),
+        (SPEECH, [TOKENIZER, TOKENIZER_CONFIG], ["tokenizer"]),
+        (CLASSIFIER, [TOKENIZER, TOKENIZER_CONFIG], ["tokenizer"]),
     ],
 )
 def test_a_folder_with_half_of_its_preprocessing_fails(tmp_path, task, lost, lacking):

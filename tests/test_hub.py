@@ -35,26 +35,38 @@ HANG_UP = 0
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
-    """`server.troubles` are its next answers to a listing, and `server.withheld` its answer to a file."""
+    """Answers as the hub does.
+
+    `server.troubles` holds the statuses of its next answers to a listing, and `server.withheld` those for some files.
+    """
 
     def do_GET(self):
-        server, path = self.server, unquote(urlsplit(self.path).path)
-        if path.startswith("/api/"):
-            status = server.troubles.pop(0) if server.troubles else 200
-            commit = OLD if path.endswith(OLD) else server.main
-            files = [{"rfilename": name, "size": 1} for name in FILES]
-            body = json.dumps({"sha": commit, "siblings": files, "cardData": {"license": "mit"}})
-        else:
-            commit, name = path.split("/resolve/")[1].split("/", 1)
-            status, body = server.withheld.get(name, 200), FILES[name] + commit * name.endswith("tensors")
+        path = unquote(urlsplit(self.path).path)
+        status, commit, body = self.answer_listing(path) if path.startswith("/api/") else self.answer_file(path)
         if status == HANG_UP:
             return
         self.send_response(status)
-        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body.encode()).hexdigest()}
-        for pair in (headers | {"Content-Length": len(body)} | server.headers).items():
-            self.send_header(*pair)
+        etag = hashlib.sha256(body.encode()).hexdigest()
+        headers = {"X-Repo-Commit": commit, "ETag": etag, "Content-Length": len(body)}
+        for name, value in (headers | self.server.headers).items():
+            self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body.encode() * (self.command == "GET"))
+        if self.command == "GET":
+            self.wfile.write(body.encode())
+
+    def answer_listing(self, path):
+        status = self.server.troubles.pop(0) if self.server.troubles else 200
+        commit = OLD if path.endswith(OLD) else self.server.main
+        files = [{"rfilename": name, "size": 1} for name in FILES]
+        return status, commit, json.dumps({"sha": commit, "siblings": files, "cardData": {"license": "mit"}})
+
+    def answer_file(self, path):
+        commit, name = path.split("/resolve/")[1].split("/", 1)
+        body = FILES[name]
+        if name.endswith(".safetensors"):
+            # Each commit has other weights.
+            body += commit
+        return self.server.withheld.get(name, 200), commit, body
 
     do_HEAD = do_GET
 
@@ -65,11 +77,22 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.main, server.troubles, server.withheld, server.headers, server.waits = OLD, [], {}, {}, []
+        server.main = OLD
+        server.troubles = []
+        server.withheld = {}
+        server.headers = {}
+        # The seconds that the client has asked to sleep.
+        server.waits = []
         url = f"http://127.0.0.1:{server.server_port}"
-        values = {"ENDPOINT": url, "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}"}
-        values |= {"HF_HUB_CACHE": tmp_path / "hub", "HF_ASSETS_CACHE": tmp_path / "assets", "HF_HUB_OFFLINE": False}
-        for name, value in {**values, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}.items():
+        constants = {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": tmp_path / "hub",
+            "HF_ASSETS_CACHE": tmp_path / "assets",
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
+        for name, value in constants.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)
         monkeypatch.setenv("NO_PROXY", "*")
         monkeypatch.setattr("time.sleep", server.waits.append)
@@ -81,6 +104,8 @@ def hub(tmp_path, monkeypatch):
 
 
 class Here(WorkerLauncher):
+    """A launcher that runs its work in this process."""
+
     def run(self, doing, function, *arguments):
         return function(*arguments)
 

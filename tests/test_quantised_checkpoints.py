@@ -31,15 +31,19 @@ INT4 = compressed("pack-quantized", num_bits=4, group_size=32)
 def miniature(tmp_path_factory):
     @cache
     def make(model_type):
-        write_miniature(model_type, None, folder := tmp_path_factory.mktemp(model_type))
+        folder = tmp_path_factory.mktemp(model_type)
+        write_miniature(model_type, None, folder)
         return folder
 
     return make
 
 
 def loaded(folder):
-    if settings := declared(folder):
-        (copy := folder.with_name("copy")).mkdir()
+    """Return the folder's model, by way of a dequantised copy if it declares that it is quantised."""
+    settings = declared(folder)
+    if settings:
+        copy = folder.with_name("copy")
+        copy.mkdir()
         write_dequantised(folder, list(digest_files(folder, False, False)), settings, copy)
         folder = copy
     return load_model(Checkpoint(folder, ""), "AutoModelForCausalLM")
@@ -71,11 +75,13 @@ def test_the_model_gets_the_weights_that_were_packed(miniature, tmp_path, model_
 
 
 def changed(pack, **parts):
-    """With other tensors, or without those that are None."""
-    return lambda shape: (
-        {name: part.clone() for name, part in (pack(shape)[0] | parts).items() if part is not None},
-        None,
-    )
+    """Return a packer like `pack`, which stores these other tensors and leaves out those that are None."""
+
+    def pack_changed(shape):
+        stored, _ = pack(shape)
+        return {name: part.clone() for name, part in (stored | parts).items() if part is not None}, None
+
+    return pack_changed
 
 
 REFUSED = {

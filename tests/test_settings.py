@@ -23,50 +23,64 @@ from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.pretrained import copy_companions
 from exportgate.tasks import TASKS
 
-GENERATION, CONFIG, CORE, OPTIONS = "generation_config.json", "config.json", "tokenizer.json", "tokenizer_config.json"
-CAUSAL, CLASSIFIER = "text-generation", "text-classification"
+GENERATION = "generation_config.json"
+CONFIG = "config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+CAUSAL = "text-generation"
+CLASSIFIER = "text-classification"
 
 
 def edit(folder, files):
-    """A dict is merged into the file, a text replaces it, and None removes it."""
+    """Change a folder's files, by name: a dict is merged into the file, a text replaces it, and None removes it."""
     for name, values in files.items():
-        (file := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        file = folder / name
+        file.parent.mkdir(parents=True, exist_ok=True)
         if values is None:
             file.unlink()
         elif isinstance(values, str):
             file.write_text(values)
         else:
-            file.write_text(json.dumps((json.loads(file.read_bytes()) if file.exists() else {}) | values))
+            existing = json.loads(file.read_bytes()) if file.exists() else {}
+            file.write_text(json.dumps(existing | values))
 
 
 @pytest.fixture(scope="module")
-def sources():
+def source_behaviours():
     """What was read from each source, which many cases share."""
     return {}
 
 
 @pytest.fixture
-def held(tmp_path, sources, request):
-    """Writes a source and a changed copy, and compares what `read(folder, source)` makes of each."""
-    source, copy = tmp_path / "source", tmp_path / "copy"
+def compare_copy(tmp_path, source_behaviours, request):
+    """A function that writes a source and a changed copy, and compares what `read(folder, source)` makes of each.
 
-    def hold(read, original, changes, saved=None):
+    The source is what `saved`, a tokenizer or a processor, writes, with the edits in `original`.
+    """
+    source = tmp_path / "source"
+    copy = tmp_path / "copy"
+
+    def run(read, original, changes, saved=None):
         if saved is not None:
             saved.save_pretrained(source)
         edit(source, original)
-        edit(shutil.copytree(source, copy), changes)
-        key = request.function, request.node.funcargs.get("task"), repr(original)
-        if key not in sources:
-            sources[key] = read(source, source)
-        return compare(read(copy, source), sources[key])
+        shutil.copytree(source, copy)
+        edit(copy, changes)
+        key = (request.function, request.node.funcargs.get("task"), repr(original))
+        if key not in source_behaviours:
+            source_behaviours[key] = read(source, source)
+        return compare(read(copy, source), source_behaviours[key])
 
-    return hold
+    return run
 
 
 def assert_says(findings, phrase):
-    """With no phrase, that something was compared and nothing found."""
+    """Assert that something was compared, and that a problem has this phrase. With no phrase, that there is none."""
     assert findings.compared
-    assert phrase in "\n".join(findings.problems) if phrase else not findings.problems, findings.problems
+    if phrase:
+        assert phrase in "\n".join(findings.problems), findings.problems
+    else:
+        assert not findings.problems, findings.problems
 
 
 # Generation
@@ -78,8 +92,8 @@ WHISPER = {"lang_to_id": {f"<|l{id}|>": id for id in range(99)}, "task_to_id": {
 
 @pytest.mark.parametrize("file", [GENERATION, CONFIG])
 @pytest.mark.parametrize("name", sorted({*KNOWN} - {"cache_implementation"}))
-def test_every_setting_of_transformers_is_compared(held, file, name):
-    findings = held(generation_behaviour, {file: SETTINGS}, {file: {name: 7}})
+def test_every_setting_of_transformers_is_compared(compare_copy, file, name):
+    findings = compare_copy(generation_behaviour, {file: SETTINGS}, {file: {name: 7}})
     assert [problem for problem in findings.problems if re.match(rf"{name} is \[?7\]?, and the source's is", problem)]
 
 
@@ -106,18 +120,18 @@ def test_every_setting_of_transformers_is_compared(held, file, name):
         ({"pad_token_id": None}, {"pad_token_id": 3}, None),
     ],
 )
-def test_generation_settings(held, original, changes, phrase):
-    assert_says(held(generation_behaviour, {GENERATION: SETTINGS | original}, {GENERATION: changes}), phrase)
+def test_generation_settings(compare_copy, original, changes, phrase):
+    assert_says(compare_copy(generation_behaviour, {GENERATION: SETTINGS | original}, {GENERATION: changes}), phrase)
 
 
-def test_a_special_token_may_become_the_pad_where_the_source_has_none(held):
+def test_a_special_token_may_become_the_pad_where_the_source_has_none(compare_copy):
     original, changes = {GENERATION: {"eos_token_id": 1}}, {GENERATION: {"pad_token_id": 0}}
-    assert_says(held(generation_behaviour, original, changes, make_tokenizer()), None)
+    assert_says(compare_copy(generation_behaviour, original, changes, make_tokenizer()), None)
 
 
-def test_settings_may_move_out_of_a_legacy_config(held):
+def test_settings_may_move_out_of_a_legacy_config(compare_copy):
     legacy = {"hidden_size": 8, "num_beams": 4, "pad_token_id": None, "decoder": SETTINGS}
-    assert_says(held(generation_behaviour, {CONFIG: legacy}, {GENERATION: SETTINGS | {"num_beams": 4}}), None)
+    assert_says(compare_copy(generation_behaviour, {CONFIG: legacy}, {GENERATION: SETTINGS | {"num_beams": 4}}), None)
 
 
 def test_an_export_keeps_the_settings_that_transformers_drops_from_a_legacy_config(tmp_path):
@@ -129,9 +143,9 @@ def test_an_export_keeps_the_settings_that_transformers_drops_from_a_legacy_conf
 
 
 @pytest.mark.parametrize(("ends", "phrase"), [([3, 1], None), (1, "eos_token_id is [1], and the source's is [1, 3]")])
-def test_only_the_end_tokens_of_a_genai_config_count(held, ends, phrase):
+def test_only_the_end_tokens_of_a_genai_config_count(compare_copy, ends, phrase):
     changes = {GENERATION: None, "genai_config.json": {"model": {"eos_token_id": ends}, "search": {"top_k": 1}}}
-    findings = held(generation_behaviour, {GENERATION: SETTINGS | WHISPER}, changes)
+    findings = compare_copy(generation_behaviour, {GENERATION: SETTINGS | WHISPER}, changes)
     assert_says(findings, phrase)
     assert findings.compared == 1
 
@@ -155,27 +169,29 @@ def test_the_manual_lists_what_is_exempt():
 # Tokenizers
 
 
-def tokenizer_of(task):
+def tokenizer_reader(task):
     def read(folder, source):
         return tokenizer_behaviour(folder, Checkpoint(source, ""), TASKS[task].pipeline, task == CLASSIFIER)
 
     return read
 
 
-def cut(length, direction="Right"):
+def truncation(length, direction="Right"):
     return {
-        CORE: {"truncation": {"direction": direction, "max_length": length, "strategy": "LongestFirst", "stride": 0}}
+        TOKENIZER: {
+            "truncation": {"direction": direction, "max_length": length, "strategy": "LongestFirst", "stride": 0}
+        }
     }
 
 
 def normaliser(kind, **options):
-    return {CORE: {"normalizer": {"type": kind, **options}}}
+    return {TOKENIZER: {"normalizer": {"type": kind, **options}}}
 
 
 FIXED = {"strategy": {"Fixed": 64}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "<pad>"}
 CLEANING = {"clean_text": True, "handle_chinese_chars": False, "strip_accents": False, "lowercase": False}
 POSITIONS = {CONFIG: {"max_position_embeddings": 256}}
-LIMITED = POSITIONS | {OPTIONS: {"model_max_length": 256}}
+LIMITED = POSITIONS | {TOKENIZER_CONFIG: {"model_max_length": 256}}
 
 
 @pytest.mark.parametrize(
@@ -190,68 +206,72 @@ LIMITED = POSITIONS | {OPTIONS: {"model_max_length": 256}}
         ({}, normaliser("BertNormalizer", **CLEANING), "BertNormalizer"),
         ({}, normaliser("Replace", pattern={"String": "\u2030"}, content="%"), "characters from U+2000"),
         ({}, normaliser("Replace", pattern={"String": "colour"}, content="color"), "what replaces 'colour'"),
-        (normaliser("NFKC"), {CORE: {"normalizer": None}}, "normalizer is None, and the source's is {'type': 'NFKC'}"),
-        (LIMITED, cut(128), "a text keeps is 128, and the source's is 256"),
-        (cut(128), cut(64), "a text keeps is 64, and the source's is 128"),
-        (cut(128), cut(128, "Left"), "the direction of the cut is 'left'"),
-        ({}, {CORE: {"padding": FIXED}}, "padding in tokenizer.json is {'length': 64"),
-        (LIMITED, {OPTIONS: {"model_max_length": 128}}, "model_max_length is 128, and the source's is 256"),
-        (LIMITED, {OPTIONS: {"model_max_length": 1e30}}, "model_max_length is None, and the source's is 256"),
-        ({}, {OPTIONS: {"padding_side": "left"}}, "padding_side is 'left', and the source's is 'right'"),
-        ({}, {OPTIONS: {"truncation_side": "left"}}, "truncation_side is 'left'"),
-        ({}, {OPTIONS: {"pad_token": "<eos>"}}, "pad_token_id is 1, and the source's is 0"),
-        ({}, {OPTIONS: {"eos_token": "<end>"}}, "eos_token_id is 3, and the source's is 1"),
-        ({}, {OPTIONS: {"split_special_tokens": True}}, "split_special_tokens is True"),
-        ({}, {CORE: {"post_processor": None}}, "post_processor is None"),
+        (
+            normaliser("NFKC"),
+            {TOKENIZER: {"normalizer": None}},
+            "normalizer is None, and the source's is {'type': 'NFKC'}",
+        ),
+        (LIMITED, truncation(128), "a text keeps is 128, and the source's is 256"),
+        (truncation(128), truncation(64), "a text keeps is 64, and the source's is 128"),
+        (truncation(128), truncation(128, "Left"), "the direction of the cut is 'left'"),
+        ({}, {TOKENIZER: {"padding": FIXED}}, "padding in tokenizer.json is {'length': 64"),
+        (LIMITED, {TOKENIZER_CONFIG: {"model_max_length": 128}}, "model_max_length is 128, and the source's is 256"),
+        (LIMITED, {TOKENIZER_CONFIG: {"model_max_length": 1e30}}, "model_max_length is None, and the source's is 256"),
+        ({}, {TOKENIZER_CONFIG: {"padding_side": "left"}}, "padding_side is 'left', and the source's is 'right'"),
+        ({}, {TOKENIZER_CONFIG: {"truncation_side": "left"}}, "truncation_side is 'left'"),
+        ({}, {TOKENIZER_CONFIG: {"pad_token": "<eos>"}}, "pad_token_id is 1, and the source's is 0"),
+        ({}, {TOKENIZER_CONFIG: {"eos_token": "<end>"}}, "eos_token_id is 3, and the source's is 1"),
+        ({}, {TOKENIZER_CONFIG: {"split_special_tokens": True}}, "split_special_tokens is True"),
+        ({}, {TOKENIZER: {"post_processor": None}}, "post_processor is None"),
         ({}, normaliser("Sequence", normalizers=[]), None),
-        (LIMITED, cut(256), None),
-        (cut(128), {}, None),
-        (POSITIONS, {OPTIONS: {"model_max_length": 256}}, None),
-        ({}, {OPTIONS: {"model_max_length": 1e20, "name_or_path": "elsewhere"}}, None),
-        ({}, {CORE: {"decoder": None}}, None),
-        ({OPTIONS: {"pad_token": None}}, {OPTIONS: {"pad_token": "<eos>"}}, None),
-        ({OPTIONS: {"pad_token": None}}, {OPTIONS: {"pad_token": "[PAD]"}}, None),
+        (LIMITED, truncation(256), None),
+        (truncation(128), {}, None),
+        (POSITIONS, {TOKENIZER_CONFIG: {"model_max_length": 256}}, None),
+        ({}, {TOKENIZER_CONFIG: {"model_max_length": 1e20, "name_or_path": "elsewhere"}}, None),
+        ({}, {TOKENIZER: {"decoder": None}}, None),
+        ({TOKENIZER_CONFIG: {"pad_token": None}}, {TOKENIZER_CONFIG: {"pad_token": "<eos>"}}, None),
+        ({TOKENIZER_CONFIG: {"pad_token": None}}, {TOKENIZER_CONFIG: {"pad_token": "[PAD]"}}, None),
     ],
 )
-def test_an_encoders_tokenizer(held, original, changes, phrase):
-    assert_says(held(tokenizer_of(CLASSIFIER), original, changes, make_tokenizer(pairs=True)), phrase)
+def test_an_encoders_tokenizer(compare_copy, original, changes, phrase):
+    assert_says(compare_copy(tokenizer_reader(CLASSIFIER), original, changes, make_tokenizer(pairs=True)), phrase)
 
 
-def test_a_pairs_segments_count(held):
+def test_a_pairs_segments_count(compare_copy):
     tokenizer = make_tokenizer(pairs=True)
     frames = json.loads(tokenizer.backend_tokenizer.to_str().replace('"type_id":1', '"type_id":0'))["post_processor"]
-    findings = held(tokenizer_of(CLASSIFIER), {}, {CORE: {"post_processor": frames}}, tokenizer)
+    findings = compare_copy(tokenizer_reader(CLASSIFIER), {}, {TOKENIZER: {"post_processor": frames}}, tokenizer)
     assert_says(findings, "the encoding of a pair of texts")
 
 
 @pytest.mark.parametrize(
     ("task", "changes", "phrase"),
     [
-        (CLASSIFIER, {OPTIONS: {"do_lower_case": False}}, "do_lower_case is False, and the source's is True"),
+        (CLASSIFIER, {TOKENIZER_CONFIG: {"do_lower_case": False}}, "do_lower_case is False, and the source's is True"),
         # transformers builds BERT's normaliser anew, whatever the file says.
-        (CLASSIFIER, {CORE: {"normalizer": None}}, "In encoding with tokenizer.json"),
-        (CLASSIFIER, {OPTIONS: {"clean_up_tokenization_spaces": True}}, None),
-        (CAUSAL, {OPTIONS: {"clean_up_tokenization_spaces": True}}, "clean_up_tokenization_spaces is True"),
-        (CAUSAL, {CORE: {"decoder": None}}, "decoder is None"),
+        (CLASSIFIER, {TOKENIZER: {"normalizer": None}}, "In encoding with tokenizer.json"),
+        (CLASSIFIER, {TOKENIZER_CONFIG: {"clean_up_tokenization_spaces": True}}, None),
+        (CAUSAL, {TOKENIZER_CONFIG: {"clean_up_tokenization_spaces": True}}, "clean_up_tokenization_spaces is True"),
+        (CAUSAL, {TOKENIZER: {"decoder": None}}, "decoder is None"),
     ],
 )
-def test_a_tokenizer_that_transformers_rebuilds(held, task, changes, phrase):
+def test_a_tokenizer_that_transformers_rebuilds(compare_copy, task, changes, phrase):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "ferry", "it", "'", "s", "##s", "."]
     tokenizer = transformers.BertTokenizer(vocab={word: id for id, word in enumerate(words)})
-    assert_says(held(tokenizer_of(task), {}, changes, tokenizer), phrase)
+    assert_says(compare_copy(tokenizer_reader(task), {}, changes, tokenizer), phrase)
 
 
 BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 DIGITS = {"type": "Digits", "individual_digits": True}
-AS_WRITTEN = {OPTIONS: {"tokenizer_class": "PreTrainedTokenizerFast"}}
+AS_WRITTEN = {TOKENIZER_CONFIG: {"tokenizer_class": "PreTrainedTokenizerFast"}}
 
 
 def splitting(*steps):
-    return {CORE: {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps, BYTES]}}}
+    return {TOKENIZER: {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps, BYTES]}}}
 
 
 def gpt2_tokenizer():
-    """transformers builds its pre-tokenizer anew, whatever tokenizer.json says."""
+    """Return a tokenizer whose pre-tokenizer transformers builds anew, whatever tokenizer.json says."""
     words = ["<|endoftext|>", "a", "1", "\u0120", "\u0120\u0120"]
     return transformers.GPT2Tokenizer(vocab={word: id for id, word in enumerate(words)}, merges=[("\u0120", "\u0120")])
 
@@ -266,16 +286,17 @@ def gpt2_tokenizer():
         (AS_WRITTEN | splitting({"type": "Whitespace"}), "In encoding, "),
     ],
 )
-def test_where_a_source_disagrees_with_itself_either_way_is_right_and_no_third(held, changes, phrase):
-    assert_says(held(tokenizer_of(CAUSAL), splitting(DIGITS), changes, gpt2_tokenizer()), phrase)
+def test_where_a_source_disagrees_with_itself_either_way_is_right_and_no_third(compare_copy, changes, phrase):
+    assert_says(compare_copy(tokenizer_reader(CAUSAL), splitting(DIGITS), changes, gpt2_tokenizer()), phrase)
 
 
 def test_a_source_that_disagrees_with_itself_gets_a_note(tmp_path):
     notes = []
     for name, steps in (("plain", []), ("digits", [DIGITS])):
-        gpt2_tokenizer().save_pretrained(folder := tmp_path / name)
+        folder = tmp_path / name
+        gpt2_tokenizer().save_pretrained(folder)
         edit(folder, splitting(*steps))
-        notes.append(self_disagreement(tokenizer_of(CAUSAL)(folder, folder)))
+        notes.append(self_disagreement(tokenizer_reader(CAUSAL)(folder, folder)))
     assert notes[0] is None
     assert "tokenizer.json and transformers differ on the encoding of 'a  1'" in notes[1]
 
@@ -314,11 +335,11 @@ WHOLE = "{{ strftime_now('%d %b %Y %H:%M:%S.%f') }}" + "".join(BRANCHES.values()
         ({NAMED: "A"}, {NAMED: "B"}, "chat_template 'rag' is 'B', and the source's is 'A'"),
         ({NAMED: "A"}, {NAMED: None}, "there is no template 'rag'"),
         ({}, {TEMPLATE: "{# The same. #}" + WHOLE.replace("'system'", '"system"')}, None),
-        ({}, {TEMPLATE: None, OPTIONS: {"chat_template": WHOLE}}, None),
+        ({}, {TEMPLATE: None, TOKENIZER_CONFIG: {"chat_template": WHOLE}}, None),
     ],
 )
-def test_chat_templates(held, original, changes, phrase):
-    assert_says(held(tokenizer_of(CAUSAL), {TEMPLATE: WHOLE} | original, changes, make_tokenizer()), phrase)
+def test_chat_templates(compare_copy, original, changes, phrase):
+    assert_says(compare_copy(tokenizer_reader(CAUSAL), {TEMPLATE: WHOLE} | original, changes, make_tokenizer()), phrase)
 
 
 # Labels
@@ -341,8 +362,8 @@ LABELS = {"id2label": {"0": "no", "1": "yes", "2": "maybe"}, "label2id": {"no": 
         ({"problem_type": "single_label_classification", "transformers_version": "4.1"}, None),
     ],
 )
-def test_labels(held, changes, phrase):
-    assert_says(held(lambda folder, _: label_behaviour(folder), {CONFIG: LABELS}, {CONFIG: changes}), phrase)
+def test_labels(compare_copy, changes, phrase):
+    assert_says(compare_copy(lambda folder, _: label_behaviour(folder), {CONFIG: LABELS}, {CONFIG: changes}), phrase)
 
 
 def test_a_folder_with_no_config_has_no_labels_and_a_damaged_map_is_explained(tmp_path):
@@ -357,7 +378,7 @@ def test_a_folder_with_no_config_has_no_labels_and_a_damaged_map_is_explained(tm
 PROCESSOR = "preprocessor_config.json"
 
 
-def processor_of(task):
+def processor_reader(task):
     return lambda folder, _: TASKS[task].modality.behaviour(Checkpoint(folder, ""))
 
 
@@ -375,9 +396,9 @@ def processor_of(task):
         ({"rescale_factor": 0.00392157, "image_std": 0.5, "size": 40, "processor_class": "Other"}, None),
     ],
 )
-def test_image_processors(held, changes, phrase):
+def test_image_processors(compare_copy, changes, phrase):
     processor = transformers.CLIPImageProcessorPil(size={"shortest_edge": 40}, crop_size=32, image_std=[0.5] * 3)
-    assert_says(held(processor_of("image-classification"), {}, {PROCESSOR: changes}, processor), phrase)
+    assert_says(compare_copy(processor_reader("image-classification"), {}, {PROCESSOR: changes}, processor), phrase)
 
 
 @pytest.mark.parametrize(
@@ -390,9 +411,12 @@ def test_image_processors(held, changes, phrase):
         ({"dither": 0.01}, {"return_attention_mask": True}, None),
     ],
 )
-def test_feature_extractors(held, original, changes, phrase):
-    read, extractor = processor_of("automatic-speech-recognition"), transformers.WhisperFeatureExtractor(chunk_length=2)
-    assert_says(held(read, {PROCESSOR: original}, {PROCESSOR: changes}, extractor), phrase)
+def test_feature_extractors(compare_copy, original, changes, phrase):
+    read, extractor = (
+        processor_reader("automatic-speech-recognition"),
+        transformers.WhisperFeatureExtractor(chunk_length=2),
+    )
+    assert_says(compare_copy(read, {PROCESSOR: original}, {PROCESSOR: changes}, extractor), phrase)
 
 
 # sentence-transformers
@@ -414,5 +438,5 @@ EMBEDDER = LIMITED | {"modules.json": "[]", MODULE: {"max_seq_length": 128}, MOD
         (EMBEDDER, {"modules.json": None}, "having modules.json is False"),
     ],
 )
-def test_sentence_transformers_settings(held, original, changes, phrase):
-    assert_says(held(sentence_behaviour, original, changes), phrase)
+def test_sentence_transformers_settings(compare_copy, original, changes, phrase):
+    assert_says(compare_copy(sentence_behaviour, original, changes), phrase)

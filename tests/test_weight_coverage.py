@@ -16,13 +16,18 @@ from tests.test_weights import export
 
 
 class Model(torch.nn.Module):
+    """A model with an expert that is not chosen, a pooler whose result is dropped and a tower that is never run."""
+
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
         self.table = torch.nn.Embedding(64, 32)
-        self.layers, self.experts = (torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(2)) for _ in range(2))
-        self.pooler, self.tower = torch.nn.Linear(32, 32), torch.nn.Linear(32, 32)
-        self.positions, self.zeros = torch.nn.Parameter(torch.randn(16, 32)), torch.nn.Parameter(torch.zeros(1, 32))
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(2))
+        self.experts = torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(2))
+        self.pooler = torch.nn.Linear(32, 32)
+        self.tower = torch.nn.Linear(32, 32)
+        self.positions = torch.nn.Parameter(torch.randn(16, 32))
+        self.zeros = torch.nn.Parameter(torch.zeros(1, 32))
 
     @torch.no_grad()
     def outputs(self):

@@ -7,9 +7,9 @@ stored value to the next that its format could hold.
 Reading maps the files and loads no runtime:
 
 - `reading.py`: the entry points, and the readers of safetensors files and state dicts.
-- `onnx_weights.py`: the reader of ONNX. It uses `onnx_files.py` to open a file, `onnx_scopes.py` to find constants,
+- `onnx_matrices.py`: the reader of ONNX. It uses `onnx_files.py` to open a file, `onnx_scopes.py` to find constants,
   `onnx_quantised.py` for the operators that take integer weights, and `onnx_activations.py` for their rounding.
-- `openvino_weights.py`: the reader of OpenVINO IR.
+- `openvino_matrices.py`: the reader of OpenVINO IR.
 - `raw_tensor.py`, `scale_grid.py`, `matrix.py`: a tensor's bytes, its scales, and the matrix that they make together.
 
 Matching says which stored lines hold which source lines, and how far apart they are:

@@ -26,11 +26,11 @@ def read_artifact(graphs: Sequence[Path]) -> WeightInventory:
     """Return the matrices in .onnx files, in .xml files or in files of weights alone. Any other format is unread."""
     suffixes = {file.suffix.lower() for file in graphs}
     if suffixes == {".onnx"}:
-        from exportgate.audit.weights.onnx_weights import read_onnx
+        from exportgate.audit.weights.onnx_matrices import read_onnx
 
         return read_onnx(graphs)
     if suffixes == {".xml"}:
-        from exportgate.audit.weights.openvino_weights import read_openvino
+        from exportgate.audit.weights.openvino_matrices import read_openvino
 
         return read_openvino(graphs)
     if suffixes <= set(WEIGHT_SUFFIXES):

@@ -1,7 +1,9 @@
 """Export Hugging Face models, and prove that each export answers as the original does.
 
 The names here are for writing a backend or a client of your own.
-PYTEST_DONT_REWRITE: `exportgate run` has imported this already.
+
+PYTEST_DONT_REWRITE: `exportgate run` imports this before pytest starts, and pytest would warn that it is too late to
+rewrite its assertions.
 """
 
 from importlib import import_module
@@ -36,21 +38,23 @@ __all__ = [
     "builtin_target",
 ]
 
-
-_HOMES = (
-    "models.base",
-    "models.clients.base",
-    "core.precision",
-    "graphs.signature",
-    "runtimes.base",
-    "make.target",
-    "matrix.registry",
+# The modules that define the names above.
+_MODULES = (
+    "exportgate.models.base",
+    "exportgate.models.clients.base",
+    "exportgate.core.precision",
+    "exportgate.graphs.signature",
+    "exportgate.runtimes.base",
+    "exportgate.make.target",
+    "exportgate.matrix.registry",
 )
 
 
 def __getattr__(name: str) -> Any:
-    # pytest imports this package in every project, so it must cost nothing until it is used.
-    if name not in __all__:
-        raise AttributeError(f"module 'exportgate' has no attribute {name!r}")
-    modules = map(import_module, (f"exportgate.{name}" for name in _HOMES))
-    return next(getattr(module, name) for module in modules if hasattr(module, name))
+    """Import a public name on first use. pytest imports this package in every project, which must be quick."""
+    if name in __all__:
+        for module_name in _MODULES:
+            module = import_module(module_name)
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'exportgate' has no attribute {name!r}")

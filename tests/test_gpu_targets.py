@@ -17,7 +17,7 @@ from exportgate.graphs.signature import Port
 from exportgate.models.graph.stepper import Stepper
 from exportgate.models.pytorch.study import study
 from exportgate.models.source import SourceModel
-from exportgate.plugin.command_line import _choose_gpu
+from exportgate.plugin.devices import choose_gpu
 from exportgate.runtimes import cuda
 from exportgate.runtimes.base import Loading
 from exportgate.runtimes.tensorrt import DISTRIBUTIONS, EngineSession
@@ -72,7 +72,7 @@ def test_counting_gpus_does_not_start_the_driver_before_one_is_chosen(tmp_path, 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(cuda, "_driver", lambda: pytest.fail("the driver was started"))
-    _choose_gpu(None, {"neighbours": 2, "place": 1})
+    choose_gpu(None, place_on_machine=1, workers_on_machine=2)
     assert os.environ == {"CUDA_VISIBLE_DEVICES": "1"}
 
 

@@ -3,65 +3,100 @@
 They are taken in workers, and under xdist pytest-benchmark would take none, so they come by way of the test reports.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from types import SimpleNamespace
+from typing import Any
 
 import pytest
 
 from exportgate.reports.history import entry_info
 from exportgate.reports.results import TimedSeries
 
-ASKED = pytest.StashKey[bool]()
+_HAS_BENCHMARK_OPTION = pytest.StashKey[bool]()
+
+
+def note_options(config: pytest.Config, arguments: Sequence[str]) -> None:
+    """Remember whether any of pytest-benchmark's options is given. Once parsed, they look like their defaults."""
+    config.stash[_HAS_BENCHMARK_OPTION] = any(argument.startswith("--benchmark-") for argument in arguments)
 
 
 def leave_no_empty_storage(config: pytest.Config) -> None:
-    """pytest-benchmark makes its folder in every run, even one that saves nothing."""
+    """Arrange to remove pytest-benchmark's folder if it stays empty. It makes one even in a run that saves nothing."""
     folder = config.invocation_params.dir / ".benchmarks"
 
-    def remove() -> None:
+    def remove_if_empty() -> None:
         with suppress(OSError):
             folder.rmdir()
 
     if not folder.exists():
-        config.add_cleanup(remove)
+        config.add_cleanup(remove_if_empty)
+
+
+def is_given(config: pytest.Config, name: str) -> bool:
+    """Return whether pytest-benchmark's option --benchmark-NAME is given."""
+    return bool(config.getoption(f"benchmark_{name}", False))
 
 
 def turned_off(config: pytest.Config) -> bool:
-    def given(name: str) -> bool:
-        return bool(config.getoption(f"benchmark_{name}", False))
+    """Return whether pytest-benchmark's options say that nothing is to be timed."""
+    is_skipped = is_given(config, "skip") and not is_given(config, "only")
+    is_disabled = is_given(config, "disable") and not is_given(config, "enable")
+    return is_skipped or is_disabled
 
-    return (given("skip") and not given("only")) or (given("disable") and not given("enable"))
+
+def saves_times(config: pytest.Config) -> bool:
+    """Return whether pytest-benchmark will write this run's times to a file."""
+    return any(is_given(config, name) for name in ("autosave", "save", "json"))
 
 
 def hand_over(config: pytest.Config, timed: Iterable[TimedSeries]) -> None:
     """Give pytest-benchmark the times, if its options ask for them. Unasked, its tables would bury the grid."""
-    session = getattr(config, "_benchmarksession", None)
-    if session is None or not (config.stash[ASKED] or config.getoption("markexpr") == "latency"):
+    session = _benchmark_session(config)
+    is_asked = config.stash[_HAS_BENCHMARK_OPTION] or config.getoption("markexpr") == "latency"
+    if session is None or not is_asked:
         return
-    from pytest_benchmark.stats import Metadata
-
-    for each in timed:
-        cell, test, series = each.cell, each.test_id, each.series
-        id, metric = cell.id, series["metric"].removesuffix("_ms")
-        what = " at ".join(filter(None, [metric, series["label"]]))
-        fixture = SimpleNamespace(
-            name=f"{what}[{id}]",
-            fullname=f"{test}::{what}",
-            group=f"{cell.model} {what}",
-            param=id,
-            params={"model": cell.model, "target": cell.target},
-            extra_info=entry_info(cell, series),
-            cprofile_stats=None,
-            has_error=False,
-        )
-        entry = Metadata(fixture, iterations=1, options={"timer": "perf_counter", "warmup": 1, "disable_gc": True})
-        for seconds in series["seconds"]:
-            entry.update(seconds)
-        session.benchmarks.append(entry)
+    for series in timed:
+        session.benchmarks.append(_as_benchmark(series))
 
 
 def comparison_fails(config: pytest.Config) -> bool:
-    """pytest-benchmark itself raises only in the terminal's summary, after the reports are written."""
-    session = getattr(config, "_benchmarksession", None)
-    return bool(session and session.compare_fail and (session.performance_regressions or not session.compared_mapping))
+    """Return whether --benchmark-compare-fail fails this run.
+
+    pytest-benchmark itself raises only in the terminal's summary, after the reports are written.
+    """
+    session = _benchmark_session(config)
+    if session is None or not session.compare_fail:
+        return False
+    has_nothing_to_compare_with = not session.compared_mapping
+    return bool(session.performance_regressions) or has_nothing_to_compare_with
+
+
+def _benchmark_session(config: pytest.Config) -> Any:
+    """Return pytest-benchmark's session, or None if that plugin is not loaded."""
+    return getattr(config, "_benchmarksession", None)
+
+
+def _as_benchmark(timed: TimedSeries) -> Any:
+    """Return a series of times as the record that pytest-benchmark's own fixture would have made."""
+    from pytest_benchmark.stats import Metadata
+
+    cell = timed.cell
+    series = timed.series
+    name = series["metric"].removesuffix("_ms")
+    if series["label"]:
+        name += f" at {series['label']}"
+    fixture = SimpleNamespace(
+        name=f"{name}[{cell.id}]",
+        fullname=f"{timed.test_id}::{name}",
+        group=f"{cell.model} {name}",
+        param=cell.id,
+        params={"model": cell.model, "target": cell.target},
+        extra_info=entry_info(cell, series),
+        cprofile_stats=None,
+        has_error=False,
+    )
+    benchmark = Metadata(fixture, iterations=1, options={"timer": "perf_counter", "warmup": 1, "disable_gc": True})
+    for seconds in series["seconds"]:
+        benchmark.update(seconds)
+    return benchmark

@@ -1,7 +1,8 @@
 """Gives each cell the clients that were asked for and that suit it."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -13,76 +14,112 @@ from exportgate.plugin.options import option
 from exportgate.run.foreign import runtime_of
 
 
+@dataclass(frozen=True)
+class _ClientList:
+    """The names of some clients, and the place where the user has listed them, as a message names it."""
+
+    place: str
+    names: Sequence[str]
+
+
 def with_clients(config: pytest.Config, matrix: Matrix, cells: Sequence[Cell]) -> list[Cell]:
-    """`--client` stands for an export's own list, that for its model's, and that for the matrix's."""
-    known = _known(client for found in config.hook.pytest_exportgate_clients() for client in found)
-    listed = [Cell(model, target) for model in matrix.models for target in model.targets]
-    suited: dict[tuple[str, str], bool] = {}
-    for cell in (*listed, *cells):
-        where, names = _asked(cell, matrix, None)
-        for name in names:
-            suited[where, name] = suited.get((where, name)) or _suits(_find(name, known, where), cell)
-    for where, name in (key for key, found in suited.items() if not found):
-        raise MatrixError(f"{where}: {name} suits none of its targets. {known[name].scope} Add one, or remove it.")
-
-    def clients(cell: Cell) -> tuple[Client, ...]:
-        where, names = _asked(cell, matrix, option(config, "client"))
-        return tuple(client for name in dict.fromkeys(names) if _suits(client := _find(name, known, where), cell))
-
-    return [replace(cell, clients=found) if (found := clients(cell)) else cell for cell in cells]
+    """Return the cells with their clients: those that `--client` names, or else those that the matrix lists."""
+    known = _known_clients(config)
+    _require_listed_clients_to_suit(matrix, cells, known)
+    named = option(config, "client")
+    result = []
+    for cell in cells:
+        wanted = _ClientList("--client", named) if named else _listed_for(cell, matrix)
+        suitable = tuple(client for client in _look_up(wanted, known) if _suits(client, cell))
+        result.append(replace(cell, clients=suitable) if suitable else cell)
+    return result
 
 
-def idle_client(config: pytest.Config, selected: Sequence[Cell]) -> str | None:
-    """What is wrong, if `--client` names one that would not run."""
+def require_named_clients_to_run(config: pytest.Config, selected: Sequence[Cell]) -> None:
+    """Raise a `MatrixError` if `--client` names one that none of the selected cells has."""
+    if not selected:
+        return
     used = {client.name for cell in selected for client in cell.clients}
-    for name in (name for name in option(config, "client") or () if selected and name not in used):
-        known = _known(client for found in config.hook.pytest_exportgate_clients() for client in found)
-        return f"--client: {name} suits none of the selected cells. {known[name].scope} Select one, or remove it."
-    return None
+    for name in option(config, "client") or ():
+        if name not in used:
+            scope = _known_clients(config)[name].scope
+            raise MatrixError(f"--client: {name} suits none of the selected cells. {scope} Select one, or remove it.")
 
 
-def sole_users(cells: Sequence[Cell]) -> dict[str, set[str]]:
-    """By model: the clients that no other model has. Its task may not be known yet, and they may not suit that."""
-    users: dict[str, set[str]] = {}
+def clients_of_one_model(cells: Sequence[Cell]) -> dict[str, set[str]]:
+    """Return, by model, the names of the clients that no other model has.
+
+    A model's task may not be known yet. If such a client turns out not to suit it, the client would run nowhere.
+    """
+    models_by_client: dict[str, set[str]] = defaultdict(set)
     for cell in cells:
         for client in cell.clients:
-            users.setdefault(client.name, set()).add(cell.model.name)
-    models = {cell.model.name for cell in cells if cell.clients}
-    return {model: {name for name, found in users.items() if found == {model}} for model in models}
+            models_by_client[client.name].add(cell.model.name)
+    clients_by_model: dict[str, set[str]] = defaultdict(set)
+    for client_name, models in models_by_client.items():
+        if len(models) == 1:
+            (model,) = models
+            clients_by_model[model].add(client_name)
+    return dict(clients_by_model)
 
 
-def _known(own: Iterable[Client]) -> dict[str, Client]:
-    clients = dict(CLIENTS)
-    for client in own:
-        if not isinstance(client, Client):
-            raise MatrixError(f"A registered client must be an exportgate Client, not {client!r}.")
-        if "<" in client.server.__qualname__:
-            raise MatrixError(f"{client.name}'s server must be a class defined at the top of a module.")
-        if clients.setdefault(client.name, client) is not client:
-            raise MatrixError(f"Two clients are named {client.name!r}. Rename yours.")
+def _known_clients(config: pytest.Config) -> dict[str, Client]:
+    """Return the built-in clients and those that the project registers, by name."""
+    known = dict(CLIENTS)
+    for registered in config.hook.pytest_exportgate_clients():
+        for client in registered:
+            if not isinstance(client, Client):
+                raise MatrixError(f"A registered client must be an exportgate Client, not {client!r}.")
+            # Another interpreter imports the server, and cannot reach a class that has <locals> in its name.
+            if "<" in client.server.__qualname__:
+                raise MatrixError(f"{client.name}'s server must be a class defined at the top of a module.")
+            if client.name in known and known[client.name] is not client:
+                raise MatrixError(f"Two clients are named {client.name!r}. Rename yours.")
+            known[client.name] = client
+    return known
+
+
+def _require_listed_clients_to_suit(matrix: Matrix, cells: Sequence[Cell], known: Mapping[str, Client]) -> None:
+    """Raise if a list in the matrix has a client that suits none of the cells which that list is for."""
+    matrix_cells = [Cell(model, target) for model in matrix.models for target in model.targets]
+    # By the place of a list and the name of a client in it.
+    suits_a_cell: dict[tuple[str, str], bool] = {}
+    for cell in (*matrix_cells, *cells):
+        listed = _listed_for(cell, matrix)
+        for client in _look_up(listed, known):
+            key = (listed.place, client.name)
+            if not suits_a_cell.get(key):
+                suits_a_cell[key] = _suits(client, cell)
+    for (place, name), suits in suits_a_cell.items():
+        if not suits:
+            raise MatrixError(f"{place}: {name} suits none of its targets. {known[name].scope} Add one, or remove it.")
+
+
+def _listed_for(cell: Cell, matrix: Matrix) -> _ClientList:
+    """Return the matrix's list of clients for a cell: its export's own, or else its model's, or else the shared one."""
+    if isinstance(cell.target, Foreign) and cell.target.clients is not None:
+        entry = cell.target.entry or cell.target.name
+        return _ClientList(f"clients under [models.{cell.model.name}.artifacts.{entry}]", cell.target.clients)
+    if cell.model.clients is not None:
+        return _ClientList(f"clients under [models.{cell.model.name}]", cell.model.clients)
+    return _ClientList("clients under [exportgate]", matrix.clients)
+
+
+def _look_up(listed: _ClientList, known: Mapping[str, Client]) -> list[Client]:
+    """Return the clients in a list, each once."""
+    clients = []
+    for name in dict.fromkeys(listed.names):
+        if name not in known:
+            raise MatrixError(f"{listed.place}: unknown client {name!r}. {suggest(name, known)}")
+        clients.append(known[name])
     return clients
 
 
-def _find(name: str, known: Mapping[str, Client], where: str) -> Client:
-    if name not in known:
-        raise MatrixError(f"{where}: unknown client {name!r}. {suggest(name, known)}")
-    return known[name]
-
-
-def _asked(cell: Cell, matrix: Matrix, named: Sequence[str] | None) -> tuple[str, Sequence[str]]:
-    """Where a cell's clients are listed, and their names."""
-    if named:
-        return "--client", named
-    if isinstance(cell.target, Foreign) and cell.target.clients is not None:
-        entry = cell.target.entry or cell.target.name
-        return f"clients under [models.{cell.model.name}.artifacts.{entry}]", cell.target.clients
-    if cell.model.clients is not None:
-        return f"clients under [models.{cell.model.name}]", cell.model.clients
-    return "clients under [exportgate]", matrix.clients
-
-
 def _suits(client: Client, cell: Cell) -> bool:
-    """As far as can be told before the checkpoint is read."""
-    if cell.gpu or (cell.model.task and client.tasks and cell.model.task not in client.tasks):
+    """Return whether a client can serve a cell, as far as can be told before the checkpoint is read."""
+    if cell.gpu:
         return False
-    return (runtime := runtime_of(cell)) is None or runtime.suffix in client.suffixes
+    if cell.model.task and client.tasks and cell.model.task not in client.tasks:
+        return False
+    runtime = runtime_of(cell)
+    return runtime is None or runtime.suffix in client.suffixes

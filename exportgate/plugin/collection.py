@@ -1,34 +1,39 @@
 """Puts the installed suites into pytest's collection, once, under ids that do not depend on where they are."""
 
 import gc
-import re
-from collections.abc import Collection, Generator
+from collections.abc import Collection, Generator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from exportgate.core.errors import MatrixError
 from exportgate.matrix.budget_keys import TIME_BUDGETS
 from exportgate.matrix.schema import Cell
 from exportgate.plan.claims import claim_of
-from exportgate.plugin import fixtures
-from exportgate.plugin.benchmarking import turned_off
-from exportgate.plugin.clients import idle_client, sole_users
+from exportgate.plugin import benchmarking, fixtures
+from exportgate.plugin.briefing import is_xdist_worker
+from exportgate.plugin.clients import clients_of_one_model, require_named_clients_to_run
 from exportgate.plugin.devices import require_gpu
 from exportgate.plugin.distributed import refuse
-from exportgate.plugin.options import option, shard
+from exportgate.plugin.options import asks_only_for_cells, option
 from exportgate.plugin.running import Fault
+from exportgate.plugin.sharding import models_of_shard, requested_shard
 from exportgate.plugin.state import CELL, STATE, State, cell_of, name_of, suite_of
-from exportgate.plugin.suites import SUITES, suite_module
+from exportgate.plugin.suite_paths import is_asked_for, names_a_check, take_suite_paths
+from exportgate.plugin.suites import SUITES, suite_module, suites_folder
 
-_SUITE_ARGUMENT = re.compile(r"(?:\./)?(suites(?:/|/test_(\w+)\.py(::.+)?)?)")
-_WANTED = pytest.StashKey[list[str]]()
+# The prefixes of the ids of the built-in checks that the command line's paths ask for.
+_ID_PREFIXES = pytest.StashKey[list[str]]()
 
 
 class SuiteModule(pytest.Module):
+    """Collects one of the built-in suites, which it imports by name and not from a path."""
+
     @cached_property
     def exportgate_suite(self) -> str:
+        """The suite's name, such as logits. `suite_of` knows a built-in check by it."""
         return self.path.stem.removeprefix("test_")
 
     def _getobj(self) -> Any:
@@ -38,141 +43,168 @@ class SuiteModule(pytest.Module):
         return module
 
 
-def _suites_folder() -> Path:
-    return Path(str(suite_module("artifact").__file__)).parent
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
-    _read_arguments(session)
+    """Decide whether the command line asks for the suites, and then let pytest collect."""
+    config = session.config
+    state = config.stash[STATE]
+    config.stash[_ID_PREFIXES] = take_suite_paths(config, state.matrix_file)
+    state.collecting = bool(config.stash[_ID_PREFIXES])
+
     # A matrix makes tens of thousands of objects that all stay, and looking among them for garbage doubles the time.
-    collecting = gc.isenabled()
+    gc_was_enabled = gc.isenabled()
     gc.disable()
     try:
         return (yield)
     finally:
-        if collecting:
+        if gc_was_enabled:
             gc.freeze()
             gc.enable()
 
 
-def _read_arguments(session: pytest.Session) -> None:
-    """Decide whether the arguments ask for the matrix, and take out those that only we understand."""
-    config, state = session.config, session.config.stash[STATE]
-    folder, given = config.invocation_params.dir, bool(config.getoption("file_or_dir"))
-    whole = not given
-    wanted, others = [], []
-    for argument in map(str, config.args):
-        path = (folder / argument).resolve()
-        if prefix := _suite_prefix(argument, folder):
-            wanted.append(prefix)
-        elif state.matrix_file and path == state.matrix_file.resolve():
-            whole = True
-        else:
-            whole |= (state.matrix_file or folder).resolve().is_relative_to(path)
-            others.append(argument)
-    only_ours = not given and any(option(config, name) for name in ("command", "model", "matrix"))
-    config.args[:] = [] if only_ours else others
-    config.stash[_WANTED] = ["suites/"] if whole else wanted
-    state.collecting = bool(config.stash[_WANTED])
-
-
-def _suite_prefix(argument: str, folder: Path) -> str | None:
-    """The start of the test ids that an argument asks for, if it names our suites."""
-    name, separator, rest = argument.partition("::")
-    path = (folder / name).resolve()
-    if path.is_relative_to(_suites_folder().resolve()):
-        argument = (Path("suites") / path.relative_to(_suites_folder().resolve())).as_posix() + separator + rest
-    elif path.exists():
-        return None
-    match = _SUITE_ARGUMENT.fullmatch(argument)
-    return match[1] if match and match[2] in (None, *SUITES) else None
-
-
 def pytest_ignore_collect(collection_path: Path) -> bool | None:
-    return True if collection_path.resolve() == _suites_folder().resolve() else None
+    """Keep pytest from finding the suites a second time, through their folder."""
+    if collection_path.resolve() == suites_folder().resolve():
+        return True
+    return None
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_make_collect_report(
     collector: pytest.Collector,
 ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    """Add the suites to what the session itself has collected."""
     report = yield
     if isinstance(collector, pytest.Session) and collector.config.stash[STATE].collecting:
-        for name in (f"test_{suite}.py" for suite in SUITES):
-            report.result.append(
-                SuiteModule.from_parent(collector, path=_suites_folder() / name, nodeid=f"suites/{name}")
-            )
+        for suite in SUITES:
+            name = f"test_{suite}.py"
+            module = SuiteModule.from_parent(collector, path=suites_folder() / name, nodeid=f"suites/{name}")
+            report.result.append(module)
     return report
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if CELL in metafunc.fixturenames:
-        claim = claim_of(metafunc.function)
-        cells = [cell for cell in metafunc.config.stash[STATE].cells if claim.applies(cell)]
-        metafunc.parametrize(CELL, cells, ids=[cell.id for cell in cells], indirect=True)
+    """Make one test for each cell that a check, or a test of the user's own, applies to."""
+    if CELL not in metafunc.fixturenames:
+        return
+    claim = claim_of(metafunc.function)
+    cells = [cell for cell in metafunc.config.stash[STATE].cells if claim.applies(cell)]
+    metafunc.parametrize(CELL, cells, ids=[cell.id for cell in cells], indirect=True)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None, object, object]:
-    state, wanted = config.stash[STATE], config.stash[_WANTED]
-    # For a check that is for no cell, pytest makes one skipped item.
-    items[:] = [item for item in items if not suite_of(item) or (cell_of(item) and _asked(item.nodeid, wanted))]
-    for prefix in wanted:
-        if "::" in prefix and not any(_asked(item.nodeid, [prefix]) for item in items):
-            raise pytest.UsageError(f"There is no check {prefix}. `pytest --collect-only -q` lists them.")
-    narrowed = config.getoption("file_or_dir") or any(option(config, name) for name in ("command", "model", "matrix"))
-    state.run_config.collected.update(() if narrowed else (item.nodeid for item in items))
-    items.sort(key=lambda item: state.order[cell.id] if (cell := cell_of(item)) else -1)
+    """Sort the tests by cell, narrow them down, and note which checks of each cell are left."""
+    state = config.stash[STATE]
+    _keep_checks_asked_for(items, config.stash[_ID_PREFIXES])
+    has_whole_project = not config.getoption("file_or_dir") and not asks_only_for_cells(config)
+    if has_whole_project:
+        state.run_config.collected.update(item.nodeid for item in items)
+    _sort_by_cell(state, items)
+
+    # pytest applies -k and -m here.
     result = yield
+
     _follow_benchmark_options(config, items)
-    _leave_out(config, state, items)
-    selected = [cell for item in items if (cell := cell_of(item))]
-    state.run_config.needed_clients.update(sole_users(selected if option(config, "client") else state.cells))
-    if problem := idle_client(config, selected):
-        refuse(config, items, problem)
-    _take_shard(config, state, items)
-    for item in items:
-        if cell := cell_of(item):
-            state.checks[cell.id].update([name_of(item)] if suite_of(item) else [])
+    _deselect_left_out(config, state, items)
+    _settle_clients(config, state, items)
+    _deselect_other_shards(config, state, items)
+    for item, cell in _cells_by_item(items).items():
+        # A cell with only tests of the user's own is selected too.
+        checks = state.checks[cell.id]
+        if suite_of(item):
+            checks.add(name_of(item))
             _expect_known_failure(item, cell)
-    if option(config, "gpu") and not hasattr(config, "workerinput"):
-        require_gpu([cell for cell in state.cells if cell.id in state.checks], state.run_config)
+    if option(config, "gpu") and not is_xdist_worker(config):
+        selected = [cell for cell in state.cells if cell.id in state.checks]
+        require_gpu(selected, state.run_config)
     return result
 
 
-def _asked(nodeid: str, prefixes: list[str]) -> bool:
-    return any(nodeid == prefix or nodeid.startswith(prefix + "[" * ("::" in prefix)) for prefix in prefixes)
+def _cells_by_item(items: Sequence[pytest.Item]) -> dict[pytest.Item, Cell]:
+    """Return the cell of each test that has one, in the tests' order."""
+    cells = {}
+    for item in items:
+        if cell := cell_of(item):
+            cells[item] = cell
+    return cells
 
 
-def _leave_out(config: pytest.Config, state: State, items: list[pytest.Item]) -> None:
-    """After -k and -m, so that the summary can name what matched."""
-    dropped = {item: cell for item in items if (cell := cell_of(item)) and cell.left_out}
-    state.left_out = {cell.id: str(cell.left_out) for cell in dropped.values()}
-    _deselect(config, items, dropped)
+def _keep_checks_asked_for(items: list[pytest.Item], prefixes: Sequence[str]) -> None:
+    """Drop the built-in checks that the command line's paths do not ask for."""
+
+    def is_kept(item: pytest.Item) -> bool:
+        if not suite_of(item):
+            return True
+        # For a check that applies to no cell, pytest makes one skipped item with no cell.
+        return cell_of(item) is not None and is_asked_for(item.nodeid, prefixes)
+
+    items[:] = [item for item in items if is_kept(item)]
+    for prefix in filter(names_a_check, prefixes):
+        if not any(is_asked_for(item.nodeid, [prefix]) for item in items):
+            raise pytest.UsageError(f"There is no check {prefix}. `pytest --collect-only -q` lists them.")
+
+
+def _sort_by_cell(state: State, items: list[pytest.Item]) -> None:
+    """Put the tests in the order of the matrix's cells, after those that have no cell."""
+
+    def position(item: pytest.Item) -> int:
+        cell = cell_of(item)
+        return state.order[cell.id] if cell else -1
+
+    items.sort(key=position)
 
 
 def _follow_benchmark_options(config: pytest.Config, items: list[pytest.Item]) -> None:
-    """pytest-benchmark knows a benchmark by its fixture, which ours do not take."""
-    only, off = config.getoption("benchmark_only", False), turned_off(config)
-    timed = (
-        {item: cell for item in items if suite_of(item) == "latency" and (cell := cell_of(item))} if only or off else {}
-    )
-    if only:
-        for item in timed:
-            item.own_markers[:] = [mark for mark in item.own_markers if mark.name != "skip"]
-        _deselect(config, items, {item for item in items if cell_of(item) and item not in timed})
-    elif off:
-        _deselect(config, items, {item for item, cell in timed.items() if not set(cell.budgets) & set(TIME_BUDGETS)})
+    """Apply --benchmark-only, --benchmark-skip and --benchmark-disable to the latency suite.
+
+    pytest-benchmark knows a benchmark by its fixture, which our checks do not take.
+    """
+    if benchmarking.is_given(config, "only"):
+        untimed = set()
+        for item in _cells_by_item(items):
+            if suite_of(item) == "latency":
+                # pytest-benchmark has marked it to be skipped.
+                item.own_markers[:] = [mark for mark in item.own_markers if mark.name != "skip"]
+            else:
+                untimed.add(item)
+        _deselect(config, items, untimed)
+    elif benchmarking.turned_off(config):
+        # The checks of a cell with a budget on time stay, and will say that it was not measured.
+        without_budget = set()
+        for item, cell in _cells_by_item(items).items():
+            if suite_of(item) == "latency" and set(cell.budgets).isdisjoint(TIME_BUDGETS):
+                without_budget.add(item)
+        _deselect(config, items, without_budget)
 
 
-def _take_shard(config: pytest.Config, state: State, items: list[pytest.Item]) -> None:
-    """The selected models are dealt out in the matrix's order."""
-    if share := shard(config):
-        cells = {item: cell for item in items if (cell := cell_of(item))}
-        state.sharded = list(dict.fromkeys(cell.id for cell in cells.values()))
-        mine = set(list(dict.fromkeys(cell.model.name for cell in cells.values()))[share[0] - 1 :: share[1]])
-        _deselect(config, items, {item for item, cell in cells.items() if cell.model.name not in mine})
+def _deselect_left_out(config: pytest.Config, state: State, items: list[pytest.Item]) -> None:
+    """Deselect the cells that the run leaves out. It comes after -k and -m, so the summary names only what matched."""
+    left_out = {item: cell for item, cell in _cells_by_item(items).items() if cell.left_out}
+    state.left_out = {cell.id: str(cell.left_out) for cell in left_out.values()}
+    _deselect(config, items, left_out)
+
+
+def _settle_clients(config: pytest.Config, state: State, items: list[pytest.Item]) -> None:
+    """Refuse a client that would run on no cell, and note those that depend on one model."""
+    selected = list(_cells_by_item(items).values())
+    # --client is about the selection, and a list in the matrix is about the whole matrix.
+    in_scope = selected if option(config, "client") else state.cells
+    state.run_config.needed_clients.update(clients_of_one_model(in_scope))
+    try:
+        require_named_clients_to_run(config, selected)
+    except MatrixError as error:
+        refuse(config, items, str(error))
+
+
+def _deselect_other_shards(config: pytest.Config, state: State, items: list[pytest.Item]) -> None:
+    shard = requested_shard(config)
+    if shard is None:
+        return
+    cells = _cells_by_item(items)
+    state.sharded = list(dict.fromkeys(cell.id for cell in cells.values()))
+    models = models_of_shard(shard, cells.values())
+    _deselect(config, items, {item for item, cell in cells.items() if cell.model.name not in models})
 
 
 def _deselect(config: pytest.Config, items: list[pytest.Item], dropped: Collection[pytest.Item]) -> None:
@@ -182,6 +214,7 @@ def _deselect(config: pytest.Config, items: list[pytest.Item], dropped: Collecti
 
 
 def _expect_known_failure(item: pytest.Item, cell: Cell) -> None:
-    for known in cell.model.known_failures if suite_of(item) else ():
-        if (known.target, known.check) == (cell.target.name, name_of(item)):
+    """Mark a built-in check as one that must fail, if the matrix lists it under `known_failures`."""
+    for known in cell.model.known_failures:
+        if known.target == cell.target.name and known.check == name_of(item):
             item.add_marker(pytest.mark.xfail(reason=known.reason, raises=Fault, strict=True))

@@ -10,9 +10,9 @@ from exportgate.models.clients.base import Client
 
 @pytest.hookspec
 def pytest_exportgate_targets() -> Iterable[Target] | None:
-    """Targets to add to the built-in ones."""
+    """Return targets to add to the built-in ones."""
 
 
 @pytest.hookspec
 def pytest_exportgate_clients() -> Iterable[Client] | None:
-    """Serving libraries to add to the built-in ones."""
+    """Return serving libraries to add to the built-in ones."""

@@ -1,18 +1,18 @@
-"""The command line."""
+"""The options that the plugin adds to pytest's command line, and how to read them."""
 
 import argparse
-import re
 import shlex
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import pytest
 
-from exportgate.core.errors import MatrixError
+from exportgate.matrix.locating import resolve_path
 
-# Where a second value would silently leave something unchecked, and what to do instead.
-_ONCE = {
+# The options for which a second value would silently leave something unchecked, and what to do instead.
+_SINGLE_VALUED = {
     "matrix": "Put the models in one file, or make one run for each.",
     "model": "List the models in a models.toml, or make one run for each.",
     "adapter": "List the fine-tunes in a models.toml, or make one run for each.",
@@ -22,6 +22,7 @@ _ONCE = {
     "baseline": "Save the cells into one file, or make one run for each.",
     "shard": "Make one run for each.",
 }
+# The keywords of `add_argument` for each option, by its short name.
 OPTIONS: Mapping[str, Mapping[str, Any]] = {
     "matrix": {"metavar": "FILE", "help": "the matrix, instead of ./models.toml"},
     "model": {"metavar": "SOURCE", "help": "check one hub id or folder, with no matrix file"},
@@ -46,22 +47,31 @@ OPTIONS: Mapping[str, Mapping[str, Any]] = {
     "baseline-python": {"metavar": "PYTHON", "help": "time the baseline's artifacts in this interpreter"},
     "shard": {"metavar": "I/N", "help": "this job's share of the models, from 1"},
 }
+# These would keep a replay from running the check, or make it write over a baseline.
+_NOT_REPLAYED = ("shard", "save-baseline", "reuse-verdicts")
 
 
-class _Once(argparse.Action):
+class _StoreOnce(argparse.Action):
+    """Stores an option's value, and refuses a second one that differs."""
+
     def __call__(self, parser: object, namespace: argparse.Namespace, value: object, spelt: str | None = None) -> None:
-        if (earlier := getattr(namespace, self.dest, None)) not in (None, value):
-            cure = _ONCE[self.dest.removeprefix("exportgate_")]
-            raise pytest.UsageError(f"{spelt} takes one value, and was given {earlier} and {value}. {cure}")
+        earlier = getattr(namespace, self.dest, None)
+        if earlier is not None and earlier != value:
+            advice = _SINGLE_VALUED[self.dest.removeprefix("exportgate_")]
+            raise pytest.UsageError(f"{spelt} takes one value, and was given {earlier} and {value}. {advice}")
         setattr(namespace, self.dest, value)
 
 
 def add_options(parser: pytest.Parser, taken: set[str]) -> None:
+    """Add each option as --exportgate-NAME, and also as --NAME unless somebody else has taken that."""
     group = parser.getgroup("exportgate")
     for name, settings in OPTIONS.items():
-        short = [] if f"--{name}" in taken else [f"--{name}"]
-        once = {"action": _Once} if name in _ONCE else {}
-        group.addoption(*short, f"--exportgate-{name}", dest=f"exportgate_{name}", **settings, **once)
+        spellings = [f"--exportgate-{name}"]
+        if f"--{name}" not in taken:
+            spellings.insert(0, f"--{name}")
+        if name in _SINGLE_VALUED:
+            settings = {**settings, "action": _StoreOnce}
+        group.addoption(*spellings, dest=f"exportgate_{name}", **settings)
     # How the `exportgate` command says which of its subcommands this is.
     group.addoption("--exportgate-command", choices=["run", "list"], help=argparse.SUPPRESS)
     # Loads the plugin in an xdist worker whose folder has no matrix.
@@ -69,31 +79,43 @@ def add_options(parser: pytest.Parser, taken: set[str]) -> None:
 
 
 def option(config: pytest.Config, name: str) -> Any:
+    """Return the value of one of our options, by its short name."""
     return config.getoption(f"exportgate_{name}")
 
 
+def path_option(config: pytest.Config, name: str, default: str = "") -> Path:
+    """Return the path that one of our options names. A relative one starts from this process's own folder."""
+    return resolve_path(option(config, name) or default, config.invocation_params.dir)
+
+
+def asks_only_for_cells(config: pytest.Config) -> bool:
+    """Return whether the command is about a matrix or a model, and so not about the project's other tests."""
+    return any(option(config, name) for name in ("command", "model", "matrix"))
+
+
 def seed(config: pytest.Config) -> int:
-    """0 unless hypothesis's option says otherwise, so that an unchanged rerun finds its answers stored."""
+    """Return --hypothesis-seed as a number. It is 0 by default, so that an unchanged rerun finds its answers stored."""
     given = str(config.getoption("hypothesis_seed", None) or 0)
-    return int(given) if given.isdecimal() else zlib.crc32(given.encode())
+    if given.isdecimal():
+        return int(given)
+    return zlib.crc32(given.encode())
 
 
 def replay_command(config: pytest.Config, check: str, target: str) -> str:
+    """Return the shell command that runs one check again, with this run's options."""
     words = ["exportgate", "run", "-k", check, f"--hypothesis-seed={seed(config)}"]
     typed = {arg.partition("=")[0] for arg in config.invocation_params.args}
-    for name in (name for name in OPTIONS if name not in ("shard", "save-baseline", "reuse-verdicts")):
-        value, spelling = option(config, name), f"--{name}" if f"--{name}" in typed else f"--exportgate-{name}"
+    for name in OPTIONS:
+        value = option(config, name)
+        if not value or name in _NOT_REPLAYED:
+            continue
+        spelling = f"--{name}" if f"--{name}" in typed else f"--exportgate-{name}"
         if name == "client":
-            words += [f"{spelling}={each}" for each in value or ()]
-        elif value:
-            words.append(spelling if value is True else f"{spelling}={target if name == 'target' else value}")
+            words.extend(f"{spelling}={client}" for client in value)
+        elif name == "target":
+            words.append(f"{spelling}={target}")
+        elif value is True:
+            words.append(spelling)
+        else:
+            words.append(f"{spelling}={value}")
     return shlex.join(words)
-
-
-def shard(config: pytest.Config) -> tuple[int, int] | None:
-    if (text := option(config, "shard")) is None:
-        return None
-    match = re.fullmatch(r"(\d+)/(\d+)", text.strip())
-    if not match or not 1 <= int(match[1]) <= int(match[2]):
-        raise MatrixError(f"--shard={text}: write I/N with I from 1 to N, such as --shard=1/3.")
-    return int(match[1]), int(match[2])

@@ -8,8 +8,10 @@ import pytest
 
 from exportgate.core.escaping import map_texts
 from exportgate.core.private import in_full, in_public, public_path
+from exportgate.judge.evidence import Evidence
 from exportgate.matrix.schema import Cell
 from exportgate.plugin.description import describe
+from exportgate.plugin.open_cell import OpenCell
 from exportgate.plugin.recording import add_outcome
 from exportgate.plugin.repeats import said_before
 from exportgate.plugin.running import CHECK, CheckState, Fault
@@ -23,29 +25,43 @@ from exportgate.verdict.outcome import USER_SUITE, Outcome, Status
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Put what a check has found on its test report, as plain values. `summary.py` takes them off again."""
     report = yield
     cell = cell_of(item)
     if cell is None:
         return report
-    state, check = item.config.stash[STATE], item.stash.setdefault(CHECK, CheckState())
+    state = item.config.stash[STATE]
+    check = item.stash.setdefault(CHECK, CheckState())
+
     carried: dict[str, Any] = {"model": cell.model.name, "target": cell.target.name}
     if call.when == "teardown":
-        carried |= {"cell": _cell_state(state, cell, check), "in_turns": check.in_turns}
+        carried["cell"] = _cell_state(state, cell, check)
+        carried["in_turns"] = check.in_turns
         if report.failed:
             carried["outcome"] = outcome_to_json(_outcome(item, call, report))
     elif call.when == "call" or not report.passed:
-        outcome = replace(check.reused, reused=True) if check.reused else _outcome(item, call, report)
-        if report.failed and suite_of(item):
-            outcome = replace(
-                outcome, repeats=check.repeats or said_before(outcome, state.open(cell).built_in_outcomes)
-            )
-        add_outcome(state.open(cell), outcome)
-        item.user_properties.extend(outcome.metrics.items())
-        carried |= {"outcome": outcome_to_json(outcome), "samples": check.evidence.samples}
+        # The check has ended: in its call, or in a setup that failed or skipped it.
+        outcome = _conclude(item, call, report, state.open(cell))
+        carried["outcome"] = outcome_to_json(outcome)
+        carried["samples"] = check.evidence.samples
     if "outcome" in carried:
         carried["for_the_terminal"] = _make_public(report, item, call, state)
     vars(report)["exportgate"] = carried
     return report
+
+
+def _conclude(
+    item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport, open_cell: OpenCell
+) -> Outcome:
+    """Return the outcome of a check that has ended, having added it to its cell and its metrics to the JUnit file."""
+    check = item.stash[CHECK]
+    outcome = replace(check.reused, reused=True) if check.reused else _outcome(item, call, report)
+    if report.failed and suite_of(item):
+        repeats = check.repeats or said_before(outcome, open_cell.built_in_outcomes)
+        outcome = replace(outcome, repeats=repeats)
+    add_outcome(open_cell, outcome)
+    item.user_properties.extend(outcome.metrics.items())
+    return outcome
 
 
 def _cell_state(state: State, cell: Cell, check: CheckState) -> dict[str, Any]:
@@ -63,20 +79,22 @@ def _cell_state(state: State, cell: Cell, check: CheckState) -> dict[str, Any]:
 
 
 def _outcome(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> Outcome:
+    """Return the outcome that a test report and the check's evidence amount to."""
     check = item.stash[CHECK]
-    evidence, status = check.evidence, _status(item, call, report)
-    message = str(call.excinfo.value) if call.excinfo else ""
-    if status is Status.FAILED and call.excinfo is None and suite_of(item):
+    evidence = check.evidence
+    status = _status(item, call, report)
+    error = call.excinfo.value if call.excinfo else None
+
+    message = "" if error is None else str(error)
+    if status is Status.FAILED and error is None and suite_of(item):
         message = f"This known failure is gone. Remove its entry from models.toml. {report.longrepr}"
         report.longrepr = message
-    details = map_texts(evidence.details, in_full)
-    if worst := evidence.worst:
-        limit = {"value": worst.value, "limit": worst.limit, "basis": in_full(worst.basis), "load": worst.fraction_used}
-        details["worst"] = {"name": worst.metric.name, **limit}
+
     home = item.config.stash[STATE].run_config.home
     public_message = in_public(message, home)
-    if call.excinfo and status is Status.ERROR and not isinstance(call.excinfo.value, pytest.fail.Exception):
-        public_message = _unforeseen(call.excinfo.value)
+    if status is Status.ERROR and error is not None and not isinstance(error, pytest.fail.Exception):
+        public_message = _unforeseen(error)
+
     return Outcome(
         check=name_of(item),
         suite=suite_of(item) or USER_SUITE,
@@ -88,8 +106,22 @@ def _outcome(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.Test
         not_checked=tuple(dict.fromkeys(in_public(part, home) for part in evidence.not_checked)),
         compared=evidence.compared,
         metrics={**evidence.metrics, "compared": evidence.compared},
-        details=details,
+        details=_details(evidence),
     )
+
+
+def _details(evidence: Evidence) -> dict[str, Any]:
+    """Return what the report keeps of a check's evidence, with the measure that came nearest to its limit."""
+    details: dict[str, Any] = map_texts(evidence.details, in_full)
+    if worst := evidence.worst:
+        details["worst"] = {
+            "name": worst.metric.name,
+            "value": worst.value,
+            "limit": worst.limit,
+            "basis": in_full(worst.basis),
+            "load": worst.fraction_used,
+        }
+    return details
 
 
 def _status(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> Status:

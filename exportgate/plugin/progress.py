@@ -5,94 +5,152 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 
 import pytest
 
 from exportgate.core.escaping import one_line
 from exportgate.core.private import in_full
+from exportgate.plugin.briefing import is_xdist_worker
 
-# A CI log shows only whole lines, so pytest's dots do not count.
-_SILENCE_SECONDS, _TICK_SECONDS = 12.0, 0.5
+# The longest time without a line. A CI log shows only whole lines, so pytest's dots do not count.
+_SILENCE_SECONDS = 12.0
+# How often the bar is drawn again, and how long work goes on before it gets one.
+_TICK_SECONDS = 0.5
+_BAR_DELAY_SECONDS = 1.0
+
+_STDOUT = 1
+_STDERR = 2
+_WIPE_LINE = "\r\x1b[K"
+
+
+@dataclass(frozen=True)
+class _CountedWork:
+    """Work whose progress can be counted."""
+
+    name: str
+    count_done: Callable[[], int]
+    total: int
+    started: float
 
 
 class Progress:
+    """Writes to the terminal past pytest's capture, from the hooks and from a thread that watches the time."""
+
     def __init__(self, config: pytest.Config) -> None:
-        self._config, self._lock, self._stop = config, threading.RLock(), threading.Event()
-        self._last, self._doing, self._drawn = time.monotonic(), "", False
-        # Work that can be counted: its name, how much is done, of how much, and when it began.
-        self._counted: tuple[str, Callable[[], int], int, float] | None = None
+        self._config = config
+        self._lock = threading.RLock()
+        self._stop = threading.Event()
+        self._last_written = time.monotonic()
+        self._activity = ""
+        self._counted: _CountedWork | None = None
+        self._bar_is_drawn = False
 
     def start(self) -> None:
-        """From a hook in which pytest's capture is off. The thread keeps the stream that the terminal then has."""
-        stream = os.dup(2 if hasattr(self._config, "workerinput") else 1)
+        """Start the thread, which keeps the terminal's stream. Call it from a hook in which pytest's capture is off."""
+        # Under xdist, only a worker's stderr reaches the terminal.
+        stream = os.dup(_STDERR if is_xdist_worker(self._config) else _STDOUT)
         thread = threading.Thread(target=self._watch, args=(stream,), daemon=True)
         thread.start()
-        for step in (lambda: os.close(stream), thread.join, self._stop.set):
-            self._config.add_cleanup(step)
 
-    def doing(self, what: str) -> None:
-        """Empty when nothing of ours runs."""
-        self._doing = what
+        def stop() -> None:
+            self._stop.set()
+            thread.join()
+            os.close(stream)
+
+        self._config.add_cleanup(stop)
+
+    def doing(self, activity: str) -> None:
+        """Set what a long silence is explained by. It is empty while nothing of ours runs."""
+        self._activity = activity
 
     def tell(self, message: str) -> None:
-        """It goes past pytest's capture. Under xdist, only a worker's stderr reaches the terminal."""
-        capture = self._config.pluginmanager.get_plugin("capturemanager")
-        message = in_full(message)
-        with self._lock, capture.global_and_fixture_disabled() if capture else nullcontext():
+        """Write a message at once, on a line of its own."""
+        line = one_line(in_full(message))
+        with self._lock, self._uncaptured():
             if terminal := self._terminal:
-                terminal.write(self._fresh_line())
-                terminal.write_line(one_line(message), light=True)
+                terminal.write(self._start_new_line())
+                terminal.write_line(line, light=True)
                 terminal.flush()
             else:
-                os.write(2, f"{one_line(message)}\n".encode(errors="replace"))
-            self._last = time.monotonic()
+                os.write(_STDERR, f"{line}\n".encode(errors="replace"))
+            self._last_written = time.monotonic()
 
     @contextmanager
     def counting(self, what: str, done: Callable[[], int], total: int) -> Iterator[None]:
-        self._counted = what, done, total, time.monotonic()
+        """Show how much of some work is done while the block runs. Another thread calls `done`."""
+        self._counted = _CountedWork(what, done, total, started=time.monotonic())
         try:
             yield
         finally:
-            capture = self._config.pluginmanager.get_plugin("capturemanager")
             with self._lock:
                 self._counted = None
-                if self._drawn and (terminal := self._terminal):
-                    with capture.global_and_fixture_disabled() if capture else nullcontext():
-                        terminal.write(self._fresh_line(), flush=True)
-                    terminal._tw._current_line = ""
+                self._wipe_bar()
 
     @property
     def _terminal(self) -> pytest.TerminalReporter | None:
-        found = self._config.pluginmanager.get_plugin("terminalreporter")
-        return None if hasattr(self._config, "workerinput") else found
+        if is_xdist_worker(self._config):
+            return None
+        return self._config.pluginmanager.get_plugin("terminalreporter")
 
-    def _fresh_line(self) -> str:
-        """What ends pytest's row of dots, or wipes the bar."""
-        drawn, self._drawn, terminal = self._drawn, False, self._terminal
+    def _uncaptured(self) -> AbstractContextManager[None]:
+        capture = self._config.pluginmanager.get_plugin("capturemanager")
+        return capture.global_and_fixture_disabled() if capture else nullcontext()
+
+    def _wipe_bar(self) -> None:
+        terminal = self._terminal
+        if terminal and self._bar_is_drawn:
+            with self._uncaptured():
+                terminal.write(self._start_new_line(), flush=True)
+            # pytest would count the control codes as the start of a line.
+            terminal._tw._current_line = ""
+
+    def _start_new_line(self) -> str:
+        """Return the text that wipes the bar or ends pytest's row of dots, and tell pytest that its line is empty."""
+        had_bar = self._bar_is_drawn
+        self._bar_is_drawn = False
+        terminal = self._terminal
         if terminal is None:
             return ""
-        begun, terminal._tw._current_line, terminal.currentfspath = terminal._tw.width_of_current_line, "", None
-        return "\r\x1b[K" if drawn else "\n" * bool(begun)
+        had_text = terminal._tw.width_of_current_line > 0
+        terminal._tw._current_line = ""
+        terminal.currentfspath = None
+        if had_bar:
+            return _WIPE_LINE
+        return "\n" if had_text else ""
 
     def _watch(self, stream: int) -> None:
-        interactive = os.isatty(stream) and not hasattr(self._config, "workerinput")
+        is_interactive = os.isatty(stream) and not is_xdist_worker(self._config)
         while not self._stop.wait(_TICK_SECONDS):
             with self._lock, suppress(OSError):
-                now, counted = time.monotonic(), self._counted
-                if counted and interactive and now - counted[3] > 1:
-                    text, self._drawn, self._last = self._fresh_line() + _bar(*counted), True, now
-                elif self._doing and now - self._last > _SILENCE_SECONDS:
-                    what = f"{counted[0]}: {counted[1]()} of {counted[2]}" if counted else f"still {self._doing}"
-                    text, self._last = f"{self._fresh_line()}{one_line(what)}\n", now
-                else:
-                    continue
-                os.write(stream, text.encode(errors="replace"))
+                self._tick(stream, is_interactive)
+
+    def _tick(self, stream: int, is_interactive: bool) -> None:
+        """Draw the bar, or break a long silence, if either is due."""
+        now = time.monotonic()
+        work = self._counted
+        if work and is_interactive and now - work.started > _BAR_DELAY_SECONDS:
+            text = self._start_new_line() + _bar(work)
+            self._bar_is_drawn = True
+        elif self._activity and now - self._last_written > _SILENCE_SECONDS:
+            status = f"{work.name}: {work.count_done()} of {work.total}" if work else f"still {self._activity}"
+            text = f"{self._start_new_line()}{one_line(status)}\n"
+        else:
+            return
+        self._last_written = now
+        os.write(stream, text.encode(errors="replace"))
 
 
-def _bar(what: str, done: Callable[[], int], total: int, started: float) -> str:
+def _bar(work: _CountedWork) -> str:
     from tqdm import tqdm
 
-    width = shutil.get_terminal_size().columns - 1
-    shape = "{l_bar}{bar}| {n}/{total} [{elapsed}]"
-    return str(tqdm.format_meter(done(), total, time.monotonic() - started, width, one_line(what), bar_format=shape))
+    bar: str = tqdm.format_meter(
+        n=work.count_done(),
+        total=work.total,
+        elapsed=time.monotonic() - work.started,
+        ncols=shutil.get_terminal_size().columns - 1,
+        prefix=one_line(work.name),
+        bar_format="{l_bar}{bar}| {n}/{total} [{elapsed}]",
+    )
+    return bar

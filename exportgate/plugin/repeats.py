@@ -11,14 +11,19 @@ def follows_from(suite: str, name: str, earlier: Mapping[str, Outcome]) -> str |
     """Return the check among a cell's `earlier` ones that explains why this one would fail."""
     if not SUITES[suite].compares_answers or all_checks()[name].has_own_cause:
         return None
-    plain = earlier.get(Role.PLAIN_INPUT)
-    return plain.check if plain and plain.status is Status.FAILED else None
+    plain_input = earlier.get(Role.PLAIN_INPUT)
+    if plain_input and plain_input.status is Status.FAILED:
+        return plain_input.check
+    return None
 
 
 def said_before(outcome: Outcome, earlier: Mapping[str, Outcome]) -> str | None:
     """Return the first check that went wrong in the very same words, such as on a client that is missing."""
-    words = outcome.message.partition("\n")[0]
     for other in earlier.values():
-        if other.status is outcome.status and other.message.partition("\n")[0] == words:
+        if other.status is outcome.status and _first_line(other) == _first_line(outcome):
             return other.check
     return None
+
+
+def _first_line(outcome: Outcome) -> str:
+    return outcome.message.partition("\n")[0]

@@ -6,13 +6,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import pytest
 
 from exportgate.core.errors import GateError, LeftOut, OnlyBuilt
 from exportgate.core.locks import mended
 from exportgate.matrix.schema import Cell, Foreign, Matrix
+from exportgate.plugin.briefing import Briefing
 from exportgate.plugin.open_cell import OpenCell
 from exportgate.plugin.progress import Progress
 from exportgate.plugin.recording import close_cell
@@ -44,7 +44,7 @@ class State:
     report_folder: Path
     run_config: RunConfig
     # What an xdist worker is told, so that it sees the same cells.
-    briefing: dict[str, Any]
+    briefing: Briefing
     progress: Progress
     # Whether --reuse-verdicts is given.
     reusing: bool = False

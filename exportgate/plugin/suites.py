@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 
 from exportgate.matrix.schema import Cell
@@ -11,6 +12,8 @@ from exportgate.plan.claims import Claim, claim_of
 
 @dataclass(frozen=True)
 class Suite:
+    """One file of checks in `suites/`."""
+
     # What its checks prove together.
     claim: str
     # Whether they compare the artifact's answers with the reference's, and so fail too if plain input does.
@@ -32,20 +35,35 @@ SUITES = {
 
 
 def suite_module(suite: str) -> ModuleType:
+    """Return the module that holds a suite's checks."""
     return import_module(f"exportgate.suites.test_{suite}")
+
+
+def suites_folder() -> Path:
+    """Return the folder in which the suites are installed."""
+    return Path(str(suite_module("artifact").__file__)).parent
 
 
 @cache
 def all_checks() -> dict[str, Claim]:
-    found = (pair for suite in SUITES for pair in vars(suite_module(suite)).items())
-    return {name: claim_of(check) for name, check in found if name.startswith("test_")}
-
-
-@cache
-def _suite_of_each_check() -> dict[str, str]:
-    return {name: suite for suite in SUITES for name in vars(suite_module(suite)) if name in all_checks()}
+    """Return the claim of every built-in check, by the check's name and in the order in which they run."""
+    claims = {}
+    for name, suite in _suite_of_each_check().items():
+        claims[name] = claim_of(getattr(suite_module(suite), name))
+    return claims
 
 
 def checks_of(cell: Cell) -> dict[str, str]:
     """Return the suite of each check that a cell has, by the check's name and in order."""
-    return {name: suite for name, suite in _suite_of_each_check().items() if all_checks()[name].applies(cell)}
+    claims = all_checks()
+    return {name: suite for name, suite in _suite_of_each_check().items() if claims[name].applies(cell)}
+
+
+@cache
+def _suite_of_each_check() -> dict[str, str]:
+    suites = {}
+    for suite in SUITES:
+        for name in vars(suite_module(suite)):
+            if name.startswith("test_"):
+                suites[name] = suite
+    return suites

@@ -1,4 +1,4 @@
-"""All that a later run needs in order to say what has changed."""
+"""Records what an artifact was made from and is checked with, so that a later run can say what has changed."""
 
 from exportgate.core import hardware, libraries
 from exportgate.core.escaping import map_texts
@@ -15,22 +15,44 @@ from exportgate.store.objects import Stored
 def provenance(
     cell: Cell, model: PreparedModel, artifact: Artifact, stored: Stored | None, run_config: RunConfig
 ) -> Provenance:
-    source, checkpoint = cell.model.source, model.source.checkpoint
+    """Return the provenance of a cell's artifact. `stored` is its build, unless it was made elsewhere."""
+    source = cell.model.source
+    checkpoint = model.source.checkpoint
     chain = [] if isinstance(cell.target, Foreign) else cell.target.chain
-    needed = [*libraries.CORE, *(name for link in chain for name in link.requires), *artifact.runtime.requires]
-    needed += ["peft"] * bool(checkpoint.adapter)
-    options = {
-        name: value for name, value in artifact.loading.options.items() if name != "outputs" and value is not None
-    }
-    return {
+
+    used_libraries = list(libraries.CORE)
+    for target in chain:
+        used_libraries.extend(target.requires)
+    used_libraries.extend(artifact.runtime.requires)
+    if checkpoint.adapter:
+        used_libraries.append("peft")
+
+    record: Provenance = {
         "source": public_path(source.folder, run_config.home) if source.folder else source.name,
         "revision": checkpoint.commit,
-        **({"export": str(artifact.location.origin)} if artifact.location.origin else {}),
-        **dict(checkpoint.parts),
-        "inputs": model.inputs_digest,
-        "chain": [link.name for link in chain],
-        "options": map_texts(options, public_path) if chain else {},
-        "files": artifact.digest(stored.digests if stored else {}),
-        "libraries": libraries.versions(needed),
-        "hardware": hardware.describe_cpu() + (f", {cuda.device_name()}" if cell.gpu else ""),
     }
+    if artifact.location.origin:
+        record["export"] = str(artifact.location.origin)
+    record.update(checkpoint.parts)
+    record["inputs"] = model.inputs_digest
+    record["chain"] = [target.name for target in chain]
+    record["options"] = _public_options(artifact) if chain else {}
+    record["files"] = artifact.digest(stored.digests if stored else {})
+    record["libraries"] = libraries.versions(used_libraries)
+    record["hardware"] = _describe_hardware(cell)
+    return record
+
+
+def _public_options(artifact: Artifact) -> object:
+    """Return the options that the artifact is loaded with and that are set, with no absolute path in them."""
+    options = {}
+    for name, value in artifact.loading.options.items():
+        if name != "outputs" and value is not None:
+            options[name] = value
+    return map_texts(options, public_path)
+
+
+def _describe_hardware(cell: Cell) -> str:
+    if cell.gpu:
+        return f"{hardware.describe_cpu()}, {cuda.device_name()}"
+    return hardware.describe_cpu()

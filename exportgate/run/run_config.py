@@ -15,9 +15,14 @@ from exportgate.workers.worker import Counting, WorkerLauncher, uncounted
 
 @dataclass(frozen=True)
 class RunConfig:
+    """The settings of a run, and the store, the lock and the terminal that its cells share."""
+
     store: Store
+    # The folder that gets each cell's log.
     logs: Path
+    # From --hypothesis-seed.
     seed: int
+    # Shows the user a line of progress.
     tell: Callable[[str], None]
     timing_lock: TimingLock
     # The folder in which the user typed the command.
@@ -30,10 +35,11 @@ class RunConfig:
     # Whether a baseline is being saved, and the interpreter in which an old one's artifacts run.
     recording: bool
     baseline_python: str | None
+    # Shows the user how much of some work is done.
     counting: Counting = uncounted
     # Whether this run's times are saved for `exportgate history`.
     for_history: bool = False
-    # The model that is ready, or the reason why not, by its name.
+    # The last model that was prepared, or the error that preparing it raised, by its name.
     _models: dict[str, PreparedModel | GateError] = field(default_factory=dict)
     # The id of every test that the project has, if this session has collected them all.
     collected: set[str] = field(default_factory=set)
@@ -41,17 +47,23 @@ class RunConfig:
     needed_clients: dict[str, set[str]] = field(default_factory=dict)
 
     def prepared(self, entry: ModelEntry, launcher: WorkerLauncher) -> PreparedModel:
-        """A model's cells come one after another, so only the last model is kept."""
+        """Return a model, which is prepared once for all its cells. If that failed, raise the same error for each.
+
+        A model's cells come one after another, so only the last model is kept.
+        """
         if entry.name not in self._models:
             self._models.clear()
             try:
                 self._models[entry.name] = prepare(entry, self.store, launcher)
             except GateError as error:
                 self._models[entry.name] = error
-        if isinstance(model := self._models[entry.name], GateError):
+        model = self._models[entry.name]
+        if isinstance(model, GateError):
             raise model
         return model
 
     def shown(self, path: Path) -> str:
-        """A path as the user would type it."""
-        return os.path.relpath(path, self.home) if path.is_relative_to(self.home) else str(path)
+        """Return a path as the user would type it."""
+        if path.is_relative_to(self.home):
+            return os.path.relpath(path, self.home)
+        return str(path)

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-from collections.abc import Iterable
 from dataclasses import asdict, replace
 from functools import cache
 from importlib import import_module
@@ -13,14 +12,19 @@ from exportgate.core.digests import code_digest, file_digest, value_digest
 from exportgate.make.folders.readme import README
 from exportgate.make.target import Target
 from exportgate.matrix.budget_keys import TIME_BUDGETS
-from exportgate.matrix.schema import Foreign
+from exportgate.matrix.schema import Cell, Foreign
 from exportgate.models.clients.interpreters import releases
+from exportgate.run.prepared_model import PreparedModel
 from exportgate.run.steps import BuiltCell, Export
 from exportgate.runtimes import cuda
+from exportgate.runtimes.base import Runtime
 from exportgate.sources.checkpoint import WEIGHT_SUFFIXES
 from exportgate.store.objects import MANIFEST, Stored
 
+# The libraries that take part in every verdict, whatever the runtime and the task.
 _JUDGING = (*libraries.CORE, "hypothesis", "numpy", "peft", "rapidfuzz", "safetensors", "scipy", "sentencepiece")
+# Our own code and sample inputs.
+_OUR_SUFFIXES = (".py", ".toml", ".flac")
 
 
 def verdict_parts(built: BuiltCell) -> dict[str, str]:
@@ -28,46 +32,61 @@ def verdict_parts(built: BuiltCell) -> dict[str, str]:
 
     An export that was made elsewhere must have been opened.
     """
-    cell, model = built.context.cell, built.model
-    target = cell.target
-    if isinstance(target, Foreign):
+    cell = built.context.cell
+    model = built.model
+    if isinstance(cell.target, Foreign):
         assert isinstance(built, Export)
-        runtime, files = built.artifact.runtime, _foreign_files(built)
+        runtime = built.artifact.runtime
+        files = _foreign_files(built)
     else:
         assert built.stored
-        runtime, files = target.runtime, _own_files(built.stored)
-    own_code = [type(runtime), *(client.server for client in cell.clients)]
+        runtime = cell.target.runtime
+        files = _own_files(built.stored)
+
     parts = {
         "files": files,
-        "target": _promises(target, model.source.task.name),
-        "source": [
-            [model.identity[name] for name in ("checkpoint", "task", "trust_remote_code")],
-            model.source.checkpoint.notes,
-        ],
+        "target": _target(cell.target, model.source.task.name),
+        "source": _source(model),
         "inputs": [model.inputs_digest, built.context.run_config.seed, cell.model.probe_length],
         "budgets": {key: value for key, value in built.budgets.items() if key not in TIME_BUDGETS},
-        "checks": [
-            _our_code(),
-            [code_digest(Path(inspect.getfile(each))) for each in own_code if not _is_ours(each)],
-            [asdict(waiver) for waiver in cell.model.known_failures if waiver.target == target.name],
-            [asdict(waiver) for waiver in cell.model.accepted if waiver.target == target.name],
-        ],
-        "libraries": [
-            libraries.versions((*_JUDGING, *runtime.requires, *model.source.task.modality.libraries)),
-            {client.name: releases(client) for client in cell.clients},
-        ],
+        "checks": _checks(cell, runtime),
+        "libraries": _libraries(cell, model, runtime),
         "CPU": [hardware.kind_of_cpu(), cell.gpu and cuda.device_name()],
     }
     return {name: value_digest(value) for name, value in parts.items()}
 
 
-def _promises(target: Target | Foreign, task: str) -> object:
+def _target(target: Target | Foreign, task: str) -> object:
     """Return what the matrix or a backend says of the files, which is what they are held to."""
     if isinstance(target, Foreign):
+        # The files count by their contents, wherever they lie.
         return repr(replace(target, path=Path(), listing=None))
-    limits = [link.limits({**target.settings, "task": task}) for link in target.chain if link.limits]
-    runtime = type(target.runtime).__qualname__, vars(target.runtime)
+    settings = {**target.settings, "task": task}
+    limits = [link.limits(settings) for link in target.chain if link.limits]
+    runtime = (type(target.runtime).__qualname__, vars(target.runtime))
     return repr([target.precision, target.settings, limits, runtime])
+
+
+def _source(model: PreparedModel) -> object:
+    """Return what tells this checkpoint, loaded for this task, from any other."""
+    identity = [model.identity[name] for name in ("checkpoint", "task", "trust_remote_code")]
+    return [identity, model.source.checkpoint.notes]
+
+
+def _checks(cell: Cell, runtime: Runtime) -> object:
+    """Return digests of the code that runs the checks, the user's included, and the failures that the matrix waives."""
+    classes = [type(runtime), *(client.server for client in cell.clients)]
+    users_code = [code_digest(Path(inspect.getfile(each))) for each in classes if not _is_ours(each)]
+    known_failures = [asdict(waiver) for waiver in cell.model.known_failures if waiver.target == cell.target.name]
+    accepted = [asdict(waiver) for waiver in cell.model.accepted if waiver.target == cell.target.name]
+    return [_our_code(), users_code, known_failures, accepted]
+
+
+def _libraries(cell: Cell, model: PreparedModel, runtime: Runtime) -> object:
+    """Return the versions of the libraries in this interpreter, and of those in each client's."""
+    names = (*_JUDGING, *runtime.requires, *model.source.task.modality.libraries)
+    of_clients = {client.name: releases(client) for client in cell.clients}
+    return [libraries.versions(names), of_clients]
 
 
 def _own_files(stored: Stored) -> object:
@@ -87,14 +106,17 @@ def _foreign_files(export: Export) -> object:
     files = set(artifact.graph_files)
     # A lone graph may lie beside anything, and nothing beside it is read.
     if artifact.folder:
-        ours = [export.context.store.root, export.context.run_config.logs.parent]
+        our_folders = [export.context.store.root, export.context.run_config.logs.parent]
         for folder in {artifact.folder, graph.parent}:
-            files.update(file for file in _companions(folder) if not any(map(file.is_relative_to, ours)))
+            for file in _files_beside_graphs(folder):
+                if not any(file.is_relative_to(ours) for ours in our_folders):
+                    files.add(file)
     digests = {os.path.relpath(file, graph.parent): file_digest(file) for file in files if file.is_file()}
-    return [digests, graph.name, artifact.folder and os.path.relpath(artifact.folder, graph.parent)]
+    relative_folder = os.path.relpath(artifact.folder, graph.parent) if artifact.folder else None
+    return [digests, graph.name, relative_folder]
 
 
-def _companions(folder: Path) -> Iterable[Path]:
+def _files_beside_graphs(folder: Path) -> list[Path]:
     """Return the files beside the graphs, but for a checkpoint's own weights, which are large and never read."""
     top = [file for file in folder.glob("*") if not file.name.endswith(WEIGHT_SUFFIXES)]
     # Below it, weights are those of sentence-transformers' modules, or of an OpenVINO graph.
@@ -108,6 +130,9 @@ def _is_ours(kind: type) -> bool:
 
 @cache
 def _our_code() -> str:
-    folders = (Path(str(import_module(name).__file__)).parent for name in ("exportgate", "exportgate.suites"))
-    files = {file for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".toml", ".flac")}
-    return value_digest(sorted(map(file_digest, files)))
+    """Return a digest of all of exportgate. In a checkout, the suites lie outside the package's folder."""
+    files: set[Path] = set()
+    for package in ("exportgate", "exportgate.suites"):
+        folder = Path(str(import_module(package).__file__)).parent
+        files.update(file for file in folder.rglob("*") if file.suffix in _OUR_SUFFIXES)
+    return value_digest(sorted(file_digest(file) for file in files))

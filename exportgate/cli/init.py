@@ -1,7 +1,7 @@
 """`exportgate init`: a first matrix and a CI workflow."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import metadata, resources
 from pathlib import Path
 from string import Template
@@ -10,35 +10,53 @@ from urllib.parse import urlsplit
 from exportgate.core.project import MATRIX, find_matrix
 from exportgate.matrix.registry import builtin_target
 
-_FILES = {MATRIX: "models.toml", ".github/workflows/exportgate.yml": "workflow.yml"}
+# Each file that is written, with the name of its template.
+_TEMPLATES = {MATRIX: "models.toml", ".github/workflows/exportgate.yml": "workflow.yml"}
 
 
 def init(folder: Path) -> Iterator[str]:
-    """It starts with the backends that are installed, so that the first run passes."""
-    extras = [name for name in ("onnx", "openvino") if not builtin_target(name).obstacle()]
-    targets = extras or ["safetensors"]
-    values = {"targets": json.dumps(targets), "requirement": _requirement(extras)}
-    for name, template in _FILES.items():
-        text = Template((resources.files("exportgate") / "templates" / template).read_text("utf-8"))
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    """Write the files that a folder lacks, and yield a line about each.
+
+    The matrix starts with the backends that are installed, so that the first run passes.
+    """
+    # Each of these is the name of a target, and of the extra that installs it.
+    installed = [name for name in ("onnx", "openvino") if not builtin_target(name).obstacle()]
+    values = {"targets": json.dumps(installed or ["safetensors"]), "requirement": _requirement(installed)}
+    for name, template in _TEMPLATES.items():
+        text = _filled_in(template, values)
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with (folder / name).open("x", encoding="utf-8") as file:
-                file.write(text.safe_substitute(values))
-            yield f"Wrote {name}"
+            with path.open("x", encoding="utf-8") as file:
+                file.write(text)
         except FileExistsError:
             yield f"Left {name} as it is"
+        else:
+            yield f"Wrote {name}"
     if find_matrix([], folder):
         yield "Now run: pytest"
     else:
         yield f"That {MATRIX} has no [exportgate] table. Keep the matrix in another file, and run: pytest --matrix=FILE"
 
 
+def _filled_in(template: str, values: Mapping[str, str]) -> str:
+    text = (resources.files("exportgate") / "templates" / template).read_text("utf-8")
+    # The workflow has dollar signs of its own, which must stay.
+    return Template(text).safe_substitute(values)
+
+
 def _requirement(extras: list[str]) -> str:
-    """Where this copy came from, if CI can fetch that. A bare name could install a stranger's package."""
+    """Return what CI is to install: this copy's origin, if CI can fetch that.
+
+    A bare name could install a stranger's package, so a copy from a folder gets a placeholder.
+    """
+    name = f"exportgate[{','.join(extras)}]" if extras else "exportgate"
+    # pip writes this file for anything that it did not take from an index.
     origin = json.loads(metadata.distribution("exportgate").read_text("direct_url.json") or "{}")
-    name, url = "exportgate" + f"[{','.join(extras)}]" * bool(extras), urlsplit(origin.get("url", ""))
     if not origin:
         return f"{name}=={metadata.version('exportgate')}"
+    url = urlsplit(origin.get("url", ""))
     if "vcs_info" in origin and url.scheme == "https":
-        return f"{name} @ git+https://{url.netloc.rpartition('@')[2]}{url.path}@{origin['vcs_info']['commit_id']}"
+        host_without_password = url.netloc.rpartition("@")[2]
+        return f"{name} @ git+https://{host_without_password}{url.path}@{origin['vcs_info']['commit_id']}"
     return f"{name} @ git+https://REPLACE-WITH-THE-ADDRESS-OF-EXPORTGATE"

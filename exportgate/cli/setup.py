@@ -9,39 +9,51 @@ import sys
 from exportgate.core import libraries
 from exportgate.models.clients import CLIENTS
 
-_BORROW = (
+Command = list[str]
+
+# A program that adds the folders in its argument to the end of its own interpreter's path.
+_ADD_TO_PATH = (
     "import os, pathlib, sys, sysconfig; "
     "pathlib.Path(sysconfig.get_path('purelib'), 'outer.pth').write_text(sys.argv[1].replace(os.pathsep, os.linesep))"
 )
 
 
-def commands(what: str) -> list[list[str]]:
-    pip = [sys.executable, "-m", "pip"]
-    if what in CLIENTS:
-        python = libraries.own_python(what)
-        venv = [sys.executable, "-m", "venv", "--without-pip", str(python.parent.parent)]
-        # Its own packages come first, and it finds PyTorch and pip among ours, which spares a second copy.
-        borrow = [str(python), "-c", _BORROW, os.pathsep.join(site.getsitepackages())]
-        return [venv, borrow, [str(python), "-m", "pip", "install", "--no-warn-conflicts", *CLIENTS[what].packages]]
-    # The two builds of ONNX Runtime write the same files, so removing one after the fact would break the other.
-    release = libraries.version("onnxruntime|onnxruntime-gpu")
-    return [
-        [*pip, "uninstall", "--yes", "onnxruntime", "onnxruntime-gpu"],
-        [*pip, "install", "onnxruntime-gpu[cuda,cudnn]" + (f"=={release}" if release else "")],
-    ]
-
-
 def set_up(what: str) -> int:
-    planned = commands(what)
-    if what == "gpu":
-        # Nothing is removed until pip has found what will replace it.
-        planned.insert(0, [*planned[-1], "--dry-run"])
-    print(f"Setting up {what}: {shlex.join(planned[-1][3:])}", flush=True)
-    for command in planned:
-        # pip reports that it cannot remove our own packages from a client's interpreter, which is as it should be.
+    """Set up a client, or "gpu", and return the exit code."""
+    commands = _client_commands(what) if what in CLIENTS else _gpu_commands()
+    _python, _dash_m, _pip, *install_arguments = commands[-1]
+    print(f"Setting up {what}: {shlex.join(install_arguments)}", flush=True)
+    for command in commands:
+        # The output is shown only on failure. pip reports that it cannot remove our own packages from a client's
+        # interpreter, which is as it should be.
         result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
         if result.returncode:
             print(f"$ {shlex.join(command)}\n{result.stdout.decode(errors='replace')}")
             print(f"exportgate: that command failed. Mend what it reports, and run `exportgate setup {what}` again.")
             return 1
     return 0
+
+
+def _client_commands(client: str) -> list[Command]:
+    """Return the commands that give a serving library an environment of its own."""
+    python = libraries.own_python(client)
+    create = [sys.executable, "-m", "venv", "--without-pip", str(python.parent.parent)]
+    # Its own packages come first, and it finds PyTorch and pip among ours, which spares a second copy.
+    borrow_ours = [str(python), "-c", _ADD_TO_PATH, os.pathsep.join(site.getsitepackages())]
+    install = [str(python), "-m", "pip", "install", "--no-warn-conflicts", *CLIENTS[client].packages]
+    return [create, borrow_ours, install]
+
+
+def _gpu_commands() -> list[Command]:
+    """Return the commands that replace ONNX Runtime with its GPU build of the same release."""
+    pip = [sys.executable, "-m", "pip"]
+    requirement = "onnxruntime-gpu[cuda,cudnn]"
+    release = libraries.version("onnxruntime|onnxruntime-gpu")
+    if release:
+        requirement += f"=={release}"
+    install = [*pip, "install", requirement]
+    # Nothing is removed until pip has found what will replace it.
+    try_first = [*install, "--dry-run"]
+    # The two builds write the same files, so removing one after the fact would break the other.
+    uninstall = [*pip, "uninstall", "--yes", "onnxruntime", "onnxruntime-gpu"]
+    return [try_first, uninstall, install]

@@ -4,22 +4,31 @@ import argparse
 
 from exportgate.plugin.options import OPTIONS
 
-_FOR_LIST = ("matrix", "model", "adapter", "task", "artifact", "target", "large", "gpu")
-_OF_PYTEST = (
-    ("-k", "WORDS", "only the models, targets or checks that match, such as -k 'gemma and not int4'"),
-    ("-m", "SUITES", "only these suites, such as -m 'not latency'"),
-    ("-n", "N", "with pytest-xdist: check N models at a time"),
-    ("--hypothesis-seed", "N", "draw other shapes"),
-    ("--benchmark-autosave", None, "keep this run's times for `exportgate history`"),
-    ("--help-all", None, "show all of pytest's options too"),
-)
+_OPTIONS_OF_LIST = ("matrix", "model", "adapter", "task", "artifact", "target", "large", "gpu")
 
 
 def usage(command: str, summary: str) -> str:
-    parser = argparse.ArgumentParser(f"exportgate {command}", "%(prog)s [options]", summary, add_help=False)
-    for name in OPTIONS if command == "run" else _FOR_LIST:
+    """Return the help of "run" or "list". The parser here only formats it: pytest does the parsing."""
+    parser = argparse.ArgumentParser(
+        prog=f"exportgate {command}", usage="%(prog)s [options]", description=summary, add_help=False
+    )
+    names = list(OPTIONS) if command == "run" else _OPTIONS_OF_LIST
+    for name in names:
         parser.add_argument(f"--{name}", **OPTIONS[name])
-    theirs = parser.add_argument_group("from pytest")
-    for name, value, help in _OF_PYTEST if command == "run" else ():
-        theirs.add_argument(name, help=help, **({"metavar": value} if value else {"action": "store_true"}))  # type: ignore[arg-type]
+    if command == "run":
+        _add_pytest_options(parser)
     return parser.format_help()
+
+
+def _add_pytest_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("from pytest")
+    group.add_argument(
+        "-k", metavar="WORDS", help="only the models, targets or checks that match, such as -k 'gemma and not int4'"
+    )
+    group.add_argument("-m", metavar="SUITES", help="only these suites, such as -m 'not latency'")
+    group.add_argument("-n", metavar="N", help="with pytest-xdist: check N models at a time")
+    group.add_argument("--hypothesis-seed", metavar="N", help="draw other shapes")
+    group.add_argument(
+        "--benchmark-autosave", action="store_true", help="keep this run's times for `exportgate history`"
+    )
+    group.add_argument("--help-all", action="store_true", help="show all of pytest's options too")

@@ -59,7 +59,7 @@ class Foreign:
     name: str
     path: Path
     precision: str | None = None
-    # The table `names`, for ports whose names are not the usual ones.
+    # The graph's own name for a port, by our name for it.
     names: Mapping[str, str] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
     # By output: the function that is baked in after it.

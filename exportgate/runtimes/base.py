@@ -21,11 +21,13 @@ class Loading:
 
     task: str
     precision: str = "fp32"
+    # Whether the runtime may rewrite the graph as it loads it.
     optimise: bool = True
     # Names of inner values to return beside the outputs.
     taps: tuple[str, ...] = ()
     # Whether to raise an error if an fp16 value is out of range.
     watch_range: bool = False
+    # The target's options.
     options: Mapping[str, Any] = field(default_factory=dict)
     # For formats that hold weights alone: which class, and whose code, may load them.
     source: Checkpoint | None = None
@@ -40,7 +42,10 @@ class Loading:
 
 
 def threads() -> int:
-    """The limit that PyTorch obeys, so that one setting shares out a machine. 0 leaves it to the runtime."""
+    """Return how many threads a runtime may use, or 0 to leave that to the runtime.
+
+    It is the limit that PyTorch obeys, so that one setting shares out a machine.
+    """
     limit = os.environ.get("OMP_NUM_THREADS", "")
     return int(limit) if limit.isdecimal() else 0
 
@@ -50,29 +55,29 @@ class Session(ABC):
 
     @abstractmethod
     def run(self, feeds: Mapping[str, DeviceArray]) -> Mapping[str, DeviceArray]:
-        """Outputs by name. They belong to the caller: the next call must not change them."""
+        """Return the outputs by name. They belong to the caller: the next call must not change them."""
 
     def to_host(self, value: DeviceArray) -> Array:
-        """An output as a numpy array. Outputs that are only fed back may stay on a device."""
+        """Return an output as a numpy array. Outputs that are only fed back may stay on a device."""
         return np.asarray(value)
 
     def reset(self) -> None:  # noqa: B027 (only a stateful graph has anything to do)
         """Forget the cache that a stateful graph keeps."""
 
     def starts_afresh(self) -> bool:
-        """Whether each step works through the whole row again, so that one step does as well as many."""
+        """Return whether each step works through the whole row again, so that one step does as well as many."""
         return False
 
     def for_timing(self) -> "Session":
-        """Itself, unless it answers probes in a slower way than it would serve."""
+        """Return the session to time: this one, unless it answers probes in a slower way than it would serve."""
         return self
 
     def state(self) -> Mapping[str, Array]:
-        """The cache that a stateful graph keeps."""
+        """Return the cache that a stateful graph keeps."""
         return {}
 
     def settings(self) -> Mapping[str, str]:
-        """What took effect, such as the device and the precision of the arithmetic."""
+        """Return the settings that took effect, such as the device and the precision of the arithmetic."""
         return {}
 
 
@@ -81,6 +86,7 @@ class Runtime(ABC):
 
     # The suffix of its graph files.
     suffix: str
+    # The distributions that it needs, and the extra of exportgate that installs them.
     requires: tuple[str, ...] = ()
     extra: str | None = None
     # What it imports, if that is safe to do before a fork.
@@ -96,13 +102,16 @@ class Runtime(ABC):
     rounds_by_default: bool = False
 
     @abstractmethod
-    def inspect(self, file: Path, loading: Loading) -> Graph: ...
+    def inspect(self, file: Path, loading: Loading) -> Graph:
+        """Return a graph's ports, weights and operators, without running it."""
 
     @abstractmethod
-    def load(self, file: Path, loading: Loading) -> Session: ...
+    def load(self, file: Path, loading: Loading) -> Session:
+        """Return a graph that is ready to run."""
 
     @property
     def built_in(self) -> bool:
+        """Whether it comes with exportgate, as opposed to being a user's own."""
         return type(self).__module__.startswith("exportgate.")
 
     @property
@@ -111,9 +120,9 @@ class Runtime(ABC):
         return tuple(name for name in self.requires if name != "onnx")
 
     def obstacle(self) -> str | None:
-        """What is not installed, with the cure."""
+        """Return a sentence that says what is not installed and how to install it, or None if nothing is absent."""
         return libraries.advice(f"Running {self.suffix} files", self.requires, self.extra)
 
     def device_obstacle(self) -> str | None:
-        """Why this machine's hardware cannot run it, with the cure."""
+        """Return a sentence that says why this machine's hardware cannot run it and what to do, or None if it can."""
         return None

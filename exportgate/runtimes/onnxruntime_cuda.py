@@ -14,19 +14,23 @@ from exportgate.runtimes.on_device import DeviceSession, OnDevice
 from exportgate.runtimes.onnxruntime import OnnxRuntime, open_session
 
 _PROVIDER = "CUDAExecutionProvider"
-_HEAVY = ("MatMul", "FusedMatMul", "Gemm", "MatMulNBits")
+_MATRIX_PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "MatMulNBits")
 _DTYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
 
 
 class OnnxRuntimeCuda(OnnxRuntime):
+    """Runs .onnx files on an NVIDIA GPU."""
+
     modules = ()
-    hides_overflow = rounding_is_optional = False
+    hides_overflow = False
+    rounding_is_optional = False
     gpu = True
 
     def device_obstacle(self) -> str | None:
         import onnxruntime
 
-        if obstacle := cuda.driver_obstacle():
+        obstacle = cuda.driver_obstacle()
+        if obstacle:
             return obstacle
         onnxruntime.preload_dlls()
         if _PROVIDER not in onnxruntime.get_available_providers():
@@ -47,19 +51,25 @@ class OnnxRuntimeCuda(OnnxRuntime):
 
 
 class BoundSession(DeviceSession):
-    """Outputs stay on the device until they are asked for, so the cache never leaves it."""
+    """An InferenceSession that is run with I/O binding, so that the cache never leaves the device."""
 
-    def __init__(self, session: Any, kind: str, device: cuda.Device) -> None:
-        self._session, self._kind, self.device = session, kind, device
+    def __init__(self, session: Any, device_type: str, device: cuda.Device) -> None:
+        self._session = session
+        # ONNX Runtime's name for where the outputs go, such as "cuda".
+        self._device_type = device_type
+        self.device = device
         self._outputs = [output.name for output in session.get_outputs()]
 
     def run(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
         # A binding that is used again writes into the outputs of its last call.
         binding = self._session.io_binding()
         for name, value in feeds.items():
-            (binding.bind_cpu_input if isinstance(value, np.ndarray) else binding.bind_ortvalue_input)(name, value)
+            if isinstance(value, np.ndarray):
+                binding.bind_cpu_input(name, value)
+            else:
+                binding.bind_ortvalue_input(name, value)
         for name in self._outputs:
-            binding.bind_output(name, self._kind)
+            binding.bind_output(name, self._device_type)
         binding.synchronize_inputs()
         self._session.run_with_iobinding(binding)
         binding.synchronize_outputs()
@@ -78,12 +88,18 @@ class BoundSession(DeviceSession):
         return OnDevice(value.data_ptr(), tuple(value.shape()), np.dtype(_DTYPES[value.data_type()]))
 
     def settings(self) -> Mapping[str, str]:
-        # Shape arithmetic always runs on the CPU. Matrix products there are a fall back.
-        parts = self._session.get_provider_graph_assignment_info()
-        heavy = {part.ep_name for part in parts if any(node.op_type in _HEAVY for node in part.get_nodes())}
-        tf32 = self._session.get_provider_options().get(_PROVIDER, {}).get("use_tf32") == "1"
+        providers = self._providers_of_products()
+        uses_tf32 = self._session.get_provider_options().get(_PROVIDER, {}).get("use_tf32") == "1"
         return {
-            "device": self.device.name if heavy == {_PROVIDER} else "cpu",
-            "provider": ", ".join(sorted(heavy)),
-            "arithmetic": "tf32" if tf32 else "fp32",
+            "device": self.device.name if providers == {_PROVIDER} else "cpu",
+            "provider": ", ".join(sorted(providers)),
+            "arithmetic": "tf32" if uses_tf32 else "fp32",
         }
+
+    def _providers_of_products(self) -> set[str]:
+        """Return the providers that run a matrix product. Shape arithmetic is on the CPU even with no fall back."""
+        providers = set()
+        for subgraph in self._session.get_provider_graph_assignment_info():
+            if any(node.op_type in _MATRIX_PRODUCTS for node in subgraph.get_nodes()):
+                providers.add(subgraph.ep_name)
+        return providers

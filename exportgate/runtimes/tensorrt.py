@@ -27,10 +27,20 @@ DISTRIBUTIONS = (
 _INSTALL = 'Run: pip install "exportgate[tensorrt]"'
 _STANDARD = 'pip install "exportgate[tensorrt-standard]"'
 # An engine cannot be opened without a GPU, so its signature is kept beside it.
-_SIGNATURE, _FORMAT = ".signature.json", 1
+_SIGNATURE = ".signature.json"
+_FORMAT = 1
+# The distributions that hold the bindings, each with the CUDA that it is built for.
+# The first that is installed is the one that is imported.
+_CUDA_OF_BINDINGS = {
+    "tensorrt-cu13-bindings": 13,
+    "tensorrt-cu12-bindings": 12,
+    "tensorrt-rtx-cu13-bindings": 13,
+    "tensorrt-rtx-cu12-bindings": 12,
+}
 
 
 def import_tensorrt() -> Any:
+    """Return the module of whichever TensorRT is installed."""
     for name in ("tensorrt", "tensorrt_rtx", "tensorrt_rtx_bindings"):
         try:
             return import_module(name)
@@ -40,45 +50,55 @@ def import_tensorrt() -> Any:
 
 
 def write_signature(engine: Path, graph: Graph, shortest: int) -> None:
-    ports = {
-        side: {name: asdict(port) for name, port in getattr(graph, side).items()} for side in ("inputs", "outputs")
+    """Write an engine's ports beside it, with the length of the shortest input that it takes."""
+    signature = {
+        "format": _FORMAT,
+        "shortest": shortest,
+        "inputs": {name: asdict(port) for name, port in graph.inputs.items()},
+        "outputs": {name: asdict(port) for name, port in graph.outputs.items()},
     }
-    write_json(engine.with_suffix(_SIGNATURE), {"format": _FORMAT, "shortest": shortest, **ports})
+    write_json(engine.with_suffix(_SIGNATURE), signature)
+
+
+def _read_ports(stored: Mapping[str, Any]) -> dict[str, Port]:
+    return {name: Port(port["dtype"], tuple(port["shape"])) for name, port in stored.items()}
 
 
 class TensorRt(Runtime):
+    """Runs TensorRT engines."""
+
     suffix = ".engine"
     requires = (DISTRIBUTIONS,)
     gpu = True
 
     def obstacle(self) -> str | None:
-        found = libraries.version(DISTRIBUTIONS) or shutil.which("trtexec")
-        return None if found else f"TensorRT is not installed, and there is no trtexec. {_INSTALL}"
+        if libraries.version(DISTRIBUTIONS) or shutil.which("trtexec"):
+            return None
+        return f"TensorRT is not installed, and there is no trtexec. {_INSTALL}"
 
     def device_obstacle(self) -> str | None:
-        if obstacle := cuda.driver_obstacle():
+        obstacle = cuda.driver_obstacle()
+        if obstacle:
             return obstacle
         if not libraries.version(DISTRIBUTIONS):
             return f"trtexec can only build engines. To run them: {_INSTALL}"
         # Only TensorRT for RTX has this list, and data-centre GPUs such as the H100 are not on it.
-        supported, capability = getattr(import_tensorrt(), "ComputeCapability", None), str(cuda.compute_capability())
+        supported = getattr(import_tensorrt(), "ComputeCapability", None)
+        capability = str(cuda.compute_capability())
         if supported and not hasattr(supported, capability):
             return f"TensorRT for RTX does not support this GPU ({capability}). Run: {_STANDARD}"
-        # The first that is installed is the one that is imported.
-        builds = (f"tensorrt{kind}-cu{major}-bindings" for kind in ("", "-rtx") for major in (13, 12))
-        build = next(filter(libraries.version, builds), "")
-        return cuda.version_obstacle(build, int(build.split("-")[-2][2:]) if build else None)
+        bindings = next(filter(libraries.version, _CUDA_OF_BINDINGS), "")
+        return cuda.version_obstacle(bindings, _CUDA_OF_BINDINGS.get(bindings))
 
     def inspect(self, file: Path, loading: Loading) -> Graph:
         signature = json.loads(file.with_suffix(_SIGNATURE).read_bytes())
-        inputs, outputs = (
-            {name: Port(port["dtype"], tuple(port["shape"])) for name, port in signature[side].items()}
-            for side in ("inputs", "outputs")
-        )
+        inputs = _read_ports(signature["inputs"])
+        outputs = _read_ports(signature["outputs"])
         return Graph(inputs, outputs, (file,), shortest=signature["shortest"])
 
     def load(self, file: Path, loading: Loading) -> Session:
-        trt, device = import_tensorrt(), cuda.Device()
+        trt = import_tensorrt()
+        device = cuda.Device()
         logger = trt.Logger(trt.Logger.WARNING)
         runtime = trt.Runtime(logger)
         engine = runtime.deserialize_cuda_engine(file.read_bytes())
@@ -89,18 +109,34 @@ class TensorRt(Runtime):
         return EngineSession(trt, engine, device, owners=(logger, runtime))
 
 
+def _runtime_config(trt: Any, engine: Any) -> Any:
+    """Return the configuration that TensorRT for RTX needs, or None for standard TensorRT."""
+    strategies = getattr(trt, "DynamicShapesKernelSpecializationStrategy", None)
+    if not strategies:
+        return None
+    # Left alone, TensorRT for RTX runs slow fallback kernels until it has compiled those for a shape.
+    # This way the first call waits, so a call repeats, and the kernels that serve are checked and timed.
+    config = engine.create_runtime_config()
+    config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
+    return config
+
+
 class EngineSession(DeviceSession):
-    """Every call gets fresh outputs, so a cache that is fed back is never also the buffer being written."""
+    """An engine with its execution context.
+
+    Every call gets fresh outputs, so a cache that is fed back is never also the buffer being written.
+    """
 
     def __init__(self, trt: Any, engine: Any, device: cuda.Device, owners: tuple[Any, ...] = ()) -> None:
-        self._engine, self.device, self._owners = engine, device, owners
-        self._settings = []
-        if strategies := getattr(trt, "DynamicShapesKernelSpecializationStrategy", None):
-            # Left alone, TensorRT for RTX runs slow fallback kernels until it has compiled those for a shape.
-            # This way the first call waits, so a call repeats, and the kernels that serve are checked and timed.
-            self._settings.append(engine.create_runtime_config())
-            self._settings[0].dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
-        self._context = engine.create_execution_context(*self._settings)
+        self.device = device
+        # These three are held so that they live as long as the context does.
+        self._engine = engine
+        self._owners = owners
+        self._config = _runtime_config(trt, engine)
+        if self._config is None:
+            self._context = engine.create_execution_context()
+        else:
+            self._context = engine.create_execution_context(self._config)
         if self._context is None:
             raise GateError("TensorRT made no context; see the log. If memory ran out, lower max_length or max_batch.")
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
@@ -138,9 +174,9 @@ class EngineSession(DeviceSession):
     def _allocate(self, name: str, shape: tuple[int, ...]) -> OnDevice:
         if min(shape, default=0) < 0:
             raise RuntimeError(f"TensorRT cannot work out the shape of {name} from these inputs")
-        # It goes back to the device's pool when nothing refers to it.
         size = math.prod(shape) * self._dtypes[name].itemsize
         value = OnDevice(self.device.allocate(size), shape, self._dtypes[name])
+        # It goes back to the device's pool when nothing refers to it.
         weakref.finalize(value, self.device.release, value.address, size)
         return value
 

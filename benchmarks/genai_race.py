@@ -19,7 +19,7 @@ from exportgate.models.clients import CLIENTS
 from exportgate.models.clients.base import Timed
 from exportgate.models.clients.interpreters import interpreter
 from exportgate.run.serving_libraries import launcher_for, serving_of
-from exportgate.timing.pairing import Side
+from exportgate.timing.interleaving import Side
 from exportgate.timing.stopwatch import Stopwatch
 from exportgate.timing.workload import Workload
 

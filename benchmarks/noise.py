@@ -20,7 +20,7 @@ from benchmarks.serving import open_cells
 from exportgate import Loading, Session
 from exportgate.core import hardware
 from exportgate.runtimes.onnxruntime import OnnxRuntime
-from exportgate.timing.pairing import Side, compare_on_one_core
+from exportgate.timing.interleaving import Side, compare_on_one_core
 from exportgate.timing.speed_verdict import Decision
 from exportgate.timing.stopwatch import Stopwatch
 from exportgate.timing.workload import Workload

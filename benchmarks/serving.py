@@ -19,8 +19,8 @@ from exportgate.run.run_config import RunConfig
 from exportgate.run.starting import start_cell
 from exportgate.run.steps import CellContext, Export, build_cell, open_export, prepare_model
 from exportgate.store.objects import Store
+from exportgate.timing.interleaving import Side
 from exportgate.timing.lock import TimingLock
-from exportgate.timing.pairing import Side
 from exportgate.timing.workload import Workload
 from exportgate.workers.worker import Worker, preload
 from tests import gate

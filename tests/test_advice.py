@@ -18,7 +18,7 @@ from exportgate.miniatures.tokenizer import make_tokenizer
 from exportgate.reports.charts import Point, chart
 from exportgate.reports.grid import row
 from exportgate.reports.recommendation import ranked, recommendation
-from exportgate.reports.series import Reading, Series
+from exportgate.reports.series import RunValue, Series
 from tests import gate
 from tests.catalogue import surgery
 from tests.outcomes import outcomes
@@ -106,11 +106,11 @@ def test_history_goes_by_the_yardstick_and_a_step_needs_a_run_after_it(times, ya
         {"workload": {}, "weights": n} | ({"yardsticks": yardsticks[n]} if yardsticks else {})
         for n in range(len(times))
     ]
-    assert Series("latency_ms", [Reading("", *pair) for pair in zip(times, infos, strict=True)]).steps() == steps
+    assert Series("latency_ms", [RunValue("", *pair) for pair in zip(times, infos, strict=True)]).steps() == steps
 
 
 def test_history_says_how_a_run_ended():
-    run = Reading("", 1, {"status": "failed", "failed": ["test_drift"], "drift": 0.88})
+    run = RunValue("", 1, {"status": "failed", "failed": ["test_drift"], "drift": 0.88})
     assert run.ending == "failed (test_drift), drift 0.88"
 
 

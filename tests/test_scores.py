@@ -16,7 +16,7 @@ from exportgate.metrics.measure import KIND_KL, MEAN_KL, P99_KL, PERPLEXITY_RATI
 from exportgate.metrics.odds import Losses, Odds
 from exportgate.pipelines.facts import DecoderFacts
 from exportgate.probes.judging_reader import JudgingText, first_sample, read_judging_texts, spelled
-from exportgate.reports.scores import passage_lines
+from exportgate.reports.score_text import passage_lines
 from exportgate.samples import texts
 from exportgate.samples.judging_texts import KINDS
 from exportgate.scoring.scores import Passage, score_passages, worst_passages

@@ -11,9 +11,9 @@ import pytest
 from scipy.stats import mstats
 
 from exportgate.reports.series import find_steps
+from exportgate.timing.interleaving import Side, compare_on_one_core
 from exportgate.timing.lock import TimingLock
 from exportgate.timing.one_core import can_share
-from exportgate.timing.pairing import Side, compare_on_one_core
 from exportgate.timing.speed_verdict import MOST_LOADS, decide_speed, interval, keeps_up_at_best
 from exportgate.timing.workload import Workload
 from exportgate.workers.worker import WorkerLauncher
@@ -120,7 +120,7 @@ def test_a_size_needs_no_later_run_to_confirm_it():
     ],
 )
 def test_work_stalls_and_lost_parallelism_all_count(new, verdict, how, tmp_path, monkeypatch):
-    monkeypatch.setattr("exportgate.timing.pairing._SECONDS_PER_LOAD", 0.04)
+    monkeypatch.setattr("exportgate.timing.interleaving._SECONDS_PER_LOAD", 0.04)
     launcher = WorkerLauncher(tmp_path / "log", 600, print, fresh=True, threads=2)
     decision = compare_on_one_core(Side(Chores(), launcher), Side(new, launcher), Workload(), 3)
     assert (decision.verdict, how in decision.how) == (verdict, True), decision

@@ -16,7 +16,7 @@ from exportgate.reports.markdown import headline
 from exportgate.reports.outcome_json import outcome_from_json, outcome_to_json
 from exportgate.reports.recommendation import ranked, recommendation
 from exportgate.reports.report_json import report_to_json
-from exportgate.reports.results import Results
+from exportgate.reports.results import CellCollector
 from exportgate.reports.shards import merge
 from exportgate.store.ledger import Ledger, RunSummary
 from exportgate.store.objects import Store
@@ -196,7 +196,7 @@ def test_a_check_in_a_report_from_before_outcomes(entry, status, quotes):
 
 def gathered(found, selected=None):
     """The results of a run, from what its test reports would carry."""
-    results, cell = Results(), {"model": "m", "target": "t"}
+    results, cell = CellCollector(), {"model": "m", "target": "t"}
     started = [each for each in found if each.test_id]
     for each in started:
         results.add({**cell, "outcome": outcome_to_json(each)})

@@ -13,7 +13,7 @@ from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
 from exportgate.plan.readings import PredictCosts, Spell
 from exportgate.plan.setup import Setup
-from exportgate.reports.scores import example_lines, kind_lines, passage_lines
+from exportgate.reports.score_text import example_lines, kind_lines, passage_lines
 from exportgate.scoring.scores import Scored, worst_passages
 
 _COSTLIEST_MODULES = 5

@@ -20,7 +20,7 @@ from exportgate.reports.baseline import pin, save_baseline
 from exportgate.reports.cell import CellReport
 from exportgate.reports.grid import grid, left_out_lines, recommendations, upgrade_lines
 from exportgate.reports.outcome_json import outcome_to_json
-from exportgate.reports.results import Results, make_report
+from exportgate.reports.results import CellCollector, make_report
 from exportgate.reports.writing import remove_reports, write_reports
 from exportgate.verdict.decision import exit_code
 from exportgate.verdict.outcome import Outcome, Status
@@ -37,7 +37,7 @@ class Summary:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._results = Results()
+        self._results = CellCollector()
         # What the terminal shows below the grid.
         self._closing_lines: list[str] = []
 

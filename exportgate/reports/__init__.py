@@ -19,7 +19,7 @@ The views:
 What the views share:
     recommendation.py      which artifact to ship
     key_figures.py         a cell's quality, speed and size
-    scores.py              a quality check's intervals and worst passages
+    score_text.py          a quality check's intervals and worst passages
     link.py                why the link does not lead to this run's build
     formatting.py          numbers and columns as text
 

@@ -11,7 +11,7 @@ from exportgate.reports import key_figures
 from exportgate.reports.cell import CellReport
 from exportgate.reports.formatting import digits, in_columns
 from exportgate.reports.recommendation import recommendation
-from exportgate.reports.scores import with_interval
+from exportgate.reports.score_text import with_interval
 from exportgate.verdict.outcome import Outcome, Status
 from exportgate.verdict.roles import Role
 

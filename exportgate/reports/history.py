@@ -15,7 +15,7 @@ from exportgate.reports.baseline import Provenance
 from exportgate.reports.cell import TIMES, CellReport
 from exportgate.reports.formatting import digits
 from exportgate.reports.page import render
-from exportgate.reports.series import Reading, Series
+from exportgate.reports.series import RunValue, Series
 from exportgate.store.records import RecordType
 from exportgate.verdict.roles import Role
 
@@ -156,7 +156,7 @@ def _add_to_series(machines: SeriesByMachine, saved: _SavedValue) -> None:
         series = Series(saved.series)
         cell_series.append(series)
     to_the_minute = saved.datetime[: len("2000-01-01T00:00")].replace("T", " ")
-    series.runs.append(Reading(to_the_minute, saved.value, saved.info))
+    series.runs.append(RunValue(to_the_minute, saved.value, saved.info))
 
 
 def history(storage: Path, wanted: str, folder: Path) -> list[str]:

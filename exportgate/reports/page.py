@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from exportgate.core.private import in_full
 from exportgate.metrics.measure import figure
-from exportgate.reports import grid, page_charts, scores
+from exportgate.reports import grid, page_charts, score_text
 from exportgate.reports.cell import CellReport, Report
 from exportgate.reports.formatting import digits
 from exportgate.reports.markdown import headline, remarks
@@ -25,7 +25,7 @@ def page(report: Report) -> str:
         headline=headline(report),
         remarks=list(remarks(report)),
         grid=grid,
-        scores=scores,
+        score_text=score_text,
         in_full=in_full,
         pytest_status=pytest_status,
         recommendation=recommendation,

@@ -77,8 +77,8 @@ class TimedSeries:
     series: Mapping[str, Any]
 
 
-class Results:
-    """The cells of a run, as their test reports arrive."""
+class CellCollector:
+    """Collects the cells of a run, as their test reports arrive."""
 
     def __init__(self) -> None:
         self._cells: dict[str, _GatheredCell] = {}

@@ -35,7 +35,7 @@ _STEP_RULES = {
 
 
 @dataclass(frozen=True)
-class Reading:
+class RunValue:
     """The value that one saved run measured."""
 
     when: str
@@ -62,10 +62,10 @@ class Reading:
 
 @dataclass
 class Series:
-    """One time, size or error of a cell, with a reading for each run, oldest first."""
+    """One time, size or error of a cell, with a value for each run, oldest first."""
 
     name: str
-    runs: list[Reading] = field(default_factory=list)
+    runs: list[RunValue] = field(default_factory=list)
 
     @property
     def is_time(self) -> bool:

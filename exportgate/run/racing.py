@@ -7,7 +7,7 @@ from exportgate.core import hardware
 from exportgate.core.errors import GateError, Refused
 from exportgate.run.timed_models import TimedSource
 from exportgate.run.timings import Timings
-from exportgate.timing.pairing import Side
+from exportgate.timing.interleaving import Side
 from exportgate.timing.race import race
 from exportgate.timing.workload import Workload
 

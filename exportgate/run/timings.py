@@ -28,8 +28,8 @@ from exportgate.run.serving_libraries import launcher_for, serving_of
 from exportgate.run.steps import Export
 from exportgate.run.timed_models import TimedArtifact, TimedSource
 from exportgate.runtimes.base import threads
+from exportgate.timing.interleaving import Side, compare_on_one_core, compare_sides
 from exportgate.timing.one_core import can_share
-from exportgate.timing.pairing import Side, compare_on_one_core, compare_sides
 from exportgate.timing.speed_verdict import Decision
 from exportgate.timing.stopwatch import RequestTimes, Stopwatch
 from exportgate.timing.workload import Workload

@@ -10,7 +10,7 @@ In the worker that holds the model:
     yardstick.py      a fixed piece of work, which shows how busy the machine is
 
 In pytest's process:
-    pairing.py        times two sides against each other
+    interleaving.py   times two sides against each other
     speed_verdict.py  the statistics: when to stop, and whether the new side is slower
     race.py           times several sides, to put them in order
     lock.py           keeps our other work off the machine meanwhile

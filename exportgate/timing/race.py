@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 
-from exportgate.timing.pairing import Side, loaded, one_turn_of
+from exportgate.timing.interleaving import Side, loaded, one_turn_of
 from exportgate.timing.speed_verdict import RatioInterval, interval
 from exportgate.timing.stopwatch import Stopwatch
 from exportgate.timing.workload import Workload

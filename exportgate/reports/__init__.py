@@ -2,7 +2,6 @@
 
 The data:
     cell.py                `CellReport` and `Report`, which every view reads
-    description.py         what is known of a cell beside its outcomes
     results.py             gathers test reports into cells
     outcome_json.py        an outcome as JSON
     report_json.py         report.json
@@ -24,6 +23,6 @@ What the views share:
     formatting.py          numbers and columns as text
 
 Across runs:
-    baseline.py            the baseline's file, with snapshot.py for a cell's entry and baseline_migration.py
+    baseline.py            the baseline's file, with baseline_answers.py for its answers and baseline_migration.py
     history.py             `exportgate history`, with series.py for finding its steps
 """

@@ -14,7 +14,7 @@ from exportgate.core.limits import Limits
 from exportgate.make.target import Job, Option, Target
 from exportgate.runtimes import cuda
 from exportgate.runtimes.tensorrt import DISTRIBUTIONS, TensorRt, import_tensorrt, write_signature
-from exportgate.tasks import WITHOUT_SIGHT
+from exportgate.tasks import WITHOUT_VISION_LANGUAGE
 
 from ._qdq import QDQ
 from ._tensorrt_profile import ShapeProfile, media_ranges, profile
@@ -183,7 +183,7 @@ def _engine_target(name: str, parent: Target, extra: str) -> Target:
         extra=extra,
         environment=_environment,
         limits=_limits,
-        tasks=WITHOUT_SIGHT,
+        tasks=WITHOUT_VISION_LANGUAGE,
     )
 
 

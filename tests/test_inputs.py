@@ -17,7 +17,7 @@ from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
 from exportgate.tasks.base import Compared
 from exportgate.tasks.modalities.audio import read_sound
-from exportgate.tasks.modalities.chat_files import read_chats
+from exportgate.tasks.modalities.chats import read_chats
 from exportgate.tasks.modalities.image_files import open_image
 from exportgate.tasks.modalities.images import Images
 
@@ -67,7 +67,7 @@ def test_the_columns_of_a_folders_table_that_are_not_read_are_named(tmp_path):
     (tmp_path / "a.png").touch()
     (tmp_path / "metadata.csv").write_text("file_name,Writer,text\na.png,Ann,one\n")
     assert read_folder(tmp_path, Images.suffixes)[1] == ("not used from metadata.csv: Writer",)
-    found = read_folder(tmp_path, Images.suffixes, says=None)
+    found = read_folder(tmp_path, Images.suffixes, annotation=None)
     assert found == ({tmp_path / "a.png": None}, ("not used from metadata.csv: Writer; text",))
 
 
@@ -220,6 +220,6 @@ def test_an_image_that_is_no_path_is_refused(tmp_path, image, message):
 
 def test_a_file_that_a_table_of_texts_names_is_no_input(tmp_path):
     fill(tmp_path, {"a.csv": "path,text\nb.txt,Hello\n", "b.txt": "one"})
-    before = digest_inputs(tmp_path / "a.csv", shown=False)
+    before = digest_inputs(tmp_path / "a.csv", with_images=False)
     fill(tmp_path, {"b.txt": "two"})
-    assert digest_inputs(tmp_path / "a.csv", shown=False) == before != digest_inputs(tmp_path / "a.csv")
+    assert digest_inputs(tmp_path / "a.csv", with_images=False) == before != digest_inputs(tmp_path / "a.csv")

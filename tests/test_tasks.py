@@ -10,7 +10,7 @@ from PIL import Image
 
 from exportgate.core import libraries
 from exportgate.runtimes.tensorrt import DISTRIBUTIONS
-from exportgate.tasks.heads.generation import CER, WER, error_rate
+from exportgate.tasks.heads.error_rates import CER, WER, error_rate
 from exportgate.tasks.modalities.image_files import render_line
 from tests import gate
 

@@ -16,7 +16,7 @@ from exportgate.pipelines.token_plan import PAD, TokenPlan
 from exportgate.probes.groups import make_probes
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
-from exportgate.tasks.modalities.chat_files import read_chats
+from exportgate.tasks.modalities.chats import read_chats
 from exportgate.tasks.modalities.image_files import draw_image, open_image
 from tests import gate
 

@@ -1,1 +1,10 @@
-"""Reading the user's own inputs."""
+"""Reads the user's own `inputs` and `calibration`. It loads no model, and opens no image or recording.
+
+    rows.py              the rows of a file: lines of text, JSON lines, or a table
+    tables.py            the cells of a CSV or TSV file
+    files.py             a file of texts or pairs; the digest of any inputs
+    folders.py           a folder of images or recordings, with their transcripts or labels
+    image_questions.py   questions about images, for a vision-language model
+
+Whatever is not read is counted in a note, which the cell's report shows.
+"""

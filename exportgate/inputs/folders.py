@@ -1,133 +1,206 @@
-"""A user's folder of images or recordings, with what is said of each."""
+"""A user's folder of images or recordings, with the transcript or the label of each."""
 
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from exportgate.core.errors import GateError
 from exportgate.core.files import read_text
 from exportgate.core.private import private
-from exportgate.inputs.rows import Row, read_rows, require_few, unused
+from exportgate.inputs.rows import FILE_FIELDS, Row, read_rows, refuse_too_many, unused_field_notes
 
-IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jfif", ".pgm", ".ppm")
-RECORDINGS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff")
-FILE = ("file_name", "file", "filename", "path")
-_TRANSCRIPT, _LABEL = ("text", "transcript", "transcription"), ("label",)
-_TABLES = ("metadata.csv", "metadata.jsonl", "transcripts.csv", "transcripts.jsonl")
-_LITTER = (".", "__MACOSX")
-Says = Literal["transcript", "label"] | None
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jfif", ".pgm", ".ppm")
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff")
+_TRANSCRIPT_FIELDS = ("text", "transcript", "transcription")
+_LABEL_FIELDS = ("label",)
+_METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "transcripts.csv", "transcripts.jsonl")
+# How the names of what file managers and archivers leave behind begin.
+_HIDDEN_PREFIXES = (".", "__MACOSX")
+_MOST_FILES_IN_A_NOTE = 5
+# What the user may say of each file, if anything.
+Annotation = Literal["transcript", "label"] | None
 
 
-def visible_files(path: Path) -> tuple[list[Path], list[Path]]:
-    """The file itself, or those under a folder, without what file managers and archivers leave there.
+class FolderListing(NamedTuple):
+    """What lies under a folder, apart from what is hidden."""
 
-    Then what cannot be followed: broken links, closed folders, and links to a folder that is read already.
-    """
+    files: list[Path]
+    # Broken links, folders that cannot be opened, and links to a folder that is read already.
+    unreadable: list[Path]
+
+    @property
+    def everything(self) -> list[Path]:
+        """The files, and then what cannot be read."""
+        return [*self.files, *self.unreadable]
+
+    @property
+    def metadata_files(self) -> list[Path]:
+        """The files whose rows say something of the other files."""
+        return [file for file in self.files if file.name.lower() in _METADATA_NAMES]
+
+
+def list_files(path: Path) -> FolderListing:
+    """Return the file itself, or all that is under a folder. Links are followed."""
     if path.is_file():
-        return [path], []
-    files, others, roots = list[Path](), list[Path](), [path.resolve()]
-    for top, folders, names in os.walk(
-        path, onerror=lambda error: others.append(Path(error.filename)), followlinks=True
-    ):
-        folders[:] = sorted(name for name in folders if not name.startswith(_LITTER))
-        for link in [folder for name in folders if (folder := Path(top, name)).is_symlink()]:
-            if any(link.resolve().is_relative_to(root) or root.is_relative_to(link.resolve()) for root in roots):
-                folders.remove(link.name)
-                others.append(link)
+        return FolderListing([path], [])
+    files: list[Path] = []
+    unreadable: list[Path] = []
+    roots = [path.resolve()]
+
+    def note_error(error: OSError) -> None:
+        unreadable.append(Path(error.filename))
+
+    for parent, folder_names, file_names in os.walk(path, onerror=note_error, followlinks=True):
+        followed = []
+        for folder in _visible(parent, sorted(folder_names)):
+            if folder.is_symlink():
+                if _overlaps(folder.resolve(), roots):
+                    unreadable.append(folder)
+                    continue
+                roots.append(folder.resolve())
+            followed.append(folder.name)
+        # os.walk enters only those that are left in its list.
+        folder_names[:] = followed
+        for file in _visible(parent, file_names):
+            if file.is_file():
+                files.append(file)
             else:
-                roots.append(link.resolve())
-        for file in (Path(top, name) for name in names if not name.startswith(_LITTER)):
-            (files if file.is_file() else others).append(file)
+                unreadable.append(file)
         # A transcript may lie beside each input.
-        require_few(len(files) // 2, path)
-    return sorted(files), sorted(others)
+        refuse_too_many(len(files) // 2, path)
+    return FolderListing(sorted(files), sorted(unreadable))
 
 
-def tables_in(path: Path) -> list[Path]:
-    return [file for file in visible_files(path)[0] if file.name.lower() in _TABLES]
+def _visible(parent: str, names: Iterable[str]) -> list[Path]:
+    return [Path(parent, name) for name in names if not name.startswith(_HIDDEN_PREFIXES)]
+
+
+def _overlaps(folder: Path, roots: Iterable[Path]) -> bool:
+    """Return whether a folder lies in one of the `roots`, or holds one."""
+    return any(folder.is_relative_to(root) or root.is_relative_to(folder) for root in roots)
 
 
 def read_folder(
-    path: Path, suffixes: Collection[str], says: Says = "transcript", beside: Collection[str] = ()
+    path: Path, suffixes: Collection[str], annotation: Annotation = "transcript", also_read: Collection[str] = ()
 ) -> tuple[dict[Path, str | None], tuple[str, ...]]:
-    """Files with their transcripts or labels, and notes. The task itself reads the files that are named `beside`."""
-    present, others = visible_files(path)
-    found: dict[Path, str | None] = dict.fromkeys(file for file in present if file.suffix.lower() in suffixes)
-    if not found:
+    """Return each file that has one of the `suffixes` with its annotation, and then notes of what was left out.
+
+    `also_read` names the files at the top of the folder that the caller reads itself, and which get no note.
+    """
+    listing = list_files(path)
+    inputs = [file for file in listing.files if file.suffix.lower() in suffixes]
+    if not inputs:
         raise GateError(f"{path} holds no {', '.join(suffixes)} files. Give a folder that does, or remove `inputs`.")
-    require_few(len(found), path)
-    tables, names, notes = tables_in(path), _Names((*present, *others)), list[str]()
-    said: dict[Path, Row] = {}
-    for table in tables:
-        for row in (rows := read_rows(table)):
-            if not (file := names.find(table.parent / (name := row.take(FILE)).strip().replace("\\", "/"))):
+    refuse_too_many(len(inputs), path)
+
+    annotations, notes = _read_metadata(listing, set(inputs), annotation)
+    used = {*inputs, *listing.metadata_files}
+    if annotation == "transcript":
+        for file, transcript_file in _transcript_files(inputs, listing.files).items():
+            if file not in annotations:
+                annotations[file] = read_text(transcript_file).strip()
+                used.add(transcript_file)
+    used.update(file for file in listing.files if file.parent == path and file.name.lower() in also_read)
+    notes += left_out_notes([file for file in listing.everything if file not in used], path)
+    return {file: annotations.get(file) for file in inputs}, tuple(dict.fromkeys(notes))
+
+
+def _read_metadata(
+    listing: FolderListing, inputs: Collection[Path], annotation: Annotation
+) -> tuple[dict[Path, str], list[str]]:
+    """Return the annotations that the metadata files give to some of the `inputs`, and notes of unused fields."""
+    paths = _PathFinder(listing.everything)
+    annotations: dict[Path, str] = {}
+    first_rows: dict[Path, Row] = {}
+    notes: list[str] = []
+    for table in listing.metadata_files:
+        rows = read_rows(table)
+        for row in rows:
+            name = row.take(FILE_FIELDS)
+            file = paths.find(table.parent / name.strip().replace("\\", "/"))
+            if file is None:
                 raise row.error(f"{no_such_file(name)}. Correct the name, or remove the row.")
-            if (text := _said(row, says)) is not None and file in found:
-                if (first := said.setdefault(file, row)) is not row and found[file] != text:
-                    raise row.error(f"{name!r} has another {says} in {first.path.name}, line {first.line}. Remove one.")
-                found[file] = text
-        notes += unused(rows)
-    texts = dict(_transcripts(list(found), present)) if says == "transcript" else {}
-    texts = {file: text for file, text in texts.items() if file not in said}
-    found |= {file: read_text(text).strip() for file, text in texts.items()}
-    used = {*found, *tables, *texts.values(), *(f for f in present if f.parent == path and f.name.lower() in beside)}
-    notes += left_out([file for file in (*present, *others) if file not in used], path)
-    return found, tuple(dict.fromkeys(notes))
+            text = _annotation_in(row, annotation)
+            if text is None or file not in inputs:
+                continue
+            first = first_rows.setdefault(file, row)
+            if annotations.setdefault(file, text) != text:
+                raise row.error(
+                    f"{name!r} has another {annotation} in {first.path.name}, line {first.line}. Remove one."
+                )
+        notes += unused_field_notes(rows)
+    return annotations, notes
+
+
+def _annotation_in(row: Row, annotation: Annotation) -> str | None:
+    label_key = row.key(_LABEL_FIELDS)
+    # A row needs a transcript, unless it has a label and so was written for another task.
+    if annotation == "transcript" and (row.key(_TRANSCRIPT_FIELDS) or not label_key):
+        return row.take(_TRANSCRIPT_FIELDS).strip()
+    # A label is a name or a number, and JSON's true is neither.
+    if annotation == "label" and label_key and type(row.values[label_key]) in (str, int):
+        row.used.add(label_key)
+        return row.checked(str(row.values[label_key])).strip() or None
+    return None
+
+
+def _transcript_files(inputs: Sequence[Path], files: Sequence[Path]) -> dict[Path, Path]:
+    """Return the transcript of each input that has one: for a.png, a.txt, a.gt.txt as in Tesseract, or a.png.txt."""
+    text_files = {file.with_suffix(""): file for file in files if file.suffix.lower() == ".txt"}
+    input_stems = {file.with_suffix("") for file in inputs}
+    # A transcript with exactly the name of one input is not matched loosely to another.
+    unclaimed = _PathFinder(stem for stem in text_files if Path(re.sub(r"\.gt$", "", str(stem))) not in input_stems)
+    transcripts = {}
+    for file in inputs:
+        stem = file.with_suffix("")
+        wanted = (stem, Path(f"{stem}.gt"), file)
+        matches = [name for name in wanted if name in text_files]
+        matches += filter(None, map(unclaimed.find, wanted))
+        if matches:
+            transcripts[file] = text_files[matches[0]]
+    return transcripts
 
 
 def no_such_file(name: str) -> str:
     """Return the words for a row that names a missing file. With its columns swapped, the name is the user's text."""
     quoted = repr(name[:80])
-    is_file_name = name.lower().endswith((*IMAGES, *RECORDINGS))
+    is_file_name = name.lower().endswith((*IMAGE_SUFFIXES, *AUDIO_SUFFIXES))
     return f"there is no file {quoted if is_file_name else private(quoted, instead='of that name')}"
 
 
-def left_out(files: Sequence[Path], home: Path) -> Iterator[str]:
-    """A note that counts them, and names one of each of the first few kinds."""
-    kinds = {file.suffix.lower(): file.relative_to(home).as_posix() for file in reversed(files)}
-    if examples := sorted(kinds.values())[:5]:
-        more = ", ..." * (len(files) > len(examples))
-        yield f"{len(files)} file{'s' * (len(files) > 1)} among your inputs left out: {', '.join(examples)}{more}"
-
-
-def _said(row: Row, says: Says) -> str | None:
-    if says == "transcript" and (row.key(_TRANSCRIPT) or not row.key(_LABEL)):
-        return row.take(_TRANSCRIPT).strip()
-    if says == "label" and (key := row.key(_LABEL)) and type(label := row.values[key]) in (str, int):
-        row.used.add(key)
-        return row.checked(str(label)).strip() or None
-    return None
-
-
-def _transcripts(files: Sequence[Path], present: Sequence[Path]) -> Iterator[tuple[Path, Path]]:
-    """Each file's own: a.txt, or else a.gt.txt as Tesseract has it, or a.png.txt."""
-    texts = {file.with_suffix(""): file for file in present if file.suffix.lower() == ".txt"}
-    stems = {file.with_suffix("") for file in files}
-    # One that has a file of exactly its name is no other's.
-    spare = _Names(stem for stem in texts if Path(re.sub(r"\.gt$", "", str(stem))) not in stems)
+def left_out_notes(files: Sequence[Path], folder: Path) -> tuple[str, ...]:
+    """Return a note that counts the files, if there are any, and names the first with each of a few suffixes."""
+    if not files:
+        return ()
+    first_by_suffix: dict[str, str] = {}
     for file in files:
-        wanted = (stem := file.with_suffix(""), Path(f"{stem}.gt"), file)
-        if name := next((name for name in wanted if name in texts), None) or next(
-            filter(None, map(spare.find, wanted)), None
-        ):
-            yield file, texts[name]
+        first_by_suffix.setdefault(file.suffix.lower(), file.relative_to(folder).as_posix())
+    examples = sorted(first_by_suffix.values())[:_MOST_FILES_IN_A_NOTE]
+    if len(files) > len(examples):
+        examples.append("...")
+    noun = "file" if len(files) == 1 else "files"
+    return (f"{len(files)} {noun} among your inputs left out: {', '.join(examples)}",)
 
 
-class _Names:
+class _PathFinder:
     """Finds a path as macOS would, in any case and either form of an accent, unless that leaves a choice."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._folded: dict[str, list[Path]] = {}
+        self._by_folded_name: dict[str, list[Path]] = {}
         for path in paths:
-            self._folded.setdefault(_composed(path).casefold(), []).append(path)
+            self._by_folded_name.setdefault(_composed(path).casefold(), []).append(path)
 
     def find(self, path: Path) -> Path | None:
-        alike = self._folded.get(_composed(path).casefold(), [])
-        closest = [each for each in alike if _composed(each) == _composed(path)] or alike
-        return path if path in alike else closest[0] if len(closest) == 1 else None
+        """Return the one known path that `path` stands for, or None."""
+        in_any_case = self._by_folded_name.get(_composed(path).casefold(), [])
+        if path in in_any_case:
+            return path
+        in_this_case = [each for each in in_any_case if _composed(each) == _composed(path)]
+        candidates = in_this_case or in_any_case
+        return candidates[0] if len(candidates) == 1 else None
 
 
 def _composed(path: Path) -> str:

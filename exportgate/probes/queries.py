@@ -11,14 +11,13 @@ from exportgate.core.private import name_input
 from exportgate.inputs.files import read_texts
 from exportgate.models.base import Query
 from exportgate.models.source import SourceModel
-from exportgate.pipelines.items import ImageItem, Item, MediaItem, as_type, ids_of, size_of
+from exportgate.pipelines.items import AudioItem, ImageItem, Item, MediaItem, as_type, ids_of, size_of
 from exportgate.pipelines.token_plan import is_image
 from exportgate.probes.probe_maker import is_affordable
-from exportgate.samples import recordings, texts
+from exportgate.samples import texts
 from exportgate.tasks.modalities import chats, images
-from exportgate.tasks.modalities.audio import read_sound
-from exportgate.tasks.modalities.media import own_file
-from exportgate.tasks.modalities.text import item_maker
+from exportgate.tasks.modalities.audio import sound_of
+from exportgate.tasks.modalities.text import TextReader
 
 # How many of the user's inputs are answered, and how many are only tokenized.
 _ANSWERED = 3
@@ -107,7 +106,7 @@ def _for_causal_model(source: SourceModel, tokenizer: Any) -> Cases:
 def _for_text_encoder(source: SourceModel, model: Any, tokenizer: Any) -> Cases:
     samples = source.facts.samples
     pipeline = source.task.pipeline
-    make_item = item_maker(source.checkpoint, model, pipeline)
+    make_item = TextReader(source.checkpoint, model, pipeline).item
 
     def case(*parts: str, origin: str = "") -> Case:
         item = make_item(*parts, origin=origin)
@@ -190,7 +189,7 @@ def _conversations(tokenizer: Any) -> Iterator[Case]:
 def _media(source: SourceModel, item: MediaItem, processor: Any) -> Case:
     rate = getattr(processor, "sampling_rate", None)
     if rate:
-        sound = read_sound(own_file(item, source.inputs if item.own else recordings.FOLDER), rate)
+        sound = sound_of(as_type(item, AudioItem), source.inputs, rate)
         # Libraries transcribe the rest of a long recording in ways of their own.
         query = Query(sound=sound[: getattr(processor, "n_samples", None)])
     else:

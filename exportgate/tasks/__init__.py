@@ -1,4 +1,14 @@
-"""The kinds of model, one file each. PyTorch is imported only by what runs in a worker."""
+"""The kinds of model. Each has one short file here, which joins a modality to a head, and a line in `TASKS`.
+
+    base.py             what a task, a modality and a head are
+    modalities/         what goes in: prompts, text, images and recordings
+    heads/              what comes out, and how it is scored
+    inference.py        which task a checkpoint is for; cross_encoders.py tells a reranker from a classifier
+    tokenizing.py       a checkpoint's tokenizer
+    unsupported.py      the model types that are known not to work
+
+PyTorch and transformers are imported only by what runs in a worker.
+"""
 
 from exportgate.tasks import (
     feature_extraction,
@@ -41,6 +51,8 @@ TASKS = {
     )
 }
 TEXT_GENERATION = text_generation.TASK.name
+# The names of the tasks that have a decoder, and of those that are not for vision-language models.
 GENERATIVE = tuple(name for name, task in TASKS.items() if task.pipeline.decoder)
-WITHOUT_SIGHT = tuple(name for name, task in TASKS.items() if not task.pipeline.has_vision)
+WITHOUT_VISION_LANGUAGE = tuple(name for name, task in TASKS.items() if not task.pipeline.has_vision)
+# The task of a miniature, for each model type that a task names as its own.
 MINIATURE_TASKS = {model_type: name for name, task in TASKS.items() for model_type in task.miniatures}

@@ -24,47 +24,60 @@ from exportgate.sources.config_files import read_json
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
-
+# A numerator and a denominator for each input. A metric is the ratio of their sums, and resampling gives its interval.
 Tally = Sequence[tuple[float, float]]
+# An input, with texts for a person to look at, under headings such as "artifact" and "reference".
+Example = tuple[Item, Mapping[str, str]]
+MOST_EXAMPLES = 5
 
 
 class Modality(ABC):
-    """Reads the user's files, has samples of its own, and runs the processor. Its methods run in a worker."""
+    """Reads the user's files, has samples of its own, and runs the processor. Its methods run in a worker.
+
+    In each method, `own` is the path of the user's `inputs`, if there are any.
+    """
 
     # The encoder's inputs, the main one first. Empty where text goes straight to a decoder.
     inputs: tuple[str, ...] = ()
-    # What shapes those inputs, beside transformers.
+    # The libraries beside transformers whose versions can change those inputs.
     libraries: tuple[str, ...] = ()
-    # What a miniature's config must have for it.
+    # What a miniature's config must have to suit the modality.
     miniature_sizes: Mapping[str, object] = {}
 
     @abstractmethod
     def read(self, checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline, own: Path | None) -> Samples:
-        """The built-in inputs and the user's `own`."""
+        """Return the built-in inputs and the user's, ready for this checkpoint."""
 
     def feeds(self, probe: Probe, checkpoint: Checkpoint, own: Path | None, pad_id: int) -> dict[str, Array]:
-        """The encoder's inputs, by the processor in the checkpoint's folder."""
+        """Return the encoder's inputs for a probe, as the processor in the checkpoint's folder makes them."""
         return {}
 
     def free_axes(self, name: str, samples: Samples) -> Mapping[int, str]:
-        """The names of those of one of the encoder's inputs."""
+        """Return the names of the axes whose size is free in one of the encoder's inputs, by their indices."""
         return {0: BATCH}
 
     def behaviour(self, checkpoint: Checkpoint) -> Behaviour | None:
-        """What the processor in a folder does; None if there is none."""
+        """Return what the processor in a folder does to fixed inputs, or None if there is no processor."""
         return None
 
     def preview(self, item: Item, own: Path | None) -> str | None:
-        """An image of an input for the report, as a data URL."""
+        """Return an image of an input for the report, as a data URL, if it has one."""
         return None
 
     def miniature(self, config: "PreTrainedConfig") -> "tuple[ProcessorMixin, tuple[int, ...]] | None":
-        """A processor for a miniature's encoder, and the shape of one input that it makes."""
+        """Return a processor for a miniature's encoder and the shape of one input that it makes, if it needs one."""
         return None
 
     def miniature_tokenizer(self, shared: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase | None":
-        """What a miniature that does not generate has in place of the tokenizer that miniatures share."""
+        """Return the tokenizer for a miniature that does not generate, given the one that miniatures share."""
         return shared if "input_ids" in self.inputs else None
+
+
+def tally_ratio(tally: Tally) -> float:
+    """Return the sum of a tally's numerators over that of its denominators, which counts as at least 1."""
+    numerator = sum(part for part, _ in tally)
+    denominator = sum(whole for _, whole in tally)
+    return numerator / max(1, denominator)
 
 
 @dataclass(frozen=True)
@@ -72,77 +85,92 @@ class Score:
     """A task's own measure of quality, over several answers."""
 
     values: Mapping[Metric, float] = field(default_factory=dict)
-    # The inputs on which the two differ most, with texts for a person to look at.
-    examples: Sequence[tuple[Item, Mapping[str, str]]] = ()
-    # How many things its shares are of, where those are not positions.
+    # The inputs on which the artifact and the reference differ most.
+    examples: Sequence[Example] = ()
+    # How many things its shares are of, such as entities or boxes, where those are not positions.
     count: int = 0
-    # For an interval: two numbers for each input, such that the value is the sum of the first over that of the second.
+    # For each value that gets a confidence interval.
     tallies: Mapping[Metric, Tally] = field(default_factory=dict)
 
-    def with_means(self, means: Mapping[Metric, Array | Sequence[Array]]) -> "Score":
-        """With more metrics, each the mean of the value, or the values, that every input has."""
-        tallies = {k: [(float(np.sum(each)), np.size(each)) for each in inputs] for k, inputs in means.items()}
-        values = {k: sum(x for x, _ in tally) / max(1, sum(n for _, n in tally)) for k, tally in tallies.items()}
-        return replace(self, values={**self.values, **values}, tallies={**self.tallies, **tallies})
+    def with_means(self, per_input: Mapping[Metric, Array | Sequence[Array]]) -> "Score":
+        """Return the score with more metrics, each the mean of the value, or the values, that every input has."""
+        values = dict(self.values)
+        tallies = dict(self.tallies)
+        for metric, of_inputs in per_input.items():
+            tallies[metric] = [(float(np.sum(of_input)), np.size(of_input)) for of_input in of_inputs]
+            values[metric] = tally_ratio(tallies[metric])
+        return replace(self, values=values, tallies=tallies)
 
 
 @dataclass(frozen=True)
 class Compared:
-    """Both sides' answers to some inputs, one by one."""
+    """The artifact's and the reference's answers to some inputs, with one answer of each for each item."""
 
     facts: Facts
     checkpoint: Checkpoint
     items: Sequence[Item]
-    ours: Sequence[Answer]
-    theirs: Sequence[Answer]
+    artifact: Sequence[Answer]
+    reference: Sequence[Answer]
 
 
 class Head(ABC):
-    """What the outputs mean, how they become the user's answer, and how its quality is scored."""
+    """What a model's outputs mean, how they become the user's answer, and how its quality is scored."""
 
+    # Those that can have a budget.
     metrics: tuple[Metric, ...] = (MEAN_KL, TOP1)
-    # How the names of weights begin that it never reads, and that a checkpoint may therefore lack.
+    # The prefixes of the weights that it never reads, and that a checkpoint may therefore lack.
     unused_weights: tuple[str, ...] = ()
-    # Where the config's id2label names its columns: the labels of a miniature.
+    # Where the config's id2label names the columns of its logits: the labels that a miniature gets.
     labels: tuple[str, ...] = ()
-    # Whether it is scored on the next token of text that is forced on it.
+    # Whether it is scored on the next token of text that is forced on it, and not on its own answers.
     reads_on = False
 
     @abstractmethod
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
-        """The stages from a modality's inputs to this head's outputs."""
+        """Return the stages from a modality's inputs to this head's outputs."""
 
     def completed(self, model: "PreTrainedModel", folder: Path) -> "PreTrainedModel":
-        """With the layers that the checkpoint keeps beside transformers' model, and their outputs."""
+        """Return the model with any layers that the checkpoint keeps beside transformers' own, and their outputs."""
         return model
 
     def derived_outputs(self, folder: Path) -> Mapping[str, Callable[[Array, Array], Array]]:
-        """Outputs that exports add, each as a function of the main output and the mask. See `EncoderFacts`."""
+        """Return the outputs that exports add, each as a function of the main output and the attention mask.
+
+        They are named as in `EncoderFacts.other_outputs`.
+        """
         return {}
 
     def tell(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> str:
-        """An encoder's answer to one input as the answer's `text`. Only this runs in a worker, and has a tokenizer."""
+        """Return the `text` of an encoder's answer to one input. This runs in a worker, so it may use the tokenizer."""
         return ""
 
-    def says(self, facts: Facts, answer: Answer) -> str:
-        """The answer, for people."""
+    def in_words(self, facts: Facts, answer: Answer) -> str:
+        """Return the answer as a person would read it."""
         return answer.text
 
+    def both_in_words(self, compared: Compared) -> tuple[list[str], list[str]]:
+        """Return the artifact's answers in words, and then the reference's."""
+        of_artifact = [self.in_words(compared.facts, answer) for answer in compared.artifact]
+        of_reference = [self.in_words(compared.facts, answer) for answer in compared.reference]
+        return of_artifact, of_reference
+
     def score(self, compared: Compared) -> Score:
-        """Beside KL and top-1 agreement, which whatever has logits gets."""
+        """Return the head's own metrics. Any model with logits also gets KL and top-1 agreement from the caller."""
         return Score()
 
     def fingerprint(self, facts: Facts, checkpoint: Checkpoint, label: str, answer: Answer) -> OutputFingerprint:
-        """What a baseline keeps of an answer."""
-        return OutputFingerprint(label, self.says(facts, answer), odds_of(answer))
+        """Return what a baseline keeps of an answer."""
+        return OutputFingerprint(label, self.in_words(facts, answer), odds_of(answer))
 
     def behaviour(self, folder: Path) -> Behaviour | None:
-        """What files in a folder say of how outputs become the answer; None if there are none."""
+        """Return what a folder's files say of how outputs become the answer, or None if they say nothing."""
         return None
 
 
 @dataclass(frozen=True)
 class Task:
+    """A kind of model."""
+
     # transformers' name for it.
     name: str
     modality: Modality
@@ -153,14 +181,21 @@ class Task:
     class_endings: tuple[str, ...] = ()
     # Model types whose miniature is for this task, unless `task` says otherwise.
     miniatures: tuple[str, ...] = ()
-    # Tasks of the same name for other kinds of model. A checkpoint gets the first whose `class_endings` it has.
+    # Tasks of the same name for other kinds of model.
     variants: tuple["Task", ...] = ()
 
     def suiting(self, checkpoint: Checkpoint) -> "Task":
-        config = (read_json(checkpoint.folder / "config.json") if self.variants else None) or {}
-        name = str((config.get("architectures") or [""])[0])
-        return next((task for task in self.variants if name.endswith(task.class_endings)), self)
+        """Return the first variant whose `class_endings` the checkpoint's class has, or else the task itself."""
+        if not self.variants:
+            return self
+        config = read_json(checkpoint.folder / "config.json") or {}
+        architectures = config.get("architectures") or [""]
+        for variant in self.variants:
+            if str(architectures[0]).endswith(variant.class_endings):
+                return variant
+        return self
 
     @cached_property
     def pipeline(self) -> Pipeline:
+        """The stages from the modality's inputs to the head's outputs."""
         return self.head.pipeline(self.modality.inputs)

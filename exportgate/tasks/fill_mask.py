@@ -1,12 +1,12 @@
 """Masked language models with their head. Without `task`, such a checkpoint is for feature-extraction."""
 
 from exportgate.tasks.base import Task
-from exportgate.tasks.heads.gap import Gap
-from exportgate.tasks.modalities.special_text import Gaps
+from exportgate.tasks.heads.mask_filler import MaskFiller
+from exportgate.tasks.modalities.special_text import MaskedText
 
 TASK = Task(
     "fill-mask",
-    Gaps(),
-    Gap(),
+    MaskedText(),
+    MaskFiller(),
     auto_classes=("AutoModelForMaskedLM",),
 )

@@ -25,42 +25,64 @@ def infer_task(checkpoint: Checkpoint, inputs: Path | None = None) -> str:
     task = _task_of_class(config)
     if task in _POOLED_TASKS and has_pooling(checkpoint.folder):
         return "feature-extraction"
-    if task == "text-classification" and config.num_labels == 1 and is_cross_encoder(checkpoint.folder):
-        # text-ranking takes only pairs, and whoever gives single texts uses the model as a classifier.
-        return task if inputs and _has_single_texts(inputs) else "text-ranking"
+    is_reranker = task == "text-classification" and config.num_labels == 1 and is_cross_encoder(checkpoint.folder)
+    # text-ranking takes only pairs, and whoever gives single texts uses the model as a classifier.
+    if is_reranker and not _has_single_texts(inputs):
+        return "text-ranking"
     return task
 
 
-def _has_single_texts(inputs: Path) -> bool:
+def _has_single_texts(inputs: Path | None) -> bool:
     return any(len(parts) == 1 for parts in read_texts(inputs, "expected").inputs)
 
 
 def _task_of_class(config: transformers.PreTrainedConfig) -> str:
+    class_name = config.architectures[0] if config.architectures else ""
     if config.model_type == "timm_wrapper" and not config.architectures:
         return "image-classification" if config.num_labels else "image-feature-extraction"
-    name = (config.architectures or [""])[0]
+    task = _task_by_class_ending(class_name) or _task_by_auto_class(config, class_name)
+    if task is None:
+        raise GateError(
+            f"{class_name or config.model_type} is for none of the supported tasks ({', '.join(TASKS)}). "
+            "If one of them does suit it, set `task` in models.toml."
+        )
     # A bare model, or one with a head for pretraining, embeds whatever it reads.
-    has_vision = getattr(getattr(transformers, name, None), "main_input_name", None) == "pixel_values"
-    embedding = "image-feature-extraction" if has_vision else "feature-extraction"
-    if task := next((task.name for task in TASKS.values() if name.endswith(task.class_endings)), None):
-        return embedding if task == "feature-extraction" else task
-    if name and name == modeling_auto.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES.get(config.model_type):
+    if task == "feature-extraction" and _reads_images(class_name):
+        return "image-feature-extraction"
+    return task
+
+
+def _task_by_class_ending(class_name: str) -> str | None:
+    return next((task.name for task in TASKS.values() if class_name.endswith(task.class_endings)), None)
+
+
+def _task_by_auto_class(config: transformers.PreTrainedConfig, class_name: str) -> str | None:
+    """Return the task for which transformers' auto classes list the model, where its class's name does not tell."""
+    config_type = type(config)
+    # A name such as BartForSequenceClassification shows a head for some other task. MaskFormer's shows none.
+    names_no_head = "For" not in class_name.replace("ForConditionalGeneration", "").replace("Former", "")
+
+    if class_name == modeling_auto.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES.get(config.model_type):
         return "zero-shot-image-classification"
     if config.model_type == "vision-encoder-decoder":
         return "image-to-text"
-    if config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
-        return "automatic-speech-recognition"
-    generic = "For" not in name.replace("ForConditionalGeneration", "").replace("Former", "")
-    if generic and config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
-        return "text2text-generation"
-    if name and name == modeling_auto.MODEL_MAPPING_NAMES.get(config.model_type):
-        return embedding
-    own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    if own_code or (generic and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+    if config.is_encoder_decoder:
+        if config_type in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
+            return "automatic-speech-recognition"
+        if names_no_head and config_type in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+            return "text2text-generation"
+    if class_name == modeling_auto.MODEL_MAPPING_NAMES.get(config.model_type):
+        return "feature-extraction"
+    remote_classes = getattr(config, "auto_map", None) or {}
+    if "AutoModelForCausalLM" in remote_classes:
         return TEXT_GENERATION
-    if generic and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    if names_no_head and config_type in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return TEXT_GENERATION
+    if names_no_head and config_type in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return "image-text-to-text"
-    raise GateError(
-        f"{name or config.model_type} is for none of the supported tasks ({', '.join(TASKS)}). "
-        "If one of them does suit it, set `task` in models.toml."
-    )
+    return None
+
+
+def _reads_images(class_name: str) -> bool:
+    model_class = getattr(transformers, class_name, None)
+    return getattr(model_class, "main_input_name", None) == "pixel_values"

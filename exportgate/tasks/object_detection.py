@@ -2,11 +2,11 @@
 
 from exportgate.tasks.base import Task
 from exportgate.tasks.heads.detector import Detector
-from exportgate.tasks.modalities.scenes import Scenes
+from exportgate.tasks.modalities.detection_images import DetectionImages
 
 TASK = Task(
     "object-detection",
-    Scenes(),
+    DetectionImages(),
     Detector(),
     auto_classes=("AutoModelForObjectDetection",),
     class_endings=("ForObjectDetection",),

@@ -2,11 +2,11 @@
 
 from exportgate.tasks.base import Task
 from exportgate.tasks.heads.generation import Reply
-from exportgate.tasks.modalities.text import Text
+from exportgate.tasks.modalities.text import SourceText
 
 TASK = Task(
     "text2text-generation",
-    Text(),
+    SourceText(),
     Reply(),
     auto_classes=("AutoModelForSeq2SeqLM",),
     miniatures=("t5",),

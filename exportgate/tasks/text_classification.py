@@ -2,12 +2,12 @@
 
 from exportgate.tasks.base import Task
 from exportgate.tasks.heads.classifier import Classifier
-from exportgate.tasks.modalities.text import Text
+from exportgate.tasks.modalities.text import ClassifiedText
 
 TASK = Task(
     "text-classification",
-    Text(),
-    Classifier(pairs=True),
+    ClassifiedText(),
+    Classifier(),
     auto_classes=("AutoModelForSequenceClassification",),
     class_endings=("ForSequenceClassification",),
     miniatures=("distilbert",),

@@ -9,12 +9,23 @@ from exportgate.sources.config_files import read_json
 
 _DRAFTS = "It drafts for another model, from that model's embeddings and cache, and takes no tokens."
 _CODEBOOKS = "It reads and writes several codebooks of audio at each step, not one row of tokens."
-_GLOBAL = "Its code branches on whether any token has global attention, which no trace can follow."
-_ROUTED = "Its decoder asks for the encoder's router logits, which do not pass between our graphs."
+_GLOBAL_ATTENTION = "Its code branches on whether any token has global attention, which no trace can follow."
+_ROUTER_LOGITS = "Its decoder asks for the encoder's router logits, which do not pass between our graphs."
 _TIMM = "transformers loads it only through timm, and it has not been run with that."
-_OWN_SOUND = "Only Whisper's kind of features has a miniature, and no checkpoint of this type has been run."
-_SPEECH = "canary cohere_asr cohere_asr_v2 moonshine moonshine_streaming pop2piano seamless_m4t seamless_m4t_v2"
-_SPEECH += " speech-encoder-decoder speech_to_text speecht5"
+_OTHER_FEATURES = "Only Whisper's kind of features has a miniature, and no checkpoint of this type has been run."
+_OTHER_SPEECH_TYPES = (
+    "canary",
+    "cohere_asr",
+    "cohere_asr_v2",
+    "moonshine",
+    "moonshine_streaming",
+    "pop2piano",
+    "seamless_m4t",
+    "seamless_m4t_v2",
+    "speech-encoder-decoder",
+    "speech_to_text",
+    "speecht5",
+)
 # By task, since one type's encoder may work where its decoder does not.
 CAUSES: dict[str, dict[str, str]] = {
     "text-generation": {
@@ -32,7 +43,7 @@ CAUSES: dict[str, dict[str, str]] = {
     },
     "feature-extraction": {
         "funnel": "It halves its sequence between blocks, in code that fixes the length when it is traced.",
-        "longformer": _GLOBAL,
+        "longformer": _GLOBAL_ATTENTION,
         "reformer": "Its code fixes sizes when it is traced.",
     },
     "image-classification": {
@@ -41,14 +52,14 @@ CAUSES: dict[str, dict[str, str]] = {
         "timm_wrapper": _TIMM,
     },
     "text2text-generation": {
-        "led": _GLOBAL,
-        "nllb-moe": _ROUTED,
+        "led": _GLOBAL_ATTENTION,
+        "nllb-moe": _ROUTER_LOGITS,
         "prophetnet": "Its cache takes only one token at a time.",
-        "switch_transformers": _ROUTED,
+        "switch_transformers": _ROUTER_LOGITS,
     },
     "automatic-speech-recognition": {
         "dia": "It reads text and writes several codebooks of audio.",
-        **dict.fromkeys(_SPEECH.split(), _OWN_SOUND),
+        **dict.fromkeys(_OTHER_SPEECH_TYPES, _OTHER_FEATURES),
     },
     "image-text-to-text": {
         **dict.fromkeys(("fast_vlm", "gemma3n"), _TIMM),
@@ -59,25 +70,30 @@ CAUSES: dict[str, dict[str, str]] = {
 
 
 def cause_of(model_type: str | None, task: str | None) -> str | None:
-    """With no `task`, the first that is listed for the type."""
+    """Return why a type does not work for a task, if that is known. With no task, return its first listed cause."""
     tables = [CAUSES.get(task, {})] if task else CAUSES.values()
     return next((table[model_type] for table in tables if model_type in table), None)
 
 
 @contextmanager
 def explaining(model: str | Path, task: str | None) -> Iterator[None]:
-    """`model` is a type, or a checkpoint's folder. The work is tried first, since a later transformers may manage."""
+    """Put the known cause, if any, before an error in the block. `model` is a model type, or a checkpoint's folder.
+
+    The work is always tried, since a later transformers may manage it.
+    """
     try:
         yield
     except GateError as error:
         model_type = model if isinstance(model, str) else _type_in(model)
-        if not (cause := cause_of(model_type, task)):
+        cause = cause_of(model_type, task)
+        if not cause:
             raise
         raise type(error)(f"{model_type} is not supported. {cause}\n{error}") from None
 
 
 def _type_in(folder: Path) -> str | None:
     try:
-        return str((read_json(folder / "config.json") or {}).get("model_type"))
+        config = read_json(folder / "config.json") or {}
     except GateError:
         return None
+    return str(config.get("model_type"))

@@ -1,1 +1,16 @@
-"""What comes out of a model: tokens, labels and embeddings."""
+"""What comes out of a model. A head names the outputs, turns them into the user's answer, and scores that.
+
+    generation.py             tokens, from a prompt or in reply to an encoder
+      ctc.py                    a transcript, frame by frame
+    classifier.py             a label or a score
+      image_classifier.py       with accuracy, where the user gives labels
+      ranker.py                 an order of passages
+    embedding.py              a vector
+      sentence_embedding.py     as sentence-transformers makes it; sentence_modules.py reads that library's files,
+                                and sentence_layers.py has its modules in PyTorch
+      image_vectors.py          for an image, alone or matched against labels
+    finder.py                 things that are found in an input
+      tagger.py  span.py  mask_filler.py  detector.py
+
+error_rates.py measures how far one text is from another, and picks the examples that a report shows.
+"""

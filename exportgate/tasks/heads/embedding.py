@@ -1,6 +1,6 @@
 """A vector for each token, pooled into one for the input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,47 +11,76 @@ from exportgate.metrics.answer import Answer
 from exportgate.metrics.fingerprint import OutputFingerprint, vector_of
 from exportgate.metrics.measure import Metric
 from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.items import Item
 from exportgate.pipelines.pipeline import Pipeline, encoder_only
 from exportgate.pipelines.transforms import transformed
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.tasks.base import Compared, Head, Score
+from exportgate.tasks.base import MOST_EXAMPLES, Compared, Head, Score
 
 COSINE = Metric("cosine", 1, "min_cosine", (0.99999, 0.999, 0.995, 0.98, 0.9), noise=1e-5)
 NEIGHBOURS = Metric("neighbours", 1, "min_neighbours", (0.99, 0.97, 0.93, 0.85, 0.6), noise=0.01, counted=True)
-_EXAMPLES = 5
+_LEAST_COSINE = Metric("least_cosine", best=1)
+# With fewer inputs, each has no choice of neighbour.
+_FEWEST_FOR_NEIGHBOURS = 3
+# Two inputs whose cosines to a third are this close in the reference are both its nearest.
+_TIE = 1e-6
 
 
 class Embedding(Head):
+    """One vector for each input, which is scored by its direction and by its nearest neighbour."""
+
     metrics = (COSINE, NEIGHBOURS)
     unused_weights = ("pooler.",)
 
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
         return encoder_only(inputs, "last_hidden_state", per_position=True)
 
-    def embedder(self, folder: Path) -> Callable[[Answer], Array]:
-        """What makes one vector of the answer to one input."""
+    def pooler(self, folder: Path) -> Callable[[Answer], Array]:
+        """Return the function that makes one vector of the answer to one input."""
         return lambda answer: answer.sketch.mean(0)
 
     def score(self, compared: Compared) -> Score:
-        items, embed = compared.items, self.embedder(compared.checkpoint.folder)
-        ours, theirs = ([_unit(embed(answer)) for answer in side] for side in (compared.ours, compared.theirs))
-        cosines = np.nan_to_num(np.sum(np.multiply(ours, theirs), axis=1), nan=-1)
-        score = Score({Metric("least_cosine", 1): float(cosines.min())}).with_means({COSINE: cosines})
-        if len(items) < 3:
+        pool = self.pooler(compared.checkpoint.folder)
+        of_artifact = np.array([_unit_vector(pool(answer)) for answer in compared.artifact])
+        of_reference = np.array([_unit_vector(pool(answer)) for answer in compared.reference])
+        cosines = cosines_of_rows(of_artifact, of_reference)
+        score = Score({_LEAST_COSINE: float(cosines.min())}).with_means({COSINE: cosines})
+        if len(compared.items) < _FEWEST_FOR_NEIGHBOURS:
             return score
-        found, right = (np.inner(side, side) - 3 * np.eye(len(items)) for side in (ours, theirs))
-        nearest = {"artifact": np.nan_to_num(found).argmax(1), "reference": right.argmax(1)}
-        # Two texts that the reference finds equally near are both right.
-        agree = right[np.arange(len(items)), nearest["artifact"]] >= right.max(1) - 1e-6
-        examples = [
-            (items[index], {side: f"nearest to: {items[others[index]].label}" for side, others in nearest.items()})
-            for index in np.flatnonzero(~agree)[:_EXAMPLES]
-        ]
-        return replace(score, examples=examples).with_means({NEIGHBOURS: agree})
+        return _with_neighbours(score, compared.items, of_artifact, of_reference)
 
     def fingerprint(self, facts: Facts, checkpoint: Checkpoint, label: str, answer: Answer) -> OutputFingerprint:
-        return OutputFingerprint(label, "", vector=vector_of(_unit(self.embedder(checkpoint.folder)(answer))))
+        pool = self.pooler(checkpoint.folder)
+        return OutputFingerprint(label, "", vector=vector_of(_unit_vector(pool(answer))))
 
 
-def _unit(vector: Array) -> Array:
+def cosines_of_rows(one: Array, other: Array) -> Array:
+    """Return the cosine between each two rows of unit length. A row with a NaN gets the worst, which is -1."""
+    cosines: Array = np.nan_to_num(np.sum(one * other, axis=1), nan=-1)
+    return cosines
+
+
+def _with_neighbours(score: Score, items: Sequence[Item], of_artifact: Array, of_reference: Array) -> Score:
+    """Return the score with the share of inputs that keep their nearest neighbour, and examples that do not."""
+    artifact_nearest = np.nan_to_num(_similarities(of_artifact)).argmax(1)
+    similarities = _similarities(of_reference)
+    reference_nearest = similarities.argmax(1)
+    agrees = similarities[np.arange(len(items)), artifact_nearest] >= similarities.max(1) - _TIE
+    examples = []
+    for row in np.flatnonzero(~agrees)[:MOST_EXAMPLES]:
+        texts = {
+            "artifact": f"nearest to: {items[artifact_nearest[row]].label}",
+            "reference": f"nearest to: {items[reference_nearest[row]].label}",
+        }
+        examples.append((items[row], texts))
+    return replace(score, examples=examples).with_means({NEIGHBOURS: agrees})
+
+
+def _similarities(vectors: Array) -> Array:
+    """Return the cosines among unit vectors, with each one's own lowered to -2, below that of any other."""
+    similarities: Array = np.inner(vectors, vectors) - 3 * np.eye(len(vectors))
+    return similarities
+
+
+def _unit_vector(vector: Array) -> Array:
     return transformed("l2", vector.astype(np.float64))

@@ -1,9 +1,8 @@
-"""What heads share that find things in an input: entities, an answer, boxes, or tokens for a gap."""
+"""What heads share that find things in an input: entities, an answer, boxes, or tokens for a mask."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,69 +13,79 @@ from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.items import Item
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Compared, Head, Score
-from exportgate.tasks.heads.generation import most_different
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from exportgate.tasks.heads.error_rates import most_different
+from exportgate.tasks.tokenizing import tokenizer_of
 
 
 class Finder(Head):
-    """Its first metric is the share of what either side finds that the other finds too."""
+    """A head whose answer is a list of things, which it keeps as JSON in the answer's `text`.
+
+    Its first metric is the share of what either side finds that the other finds too.
+    """
 
     @abstractmethod
-    def find(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> Sequence[Found]: ...
+    def find(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> Sequence[Found]:
+        """Return what the outputs for one input say that it holds."""
 
-    def agreeing(self, ours: Sequence[Found], theirs: Sequence[Found]) -> tuple[int, int]:
-        """Over both sides: how many have their like on the other, and how many there are."""
-        return 2 * len(matched(ours, theirs, 1)), len(ours) + len(theirs)
-
-    def tell(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> str:
-        sound = all(np.isfinite(values).all() for values in (answer.sketch, *answer.extras.values()))
-        found = self.find(facts, checkpoint, item, answer) if sound else ()
-        return dumped([replace(each, score=float(f"{each.score:.3g}")) for each in found])
-
-    def says(self, facts: Facts, answer: Answer) -> str:
-        return "; ".join(map(self.worded, loaded(answer.text))) or "nothing"
-
-    def worded(self, found: Found) -> str:
+    def describe(self, found: Found) -> str:
+        """Return one thing that was found, in words."""
         return f"{found.label} {found.words!r} at {found.box[0]}-{found.box[2]}".lstrip()
 
-    def score(self, compared: Compared) -> Score:
-        sides = compared.ours, compared.theirs
-        counts = [self.agreeing(loaded(one.text), loaded(other.text)) for one, other in zip(*sides, strict=True)]
-        agreed, total = map(sum, zip(*counts, strict=True))
-        said, meant = ([self.says(compared.facts, each) for each in side] for side in sides)
-        values = {self.metrics[0]: agreed / total} if total else {}
-        return Score(values, most_different(compared, said, meant), self.count(total), dict.fromkeys(values, counts))
+    def agreement(self, of_artifact: Sequence[Found], of_reference: Sequence[Found]) -> tuple[int, int]:
+        """Return how many things, over both sides, have a match on the other side; and how many there are."""
+        matches = matched(of_artifact, of_reference, least=1)
+        return 2 * len(matches), len(of_artifact) + len(of_reference)
 
-    def count(self, total: int) -> int:
-        """Of the chances to differ, given how many things both sides found."""
-        return (total + 1) // 2
+    def sample_size(self, found_count: int) -> int:
+        """Return how many chances to differ there were, given how many things both sides found together."""
+        return (found_count + 1) // 2
+
+    def tell(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> str:
+        outputs = (answer.sketch, *answer.extras.values())
+        if not all(np.isfinite(values).all() for values in outputs):
+            return dumped([])
+        found = self.find(facts, checkpoint, item, answer)
+        return dumped([replace(each, score=float(f"{each.score:.3g}")) for each in found])
+
+    def in_words(self, facts: Facts, answer: Answer) -> str:
+        return "; ".join(map(self.describe, loaded(answer.text))) or "nothing"
+
+    def score(self, compared: Compared) -> Score:
+        examples = most_different(compared.items, *self.both_in_words(compared))
+        tally = []
+        for artifact, reference in zip(compared.artifact, compared.reference, strict=True):
+            tally.append(self.agreement(loaded(artifact.text), loaded(reference.text)))
+        agreed = sum(count for count, _ in tally)
+        found_count = sum(count for _, count in tally)
+        if not found_count:
+            return Score(examples=examples)
+        metric = self.metrics[0]
+        return Score({metric: agreed / found_count}, examples, self.sample_size(found_count), {metric: tally})
 
     def fingerprint(self, facts: Facts, checkpoint: Checkpoint, label: str, answer: Answer) -> OutputFingerprint:
-        return OutputFingerprint(label, self.says(facts, answer), found=answer.text)
+        return OutputFingerprint(label, self.in_words(facts, answer), found=answer.text)
 
 
-def tokenizer_of(checkpoint: Checkpoint) -> "PreTrainedTokenizerBase":
-    from exportgate.sources.pretrained import load_tokenizer
-
-    tokenizer: PreTrainedTokenizerBase = load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
-    return tokenizer
-
-
-class Places:
+class TokenOffsets:
     """Where tokens lie in their text, by character. Where a tokenizer cannot say, or there is no text, by token."""
 
     def __init__(self, checkpoint: Checkpoint, text: str, ids: Sequence[int]) -> None:
-        """`ids` are the text's own, or the first of them, without those that frame it."""
-        self._tokenizer, self._text, self._ids = tokenizer_of(checkpoint), text, list(ids)
+        """`ids` are the text's own tokens, or the first of them, without the special tokens around them."""
+        self._tokenizer = tokenizer_of(checkpoint)
+        self._text = text
+        self._ids = list(ids)
         encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=self._tokenizer.is_fast)
-        self._offsets = encoded.get("offset_mapping") if encoded["input_ids"][: len(ids)] == self._ids else None
+        is_same_text = encoded["input_ids"][: len(ids)] == self._ids
+        self._offsets = encoded.get("offset_mapping") if is_same_text else None
 
     def found(self, label: str, first: int, last: int, score: float) -> Found:
-        if not self._offsets:
-            return Found(
-                label, (first, 0, last + 1, 1), score, str(self._tokenizer.decode(self._ids[first : last + 1]))
-            )
-        start, stop = self._offsets[first][0], self._offsets[last][1]
-        return Found(label, (start, 0, stop, 1), score, self._text[start:stop])
+        """Return the stretch of text from the token `first` to the token `last`, both included."""
+        if self._offsets:
+            start = self._offsets[first][0]
+            stop = self._offsets[last][1]
+            words = self._text[start:stop]
+        else:
+            start = first
+            stop = last + 1
+            words = str(self._tokenizer.decode(self._ids[start:stop]))
+        return Found(label, (start, 0, stop, 1), score, words)

@@ -1,43 +1,59 @@
 """A score for each query and passage, by which a query's passages are put in order."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
 
+from exportgate.core.arrays import Array
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.measure import MEAN_KL, TOP1, Metric
 from exportgate.pipelines.facts import Facts
-from exportgate.pipelines.items import query_of
-from exportgate.tasks.base import Compared, Score
+from exportgate.pipelines.items import Item, query_of
+from exportgate.tasks.base import MOST_EXAMPLES, Compared, Example, Score
 from exportgate.tasks.heads.classifier import RANKS, Classifier, relevance
 
 SCORE_ERROR = Metric("score_error", budget="max_score_error", defaults=(1e-3, 0.01, 0.03, 0.05, 0.2), noise=2e-4)
-_EXAMPLES = 5
 
 
 class Ranker(Classifier):
+    """A cross-encoder's one logit."""
+
+    # Top-1 agreement is that of the score's sign. It matters only to a user who thresholds, so it has no default.
+    metrics = (RANKS, SCORE_ERROR, MEAN_KL, replace(TOP1, defaults=()))
     labels = ("LABEL_0",)
 
-    def __init__(self) -> None:
-        # Top-1 agreement is that of the score's sign. It matters only to a user who thresholds, so it has no default.
-        self.metrics = (RANKS, SCORE_ERROR, MEAN_KL, replace(TOP1, defaults=()))
-
-    def says(self, facts: Facts, answer: Answer) -> str:
+    def in_words(self, facts: Facts, answer: Answer) -> str:
         return f"{relevance(facts, answer):.2f}"
 
     def score(self, compared: Compared) -> Score:
-        """The error is relative to the scores' usual size. An example is a query whose passages change places."""
-        facts, items, score = compared.facts, compared.items, super().score(compared)
+        """Return rank agreement, and the scores' error as a share of their usual size."""
+        facts = compared.facts
         assert facts.encoder
-        ours, theirs = (
-            np.array([relevance(facts, each) for each in side]) for side in (compared.ours, compared.theirs)
-        )
-        errors = np.abs(ours - theirs) / max(facts.encoder.scale, float(np.sqrt(np.square(theirs).mean())))
-        examples = []
-        for _, group in groupby(range(len(items)), lambda index: query_of(items[index])):
-            rows = list(group)
-            found, right = (" > ".join(map(str, np.argsort(-side[rows], kind="stable") + 1)) for side in (ours, theirs))
-            if found != right:
-                examples.append((items[rows[0]], {"artifact": f"passages {found}", "reference": f"passages {right}"}))
-        return replace(score, examples=examples[:_EXAMPLES] or score.examples).with_means({SCORE_ERROR: errors})
+        of_artifact = np.array([relevance(facts, answer) for answer in compared.artifact])
+        of_reference = np.array([relevance(facts, answer) for answer in compared.reference])
+        root_mean_square = float(np.sqrt(np.square(of_reference).mean()))
+        errors = np.abs(of_artifact - of_reference) / max(facts.encoder.scale, root_mean_square)
+
+        score = super().score(compared).with_means({SCORE_ERROR: errors})
+        if reordered := _reordered_queries(compared.items, of_artifact, of_reference):
+            return replace(score, examples=reordered[:MOST_EXAMPLES])
+        return score
+
+
+def _reordered_queries(items: Sequence[Item], of_artifact: Array, of_reference: Array) -> list[Example]:
+    """Return the first pair of each query whose passages change places, with both orders."""
+    examples: list[Example] = []
+    for _, group in groupby(range(len(items)), key=lambda row: query_of(items[row])):
+        rows = list(group)
+        artifact_order = _order_in_words(of_artifact[rows])
+        reference_order = _order_in_words(of_reference[rows])
+        if artifact_order != reference_order:
+            examples.append((items[rows[0]], {"artifact": artifact_order, "reference": reference_order}))
+    return examples
+
+
+def _order_in_words(scores: Array) -> str:
+    best_first = np.argsort(-scores, kind="stable") + 1
+    return "passages " + " > ".join(map(str, best_first))

@@ -17,41 +17,55 @@ if TYPE_CHECKING:
 
 
 class SentenceEmbedding(Embedding):
+    """The vector that the checkpoint's pooling and later modules make of a text's states, or else their mean."""
+
     def completed(self, model: "PreTrainedModel", folder: Path) -> "PreTrainedModel":
         from exportgate.tasks.heads.sentence_layers import Sentence, load_layer
 
-        if (modules := SentenceModules.read(folder)).stated:
+        modules = SentenceModules.read(folder)
+        if modules.stated:
+            # PyTorch allows no dot in a module's name.
             layers = {path.replace(".", "_"): load_layer(folder / path, kind) for path, kind in modules.later}
             model.sentence = Sentence(modules.poolings, modules.skipped, layers, modules.truncate_dim).eval()
-            model.register_forward_hook(_add_output, with_kwargs=True)
+            model.register_forward_hook(_add_sentence_embedding, with_kwargs=True)
         return model
 
     def derived_outputs(self, folder: Path) -> Mapping[str, Callable[[Array, Array], Array]]:
         modules = SentenceModules.read(folder)
-        return {OUTPUT: modules.embed, **{f"{OUTPUT}: {how}": other.embed for how, other in modules.near_misses()}}
+        outputs = {OUTPUT: modules.embed}
+        for description, mistaken in modules.near_misses():
+            outputs[f"{OUTPUT}: {description}"] = mistaken.embed
+        return outputs
 
-    def embedder(self, folder: Path) -> Callable[[Answer], Array]:
-        """An artifact that gives only states is served with the source's modules after it."""
+    def pooler(self, folder: Path) -> Callable[[Answer], Array]:
         modules = SentenceModules.read(folder)
-        return lambda answer: answer.sketch[0] if answer.output == OUTPUT else modules.vector(answer.sketch)
+
+        def pool(answer: Answer) -> Array:
+            # An artifact that gives only states is served with the source's modules after it.
+            vector: Array = answer.sketch[0] if answer.output == OUTPUT else modules.vector(answer.sketch)
+            return vector
+
+        return pool
 
     def behaviour(self, folder: Path) -> Behaviour | None:
         from exportgate.tasks.heads.sentence_layers import load_layer
 
-        if not (modules := SentenceModules.read(folder)).stated:
+        modules = SentenceModules.read(folder)
+        if not modules.stated:
             return None
         layers = [load_layer(folder / path, kind) for path, kind in modules.later]
         weights = [weight.detach().numpy().ravel() for layer in layers for weight in layer.parameters()]
-        after = {
+        later: dict[str, object] = {
             "the modules after the pooling": [" ".join(repr(layer).split()) for layer in layers],
             "the weights of those modules": np.concatenate([np.zeros(0), *weights]),
         }
-        # Without modules.json, the library would not look for them.
-        after = after if (folder / "modules.json").is_file() else dict.fromkeys(after, ...)
-        return {"the pooling": " and ".join(modules.poolings), "include_prompt": modules.include_prompt, **after}
+        if not (folder / "modules.json").is_file():
+            # The library would not look for them, so they are not compared.
+            later = dict.fromkeys(later, ...)
+        return {"the pooling": " and ".join(modules.poolings), "include_prompt": modules.include_prompt, **later}
 
 
-def _add_output(model: Any, arguments: object, given: Mapping[str, Any], output: Any) -> None:
+def _add_sentence_embedding(model: Any, arguments: object, keywords: Mapping[str, Any], output: Any) -> None:
     states = output["last_hidden_state"]
-    mask = given["attention_mask"] if "attention_mask" in given else states.new_ones(states.shape[:2]).long()
+    mask = keywords["attention_mask"] if "attention_mask" in keywords else states.new_ones(states.shape[:2]).long()
     output[OUTPUT] = model.sentence(states, mask)

@@ -1,11 +1,11 @@
 """What sentence-transformers does to a text before the model and to its states afterwards, as a folder's files say."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,17 +15,29 @@ from exportgate.pipelines.transforms import transformed
 from exportgate.sources.config_files import read_json
 
 OUTPUT = "sentence_embedding"
-# Each takes the states of one text's tokens, and their places from 1. The library joins flagged ones in this order.
-_POOLINGS: dict[str, tuple[str, Callable[[Array, Array], Array]]] = {
-    "cls": ("cls_token", lambda states, _: states[0]),
-    "max": ("max_tokens", lambda states, _: states.max(0)),
-    "mean": ("mean_tokens", lambda states, _: states.mean(0)),
-    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda states, _: states.sum(0) / len(states) ** 0.5),
-    "weightedmean": ("weightedmean_tokens", lambda states, places: np.average(states, 0, places)),
-    "lasttoken": ("lasttoken", lambda states, _: states[-1]),
+
+
+class _Pooling(NamedTuple):
+    # What follows "pooling_mode_" in the key that switches it on in older configs.
+    flag: str
+    # Takes the states of one text's tokens, and their places from 1.
+    pool: Callable[[Array, Array], Array]
+
+
+# The library joins the vectors of several flagged ones in this order.
+_POOLINGS = {
+    "cls": _Pooling("cls_token", lambda states, _: states[0]),
+    "max": _Pooling("max_tokens", lambda states, _: states.max(0)),
+    "mean": _Pooling("mean_tokens", lambda states, _: states.mean(0)),
+    "mean_sqrt_len_tokens": _Pooling("mean_sqrt_len_tokens", lambda states, _: states.sum(0) / len(states) ** 0.5),
+    "weightedmean": _Pooling("weightedmean_tokens", lambda states, places: np.average(states, 0, places)),
+    "lasttoken": _Pooling("lasttoken", lambda states, _: states[-1]),
 }
+# Those that an exporter may put in the place of the right one.
+_USUAL_POOLINGS = ("cls", "max", "mean", "lasttoken")
+_USUAL_POOLING_FOLDER = "1_Pooling"
 _LAYERS = ("Dense", "LayerNorm", "Normalize")
-_CURE = (
+_ADVICE = (
     f"exportgate knows a Transformer, a Pooling, and then any of {', '.join(_LAYERS)} and Dropout. "
     "To check the transformer alone, give a copy of the folder without modules.json."
 )
@@ -33,13 +45,15 @@ _CURE = (
 
 @dataclass(frozen=True)
 class SentenceModules:
+    """A folder's pooling, the modules after it, and the settings that change a text before it is tokenized."""
+
     folder: Path
     # Whether the folder is one of the library's. Any other is pooled by its mean.
     stated: bool
     poolings: tuple[str, ...]
     # The folder and the class of each module after the pooling.
     later: tuple[tuple[str, str], ...]
-    # The default one, and whether its tokens are pooled.
+    # The default prompt, and whether its tokens are pooled.
     prompt: str
     include_prompt: bool
     truncate_dim: int | None
@@ -47,18 +61,22 @@ class SentenceModules:
 
     @classmethod
     def read(cls, folder: Path) -> "SentenceModules":
-        pooling, later = _listed(folder)
-        config, model = read_json(folder / pooling / "config.json"), settings_of(folder)
-        flagged = [name for name, (flag, _) in _POOLINGS.items() if (config or {}).get(f"pooling_mode_{flag}")]
-        named = (config or {}).get("pooling_mode") or flagged or "mean"
-        poolings = (named,) if isinstance(named, str) else tuple(named)
-        if unknown := [name for name in poolings if name not in _POOLINGS]:
-            raise GateError(f"{folder / pooling} has the pooling {unknown[0]!r}. Known are: {', '.join(_POOLINGS)}.")
-        prompts, default = model.get("prompts") or {}, model.get("default_prompt_name")
-        if default and default not in prompts:
-            raise GateError(f"{folder} has the default_prompt_name {default!r}, and no such prompt. Add or remove it.")
-        around = prompts.get(default) or "", (config or {}).get("include_prompt", True), model.get("truncate_dim")
-        return cls(folder, config is not None, poolings, later, *around, bool(model.get("do_lower_case")))
+        """Return what a folder's files say. A module or a setting that is not understood is an error."""
+        modules = _checked_modules(folder)
+        pooling_folder = folder / (modules[1][0] if len(modules) > 1 else _USUAL_POOLING_FOLDER)
+        stated_pooling = read_json(pooling_folder / "config.json")
+        pooling = stated_pooling or {}
+        settings = settings_of(folder)
+        return cls(
+            folder=folder,
+            stated=stated_pooling is not None,
+            poolings=_pooling_names(pooling, pooling_folder),
+            later=tuple((path, kind) for path, kind in modules[2:] if kind != "Dropout"),
+            prompt=_default_prompt(settings, folder),
+            include_prompt=pooling.get("include_prompt", True),
+            truncate_dim=settings.get("truncate_dim"),
+            lower_case=bool(settings.get("do_lower_case")),
+        )
 
     @cached_property
     def skipped(self) -> int:
@@ -69,29 +87,34 @@ class SentenceModules:
 
         tokenizer = load_tokenizer(self.folder, False)
         ids = tokenizer(self.prompt.lower() if self.lower_case else self.prompt)["input_ids"]
-        return len(ids) - (ids[-1] in tokenizer.all_special_ids)
+        return len(ids) - 1 if ids[-1] in tokenizer.all_special_ids else len(ids)
 
     def vector(self, states: Array) -> Array:
-        """Of one text's real tokens. A probe that is shorter than the prompt is pooled over its last token."""
+        """Return the embedding of one text, given the states of its real tokens."""
+        # A probe that is shorter than the prompt is pooled over its last token.
         start = min(self.skipped, len(states) - 1)
-        kept = states[start:], np.arange(start, len(states)) + 1.0
-        vector = np.concatenate([_POOLINGS[name][1](*kept) for name in self.poolings])
+        places = np.arange(start, len(states)) + 1.0
+        vector = np.concatenate([_POOLINGS[name].pool(states[start:], places) for name in self.poolings])
         for path, kind in self.later:
-            vector = transformed("l2", vector) if kind == "Normalize" else _through(self.folder / path, kind, vector)
+            vector = _apply_layer(self.folder / path, kind, vector)
         return vector[: self.truncate_dim]
 
     def embed(self, states: Array, mask: Array) -> Array:
-        return np.stack([self.vector(row[real > 0]) for row, real in zip(states, mask, strict=True)])
+        """Return the embeddings of a padded batch."""
+        return np.stack([self.vector(row[row_mask > 0]) for row, row_mask in zip(states, mask, strict=True)])
 
     def near_misses(self) -> Iterator[tuple[str, "SentenceModules"]]:
-        """What exporters make in its place, in words."""
+        """Yield the mistakes that exporters make: each in words, and as the modules that would give its result."""
         for index, (path, kind) in enumerate(self.later):
-            yield f"without the {kind} layer {path}", replace(self, later=self.later[:index] + self.later[index + 1 :])
+            others = self.later[:index] + self.later[index + 1 :]
+            yield f"without the {kind} layer {path}", replace(self, later=others)
         if len(self.later) > 1:
             yield f"without the layers {', '.join(path for path, _ in self.later)}", replace(self, later=())
-        for name in (name for name in ("cls", "max", "mean", "lasttoken") if [name] != [*self.poolings[:1]]):
-            poolings = (name, *self.poolings[1:])
-            yield f"with {name} pooling, where the checkpoint has {self.poolings[0]}", replace(self, poolings=poolings)
+        right = self.poolings[0]
+        for name in _USUAL_POOLINGS:
+            if name != right:
+                poolings = (name, *self.poolings[1:])
+                yield f"with {name} pooling, where the checkpoint has {right}", replace(self, poolings=poolings)
         if self.prompt and not self.include_prompt:
             yield "with the prompt pooled too, where include_prompt is false", replace(self, include_prompt=True)
         if self.truncate_dim:
@@ -99,53 +122,94 @@ class SentenceModules:
 
 
 def settings_of(folder: Path) -> dict[str, Any]:
-    """The transformer's and the whole model's."""
-    module, model = (read_json(folder / f"{n}.json") for n in ("sentence_bert_config", "config_sentence_transformers"))
-    return (module or {}) | (model or {})
+    """Return the library's settings for the transformer and for the whole model, in one table."""
+    of_transformer = read_json(folder / "sentence_bert_config.json") or {}
+    of_model = read_json(folder / "config_sentence_transformers.json") or {}
+    return of_transformer | of_model
 
 
 def has_pooling(folder: Path) -> bool:
     """Return whether sentence-transformers pools the model's states, be it with a module that we do not know."""
-    if (folder / "1_Pooling" / "config.json").is_file():
+    if (folder / _USUAL_POOLING_FOLDER / "config.json").is_file():
         return True
     return any("Pooling" in name for _, name in _read_modules(folder / "modules.json"))
 
 
+def _pooling_names(config: Mapping[str, Any], pooling_folder: Path) -> tuple[str, ...]:
+    flagged = [name for name, pooling in _POOLINGS.items() if config.get(f"pooling_mode_{pooling.flag}")]
+    stated = config.get("pooling_mode") or flagged or "mean"
+    names = (stated,) if isinstance(stated, str) else tuple(stated)
+    for name in names:
+        if name not in _POOLINGS:
+            raise GateError(f"{pooling_folder} has the pooling {name!r}. Known are: {', '.join(_POOLINGS)}.")
+    return names
+
+
+def _default_prompt(settings: Mapping[str, Any], folder: Path) -> str:
+    prompts = settings.get("prompts") or {}
+    name = settings.get("default_prompt_name")
+    if name and name not in prompts:
+        raise GateError(f"{folder} has the default_prompt_name {name!r}, and no such prompt. Add or remove it.")
+    return prompts.get(name) or ""
+
+
 def _read_modules(file: Path) -> list[tuple[str, str]]:
-    """Return the folder and the class of each module in a modules.json, which may be absent."""
+    """Return the folder and the dotted class name of each module in a modules.json, which may be absent."""
     try:
         entries = json.loads(file.read_bytes()) if file.is_file() else []
-        return [(str(each["path"]), str(each["type"])) for each in entries]
+        return [(str(entry["path"]), str(entry["type"])) for entry in entries]
     except (ValueError, TypeError, KeyError) as error:
         raise GateError(f"{file} is not a list of modules ({error!r}). Save the model again.") from None
 
 
-def _listed(folder: Path) -> tuple[str, tuple[tuple[str, str], ...]]:
-    """The pooling's folder, and the modules after it. Any that is not understood is refused."""
+def _checked_modules(folder: Path) -> list[tuple[str, str]]:
+    """Return the folder and the class of each of a folder's modules. Any that is not understood is an error."""
     file = folder / "modules.json"
-    listed = _read_modules(file)
-    for place, (path, name) in enumerate(listed):
-        wanted = (("Transformer",), ("Pooling",), (*_LAYERS, "Dropout"))[min(place, 2)]
-        if not name.startswith("sentence_transformers.") or (kind := name.rpartition(".")[2]) not in wanted:
-            raise GateError(f"Module {place} of {file} is {name}, which is not supported there. {_CURE}")
-        config = read_json(folder / path / "config.json") if place else {}
-        if config is None and kind not in ("Normalize", "Dropout"):
-            raise GateError(f"{file} lists {path}, which has no config.json. Copy the whole folder.")
-        if other := {(config or {}).get(f"module_{side}_name") or OUTPUT for side in ("input", "output")} - {OUTPUT}:
-            raise GateError(f"{folder / path} is a {kind} module on {min(other)}, which is not supported. {_CURE}")
-    if listed and (made := settings_of(folder).get("module_output_name")) not in (None, "token_embeddings"):
-        raise GateError(f"The Transformer module of {folder} gives {made}, which is not supported. {_CURE}")
-    later = tuple((path, kind) for path, name in listed[2:] if (kind := name.rpartition(".")[2]) != "Dropout")
-    return listed[1][0] if listed[1:] else "1_Pooling", later
+    modules = []
+    for place, (path, dotted_name) in enumerate(_read_modules(file)):
+        kind = dotted_name.rpartition(".")[2]
+        if not dotted_name.startswith("sentence_transformers.") or kind not in _kinds_allowed_at(place):
+            raise GateError(f"Module {place} of {file} is {dotted_name}, which is not supported there. {_ADVICE}")
+        if kind != "Transformer":
+            _check_config(folder, path, kind)
+        modules.append((path, kind))
+    if modules:
+        output = settings_of(folder).get("module_output_name")
+        if output not in (None, "token_embeddings"):
+            raise GateError(f"The Transformer module of {folder} gives {output}, which is not supported. {_ADVICE}")
+    return modules
 
 
-def _through(folder: Path, kind: str, vector: Array) -> Array:
+def _kinds_allowed_at(place: int) -> tuple[str, ...]:
+    if place == 0:
+        return ("Transformer",)
+    if place == 1:
+        return ("Pooling",)
+    return (*_LAYERS, "Dropout")
+
+
+def _check_config(folder: Path, path: str, kind: str) -> None:
+    """Raise an error if a module lacks its config, or works on something other than the sentence's embedding."""
+    config = read_json(folder / path / "config.json")
+    if config is None:
+        if kind in ("Normalize", "Dropout"):
+            return
+        raise GateError(f"{folder / 'modules.json'} lists {path}, which has no config.json. Copy the whole folder.")
+    features = {config.get("module_input_name") or OUTPUT, config.get("module_output_name") or OUTPUT}
+    if others := features - {OUTPUT}:
+        raise GateError(f"{folder / path} is a {kind} module on {min(others)}, which is not supported. {_ADVICE}")
+
+
+def _apply_layer(folder: Path, kind: str, vector: Array) -> Array:
+    if kind == "Normalize":
+        return transformed("l2", vector)
     import torch
 
     from exportgate.tasks.heads.sentence_layers import shared_layer
 
+    layer = shared_layer(folder, kind)
     # A near miss may hand a layer another width, and is then no explanation of anything.
-    if len(vector) != (layer := shared_layer(folder, kind)).width:
+    if len(vector) != layer.width:
         return vector
     with torch.no_grad():
         return np.asarray(layer(torch.tensor(vector, dtype=torch.float32)))

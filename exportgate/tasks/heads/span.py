@@ -2,44 +2,62 @@
 
 import numpy as np
 
+from exportgate.core.arrays import Array
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.found import Found
 from exportgate.metrics.measure import MEAN_KL, Metric
 from exportgate.pipelines.facts import Facts
-from exportgate.pipelines.items import Item, QuestionItem
+from exportgate.pipelines.items import Item, QuestionItem, TextItem
 from exportgate.pipelines.pipeline import Pipeline, Stage
 from exportgate.pipelines.transforms import transformed
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Compared, Score
-from exportgate.tasks.heads.finder import Finder, Places
+from exportgate.tasks.heads.finder import Finder, TokenOffsets
 
 SPANS = Metric("span_agreement", 1, "min_span_agreement", (0.99, 0.98, 0.97, 0.95, 0.8), noise=0.01, counted=True)
-_LONGEST = 30
+_MOST_ANSWER_TOKENS = 30
 
 
 class Span(Finder):
+    """The likeliest span of the passage that does not end before it starts, and is not too long."""
+
     metrics = (SPANS, MEAN_KL)
 
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
         return Pipeline((Stage("model", inputs, "start_logits", beside=("end_logits",)),))
 
     def find(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> list[Found]:
-        """The likeliest span of the passage that ends after it starts, and is not too long."""
-        if not isinstance(item, QuestionItem) or len(item.spans) < 2:
+        # Many probes are plain texts, and a pair that is cut very short loses its passage.
+        if not isinstance(item, TextItem) or len(item.spans) < 2:
             return []
         passage = slice(*item.spans[1])
-        starts, ends = (
-            transformed("softmax", each[passage, 0]) for each in (answer.sketch, answer.extras["end_logits"])
-        )
-        chances = np.tril(np.triu(np.outer(starts, ends)), _LONGEST - 1)
-        first, last = map(int, np.unravel_index(chances.argmax(), chances.shape))
-        return [Places(checkpoint, item.passage, item.ids[passage]).found("", first, last, chances[first, last])]
+        start_logits, end_logits = _start_and_end_logits(answer)
+        # A row for each start, and a column for each end.
+        joint = np.outer(transformed("softmax", start_logits[passage]), transformed("softmax", end_logits[passage]))
+        allowed = np.tril(np.triu(joint), _MOST_ANSWER_TOKENS - 1)
+        first, last = map(int, np.unravel_index(allowed.argmax(), allowed.shape))
+        # Other pairs have only their tokens.
+        text = item.passage if isinstance(item, QuestionItem) else ""
+        offsets = TokenOffsets(checkpoint, text, item.ids[passage])
+        return [offsets.found("", first, last, allowed[first, last])]
 
     def score(self, compared: Compared) -> Score:
-        """KL is over the positions, for the start and for the end."""
-        ours, theirs = (
-            [transformed("log_softmax", each[:, 0]) for one in side for each in (one.sketch, one.extras["end_logits"])]
-            for side in (compared.ours, compared.theirs)
-        )
-        kl = [np.dot(np.exp(right), right - found) for found, right in zip(ours, theirs, strict=True)]
-        return super().score(compared).with_means({MEAN_KL: np.maximum(kl, 0).reshape(-1, 2)})
+        """Return span agreement, and the KL divergence over the positions, for the start and for the end."""
+        divergences = []
+        for artifact, reference in zip(compared.artifact, compared.reference, strict=True):
+            artifact_start, artifact_end = _start_and_end_logits(artifact)
+            reference_start, reference_end = _start_and_end_logits(reference)
+            divergences.append([_kl(reference_start, artifact_start), _kl(reference_end, artifact_end)])
+        # Rounding can leave a divergence just under 0.
+        return super().score(compared).with_means({MEAN_KL: np.maximum(divergences, 0)})
+
+
+def _start_and_end_logits(answer: Answer) -> tuple[Array, Array]:
+    return answer.sketch[:, 0], answer.extras["end_logits"][:, 0]
+
+
+def _kl(reference_logits: Array, artifact_logits: Array) -> Array:
+    reference = transformed("log_softmax", reference_logits)
+    artifact = transformed("log_softmax", artifact_logits)
+    divergence: Array = np.dot(np.exp(reference), reference - artifact)
+    return divergence

@@ -1,4 +1,4 @@
-"""Recordings of speech."""
+"""Recordings of speech that the processor pads or cuts to one length, as Whisper's does."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,61 +10,83 @@ from exportgate.core.arrays import Array
 from exportgate.core.digests import file_digest
 from exportgate.core.errors import GateError, summarise
 from exportgate.core.files import refuse_pointer
-from exportgate.inputs.folders import RECORDINGS
-from exportgate.pipelines.items import AudioItem, MediaItem
+from exportgate.inputs.folders import AUDIO_SUFFIXES, Annotation
+from exportgate.pipelines.items import AudioItem
 from exportgate.samples import recordings, texts
 from exportgate.tasks.modalities.media import Media, own_file
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, ProcessorMixin
 
-# Whisper's encoder has this many positions for each second, and two frames for each position.
-_POSITIONS_A_SECOND = 50
+# Of Whisper's encoder.
+_POSITIONS_PER_SECOND = 50
+_FRAMES_PER_POSITION = 2
 
 
-class Speech(Media):
+class Speech(Media[AudioItem]):
+    """Recordings with their transcripts."""
+
     inputs: tuple[str, ...] = ("input_features",)
     libraries = ("soundfile", "soxr")
     item_type = AudioItem
-    suffixes = RECORDINGS
+    suffixes = AUDIO_SUFFIXES
     processor_class = "AutoFeatureExtractor"
+    annotation: Annotation = "transcript"
+    natural_count = 4
 
-    def builtin(self) -> list[MediaItem]:
-        spoken = zip(sorted(recordings.FOLDER.glob("*.flac")), texts.SPOKEN, strict=True)
-        return [AudioItem(text, file=file.name, digest=file_digest(file), transcript=text) for file, text in spoken]
+    def builtin(self) -> list[AudioItem]:
+        files = sorted(recordings.FOLDER.glob("*.flac"))
+        return [
+            AudioItem(text, file=file.name, digest=file_digest(file), transcript=text)
+            for file, text in zip(files, texts.SPOKEN, strict=True)
+        ]
 
-    def process(self, processor: "ProcessorMixin", items: Sequence[MediaItem], own: Path | None) -> Array:
+    def process(self, processor: "ProcessorMixin", items: Sequence[AudioItem], own: Path | None) -> Array:
         if not hasattr(processor, "chunk_length"):
             raise GateError(f"{type(processor).__name__} is not supported: only speech models built as Whisper is are.")
         rate = processor.sampling_rate
-        sounds = [read_sound(own_file(item, own if item.own else recordings.FOLDER), rate) for item in items]
+        sounds = [sound_of(item, own, rate) for item in items]
         features: Array = processor(sounds, sampling_rate=rate, return_tensors="np")[self.inputs[0]]
         return features
 
-    def notes(self, processor: "ProcessorMixin", items: Sequence[MediaItem], own: Path | None) -> tuple[str, ...]:
+    def most_seconds(self, processor: "ProcessorMixin") -> int:
+        """Return how much of a recording the model hears."""
+        seconds: int = processor.chunk_length
+        return seconds
+
+    def notes(self, processor: "ProcessorMixin", items: Sequence[AudioItem], own: Path | None) -> tuple[str, ...]:
         import soundfile
 
-        count = sum(soundfile.info(own_file(item, own)).duration > processor.chunk_length for item in items)
-        return (f"{count} of your recordings cut to {processor.chunk_length} s",) if count else ()
+        seconds = self.most_seconds(processor)
+        count = sum(soundfile.info(own_file(item, own)).duration > seconds for item in items)
+        return (f"{count} of your recordings cut to {seconds} s",) if count else ()
 
     def miniature(self, config: "PreTrainedConfig") -> "tuple[ProcessorMixin, tuple[int, ...]]":
         import transformers
 
         positions = config.max_source_positions
-        processor = transformers.WhisperFeatureExtractor(chunk_length=positions // _POSITIONS_A_SECOND)
-        return processor, (config.num_mel_bins, 2 * positions)
+        processor = transformers.WhisperFeatureExtractor(chunk_length=positions // _POSITIONS_PER_SECOND)
+        return processor, (config.num_mel_bins, _FRAMES_PER_POSITION * positions)
+
+
+def sound_of(item: AudioItem, own: Path | None, rate: int) -> Array:
+    """Return the whole of an item's recording. `own` is the user's `inputs`."""
+    return read_sound(own_file(item, own if item.own else recordings.FOLDER), rate)
 
 
 def read_sound(file: Path, rate: int) -> Array:
-    """In one channel, at the model's rate."""
+    """Return the samples of a recording, in one channel and at this sampling rate."""
     import soundfile
     import soxr
 
     refuse_pointer(file)
     try:
-        samples, own_rate = soundfile.read(file, dtype="float32", always_2d=True)
+        channels, file_rate = soundfile.read(file, dtype="float32", always_2d=True)
     except (RuntimeError, OSError) as error:
         raise GateError(f"Cannot read {file} ({summarise(error, 120)}). Save it again as WAV or FLAC.") from None
-    if not len(samples):
+    if not len(channels):
         raise GateError(f"{file} holds no sound. Record it again, or remove it.")
-    return np.asarray(samples.mean(1) if own_rate == rate else soxr.resample(samples.mean(1), own_rate, rate))
+    mono = channels.mean(1)
+    if file_rate != rate:
+        mono = soxr.resample(mono, file_rate, rate)
+    return np.asarray(mono)

@@ -1,11 +1,11 @@
-"""What images and sound share: a folder of files with their transcripts, and a processor that makes one array."""
+"""What images and recordings share: a folder of files with their annotations, and a processor that makes arrays."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 
@@ -13,9 +13,9 @@ from exportgate.audit.settings.processor import processor_behaviour
 from exportgate.core.arrays import Array
 from exportgate.core.digests import file_digest
 from exportgate.core.errors import GateError
-from exportgate.inputs.folders import Says, read_folder
+from exportgate.inputs.folders import Annotation, read_folder
 from exportgate.pipelines.facts import Samples
-from exportgate.pipelines.items import MediaItem, as_type
+from exportgate.pipelines.items import Item, MediaItem, as_type
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.sources.checkpoint import Checkpoint
@@ -25,77 +25,104 @@ from exportgate.tasks.base import Behaviour, Modality
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, ProcessorMixin
 
+MediaT = TypeVar("MediaT", bound=MediaItem)
+# Calibrating on the very images that are scored would flatter the result, so those that calibrate have other seeds.
+CALIBRATION_SEED_OFFSET = 1000
+CALIBRATION_COUNT = 4
 
-class Media(Modality):
-    item_type: type[MediaItem]
+
+class Media(Modality, Generic[MediaT]):
+    """Images or recordings, as items of one type."""
+
+    item_type: type[MediaT]
+    # Those of the user's files that are inputs.
     suffixes: tuple[str, ...]
-    # TrOCR's AutoProcessor is only a tokenizer, so the part is asked for by itself.
+    # The class that loads the processor. TrOCR's AutoProcessor is only a tokenizer, so the part is asked for by itself.
     processor_class: str
-    # What the user may say of each file where no decoder writes a transcript, and other files that the task reads.
-    says: Says = None
-    beside: tuple[str, ...] = ()
+    # How many of the built-in inputs give a steady mean. Fewer do where each has many positions.
+    natural_count: int
+    # What the user may say of each file, and the names of other files in the folder that the task reads.
+    annotation: Annotation = None
+    also_read: tuple[str, ...] = ()
 
     @abstractmethod
-    def builtin(self) -> list[MediaItem]: ...
+    def builtin(self) -> list[MediaT]:
+        """Return the built-in inputs."""
 
     @abstractmethod
-    def process(self, processor: "ProcessorMixin", items: Sequence[MediaItem], own: Path | None) -> Array: ...
+    def process(self, processor: "ProcessorMixin", items: Sequence[MediaT], own: Path | None) -> Array:
+        """Return the model's main input for a batch of items."""
 
-    def notes(self, processor: "ProcessorMixin", items: Sequence[MediaItem], own: Path | None) -> tuple[str, ...]:
-        """What the processor leaves out of the user's files."""
+    def notes(self, processor: "ProcessorMixin", items: Sequence[MediaT], own: Path | None) -> tuple[str, ...]:
+        """Return notes of what the processor leaves out of the user's files."""
         return ()
 
     def read(self, checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline, own: Path | None) -> Samples:
-        if (processor := self.processor(checkpoint)) is None:
+        processor = self.processor(checkpoint)
+        if processor is None:
             raise GateError(
                 f"{checkpoint.folder} has no preprocessor_config.json. Save the model's processor there too."
             )
+        own_items, notes = self._read_own(processor, own) if own else ((), ())
+        builtin = tuple(self.builtin())
+        calibration = [replace(item, seed=item.seed + CALIBRATION_SEED_OFFSET) for item in builtin[-CALIBRATION_COUNT:]]
+        return Samples(
+            builtin=builtin,
+            own=own_items,
+            natural=builtin[: self.natural_count],
+            calibration=tuple(calibration),
+            notes=notes,
+        )
+
+    def _read_own(self, processor: "ProcessorMixin", own: Path) -> tuple[tuple[MediaT, ...], tuple[str, ...]]:
+        """Return the user's files as items, and notes of what is left out."""
+        files, notes = read_folder(own, self.suffixes, self.annotation, self.also_read)
         items = []
-        says: Says = "transcript" if pipeline.decoder else self.says
-        files, unused = read_folder(own, self.suffixes, says, self.beside) if own else ({}, ())
-        for file, transcript in files.items():
-            name = file.relative_to(_folder(own)).as_posix()
-            items.append(
-                self.item_type(name, file=name, digest=file_digest(file), own=True, origin=name, transcript=transcript)
-            )
+        for file, annotation in files.items():
+            name = file.relative_to(_folder_of(own)).as_posix()
+            digest = file_digest(file)
+            item = self.item_type(name, file=name, digest=digest, transcript=annotation, own=True, origin=name)
             # A file that cannot be read is reported before anything is exported.
-            self.process(processor, items[-1:], own)
-        builtin, notes = tuple(self.builtin()), (*unused, *self.notes(processor, items, own))
-        # Calibrating on the very inputs that are scored would flatter the result.
-        varied = tuple(replace(item, seed=item.seed + 1000) for item in builtin[-4:])
-        return Samples(builtin, tuple(items), builtin[: 4 if pipeline.decoder else 16], varied, notes=notes)
+            self.process(processor, [item], own)
+            items.append(item)
+        return tuple(items), (*notes, *self.notes(processor, items, own))
 
     def feeds(self, probe: Probe, checkpoint: Checkpoint, own: Path | None, pad_id: int) -> dict[str, Array]:
-        items = [as_type(item, MediaItem) for item in probe.items]
-        return {self.inputs[0]: np.asarray(self.process(self.processor(checkpoint), items, own), np.float32)}
+        values = self.process(self.processor(checkpoint), self.typed(probe.items), own)
+        return {self.inputs[0]: np.asarray(values, np.float32)}
 
     def behaviour(self, checkpoint: Checkpoint) -> Behaviour | None:
         processor = self.processor(checkpoint)
         return None if processor is None else processor_behaviour(processor, self.inputs[0])
 
     def processor(self, checkpoint: Checkpoint) -> "ProcessorMixin | None":
-        return _load(self.processor_class, checkpoint.folder, checkpoint.trust_remote_code)
+        """Return the processor in a checkpoint's folder, if it has one."""
+        return _load_processor(self.processor_class, checkpoint.folder, checkpoint.trust_remote_code)
+
+    def typed(self, items: Sequence[Item]) -> list[MediaT]:
+        """Return items that this modality has made, as its own type."""
+        return [as_type(item, self.item_type) for item in items]
 
 
 def has_processor(folder: Path) -> bool:
+    """Return whether a folder has the settings of a processor. timm keeps those in config.json."""
     return any(folder.glob("*processor_config.json")) or is_timms(folder)
 
 
 def own_file(item: MediaItem, own: Path | None) -> Path:
-    return _folder(own) / str(item.file)
-
-
-def _folder(own: Path | None) -> Path:
+    """Return the path of an item's file, given the folder or the file that the item was read from."""
     assert own is not None
+    return _folder_of(own) / str(item.file)
+
+
+def _folder_of(own: Path) -> Path:
     return own if own.is_dir() else own.parent
 
 
 @cache
-def _load(name: str, folder: Path, trusted: bool) -> "ProcessorMixin | None":
+def _load_processor(class_name: str, folder: Path, trust_remote_code: bool) -> "ProcessorMixin | None":
     import transformers
 
-    return (
-        getattr(transformers, name).from_pretrained(folder, trust_remote_code=trusted)
-        if has_processor(folder)
-        else None
-    )
+    if not has_processor(folder):
+        return None
+    return getattr(transformers, class_name).from_pretrained(folder, trust_remote_code=trust_remote_code)

@@ -1,48 +1,86 @@
 """Text as sentence-transformers' `encode` feeds it: after the default prompt, and cut to `max_seq_length`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from exportgate.pipelines.facts import Samples
+from exportgate.inputs.files import Texts, read_texts
+from exportgate.pipelines.facts import Samples, Tokens
 from exportgate.pipelines.items import Item, TextItem, as_type
-from exportgate.pipelines.pipeline import Pipeline
-from exportgate.sources.checkpoint import Checkpoint
+from exportgate.samples import texts
 from exportgate.sources.config_files import longest_input
 from exportgate.tasks.heads.sentence_modules import OUTPUT, SentenceModules, settings_of
-from exportgate.tasks.modalities.text import Text
+from exportgate.tasks.modalities.text import Text, TextReader
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+# A tokenizer with no limit has a `model_max_length` of 1e30, which is too large to truncate to.
+_NO_LIMIT = 2**31
 
 
 class Sentences(Text):
-    def read(self, checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline, own: Path | None) -> Samples:
-        from exportgate.sources.pretrained import load_tokenizer
+    """Single texts for an embedder."""
 
-        samples, modules = super().read(checkpoint, model, pipeline, own), SentenceModules.read(checkpoint.folder)
-        if not modules.stated:
-            return samples
-        tokenizer, settings = (
-            load_tokenizer(checkpoint.folder, checkpoint.trust_remote_code),
-            settings_of(checkpoint.folder),
-        )
-        limits = settings.get("max_seq_length") or tokenizer.model_max_length, longest_input(checkpoint.folder)
-        limit = min(size for size in (*limits, 2**31) if size and size > 0)
+    def read_with(self, reader: TextReader, own: Path | None) -> Samples:
+        given = read_texts(own, "possible")
+        if given.has_pairs:
+            given = _pairs_apart(given)
+        builtin = [reader.item(text) for text in texts.SENTENCES]
+        samples = reader.samples(builtin, reader.own_items(given), given.notes)
+        modules = SentenceModules.read(reader.checkpoint.folder)
+        return _as_the_library_feeds(samples, reader, modules) if modules.stated else samples
 
-        def ids(item: Item, most: int) -> tuple[int, ...]:
-            text = (modules.prompt + item.label).lower() if modules.lower_case else modules.prompt + item.label
-            return tuple(tokenizer(text, truncation=True, max_length=most)["input_ids"])
 
-        def served(items: tuple[Item, ...]) -> tuple[Item, ...]:
-            return tuple(replace(as_type(item, TextItem), ids=ids(item, limit), spans=()) for item in items)
+def _pairs_apart(given: Texts) -> Texts:
+    """Return each different text by itself, since an embedder is served a query and a passage apart."""
+    first_origins: dict[tuple[str, ...], str] = {}
+    for parts, origin in given.with_origins:
+        for text in parts:
+            first_origins.setdefault((text,), origin)
+    notes = (*given.notes, "the two texts of each pair are embedded apart")
+    return Texts(list(first_origins), list(first_origins.values()), notes)
 
-        cut, notes = sum(len(ids(item, limit + 1)) > limit for item in samples.own), list(samples.notes)
-        notes += [f"{cut} of your inputs cut to max_seq_length = {limit}"] * bool(cut)
-        notes += [f"each text follows the prompt {modules.prompt!r}"] * bool(modules.prompt)
-        if not modules.include_prompt and set((settings.get("prompts") or {}).values()) - {modules.prompt, ""}:
-            notes.append(f"include_prompt is false, so after another prompt {OUTPUT} is not the library's")
-        if "message" in (settings.get("modality_config") or ()):
-            notes.append("texts are fed without the chat template that the library puts around them")
-        groups = {name: served(getattr(samples, name)) for name in ("builtin", "own", "natural", "multilingual")}
-        return replace(samples, notes=tuple(notes), **groups)  # type: ignore[arg-type]
+
+def _as_the_library_feeds(samples: Samples, reader: TextReader, modules: SentenceModules) -> Samples:
+    limit = _max_seq_length(reader)
+
+    def tokenize(item: Item, max_length: int) -> Tokens:
+        text = modules.prompt + item.label
+        if modules.lower_case:
+            text = text.lower()
+        return tuple(reader.tokenizer(text, truncation=True, max_length=max_length)["input_ids"])
+
+    def as_fed(items: Sequence[Item]) -> tuple[TextItem, ...]:
+        return tuple(replace(as_type(item, TextItem), ids=tokenize(item, limit), spans=()) for item in items)
+
+    notes = list(samples.notes)
+    cut_count = sum(len(tokenize(item, limit + 1)) > limit for item in samples.own)
+    if cut_count:
+        notes.append(f"{cut_count} of your inputs cut to max_seq_length = {limit}")
+    notes += _prompt_notes(modules)
+    return replace(
+        samples,
+        builtin=as_fed(samples.builtin),
+        own=as_fed(samples.own),
+        natural=as_fed(samples.natural),
+        multilingual=as_fed(samples.multilingual),
+        notes=tuple(notes),
+    )
+
+
+def _max_seq_length(reader: TextReader) -> int:
+    """Return the length that the library cuts texts to, or that of the model's positions if that is less."""
+    folder = reader.checkpoint.folder
+    stated = settings_of(folder).get("max_seq_length") or reader.tokenizer.model_max_length
+    return min(limit for limit in (stated, longest_input(folder), _NO_LIMIT) if limit and limit > 0)
+
+
+def _prompt_notes(modules: SentenceModules) -> list[str]:
+    settings = settings_of(modules.folder)
+    notes = []
+    if modules.prompt:
+        notes.append(f"each text follows the prompt {modules.prompt!r}")
+    other_prompts = set((settings.get("prompts") or {}).values()) - {modules.prompt, ""}
+    if other_prompts and not modules.include_prompt:
+        notes.append(f"include_prompt is false, so after another prompt {OUTPUT} is not the library's")
+    if "message" in (settings.get("modality_config") or ()):
+        notes.append("texts are fed without the chat template that the library puts around them")
+    return notes

@@ -1,8 +1,8 @@
-"""Text of a kind that a task needs: with names in it, a gap, a passage to search, or passages to rank."""
+"""Text of a kind that a task needs: with names in it, a mask, a passage to search, or passages to rank."""
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,101 +11,125 @@ from exportgate.core.errors import GateError
 from exportgate.core.private import name_input
 from exportgate.inputs.files import Pairs, Texts, read_texts
 from exportgate.pipelines.facts import Samples
-from exportgate.pipelines.items import Item, QuestionItem, TextItem, query_of
-from exportgate.pipelines.pipeline import Pipeline
+from exportgate.pipelines.items import QuestionItem, TextItem
 from exportgate.samples import task_texts, texts
-from exportgate.sources.checkpoint import Checkpoint
-from exportgate.tasks.heads.finder import tokenizer_of
-from exportgate.tasks.modalities.text import Text, item_maker
+from exportgate.tasks.modalities.text import Text, TextReader, search_pairs
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedTokenizerBase
 
-Inputs = Sequence[tuple[str, ...]]
+# The two usual spellings of a mask. Either stands for the model's own.
 _MASK = re.compile(r"\[MASK\]|<mask>", re.IGNORECASE)
 
 
-class _Special(Text):
-    """It has inputs of its own. Scripts, and the text that probes are made of, are as for any encoder."""
+class _SpecialText(Text):
+    """Text with built-in inputs of its own. The text that other probes are made of is as for any encoder."""
 
     pairs: Pairs = "never"
 
     @abstractmethod
-    def builtin(self) -> Inputs: ...
+    def builtin(self) -> Sequence[tuple[str, ...]]:
+        """Return the built-in inputs, each of them one text or a pair."""
 
-    def item(self, make: Callable[..., TextItem], parts: tuple[str, ...], checkpoint: Checkpoint) -> Item:
-        return make(*parts)
+    def item(self, reader: TextReader, parts: tuple[str, ...]) -> TextItem:
+        """Return the item for one input, be it built in or the user's."""
+        return reader.item(*parts)
 
-    def read(self, checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline, own: Path | None) -> Samples:
-        given, make = read_texts(own, self.pairs) if own else Texts([], []), item_maker(checkpoint, model, pipeline)
-        for parts, origin in given.with_origins:
-            if len(parts) == 1 and self.pairs == "expected":
-                raise GateError(
-                    f"{name_input(parts[0], origin)} has no second text, and this task reads two. Give .jsonl or .csv "
-                    "with `query` and `passage`, or `question` and `context`."
-                )
-        builtin = tuple(self.item(make, parts, checkpoint) for parts in self.builtin())
-        items = tuple(
-            replace(self.item(make, parts, checkpoint), own=True, origin=origin) for parts, origin in given.with_origins
-        )
-        plain, ranked = (
-            super().read(checkpoint, model, pipeline, None),
-            tuple(each for each in builtin if query_of(each)),
-        )
-        notes = (*given.notes, *self.notes(given.inputs, checkpoint))
-        return replace(plain, builtin=builtin, natural=builtin, own=items, ranked=ranked, notes=notes)
-
-    def notes(self, inputs: Inputs, checkpoint: Checkpoint) -> tuple[str, ...]:
+    def notes(self, reader: TextReader, given: Texts) -> tuple[str, ...]:
+        """Return notes of what `item` changes in the user's inputs."""
         return ()
 
+    def read_with(self, reader: TextReader, own: Path | None) -> Samples:
+        given = read_texts(own, self.pairs)
+        if self.pairs == "expected":
+            _refuse_single_texts(given)
+        builtin = [self.item(reader, parts) for parts in self.builtin()]
+        own_items = [replace(self.item(reader, parts), own=True, origin=origin) for parts, origin in given.with_origins]
+        return reader.samples(builtin, own_items, (*given.notes, *self.notes(reader, given)))
 
-class Searches(_Special):
+
+def _refuse_single_texts(given: Texts) -> None:
+    for parts, origin in given.with_origins:
+        if len(parts) == 1:
+            raise GateError(
+                f"{name_input(parts[0], origin)} has no second text, and this task reads two. Give .jsonl or .csv "
+                "with `query` and `passage`, or `question` and `context`."
+            )
+
+
+class Searches(_SpecialText):
+    """Queries, each with several passages to rank."""
+
     pairs = "expected"
 
-    def builtin(self) -> Inputs:
-        return [(query, each) for query, *passages in texts.SEARCHES for each in passages]
+    def builtin(self) -> Sequence[tuple[str, ...]]:
+        return search_pairs()
+
+    def read_with(self, reader: TextReader, own: Path | None) -> Samples:
+        samples = super().read_with(reader, own)
+        return replace(samples, ranked=samples.builtin)
 
 
-class Questions(_Special):
+class Questions(_SpecialText):
+    """Questions, each with a passage that holds its answer."""
+
     pairs = "expected"
 
-    def builtin(self) -> Inputs:
+    def builtin(self) -> Sequence[tuple[str, ...]]:
+        inputs = []
+        for number, (query, *sentences) in enumerate(texts.SEARCHES):
+            # The first sentence has the answer, so they are rotated to vary its place.
+            start = number % len(sentences)
+            inputs.append((query, " ".join(sentences[start:] + sentences[:start])))
         paragraphs = texts.PASSAGE.split("\n\n")
-        short = [(query, " ".join(rest[n % 3 :] + rest[: n % 3])) for n, (query, *rest) in enumerate(texts.SEARCHES)]
-        return [*short, *((question, paragraphs[number]) for number, question in task_texts.QUESTIONS)]
+        for paragraph, question in task_texts.QUESTIONS:
+            inputs.append((question, paragraphs[paragraph]))
+        return inputs
 
-    def item(self, make: Callable[..., TextItem], parts: tuple[str, ...], checkpoint: Checkpoint) -> Item:
-        """Its passages are not ranked."""
-        pair = make(*parts)
+    def item(self, reader: TextReader, parts: tuple[str, ...]) -> QuestionItem:
+        pair = reader.item(*parts)
         return QuestionItem(pair.label, pair.ids, pair.second, pair.spans, passage=parts[1])
 
 
-class Names(_Special):
-    def builtin(self) -> Inputs:
+class Names(_SpecialText):
+    """Sentences with named entities."""
+
+    def builtin(self) -> Sequence[tuple[str, ...]]:
         return [(text,) for text in task_texts.NAMED]
 
 
-class Gaps(_Special):
-    def builtin(self) -> Inputs:
+class MaskedText(_SpecialText):
+    """Sentences with masks to fill in. A text that has none loses its middle word."""
+
+    def builtin(self) -> Sequence[tuple[str, ...]]:
         return [(text,) for text in texts.SENTENCES]
 
-    def item(self, make: Callable[..., TextItem], parts: tuple[str, ...], checkpoint: Checkpoint) -> Item:
-        """Either usual spelling is the model's own mask. A text with none loses its middle word."""
-        mask = tokenizer_of(checkpoint).mask_token
-        if mask not in (text := _MASK.sub(lambda _: mask, parts[0])):
-            words = list(re.finditer(r"\w+", text) if re.search(r"\w\W+\w", text) else re.finditer(r"\S", text))
-            text = text[: words[len(words) // 2].start()] + mask + text[words[len(words) // 2].end() :]
-        return make(text)
+    def item(self, reader: TextReader, parts: tuple[str, ...]) -> TextItem:
+        mask = reader.tokenizer.mask_token
+        # As a function, so that a backslash in the mask is not read as an escape.
+        text = _MASK.sub(lambda _: mask, parts[0])
+        return reader.item(text if mask in text else _mask_middle_word(text, mask))
 
-    def notes(self, inputs: Inputs, checkpoint: Checkpoint) -> tuple[str, ...]:
-        count = sum(not _MASK.search(text) and tokenizer_of(checkpoint).mask_token not in text for (text,) in inputs)
+    def notes(self, reader: TextReader, given: Texts) -> tuple[str, ...]:
+        count = sum(not _MASK.search(text) and reader.tokenizer.mask_token not in text for (text,) in given.inputs)
         return (f"{count} of your inputs have no mask, so their middle word is masked",) if count else ()
 
-    def read(self, checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline, own: Path | None) -> Samples:
-        if (mask_id := tokenizer_of(checkpoint).mask_token_id) is None:
-            raise GateError(f"The tokenizer in {checkpoint.folder} has no mask_token. Set one, or name another `task`.")
-        return replace(super().read(checkpoint, model, pipeline, own), mask_id=mask_id)
+    def read_with(self, reader: TextReader, own: Path | None) -> Samples:
+        mask_id = reader.tokenizer.mask_token_id
+        if mask_id is None:
+            folder = reader.checkpoint.folder
+            raise GateError(f"The tokenizer in {folder} has no mask_token. Set one, or name another `task`.")
+        return replace(super().read_with(reader, own), mask_id=mask_id)
 
     def miniature_tokenizer(self, shared: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
         shared.add_special_tokens({"mask_token": "<mask>"})
         return shared
+
+
+def _mask_middle_word(text: str, mask: str) -> str:
+    """Return the text with a mask for its middle word. A text of one word, as in Chinese, loses a character."""
+    words = list(re.finditer(r"\w+", text))
+    if len(words) < 2:
+        words = list(re.finditer(r"\S", text))
+    middle = words[len(words) // 2]
+    return text[: middle.start()] + mask + text[middle.end() :]

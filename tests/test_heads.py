@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from exportgate.core.errors import GateError, MatrixError
 from exportgate.core.limits import Limits
+from exportgate.core.private import in_full
 from exportgate.graphs.signature import Graph, Port
 from exportgate.matrix.budget_keys import budgets_for
 from exportgate.matrix.registry import builtin_target
@@ -155,8 +156,9 @@ def test_a_span_lies_in_the_passage_and_ends_after_it_starts(source, tmp_path):
 @pytest.mark.parametrize("task", ["text-ranking", "question-answering"])
 def test_a_task_of_two_texts_refuses_one(source, tmp_path, task):
     (own := tmp_path / "a.txt").write_text("Only a query\n")
-    with pytest.raises(GateError, match="'Only a query' has no second text"):
+    with pytest.raises(GateError, match="has no second text") as raised:
         source(task, own)
+    assert in_full(str(raised.value)).startswith("a.txt, line 1 ('Only a query') has no second text")
 
 
 def test_passages_in_the_wrong_order_are_scored_and_shown(source):

@@ -87,13 +87,17 @@ def test_probes_whose_images_do_not_fit_are_counted_as_not_reached(source):
 
 def test_images_come_from_a_table_or_a_folder(folder, tmp_path):
     odd, plain, alone = read_chats(folder / "asked.jsonl")[0]
-    assert (odd, plain, alone[0]) == ((("b.jpg", "a.png", "b.jpg"), "Which is odd?"), ((), "Hello"), ("a.png",))
+    assert odd == (("b.jpg", "a.png", "b.jpg"), "Which is odd?", "asked.jsonl, line 1")
+    assert plain == ((), "Hello", "asked.jsonl, line 2")
+    assert alone.images == ("a.png",)
     shutil.copy(folder / "a.png", tmp_path)
     (tmp_path / "a.txt").write_text("What is it?\r\n", encoding="utf-16")
-    assert read_chats(tmp_path)[0] == [(("a.png",), "What is it?")]
+    assert read_chats(tmp_path)[0] == [(("a.png",), "What is it?", "a.png")]
     (tmp_path / "a.txt").unlink()
     (tmp_path / "metadata.csv").write_text("file_name;question;answer\na.png;How many?;4\n")
-    assert read_chats(tmp_path) == ([(("a.png",), "How many?")], ("not used from metadata.csv: answer",))
+    questions, notes = read_chats(tmp_path)
+    assert questions == [(("a.png",), "How many?", "metadata.csv, line 2")]
+    assert notes == ("not used from metadata.csv: answer",)
     (tmp_path / "metadata.csv").write_text("image,text\nc.png,Why?\n")
     with pytest.raises(GateError, match=r"line 2: there is no file 'c\.png'"):
         read_chats(tmp_path)

@@ -15,7 +15,7 @@ from exportgate.core.errors import GateError
 from exportgate.inputs.files import read_texts
 from exportgate.metrics.fingerprint import OutputFingerprint, drift, misordered
 from exportgate.miniatures.tokenizer import BOS, EOS, VOCABULARY, make_tokenizer
-from exportgate.models.graph.recording import encoded
+from exportgate.models.graph.recording import class_logits
 from exportgate.sources import pretrained
 from exportgate.tasks import TASKS
 from tests import gate
@@ -131,7 +131,7 @@ def test_an_embedder_gets_both_texts_apart(samples):
 def test_drift_sees_a_change_in_a_confident_answer(tmp_path, problem, before, after, shift):
     task, checkpoint = TASKS["text-classification"], SimpleNamespace(folder=tmp_path)
     saved(tmp_path, "config.json", json.dumps({"problem_type": problem}))
-    answers = (encoded(task.pipeline.stages[0], np.array([logits]), {}, 1) for logits in (before, after))
+    answers = (class_logits("logits", np.array([logits]), 1) for logits in (before, after))
     old, new = (task.head.fingerprint(SimpleNamespace(labels=()), checkpoint, "", each) for each in answers)
     assert drift(old, new) == pytest.approx(math.tanh(shift / 4))
     assert drift(OutputFingerprint("", "", old.odds), new) == 0

@@ -1,4 +1,7 @@
-"""A checkpoint with its task and its facts: all that a worker needs to ask it, or an artifact of it, a probe."""
+"""A checkpoint with its task and its facts: all that a worker needs to ask it, or an artifact of it, a probe.
+
+Collection imports this file, so whatever needs torch is imported where it is used.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +14,8 @@ from exportgate.core.arrays import Array
 from exportgate.core.errors import NotApplicable
 from exportgate.core.precision import EXACT, Rounding
 from exportgate.graphs.signature import Graph
-from exportgate.models.graph.model import GraphModel, Taps
+from exportgate.models.graph.loaded_graphs import Taps
+from exportgate.models.graph.model import GraphModel
 from exportgate.models.graph.wiring import Wiring, wire
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.items import TextItem
@@ -29,38 +33,57 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SourceModel:
+    """The model that is exported, before it is loaded. It is small enough to send to any worker."""
+
     task: Task
     checkpoint: Checkpoint
     facts: Facts
-    # The user's own.
+    # The file or folder of the user's own inputs.
     inputs: Path | None = None
 
     def __post_init__(self) -> None:
+        # One task's name may cover several kinds of model, as for speech. The checkpoint says which this is.
         object.__setattr__(self, "task", self.task.suiting(self.checkpoint))
 
     @property
     def has_experts(self) -> bool:
-        return self._config_has(b"expert")
+        """Whether it has mixture-of-experts layers."""
+        return self._config_mentions(b"expert")
 
     @property
     def is_moe(self) -> bool:
         """Whether it takes the best few of some scores: experts, or keys to attend to."""
-        return self.has_experts or self._config_has(b"index_topk") or self._config_has(b"indexer_budget")
+        return self.has_experts or self._config_mentions(b"index_topk") or self._config_mentions(b"indexer_budget")
 
     def wire(self, graphs: Mapping[str, Graph], names: Mapping[str, str], folder: Path | None) -> Wiring:
-        """An artifact is served with the end tokens and the processor in its own `folder`, where that has them."""
-        stop_ids = end_tokens(folder) if folder and self.task.pipeline.decoder else None
-        own = folder if folder and has_processor(folder) else None
-        return wire(self.task.pipeline, graphs, self.facts, names, own, stop_ids)
+        """Return how to feed the graphs of an export of this model. `names` is the user's map from our names to theirs.
+
+        The export is served with the end tokens and the processor in its own `folder`, where that has them.
+        """
+        pipeline = self.task.pipeline
+        stop_ids = end_tokens(folder) if folder and pipeline.decoder else None
+        processor_folder = folder if folder and has_processor(folder) else None
+        return wire(pipeline, graphs, self.facts, names, processor_folder, stop_ids)
 
     def graph_model(self, sessions: Mapping[str, Session], wiring: Wiring, taps: Taps | None = None) -> GraphModel:
-        tell = partial(self.task.head.tell, self.facts, self.checkpoint)
-        return GraphModel(sessions, wiring, self.facts, self._feeds, self._spell, taps or {}, tell=tell)
+        """Return the Model of an export's loaded graphs, which are given by role."""
+        return GraphModel(
+            sessions=sessions,
+            wiring=wiring,
+            facts=self.facts,
+            prepare=self._preprocess,
+            spell=self._detokenize,
+            taps=taps or {},
+            tell=partial(self.task.head.tell, self.facts, self.checkpoint),
+        )
 
     def reference(
         self, rounding: Rounding = EXACT, taps: bool = False, weights: Sequence[Path] = ()
     ) -> "ReferenceModel":
-        """Load the source in eager PyTorch. With a `rounding`, or the quantised `weights` of some graphs, a twin."""
+        """Load the source in eager PyTorch. With a `rounding`, or the quantised `weights` of some graphs, it is a twin.
+
+        With `taps`, its traces have its modules' outputs.
+        """
         from exportgate.audit.weights.exact_twin import load_exact_weights
         from exportgate.models.pytorch.loading import load_model
         from exportgate.models.pytorch.reference import ReferenceModel
@@ -72,34 +95,39 @@ class SourceModel:
         return ReferenceModel(self, apply_rounding(model, rounding), taps)
 
     def eager_model(self, model: Any, taps: bool = False) -> GraphModel:
-        """Return the loop around a model that has been loaded from the checkpoint."""
+        """Return a PyTorch model that has been loaded from the checkpoint, as a GraphModel of one graph."""
         from exportgate.models.pytorch.eager import eager_graph
         from exportgate.models.pytorch.rows_alone import eager_session
 
         pipeline = self.task.pipeline
-        others = [PROBABILITIES] if pipeline.decoder or not self.facts.encoder else self.facts.encoder.other_outputs
-        wiring = self.wire({"model": eager_graph(pipeline, model, others)}, {}, None)
-        session = eager_session(pipeline, model, taps, self.task.head.derived_outputs(self.checkpoint.folder))
+        other_outputs: Sequence[str] = [PROBABILITIES]
+        if self.facts.encoder and not pipeline.decoder:
+            other_outputs = self.facts.encoder.other_outputs
+        wiring = self.wire({"model": eager_graph(pipeline, model, other_outputs)}, {}, None)
+        derived_outputs = self.task.head.derived_outputs(self.checkpoint.folder)
+        session = eager_session(pipeline, model, taps, derived_outputs)
         return replace(self.graph_model({"model": session}, wiring), is_reference=True)
 
     def probe(self, ids: Sequence[int]) -> Probe:
-        """A user's own token ids, as a probe that keeps all its logits."""
-        name, tokens, encoder = "your own ids", tuple(map(int, ids)), self.facts.encoder
-        if encoder is None:
+        """Return a user's own token ids as a probe that keeps all its logits."""
+        name = "your own ids"
+        tokens = tuple(int(token) for token in ids)
+        if self.facts.encoder is None:
             return Probe(name, plan=TokenPlan.of(tokens, keep=len(tokens)))
-        if not encoder.reads_tokens or self.task.pipeline.stages[0].per_position:
+        if not self.facts.encoder.reads_tokens or self.task.pipeline.stages[0].per_position:
             raise NotApplicable(f"a model for {self.task.name} does not go straight from token ids to logits")
         return Probe(name, (TextItem(name, tokens),))
 
-    def _config_has(self, word: bytes) -> bool:
+    def _config_mentions(self, word: bytes) -> bool:
         config = self.checkpoint.folder / "config.json"
         return config.is_file() and word in config.read_bytes()
 
-    def _feeds(self, probe: Probe, folder: Path | None) -> dict[str, Array]:
-        checkpoint = replace(self.checkpoint, folder=folder or self.checkpoint.folder)
+    def _preprocess(self, probe: Probe, processor_folder: Path | None) -> dict[str, Array]:
+        """Return an encoder's inputs for a probe, by the processor in a folder or else by the source's."""
+        checkpoint = replace(self.checkpoint, folder=processor_folder or self.checkpoint.folder)
         return self.task.modality.feeds(probe, checkpoint, self.inputs, self.facts.pad_id)
 
-    def _spell(self, ids: Sequence[int]) -> str:
+    def _detokenize(self, ids: Sequence[int]) -> str:
         from exportgate.sources.pretrained import words
 
         return words(self.checkpoint, ids)

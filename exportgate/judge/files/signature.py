@@ -6,7 +6,9 @@ from exportgate.graphs.ports import PAST, is_replaced
 from exportgate.graphs.signature import Port
 from exportgate.judge.evidence import Evidence
 from exportgate.models.artifact import Artifact
-from exportgate.models.graph.wiring import DecoderWiring, EncoderWiring, Fixed
+from exportgate.models.graph.decoder_wiring import DecoderWiring
+from exportgate.models.graph.encoder_wiring import EncoderWiring
+from exportgate.models.graph.ports import FixedSizes
 from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts
 from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.plan.answers import Answers
@@ -123,6 +125,6 @@ def _narrow_integers(inputs: Ports) -> Iterator[str]:
             yield f"{name} is {inputs[name].dtype}, which cannot hold every value"
 
 
-def _fixed_sizes(name: str, inputs: Ports, fixed: Fixed, traits: ExportTraits) -> Iterator[str]:
+def _fixed_sizes(name: str, inputs: Ports, fixed: FixedSizes, traits: ExportTraits) -> Iterator[str]:
     if _is_promised(traits) and fixed != (traits.static_shape or (None, None)):
         yield f"{name} is {inputs[name]}, and the target promises {traits.static_shape or 'any batch and length'}"

@@ -6,7 +6,7 @@ from exportgate.judge.evidence import Evidence
 from exportgate.judge.serving.differences import Culprit, Difference
 from exportgate.judge.serving.feature_limits import image_measures, sound_measures
 from exportgate.models.base import Features
-from exportgate.models.clients.base import in_common
+from exportgate.models.clients.base import common_prefix_length
 from exportgate.plan.answers import Answers
 from exportgate.plan.query_requests import Tokenize
 from exportgate.plan.sides import REFERENCE
@@ -28,7 +28,7 @@ def difference_in_tokens(answers: Answers, case: Case, ids: list[int]) -> Differ
     ours, theirs = answers.get_all([DecodeEach(REFERENCE, tuple(ids)), DecodeEach(REFERENCE, tuple(wanted))])
     has_template = bool(case.query.chat or case.query.images)
     culprit = Culprit.TEMPLATE if has_template and "".join(ours) != "".join(theirs) else Culprit.TOKENIZER
-    first = in_common(ids, wanted)
+    first = common_prefix_length(ids, wanted)
     shown = slice(first, first + _SHOWN_TOKENS)
     what = f"from token {first + 1} it has {ours[shown]} {ids[shown]}, and the source {theirs[shown]} {wanted[shown]}"
     return Difference(culprit, what)

@@ -1,7 +1,15 @@
-"""Serving libraries, one file each."""
+"""Serving libraries, which are called clients. Each has a file with its `Server` and its `CLIENT`.
+
+A Server runs in its library's own interpreter. So these files import only numpy, and that library where it is used.
+
+    base.py               Client, Server and Serving, and what the servers share
+    interpreters.py       which Python runs a client, and which releases that has
+    like_transformers.py  the Server of anything with transformers' interface: optimum, and the reference
+    onnxruntime_genai.py, openvino_genai.py, optimum.py, sentence_transformers.py
+    openvino_taps.py      records what OpenVINO GenAI feeds its graphs
+"""
 
 from exportgate.models.clients import onnxruntime_genai, openvino_genai, optimum, sentence_transformers
 
-CLIENTS = {
-    each.CLIENT.name: each.CLIENT for each in (onnxruntime_genai, openvino_genai, optimum, sentence_transformers)
-}
+_BUILT_IN = (onnxruntime_genai.CLIENT, openvino_genai.CLIENT, optimum.CLIENT, sentence_transformers.CLIENT)
+CLIENTS = {client.name: client for client in _BUILT_IN}

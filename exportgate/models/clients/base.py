@@ -3,17 +3,21 @@
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from exportgate.models.base import Model
 from exportgate.timing.workload import Workload
 
+# Ids that nearly every vocabulary has, and that are past the usual special ones.
+_PLAIN_IDS = range(20, 31)
+
 
 @dataclass(frozen=True)
 class Serving:
-    """What to load."""
+    """What a Server is to load, and how."""
 
     folder: Path
     # The main graph that was checked, in or under the folder.
@@ -26,7 +30,7 @@ class Serving:
 
     @property
     def threads(self) -> int:
-        """0 leaves it to the library."""
+        """How many threads the library may use. 0 leaves that to it."""
         limit = os.environ.get("OMP_NUM_THREADS", "")
         return int(limit) if limit.isdecimal() else 0
 
@@ -34,7 +38,7 @@ class Serving:
 class Server(Model):
     """A folder, loaded with the library's defaults. What a subclass leaves out is reported as not applicable."""
 
-    # Whether `Serving.exact` changes anything.
+    # Whether the engine may round by default, so that `Serving.exact` can change its answers.
     rounds = False
 
     def __init__(self, serving: Serving) -> None:
@@ -43,10 +47,13 @@ class Server(Model):
 
 @dataclass(frozen=True)
 class Client:
+    """A serving library, as it is known before anything is loaded."""
+
     name: str
     server: type[Server]
-    # Of the graph files that it takes, and the tasks. Empty is all of them.
+    # The suffixes of the graph files that it takes.
     suffixes: tuple[str, ...]
+    # The tasks that it serves. Empty is all of them.
     tasks: tuple[str, ...] = ()
     # The tasks for which its server has `serve`.
     timed: tuple[str, ...] = ()
@@ -58,44 +65,66 @@ class Client:
 
     @property
     def scope(self) -> str:
+        """A sentence that says what it can serve."""
         tasks = f", for {', '.join(self.tasks)}" if self.tasks else ""
         return f"It takes {' and '.join(self.suffixes)} files on the CPU{tasks}."
 
 
 @dataclass(frozen=True)
 class Timed:
-    """What a stopwatch loads."""
+    """What a timing worker loads in order to time a client."""
 
     server: type[Server]
     serving: Serving
 
     def load(self) -> Server:
+        """Return the loaded server."""
         return self.server(self.serving)
 
 
-def in_common(first: Sequence[int], second: Sequence[int]) -> int:
-    """For how many tokens two rows begin alike."""
-    pairs = list(zip(first, second, strict=False))
-    return next((index for index, (one, other) in enumerate(pairs) if one != other), len(pairs))
+def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Return for how many tokens two rows begin alike."""
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return index
+    return min(len(first), len(second))
+
+
+def up_to_end_token(tokens: list[int], stop_ids: Collection[int]) -> list[int]:
+    """Return a reply's tokens without whatever follows its first end token."""
+    for index, token in enumerate(tokens):
+        if token in stop_ids:
+            return tokens[: index + 1]
+    return tokens
+
+
+def greedy_settings(limit: int) -> dict[str, Any]:
+    """Return the arguments of `generate()` for a greedy reply of up to `limit` tokens, by transformers' names."""
+    return {"max_new_tokens": limit, "do_sample": False, "num_beams": 1}
 
 
 def timed_ids(workload: Workload) -> list[list[int]]:
-    """Ids that every vocabulary has."""
-    return [[20 + index % 11 for index in range(workload.prompt_tokens)]] * workload.batch
+    """Return the rows of a timed request's prompt."""
+    row = [_PLAIN_IDS[index % len(_PLAIN_IDS)] for index in range(workload.prompt_tokens)]
+    return [row] * workload.batch
 
 
-def steps_of(generate: Callable[[Callable[[], None]], object]) -> Iterator[str]:
-    """The steps of a call that returns only at its end, and that calls its argument after each token."""
+def streamed_steps(generate: Callable[[Callable[[], None]], object]) -> Iterator[str]:
+    """Yield the kind of each step of a call that returns only at its end. It runs in a thread of its own.
+
+    `generate` is given a function, which it calls after each token.
+    """
+    # True is a token, and False is the end.
     events: queue.SimpleQueue[BaseException | bool] = queue.SimpleQueue()
 
-    def work() -> None:
+    def generate_and_report() -> None:
         try:
             generate(lambda: events.put(True))
             events.put(False)
         except BaseException as error:
             events.put(error)
 
-    threading.Thread(target=work, daemon=True).start()
+    threading.Thread(target=generate_and_report, daemon=True).start()
     kind = "prompt"
     while event := events.get():
         if isinstance(event, BaseException):

@@ -11,36 +11,46 @@ from exportgate.core import libraries
 from exportgate.core.errors import GateError
 from exportgate.models.clients.base import Client
 
-_VERSIONS = "import importlib.metadata, sys; print(*map(importlib.metadata.version, sys.argv[1:]))"
-
-
-def variable(client: Client) -> str:
-    return f"EXPORTGATE_{client.name.upper().replace('-', '_')}_PYTHON"
+_PRINT_VERSIONS = "import importlib.metadata, sys; print(*map(importlib.metadata.version, sys.argv[1:]))"
 
 
 def interpreter(client: Client) -> str:
-    """The one that is named, or else the one that `exportgate setup` built, or else ours."""
+    """Return the Python that the user has named for a client, or else the one that `setup` built, or else ours."""
+    named = os.environ.get(_environment_variable(client)) or client.python
+    if named:
+        return str(Path(named).expanduser())
     built = libraries.own_python(client.name)
-    named = os.environ.get(variable(client)) or client.python
-    return str(Path(named).expanduser() if named else built if built.exists() else sys.executable)
+    if built.exists():
+        return str(built)
+    return sys.executable
 
 
 def releases(client: Client) -> dict[str, str]:
-    """Of the libraries that it needs. It raises if one is missing."""
+    """Return the version of each distribution that a client needs. It raises a GateError if one is missing."""
     python = interpreter(client)
-    if (found := _versions(python, client.requires)) is None:
-        cure = f"Run `exportgate setup {client.name}`" if client.packages else "Install that"
-        lack = f"{python} does not have" if shutil.which(python) else f"there is no interpreter at {python} for"
-        raise GateError(
-            f"The client {client.name} is missing: {lack} {' and '.join(client.requires) or 'it'}. "
-            f"{cure}, or set {variable(client)} to a Python that has it."
-        )
-    return found
+    versions = _installed_versions(python, client.requires)
+    if versions is not None:
+        return versions
+    lack = f"{python} does not have" if shutil.which(python) else f"there is no interpreter at {python} for"
+    needed = " and ".join(client.requires) or "it"
+    cure = f"Run `exportgate setup {client.name}`" if client.packages else "Install that"
+    raise GateError(
+        f"The client {client.name} is missing: {lack} {needed}. "
+        f"{cure}, or set {_environment_variable(client)} to a Python that has it."
+    )
+
+
+def _environment_variable(client: Client) -> str:
+    return f"EXPORTGATE_{client.name.upper().replace('-', '_')}_PYTHON"
 
 
 @cache
-def _versions(python: str, names: tuple[str, ...]) -> dict[str, str] | None:
+def _installed_versions(python: str, distributions: tuple[str, ...]) -> dict[str, str] | None:
+    """Return the distributions' versions in an interpreter, or None if it or any of them is missing."""
     if not shutil.which(python):
         return None
-    result = subprocess.run([python, "-I", "-c", _VERSIONS, *names], capture_output=True, text=True, check=False)
-    return None if result.returncode else dict(zip(names, result.stdout.split(), strict=True))
+    command = [python, "-I", "-c", _PRINT_VERSIONS, *distributions]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        return None
+    return dict(zip(distributions, result.stdout.split(), strict=True))

@@ -19,9 +19,14 @@ from exportgate.core.arrays import Array
 
 # Every value that each tapped input has had, by the name that its tap was given.
 RECORDED: defaultdict[str, list[Array]] = defaultdict(list)
+# The ids of a tap's two ports in the XML.
+_TAP_INPUT = "0"
+_TAP_OUTPUT = "1"
 
 
 class Tap(openvino.Op):  # type: ignore[misc]
+    """An operator that passes its input through and records a copy. OpenVINO's Op prescribes its methods."""
+
     class_type_info = openvino.DiscreteTypeInfo("Tap", "extension")
 
     def __init__(self, inputs: Any = None, label: str = "") -> None:
@@ -65,23 +70,30 @@ def write_tapped_copy(folder: Path, scratch: Path, labels: Mapping[str, str]) ->
 
 
 def _write_tapped(graph: Path, tapped: Path, label: str) -> None:
-    """Edit the XML itself, so that the weights need not be written again."""
+    """Write a graph with a tap after its first input. Only the XML is edited, so the weights are not written again."""
     tree = ElementTree.parse(graph)
-    (layers,), (edges,) = tree.findall("layers"), tree.findall("edges")
+    (layers,) = tree.findall("layers")
+    (edges,) = tree.findall("edges")
     parameter = next(layer for layer in layers if layer.get("type") == "Parameter")
     (port,) = parameter.findall("output/port")
-    tap_id = str(max(int(layer.attrib["id"]) for layer in layers) + 1)
+    tap_id = _add_tap_layer(layers, port, label)
 
+    # Whatever read the input reads the tap, and the tap reads the input.
+    for edge in edges:
+        if edge.get("from-layer") == parameter.get("id"):
+            edge.attrib |= {"from-layer": tap_id, "from-port": _TAP_OUTPUT}
+    start = {"from-layer": parameter.attrib["id"], "from-port": port.attrib["id"]}
+    ElementTree.SubElement(edges, "edge", start | {"to-layer": tap_id, "to-port": _TAP_INPUT})
+    tree.write(tapped)
+
+
+def _add_tap_layer(layers: ElementTree.Element, port: ElementTree.Element, label: str) -> str:
+    """Add a tap whose input and output have the type and shape of `port`, and return its id."""
+    tap_id = str(max(int(layer.attrib["id"]) for layer in layers) + 1)
     tap = ElementTree.SubElement(layers, "layer", id=tap_id, name="tap", type="Tap", version="extension")
     ElementTree.SubElement(tap, "data", label=label)
-    for side, port_id in (("input", "0"), ("output", "1")):
+    for side, port_id in (("input", _TAP_INPUT), ("output", _TAP_OUTPUT)):
         own_port = copy.deepcopy(port)
         own_port.attrib = {"id": port_id, "precision": port.attrib["precision"]}
         ElementTree.SubElement(tap, side).append(own_port)
-
-    for edge in edges:
-        if edge.get("from-layer") == parameter.get("id"):
-            edge.attrib |= {"from-layer": tap_id, "from-port": "1"}
-    start = {"from-layer": parameter.attrib["id"], "from-port": port.attrib["id"]}
-    ElementTree.SubElement(edges, "edge", start | {"to-layer": tap_id, "to-port": "0"})
-    tree.write(tapped)
+    return tap_id

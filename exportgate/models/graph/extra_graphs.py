@@ -1,5 +1,6 @@
 """The graphs that one of our folders holds for serving libraries, beside those that the checks run."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,11 +14,13 @@ Layout = dict[str, Path]
 
 @dataclass(frozen=True)
 class ExtraGraphs:
+    """The graph files in a folder that the checks do not otherwise run."""
+
     # Each is a whole model, and has a graph that is in no layout before it.
     layouts: tuple[Layout, ...] = ()
     # The folder that holds OpenVINO's converted tokenizer and detokenizer.
     tokenizers: Path | None = None
-    # Those that fit no layout, so that nothing is known about how to feed them.
+    # The files that fit no layout, so that nothing is known about how to feed them.
     unknown: tuple[Path, ...] = ()
 
 
@@ -29,20 +32,41 @@ def is_equipped_with_graphs(suffix: str, pipeline: Pipeline) -> bool:
 
 
 def find_extra_graphs(folder: Path, checked: Layout, pipeline: Pipeline) -> ExtraGraphs:
-    """Return none for a folder that we add no graphs to. Its location names whatever else lies there."""
-    if not is_equipped_with_graphs(checked["model"].suffix, pipeline):
+    """Return the folder's graphs beside the `checked` ones.
+
+    There are none in a kind of folder that we add no graphs to. Its `Location` names whatever else lies there.
+    """
+    main_graph = checked["model"]
+    if not is_equipped_with_graphs(main_graph.suffix, pipeline):
         return ExtraGraphs()
-    home = checked["model"].parent
-    known, layouts, tokenizers = set(checked.values()), [], None
-    for place in (home, home / SUBFOLDER):
-        for names in pipeline.file_names(checked["model"].suffix):
-            layout = {role: place / name for role, name in names.items()}
-            if all(file.is_file() for file in layout.values()) and not known.issuperset(layout.values()):
-                layouts.append(layout)
-                known.update(layout.values())
-        pair = [place / f"{name}.xml" for name in TOKENIZERS]
-        if tokenizers is None and all(file.is_file() for file in pair):
-            tokenizers = place
-            known.update(pair)
+    places = (main_graph.parent, main_graph.parent / SUBFOLDER)
+    known = set(checked.values())
+
+    layouts = []
+    for layout in _whole_layouts(places, pipeline, main_graph.suffix):
+        if not known.issuperset(layout.values()):
+            layouts.append(layout)
+            known.update(layout.values())
+
+    tokenizers = next((place for place in places if _all_exist(_tokenizer_files(place))), None)
+    if tokenizers:
+        known.update(_tokenizer_files(tokenizers))
+
     unknown = sorted(file for file in folder.rglob("*") if file.suffix in _GRAPH_SUFFIXES and file not in known)
     return ExtraGraphs(tuple(layouts), tokenizers, tuple(unknown))
+
+
+def _whole_layouts(places: Sequence[Path], pipeline: Pipeline, suffix: str) -> Iterator[Layout]:
+    for place in places:
+        for names in pipeline.file_names(suffix):
+            layout = {role: place / name for role, name in names.items()}
+            if _all_exist(layout.values()):
+                yield layout
+
+
+def _tokenizer_files(place: Path) -> list[Path]:
+    return [place / f"{name}.xml" for name in TOKENIZERS]
+
+
+def _all_exist(files: Iterable[Path]) -> bool:
+    return all(file.is_file() for file in files)

@@ -9,15 +9,19 @@ import numpy as np
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError
 from exportgate.graphs.ports import PAST, PRESENT, is_cross, is_replaced
-from exportgate.graphs.signature import Graph
+from exportgate.graphs.signature import Graph, Port
 from exportgate.models.graph.ports import GraphPorts
 
 # Inputs that tell a graph at which column of its cache to write.
 WRITE_INDICES = ("cache_position", "write_indices")
+# Keys and values are [batch, heads, past, width], with a column for each token along this axis.
+_PAST_AXIS = 2
 
 
-class Rule(Enum):
-    # Keys and values [batch, heads, past, width]. In a port of fixed size, the latest column is the last.
+class UpdateRule(Enum):
+    """How a step changes one tensor of a decoder's state."""
+
+    # Keys and values that grow at their end. In a port of fixed size, the latest column is the last.
     APPEND = auto()
     # Convolution and recurrent state.
     REPLACE = auto()
@@ -29,74 +33,125 @@ class Rule(Enum):
 
 @dataclass(frozen=True)
 class StateSlot:
-    rule: Rule
+    """One tensor of a decoder's state: an input, and the output that becomes that input at the next step."""
+
+    rule: UpdateRule
     # Its sizes after the batch, as it is first fed.
     shape: tuple[int, ...]
     dtype: str
 
     @property
     def capacity(self) -> int:
-        """How many tokens its port holds; 0 if that is not fixed."""
-        return self.shape[1] if self.rule in (Rule.APPEND, Rule.IN_PLACE) else 0
+        """How many tokens its port holds, or 0 if that is not fixed."""
+        if self.rule in (UpdateRule.APPEND, UpdateRule.IN_PLACE):
+            return self.shape[1]
+        return 0
 
     def empty(self, batch: int) -> Array:
+        """Return the input for a first step."""
         return np.zeros((batch, *self.shape), self.dtype)
 
-    def following(self, held: Array, present: Array, past: int, fed: int, filler: int) -> Array:
-        """The next call's input, after a call that took `fed` columns, of which the last were `filler`."""
-        size, real = self.capacity, fed - filler
-        if self.rule is Rule.IN_PLACE:
-            if present.shape[2] == size:
-                return present
-            return np.concatenate([held[:, :, :past], present[:, :, :real], held[:, :, past + real :]], axis=2)
-        # A graph for a fixed port may return only its new columns.
-        joined = np.concatenate([held, present], axis=2) if size and present.shape[2] == fed else present
-        joined = joined[:, :, : joined.shape[2] - filler]
-        return fitted(joined, size, 2, at_end=True) if size else np.ascontiguousarray(joined)
+    def next_input(self, held: Array, present: Array, past: int, fed: int, filler: int) -> Array:
+        """Return the next call's input, after a call that was given `held` and returned `present`.
 
-    def filled(self, held: Array, past: int) -> Array:
-        """Without the columns that no token has reached."""
+        That call came after `past` tokens and took `fed` more, of which the last `filler` only made up its length.
+        """
+        capacity = self.capacity
+        if self.rule is UpdateRule.IN_PLACE:
+            if present.shape[_PAST_AXIS] == capacity:
+                return present
+            real = fed - filler
+            parts = [held[:, :, :past], present[:, :, :real], held[:, :, past + real :]]
+            return np.concatenate(parts, axis=_PAST_AXIS)
+
+        # A graph with a port of fixed size may return only its new columns.
+        if capacity and present.shape[_PAST_AXIS] == fed:
+            present = np.concatenate([held, present], axis=_PAST_AXIS)
+        without_filler = present[:, :, : present.shape[_PAST_AXIS] - filler]
+        if capacity:
+            return cut_or_pad(without_filler, capacity, _PAST_AXIS, keep_end=True)
+        return np.ascontiguousarray(without_filler)
+
+    def written_columns(self, held: Array, past: int) -> Array:
+        """Return the state after `past` tokens, without the columns that no token has reached."""
         if not self.capacity:
             return held
-        return held[:, :, :past] if self.rule is Rule.IN_PLACE else held[:, :, -past:]
+        if self.rule is UpdateRule.IN_PLACE:
+            return held[:, :, :past]
+        return held[:, :, -past:]
 
 
-def fitted(values: Array, size: int, axis: int, at_end: bool) -> Array:
-    """Cut, or filled up with zeros, to `size` along an axis. The values stay at its start, or else `at_end`."""
-    spare, widths = max(0, size - values.shape[axis]), [(0, 0)] * values.ndim
-    widths[axis] = (spare, 0) if at_end else (0, spare)
-    return np.pad(values, widths).take(range(-size, 0) if at_end else range(size), axis)
+def cut_or_pad(values: Array, size: int, axis: int, keep_end: bool) -> Array:
+    """Return the values cut, or padded with zeros, to `size` along an axis. They stay at its start, or at its end."""
+    missing = max(0, size - values.shape[axis])
+    padding = [(0, 0)] * values.ndim
+    if keep_end:
+        padding[axis] = (missing, 0)
+        kept = range(-size, 0)
+    else:
+        padding[axis] = (0, missing)
+        kept = range(size)
+    return np.pad(values, padding).take(kept, axis)
 
 
-def read_slots(ports: GraphPorts, graph: Graph, known: Mapping[str, tuple[int, ...]]) -> dict[str, StateSlot]:
-    """By our names for their inputs. Sizes that a port leaves free are the source's, which are `known`."""
+def read_slots(ports: GraphPorts, graph: Graph, source_shapes: Mapping[str, tuple[int, ...]]) -> dict[str, StateSlot]:
+    """Return a graph's state slots, by our names for their inputs. A size that a port leaves free is the source's."""
     slots = {}
     for name in ports.pasts:
-        theirs, port = ports.inputs[name]
-        source = known.get(name.removeprefix(PAST), ())
-        source = source if len(source) == len(port.shape) - 1 else (0,) * (len(port.shape) - 1)
-        shape = tuple(size or other for size, other in zip(port.shape[1:], source, strict=True))
-        if not (shape and all(shape) if is_replaced(name) else len(shape) == 3):
+        their_name, port = ports.inputs[name]
+        shape = _first_shape(port, source_shapes.get(name.removeprefix(PAST), ()))
+        if not _can_be_fed(name, shape):
             raise GateError(
-                f"Cannot drive {graph.files[0].name}: {theirs} is {port}. Export keys and values as [batch, heads, "
+                f"Cannot drive {graph.files[0].name}: {their_name} is {port}. Export keys and values as [batch, heads, "
                 "past, width], and other state with the batch first and every other size fixed."
             )
-        slots[name] = StateSlot(_rule(name, ports, graph), shape, port.dtype)
+        slots[name] = StateSlot(_update_rule(name, ports, graph), shape, port.dtype)
     return slots
 
 
-def _rule(name: str, ports: GraphPorts, graph: Graph) -> Rule:
-    if is_cross(name) or is_replaced(name):
-        return Rule.FIXED if is_cross(name) else Rule.REPLACE
-    if not (size := ports.inputs[name][1].shape[2]):
-        return Rule.APPEND
-    # Where the new tokens come after the whole port, the mask or the output is wider than the port.
-    pasts = (
-        ports.inputs[past][1].shape[2] or 0 for past in ports.pasts if not is_replaced(past) and not is_cross(past)
-    )
-    mask = ports.inputs["attention_mask"][1].shape[-1:] if "attention_mask" in ports.inputs else ()
-    present = ports.outputs[name.replace(PAST, PRESENT)][1].shape[2:3]
-    if max(filter(None, mask), default=0) > max(pasts) or max(filter(None, present), default=0) > size:
-        return Rule.APPEND
-    writes = any(index in ports.inputs for index in WRITE_INDICES) or any("Scatter" in op for op in graph.operators)
-    return Rule.IN_PLACE if writes else Rule.APPEND
+def _first_shape(port: Port, source_shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return a port's sizes after the batch at the first step. A size that neither side gives is 0."""
+    sizes = port.shape[1:]
+    if len(source_shape) != len(sizes):
+        source_shape = (0,) * len(sizes)
+    return tuple(size or source_size for size, source_size in zip(sizes, source_shape, strict=True))
+
+
+def _can_be_fed(name: str, shape: tuple[int, ...]) -> bool:
+    if is_replaced(name):
+        return bool(shape) and all(shape)
+    # Heads, past and width.
+    return len(shape) == 3
+
+
+def _update_rule(name: str, ports: GraphPorts, graph: Graph) -> UpdateRule:
+    if is_cross(name):
+        return UpdateRule.FIXED
+    if is_replaced(name):
+        return UpdateRule.REPLACE
+    if not _fixed_columns(ports.inputs[name].port) or _attends_past_the_port(name, ports):
+        return UpdateRule.APPEND
+    takes_index = any(index in ports.inputs for index in WRITE_INDICES)
+    scatters = any("Scatter" in operator for operator in graph.operators)
+    return UpdateRule.IN_PLACE if takes_index or scatters else UpdateRule.APPEND
+
+
+def _attends_past_the_port(name: str, ports: GraphPorts) -> bool:
+    """Return whether new tokens come after the whole of a fixed port. The mask or the output is then the wider."""
+    present = ports.outputs[name.replace(PAST, PRESENT)].port
+    if _fixed_columns(present) > _fixed_columns(ports.inputs[name].port):
+        return True
+    mask = ports.inputs.get("attention_mask")
+    if mask is None or not mask.port.shape:
+        return False
+    # A sliding layer's port may be narrower than the mask, so the widest one counts.
+    keys_and_values = [past for past in ports.pasts if not is_replaced(past) and not is_cross(past)]
+    widest = max(_fixed_columns(ports.inputs[past].port) for past in keys_and_values)
+    return (mask.port.shape[-1] or 0) > widest
+
+
+def _fixed_columns(port: Port) -> int:
+    """Return how many tokens a port of keys or values holds, or 0 if that is not fixed."""
+    if len(port.shape) <= _PAST_AXIS:
+        return 0
+    return port.shape[_PAST_AXIS] or 0

@@ -1,118 +1,191 @@
-"""What a server does before a vision-language model's decoder: run each image, and put it among the embeddings."""
+"""What a server does before a vision-language model's decoder: encode each image, and put it among the embeddings."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
-from exportgate.core.arrays import Array, DeviceArray
+from exportgate.core.arrays import Array
 from exportgate.core.errors import Refused
+from exportgate.metrics.answer import Answer
 from exportgate.models.graph import recording
+from exportgate.models.graph.loaded_graphs import Feeds, LoadedGraphs, Returned
 from exportgate.models.graph.ports import GraphPorts
-from exportgate.models.graph.stepper import Embedding, run_graph
+from exportgate.models.graph.stepper import Embedding
 from exportgate.models.graph.vision_wiring import IMAGE_TOKEN, VisionWiring
 from exportgate.pipelines.facts import PromptImage, VisionFacts
 from exportgate.pipelines.image_tokens import grid_offsets, with_features
 from exportgate.pipelines.pipeline import DEEPSTACK, EMBEDS, IMAGE_FEATURES
+from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD
-from exportgate.runtimes.base import Session
 
-Feeds = Mapping[str, Array]
-Returned = Mapping[str, DeviceArray]
-_MOST_KEPT = 64
-# Of a tower's inner values, which have a row for each patch.
-_MOST_ROWS = 128
+# Past this many images, the features of all of them are forgotten.
+_MOST_REMEMBERED = 64
+# A vision encoder's inner values have a row for each patch. A trace keeps at most this many.
+_MOST_TRACED_ROWS = 128
 
 
 @dataclass(frozen=True)
-class Seen:
-    # A row for each of an image's tokens. Those that some decoders add to their first layers follow in each row.
+class EncodedImage:
+    """What the vision encoder has made of one image."""
+
+    # A row for each of the image's tokens. The features that some decoders add to their first layers end each row.
     features: Array
-    # What a PyTorch model needs to have kept for as long as it may be shown the image.
-    held: object = None
+    # A PyTorch model knows the image only for as long as this is kept.
+    keep_alive: object = None
 
 
 @dataclass
 class Memory:
-    """A vision tower can take a minute for one image, so probes share what it made."""
+    """The images that a model has encoded. A vision encoder can take a minute for one, so probes share them."""
 
-    by_processor: dict[tuple[int, bool], Seen] = field(default_factory=dict)
-    by_pixels: dict[tuple[int, bytes], Seen] = field(default_factory=dict)
+    # By the image's token, and whether the artifact's own processor prepared it.
+    by_processor: dict[tuple[int, bool], EncodedImage] = field(default_factory=dict)
+    # By the image's token and a digest of its pixels, since the two processors often make the same.
+    by_pixels: dict[tuple[int, bytes], EncodedImage] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class VisionStages:
-    sessions: Mapping[str, Session]
+    """A loaded vision encoder, with the graph that embeds tokens.
+
+    Where a method takes `served`, the artifact's own processor prepares the images if it is true, and else the source's.
+    """
+
+    graphs: LoadedGraphs
     wiring: VisionWiring
     facts: VisionFacts
-    # The tower's inputs for an image: by the artifact's own processor if it is `served`, and else by the source's.
-    prepare: Callable[[PromptImage, bool], Feeds]
+    # Returns the processor's output for a probe.
+    preprocess: Callable[[Probe], Feeds]
     memory: Memory
 
-    def look(self, tokens: Iterable[int], served: bool) -> dict[int, Seen]:
-        known, alike = self.memory.by_processor, self.memory.by_pixels
-        if len(alike) > _MOST_KEPT:
-            known.clear()
-            alike.clear()
-        for token in (token for token in tokens if (token, served) not in known):
-            feeds = self.prepare(image := self.facts.image(token), served)
-            key = token, hashlib.sha256(b"".join(value.tobytes() for value in feeds.values())).digest()
-            known[token, served] = alike[key] = alike.get(key) or self.see(image, feeds)[0]
-        return {token: known[token, served] for token in tokens}
+    def answer(self, probe: Probe) -> Answer:
+        """Return the answer to a probe of the vision encoder alone, which has one image."""
+        assert probe.plan
+        (image,) = self.encode_images(probe.plan.images, probe.served).values()
+        features = image.features[None]
+        return recording.position_vectors(IMAGE_FEATURES, features, np.ones(features.shape[:2], bool))
 
-    def see(self, image: PromptImage, feeds: Feeds) -> tuple[Seen, Returned]:
-        """And all that the runtime returned."""
-        returned, outputs = self._run(self.wiring.tower, {**feeds, IMAGE_TOKEN: np.array([image.token])})
-        parts = [outputs[name] for name in (IMAGE_FEATURES, DEEPSTACK)[: 1 + bool(self.facts.deepstack)]]
-        if parts[0].shape[-1] != self.facts.width or parts[0].size != image.count * self.facts.width:
-            shape, places = list(parts[0].shape), f"{image.count} places of width {self.facts.width}"
-            raise Refused(f"{IMAGE_FEATURES} has shape {shape}, and the prompt has {places} for {image.item.label!r}")
-        features = np.concatenate([part.reshape(image.count, -1) for part in parts], axis=1)
-        return Seen(features, returned.get(IMAGE_TOKEN)), returned
+    def trace(self, probe: Probe) -> dict[str, Array]:
+        """Return the vision encoder's inner values for a probe of it alone."""
+        assert probe.plan
+        image = self.facts.image(probe.plan.images[0])
+        _, returned = self._encode(image, self._pixels(image, probe.served))
+        modules = self.graphs.module_outputs(self.wiring.encoder.role, returned)
+        found = {}
+        for name, rows in recording.module_rows(modules, None).items():
+            stride = len(rows) // _MOST_TRACED_ROWS + 1
+            # Exports keep patches in different orders, so each column is sorted.
+            found[name] = np.sort(rows, axis=0)[::stride].copy()
+        return found
 
-    def trace(self, token: int, served: bool, tapped: Callable[[str, Returned], Feeds]) -> dict[str, Array]:
-        """The tower's inner values for one image. They are sorted, since exports keep patches in different orders."""
-        _, returned = self.see(image := self.facts.image(token), self.prepare(image, served))
-        modules = recording.modules(tapped(self.wiring.tower.role, returned), None)
-        return {name: np.sort(value, 0)[:: len(value) // _MOST_ROWS + 1].copy() for name, value in modules.items()}
+    def encode_images(self, tokens: Sequence[int], served: bool) -> dict[int, EncodedImage]:
+        """Return the images that have these tokens, encoded. Those in memory are not encoded again."""
+        if len(self.memory.by_pixels) > _MOST_REMEMBERED:
+            self.memory.by_processor.clear()
+            self.memory.by_pixels.clear()
+        return {token: self._remembered(token, served) for token in tokens}
 
-    def timed(self, tokens: Array) -> tuple[Embedding, Array]:
-        """Runs the tower for each row of a timed request, with no processor, and puts the image before its tokens."""
-        image, pixels = self.facts.images[0], {name: each.example() for name, each in self.facts.inputs.items()}
-        seen = [self.see(image, pixels)[0] for _ in tokens]
-        shown = np.pad(tokens, ((0, 0), (image.count, 0)), constant_values=image.token)
-        return partial(self.inputs, {image.token: seen[0]}), shown
+    def embedding(self, tokens: Sequence[int], served: bool) -> Embedding:
+        """Return what makes a decoder's inputs for steps that may hold the images with these tokens."""
+        return partial(self._decoder_inputs, self.encode_images(tokens, served))
 
-    def inputs(self, seen: Mapping[int, Seen], ports: GraphPorts, history: Array, values: Feeds) -> dict[str, Array]:
-        """The decoder's inputs for a step. `values` are those for plain text, and `history` has every token so far."""
-        ids, facts, found = values["input_ids"], self.facts, dict(values)
-        if facts.on_grid and "position_ids" in ports.inputs:
-            shape, plain = ports.inputs["position_ids"][1].shape, values["position_ids"][None]
-            grid = plain + grid_offsets(history, facts)[..., -ids.shape[1] :]
-            # Some exports take the plain positions too, before the others.
-            found |= {"position_ids": np.concatenate([plain, grid]) if shape[:1] == (4,) else grid} if shape[2:] else {}
-            found |= {} if self.wiring.embed else {"position_ids": grid}
-        if not self.wiring.embed:
-            return found
-        found |= {"input_ids": np.where(ids < PAD, facts.placeholder, ids), "token_type_ids": ids < PAD}
-        found |= self._run(self.wiring.embed, found)[1]
-        if (embeds := found[EMBEDS]).shape != (*ids.shape, facts.width):
-            raise Refused(f"{EMBEDS} has shape {list(embeds.shape)} for input_ids of shape {list(ids.shape)}")
-        wide = np.pad(embeds, ((0, 0), (0, 0), (0, facts.deepstack * facts.width))) if facts.deepstack else embeds
-        merged = with_features(wide, ids, {token: each.features for token, each in seen.items()}, facts)
-        return found | {EMBEDS: merged[..., : facts.width], DEEPSTACK: merged[..., facts.width :]}
+    def with_timed_image(self, tokens: Array) -> tuple[Embedding, Array]:
+        """Return the embedding and the tokens of a timed request that has an image before each row of `tokens`.
 
-    def _run(self, ports: GraphPorts, values: Feeds) -> tuple[Returned, dict[str, Array]]:
-        if absent := [name for name in ports.inputs if name not in values]:
-            raise Refused(f"the processor makes no {absent[0]}")
-        session = self.sessions[ports.role]
-        feeds = {name: np.ascontiguousarray(values[ours], port.dtype) for ours, (name, port) in ports.inputs.items()}
-        returned = run_graph(session, feeds)
-        outputs = {
-            ours: session.to_host(returned[name]) for ours, (name, _) in ports.outputs.items() if name in returned
-        }
-        if ports is self.wiring.tower and self.facts.deepstack and DEEPSTACK not in outputs:
+        It runs the vision encoder once for each row, as a server would, but with no processor.
+        """
+        image = self.facts.images[0]
+        pixels = {name: each.example() for name, each in self.facts.inputs.items()}
+        encoded = [self._encode(image, pixels)[0] for _ in tokens]
+        with_image = np.pad(tokens, ((0, 0), (image.count, 0)), constant_values=image.token)
+        return partial(self._decoder_inputs, {image.token: encoded[0]}), with_image
+
+    # The vision encoder.
+
+    def _remembered(self, token: int, served: bool) -> EncodedImage:
+        memory = self.memory
+        if (token, served) not in memory.by_processor:
+            image = self.facts.image(token)
+            pixels = self._pixels(image, served)
+            digest = hashlib.sha256(b"".join(value.tobytes() for value in pixels.values())).digest()
+            if (token, digest) not in memory.by_pixels:
+                memory.by_pixels[token, digest], _ = self._encode(image, pixels)
+            memory.by_processor[token, served] = memory.by_pixels[token, digest]
+        return memory.by_processor[token, served]
+
+    def _pixels(self, image: PromptImage, served: bool) -> Feeds:
+        return self.preprocess(Probe("", (image.item,), served=served))
+
+    def _encode(self, image: PromptImage, pixels: Feeds) -> tuple[EncodedImage, Returned]:
+        """Run the vision encoder on one image. Return the result, and all that the runtime returned."""
+        outputs, returned = self._run(self.wiring.encoder, {**pixels, IMAGE_TOKEN: np.array([image.token])})
+        if self.facts.deepstack and DEEPSTACK not in outputs:
             raise Refused(f"the vision encoder has no output {DEEPSTACK}, which the source adds to its first layers")
-        return returned, outputs
+        width = self.facts.width
+        main = outputs[IMAGE_FEATURES]
+        if main.shape[-1] != width or main.size != image.count * width:
+            places = f"{image.count} places of width {width}"
+            raise Refused(
+                f"{IMAGE_FEATURES} has shape {list(main.shape)}, and the prompt has {places} for {image.item.label!r}"
+            )
+        parts = [main, outputs[DEEPSTACK]] if self.facts.deepstack else [main]
+        features = np.concatenate([part.reshape(image.count, -1) for part in parts], axis=1)
+        return EncodedImage(features, returned.get(IMAGE_TOKEN)), returned
+
+    # The decoder's inputs.
+
+    def _decoder_inputs(
+        self, images: Mapping[int, EncodedImage], decoder: GraphPorts, history: Array, text_inputs: Feeds
+    ) -> dict[str, Array]:
+        """Return a step's inputs, from those that plain text would have. `history` has every token so far."""
+        inputs = dict(text_inputs)
+        if self.facts.on_grid and "position_ids" in decoder.inputs:
+            inputs["position_ids"] = self._grid_positions(decoder, history, text_inputs["position_ids"])
+        if self.wiring.embed is None:
+            return inputs
+
+        ids = text_inputs["input_ids"]
+        is_image = ids < PAD
+        inputs["input_ids"] = np.where(is_image, self.facts.placeholder, ids)
+        inputs["token_type_ids"] = is_image
+        embedded, _ = self._run(self.wiring.embed, inputs)
+        inputs |= embedded
+        return inputs | self._with_images(inputs[EMBEDS], ids, images)
+
+    def _grid_positions(self, decoder: GraphPorts, history: Array, plain: Array) -> Array:
+        """Return a step's position_ids for multimodal RoPE, in the shape that the decoder takes."""
+        on_grid: Array = plain[None] + grid_offsets(history, self.facts)[..., -plain.shape[1] :]
+        if self.wiring.embed is None:
+            # This is PyTorch, which takes them whatever shape its port states.
+            return on_grid
+        shape = decoder.inputs["position_ids"].port.shape
+        if len(shape) < 3:
+            return plain
+        if shape[0] == 4:
+            # Some exports take the plain positions too, before those of time, height and width.
+            return np.concatenate([plain[None], on_grid])
+        return on_grid
+
+    def _with_images(self, embeds: Array, ids: Array, images: Mapping[int, EncodedImage]) -> dict[str, Array]:
+        """Return the embeddings with each image's features in its places, and the features for the first layers."""
+        width = self.facts.width
+        if embeds.shape != (*ids.shape, width):
+            raise Refused(f"{EMBEDS} has shape {list(embeds.shape)} for input_ids of shape {list(ids.shape)}")
+        if self.facts.deepstack:
+            embeds = np.pad(embeds, ((0, 0), (0, 0), (0, self.facts.deepstack * width)))
+        features = {token: image.features for token, image in images.items()}
+        merged = with_features(embeds, ids, features, self.facts)
+        return {EMBEDS: merged[..., :width], DEEPSTACK: merged[..., width:]}
+
+    def _run(self, ports: GraphPorts, values: Feeds) -> tuple[dict[str, Array], Returned]:
+        """Run one of the two graphs. Return its outputs by our names, and all that the runtime returned."""
+        for name in ports.inputs:
+            if name not in values:
+                raise Refused(f"the processor makes no {name}")
+        returned = self.graphs.run(ports, values)
+        to_host = self.graphs.sessions[ports.role].to_host
+        outputs = {ours: to_host(returned[name]) for ours, (name, _) in ports.outputs.items() if name in returned}
+        return outputs, returned

@@ -1,4 +1,4 @@
-"""Detectors whose config names one of timm's ResNets. transformers' own is the same network under other names."""
+"""Loads detectors whose config names one of timm's ResNets. transformers' own is the same network under other names."""
 
 import json
 import re
@@ -19,67 +19,106 @@ from exportgate.sources.checkpoint import WEIGHT_SUFFIXES, Checkpoint, needed_fi
 from exportgate.sources.config_files import read_json
 from exportgate.sources.pretrained import load_config
 
-_BASIC = {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]}
+_BASIC_BLOCKS = {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]}
+# The settings of transformers' ResNetConfig, by timm's name for the network.
 _RESNETS: dict[str, dict[str, object]] = {
-    "resnet18": {"depths": [2, 2, 2, 2], **_BASIC},
-    "resnet34": {"depths": [3, 4, 6, 3], **_BASIC},
+    "resnet18": {"depths": [2, 2, 2, 2], **_BASIC_BLOCKS},
+    "resnet34": {"depths": [3, 4, 6, 3], **_BASIC_BLOCKS},
     "resnet50": {"depths": [3, 4, 6, 3]},
     "resnet101": {"depths": [3, 4, 23, 3]},
     "resnet152": {"depths": [3, 8, 36, 3]},
 }
-_WEIGHT = re.compile(r"(.*backbone\..*?)(?:layer(\d)\.(\d+)\.)?(conv|bn|downsample\.)(\d)(\.\w+)")
+# A ResNet's usual output stride. timm gets any other by dilation, which transformers' ResNet lacks.
+_UNDILATED_STRIDE = 32
+# Such as "backbone.layer1.0.conv2.weight". The stem's weights have no stage and no block.
+_TIMM_WEIGHT = re.compile(
+    r"(?P<prefix>.*backbone\..*?)(?:layer(?P<stage>\d)\.(?P<block>\d+)\.)?"
+    r"(?P<kind>conv|bn|downsample\.)(?P<number>\d)(?P<tensor>\.\w+)"
+)
 
 
-def stand_in(checkpoint: Checkpoint) -> "transformers.ResNetConfig | None":
-    """None if the checkpoint has no backbone of timm's, or one that timm must run."""
+def substitute_backbone(checkpoint: Checkpoint) -> "transformers.ResNetConfig | None":
+    """Return the config of the ResNet that takes the place of the checkpoint's timm backbone.
+
+    It returns None if there is no such backbone, or one that timm itself must run.
+    """
     if checkpoint.model_class or checkpoint.state_dict or not _mentions_backbone(checkpoint.folder):
         return None
     backbone = getattr(load_config(checkpoint), "backbone_config", None)
     if backbone is None or backbone.model_type != "timm_backbone":
         return None
-    sizes, stages = _RESNETS.get(backbone.backbone.partition(".")[0]), list(backbone.out_indices or [-1])
-    if sizes and getattr(backbone, "output_stride", None) in (None, 32) and 0 not in stages:
-        return transformers.ResNetConfig(**sizes, num_channels=backbone.num_channels, out_indices=stages)
-    try:
-        import_module("timm")
-    except Exception as error:
-        raise GateError(
-            f"Its backbone, {backbone.backbone}, needs timm, which cannot be imported: {summarise(error, 120)}. "
-            f"Install timm and torchvision. Only {', '.join(_RESNETS)} without dilation run without them."
-        ) from None
+    # After the dot comes the name of some pretrained weights.
+    settings = _RESNETS.get(backbone.backbone.partition(".")[0])
+    stages = list(backbone.out_indices or [-1])
+    is_dilated = getattr(backbone, "output_stride", None) not in (None, _UNDILATED_STRIDE)
+    reads_the_stem = 0 in stages
+    if settings and not is_dilated and not reads_the_stem:
+        return transformers.ResNetConfig(**settings, num_channels=backbone.num_channels, out_indices=stages)
+    _require_timm(backbone.backbone)
     return None
-
-
-def _mentions_backbone(folder: Path) -> bool:
-    return any("backbone" in key for key in read_json(folder / "config.json") or {})
 
 
 @contextmanager
 def without_timm(checkpoint: Checkpoint) -> Iterator[Checkpoint]:
-    """The checkpoint, or a copy of it with the stand-in for its backbone."""
-    if (backbone := stand_in(checkpoint)) is None:
+    """Yield the checkpoint, or a temporary copy of it with transformers' ResNet as its backbone."""
+    backbone = substitute_backbone(checkpoint)
+    if backbone is None:
         yield checkpoint
         return
-    source, weights = checkpoint.folder, dict[str, torch.Tensor]()
-    for name in needed_files((file.name for file in source.iterdir()), code=False):
+    weights = _read_weights(checkpoint.folder)
+    saved_config = read_json(checkpoint.folder / "config.json") or {}
+    config = {key: value for key, value in saved_config.items() if "backbone" not in key}
+    config["backbone_config"] = backbone.to_dict()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        folder = Path(scratch)
+        (folder / "config.json").write_text(json.dumps(config))
+        # safetensors refuses tensors that share memory, so each is copied.
+        save_file(
+            {_transformers_name(name): tensor.contiguous().clone() for name, tensor in weights.items()},
+            folder / "model.safetensors",
+        )
+        yield replace(checkpoint, folder=folder)
+
+
+def _mentions_backbone(folder: Path) -> bool:
+    config = read_json(folder / "config.json") or {}
+    return any("backbone" in key for key in config)
+
+
+def _require_timm(backbone: str) -> None:
+    try:
+        import_module("timm")
+    except Exception as error:
+        raise GateError(
+            f"Its backbone, {backbone}, needs timm, which cannot be imported: {summarise(error, 120)}. "
+            f"Install timm and torchvision. Only {', '.join(_RESNETS)} without dilation run without them."
+        ) from None
+
+
+def _read_weights(folder: Path) -> dict[str, torch.Tensor]:
+    weights: dict[str, torch.Tensor] = {}
+    for name in needed_files((file.name for file in folder.iterdir()), code=False):
+        if not name.endswith(WEIGHT_SUFFIXES):
+            continue
         try:
-            weights |= load_state_dict(str(source / name)) if name.endswith(WEIGHT_SUFFIXES) else {}
+            weights |= load_state_dict(str(folder / name))
         except Exception as error:
-            raise GateError(f"Cannot load {source / name}: {summarise(error)}. Save or download it again.") from None
-    config = {key: value for key, value in (read_json(source / "config.json") or {}).items() if "backbone" not in key}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        Path(folder, "config.json").write_text(json.dumps(config | {"backbone_config": backbone.to_dict()}))
-        save_file({renamed(k): v.contiguous().clone() for k, v in weights.items()}, Path(folder, "model.safetensors"))
-        yield replace(checkpoint, folder=Path(folder))
+            raise GateError(f"Cannot load {folder / name}: {summarise(error)}. Save or download it again.") from None
+    return weights
 
 
-def renamed(name: str) -> str:
-    if not (match := _WEIGHT.fullmatch(name)):
+def _transformers_name(name: str) -> str:
+    """Return transformers' name for a weight of timm's ResNet. Any other weight keeps its name."""
+    match = _TIMM_WEIGHT.fullmatch(name)
+    if match is None:
         return name
-    start, stage, block, kind, number, end = match.groups()
-    if stage is None:
+    # timm counts stages, and the layers of a block, from 1.
+    if match["stage"] is None:
         place = "embedder.embedder"
     else:
-        inner = "shortcut" if kind == "downsample." else f"layer.{int(number) - 1}"
-        place = f"encoder.stages.{int(stage) - 1}.layers.{block}.{inner}"
-    return f"{start}{place}.{'convolution' if kind == 'conv' or number == '0' else 'normalization'}{end}"
+        in_block = "shortcut" if match["kind"] == "downsample." else f"layer.{int(match['number']) - 1}"
+        place = f"encoder.stages.{int(match['stage']) - 1}.layers.{match['block']}.{in_block}"
+    # A shortcut's convolution is downsample.0, and its normalisation is downsample.1.
+    is_convolution = match["kind"] == "conv" or match["number"] == "0"
+    module = "convolution" if is_convolution else "normalization"
+    return f"{match['prefix']}{place}.{module}{match['tensor']}"

@@ -1,6 +1,11 @@
-"""A PyTorch model behind the interface of one stateful graph, which holds all of its stages."""
+"""A PyTorch model behind the interface of one stateful graph, which holds all of its stages.
+
+The inputs of a call say which stage is meant: an image's token for the vision encoder, `beam_idx` for the decoder, and
+neither for the encoder.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,119 +16,164 @@ from exportgate.core.arrays import Array
 from exportgate.graphs.signature import Graph, Port
 from exportgate.metrics.comparison import OTHER_RESULT
 from exportgate.models.graph.encoding import is_integer
+from exportgate.models.graph.loaded_graphs import MODULE_PREFIX
 from exportgate.models.graph.vision_wiring import IMAGE_TOKEN
-from exportgate.models.graph.wiring import SOURCE
-from exportgate.pipelines.calling import Output, cached_tensors, decode, encode_all, encoder_inputs, first_step
-from exportgate.pipelines.pipeline import DEEPSTACK, IMAGE_FEATURES, PROBABILITIES, Pipeline
+from exportgate.models.graph.wiring import ENCODER_PREFIX
+from exportgate.pipelines.calling import Output, Tensors, cached_tensors, decode, encode_all, encoder_inputs, first_step
+from exportgate.pipelines.pipeline import DEEPSTACK, IMAGE_FEATURES, PROBABILITIES, Pipeline, Stage
 from exportgate.pipelines.vision_calling import VisionEncoder, features_of
 from exportgate.runtimes.base import Session
 
-_IDS, _FLOATS = Port("int64", (None, None)), Port("float32", ())
+_INTEGERS = Port("int64", (None, None))
+_FLOATS = Port("float32", ())
+_BEAMS = Port("int64", (None,))
+
+# Outputs that a head makes of the main output and the attention mask, by name.
+DerivedOutputs = Mapping[str, Callable[[Array, Array], Array]]
 
 
-# Outputs that a head makes of the main one and the mask, by name.
-Derived = Mapping[str, Callable[[Array, Array], Array]]
+def eager_graph(pipeline: Pipeline, model: PreTrainedModel, other_outputs: Sequence[str] = ()) -> Graph:
+    """Return the signature of a model's EagerSession, with `other_outputs` beside those of its stages."""
+    graph = _encoder_graph(pipeline, pipeline.encoder, model) if pipeline.encoder else _causal_graph(pipeline, model)
+    return replace(graph, outputs={**graph.outputs, **dict.fromkeys(other_outputs, _FLOATS)})
 
 
-def eager_graph(pipeline: Pipeline, model: PreTrainedModel, others: Sequence[str] = ()) -> Graph:
-    inputs, outputs, stateful = {}, {stage.output: _FLOATS for stage in pipeline.stages}, bool(pipeline.decoder)
-    if pipeline.encoder:
-        text, names = "input_ids" in pipeline.encoder.inputs, encoder_inputs(pipeline, model)
-        inputs = {SOURCE * stateful + name: _IDS if is_integer(name) else _FLOATS for name in names}
-        outputs |= dict.fromkeys((*pipeline.encoder.beside, *pipeline.encoder.optional), _FLOATS)
-        context = {"encoder_hidden_states": _FLOATS, **({"encoder_attention_mask": _IDS} if text else {})}
-    else:
-        first, config = first_step(model), getattr(model, "config", None)
-        text_config = config.get_text_config() if config and hasattr(config, "get_text_config") else None
-        depth, stateful = getattr(text_config, "num_hidden_layers", 0), first.cache is not None
-        others = [
-            *others,
-            "token_logprobs",
-            "full_hidden",
-            *(f"hidden.{layer}" for layer in range(-depth - 1, depth + 1)),
-        ]
-        outputs = {"logits": Port("float32", (None, None, first.logits.shape[-1]))}
-        context = {"attention_mask": _IDS, "position_ids": _IDS}
+def _encoder_graph(pipeline: Pipeline, encoder: Stage, model: PreTrainedModel) -> Graph:
+    """Return the signature of a model that has an encoder, and may have a decoder after it."""
+    prefix = ENCODER_PREFIX if pipeline.decoder else ""
+    inputs = {prefix + name: _INTEGERS if is_integer(name) else _FLOATS for name in encoder_inputs(pipeline, model)}
     if pipeline.decoder:
-        inputs |= {"input_ids": _IDS, **context, "beam_idx": Port("int64", (None,))}
+        inputs["input_ids"] = _INTEGERS
+        inputs["encoder_hidden_states"] = _FLOATS
+        if "input_ids" in encoder.inputs:
+            inputs["encoder_attention_mask"] = _INTEGERS
+        inputs["beam_idx"] = _BEAMS
+    outputs = [*(stage.output for stage in pipeline.stages), *encoder.beside, *encoder.optional]
+    return Graph(inputs, dict.fromkeys(outputs, _FLOATS), files=(), stateful=bool(pipeline.decoder))
+
+
+def _causal_graph(pipeline: Pipeline, model: PreTrainedModel) -> Graph:
+    """Return the signature of a causal language model, which may have a vision encoder before it."""
+    inputs = {"input_ids": _INTEGERS, "attention_mask": _INTEGERS, "position_ids": _INTEGERS, "beam_idx": _BEAMS}
+    # The hidden states are the embeddings and then each layer's output. They may be counted from either end.
+    states = _layer_count(model) + 1
+    names = ["token_logprobs", "full_hidden", *(f"hidden.{index}" for index in range(-states, states))]
     if pipeline.has_vision:
-        inputs, others = inputs | {IMAGE_TOKEN: Port("int64", (1,))}, [*others, IMAGE_FEATURES, DEEPSTACK]
-    return Graph(inputs, outputs | dict.fromkeys(others, _FLOATS), files=(), stateful=stateful)
+        inputs[IMAGE_TOKEN] = Port("int64", (1,))
+        names += [IMAGE_FEATURES, DEEPSTACK]
+    first = first_step(model)
+    outputs = {"logits": Port("float32", (None, None, first.logits.shape[-1])), **dict.fromkeys(names, _FLOATS)}
+    return Graph(inputs, outputs, files=(), stateful=first.cache is not None)
+
+
+def _layer_count(model: PreTrainedModel) -> int:
+    """Return how many layers a language model has, or 0 for a plain module that has no config to say."""
+    config = getattr(model, "config", None)
+    if not config or not hasattr(config, "get_text_config"):
+        return 0
+    return getattr(config.get_text_config(), "num_hidden_layers", 0)
 
 
 class EagerSession(Session):
-    """It uses the cache that the model makes for itself, not the plain one that exports are traced with."""
+    """A PyTorch model as a loaded graph. It uses the model's own cache, not the plain one that exports are traced with."""
 
     def __init__(
-        self, pipeline: Pipeline, model: PreTrainedModel, taps: bool = False, derived: Derived | None = None
+        self, pipeline: Pipeline, model: PreTrainedModel, taps: bool = False, derived: DerivedOutputs | None = None
     ) -> None:
         """With `taps`, each call also returns its modules' outputs, in the order in which they are computed."""
-        self._pipeline, self._model, self._derived = pipeline, model, derived or {}
+        self._pipeline = pipeline
+        self._model = model
+        self._derived = derived or {}
         self._cache: Cache | None = None
         self._vision_encoder = VisionEncoder(model) if pipeline.has_vision else None
-        self._tapped: dict[str, Array] = {}
-        for name, module in list(model.named_modules())[1:] if taps else ():
-            module.register_forward_hook(partial(self._tap, f"module {name}"))
+        # The modules' outputs in the latest call.
+        self._module_outputs: dict[str, Array] = {}
+        if taps:
+            for name, module in model.named_modules():
+                if module is not model:
+                    module.register_forward_hook(partial(self._record_output, MODULE_PREFIX + name))
 
     @torch.no_grad()
     def run(self, feeds: Mapping[str, Array]) -> Mapping[str, Array]:
-        given = {name.removeprefix(SOURCE): torch.from_numpy(value) for name, value in feeds.items()}
-        self._tapped.clear()
-        if self._vision_encoder and IMAGE_TOKEN in given:
-            held = self._vision_encoder.see(int(given.pop(IMAGE_TOKEN)), given)
-            return (
-                {name: value.numpy() for name, value in features_of(held).items()} | {IMAGE_TOKEN: held} | self._tapped
-            )
-        if (beams := given.pop("beam_idx", None)) is None:
-            found = {
-                k: v.numpy() for k, v in encode_all(self._pipeline, self._model, given).items() if torch.is_tensor(v)
-            }
-            main = found[self._pipeline.stages[0].output]
-            mask = feeds.get("attention_mask", np.ones(main.shape[:2]))
-            return (
-                found
-                | {name: make(main, mask) for name, make in self._derived.items() if name not in found}
-                | {PROBABILITIES: main}
-                | self._tapped
-            )
-        return _Outputs(given["input_ids"], self._step(given, beams), self._tapped)
+        """Run the stage that the inputs are for, and return its outputs."""
+        inputs = {name.removeprefix(ENCODER_PREFIX): torch.from_numpy(value) for name, value in feeds.items()}
+        self._module_outputs.clear()
+        if self._vision_encoder and IMAGE_TOKEN in inputs:
+            token = int(inputs.pop(IMAGE_TOKEN))
+            return self._encode_image(self._vision_encoder, token, inputs)
+        if "beam_idx" not in inputs:
+            return self._encode(inputs, feeds.get("attention_mask"))
+        beams = inputs.pop("beam_idx")
+        output = self._step(inputs, beams)
+        return _StepOutputs(inputs["input_ids"], output, self._module_outputs)
 
     def reset(self) -> None:
+        """Forget the cache."""
         self._cache = None
 
     def state(self) -> Mapping[str, Array]:
+        """Return the cache's tensors, by names such as "0.key"."""
         return {name: tensor.numpy() for name, tensor in cached_tensors(self._cache).items()}
 
     def settings(self) -> Mapping[str, str]:
+        """Return the device and the precision, which are always the same."""
         return {"device": "cpu", "arithmetic": "fp32"}
 
-    def _step(self, given: Mapping[str, torch.Tensor], beams: torch.Tensor) -> Output:
+    def _encode_image(self, vision_encoder: VisionEncoder, token: int, pixels: Tensors) -> dict[str, Array]:
+        encoded = vision_encoder.see(token, pixels)
+        outputs = {name: value.numpy() for name, value in features_of(encoded).items()}
+        # The decoder knows the image for as long as the caller keeps this.
+        outputs[IMAGE_TOKEN] = encoded
+        return outputs | self._module_outputs
+
+    def _encode(self, inputs: Tensors, mask: Array | None) -> dict[str, Array]:
+        returned = encode_all(self._pipeline, self._model, inputs)
+        outputs = {name: value.numpy() for name, value in returned.items() if torch.is_tensor(value)}
+        main = outputs[self._pipeline.stages[0].output]
+        if mask is None:
+            mask = np.ones(main.shape[:2])
+        for name, derive in self._derived.items():
+            if name not in outputs:
+                outputs[name] = derive(main, mask)
+        # The caller applies the softmax, as it does any transform.
+        outputs[PROBABILITIES] = main
+        return outputs | self._module_outputs
+
+    def _step(self, inputs: Tensors, beams: torch.Tensor) -> Output:
+        """Run the decoder on top of the cache, after row i has taken over the cache of row `beams[i]`."""
         if self._cache is not None and not torch.equal(beams, torch.arange(len(beams))):
             self._cache.reorder_cache(beams)
-        output = decode(self._model, given, self._cache, use_cache=True, hidden=True)
+        output = decode(self._model, inputs, self._cache, use_cache=True, hidden=True)
         self._cache = output.cache
         return output
 
-    def _tap(self, name: str, module: torch.nn.Module, inputs: object, output: object) -> None:
+    def _record_output(self, name: str, module: torch.nn.Module, inputs: object, output: object) -> None:
+        items = output if isinstance(output, tuple) else (output,)
+        tensors = [item for item in items if torch.is_tensor(item)]
+        if not tensors or not tensors[0].is_floating_point():
+            return
         # An attention module also returns its weights. Where two results are alike (cos, sin), a graph may show either.
-        results = [item for item in (output if isinstance(output, tuple) else [output]) if torch.is_tensor(item)]
-        if results and results[0].is_floating_point():
-            alike = [item for item in results if item.shape == results[0].shape]
-            for key, item in zip((name, name + OTHER_RESULT), alike[::-1], strict=False):
-                self._tapped[key] = item.clone().numpy()
+        alike = [tensor for tensor in tensors if tensor.shape == tensors[0].shape]
+        self._module_outputs[name] = alike[-1].clone().numpy()
+        if len(alike) > 1:
+            self._module_outputs[name + OTHER_RESULT] = alike[-2].clone().numpy()
 
 
-class _Outputs(dict[str, Array]):
-    """Makes the costly outputs only when they are asked for."""
+class _StepOutputs(dict[str, Array]):
+    """A decoder's outputs for one step. The costly ones are made only when they are asked for."""
 
-    def __init__(self, ids: torch.Tensor, output: Output, tapped: Mapping[str, Array]) -> None:
-        super().__init__(tapped, logits=output.logits.numpy())
-        self._ids, self._output = ids, output
+    def __init__(self, ids: torch.Tensor, output: Output, module_outputs: Mapping[str, Array]) -> None:
+        super().__init__(module_outputs, logits=output.logits.numpy())
+        self._ids = ids
+        self._output = output
 
     def __missing__(self, name: str) -> Array:
         if name == PROBABILITIES:
-            # The loop applies the softmax, as it does any transform.
+            # The caller applies the softmax, as it does any transform.
             return self["logits"]
         if name == "token_logprobs":
-            return self._output.logits[:, :-1].log_softmax(-1).gather(-1, self._ids[:, 1:, None])[..., 0].numpy()
-        return self._output.hidden_states[-1 if name == "full_hidden" else int(name.partition(".")[2])].numpy()
+            logprobs = self._output.logits[:, :-1].log_softmax(-1)
+            next_ids = self._ids[:, 1:, None]
+            return logprobs.gather(-1, next_ids)[..., 0].numpy()
+        index = -1 if name == "full_hidden" else int(name.partition(".")[2])
+        return self._output.hidden_states[index].numpy()

@@ -1,5 +1,10 @@
-"""The twin: the reference with an artifact's rounding applied, which predicts how large its error should be."""
+"""The twin: the reference with an artifact's rounding applied, which predicts how large its error should be.
 
+The first twin rounds to the nearest value. A redrawn one, whose `Rounding.draw` is not 0, adds random noise of the
+same size instead, so that its error is another sample of the same kind.
+"""
+
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -9,106 +14,203 @@ from transformers.pytorch_utils import Conv1D
 from exportgate.core.precision import BITS, Format, Rounding
 
 _MANTISSA_BITS = {"fp16": 11, "bf16": 8}
-_FP32_BITS = 23
-_ACTIVATION_BLOCK = 32
+_FP32_MANTISSA_BITS = 23
+_ACTIVATION_BITS = 8
+# The fewest activations that share a scale in a blockwise kernel.
+_SMALLEST_BLOCK = 32
+# Weights are rounded in pieces of this many rows, since an embedding can be gigabytes.
 _ROWS_AT_ONCE = 1024
+# Keeps a block of zeros from being divided by zero.
+_SMALLEST_SCALE = 1e-30
+# A module's seed has the draw above this many bits, and the module's number in them.
+_MODULE_NUMBER_BITS = 20
+
 _Inputs = tuple[torch.Tensor, ...]
+# The format that a quantisation plan gives to some parameters, by their ids.
+_Planned = Mapping[int, Format]
+# The source of a redrawn twin's noise. None is rounding to the nearest value.
+_Noise = torch.Generator | None
 
 
 @torch.no_grad()
 def apply_rounding(model: torch.nn.Module, rounding: Rounding) -> torch.nn.Module:
-    transposed = {id(module.weight) for module in model.modules() if isinstance(module, Conv1D)}
-    experts = [module for module in model.modules() if hasattr(module, "has_gate")]
-    transposed |= {
-        id(each) for module in experts if module.is_transposed for each in module.parameters() if each.dim() == 3
-    }
-    kernels = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Conv1d | torch.nn.Conv2d)}
-    chance = _chance(rounding.draw)
-    # RoPE's frequencies are buffers. Their last bit matters at far positions, where exports may work them out anew.
-    for table in (each for each in model.buffers() if chance and each.dtype == torch.float32 and each.dim() == 1):
-        table.copy_(_round_float(table, _FP32_BITS, _chance(rounding.draw)))
-    planned = _planned(model, rounding)
-    for weight in model.parameters():
-        own = planned.get(id(weight)) if rounding.weights != "fp32" else None
-        name, group = (own.name, own.group) if own else (rounding.weights, rounding.group)
-        if name in _MANTISSA_BITS or (name == "fp32" and chance):
-            weight.copy_(_round_float(weight, _MANTISSA_BITS.get(name, _FP32_BITS), chance))
-        elif name != "fp32" and weight.dim() > 1:
-            view = weight.mT if id(weight) in transposed else weight.flatten(1) if id(weight) in kernels else weight
-            # In pieces, since an embedding can be gigabytes.
-            for piece in torch.split(view, _ROWS_AT_ONCE if view.dim() == 2 else 1):
-                piece.copy_(_round_integer(piece, BITS[name], group, chance))
+    """Round a model's weights in place, make it round its activations, and return the same model."""
+    planned = _planned_formats(model, rounding)
+    if rounding.draw:
+        _redraw_frequencies(model, rounding.draw)
+    _round_weights(model, rounding, planned)
     for number, module in enumerate(model.modules()):
-        seed = rounding.draw and rounding.draw << 20 | number
-        if rounding.activations in _MANTISSA_BITS:
-            module.register_forward_hook(partial(_round_output, rounding.activations, seed))
-        elif rounding.activations != "fp32" and isinstance(module, torch.nn.Linear | Conv1D):
-            if rounding.activations == "int8-tensor":
-                module.register_forward_pre_hook(partial(_round_whole_input, seed))
-            elif block := _block(module, planned):
-                module.register_forward_pre_hook(partial(_round_input, block, seed))
-        elif rounding.activations == "int8-block" and module in experts and (block := _block(module, planned)):
-            _round_inside(module, block, seed)
+        seed = (rounding.draw << _MODULE_NUMBER_BITS) | number if rounding.draw else 0
+        _round_activations(module, rounding.activations, planned, seed)
     return model
 
 
-def _chance(seed: int) -> torch.Generator | None:
-    """Each call of a module starts anew, so an answer does not depend on which probes came before."""
-    return torch.Generator().manual_seed(seed) if seed else None
-
-
-def _planned(model: torch.nn.Module, rounding: Rounding) -> dict[int, Format]:
-    """By the parameter's id. An adapter that is not merged has wrapped the layers that the plan names."""
+def _planned_formats(model: torch.nn.Module, rounding: Rounding) -> _Planned:
     formats = dict(rounding.plan)
-    named = ((name.replace(".base_layer.", "."), each) for name, each in model.named_parameters(remove_duplicate=False))
-    return {id(each): formats[name] for name, each in named if name in formats}
+    planned = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        # An adapter that is not merged has wrapped the layers that the plan names.
+        name = name.replace(".base_layer.", ".")
+        if name in formats:
+            planned[id(parameter)] = formats[name]
+    return planned
 
 
-def _block(module: torch.nn.Module, planned: dict[int, Format]) -> int:
-    """A kernel rounds activations in its weights' groups, and not at all for floats. An exact twin knows its own."""
-    formats = (planned[id(each)] for each in module.parameters(recurse=False) if id(each) in planned)
-    own: Format | None = getattr(module, "stored_format", None) or next(formats, None)
-    return _ACTIVATION_BLOCK if own is None else max(own.group, _ACTIVATION_BLOCK) * own.integer
+def _is_stack_of_experts(module: torch.nn.Module) -> bool:
+    return hasattr(module, "has_gate")
 
 
-def _round_inside(experts: Any, block: int, seed: int) -> None:
-    """What goes into both of an expert's products, as QMoE rounds it."""
-    experts.register_forward_pre_hook(partial(_round_input, block, seed))
-    gate = experts._apply_gate
-    experts._apply_gate = lambda values: _round_integer(gate(values), 8, block, _chance(seed))
+# Weights.
 
 
-def _whole(steps: torch.Tensor, chance: torch.Generator | None) -> torch.Tensor:
-    return steps + (torch.rand(steps.shape, generator=chance) - 0.5) if chance else steps.round()
+def _redraw_frequencies(model: torch.nn.Module, draw: int) -> None:
+    """Move the last bit of RoPE's frequencies. It matters at far positions, where exports may work them out anew."""
+    for buffer in model.buffers():
+        if buffer.dtype == torch.float32 and buffer.dim() == 1:
+            buffer.copy_(_round_float(buffer, _FP32_MANTISSA_BITS, _noise(draw)))
 
 
-def _round_float(values: torch.Tensor, bits: int, chance: torch.Generator | None = None) -> torch.Tensor:
-    """Only the mantissa is cut. An overflow is a fault of the export, so the twin must not excuse one."""
-    mantissa, exponent = torch.frexp(values)
-    return torch.ldexp(_whole(mantissa * 2.0**bits, chance) / 2.0**bits, exponent)
+def _round_weights(model: torch.nn.Module, rounding: Rounding, planned: _Planned) -> None:
+    noise = _noise(rounding.draw)
+    transposed = _transposed_weights(model)
+    kernels = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Conv1d | torch.nn.Conv2d)}
+    for weight in model.parameters():
+        precision = rounding.weights
+        group = rounding.group
+        if precision != "fp32" and id(weight) in planned:
+            precision = planned[id(weight)].name
+            group = planned[id(weight)].group
+
+        if precision == "fp32":
+            if noise is not None:
+                weight.copy_(_round_float(weight, _FP32_MANTISSA_BITS, noise))
+        elif precision in _MANTISSA_BITS:
+            weight.copy_(_round_float(weight, _MANTISSA_BITS[precision], noise))
+        elif weight.dim() > 1:
+            # Groups lie along a matrix's inputs, so those must be the last axis of the view.
+            view: torch.Tensor = weight
+            if id(weight) in transposed:
+                view = weight.mT
+            elif id(weight) in kernels:
+                view = weight.flatten(1)
+            _quantise_in_place(view, BITS[precision], group, noise)
 
 
-def _round_integer(
-    values: torch.Tensor, bits: int, group: int | None, chance: torch.Generator | None = None
-) -> torch.Tensor:
-    """Symmetric, with a scale for each `group` along the last axis."""
-    width = values.shape[-1]
-    groups = torch.unflatten(torch.nn.functional.pad(values, (0, -width % (group or width))), -1, (-1, group or width))
-    step: torch.Tensor = (groups.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 0.5)).clamp_min(1e-30)
-    return (_whole(groups / step, chance) * step).flatten(-2)[..., :width]
+def _transposed_weights(model: torch.nn.Module) -> set[int]:
+    """Return the ids of the weights that are stored as [inputs, outputs]."""
+    found = set()
+    for module in model.modules():
+        if isinstance(module, Conv1D):
+            found.add(id(module.weight))
+        if _is_stack_of_experts(module) and module.is_transposed:
+            found.update(id(stack) for stack in module.parameters() if stack.dim() == 3)
+    return found
 
 
-def _round_output(name: str, seed: int, module: torch.nn.Module, inputs: object, output: object) -> torch.Tensor | None:
+def _quantise_in_place(weight: torch.Tensor, bits: int, group: int | None, noise: _Noise) -> None:
+    # A stack of experts goes one expert at a time.
+    piece_size = _ROWS_AT_ONCE if weight.dim() == 2 else 1
+    for piece in torch.split(weight, piece_size):
+        piece.copy_(_round_integer(piece, bits, group, noise))
+
+
+# Activations.
+
+
+def _round_activations(module: torch.nn.Module, precision: str, planned: _Planned, seed: int) -> None:
+    """Give a module the hooks that round what goes into it, or what comes out, as an artifact's kernels would."""
+    if precision == "fp32":
+        return
+    if precision in _MANTISSA_BITS:
+        module.register_forward_hook(partial(_round_output, _MANTISSA_BITS[precision], seed))
+        return
+
+    is_linear = isinstance(module, torch.nn.Linear | Conv1D)
+    is_experts = not is_linear and precision == "int8-block" and _is_stack_of_experts(module)
+    if is_linear and precision == "int8-tensor":
+        module.register_forward_pre_hook(partial(_round_whole_input, seed))
+    elif is_linear or is_experts:
+        block = _block_size(module, planned)
+        if block is None:
+            return
+        module.register_forward_pre_hook(partial(_round_input_in_blocks, block, seed))
+        if is_experts:
+            _round_after_gate(module, block, seed)
+
+
+def _block_size(module: torch.nn.Module, planned: _Planned) -> int | None:
+    """Return how many of a module's inputs share a scale, or None if they are not rounded.
+
+    A kernel rounds activations in its weights' groups, and not at all if its weights are floats.
+    """
+    formats = (planned[id(weight)] for weight in module.parameters(recurse=False) if id(weight) in planned)
+    # A module of an exact twin knows how its own weights were stored.
+    stored: Format | None = getattr(module, "stored_format", None) or next(formats, None)
+    if stored is None:
+        return _SMALLEST_BLOCK
+    if not stored.integer:
+        return None
+    return max(stored.group, _SMALLEST_BLOCK)
+
+
+def _round_after_gate(experts: Any, block: int, seed: int) -> None:
+    """Make experts round what goes into their second product too, as ONNX Runtime's QMoE does."""
+    apply_gate = experts._apply_gate
+
+    def apply_gate_and_round(values: torch.Tensor) -> torch.Tensor:
+        return _round_integer(apply_gate(values), _ACTIVATION_BITS, block, _noise(seed))
+
+    experts._apply_gate = apply_gate_and_round
+
+
+def _round_output(bits: int, seed: int, module: torch.nn.Module, inputs: object, output: object) -> torch.Tensor | None:
     if isinstance(output, torch.Tensor) and output.dtype == torch.float32:
-        return _round_float(output, _MANTISSA_BITS[name], _chance(seed))
+        return _round_float(output, bits, _noise(seed))
     return None
 
 
-def _round_input(block: int, seed: int, module: torch.nn.Module, inputs: _Inputs) -> _Inputs:
-    return (_round_integer(inputs[0], 8, block, _chance(seed)), *inputs[1:])
+def _round_input_in_blocks(block: int, seed: int, module: torch.nn.Module, inputs: _Inputs) -> _Inputs:
+    return (_round_integer(inputs[0], _ACTIVATION_BITS, block, _noise(seed)), *inputs[1:])
 
 
 def _round_whole_input(seed: int, module: torch.nn.Module, inputs: _Inputs) -> _Inputs:
+    """Round a module's input with one scale, for a range that takes in all its values and zero."""
     values = inputs[0]
-    step = ((values.max().clamp_min(0) - values.min().clamp_max(0)) / 255).clamp_min(1e-30)
-    return (_whole(values / step, _chance(seed)) * step, *inputs[1:])
+    span = values.max().clamp_min(0) - values.min().clamp_max(0)
+    scale = (span / (2**_ACTIVATION_BITS - 1)).clamp_min(_SMALLEST_SCALE)
+    return (_round(values / scale, _noise(seed)) * scale, *inputs[1:])
+
+
+# Rounding itself.
+
+
+def _noise(seed: int) -> _Noise:
+    """Return a new generator. Each call of a module starts anew, so an answer does not depend on earlier probes."""
+    return torch.Generator().manual_seed(seed) if seed else None
+
+
+def _round(values: torch.Tensor, noise: _Noise) -> torch.Tensor:
+    """Return the nearest integers, or the values with a random error of the size that rounding would give."""
+    if noise is None:
+        return values.round()
+    return values + (torch.rand(values.shape, generator=noise) - 0.5)
+
+
+def _round_float(values: torch.Tensor, bits: int, noise: _Noise) -> torch.Tensor:
+    """Return the values with a mantissa of so many bits.
+
+    The exponent is left alone. An overflow is a fault of the export, so the twin must not excuse one.
+    """
+    mantissa, exponent = torch.frexp(values)
+    return torch.ldexp(_round(mantissa * 2.0**bits, noise) / 2.0**bits, exponent)
+
+
+def _round_integer(values: torch.Tensor, bits: int, group: int | None, noise: _Noise) -> torch.Tensor:
+    """Return the values quantised symmetrically, with a scale for each `group` along the last axis, or for all of it."""
+    width = values.shape[-1]
+    group = group or width
+    padded = torch.nn.functional.pad(values, (0, -width % group))
+    groups = torch.unflatten(padded, -1, (-1, group))
+    largest_level = 2 ** (bits - 1) - 0.5
+    scale: torch.Tensor = (groups.abs().amax(-1, keepdim=True) / largest_level).clamp_min(_SMALLEST_SCALE)
+    return (_round(groups / scale, noise) * scale).flatten(-2)[..., :width]

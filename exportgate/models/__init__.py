@@ -1,5 +1,7 @@
 """Everything that answers requests: the PyTorch reference, graphs in a runtime, and serving libraries.
 
+Which file does what:
+
     base.py          Model, the one interface of them all, and the queries and replies that pass through it
     capabilities.py  what a Model can be asked, which is known before it is loaded
     source.py        a checkpoint with its task and facts, from which the reference and any GraphModel are made

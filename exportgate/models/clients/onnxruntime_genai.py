@@ -16,7 +16,7 @@ CONFIG = "genai_config.json"
 # row (Generator::InitializePhi3RopeThreshold). Anywhere else the caller must, as the folder's README says.
 ROPE_SWITCH = 4096
 _RECOMPUTING_TYPES = ("phi3", "phimoe")
-# Its cache is as long as `max_length` from the start, so room for this many tokens of a second turn is made in the first.
+# Its cache is as long as `max_length` from the start, so the first turn makes this much room for a second.
 _SECOND_TURN_ROOM = 256
 
 

@@ -116,7 +116,8 @@ class DecoderStage:
 
     def _next_token_logits(self, probe: Probe, plan: TokenPlan, stepper: Stepper) -> Array:
         """Feed a plan of one row, and return a copy of the logits at its last column."""
-        after_each_step = [outputs["logits"][0, -1].astype(np.float32) for outputs in self._feed(probe, plan, stepper)]
+        steps = self._feed(probe, plan, stepper)
+        after_each_step: list[Array] = [outputs["logits"][0, -1].astype(np.float32) for outputs in steps]
         return after_each_step[-1]
 
     def _feed(self, probe: Probe, plan: TokenPlan, stepper: Stepper) -> Iterator[dict[str, Array]]:

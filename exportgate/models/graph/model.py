@@ -1,4 +1,4 @@
-"""The Model of a set of graphs. The reference and every artifact go through it, with the same rows, padding and steps."""
+"""The Model of a set of graphs. The reference and each artifact get the same rows, padding and steps through it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -64,7 +64,7 @@ class GraphModel(Model):
         return self._decoder().logits_in_pieces(sequence)
 
     def trace(self, probe: Probe) -> dict[str, Array]:
-        """Return inner values at the probe's real positions, a row for each, in the order in which they are computed."""
+        """Return inner values at the probe's real positions, a row for each, in the order of their computation."""
         if probe.plan and probe.output == IMAGE_FEATURES:
             return self._vision().trace(probe)
         if self.wiring.encoder is None:

@@ -61,6 +61,15 @@ class Stepper:
         self.returned: dict[str, Returned] = {}
         self._clear()
 
+    def _clear(self) -> None:
+        # The row whose cache each row takes over at the next call. A stateful graph is told that by `beam_idx`.
+        self._beams = np.arange(len(self._rows))
+        # Every token so far, for each of the graph's rows.
+        self._history: Array = np.zeros((len(self._rows), 0), np.int64)
+        self._cache: dict[str, DeviceArray] = dict(self._cross_cache)
+        for session in self._sessions.values():
+            session.reset()
+
     @property
     def mask(self) -> Array:
         """Which of the tokens so far are not padding, as [batch, columns]."""
@@ -110,15 +119,6 @@ class Stepper:
                 held = self._wiring.slots[name].written_columns(held, self._history.shape[1])
             found[short_name] = held
         return found
-
-    def _clear(self) -> None:
-        # The row whose cache each row takes over at the next call. A stateful graph is told that by `beam_idx`.
-        self._beams = np.arange(len(self._rows))
-        # Every token so far, for each of the graph's rows.
-        self._history = np.zeros((len(self._rows), 0), np.int64)
-        self._cache = dict(self._cross_cache)
-        for session in self._sessions.values():
-            session.reset()
 
     def _must_recompute(self, past: int, total: int) -> bool:
         """Return whether a step crosses the RoPE switch. Padding counts, as in Phi3's prepare_inputs_for_generation."""

@@ -51,7 +51,7 @@ class Memory:
 class VisionStages:
     """A loaded vision encoder, with the graph that embeds tokens.
 
-    Where a method takes `served`, the artifact's own processor prepares the images if it is true, and else the source's.
+    `served` says that the artifact's own processor prepares the images, and not the source's.
     """
 
     graphs: LoadedGraphs

@@ -75,7 +75,7 @@ def _layer_count(model: PreTrainedModel) -> int:
 
 
 class EagerSession(Session):
-    """A PyTorch model as a loaded graph. It uses the model's own cache, not the plain one that exports are traced with."""
+    """A PyTorch model as a loaded graph. It uses its own cache, not the plain one that exports are traced with."""
 
     def __init__(
         self, pipeline: Pipeline, model: PreTrainedModel, taps: bool = False, derived: DerivedOutputs | None = None

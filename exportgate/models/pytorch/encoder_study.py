@@ -153,7 +153,7 @@ def _input_axes(value: torch.Tensor, labels: Mapping[int, str]) -> Axes:
 
 
 def _output_axes(name: str, free: _FreeAxes, first: _EncoderCall, second: _EncoderCall | None) -> Axes:
-    """Return an output's axes. One that changes between the calls is named after the input's axis that changes alike."""
+    """Return an output's axes. One that differs between the calls has the name of an input's axis that does alike."""
     first_shape = first.outputs[name].shape
     if second is None:
         main_input = next(iter(free))

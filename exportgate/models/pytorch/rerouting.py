@@ -85,7 +85,10 @@ class _RoutedAnswer:
 
 
 class _PositionSearch:
-    """One position's search, breadth first. A change in one layer may bring a tie in the next, and help only with that."""
+    """One position's search for a better route.
+
+    It goes breadth first, since a change in one layer may bring a tie in the next, and help only together with that.
+    """
 
     def __init__(self, start: _Route, neighbours: Iterable[_Route]) -> None:
         self._seen = {start}

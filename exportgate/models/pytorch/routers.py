@@ -39,7 +39,7 @@ class RouterTie:
 class Routers(TorchFunctionMode):
     """Inside a `with` block, it records the near-ties of every top-k, and breaks some as it is told.
 
-    It makes a `wanted` choice only if no expert that is left out leads by more than `tolerance` times the scores' spread.
+    It makes a `wanted` choice only if no expert left out leads by more than `tolerance` times the scores' spread.
     """
 
     def __init__(self, wanted: Mapping[Decision, Experts], tolerance: float) -> None:
@@ -114,9 +114,7 @@ def _in_the_places_of(own: Sequence[int], experts: Experts) -> list[int]:
     return [expert if expert in experts else next(newcomers) for expert in own]
 
 
-def _alternatives(
-    chosen: Experts, own: list[int], scores: torch.Tensor, margin: torch.Tensor
-) -> tuple[Experts, ...]:
+def _alternatives(chosen: Experts, own: list[int], scores: torch.Tensor, margin: torch.Tensor) -> tuple[Experts, ...]:
     """Return the fair choices that differ from `chosen` in one expert. `own` is what the router itself chose."""
     distance_from_cut = (scores - scores[own].min()).abs()
     near_the_cut = (distance_from_cut <= 2 * margin).nonzero().flatten().tolist()

@@ -50,7 +50,7 @@ class RowsAlone(EagerSession):
 
     @torch.no_grad()
     def state(self) -> Mapping[str, Array]:
-        """Return the cache after a lone row that ends in a token. Other rows' columns would not line up, so have none."""
+        """Return the cache after a lone row that ends in a token. For any other batch its columns would not line up."""
         mask = self._history["attention_mask"]
         if len(mask) != 1 or not mask[0, -1]:
             return {}

@@ -77,7 +77,7 @@ def _pad_id(
     pipeline: Pipeline, tokenizer: PreTrainedTokenizerBase | None, stop_ids: Sequence[int], samples: Samples
 ) -> int:
     """Return the id that fills padding: the tokenizer's own, or else a causal model's end token, or else 0."""
-    candidates = [getattr(tokenizer, "pad_token_id", None)]
+    candidates: list[int | None] = [getattr(tokenizer, "pad_token_id", None)]
     if pipeline.encoder is None:
         candidates += stop_ids
     for token in candidates:

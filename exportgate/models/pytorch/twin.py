@@ -206,7 +206,7 @@ def _round_float(values: torch.Tensor, bits: int, noise: _Noise) -> torch.Tensor
 
 
 def _round_integer(values: torch.Tensor, bits: int, group: int | None, noise: _Noise) -> torch.Tensor:
-    """Return the values quantised symmetrically, with a scale for each `group` along the last axis, or for all of it."""
+    """Return the values quantised symmetrically, with a scale for each `group` of the last axis, or for all of it."""
     width = values.shape[-1]
     group = group or width
     padded = torch.nn.functional.pad(values, (0, -width % group))

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CLIENTS := sentence-transformers optimum openvino-genai onnxruntime-genai
 VERDICT_MUTANTS := 'exportgate.verdict.*' 'exportgate.store.ledger.*' 'exportgate.reports.link.*' 'exportgate.reports.outcome_json.*' '*.x_verdict_sections__*' '*.x__proven_lines__*' '*.x_ranked__*' '*.x__by_size__*' '*.x__by_speed__*' '*.x_merge__*' '*CellCollector*snapshots__*'
-MUTANTS ?= 'exportgate.metrics.*' 'exportgate.checks.judge.*' 'exportgate.checks.matching.*' 'exportgate.checks.stopping.*' $(VERDICT_MUTANTS)
+MUTANTS ?= 'exportgate.metrics.*' 'exportgate.scoring.*' 'exportgate.judge.*' $(VERDICT_MUTANTS)
 
 .PHONY: run test test-all setup lint mutants
 

@@ -4,43 +4,64 @@ import os
 import platform
 import sys
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 # On Arm, PyTorch's matrix library may keep a number of threads of its own, and wait for them in a copy.
 SAFE = sys.platform == "linux" and platform.machine() == "x86_64"
 # Each copy has activations of its own, so with more cores the memory that they take is not worth the gain.
-_MOST_COPIES, _DIGITS = 4, 4
+_MOST_COPIES = 4
+_COUNTER_BYTES = 4
 
 
 def attempt_in_copies(jobs: Sequence[Callable[[], None]]) -> None:
-    """Jobs must leave their results on disk. Any or all may be left undone, so the caller looks, and does the rest."""
+    """Share out jobs among copies of this process, one for each of PyTorch's threads.
+
+    Jobs must leave their results on disk. Any or all may be left undone, so the caller looks, and does the rest.
+    """
     import torch
 
     count = torch.get_num_threads()
     if not SAFE or not 2 <= count <= min(_MOST_COPIES, len(jobs)):
         return
-    # The pipe holds the number of the next job, and a copy that reads it has it to itself.
-    copies, (taking, giving) = [], os.pipe()
-    os.write(giving, bytes(_DIGITS))
-
-    def take() -> int:
-        number = int.from_bytes(os.read(taking, _DIGITS))
-        os.write(giving, (number + 1).to_bytes(_DIGITS))
-        return number
-
+    counter = _SharedCounter()
+    copies = []
     for _ in range(count):
         try:
-            copies.append(os.fork())
+            process_id = os.fork()
         except OSError:
             break
-        if not copies[-1]:
-            try:
-                # OpenMP's threads are not copied, and using them would hang.
-                torch.set_num_threads(1)
-                while (number := take()) < len(jobs):
-                    jobs[number]()
-            finally:
-                os._exit(0)
-    for copy in copies:
-        os.waitpid(copy, 0)
-    for end in (taking, giving):
-        os.close(end)
+        if process_id == 0:
+            _work_and_exit(jobs, counter)
+        copies.append(process_id)
+    for process_id in copies:
+        os.waitpid(process_id, 0)
+    counter.close()
+
+
+class _SharedCounter:
+    """The number of the next job. It lies in a pipe, so the copy that has read it has it to itself."""
+
+    def __init__(self) -> None:
+        self._read_end, self._write_end = os.pipe()
+        os.write(self._write_end, bytes(_COUNTER_BYTES))
+
+    def take(self) -> int:
+        number = int.from_bytes(os.read(self._read_end, _COUNTER_BYTES))
+        os.write(self._write_end, (number + 1).to_bytes(_COUNTER_BYTES))
+        return number
+
+    def close(self) -> None:
+        os.close(self._read_end)
+        os.close(self._write_end)
+
+
+def _work_and_exit(jobs: Sequence[Callable[[], None]], counter: _SharedCounter) -> NoReturn:
+    import torch
+
+    try:
+        # OpenMP's threads are not copied, and using them would hang.
+        torch.set_num_threads(1)
+        while (number := counter.take()) < len(jobs):
+            jobs[number]()
+    finally:
+        os._exit(0)

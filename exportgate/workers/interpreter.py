@@ -28,15 +28,19 @@ serve_descriptor(descriptor, log)
 
 
 class Interpreter:
-    """It has the methods of a multiprocessing.Process that a Worker uses."""
+    """A subprocess with the methods of a multiprocessing.Process that a Worker uses."""
 
     def __init__(self, python: str, connection: Connection, log: Path, environment: dict[str, str]) -> None:
-        ours, package = python == sys.executable, Path(__file__).parents[1] / "__init__.py"
-        settings = [connection.fileno(), str(log), str(package), list(map(os.fspath, sys.path)) if ours else None]
+        is_ours = python == sys.executable
+        package = Path(__file__).parents[1] / "__init__.py"
+        search_path = [os.fspath(entry) for entry in sys.path] if is_ours else None
+        settings = [connection.fileno(), str(log), str(package), search_path]
+        # -I keeps our environment variables and working folder out of another interpreter's imports.
+        options = [] if is_ours else ["-I"]
         try:
             with log.open("ab") as noise:
                 self._process = subprocess.Popen(
-                    [python, *([] if ours else ["-I"]), "-c", _START, json.dumps(settings)],
+                    [python, *options, "-c", _START, json.dumps(settings)],
                     stdin=subprocess.PIPE,
                     stdout=noise,
                     stderr=noise,

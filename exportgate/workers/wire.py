@@ -4,9 +4,21 @@ import importlib.util
 import io
 import pickle
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from operator import attrgetter
 from types import FunctionType
 from typing import Any
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a worker is sent. The object that it holds, if any, comes before the arguments."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    # Whether the worker keeps the result as the object that it holds, and sends nothing back.
+    holds_result: bool = False
 
 
 class _Pickler(pickle.Pickler):
@@ -28,6 +40,7 @@ def _from_file(module_name: str, file: str, name: str) -> Any:
 
 
 def encode(value: object) -> memoryview:
+    """Return a value pickled, in a form that `pickle.loads` reads in any of our processes."""
     buffer = io.BytesIO()
     _Pickler(buffer, protocol=pickle.HIGHEST_PROTOCOL).dump(value)
     return buffer.getbuffer()

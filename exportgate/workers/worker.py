@@ -16,7 +16,7 @@ from typing import Any, TypeVar, cast
 from exportgate.core.errors import WorkerLost
 from exportgate.workers.interpreter import Interpreter
 from exportgate.workers.serve import serve
-from exportgate.workers.wire import encode
+from exportgate.workers.wire import Call, encode
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class WorkerLauncher:
     python: str = sys.executable
     # 0 leaves the number to OMP_NUM_THREADS, or else to each library.
     threads: int = 0
-    # The seconds that each request has taken. Copies of a workplace share the list.
+    # The seconds that each request has taken. Copies of a launcher share the list.
     spent: list[float] = field(default_factory=list)
     counting: Counting = uncounted
 
@@ -61,9 +61,12 @@ class Worker:
     """A process that can hold one object, which is then the first argument of each call."""
 
     def __init__(self, launcher: WorkerLauncher) -> None:
-        self._launcher, self._closing = launcher, threading.Lock()
+        self._launcher = launcher
+        self._closing = threading.Lock()
         launcher.log.parent.mkdir(parents=True, exist_ok=True)
-        environment = {**os.environ, **({"OMP_NUM_THREADS": str(launcher.threads)} if launcher.threads else {})}
+        environment = dict(os.environ)
+        if launcher.threads:
+            environment["OMP_NUM_THREADS"] = str(launcher.threads)
         self._connection, theirs = multiprocessing.Pipe()
         self._process: Any
         if launcher.fresh and sys.platform != "win32":
@@ -76,15 +79,17 @@ class Worker:
         theirs.close()
 
     def hold(self, doing: str, factory: Callable[..., object], *arguments: Any) -> "Worker":
+        """Make the object that the worker holds from now on, and return the worker. If that fails, the worker ends."""
         try:
-            self._request(doing, (True, factory, arguments))
+            self._request(doing, Call(factory, arguments, holds_result=True))
         except BaseException:
             self.close()
             raise
         return self
 
     def call(self, doing: str, function: Callable[..., T], *arguments: Any) -> T:
-        return cast(T, self._request(doing, (False, function, arguments)))
+        """Call a function in the worker. `doing` says what for, in messages such as "still loading the artifact"."""
+        return cast(T, self._request(doing, Call(function, arguments)))
 
     def close(self) -> None:
         if self._process.is_alive():
@@ -96,23 +101,16 @@ class Worker:
                 self._connection.close()
 
     def _end_group(self) -> None:
-        """The worker, and the programs that it has started."""
+        """Kill the worker, and the programs that it has started."""
         if sys.platform != "win32":
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
-    def _request(self, doing: str, request: object) -> Any:
-        started, left = time.monotonic(), self._launcher.timeout - sum(self._launcher.spent)
+    def _request(self, doing: str, call: Call) -> Any:
+        started = time.monotonic()
         try:
-            self._connection.send_bytes(encode(request))
-            while not self._connection.poll(min(_HEARTBEAT_SECONDS, max(0, started + left - time.monotonic()))):
-                if (elapsed := time.monotonic() - started) >= left:
-                    self.close()
-                    raise WorkerLost(
-                        f"Stopped after {elapsed:.0f} s of {doing}, at the cell's limit of {self._launcher.timeout} s. "
-                        "If it needs longer, raise `timeout`."
-                    )
-                self._launcher.tell(f"still {doing} ({elapsed:.0f} s)")
+            self._connection.send_bytes(encode(call))
+            self._wait_for_reply(doing, started)
             result, error = pickle.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
             if not self._connection.closed:
@@ -125,8 +123,21 @@ class Worker:
             raise error
         return result
 
+    def _wait_for_reply(self, doing: str, started: float) -> None:
+        """Say now and then that the worker is still busy, and end it when the cell's time is up."""
+        timeout = self._launcher.timeout
+        deadline = started + timeout - sum(self._launcher.spent)
+        while not self._connection.poll(min(_HEARTBEAT_SECONDS, max(0, deadline - time.monotonic()))):
+            elapsed = time.monotonic() - started
+            if time.monotonic() >= deadline:
+                self.close()
+                cause = f"Stopped after {elapsed:.0f} s of {doing}, at the cell's limit of {timeout} s."
+                raise WorkerLost(f"{cause} If it needs longer, raise `timeout`.")
+            self._launcher.tell(f"still {doing} ({elapsed:.0f} s)")
+
 
 def _fate(code: int | None) -> str:
+    """Return how a process with this exit code ended, in words."""
     if code is None or code >= 0:
         return f"exited with code {code}"
     name = signal.Signals(-code).name

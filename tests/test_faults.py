@@ -114,7 +114,7 @@ def test_a_build_that_fails_one_check_is_not_published_and_a_sound_one_is(outcom
     later = gate.run(folder, f"--store={store}", *targets, "-k", " or ".join(f"test_valid[{cell}]" for cell in cells))
     assert (outcome.code, later.code, list(later.cells)) == (1, 0, cells), later.output
     assert [(store / cell / "model.onnx").exists() for cell in cells] == [False, True]
-    assert "not linked until test_not_broken passes" in later.cells[cells[0]]["notes"]
+    assert "has yet to pass test_not_broken" in later.cells[cells[0]]["unlinked"]
 
 
 def test_every_kind_has_a_fault():

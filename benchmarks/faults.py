@@ -42,7 +42,7 @@ def _load(check: dict[str, Any]) -> float | None:
 
 
 def _alarm(check: dict[str, Any]) -> bool:
-    return check["status"] in ("failed", "error")
+    return check["outcome"] in ("failed", "error", "inconclusive")
 
 
 def planted(models: list[str], folder: Path, store: Path) -> list[dict[str, Any]]:
@@ -78,7 +78,7 @@ def clean(models: list[str], seed: int, folder: Path, store: Path) -> list[dict[
         {"cell": name, "precision": cell.get("precision"), "seed": seed, **check}
         for name, cell in outcome.cells.items()
         for check in cell["checks"]
-        if check["status"] != "skipped"
+        if check["status"] != "skipped" or _alarm(check)
     ]
 
 

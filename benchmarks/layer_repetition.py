@@ -45,7 +45,7 @@ def difference(model_type: str, work: Path) -> float:
     groups = ["decode", "chunks", "windows", "padded_decode", "reordered", "edges", "padded", "drawn"]
     sides = Executor(short), Executor(whole)
     largest = 0.0
-    for probe in draw_probes(short, short.artifact.traits).among(groups):
+    for probe in draw_probes(short.context, short.model, short.artifact.limits, short.artifact.traits).among(groups):
         repeated, traced = (side.fetch_once(Feed(ARTIFACT, probe)).sketch for side in sides)
         largest = max(largest, float(np.nan_to_num(np.abs(repeated - traced), nan=np.inf).max()))
     for side in sides:

@@ -29,7 +29,7 @@ def run(folder, module, arguments, environment, output):
     for stream in (1, 2):
         os.dup2(descriptor, stream)
     # It is not this process's child, so it cannot be waited for.
-    forkserver._forkserver.ensure_running = lambda: None
+    forkserver.ensure_running = forkserver._forkserver.ensure_running = lambda: None
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 

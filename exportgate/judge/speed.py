@@ -12,13 +12,14 @@ from exportgate.judge.evidence import Evidence
 from exportgate.matrix.budget_keys import TIME_BUDGETS
 from exportgate.metrics.measure import Measure, Metric
 from exportgate.plan.answers import Answers
-from exportgate.plan.asks import TIMED_LOADS, other_sizes_request
+from exportgate.plan.asks import TIMED_LOADS
 from exportgate.plan.measurements import (
     PeakMemory,
     TimeBesidePyTorch,
     TimedLoad,
     TimeInYardsticks,
     TimeLoad,
+    TimeOtherSizes,
     median_milliseconds,
     pooled_seconds,
 )
@@ -150,8 +151,8 @@ def _budgeted_workload(setup: CellSetup) -> Workload:
 
 
 def _other_sizes(setup: CellSetup, answers: Answers) -> dict[str, tuple[Workload, Sequence[RequestTimes]]]:
-    timed = zip(setup.workloads.other_sizes.items(), answers.get(other_sizes_request(setup)), strict=True)
-    return {label: (workload, requests) for (label, workload), requests in timed}
+    timed = answers.get(TimeOtherSizes())
+    return {label: (workload, timed[label]) for label, workload in setup.workloads.other_sizes.items()}
 
 
 def _record_series(

@@ -6,16 +6,15 @@ What depends on earlier answers, such as a redrawn twin or a larger sample, is n
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from exportgate.audit.weights.reading import is_readable
 from exportgate.core.precision import EXACT
 from exportgate.models.capabilities import Returns
 from exportgate.pipelines.probe import Probe
-from exportgate.plan.measurements import PeakMemory, TimeLoad, TimeWorkloads
+from exportgate.plan.measurements import PeakMemory, TimeLoad, TimeOtherSizes
 from exportgate.plan.pairing import Pairing
 from exportgate.plan.probe_requests import Feed, LastLogits, OverwrittenOutputs, RuntimeSettings, Trace, TraceLayers
 from exportgate.plan.readings import AuditWeights, FindAdapter, ReadSettings
 from exportgate.plan.request import AnyRequest
-from exportgate.plan.setup import CellSetup, Setup
+from exportgate.plan.setup import Setup
 from exportgate.plan.sides import ARTIFACT, REFERENCE, ArtifactSide, ReferenceSide
 from exportgate.plan.source_requests import MakeCases
 
@@ -28,7 +27,7 @@ _MOST_WATCHED = 16
 
 @dataclass(frozen=True)
 class Ask:
-    requests: Callable[[CellSetup], Iterable[AnyRequest]]
+    requests: Callable[[Setup], Iterable[AnyRequest]]
     # The groups of probes that the requests are made from.
     groups: tuple[str, ...] = ()
     # Whether they go to the closest pairings, so that a quantised artifact's exact twin has to be fitted first.
@@ -189,10 +188,6 @@ def overflow_requests(setup: Setup) -> list[Feed]:
     return [Feed(ArtifactSide(watches_range=True), probe) for probe in probes]
 
 
-def other_sizes_request(setup: CellSetup) -> TimeWorkloads:
-    return TimeWorkloads(tuple(setup.workloads.other_sizes.values()))
-
-
 def _on_natural_input(pairing: Pairing) -> Requests:
     """Yield what any limit rests on: the twin's error on natural input, and the error of unrelated outputs."""
     for probe in pairing.natural:
@@ -231,18 +226,12 @@ def _against_itself(pairing: Pairing, probes: Sequence[Probe]) -> Requests:
             yield pairing.actual(part)
 
 
-def _weights(setup: CellSetup) -> Requests:
-    yield AuditWeights()
-    if is_readable(list(setup.artifact.files.values())):
-        yield FindAdapter()
-
-
 MOVED_COPY = Ask(moved_copy_requests)
 LAYERS = Ask(layer_requests)
 OVERFLOWS = Ask(overflow_requests)
-WEIGHTS = Ask(_weights)
+WEIGHTS = Ask(lambda setup: [AuditWeights(), FindAdapter()])
 RUNTIME_SETTINGS = Ask(lambda setup: [RuntimeSettings(ARTIFACT)])
 CASES = Ask(lambda setup: [MakeCases(REFERENCE)])
 LOADS = Ask(lambda setup: map(TimeLoad, range(TIMED_LOADS)))
 MEMORY = Ask(lambda setup: [PeakMemory()])
-OTHER_SIZES = Ask(lambda setup: [other_sizes_request(setup)])
+OTHER_SIZES = Ask(lambda setup: [TimeOtherSizes()])

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from exportgate.plan.request import Request, T_co
 from exportgate.timing.speed_verdict import Decision
 from exportgate.timing.stopwatch import RequestTimes
-from exportgate.timing.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -31,10 +30,8 @@ class TimeLoad(Measurement[TimedLoad]):
 
 
 @dataclass(frozen=True)
-class TimeWorkloads(Measurement[list[Sequence[RequestTimes]]]):
-    """A few requests of each of some other sizes, on one load."""
-
-    workloads: tuple[Workload, ...]
+class TimeOtherSizes(Measurement[Mapping[str, Sequence[RequestTimes]]]):
+    """A few requests of each of the `other_sizes` of its workloads, on one load, by their labels."""
 
 
 @dataclass(frozen=True)

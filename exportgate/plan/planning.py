@@ -7,7 +7,7 @@ from typing import TypeGuard
 from exportgate.plan.claims import Claim
 from exportgate.plan.probe_requests import Feed, NextTokenOdds, TraceLayers
 from exportgate.plan.request import AnyRequest
-from exportgate.plan.setup import CellSetup
+from exportgate.plan.setup import Setup
 from exportgate.plan.sides import ReferenceSide
 
 StoredRequest = Feed | NextTokenOdds | TraceLayers
@@ -38,7 +38,7 @@ class Plan:
         return {request for name, requests in self.by_check.items() if name not in finished for request in requests}
 
 
-def make_plan(claims: Mapping[str, Claim], setup: CellSetup) -> Plan:
+def make_plan(claims: Mapping[str, Claim], setup: Setup) -> Plan:
     """Return the plan for some claims, which are given by their checks' names."""
     by_check = {}
     for name, claim in claims.items():

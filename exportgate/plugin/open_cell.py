@@ -8,6 +8,7 @@ from exportgate.plan.claims import Claim
 from exportgate.plugin.reuse import StoredPass
 from exportgate.plugin.suites import all_checks, checks_of
 from exportgate.run.executor import Executor
+from exportgate.run.head_start import HeadStart
 from exportgate.run.prepared_model import PreparedModel
 from exportgate.run.starting import ReadyCell, start_cell
 from exportgate.run.steps import BuiltCell, CellContext, Export, build_cell, open_export, prepare_model
@@ -42,7 +43,8 @@ class OpenCell:
         """Prepare the model and export it, unless that has been done."""
         if self.built is None:
             self.model = prepare_model(self.context)
-            self.built = build_cell(self.context, self.model)
+            with HeadStart(self.context, self.model, self._claims_to_plan()) as head_start:
+                self.built = build_cell(self.context, self.model, on_export=head_start.begin)
         return self.built
 
     def open(self) -> Export:

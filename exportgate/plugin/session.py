@@ -21,7 +21,7 @@ from exportgate.plugin.summary import Summary
 from exportgate.reports.baseline import nothing_in_common
 from exportgate.reports.listing import listing
 from exportgate.runtimes.onnxruntime import OnnxRuntime
-from exportgate.workers.worker import preload
+from exportgate.workers.worker import preload, start_server
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -78,6 +78,9 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     preload(_runtime_modules(state))
     if not session.config.getoption("collectonly"):
         _remove_old_logs(state)
+        # A verdict that is reused needs no worker.
+        if state.selected and not state.reusing:
+            start_server()
 
 
 def _runtime_modules(state: State) -> list[str]:

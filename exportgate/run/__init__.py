@@ -1,8 +1,9 @@
 """Does the work of a cell: makes its artifact, and runs the requests of its plan. It judges nothing.
 
-A cell goes through these steps, each of which returns a frozen value:
+A cell goes through these steps:
 
     steps.py            prepare the model, build the target, open the artifact
+    head_start.py       meanwhile, have the reference answer the probes that the target promises
     starting.py         draw the probes, make the plan, and have the reference answer its part of it
 
 `executor.py` then runs every request, by handing it to one of:

@@ -2,10 +2,11 @@
 
 import inspect
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -25,65 +26,141 @@ from exportgate.store.objects import Store, Stored
 from exportgate.workers.worker import WorkerLauncher
 
 
-def build(
-    target: Target, model: PreparedModel, store: Store, launcher: WorkerLauncher, budgets: Mapping[str, float]
-) -> Stored:
-    """The `budgets` are the cell's."""
-    parent = build(target.parent, model, store, launcher, budgets) if target.parent else None
-    quality = {metric.budget for metric in model.source.task.head.metrics}
-    goal = Goal({key: budgets[key] for key in sorted(budgets) if key in quality}, not model.entry.source.miniature)
-    options, launcher = target.settings, replace(launcher, fresh=target.runtime.gpu and target.environment is not None)
-    recipe = {
-        "source": model.identity,
-        "exporter": f"{target.export.__module__}:{target.export.__qualname__}",
-        "exporter_code": code_digest(Path(inspect.getfile(target.export)), Path(__file__)),
-        "options": options,
-        "precision": target.precision.name,
-        "parent": parent and parent.key,
-        "inputs": [model.inputs_digest, model.code, calibration_digest(model)] if target.calibrated else None,
-        "goal": asdict(goal) if target.searches else None,
-        "libraries": libraries.versions(target.requires),
-        "converter": converter(target, model.source),
-        "environment": target.environment and launcher.run("reading the environment", target.environment, options),
-    }
+def do_nothing() -> None:
+    """Stands for a callback that nobody needs."""
 
-    needs = [*parent.needs, f"objects/{parent.key}"] if parent else []
+
+def build(
+    target: Target,
+    model: PreparedModel,
+    store: Store,
+    launcher: WorkerLauncher,
+    budgets: Mapping[str, float],
+    on_export: Callable[[], None] = do_nothing,
+) -> Stored:
+    """Return a target's artifact. The `budgets` are the cell's, and `on_export` is called before an exporter runs."""
+    parent = build(target.parent, model, store, launcher, budgets, on_export) if target.parent else None
+    # A target that asks a GPU about itself needs a new interpreter, since CUDA does not survive a fork.
+    launcher = replace(launcher, fresh=target.runtime.gpu and target.environment is not None)
+    builder = _Builder(target, model, parent, store, launcher, _goal(model, budgets))
+    recipe = builder.recipe()
+    about = builder.about()
 
     def export(folder: Path) -> None:
-        # A model that is streamed lies on the same disk, in fp32.
-        bits = BITS[target.precision.name] + BITS["fp32"] * bool(model.source.checkpoint.spill)
-        size = model.source.facts.parameters.needed * bits // 8
+        builder.require_disk()
+        on_export()
+        about.update(builder.export(folder, recipe))
+
+    return store.obtain(recipe, export, launcher.tell, about)
+
+
+def _goal(model: PreparedModel, budgets: Mapping[str, float]) -> Goal:
+    """Return the budgets on quality, which a target that searches for its precisions has to meet."""
+    on_quality = {metric.budget for metric in model.source.task.head.metrics}
+    return Goal({key: budgets[key] for key in sorted(budgets) if key in on_quality}, not model.entry.source.miniature)
+
+
+@dataclass(frozen=True)
+class _Builder:
+    """One link of a target's chain, once the link before it has been built."""
+
+    target: Target
+    model: PreparedModel
+    parent: Stored | None
+    store: Store
+    launcher: WorkerLauncher
+    goal: Goal
+
+    def recipe(self) -> dict[str, Any]:
+        """Return all that decides the artifact's files. Its digest is their key in the store."""
+        target, model = self.target, self.model
+        environment = None
+        if target.environment:
+            environment = self.launcher.run("reading the environment", target.environment, target.settings)
+        return {
+            "source": model.identity,
+            "exporter": f"{target.export.__module__}:{target.export.__qualname__}",
+            "exporter_code": code_digest(Path(inspect.getfile(target.export)), Path(__file__)),
+            "options": target.settings,
+            "precision": target.precision.name,
+            "parent": self.parent.key if self.parent else None,
+            "inputs": [model.inputs_digest, model.code, calibration_digest(model)] if target.calibrated else None,
+            "goal": asdict(self.goal) if target.searches else None,
+            "libraries": libraries.versions(target.requires),
+            "converter": converter(target, model.source),
+            "environment": environment,
+        }
+
+    def about(self) -> dict[str, object]:
+        """Return what the manifest says beside the recipe."""
+        source = self.model.entry.source
+        name = source.public_name
+        if source.adapter:
+            name += f" with the adapter {source.adapter.public_name}"
+        return {
+            "source": name,
+            "miniature": bool(source.miniature),
+            "commit": self.model.source.checkpoint.commit,
+            "precision": self.target.precision.name,
+        }
+
+    def require_disk(self) -> None:
+        source = self.model.source
+        bits = BITS[self.target.precision.name]
+        if source.checkpoint.spill:
+            # A model that is streamed lies on the same disk, in fp32.
+            bits += BITS["fp32"]
         cure = "Free some space, as with `exportgate gc`, or choose another --store."
-        require_disk(store.root, size, f"Exporting {target.name}", cure)
+        require_disk(self.store.root, source.facts.parameters.needed * bits // 8, f"Exporting {self.target.name}", cure)
+
+    def export(self, folder: Path, recipe: Mapping[str, Any]) -> dict[str, object]:
+        """Run the exporter into a folder, and return what the manifest then says beyond `about`."""
+        target, launcher, parent = self.target, self.launcher, self.parent
         launcher.tell(f"exporting {target.name}")
         started = time.monotonic()
-        general = {**recipe, "source": {**model.identity, "checkpoint": None}}
-        made_from = parent.path if parent else None
-        job = Job(model.source, options, folder, made_from, store, general, identity=model.identity, goal=goal)
-        job = replace(job, calibration=model.entry.calibration, progress=folder.with_suffix(".progress"))
+        job = self._job(folder, recipe)
         try:
-            tokenizers = converted(target, model.source, store, launcher)
+            tokenizers = converted(target, self.model.source, self.store, launcher)
             with _showing_progress(launcher, job) as showing:
                 used, plans = showing.run(f"exporting {target.name}", _export, target, job, tokenizers)
         except WorkerLost:
             raise
         except GateError as error:
             raise GateError(f"Cannot export {target.name}: {error}") from None
-        needs.extend(tokenizers.needs + used)
-        # What only converts or rewires its parent's graphs keeps their formats.
-        inherited = parent.plan if parent and target.parent and target.precision == target.parent.precision else None
-        if plan := next(iter(plans), inherited):
-            about.update(precision=plan.precision.name, plan=msgspec.to_builtins(plan))
         launcher.tell(f"exported {target.name} in {time.monotonic() - started:.0f} s")
 
-    source = model.entry.source
-    name = source.public_name + (f" with the adapter {source.adapter.public_name}" if source.adapter else "")
-    about: dict[str, object] = {"source": name, "miniature": bool(source.miniature)}
-    about |= {"commit": model.source.checkpoint.commit, "precision": target.precision.name, "needs": needs}
-    return store.obtain(recipe, export, launcher.tell, about)
+        of_parent = [*parent.needs, f"objects/{parent.key}"] if parent else []
+        about: dict[str, object] = {"needs": [*of_parent, *tokenizers.needs, *used]}
+        if plan := plans[0] if plans else self._inherited_plan():
+            about.update(precision=plan.precision.name, plan=msgspec.to_builtins(plan))
+        return about
+
+    def _job(self, folder: Path, recipe: Mapping[str, Any]) -> Job:
+        model = self.model
+        # What does not depend on the weights, such as a traced graph, is stored under this for the whole architecture.
+        without_weights = {**recipe, "source": {**model.identity, "checkpoint": None}}
+        return Job(
+            model.source,
+            self.target.settings,
+            folder,
+            self.parent.path if self.parent else None,
+            self.store,
+            without_weights,
+            identity=model.identity,
+            goal=self.goal,
+            calibration=model.entry.calibration,
+            progress=folder.with_suffix(".progress"),
+        )
+
+    def _inherited_plan(self) -> QuantisationPlan | None:
+        """A target that only converts or rewires its parent's graphs keeps their formats."""
+        if self.parent and self.target.parent and self.target.precision == self.target.parent.precision:
+            return self.parent.plan
+        return None
 
 
 def calibration_digest(model: PreparedModel) -> str | None:
+    """Return a digest of the user's calibration inputs, if there are any."""
     if (path := model.entry.calibration) and not path.exists():
         raise GateError(f"There is no {path}. `calibration` is relative to the matrix file.")
     return digest_inputs(path) if path else None
@@ -91,7 +168,7 @@ def calibration_digest(model: PreparedModel) -> str | None:
 
 @contextmanager
 def _showing_progress(launcher: WorkerLauncher, job: Job) -> Iterator[WorkerLauncher]:
-    """While it waits for the worker, it also says what the job last told."""
+    """Yield a launcher that, while it waits for the worker, also says what the job last told."""
     file = job.progress
     assert file
 
@@ -106,6 +183,7 @@ def _showing_progress(launcher: WorkerLauncher, job: Job) -> Iterator[WorkerLaun
 
 
 def _export(target: Target, job: Job, tokenizers: Converted) -> tuple[list[str], list[QuantisationPlan]]:
+    """Export in a worker. Return the entries of the store that the exporter used, and the plans that it made."""
     from exportgate.sources.pretrained import copy_companions
 
     target.export(job)

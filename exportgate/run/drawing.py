@@ -2,35 +2,37 @@
 
 from dataclasses import replace
 
-from exportgate.models.artifact import Artifact
+from exportgate.core.limits import Limits
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.probes.groups import Probes, make_probes
-from exportgate.run.steps import Export
+from exportgate.run.prepared_model import PreparedModel
+from exportgate.run.steps import CellContext
 from exportgate.tasks.heads.sentence_embedding import SentenceEmbedding
 from exportgate.tasks.heads.sentence_modules import OUTPUT, SentenceModules
 
 
-def draw_probes(export: Export, traits: ExportTraits) -> Probes:
-    """Return the probes for an artifact with these traits."""
-    context, model, artifact = export.context, export.model, export.artifact
-    key = artifact.limits, traits
-    if key not in model.probes:
+def draw_probes(context: CellContext, model: PreparedModel, limits: Limits, traits: ExportTraits) -> Probes:
+    """Return the probes for an artifact with these limits and traits."""
+    if (limits, traits) not in model.probes:
         length, seed = context.cell.model.probe_length, context.run_config.seed
-        probes = context.launcher.run("drawing probes", make_probes, model.source.facts, *key, length, seed)
-        model.probes[key] = _on_the_embedding(probes, model.source, artifact)
-    return model.probes[key]
+        probes = context.launcher.run("drawing probes", make_probes, model.source.facts, limits, traits, length, seed)
+        if has_sentence_modules(model.source):
+            probes = _on_the_embedding(probes, traits)
+        model.probes[limits, traits] = probes
+    return model.probes[limits, traits]
 
 
-def _on_the_embedding(probes: Probes, source: SourceModel, artifact: Artifact) -> Probes:
-    """Return the probes with a sentence-transformers model's scored on `sentence_embedding`, not on its states."""
-    if not isinstance(source.task.head, SentenceEmbedding):
-        return probes
-    if not SentenceModules.read(source.checkpoint.folder).stated:
-        return probes
+def has_sentence_modules(source: SourceModel) -> bool:
+    """Return whether the source is a sentence-transformers model, which says how its embedding is made."""
+    return isinstance(source.task.head, SentenceEmbedding) and SentenceModules.read(source.checkpoint.folder).stated
+
+
+def _on_the_embedding(probes: Probes, traits: ExportTraits) -> Probes:
+    """Return the probes with those that are scored aimed at `sentence_embedding`, and not at the states."""
     # Only the reference gets the watched ones, and it always has that output.
     names = ["watched"]
-    if OUTPUT in artifact.wiring.other_outputs:
+    if OUTPUT in traits.outputs:
         names += ["scored", "own_scored"]
     groups = dict(probes.groups)
     for name in names:

@@ -42,7 +42,7 @@ class CellResults:
 class Executor:
     def __init__(self, export: Export) -> None:
         self._models = LoadedModels(export)
-        self._stored = StoredAnswers(export)
+        self._stored = StoredAnswers(export.context, export.model, export.files_digest)
         self._reader = FileReader(export, self._models.make_room)
         self.timings = Timings(export, self._models.unload)
         self._results = CellResults(self._stored)

@@ -73,7 +73,8 @@ class FileReader:
             case readings.MakeFurtherInputs():
                 return self._inputs_to_score("inputs", tuple[Item, ...], further_inputs, source)
             case readings.MakeFarProbesWithoutGaps():
-                return draw_probes(export, replace(export.artifact.traits, takes_positions=False)).among(["far"])
+                traits = replace(export.artifact.traits, takes_positions=False)
+                return draw_probes(export.context, export.model, export.artifact.limits, traits).among(["far"])
             case readings.ClientReleases(name):
                 return releases(next(client for client in export.context.cell.clients if client.name == name))
         raise TypeError(f"Nothing reads a {type(request).__name__}.")

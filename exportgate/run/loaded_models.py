@@ -87,7 +87,7 @@ class LoadedModels:
         context, source = self._export.context, self._export.model.source
         if isinstance(side, ReferenceSide):
             weights = tuple(self._export.artifact.files.values()) if side.exact_weights else ()
-            return Worker(context.launcher).hold("loading the reference", _load_reference, source, side, weights)
+            return Worker(context.launcher).hold("loading the reference", load_reference, source, side, weights)
         if isinstance(side, ArtifactSide):
             artifact = self._artifact_as(side, cleanup)
             return Worker(context.device_launcher).hold("loading the artifact", _load_artifact, artifact, source)
@@ -144,7 +144,8 @@ def _copied(artifact: Artifact, folder: Path) -> Artifact:
     return replace(artifact, files={role: folder / file.name for role, file in artifact.files.items()})
 
 
-def _load_reference(source: SourceModel, side: ReferenceSide, weights: tuple[Path, ...]) -> ReferenceModel:
+def load_reference(source: SourceModel, side: ReferenceSide, weights: tuple[Path, ...]) -> ReferenceModel:
+    """Load a reference side. This runs in its worker. `weights` are the graphs whose weights an exact twin holds."""
     # PyTorch takes fresh pages for each large tensor. With small pages, a long prompt spends a quarter of its time so.
     if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

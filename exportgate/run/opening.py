@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from exportgate.core.errors import GateError
+from exportgate.core.limits import Limits
 from exportgate.core.precision import Activations, Precision
 from exportgate.graphs.signature import Graph
 from exportgate.make.target import Target, traits_of
@@ -48,10 +49,6 @@ def open_own(target: Target, folder: Path, source: SourceModel, launcher: Worker
     )
     graphs = _inspect(target.runtime, files, loading, launcher)
     wiring = source.wire(graphs, {}, folder)
-    limits = wiring.limits
-    for link in target.chain:
-        if link.limits:
-            limits = limits.within(link.limits({**target.settings, "task": source.task.name}))
     traits = traits_of(target.settings)
     if OUTPUT in wiring.other_outputs and OUTPUT not in traits.outputs:
         traits = replace(traits, outputs=(*traits.outputs, OUTPUT))
@@ -61,13 +58,22 @@ def open_own(target: Target, folder: Path, source: SourceModel, launcher: Worker
         files=files,
         graphs=graphs,
         wiring=wiring,
-        limits=limits,
+        limits=wiring.limits.within(promised_limits(target, source.task.name)),
         precision=target.precision,
         loading=loading,
         own=True,
         traits=_as_wired(traits, wiring, source.facts, {}).with_thresholds_of(graphs),
         extra=extra,
     )
+
+
+def promised_limits(target: Target, task: str) -> Limits:
+    """Return the limits that a target, and those that it is made from, state for a task."""
+    limits = Limits()
+    for link in target.chain:
+        if link.limits:
+            limits = limits.within(link.limits({**target.settings, "task": task}))
+    return limits
 
 
 def open_foreign(foreign: Foreign, source: SourceModel, store: Store, launcher: WorkerLauncher) -> Artifact:

@@ -49,33 +49,42 @@ class PreparedModel:
 
 
 def prepare(entry: ModelEntry, store: Store, launcher: WorkerLauncher) -> PreparedModel:
-    inputs = digest_inputs(entry.inputs) if entry.inputs else None
+    """Fetch a model's checkpoint, and find its task and its facts, unless the store has those."""
+    inputs_digest = digest_inputs(entry.inputs) if entry.inputs else None
     checkpoint = resolve(entry.source, entry.task, store, launcher)
-    if is_timms(checkpoint.folder) and (obstacle := timm_obstacle()):
-        raise GateError(obstacle)
+    needed_libraries = list(libraries.CORE)
+    if is_timms(checkpoint.folder):
+        if obstacle := timm_obstacle():
+            raise GateError(obstacle)
+        needed_libraries.append("timm")
     checkpoint = placed(checkpoint, store.area("drafts"))
-    needs, code = stored_folders(checkpoint, store), code_digest(Path(__file__))
+    needs = stored_folders(checkpoint, store)
+    code = code_digest(Path(__file__))
+    identity: dict[str, object] = {
+        "checkpoint": checkpoint.digest,
+        "trust_remote_code": checkpoint.trust_remote_code,
+        "libraries": libraries.versions(needed_libraries),
+    }
 
-    identity = {"checkpoint": checkpoint.digest, "trust_remote_code": checkpoint.trust_remote_code}
-    identity |= {"libraries": libraries.versions((*libraries.CORE, *["timm"] * is_timms(checkpoint.folder)))}
-    recipe = {**identity, "code": code, "inputs": inputs}
     infer = partial(launcher.run, "reading the config", _infer, checkpoint, entry.inputs)
+    recipe = {**identity, "code": code, "inputs": inputs_digest}
     with explaining(checkpoint.folder, None):
         task = TASKS[entry.task or remembered(store, "task", str, recipe, infer, needs)]
-    identity, code = {**identity, "task": task.name}, value_digest([code, libraries.versions(task.modality.libraries)])
-    recipe, arguments = {**identity, "code": code, "inputs": inputs}, (task, checkpoint, entry.inputs)
-    study = partial(launcher.run, "reading the checkpoint", _study, *arguments)
+
+    identity["task"] = task.name
+    code = value_digest([code, libraries.versions(task.modality.libraries)])
+    study = partial(launcher.run, "reading the checkpoint", _study, task, checkpoint, entry.inputs)
+    recipe = {**identity, "code": code, "inputs": inputs_digest}
     with explaining(checkpoint.folder, task.name):
         facts = remembered(store, "facts", Facts, recipe, study, needs)
-    return PreparedModel(
-        entry, SourceModel(task, checkpoint, facts, entry.inputs), identity, code, inputs, tuple(needs)
-    )
+    source = SourceModel(task, checkpoint, facts, entry.inputs)
+    return PreparedModel(entry, source, identity, code, inputs_digest, tuple(needs))
 
 
 def remembered(
     store: Store, name: str, kind: type[T], recipe: Mapping[str, object], work: Callable[[], T], needs: list[str]
 ) -> T:
-    """What `work` gives, kept in the store under the recipe. Its entry there is added to `needs`."""
+    """Return what `work` gives, which the store keeps under the recipe. Its entry there is added to `needs`."""
 
     def build(folder: Path) -> None:
         (folder / f"{name}.json").write_bytes(msgspec.json.encode({"format": _FORMAT, name: work()}))

@@ -46,7 +46,7 @@ def start_cell(export: Export, claims: Mapping[str, Claim], executor: Executor) 
 def _set_up(export: Export, executor: Executor, with_exact_twin: bool) -> CellSetup:
     cell, run_config = export.context.cell, export.context.run_config
     source, artifact = export.model.source, export.artifact
-    probes = draw_probes(export, artifact.traits)
+    probes = draw_probes(export.context, export.model, artifact.limits, artifact.traits)
     original = Pairing(source.facts, artifact.precision, probes.natural, source.is_moe)
     closest = executor.settle(partial(closest_pairings, original, artifact)) if with_exact_twin else (original,)
     client = timed_client(export)

@@ -1,6 +1,6 @@
 """The steps from a cell of the matrix to its artifact on disk."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from exportgate.core.errors import GateError, OnlyBuilt
@@ -9,7 +9,7 @@ from exportgate.matrix.budget_keys import budgets_for
 from exportgate.matrix.schema import Cell, Foreign
 from exportgate.models.artifact import Artifact
 from exportgate.plan.provenance import Provenance
-from exportgate.run.building import build
+from exportgate.run.building import build, do_nothing
 from exportgate.run.foreign import foreign_runtime
 from exportgate.run.opening import open_foreign, open_own
 from exportgate.run.prepared_model import PreparedModel
@@ -88,8 +88,11 @@ def prepare_model(context: CellContext) -> PreparedModel:
     return context.run_config.prepared(context.cell.model, context.launcher)
 
 
-def build_cell(context: CellContext, model: PreparedModel) -> BuiltCell:
-    """Export the model, unless the store has the export or somebody else has made it."""
+def build_cell(context: CellContext, model: PreparedModel, on_export: Callable[[], None] = do_nothing) -> BuiltCell:
+    """Export the model, unless the store has the export or somebody else has made it.
+
+    `on_export` is called before each exporter that has to run.
+    """
     target, source = context.cell.target, model.source
     # This raises if the target or a budget does not suit the task, so it comes before the export.
     budgets = budgets_for(context.cell, source.task)
@@ -97,7 +100,7 @@ def build_cell(context: CellContext, model: PreparedModel) -> BuiltCell:
         return BuiltCell(context, model, budgets, None)
     context.ledger.require_free_link()
     with explaining(source.checkpoint.folder, source.task.name):
-        stored = build(target, model, context.store, context.launcher, budgets)
+        stored = build(target, model, context.store, context.launcher, budgets, on_export)
     return BuiltCell(context, model, budgets, stored)
 
 

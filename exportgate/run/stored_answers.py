@@ -24,7 +24,8 @@ from exportgate.plan.probe_requests import Feed, NextTokenOdds
 from exportgate.plan.request import AnyRequest
 from exportgate.plan.sides import ReferenceSide
 from exportgate.run.loaded_models import reference_failure
-from exportgate.run.steps import Export
+from exportgate.run.prepared_model import PreparedModel
+from exportgate.run.steps import CellContext
 from exportgate.workers.forking import attempt_in_copies
 from exportgate.workers.worker import Worker
 
@@ -35,8 +36,11 @@ _FEW_LOGITS = 2**26
 
 
 class StoredAnswers:
-    def __init__(self, export: Export) -> None:
-        self._export = export
+    def __init__(self, context: CellContext, model: PreparedModel, files_digest: str | None) -> None:
+        """`files_digest` is that of the artifact, whose weights an exact twin holds."""
+        self._context = context
+        self._model = model
+        self._files_digest = files_digest
         # The name of each side's folder, and the file of each request.
         self._keys: dict[ReferenceSide, str] = {}
         self._paths: dict[StoredRequest, Path] = {}
@@ -61,7 +65,7 @@ class StoredAnswers:
     def fill(self, worker: Worker, requests: Sequence[StoredRequest]) -> dict[AnyRequest, GateError]:
         """Have a loaded side store its answers to some requests. Return the errors of those that it cannot answer."""
         paths = {request: self._path(request) for request in requests}
-        launcher = self._export.context.launcher
+        launcher = self._context.launcher
         doing = _asking(requests)
         # A diagnosis asks a hundred times, for a probe or two.
         if len(requests) > 2:
@@ -88,7 +92,7 @@ class StoredAnswers:
         return errors
 
     def _is_small(self, request: StoredRequest) -> bool:
-        facts = self._export.model.source.facts
+        facts = self._model.source.facts
         size = request.probe.size
         if facts.decoder and not facts.encoder and not facts.vision and size <= LONGEST_STEP:
             return size <= _FEW_TOKENS or LONGEST_STEP * facts.decoder.vocabulary <= _FEW_LOGITS
@@ -97,15 +101,15 @@ class StoredAnswers:
     def _path(self, request: StoredRequest) -> Path:
         if request not in self._paths:
             assert isinstance(request.side, ReferenceSide)
-            folder = self._export.context.store.area("answers") / self._key(request.side)
+            folder = self._context.store.area("answers") / self._key(request.side)
             kind = "shared" if isinstance(request, Feed) and request.shared else type(request).__name__.lower()
             self._paths[request] = folder / f"{request.probe.digest()}.{kind}.npz"
         return self._paths[request]
 
     def _key(self, side: ReferenceSide) -> str:
         if side not in self._keys:
-            model = self._export.model
-            weights = self._export.files_digest if side.exact_weights else None
+            model = self._model
+            weights = self._files_digest if side.exact_weights else None
             self._keys[side] = value_digest([model.identity, asdict(side), model.code, _own_code(), weights])
         return self._keys[side]
 

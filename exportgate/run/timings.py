@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -70,8 +70,8 @@ class Timings:
         match request:
             case measurements.TimeLoad():
                 return self._time_load()
-            case measurements.TimeWorkloads(workloads):
-                return self._time_workloads(workloads)
+            case measurements.TimeOtherSizes():
+                return self._time_other_sizes()
             case measurements.TimeInYardsticks():
                 return self._time_in_yardsticks()
             case measurements.PeakMemory():
@@ -116,11 +116,14 @@ class Timings:
             requests = worker.call("timing", Stopwatch.requests, self.workloads.budgeted, rounds, seconds)
             return TimedLoad(worker.call("timing", Stopwatch.load_seconds), requests)
 
-    def _time_workloads(self, workloads: Sequence[Workload]) -> list[list[RequestTimes]]:
-        if not workloads:
-            return []
+    def _time_other_sizes(self) -> dict[str, list[RequestTimes]]:
+        sizes = self.workloads.other_sizes
+        if not sizes:
+            return {}
         with closing(self.side(self.export.artifact).start()) as worker:
-            return [worker.call("timing", Stopwatch.requests, workload, _FEW_ROUNDS) for workload in workloads]
+            return {
+                label: worker.call("timing", Stopwatch.requests, size, _FEW_ROUNDS) for label, size in sizes.items()
+            }
 
     def _time_in_yardsticks(self) -> dict[str, float]:
         side = self.side(self.export.artifact)

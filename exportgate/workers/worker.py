@@ -21,6 +21,7 @@ from exportgate.workers.wire import Call, encode
 T = TypeVar("T")
 
 _HEARTBEAT_SECONDS = 10
+_PRELOAD = ["exportgate.workers.preload"]
 # Shows the progress of a block: its name, how much of it is done, and of how much.
 Counting = Callable[[str, Callable[[], int], int], contextlib.AbstractContextManager[None]]
 
@@ -57,6 +58,15 @@ def preload(modules: Iterable[str]) -> None:
     os.environ["EXPORTGATE_PRELOAD"] = " ".join(sorted(set(modules)))
 
 
+def start_server() -> None:
+    """Start the server that workers are forked from, so that it imports its libraries while this process works on."""
+    if sys.platform != "win32":
+        from multiprocessing import forkserver
+
+        forkserver.set_forkserver_preload(_PRELOAD)
+        forkserver.ensure_running()
+
+
 class Worker:
     """A process that can hold one object, which is then the first argument of each call."""
 
@@ -73,7 +83,7 @@ class Worker:
             self._process = Interpreter(launcher.python, theirs, launcher.log, environment)
         else:
             context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-            context.set_forkserver_preload(["exportgate.workers.preload"])
+            context.set_forkserver_preload(_PRELOAD)
             self._process = context.Process(target=serve, args=(theirs, launcher.log, environment))
             self._process.start()
         theirs.close()

@@ -301,19 +301,24 @@ def test_a_layout_is_no_fault_and_hides_none(audit, layout, precision):
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("place", [(0, 0), (359, 360), (360, 359), (500, 100), (729, 399)])
-def test_one_wrong_value_in_an_exact_copy_is_named(audit, place, transposed):
+@pytest.mark.parametrize("joined", [False, True])
+def test_one_wrong_value_in_an_exact_copy_is_named(audit, place, transposed, joined):
     matrix = noise(730, 400)
+    other = noise(40, 400)
     broken = matrix.copy()
     broken[place] += 1e-4
-    (fault,) = audit({"w": matrix}, [broken.T if transposed else broken]).faults
-    assert fault.rows == (place[0],)
+    arrays = [np.vstack([other, broken])] if joined else [other, broken]
+    found = audit({"w": matrix, "other": other}, [array.T if transposed else array for array in arrays])
+    assert fault_places(found) == [("w", None, (place[0],), ())]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_whole_copies_are_matched_without_hashing_any_line(audit, precision, monkeypatch):
+@pytest.mark.parametrize("joined", [False, True])
+def test_whole_copies_are_matched_without_hashing_any_line(audit, precision, joined, monkeypatch):
     monkeypatch.delattr("exportgate.audit.weights.line_hashes._hash_lines")
     square = noise(64, 64)
-    found = audit({"q": Q, "k": K, "square": square}, [Q, K.T, square.T], precision)
+    arrays = [np.vstack([K, Q]).T, square] if joined else [Q, K.T, square.T]
+    found = audit({"q": Q, "k": K, "square": square}, arrays, precision)
     assert (found.share, found.rows, found.faults) == (1, 224, ())
 
 

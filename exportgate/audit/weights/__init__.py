@@ -15,8 +15,8 @@ Reading maps the files and loads no runtime:
 Matching says which stored lines hold which source lines, and how far apart they are:
 
 - `search.py`: the entry point. It chooses among candidates, which come from the next three files.
-- `whole_copies.py`: finds the usual case cheaply, in which a stored matrix is one source matrix or its transpose.
-- `line_hashes.py`: finds any other layout, such as joined or split matrices, by hashing lines.
+- `whole_copies.py`: finds the usual case cheaply, in which a stored matrix is made of whole source matrices.
+- `line_hashes.py`: finds any other layout, such as split or permuted matrices, by hashing lines.
 - `line_pairing.py`: the `LinePairing` type, how alike its two sides are, and the search for a permutation.
 - `rounding_error.py`: measures a pairing in units of the artifact's rounding, and says which lines are wrong.
 - `folds.py`: fits a scale or a norm that an exporter folded into a matrix.

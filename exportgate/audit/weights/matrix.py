@@ -1,7 +1,7 @@
 """A weight matrix in mapped memory, which is dequantised a block at a time, and how tensors become such matrices."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -96,11 +96,11 @@ class WeightMatrix:
             return self.read(lines, positions)
         return self.read(positions, lines).T
 
-    def lines_with_steps(self, axis: int, lines: Selection) -> tuple[Array, Array]:
-        """Return some whole lines as `lines` does, and the step of each value."""
+    def lines_with_steps(self, axis: int, lines: Selection, positions: Selection = ALL) -> tuple[Array, Array]:
+        """Return what `lines` does, and the step of each value."""
         if axis == 0:
-            return self.read_with_steps(lines, ALL)
-        values, steps = self.read_with_steps(ALL, lines)
+            return self.read_with_steps(lines, positions)
+        values, steps = self.read_with_steps(positions, lines)
         return values.T, steps.T
 
     @property
@@ -194,6 +194,15 @@ class WeightInventory:
 def consecutive_slices(count: int, size: int) -> list[slice]:
     """Return slices of at most `size` that together cover `count` indices."""
     return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def sides_by_line_length(sources: Iterable[WeightMatrix]) -> dict[int, list[tuple[WeightMatrix, int]]]:
+    """Return each matrix with each axis along which it can be recognised, grouped by the length of those lines."""
+    sides: dict[int, list[tuple[WeightMatrix, int]]] = {}
+    for source in sources:
+        for axis in source.line_axes:
+            sides.setdefault(source.line_length(axis), []).append((source, axis))
+    return sides
 
 
 def matrices(

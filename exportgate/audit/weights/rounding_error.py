@@ -173,7 +173,7 @@ def _sum_block(
 
 def _sum_squares(lines: Array) -> tuple[Array, Array]:
     """Return the sum of the squares in each line, and the sum over the lines at each position."""
-    return np.einsum("ij,ij->i", lines, lines), np.einsum("ij,ij->j", lines, lines)
+    return np.vecdot(lines, lines), np.einsum("ij,ij->j", lines, lines)
 
 
 def _mark_wrong(pairing: LinePairing, by_line: _SquareSums, by_position: _SquareSums) -> tuple[LineErrors, LineErrors]:

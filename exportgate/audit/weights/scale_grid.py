@@ -8,7 +8,7 @@ import numpy as np
 
 from exportgate.core.arrays import Array
 
-# Some of a matrix's rows, or some of its columns.
+# Some of a matrix's rows, or some of its columns: a slice with no step, or an array of indices.
 Selection = slice | Array
 ALL = slice(None)
 
@@ -63,9 +63,13 @@ class ScaleGrid:
             values = values[selected_indices(rows, shape[0]) // group_height]
         if values.shape[1] == 1:
             return values
-        if columns is ALL:
-            return values.repeat(group_width, axis=1)[:, : shape[1]]
-        return values.take(selected_indices(columns, shape[1]) // group_width, axis=1)
+        if not isinstance(columns, slice):
+            return values.take(columns // group_width, axis=1)
+        # Repeating the groups that a slice touches is several times faster than looking up each column.
+        start, end, _ = columns.indices(shape[1])
+        first_group, skipped = divmod(start, group_width)
+        touched = values[:, first_group : math.ceil(end / group_width)]
+        return touched.repeat(group_width, axis=1)[:, skipped : skipped + end - start]
 
     def for_lines(self, shape: tuple[int, int], axis: int, lines: Selection) -> Array:
         """Return a row for each of these lines of a matrix, with one value for each group along the line."""

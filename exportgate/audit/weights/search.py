@@ -39,16 +39,16 @@ def match_matrices(sources: Sequence[WeightMatrix], stored_matrices: Sequence[We
 
 
 def _match_copies_and_hashes(sources: Sequence[WeightMatrix], stored_matrices: Sequence[WeightMatrix]) -> Matches:
-    """Return what each stored matrix holds: the source that it is a whole copy of, or else what its hashes lead to."""
+    """Return what each stored matrix holds: the sources that it is whole copies of, or else what its hashes lead to."""
     copies = find_whole_copies(sources, stored_matrices)
-    copied_sources = {comparison.pairing.source for comparison in copies.values()}
+    copied_sources = {comparison.pairing.source for comparisons in copies.values() for comparison in comparisons}
     index = LineIndex(sources)
     # A source with no copy of its own may lie within a copy of another, as the first rows of a table do.
     index_of_uncopied = LineIndex([source for source in sources if source not in copied_sources])
     matches = {}
     for stored in stored_matrices:
         if stored in copies and not any(map(is_alike, index_of_uncopied.candidates(stored))):
-            matches[stored] = [copies[stored]]
+            matches[stored] = copies[stored]
         else:
             matches[stored] = _choose_sources(index.candidates(stored), ALIKE_COSINE)
     return matches

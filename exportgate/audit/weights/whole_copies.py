@@ -1,21 +1,23 @@
-"""Finds the stored matrices that are one source matrix or its transpose, either equal or rounded to the nearest step.
+"""Finds the stored matrices that are whole source matrices, either equal or rounded to the nearest step.
 
-Most are, and they need no hashes: the shape and one corner pick the source, and then every value is compared. Whatever
-is not such a copy beyond doubt is left to the full search, so nothing is ever called wrong here.
+Most are one source or its transpose, or a few end to end, as the joined query, key and value of attention are. These
+need no hashes: the line length and one corner pick each source, and then every value is compared. Whatever is not such
+a copy beyond doubt is left to the full search, so nothing is ever called wrong here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from exportgate.audit.weights.line_pairing import LinePairing, is_alike
-from exportgate.audit.weights.matrix import WeightMatrix, consecutive_slices
+from exportgate.audit.weights.matrix import SHORTEST_LINE, WeightMatrix, consecutive_slices, sides_by_line_length
 from exportgate.audit.weights.raw_tensor import decode
 from exportgate.audit.weights.rounding_error import PLAIN_ROUNDING_ERROR, LineErrors, MatrixComparison, measure_errors
 from exportgate.core.arrays import Array
 
-# The first rows and columns. Even at 4 bits, this many values tell unrelated matrices apart.
-_CORNER = slice(0, 8)
+# A corner is the first values of the first lines. It has two lines because an embedding's first may be all zeros.
+_CORNER_LINES = 2
+_CORNER_POSITIONS = slice(0, SHORTEST_LINE)
 # Rounding moves a value by half a step at most. The rest allows for a scale that was itself rounded.
 _CORNER_TOLERANCE_STEPS = 0.6
 # A square tile of this side is transposed within the processor's cache. With a power of two, its rows would compete
@@ -23,64 +25,76 @@ _CORNER_TOLERANCE_STEPS = 0.6
 _TILE_SIDE = 360
 
 
-class _SourcesOfOneShape:
-    """Source matrices that have the same shape, with their corners side by side."""
+class _CornerTable:
+    """The corners of source matrices, each read along an axis whose lines all have one length."""
 
-    def __init__(self, sources: Sequence[WeightMatrix]) -> None:
-        self._sources = sources
-        self._corners = np.stack([source.read(_CORNER, _CORNER) for source in sources])
+    def __init__(self, sides: Sequence[tuple[WeightMatrix, int]]) -> None:
+        self._sides = [(source, axis) for source, axis in sides if source.shape[axis] >= _CORNER_LINES]
+        corners = [source.lines(axis, slice(0, _CORNER_LINES), _CORNER_POSITIONS) for source, axis in self._sides]
+        self._corners = np.reshape(corners, (-1, _CORNER_LINES * SHORTEST_LINE))
 
-    def with_corner(self, corner: Array, steps: Array) -> list[WeightMatrix]:
-        """Return the sources whose corner rounds to this one."""
-        tolerances = _CORNER_TOLERANCE_STEPS * steps
-        # A model may have thousands of experts, and the first row alone rules out nearly all of them.
-        first_row_fits = (np.abs(self._corners[:, 0] - corner[0]) <= tolerances[0]).all(axis=1)
-        found = []
-        for index in np.flatnonzero(first_row_fits).tolist():
-            if (np.abs(self._corners[index] - corner) <= tolerances).all():
-                found.append(self._sources[index])
-        return found
+    def pairing_at(self, stored: WeightMatrix, axis: int, offset: int) -> LinePairing | None:
+        """Return the pairing with the one source that may start at this stored line, or None unless there is one."""
+        lines_left = stored.shape[axis] - offset
+        if lines_left < _CORNER_LINES:
+            return None
+        corner, steps = stored.lines_with_steps(axis, slice(offset, offset + _CORNER_LINES), _CORNER_POSITIONS)
+        if not corner.any():
+            # Zeros say nothing of where they came from.
+            return None
+        fitting = self._rounding_to(corner.ravel(), _CORNER_TOLERANCE_STEPS * steps.ravel())
+        if len(fitting) != 1:
+            return None
+        source, source_axis = self._sides[fitting[0]]
+        if source.shape[source_axis] > lines_left:
+            return None
+        return LinePairing.in_order(source, source_axis, stored, axis, offset)
+
+    def _rounding_to(self, corner: Array, tolerances: Array) -> Array:
+        """Return the indices of the corners that are within the tolerances of this one."""
+        # A model may have thousands of experts, and one value alone rules out most of them.
+        near = np.flatnonzero(np.abs(self._corners[:, -1] - corner[-1]) <= tolerances[-1])
+        fits = (np.abs(self._corners[near] - corner) <= tolerances).all(axis=1)
+        return np.asarray(near[fits])
 
 
 def find_whole_copies(
     sources: Sequence[WeightMatrix], stored_matrices: Sequence[WeightMatrix]
-) -> dict[WeightMatrix, MatrixComparison]:
-    """Return the comparison of each stored matrix that is a whole copy of exactly one source."""
-    by_shape: dict[tuple[int, int], list[WeightMatrix]] = {}
-    for source in sources:
-        by_shape.setdefault(source.shape, []).append(source)
-    groups = {shape: _SourcesOfOneShape(members) for shape, members in by_shape.items()}
-
+) -> dict[WeightMatrix, list[MatrixComparison]]:
+    """Return the comparisons of each stored matrix that consists of whole copies of sources, and of nothing else."""
+    tables = {length: _CornerTable(sides) for length, sides in sides_by_line_length(sources).items()}
     copies = {}
     for stored in stored_matrices:
-        pairings = _pairings_by_corner(stored, groups)
-        if len(pairings) != 1:
+        layouts = [_sources_end_to_end(stored, axis, tables) for axis in stored.line_axes]
+        layouts = [pairings for pairings in layouts if pairings]
+        if not layouts:
             continue
-        comparison = _compare_as_copy(pairings[0])
-        if comparison:
-            copies[stored] = comparison
+        # One source is found both by its rows and by its columns, and the rows are taken.
+        pairings = min(layouts, key=lambda pairings: pairings[0].source_axis)
+        comparisons = [comparison for comparison in map(_compare_as_copy, pairings) if comparison]
+        if len(comparisons) == len(pairings):
+            copies[stored] = comparisons
     return copies
 
 
-def _pairings_by_corner(stored: WeightMatrix, groups: dict[tuple[int, int], _SourcesOfOneShape]) -> list[LinePairing]:
-    """Return a pairing with each source that has the stored matrix's shape and corner, as it is or transposed."""
-    corner, steps = stored.read_with_steps(_CORNER, _CORNER)
-    if not corner.any():
-        # Zeros say nothing of where they came from.
+def _sources_end_to_end(stored: WeightMatrix, axis: int, tables: Mapping[int, _CornerTable]) -> list[LinePairing]:
+    """Return pairings with the sources that fill a stored matrix along one axis, going by their corners, or none."""
+    table = tables.get(stored.line_length(axis))
+    if table is None:
         return []
-    rows, columns = stored.shape
     pairings = []
-    if (rows, columns) in groups:
-        for source in groups[rows, columns].with_corner(corner, steps):
-            pairings += [LinePairing.in_order(source, axis, stored, axis) for axis in source.line_axes[:1]]
-    if (columns, rows) in groups:
-        for source in groups[columns, rows].with_corner(corner.T, steps.T):
-            pairings += [LinePairing.in_order(source, axis, stored, 1 - axis) for axis in source.line_axes[:1]]
+    offset = 0
+    while offset < stored.shape[axis]:
+        pairing = table.pairing_at(stored, axis, offset)
+        if pairing is None:
+            return []
+        pairings.append(pairing)
+        offset += pairing.line_count
     return pairings
 
 
 def _compare_as_copy(pairing: LinePairing) -> MatrixComparison | None:
-    """Return the comparison of two whole matrices, or None unless they are equal or differ only by plain rounding."""
+    """Return the comparison of a whole source with its copy, or None unless they differ by plain rounding at most."""
     are_floats = not pairing.stored.scale and not pairing.source.scale
     if are_floats and _are_equal(pairing):
         by_line = LineErrors.none(pairing.line_count)
@@ -96,16 +110,18 @@ def _compare_as_copy(pairing: LinePairing) -> MatrixComparison | None:
 
 
 def _are_equal(pairing: LinePairing) -> bool:
-    """Return whether every value of a stored matrix of floats is finite, and equal to the source's."""
+    """Return whether every value of a whole source is finite, and equal to its stored copy's. Both hold floats."""
     stored = pairing.stored
+    own_lines = slice(pairing.stored_lines[0], pairing.stored_lines[-1] + 1)
+    stored_data = stored.data[:, own_lines] if pairing.stored_axis else stored.data[own_lines]
     is_transposed = pairing.source_axis != pairing.stored_axis
     source_data = pairing.source.data.T if is_transposed else pairing.source.data
-    for rows in consecutive_slices(stored.shape[0], _TILE_SIDE):
-        for columns in consecutive_slices(stored.shape[1], _TILE_SIDE):
+    for rows in consecutive_slices(stored_data.shape[0], _TILE_SIDE):
+        for columns in consecutive_slices(stored_data.shape[1], _TILE_SIDE):
             # The tile is transposed before it is decoded, while its values may still be half as wide.
             source_tile = np.ascontiguousarray(source_data[rows, columns])
             expected = _as_floats(source_tile, pairing.source.dtype)
-            found = _as_floats(stored.data[rows, columns], stored.dtype)
+            found = _as_floats(stored_data[rows, columns], stored.dtype)
             if not np.array_equal(found, expected) or not np.isfinite(expected).all():
                 return False
     return True

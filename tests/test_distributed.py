@@ -66,6 +66,9 @@ def test_a_whole_run_reports_every_check(whole, store):
             if name.endswith("safetensors") and gate.name_of(check) == "test_no_randomness":
                 assert check["message"] == "does not apply: this format does not show its operators"
                 continue
+            if not name.endswith("openvino") and gate.name_of(check) == "test_extra_graphs":
+                assert check["message"] == "does not apply: its folder has no other graphs"
+                continue
             # A miniature has no budgets, neither for its time nor for what OpenVINO loses on a CPU with bf16.
             unjudged = check["suite"] == "latency" or check.get("defaults", {}).get("arithmetic") == "bf16"
             found = check["status"], check["compared"] > 0, check.get("measured", False)

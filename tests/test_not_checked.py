@@ -28,7 +28,7 @@ class Running(torch.nn.Module):
 OUT_OF_REACH = [
     ("maskless/onnx", "test_rows_match_themselves_alone", "passed", "forward takes no attention_mask"),
     ("hidden/opaque", "test_cached_matches_uncached", "passed", "its cache's earlier entries"),
-    ("hidden/opaque", "test_precision", "passed", "the precision of its weights"),
+    ("hidden/opaque", "test_precision", "not checked", "the precision of its weights"),
     ("hidden/opaque", "test_weights_stored_once", "not checked", "repeats among its weights"),
     ("unseen/opaque", "test_weights_stored_once", "not checked", "repeats among its weights"),
 ]
@@ -46,7 +46,8 @@ def outcome(tmp_path_factory, store, llama_checkpoint):
     (endless / "generation_config.json").write_text('{"eos_token_id": 1}')
     text = '[models.maskless]\nsource = "running"\nclass = "running:Running"\n'
     text += '[models.endless]\nsource = "endless"\ntargets = ["safetensors"]\n'
-    text += "".join(f'[models.{name}]\nminiature = "llama"\ntargets = ["opaque"]\n' for name in ("hidden", "unseen"))
+    text += '[models.hidden]\nminiature = "llama"\ntargets = ["opaque"]\n'
+    text += '[models.unseen]\nsource = "endless"\ntargets = ["opaque"]\n'
     gate.use_backends(gate.write_matrix(folder, text), "tests.unclear_backends")
     return gate.run(folder, f"--store={store}", "-k", f"{ONLY_THOSE} or test_stops_at_same_place[endless/safetensors]")
 
@@ -64,7 +65,7 @@ def test_it_is_listed_in_the_grid_the_manifest_and_the_card(outcome, store, cell
 def test_a_cell_with_no_other_evidence_is_not_proven_and_another_cannot_make_up_for_it(outcome, store):
     verdicts = [cell["verdict"] for cell in outcome.cells.values()]
     assert (outcome.code, verdicts) == (5, ["passed", "passed", "passed", "not proven"])
-    assert all(words in outcome.output for words in ("2/2 (1 not checked)", "0/0 (1 not checked)"))
+    assert all(words in outcome.output for words in ("1/1 (2 not checked)", "0/0 (1 not checked)"))
     assert "the model takes no attention_mask" in outcome.cells["maskless/onnx"]["notes"]
     manifest = json.loads((store / "unseen/opaque/manifest.json").read_bytes())
     assert manifest["verdicts"]["unseen/opaque"]["passed"] is False

@@ -4,13 +4,17 @@ CLIENTS := sentence-transformers optimum openvino-genai onnxruntime-genai
 VERDICT_MUTANTS := 'exportgate.verdict.*' 'exportgate.store.ledger.*' 'exportgate.reports.link.*' 'exportgate.reports.outcome_json.*' '*.x_verdict_sections__*' '*.x__proven_lines__*' '*.x_ranked__*' '*.x__by_size__*' '*.x__by_speed__*' '*.x_merge__*' '*CellCollector*snapshots__*'
 MUTANTS ?= 'exportgate.metrics.*' 'exportgate.scoring.*' 'exportgate.judge.*' $(VERDICT_MUTANTS)
 
-.PHONY: run test test-all setup lint mutants
+.PHONY: run test test-fast test-all setup lint mutants
 
 run: .venv/ready
 	$(BIN)/pytest -k "llama-mini or gemma4-mini"
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests -n 2 --dist loadfile --durations=25
+
+# All but the tests that export or start a run. tests/marking.py says which those are.
+test-fast: .venv/ready
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests -m "not exports" --durations=5
 
 test-all:
 	EXPORTGATE_TEST_ALL=1 $(MAKE) test

@@ -10,6 +10,8 @@ from pathlib import Path
 
 # tests/warm.py, while the tests run. A run with an environment of its own starts cold.
 WARM = []
+# Whether the test that is running lacks the mark `exports`. tests/conftest.py sets it.
+in_fast_test = False
 # `make test-all` adds the cases that cost a trace of their own, for which CI has no time.
 ALL = bool(os.environ.get("EXPORTGATE_TEST_ALL"))
 
@@ -36,6 +38,8 @@ def name_of(check):
 
 def run(folder, *arguments, command=("pytest",), environment=None, timed=False, python=sys.executable):
     """Unless it is `timed`, the latency suite is left out, since it takes as long as all the others."""
+    if in_fast_test:
+        raise RuntimeError("A fast test may not start a run. Mark this one with @pytest.mark.exports.")
     if not timed and command in (("pytest",), ("exportgate", "run")) and "-m" not in arguments:
         arguments = (*arguments, "-m", "not latency")
     report = Path(folder, "reports", "report.json")

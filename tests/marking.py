@@ -26,7 +26,7 @@ def _fixture(item, name):
 
 @cache
 def _calls_gate_run(function):
-    """Return whether `gate.run` is named in a function of the tests, or in any helper that it leads to."""
+    """Return whether `gate.run` is called in a function of the tests, or in any helper that it leads to."""
     seen = set()
     waiting = [function]
     while waiting:
@@ -35,7 +35,8 @@ def _calls_gate_run(function):
             continue
         seen.add(current)
         source = inspect.getsource(current)
-        if re.search(r"\bgate\.run\b", source):
+        # A comma follows it where it is handed to `partial`.
+        if re.search(r"\bgate\.run[(,]", source):
             return True
         for name in re.findall(r"(\w+)\(", source):
             called = current.__globals__.get(name)

@@ -22,6 +22,8 @@ from exportgate.store.objects import Store
 from exportgate.tasks import TASKS
 from exportgate.tasks.inference import infer_task
 
+pytestmark = pytest.mark.exports
+
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 ROWS = len(make_tokenizer())
 CAUSAL, CLASSIFIER = transformers.AutoModelForCausalLM, transformers.AutoModelForSequenceClassification

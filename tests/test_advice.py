@@ -193,6 +193,7 @@ def test_one_cause_is_reported_once(tmp_path, store, llama_onnx):
     assert (tmp_path / "reports" / "summary.md").read_text().count("###") == 2
 
 
+@pytest.mark.exports
 def test_long_work_has_a_bar_on_a_terminal_and_heartbeats_elsewhere(tmp_path):
     (gate.write_matrix(tmp_path, '[models.m]\nminiature = "llama"\n') / "test_slow.py").write_text(SLOW)
     command, (ours, theirs) = [sys.executable, "-m", "pytest", "test_slow.py"], pty.openpty()
@@ -203,6 +204,7 @@ def test_long_work_has_a_bar_on_a_terminal_and_heartbeats_elsewhere(tmp_path):
         os.close(descriptor)
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["run", "--collect-only", "-qq"]])
 def test_help_and_collection_import_no_model_library_and_the_help_is_ours_alone(tmp_path, arguments):
     gate.write_matrix(tmp_path, '[models.m]\nsource = "a/b"\n')

@@ -53,6 +53,7 @@ def differences(tmp_path, task, lost, aspects=ASPECTS):
     return rounds.settle(lambda answers: compare_folder(answers, expected, folder, False, aspects))
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize(
     ("task", "lost", "lacking"),
     [
@@ -69,6 +70,7 @@ def test_a_folder_with_half_of_its_preprocessing_fails(tmp_path, task, lost, lac
     ]
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize(
     ("task", "lost", "lacking"),
     [

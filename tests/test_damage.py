@@ -50,6 +50,7 @@ def misshapen(sample, wanted=lambda path: True):
     yield json.dumps(sample | {"more": json.loads("[" * 200 + "]" * 200)})
 
 
+@pytest.mark.exports
 def test_history_names_a_run_of_any_wrong_shape_and_shows_the_rest(tmp_path, monkeypatch):
     monkeypatch.setattr("exportgate.reports.history.render", lambda *arguments, **values: "")
     sample = json.loads(shutil.copy(SAMPLES / "history/0001_sample.json", tmp_path / "1.json").read_bytes())

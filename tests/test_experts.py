@@ -112,6 +112,7 @@ def traced(request, tmp_path_factory):
     return request.param, folder / "model.onnx"
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize("dense", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_form_for_tracing_is_the_same_function(kind, dense):
@@ -122,6 +123,7 @@ def test_the_form_for_tracing_is_the_same_function(kind, dense):
     assert error(lambda x: module([torch.from_numpy(x)])[0].numpy(), layer(kind)) < 1e-5
 
 
+@pytest.mark.exports
 def test_both_runtimes_answer_as_the_layer_does(traced, tmp_path):
     kind, file = traced
     onnx.checker.check_model(file, full_check=True)
@@ -143,6 +145,7 @@ def test_only_the_chosen_experts_run(traced, tmp_path):
     assert 0 < ran.count("Pad") <= 2 * products < ran.count("If")
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize(
     ("precision", "edit", "fuses"),
     [
@@ -188,6 +191,7 @@ def test_a_gate_that_is_not_quite_qmoes_is_left_alone(traced, tmp_path):
     assert "QMoE" not in read_graph(edited(traced[1], tmp_path, bend)).operators
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize("bits", [32, 8, 4])
 @pytest.mark.parametrize("drift", [0, 0.02])
 def test_a_stale_expert_is_named_at_any_precision(traced, tmp_path, bits, drift):
@@ -294,10 +298,12 @@ def verdicts(source, folder, changes, precision=None):
     return passes(is_moe=False), passes(is_moe=True)
 
 
+@pytest.mark.exports
 def test_a_near_tie_may_go_either_way(tied, tmp_path):
     assert verdicts(tied, tmp_path / "copy", [tie(1e-6, 1)]) == (False, True)
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize(
     "fault", [scaled("layers.1.self_attn.q_proj.weight", 1.01), scaled("experts.1.w2.weight", 1.01)]
 )
@@ -305,6 +311,7 @@ def test_a_near_tie_excuses_no_fault(tied, tmp_path, fault):
     assert verdicts(tied, tmp_path / "copy", [tie(1e-6, 1), fault]) == (False, False)
 
 
+@pytest.mark.exports
 def test_a_hybrids_ties_are_found_in_each_row_alone(tmp_path):
     hybrid = with_ties("qwen3_next", tmp_path)
     assert verdicts(hybrid, tmp_path / "copy", [tie(1e-6, 1)]) == (False, True)
@@ -320,6 +327,7 @@ def test_another_choice_is_a_fault_where_there_is_no_tie(tied, tmp_path):
     assert verdicts(replace(tied, checkpoint=apart), tmp_path / "copy", [swap]) == (False, False)
 
 
+@pytest.mark.exports
 def test_a_twins_changed_choices_hide_no_fault(tied, tmp_path):
     near = replace(tied, checkpoint=Checkpoint(rewritten(tied.checkpoint.folder, tmp_path / "near", tie(3e-4, 0)), ""))
     fp16, fault = Precision.claimed("fp16"), scaled("layers.1.self_attn.q_proj.weight", 1.05)

@@ -148,6 +148,7 @@ def merged(tmp_path, monkeypatch, capsys):
     return merged
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize(
     ("change", "code", "words"),
     [

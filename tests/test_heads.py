@@ -89,6 +89,7 @@ def pipeline(model, **options):
     return transformers.pipeline(model.task.name, str(model.checkpoint.folder), device="cpu", **options)
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize("task", sorted({*TYPES} - {SPEAKING}) if ALL else ["token-classification", TOWERS])
 def test_further_inputs_are_new_and_are_scored_as_the_first_are(source, task):
     more, samples = further_inputs(model := source(task)), model.facts.samples
@@ -98,6 +99,7 @@ def test_further_inputs_are_new_and_are_scored_as_the_first_are(source, task):
     assert scores(model, more[:3], later, later).keys() == scores(model, samples.builtin[:3], first, first).keys()
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize("task", TYPES)
 def test_the_task_is_inferred_unless_the_checkpoint_already_had_one(source, task):
     kept = {"fill-mask": "feature-extraction"}
@@ -140,6 +142,7 @@ def test_top_tokens_are_those_of_transformers_pipeline(source, tmp_path):
     assert [each.score for each in loaded(answers(model, items)[1].text)] == pytest.approx(right, abs=1e-3)
 
 
+@pytest.mark.exports
 def test_a_span_lies_in_the_passage_and_ends_after_it_starts(source, tmp_path):
     (own := tmp_path / "a.csv").write_text("question,context\nQ?,0123456789\n")
     model = source("question-answering", own)
@@ -171,6 +174,7 @@ def test_passages_in_the_wrong_order_are_scored_and_shown(source):
     assert found.examples[0][1] == {"artifact": "passages 2 > 1 > 3", "reference": "passages 1 > 2 > 3"}
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize(("kind", "masked"), [("wav2vec2", True), ("hubert", False)])
 def test_a_transcript_is_that_of_transformers_pipeline(source, kind, masked):
     model = source(SPEAKING, kind=kind)
@@ -217,6 +221,7 @@ def test_boxes_are_those_of_the_processor(source):
 CAT, DOG = Found("cat", (0, 0, 4, 4), 0.9), Found("dog", (5, 5, 9, 9), 0.51)
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize(
     ("found", "agreement", "size", "moved"),
     [
@@ -239,6 +244,7 @@ def test_boxes_are_matched_by_label_and_overlap_in_any_order(source, found, agre
     assert overlap((0, 0, 2, 2), (1, 1, 3, 3)) == 1 / 7
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize(("task", "leaks"), [("object-detection", True), (SPEAKING, False)])
 def test_free_sizes_are_searched_and_padding_is_held_against_a_row_only_where_the_original_allows(source, task, leaks):
     facts = source(task).facts
@@ -286,6 +292,7 @@ def test_a_ctc_model_has_the_budgets_and_targets_of_a_model_that_does_not_genera
         budgets("onnx-nocache")
 
 
+@pytest.mark.exports
 def test_a_backbone_of_timms_runs_as_the_same_resnet_and_another_is_refused(source, tmp_path, monkeypatch):
     """ResNet-18 is written out here as timm has it, under its names."""
     detector, weights = source("object-detection"), {}

@@ -132,6 +132,7 @@ def test_every_file_that_a_tokenizer_of_transformers_reads_is_fetched_and_export
     assert set(files_in(tmp_path)) == set(companion_files(Checkpoint(tmp_path, ""))) == names
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize("ask", [fetch, lambda: list_files(Address("a/b"))], ids=["checkpoint", "export"])
 @pytest.mark.parametrize(("status", "retries"), [(401, 0), (403, 0), (429, 5), (503, 5)])
 def test_a_refusal_is_named_though_there_is_a_cached_copy(hub, ask, status, retries):
@@ -143,6 +144,7 @@ def test_a_refusal_is_named_though_there_is_a_cached_copy(hub, ask, status, retr
     assert len(hub.waits) == retries
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize("troubles", [[503, 502], [429], [HANG_UP, HANG_UP]])
 def test_what_is_transient_is_tried_again(hub, troubles):
     old = fetch()

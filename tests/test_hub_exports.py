@@ -154,6 +154,7 @@ def test_a_wrong_name_for_a_variant_is_refused(tmp_path, text, message):
         read(tmp_path, text)
 
 
+@pytest.mark.exports
 def test_a_matrix_with_no_hub_export_does_not_import_the_hubs_client(tmp_path):
     read(tmp_path, "")
     command = [sys.executable, "-X", "importtime", "-m", "exportgate", "list"]

@@ -21,6 +21,7 @@ def test_ties_go_to_the_earliest_key_and_a_short_row_keeps_all_that_it_sees():
     assert torch.equal(top_k_mask(scores, visible, 8), visible)
 
 
+@pytest.mark.exports
 def test_the_hash_of_ngrams_is_exact_in_both_runtimes_at_a_real_size(tmp_path):
     vocabulary, sizes = 250_000, [20_000_003, 211, 20_000_033, 2**25 - 39]
     chance = torch.Generator().manual_seed(0)

@@ -59,6 +59,7 @@ def test_the_manuals_few_lines_serve_the_artifact_with_only_its_runtime(project,
     subprocess.run([python, "-c", script], cwd=project, check=True)
 
 
+@pytest.mark.exports
 def test_the_wheel_lists_every_package():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = {".".join(file.parent.relative_to(ROOT).parts) for file in ROOT.glob("exportgate/**/__init__.py")}

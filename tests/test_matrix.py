@@ -187,6 +187,7 @@ VALUES = strategies.recursive(
 )
 
 
+@pytest.mark.exports
 @hypothesis.seed(0)
 @hypothesis.settings(max_examples=100, deadline=None, database=None, suppress_health_check=hypothesis.HealthCheck)
 @hypothesis.given(

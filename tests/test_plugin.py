@@ -45,6 +45,7 @@ def test_ids_are_the_same_however_the_matrix_is_reached(project, tmp_path_factor
     assert collected(project, PROMPT) == [PROMPT]
 
 
+@pytest.mark.exports
 def test_the_repository_collects_its_matrix_once_and_its_tests_apart(tmp_path):
     def ids(*arguments):
         command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-p", "no:cacheprovider", *arguments]

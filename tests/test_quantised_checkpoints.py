@@ -65,6 +65,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize(("model_type", "settings", "pack"), LAYOUTS.values(), ids=LAYOUTS)
 def test_the_model_gets_the_weights_that_were_packed(miniature, tmp_path, model_type, settings, pack):
     meant = packing.rewrite(miniature(model_type), tmp_path / "packed", settings, pack, model_type == "gpt2")

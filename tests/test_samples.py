@@ -51,6 +51,7 @@ def test_the_wheel_has_all_the_data():
     assert {file for file in DATA.rglob("[!.]*") if file.is_file()} <= shipped
 
 
+@pytest.mark.exports
 def test_a_change_of_samples_changes_the_keys_of_what_is_made_from_them(tmp_path):
     for name, place in (("exportgate", ""), ("exporters", "exporters"), ("suites", "suites")):
         shutil.copytree(ROOT / name, tmp_path / "exportgate" / place)

@@ -81,6 +81,7 @@ CASES = {
 }
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize("case", CASES)
 @torch.no_grad()
 def test_the_reference_embeds_as_the_library_does(bert, tmp_path, case):

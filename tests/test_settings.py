@@ -194,6 +194,7 @@ POSITIONS = {CONFIG: {"max_position_embeddings": 256}}
 LIMITED = POSITIONS | {TOKENIZER_CONFIG: {"model_max_length": 256}}
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize(
     ("original", "changes", "phrase"),
     [
@@ -237,6 +238,7 @@ def test_an_encoders_tokenizer(compare_copy, original, changes, phrase):
     assert_says(compare_copy(tokenizer_reader(CLASSIFIER), original, changes, make_tokenizer(pairs=True)), phrase)
 
 
+@pytest.mark.exports
 def test_a_pairs_segments_count(compare_copy):
     tokenizer = make_tokenizer(pairs=True)
     frames = json.loads(tokenizer.backend_tokenizer.to_str().replace('"type_id":1', '"type_id":0'))["post_processor"]
@@ -244,6 +246,7 @@ def test_a_pairs_segments_count(compare_copy):
     assert_says(findings, "the encoding of a pair of texts")
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize(
     ("task", "changes", "phrase"),
     [
@@ -276,6 +279,7 @@ def gpt2_tokenizer():
     return transformers.GPT2Tokenizer(vocab={word: id for id, word in enumerate(words)}, merges=[("\u0120", "\u0120")])
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize(
     ("changes", "phrase"),
     [
@@ -290,6 +294,7 @@ def test_where_a_source_disagrees_with_itself_either_way_is_right_and_no_third(c
     assert_says(compare_copy(tokenizer_reader(CAUSAL), splitting(DIGITS), changes, gpt2_tokenizer()), phrase)
 
 
+@pytest.mark.exports
 def test_a_source_that_disagrees_with_itself_gets_a_note(tmp_path):
     notes = []
     for name, steps in (("plain", []), ("digits", [DIGITS])):
@@ -321,6 +326,7 @@ TEMPLATE, NAMED = "chat_template.jinja", "additional_chat_templates/rag.jinja"
 WHOLE = "{{ strftime_now('%d %b %Y %H:%M:%S.%f') }}" + "".join(BRANCHES.values())
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize(
     ("original", "changes", "phrase"),
     [

@@ -34,6 +34,7 @@ def test_an_object_is_built_once_per_recipe(tmp_path):
     assert [obtain(Store(tmp_path), name).reused for name in "aab"] == [False, True, False]
 
 
+@pytest.mark.exports
 def test_two_runs_that_share_a_store_build_an_object_once(tmp_path):
     script = (
         "import pathlib, time; from exportgate.store.objects import Store;"
@@ -107,6 +108,7 @@ def launcher(tmp_path):
     return WorkerLauncher(tmp_path / "log", 60, print)
 
 
+@pytest.mark.exports
 def test_a_crash_and_a_hang_cost_one_worker(launcher):
     with pytest.raises(WorkerLost, match=r"crashed \(SIGSEGV\) while falling"):
         launcher.run("falling", signal.raise_signal, signal.SIGSEGV)
@@ -115,6 +117,7 @@ def test_a_crash_and_a_hang_cost_one_worker(launcher):
     assert launcher.run("adding", sum, [1, 2]) == 3
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize("fresh", [False, True])
 def test_noise_goes_to_the_log_and_telemetry_is_off(launcher, monkeypatch, fresh):
     launcher = replace(launcher, fresh=fresh)
@@ -125,6 +128,7 @@ def test_noise_goes_to_the_log_and_telemetry_is_off(launcher, monkeypatch, fresh
     assert launcher.log.read_text() == "noise"
 
 
+@pytest.mark.exports
 def test_a_new_interpreter_ends_with_a_killed_parent(tmp_path):
     script = (
         "import os, pathlib, time; from exportgate.workers.worker import *;"
@@ -149,6 +153,7 @@ def test_a_code_digest_follows_a_backends_own_modules(tmp_path):
     assert digest("first", "x = 1") == digest("second", "x = 1") != digest("third", "x = 2")
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize(
     ("exporter", "used"),
     [

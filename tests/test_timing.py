@@ -50,6 +50,7 @@ def test_a_slowdown_within_the_threshold_is_not_a_failure():
     assert found["same"] >= 0.95 * 400
 
 
+@pytest.mark.exports
 def test_great_noise_is_said_to_be_so_and_rarely_hides_a_slowdown():
     assert verdicts(1.0, 0.4, 50).most_common(1)[0][0] == "too noisy"
     found = verdicts(1.1, 0.4)
@@ -109,6 +110,7 @@ def test_a_size_needs_no_later_run_to_confirm_it():
     assert find_steps([10, 10, 20, 10, 15], 1.1, {2, 3, 4}, noisy=False) == [2, 3, 4]
 
 
+@pytest.mark.exports
 @pytest.mark.skipif(not can_share(), reason="needs Linux's scheduler statistics")
 @pytest.mark.parametrize(
     ("new", "verdict", "how"),
@@ -126,6 +128,7 @@ def test_work_stalls_and_lost_parallelism_all_count(new, verdict, how, tmp_path,
     assert (decision.verdict, how in decision.how) == (verdict, True), decision
 
 
+@pytest.mark.exports
 def test_timing_and_other_work_exclude_each_other():
     def other_process_gets(mode):
         script = f"from exportgate.timing.lock import TimingLock; TimingLock(print)._lock.acquire_{mode}(timeout=0.1)"

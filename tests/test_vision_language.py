@@ -45,6 +45,7 @@ def source(request, folder):
     return SourceModel(TASK, checkpoint, study(TASK, checkpoint, folder / "asked.jsonl"), folder / "asked.jsonl")
 
 
+@pytest.mark.exports
 def test_the_reference_says_what_generate_does_for_three_images_in_a_prompt(source, folder):
     from exportgate.models.pytorch.loading import load_model
     from exportgate.tasks.modalities.chat_processor import prompt
@@ -73,6 +74,7 @@ def test_an_artifact_with_no_room_for_a_image_is_not_passed_on_its_text(source):
         make_probes(source.facts, Limits(max_length=8), ExportTraits(), 64, 0)
 
 
+@pytest.mark.exports
 def test_probes_whose_images_do_not_fit_are_counted_as_not_reached(source):
     def unreached(limits):
         return [

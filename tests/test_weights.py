@@ -214,6 +214,7 @@ def test_what_cannot_be_read_is_unknown(tmp_path):
     assert [len(read_artifact([tmp_path / name]).unread) for name in ("bad.xml", "model.engine")] == [1, 1]
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize("mode", ["INT8_ASYM", "INT8_SYM", "INT4_ASYM", "INT4_SYM", "NF4"])
 def test_a_weight_is_read_as_openvino_reads_it(tmp_path, mode):
     import nncf
@@ -252,6 +253,7 @@ def test_checkpoints_of_each_form_are_read(tmp_path, form, dtype):
 # Matching
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_few_wrong_rows_of_a_large_table_are_named(audit, precision):
     table = noise(50_000, 64) + noise(64)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from exportgate.plugin.suites import all_checks
+from exportgate.tasks import TASKS
 from tests import gate, test_targets, test_upgrade
 from tests.catalogue import trial
 from tests.catalogue.backends import CATALOGUE
@@ -13,6 +14,20 @@ from tests.catalogue.vision_faults import GEMMA, GRID
 
 # Each costs a trace of its own.
 COSTLY = ("phi3", "mixtral", RANKER, TAGGER, GAPS, VECTORS, TOWERS, "detr", "wav2vec2", GEMMA, SPANS)
+# One for each task, and for each kind of speech model, that the other faults in CI leave out. Other tests export the
+# first four models too, so only the others cost a trace.
+FOR_THEIR_TASKS = (
+    "vit/channels-reversed",
+    "whisper/cross-cache-of-first-row",
+    "wav2vec2/silence-attended",
+    f"{SPANS}/span-ends-swapped",
+    f"{RANKER}/passage-read-as-query",
+    f"{TAGGER}/tags-swapped",
+    f"{GAPS}/one-token-favoured",
+    f"{VECTORS}/patches-pooled",
+    f"{TOWERS}/text-vectors-scaled",
+    "detr/boxes-transposed",
+)
 DIAGNOSES = {
     "gemma2/window-lost": [
         "length 25",
@@ -65,18 +80,21 @@ DIAGNOSES = {
 }
 
 
-def chosen():
-    """CI has time for those whose diagnosis is tested, and for one of each other kind and check."""
+def chosen(everything):
+    """CI has time for those whose diagnosis is tested, for one of each other kind and check, and one for each task."""
     every = [(model, fault) for fault in CATALOGUE for model in fault.models if model not in trial.REAL]
     seen = set()
     for model, fault in sorted(every, key=lambda pair: f"{pair[0]}/{pair[1].name}" not in DIAGNOSES):
         wanted = f"{model}/{fault.name}" in DIAGNOSES or not {fault.kind, fault.check} <= seen
-        if gate.ALL or (wanted and model not in COSTLY):
+        if everything or (wanted and model not in COSTLY):
             seen |= {fault.kind, fault.check}
+            yield model, fault
+        elif f"{model}/{fault.name}" in FOR_THEIR_TASKS:
             yield model, fault
 
 
-PLANTED = list(chosen())
+PLANTED = list(chosen(everything=gate.ALL))
+DIAGNOSED = [cell for cell in DIAGNOSES if gate.ALL or not cell.startswith(COSTLY)]
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +107,7 @@ def folder(tmp_path_factory, store):
 @pytest.fixture(scope="module")
 def outcome(folder, store):
     """Only the faults whose diagnosis is tested get one."""
-    told = [(model, fault) for model, fault in PLANTED if f"{model}/{fault.name}" in DIAGNOSES]
+    told = [(model, fault) for model, fault in PLANTED if f"{model}/{fault.name}" in DIAGNOSED]
     others = [pair for pair in PLANTED if pair not in told]
     first = gate.run(folder, f"--store={store}", "-k", trial.only_expected(told))
     second = gate.run(folder, f"--store={store}", "--no-diagnosis", "-k", trial.only_expected(others))
@@ -99,9 +117,10 @@ def outcome(folder, store):
 @pytest.mark.parametrize(("model", "fault"), PLANTED, ids=[f"{model}-{fault.name}" for model, fault in PLANTED])
 def test_the_fault_is_caught(outcome, model, fault):
     assert outcome.failed(f"{model}/{fault.name}") == {fault.check}
+    assert outcome.cells[f"{model}/{fault.name}"]["task"] == trial.task_of(model)
 
 
-@pytest.mark.parametrize("cell", [cell for cell in DIAGNOSES if gate.ALL or not cell.startswith(COSTLY)])
+@pytest.mark.parametrize("cell", DIAGNOSED)
 def test_the_diagnosis_says_where(outcome, cell):
     message = outcome.cells[cell]["checks"][0]["message"]
     assert [phrase for phrase in DIAGNOSES[cell] if phrase not in message] == [], message
@@ -119,6 +138,12 @@ def test_a_build_that_fails_one_check_is_not_published_and_a_sound_one_is(outcom
 
 def test_every_kind_has_a_fault():
     assert {fault.kind for _, fault in PLANTED} == {*range(1, 28), 29}
+
+
+def test_every_task_has_a_fault_in_ci():
+    in_ci = list(chosen(everything=False))
+    assert {trial.task_of(model) for model, _ in in_ci} == set(TASKS)
+    assert set(FOR_THEIR_TASKS) <= {f"{model}/{fault.name}" for model, fault in in_ci}
 
 
 def test_every_claim_has_an_artifact_that_fails_it():

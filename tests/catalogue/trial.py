@@ -3,7 +3,7 @@
 import json
 import shutil
 
-from exportgate.tasks import TASKS
+from exportgate.tasks import MINIATURE_TASKS, TASKS, TEXT_GENERATION
 from tests import gate
 from tests.catalogue.backends import is_foreign
 from tests.catalogue.serving_faults import CLIENTS
@@ -13,6 +13,12 @@ REAL = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "flan-t5-small": "google/flan-t5-small",
 }
+
+
+def task_of(miniature):
+    """The task that a miniature's name has after a plus, or else that of its type."""
+    model_type, _, suffix = miniature.partition("+")
+    return suffix if suffix in TASKS else MINIATURE_TASKS.get(model_type, TEXT_GENERATION)
 
 
 def entry(model, targets):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.items import ImageItem, Item, as_type
-from exportgate.samples import texts
+from exportgate.samples import further_texts, texts
 from exportgate.samples.judging_texts import EVERYDAY, TECHNICAL
 from exportgate.tasks.modalities.images import Images
 from exportgate.tasks.modalities.special_text import Names, Questions, Searches
@@ -19,62 +19,6 @@ _IMAGES_PER_BUILTIN = 3
 _NAMED_SENTENCES = 72
 # The number of words in an image of printed text.
 _WORDS_PER_LINE = 4
-_PEOPLE = (
-    "Ingrid Solberg, Kwame Boateng, Lucia Moretti, Hassan Karimi, Emma Whitfield, Jin Park, Tomasz Nowak, "
-    "Amara Diallo, Robert Hale, Sofia Reyes, Arjun Mehta"
-)
-_PLACES = (
-    "Oslo, Ghana, Buenos Aires, Kyoto, Scotland, Cairo, New Zealand, Lyon, Vietnam, Chicago, the Sahara, Prague, Kerala"
-)
-_BODIES = (
-    "the World Bank, Marlow Steel, Oxford University, UNESCO, Bluefin Shipping, the Ministry of Health, Ashgrove United"
-)
-_NAMED = (
-    "{0} left {2} after six years and settled in {1}.",
-    "A letter from {1} reached {0} on Monday.",
-    "According to {0}, nobody at {2} had been warned.",
-    "Heavy rain in {1} has delayed a visit by {2}.",
-    "The prize went to {0}, who grew up in {1}.",
-    "Why did {2} close its office in {1}?",
-    "Last night {0} thanked {2} for its help.",
-    "We met {0} on a bus somewhere in {1}.",
-    "Talks between {2} and officials from {1} ended without a deal.",
-)
-# A question about each of the judging paragraphs, in their order.
-_ASKED = (
-    "Where did the aunt keep her bees?",
-    "What was eating into the concrete?",
-    "What did Ilse hear?",
-    "Why did towns begin to share one time?",
-    "How long should the onions cook?",
-    "What was missing from the wardrobe?",
-    "Which album is quieter?",
-    "Why do people remember their childhood differently?",
-    "How was the winning goal scored?",
-    "How long does an octopus live?",
-    "How much notice must a tenant give?",
-    "How many steps does the tower have?",
-    "What do households give up first when prices rise?",
-    "What is supposed to hurt at the climbing gym?",
-    "Which apprentice was given the shop?",
-    "When should I see a doctor about my ankle?",
-    "Where does recovery start after a crash?",
-    "What does the sender do when a packet is lost?",
-    "Where are new objects allocated?",
-    "What raises the refrigerant's pressure?",
-    "How hot must DNA be for its strands to separate?",
-    "Which half does the bisection method keep?",
-    "How long does a token last by default?",
-    "Where are the steel bars placed in a beam?",
-    "When did the outage begin?",
-    "How fast must a signal be sampled?",
-    "What does cross-validation estimate?",
-    "What does a page table map?",
-    "What does a buffer solution contain?",
-    "What does a return value of zero mean?",
-    "How is a planet's mass found?",
-    "What is reported as a conflict?",
-)
 
 
 def further_inputs(source: SourceModel) -> tuple[Item, ...]:
@@ -103,7 +47,7 @@ def _texts(source: SourceModel) -> list[tuple[str, ...]]:
     if isinstance(modality, Names):
         return _sentences_with_names()
     if isinstance(modality, Questions):
-        return list(zip(_ASKED, _paragraphs(), strict=True))
+        return list(zip(further_texts.QUESTIONS, _paragraphs(), strict=True))
     if isinstance(modality, Searches):
         return _searches()
     samples = source.facts.samples
@@ -117,10 +61,11 @@ def _texts(source: SourceModel) -> list[tuple[str, ...]]:
 
 def _sentences_with_names() -> list[tuple[str, ...]]:
     """Return sentences that each name some of a person, a place and an organisation."""
-    name_lists = [names.split(", ") for names in (_PEOPLE, _PLACES, _BODIES)]
+    name_lists = (further_texts.PEOPLE, further_texts.PLACES, further_texts.ORGANISATIONS)
+    templates = further_texts.NAME_TEMPLATES
     rows: list[tuple[str, ...]] = []
     for number in range(_NAMED_SENTENCES):
-        template = _NAMED[number % len(_NAMED)]
+        template = templates[number % len(templates)]
         chosen = [names[number % len(names)] for names in name_lists]
         rows.append((template.format(*chosen),))
     return rows
@@ -130,7 +75,7 @@ def _searches() -> list[tuple[str, ...]]:
     """Return each question with its own paragraph, with that paragraph's last sentence, and with an unrelated one."""
     paragraphs = _paragraphs()
     pairs: list[tuple[str, ...]] = []
-    for question, paragraph, other in zip(_ASKED, paragraphs, reversed(paragraphs), strict=True):
+    for question, paragraph, other in zip(further_texts.QUESTIONS, paragraphs, reversed(paragraphs), strict=True):
         for passage in (paragraph, _sentences(paragraph)[-1], _sentences(other)[0]):
             pairs.append((question, passage))
     return pairs

@@ -3,6 +3,7 @@
     texts.py                    the text that probes are made of
     task_texts.py               text for the tasks that need names, questions or labels
     judging_texts.py            the text that a language model is scored on
+    further_texts.py            names and questions for more inputs, where a score needs a larger sample
     recordings.py               the speech that a model is scored on
     calibration_texts.py        the text that quantisers calibrate on
     calibration_recordings.py   the speech that they calibrate on

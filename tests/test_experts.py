@@ -135,6 +135,7 @@ def test_both_runtimes_answer_as_the_layer_does(traced, tmp_path):
     assert error(lambda x: compiled(x)[0], layer(kind)) < 1e-5
 
 
+@pytest.mark.exports
 def test_only_the_chosen_experts_run(traced, tmp_path):
     options = onnxruntime.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")

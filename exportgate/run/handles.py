@@ -20,4 +20,4 @@ class ModelHandle:
 
     def logits(self, ids: Sequence[int]) -> Array:
         """Return the logits [length, vocabulary] for one row of token ids."""
-        return self.executor.fetch_once(Feed(self.side, self.source.probe(ids))).logits
+        return self.executor.fetch_once(Feed(self.side, self.source.probe(ids))).logits.copy()

@@ -44,6 +44,8 @@ class StoredAnswers:
         # The name of each side's folder, and the file of each request.
         self._keys: dict[ReferenceSide, str] = {}
         self._paths: dict[StoredRequest, Path] = {}
+        # The answer with the most whole logits, which is that to natural text. Several checks read it.
+        self._largest: tuple[StoredRequest, Answer] | None = None
 
     @property
     def needs(self) -> list[str]:
@@ -55,12 +57,17 @@ class StoredAnswers:
 
     def read(self, request: StoredRequest) -> Any:
         """Return a stored answer. One that is absent or fails its checksum raises KeyError, and is worked out again."""
+        if self._largest and self._largest[0] == request:
+            return self._largest[1]
         path = self._path(request)
         try:
-            return _load(request, path)
+            result = _load(request, path)
         except _UNREADABLE:
             path.unlink(missing_ok=True)
             raise KeyError(request) from None
+        if isinstance(result, Answer) and (not self._largest or result.logits.size > self._largest[1].logits.size):
+            self._largest = request, result
+        return result
 
     def fill(self, worker: Worker, requests: Sequence[StoredRequest]) -> dict[AnyRequest, GateError]:
         """Have a loaded side store its answers to some requests. Return the errors of those that it cannot answer."""

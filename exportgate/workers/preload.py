@@ -18,6 +18,8 @@ _MODULES = (
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
     "onnx",
+    # It imports most of our own code that workers run.
+    "exportgate.run.executor",
 )
 
 # Threads that spin while they wait make PyTorch several times slower on a shared machine.

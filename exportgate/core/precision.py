@@ -39,7 +39,7 @@ class Rounding:
     group: int | None = None
     # "int8-block" has a scale per 32 inputs of each token; "int8-tensor" has one for the whole call.
     activations: Activations = "fp32"
-    # Above 0, each weight gets an error of the size of its rounding, drawn from this seed. In fp32 too.
+    # Above 0, each weight gets a random error of the size of its rounding, even in fp32. This is the seed.
     draw: int = 0
     # The parameters that have a format of their own, by name. Its group is also that of their activations.
     plan: tuple[tuple[str, Format], ...] = ()

@@ -23,8 +23,9 @@ class Planned:
     values: int
     # "gptq", "plain" or "float".
     method: str
-    # The loss that is predicted for it as it is stored, and at 4 bits. None where it was never seen to be used.
+    # The loss that is predicted for it as it is stored. None where it was never seen to be used.
     cost: float | None
+    # The same at 4 bits.
     sensitivity: float | None
 
     @property

@@ -13,7 +13,7 @@ from exportgate.run.steps import Export
 
 
 def describe(cell: OpenCell) -> dict[str, Any]:
-    """Return the description. That of a reused verdict stands for the steps that this run had no need to take."""
+    """Return what the reports say about a cell. Where a verdict is reused, its stored description fills the gaps."""
     about = _as_far_as_it_came(cell)
     if cell.reused:
         known = cell.reused.about
@@ -26,6 +26,7 @@ def describe(cell: OpenCell) -> dict[str, Any]:
 
 
 def _as_far_as_it_came(cell: OpenCell) -> dict[str, Any]:
+    """Return what the steps that this run has taken show of a cell."""
     context = cell.context
     entry = context.cell.model
     about: dict[str, Any] = {
@@ -78,8 +79,10 @@ def _export_notes(export: Export, setup: CellSetup | None) -> Iterator[str]:
     if not artifact.own and precision.name != "fp32":
         if setup and _has_exact_twin(setup):
             yield f"judged as {precision.name}, with an exact twin"
+        elif precision.twin:
+            yield f"judged as {precision.name}"
         else:
-            yield f"judged as {precision.name}" if precision.twin else f"judged as {precision.name}, by budgets"
+            yield f"judged as {precision.name}, by budgets"
     for output, transform in artifact.traits.transforms:
         yield f"{output} is after {transform}"
     yield from _budget_notes(export)
@@ -111,6 +114,7 @@ def _has_exact_twin(setup: CellSetup) -> bool:
 
 
 def _files(cell: OpenCell) -> dict[str, Any] | None:
+    """Return the path and the sizes of the cell's artifact, or None if it has none yet."""
     ledger = cell.context.ledger
     if stored := cell.stored:
         path = ledger.link if ledger.link.resolve() == stored.path.resolve() else stored.path

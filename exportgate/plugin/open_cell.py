@@ -23,6 +23,8 @@ _SNAPSHOT_CLAIM = Claim((asks.scores("scored", "own_scored"), asks.source_answer
 
 @dataclass
 class OpenCell:
+    """A cell from its first check to its last. Its steps are `build`, `open` and `start`, and each runs once."""
+
     context: CellContext
     # The names of its selected built-in checks.
     selected: Collection[str]
@@ -54,7 +56,7 @@ class OpenCell:
         return self.export
 
     def start(self) -> ReadyCell:
-        """Do all that can fail for the whole cell, unless it has been done: up to the reference's planned answers."""
+        """Open the cell, plan its checks and have the reference answer, unless that has been done."""
         if self.ready is None:
             export = self.open()
             self.executor = self.executor or Executor(export)
@@ -84,6 +86,7 @@ class OpenCell:
 
     @property
     def verdict(self) -> Verdict:
+        """The verdict on this run's outcomes alone."""
         return decide(self.with_unselected(self.outcomes))
 
     @property
@@ -98,7 +101,7 @@ class OpenCell:
         return list({**earlier, **self.built_in_outcomes}.values())
 
     def with_unselected(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
-        """Return the outcomes, with one for each check of the build itself that has none."""
+        """Return the outcomes, with a NOT_SELECTED one for each check that has none, but for the upgrade suite's."""
         started = {outcome.check for outcome in outcomes if outcome.suite != USER_SUITE}
         unselected = [
             Outcome(check, suite, Status.NOT_SELECTED)
@@ -108,6 +111,7 @@ class OpenCell:
         return [*outcomes, *unselected]
 
     def _claims_to_plan(self) -> dict[str, Claim]:
+        """Return the claims of the selected checks that are not reused, and that of a baseline being saved."""
         reused = self.reused.outcomes if self.reused else {}
         claims = {name: claim for name, claim in all_checks().items() if name in self.selected and name not in reused}
         if self.context.run_config.recording:

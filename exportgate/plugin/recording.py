@@ -16,14 +16,15 @@ from exportgate.store.ledger import RunSummary
 from exportgate.verdict.decision import decide
 from exportgate.verdict.outcome import USER_SUITE, Outcome, Status
 
-# A card is of the files, and its readers know nothing of a baseline.
+# What the model card says each suite proves. Its readers know nothing of a baseline, so the upgrade suite is left out.
 _CARD_CLAIMS = {name: suite.claim for name, suite in SUITES.items() if name != "upgrade"}
 
 
 def add_outcome(cell: OpenCell, outcome: Outcome) -> None:
+    """Add a check's outcome to its cell."""
     cell.outcomes.append(outcome)
     if outcome.status is Status.FAILED:
-        # It is written at once, so that it outlives this process.
+        # A failure is written at once, so that it outlives this process.
         with suppress(GateError, OSError):
             _record(cell, finished=False)
 
@@ -45,19 +46,20 @@ def close_cell(cell: OpenCell, finished: bool) -> None:
 
 
 def _record(cell: OpenCell, finished: bool) -> None:
+    """Write the cell's outcomes to its ledger and model card. For an export made elsewhere, note only what it used."""
     context = cell.context
     if cell.built and cell.stored:
         summary = RunSummary(_for_the_ledger(cell), cell.needs, finished, partial(_is_outdated, cell))
         context.ledger.record(cell.stored.key, summary)
-        names = context.cell.model.name, context.cell.target.name
-        write_card(
-            cell.export or cell.built, CellReport(*names, cell.latest_outcomes, about=describe(cell)), _CARD_CLAIMS
-        )
+        model, target = context.cell.model.name, context.cell.target.name
+        report = CellReport(model, target, cell.latest_outcomes, about=describe(cell))
+        write_card(cell.export or cell.built, report, _CARD_CLAIMS)
     elif cell.export and not cell.reused:
         context.ledger.record_foreign(cell.needs, cell.export.files_digest, cell.export.artifact.path)
 
 
 def _for_the_ledger(cell: OpenCell) -> list[Outcome]:
+    """Return the cell's outcomes, each under the name by which the ledger keeps it."""
     outcomes = []
     for outcome in cell.with_unselected(cell.outcomes):
         # Two tests of the user's own may have one name.

@@ -35,8 +35,11 @@ _PASS = RecordType(_Pass, "record of a pass", FORMAT, "Delete it.")
 
 @dataclass(frozen=True)
 class StoredPass:
-    # What the report said of the cell, and the outcome of each check by its name.
+    """The outcomes of an earlier run that proved a cell."""
+
+    # What the report said of the cell.
     about: Mapping[str, Any]
+    # By the check's name.
     outcomes: Mapping[str, Outcome]
 
 

@@ -50,16 +50,19 @@ class CheckState:
     """What the hooks here learn of one check, for `outcomes.py` to put on its test reports."""
 
     evidence: Evidence = field(default_factory=Evidence)
-    # Why it was skipped, if it was skipped by us; and the reason in models.toml, if it is accepted.
+    # Why it was skipped, if it was skipped by us.
     skipped_as: Status | None = None
+    # The reason that models.toml gives, if it is inconclusive and accepted there.
     reason: str = ""
     # The earlier failure that explains this one.
     repeats: str | None = None
     # Its outcome in an earlier run, under --reuse-verdicts.
     reused: Outcome | None = None
-    # After its teardown: its cell; the cell's entry for a baseline; and its model's times in turns, by target.
+    # Its cell, from its teardown on.
     open_cell: OpenCell | None = None
+    # On a cell's last check: the cell's entry for the baseline that is being saved.
     snapshot: dict[str, Any] | None = None
+    # On a model's last check: the interleaved times of the model's artifacts, by target.
     in_turns: dict[str, dict[str, object]] = field(default_factory=dict)
 
 
@@ -78,6 +81,7 @@ _OPENINGS = {
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Open the check's cell, wait for any timing on this machine to end, and replay an outcome that is reused."""
     state = item.config.stash[STATE]
     cell = cell_of(item)
     state.progress.doing(f"in {item.name}" if cell else "")
@@ -123,13 +127,14 @@ def _end_cell(state: State, context: CellContext, error: Exception) -> NoReturn:
 
 
 def _skip(item: pytest.Item, status: Status, why: str) -> NoReturn:
-    """To pytest, a check that neither passed nor failed is skipped."""
+    """Skip the check, and note its status. To pytest, a check that neither passed nor failed is skipped."""
     item.stash[CHECK].skipped_as = status
     raise pytest.skip.Exception(f"{_OPENINGS[status]}{why}", _use_item_location=True) from None
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+    """Run the check's planned requests and then the check, and turn what it raises into a failure or a skip."""
     item, cell = pyfuncitem, cell_of(pyfuncitem)
     if cell is None:
         return (yield)
@@ -175,6 +180,7 @@ def _planned_round(open_cell: OpenCell, check: str) -> Iterator[None]:
 
 
 def _end_undecided(item: pytest.Item, cell: Cell, reason: Exception) -> NoReturn:
+    """Skip a check that neither passed nor failed, with the status that says why."""
     check = item.stash[CHECK]
     # A doubt from an earlier step of the check stands, even if a later step does not apply.
     doubts = [str(reason)] if isinstance(reason, Inconclusive) else check.evidence.doubts
@@ -212,6 +218,7 @@ def _explain(item: pytest.Item, suite: str, open_cell: OpenCell, error: Exceptio
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None, object, object]:
+    """Finish with a check that has a cell, even if the teardown of its fixtures fails."""
     try:
         return (yield)
     finally:
@@ -220,26 +227,29 @@ def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> 
 
 
 def _after_check(item: pytest.Item, cell: Cell, nextitem: pytest.Item | None) -> None:
-    state, following = item.config.stash[STATE], cell_of(nextitem)
+    """Close the cell after its last check, time a model's artifacts after its last cell, and release the lock."""
+    state = item.config.stash[STATE]
+    next_cell = cell_of(nextitem)
     check = item.stash.setdefault(CHECK, CheckState())
     check.open_cell = state.open(cell)
     try:
-        if following is not cell:
+        if next_cell is not cell:
             _finish(state, check.open_cell, check)
-        if state.timed and (following is None or following.model is not cell.model):
+        if state.timed and (next_cell is None or next_cell.model is not cell.model):
             timed, state.timed = state.timed, []
             state.progress.doing(f"timing {cell.model.name}'s artifacts in turns")
             check.in_turns = race_cells(timed)
     finally:
         # A cell keeps the machine to itself from its first timing to its last.
-        still_timing = following is cell and nextitem and suite_of(nextitem) == suite_of(item) == "latency"
+        still_timing = next_cell is cell and nextitem and suite_of(nextitem) == suite_of(item) == "latency"
         if not still_timing:
             state.run_config.timing_lock.release()
 
 
 def _finish(state: State, open_cell: OpenCell, last_check: CheckState) -> None:
     """Close a cell after its last check. One that has passed goes into the baseline, and into its model's race."""
-    cell, has_passed = open_cell.context.cell, not open_cell.verdict.blocks
+    cell = open_cell.context.cell
+    has_passed = not open_cell.verdict.blocks
     try:
         try:
             if state.run_config.recording and has_passed and (open_cell.export or open_cell.reused):
@@ -256,6 +266,7 @@ def _finish(state: State, open_cell: OpenCell, last_check: CheckState) -> None:
 
 
 def _snapshot(open_cell: OpenCell) -> dict[str, Any]:
+    """Return the cell's entry for a baseline. A cell whose verdict was reused is started for it."""
     ready = open_cell.start()
     key = open_cell.stored.key if open_cell.stored else None
     return ready.executor.settle(lambda answers: snapshot(ready.setup, answers, key, open_cell.context.run_config.home))

@@ -70,7 +70,7 @@ def _run_id() -> str | None:
 
 
 def _shared_options(config: pytest.Config, baseline: Entries | None) -> dict[str, Any]:
-    """Return the options that all the shards of a run must have. None is a path, as each may have its own machine."""
+    """Return the options that all the shards of a run must have. They hold no path, as machines may differ."""
     suite_files = [path[path.rindex("suites/") :] for path in config.option.file_or_dir if "suites/t" in path]
     options = {
         "-k": config.getoption("keyword"),

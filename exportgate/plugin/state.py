@@ -22,6 +22,7 @@ from exportgate.run.steps import CellContext
 from exportgate.run.timings import Timings
 from exportgate.verdict.outcome import Status
 
+# The fixture that is parametrised with the cells.
 CELL = "exportgate_cell"
 
 
@@ -38,6 +39,8 @@ class EarlyEnd:
 
 @dataclass
 class State:
+    """The session's matrix, its selection and its open cell. Each process has one, in `config.stash[STATE]`."""
+
     cells: list[Cell]
     matrix: Matrix
     matrix_file: Path | None
@@ -50,13 +53,15 @@ class State:
     reusing: bool = False
     # Whether this session collects the suites at all.
     collecting: bool = False
-    # The selected checks of each cell, and the cells that matched but were left out, with the option that adds them.
+    # The built-in checks of each cell that are left after -k, -m and our own options.
     checks: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    # The cells that matched but were left out, each with the option that adds it or the reason.
     left_out: dict[str, str] = field(default_factory=dict)
     # The selected cells of all the shards.
     sharded: list[str] = field(default_factory=list)
     # The built-in checks of each cell that are left once every plugin has deselected its share, as --lf does.
     selected: dict[str, list[str]] = field(default_factory=dict)
+    # The cells that cannot go on, by id.
     ended: dict[str, EarlyEnd] = field(default_factory=dict)
     current: OpenCell | None = None
     # The cells of the model that is being checked which passed and were timed.
@@ -66,6 +71,7 @@ class State:
 
     @cached_property
     def order(self) -> dict[str, int]:
+        """Each cell's place in the matrix, by its id."""
         return {cell.id: index for index, cell in enumerate(self.cells)}
 
     def open(self, cell: Cell) -> OpenCell:
@@ -78,7 +84,7 @@ class State:
         return self.current
 
     def _look_for_a_pass(self, cell: OpenCell) -> None:
-        """Whatever is wrong with the cell is left for its checks to report."""
+        """Give the cell its stored pass, if that still stands. Whatever is wrong is left for its checks to report."""
         with suppress(GateError, LeftOut, OnlyBuilt, OSError, sqlite3.Error):
             self.hold_store()
             if has_pass(cell.context):
@@ -87,12 +93,14 @@ class State:
                 cell.reused = find_pass(cell.open() if is_foreign else cell.build())
 
     def hold_store(self) -> None:
+        """Keep `gc` out of the store until the session ends."""
         if self.holding is None:
             with ExitStack() as stack:
                 stack.enter_context(mended(self.run_config.store.in_use()).read_lock())
                 self.holding = stack.pop_all()
 
     def close(self, finished: bool) -> None:
+        """Close the open cell, if there is one. It is not `finished` if the run was interrupted in it."""
         current, self.current = self.current, None
         if current:
             close_cell(current, finished)
@@ -102,7 +110,10 @@ STATE = pytest.StashKey[State]()
 
 
 def cell_of(item: pytest.Item | None) -> Cell | None:
-    cell = getattr(getattr(item, "callspec", None), "params", {}).get(CELL)
+    """Return the cell that a test is for, or None if it has none."""
+    # Only a parametrised test has a callspec.
+    callspec = getattr(item, "callspec", None)
+    cell = getattr(callspec, "params", {}).get(CELL)
     return cell if isinstance(cell, Cell) else None
 
 
@@ -112,5 +123,5 @@ def name_of(item: pytest.Item) -> str:
 
 
 def suite_of(item: pytest.Item) -> str | None:
-    """None for a user's own test."""
+    """Return the name of a built-in check's suite, or None for a test of the user's own."""
     return getattr(item.parent, "exportgate_suite", None)

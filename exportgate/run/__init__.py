@@ -13,6 +13,26 @@ A cell goes through these steps:
     file_reader.py      weights, settings and tokenizers, which are read from files
     timings.py          time and memory, with the machine to itself
 
-The other files are parts of the steps: `checkpoints.py` and `prepared_model.py` for the source, `building.py` for our
-own exports, `foreign.py` for other people's, and `opening.py` for both.
+Parts of the steps
+    run_config.py          what all the cells of a run share
+    checkpoints.py         from a source to a checkpoint on this machine
+    adapters.py            merges a PEFT adapter into its base
+    prepared_model.py      a checkpoint's task and facts
+    building.py            makes our own exports, unless the store has them
+    foreign.py             finds an export that was made elsewhere
+    opening.py             reads the graphs of either kind, and wires them
+    provenance.py          what an artifact was made from and is checked with
+    drawing.py             makes the probes
+
+Parts of running a request
+    serving_libraries.py   starts a client on an artifact
+    folder_settings.py     reads tokenizers, processors and generation settings
+    weight_studies.py      the readings of weights that need a loaded checkpoint
+    timed_models.py        what a timing worker loads
+    baseline_artifact.py   finds or rebuilds a baseline's artifact, to time it
+
+Beside the checks
+    handles.py             the `runner` and `reference` of a user's own test
+    racing.py              times a model's artifacts against each other, after its last cell
+    verdict_key.py         the digests by which --reuse-verdicts tells that nothing has changed
 """

@@ -17,10 +17,10 @@ from exportgate.workers.worker import WorkerLauncher
 def merged(
     base: Checkpoint, base_source: Source, source: Source, folder: Path, store: Store, launcher: WorkerLauncher
 ) -> Checkpoint:
-    """`folder` holds the adapter, and `source` is where that came from."""
+    """Return the base with an adapter merged into it. `folder` holds the adapter, which came from `source`."""
     trained_on = adapter_files.adapter_settings(folder).get("base_model_name_or_path")
-    same = Path(str(trained_on)).name == Path(base_source.name).name
-    adapter = Adapter(folder, base, _shown(source), _shown(base_source), None if same else trained_on)
+    has_same_base = Path(str(trained_on)).name == Path(base_source.name).name
+    adapter = Adapter(folder, base, _shown(source), _shown(base_source), None if has_same_base else trained_on)
 
     def build(into: Path) -> None:
         require_memory(base)
@@ -31,7 +31,10 @@ def merged(
     code = code_digest(Path(adapter_files.__file__).with_name("adapter_merging.py"))
     recipe = {"merged": [base.digest, files], "code": code, "libraries": libraries.versions((*libraries.CORE, "peft"))}
     copy = store.obtain({**recipe, "trust_remote_code": base.trust_remote_code}, build, launcher.tell)
-    inherited, own = dict(base.parts), dict(digest_parts(files))
+
+    # A baseline compares these parts. Those named here follow the base and the adapter, not the merged files.
+    inherited = dict(base.parts)
+    own = dict(digest_parts(files))
     parts = {
         **dict(digest_parts(copy.digests)),
         "weights": value_digest([inherited["weights"], own["weights"]])[:12],
@@ -45,8 +48,9 @@ def merged(
 
 
 def _shown(source: Source) -> str:
-    near = source.folder and source.folder.is_relative_to(Path.cwd())
-    return os.path.relpath(source.name) if near else source.name
+    """Return a source's name for messages. A folder under the working folder gets its relative path."""
+    is_under_working_folder = source.folder and source.folder.is_relative_to(Path.cwd())
+    return os.path.relpath(source.name) if is_under_working_folder else source.name
 
 
 def _write_merged(adapter: Adapter, folder: Path) -> None:

@@ -22,7 +22,10 @@ _LATEST_BUILDS = 3
 
 
 def find_baseline_artifact(export: Export, unload: Callable[[], None]) -> Artifact | None:
-    """Return it from the store or from where it was, if its files are still as recorded. Otherwise it is made again."""
+    """Return the artifact that the cell's baseline was saved from, or None if it cannot be found or rebuilt.
+
+    `unload` takes the cell's loaded models out of memory, and is called before a rebuild.
+    """
     entry = export.context.cell.recorded or {}
     old = entry["provenance"]
     for path in _places(export, entry):
@@ -41,6 +44,7 @@ def find_baseline_artifact(export: Export, unload: Callable[[], None]) -> Artifa
 
 
 def _places(export: Export, entry: Mapping[str, Any]) -> Iterator[Path]:
+    """Yield the paths at which the artifact of a baseline's entry may lie, the likeliest first."""
     context = export.context
     if recorded_key := entry["artifact"]["key"]:
         # A baseline from another machine has other keys for the same files.
@@ -54,6 +58,7 @@ def _places(export: Export, entry: Mapping[str, Any]) -> Iterator[Path]:
 
 
 def _opened(export: Export, path: Path, old: Mapping[str, Any]) -> Artifact | None:
+    """Return the artifact at a path, or None if it cannot be opened. `old` is the baseline's provenance."""
     context, source = export.context, export.model.source
     target = context.cell.target
     try:
@@ -75,6 +80,7 @@ def _has_same_source(export: Export, old: Mapping[str, Any]) -> bool:
 
 
 def _can_rebuild(export: Export, old: Mapping[str, Any]) -> bool:
+    """Return whether exporting from the baseline's source, with its options, could give its artifact again."""
     if old["chain"] != export.provenance["chain"]:
         return False
     if _has_same_source(export, old):
@@ -84,6 +90,7 @@ def _can_rebuild(export: Export, old: Mapping[str, Any]) -> bool:
 
 
 def _rebuilt(export: Export, target: Target, old: Mapping[str, Any]) -> Stored | None:
+    """Return a build from the baseline's source and options, or None if that fails."""
     context, model = export.context, export.model
     context.launcher.tell("rebuilding the baseline's artifact")
     try:

@@ -27,7 +27,7 @@ from exportgate.workers.worker import WorkerLauncher
 
 
 def do_nothing() -> None:
-    """Stands for a callback that nobody needs."""
+    """Do nothing. This is the default for a callback."""
 
 
 def build(
@@ -57,7 +57,8 @@ def build(
 def _goal(model: PreparedModel, budgets: Mapping[str, float]) -> Goal:
     """Return the budgets on quality, which a target that searches for its precisions has to meet."""
     on_quality = {metric.budget for metric in model.source.task.head.metrics}
-    return Goal({key: budgets[key] for key in sorted(budgets) if key in on_quality}, not model.entry.source.miniature)
+    quality_budgets = {key: budgets[key] for key in sorted(budgets) if key in on_quality}
+    return Goal(quality_budgets, not model.entry.source.miniature)
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ class _Builder:
         }
 
     def require_disk(self) -> None:
+        """Raise unless the store's disk has room for the artifact."""
         source = self.model.source
         bits = BITS[self.target.precision.name]
         if source.checkpoint.spill:
@@ -131,7 +133,8 @@ class _Builder:
 
         of_parent = [*parent.needs, f"objects/{parent.key}"] if parent else []
         about: dict[str, object] = {"needs": [*of_parent, *tokenizers.needs, *used]}
-        if plan := plans[0] if plans else self._inherited_plan():
+        plan = plans[0] if plans else self._inherited_plan()
+        if plan:
             about.update(precision=plan.precision.name, plan=msgspec.to_builtins(plan))
         return about
 
@@ -153,7 +156,7 @@ class _Builder:
         )
 
     def _inherited_plan(self) -> QuantisationPlan | None:
-        """A target that only converts or rewires its parent's graphs keeps their formats."""
+        """Return the parent's plan if the target has the parent's precision, and so keeps its matrices' formats."""
         if self.parent and self.target.parent and self.target.precision == self.target.parent.precision:
             return self.parent.plan
         return None

@@ -30,7 +30,8 @@ def has_sentence_modules(source: SourceModel) -> bool:
 
 def _on_the_embedding(probes: Probes, traits: ExportTraits) -> Probes:
     """Return the probes with those that are scored aimed at `sentence_embedding`, and not at the states."""
-    # Only the reference gets the watched ones, and it always has that output.
+    # The watched probes are those whose answers a baseline keeps. Only the reference gets them, and it always has
+    # that output.
     names = ["watched"]
     if OUTPUT in traits.outputs:
         names += ["scored", "own_scored"]

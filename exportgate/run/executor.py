@@ -34,12 +34,15 @@ class CellResults:
         return request in self.in_memory or (is_stored(request) and self._stored.has(request))
 
     def __getitem__(self, request: AnyRequest) -> Any:
+        """Return a request's value or error. It raises KeyError if there is none, or if the stored one is damaged."""
         if request not in self.in_memory and is_stored(request):
             return self._stored.read(request)
         return self.in_memory[request]
 
 
 class Executor:
+    """Runs one cell's requests in rounds. A round is the requests that are asked for together, grouped by side."""
+
     def __init__(self, export: Export) -> None:
         self._models = LoadedModels(export)
         self._stored = StoredAnswers(export.context, export.model, export.files_digest)
@@ -59,7 +62,7 @@ class Executor:
         return self._models.runtime_settings
 
     def run(self, requests: Iterable[AnyRequest]) -> None:
-        """Run a planned round. Of the sides that it loads, only the artifact as it is served stays in memory."""
+        """Run a planned round. Of the sides that it loads, only the resident ones stay (see `loaded_models.py`)."""
         self._run_round(requests, keep_loaded=False)
 
     def settle(self, function: Callable[[Answers], T]) -> T:
@@ -77,7 +80,7 @@ class Executor:
         return self.settle(lambda answers: answers.get(request))
 
     def fetch_once(self, request: Request[T]) -> T:
-        """Return one request's value, and keep none of it in memory, so that asking again runs it again."""
+        """Return one request's value, and drop it from the results. Asking again runs it again, unless it is stored."""
         try:
             return self.fetch(request)
         finally:
@@ -115,7 +118,7 @@ class Executor:
                 del self._results.in_memory[request]
 
     def unload_extras(self) -> None:
-        """Take every side out of memory, but for the artifact as it is served."""
+        """Take every side out of memory, but for the resident ones."""
         self._models.unload_extras()
 
     def unload(self) -> None:
@@ -123,6 +126,7 @@ class Executor:
         self._models.unload()
 
     def _run_round(self, requests: Iterable[AnyRequest], keep_loaded: bool) -> None:
+        """Give a result to each request that has none. Without `keep_loaded`, each extra side leaves once asked."""
         by_side: dict[Side, list[ModelRequest[Any]]] = {}
         for request in dict.fromkeys(requests):
             if request in self._results:
@@ -141,6 +145,7 @@ class Executor:
                 self._models.unload_extras()
 
     def _ask_side(self, side: Side, requests: Sequence[ModelRequest[Any]]) -> None:
+        """Have one side answer its requests. If it cannot be loaded, that error is the result of each."""
         try:
             worker = self._models.worker(side)
         except WorkerLost:
@@ -148,14 +153,19 @@ class Executor:
         except (GateError, NotApplicable) as error:
             self._results.in_memory.update(dict.fromkeys(requests, error))
             return
-        if stored := [request for request in requests if is_stored(request)]:
-            self._results.in_memory.update(self._stored.fill(worker, stored))
+        to_store = [request for request in requests if is_stored(request)]
+        if to_store:
+            errors = self._stored.fill(worker, to_store)
+            self._results.in_memory.update(errors)
         for request in requests:
             if not is_stored(request):
                 self._keep_result(request, self._models.ask)
 
     def _keep_result(self, request: Any, work: Callable[[Any], object]) -> None:
-        """An error is a result too, which judging reads. After a crash or a time-out, the cell cannot go on."""
+        """Keep what `work` returns for a request, or the error that it raises, which judging reads.
+
+        A crash or a time-out is raised, since the cell cannot go on after it.
+        """
         try:
             self._results.in_memory[request] = work(request)
         except WorkerLost:

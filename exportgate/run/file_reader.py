@@ -34,6 +34,8 @@ T = TypeVar("T")
 
 
 class FileReader:
+    """Answers the requests that need no loaded side."""
+
     def __init__(self, export: Export, make_room: Callable[[], None]) -> None:
         """`make_room` is called before the checkpoint is loaded."""
         self._export = export
@@ -45,6 +47,7 @@ class FileReader:
         self.needs: list[str] = []
 
     def read(self, request: Reading[Any]) -> object:
+        """Return a reading's result."""
         export, source, launcher = self._export, self._source, self._launcher
         match request:
             case readings.AuditWeights():
@@ -102,13 +105,17 @@ class FileReader:
         return self._remembered("costs", dict[str, float], inputs, "measuring each module's share of the loss", work)
 
     def _inputs_to_score(self, name: str, kind: type[T], make: Callable[..., T], *arguments: object) -> T:
+        """Return the inputs that `make` gives for the arguments. The store keeps them under `name`."""
         task = self._source.task
         made_as = [type(task.modality).__name__, type(task.head).__name__]
         inputs = {"inputs": self._export.model.inputs_digest, "as": made_as}
         return self._remembered(name, kind, inputs, f"reading the {name} to score", partial(make, *arguments))
 
     def _run_converted_tokenizer(self, request: readings.RunConvertedTokenizer) -> Tokenized | None:
-        """Only the interpreter that converted the two graphs has their operators."""
+        """Return what the artifact's OpenVINO tokenizer and detokenizer give, or None without openvino-genai.
+
+        Only that client's interpreter has the operators of those two graphs.
+        """
         try:
             launcher = launcher_for(openvino_genai.CLIENT, self._launcher)
         except GateError:

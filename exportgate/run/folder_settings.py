@@ -22,7 +22,10 @@ _GRAPH_SUFFIXES = (".onnx", ".onnx_data", ".data", ".xml", ".engine")
 
 
 def read_settings(export: Export, folder: Path, aspects: Sequence[str]) -> dict[str, Behaviour | None]:
-    """Return each aspect's behaviour in a folder. Folders whose small files are the same are read once for a model."""
+    """Return each aspect's behaviour in a folder. An aspect is one kind of settings, as `_read_aspect` lists them.
+
+    Folders whose small files are the same are read once for a model.
+    """
     known = export.model.behaviours
     contents = _digest_of_settings(folder, export.artifact.graph_files)
     if any((aspect, contents) not in known for aspect in aspects):
@@ -34,9 +37,10 @@ def read_settings(export: Export, folder: Path, aspects: Sequence[str]) -> dict[
 
 
 def _digest_of_settings(folder: Path, graph_files: Collection[Path]) -> str:
+    """Return a digest of the files in a folder and one level below it, without graphs, weights and our own records."""
     unread = [MANIFEST, README, module_outputs.FILE]
     if (folder / "generation_config.json").is_file():
-        # It is read only for want of the other.
+        # onnxruntime-genai's config is read only where there is no generation_config.json.
         unread.append(GENAI_CONFIG)
     digests = {}
     for file in (*folder.glob("*"), *folder.glob("*/*")):
@@ -52,6 +56,7 @@ def read_aspects(source: SourceModel, aspects: Sequence[str], folder: Path) -> d
 
 
 def _read_aspect(source: SourceModel, aspect: str, folder: Path) -> Behaviour | None:
+    """Return one aspect's behaviour in a folder, or None if the model or the folder has no such settings."""
     task, checkpoint, encoder = source.task, source.checkpoint, source.facts.encoder
     generates = task.pipeline.decoder is not None
     match aspect:

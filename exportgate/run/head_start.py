@@ -65,12 +65,14 @@ class HeadStart:
             self._thread.start()
 
     def _has_room(self) -> bool:
+        """Return whether the reference may run beside the export: the model is small, and a core is to spare."""
         cores = self._context.run_config.threads or threads() or hardware.cores()
         is_small = self._model.source.facts.parameters.needed <= LARGE_MODEL
         # A GPU target may turn out to have no device, and then nothing is asked.
         return cores > 1 and is_small and not self._context.cell.gpu
 
     def _answer(self) -> None:
+        """Have the reference store its answers to the likely requests. This runs in the thread."""
         assert self._worker
         stored = StoredAnswers(self._context, self._model, files_digest=None)
         with suppress(GateError, NotApplicable, Refused, OSError):
@@ -100,6 +102,6 @@ class HeadStart:
         )
         claims = self._claims
         if BITS[target.precision.name] <= 8:
-            # Those go to the exact twin, which needs the artifact's weights.
+            # On a quantised artifact, those claims ask the exact twin, which needs the artifact's weights.
             claims = {name: claim for name, claim in claims.items() if not claim.needs_exact_twin}
         return [request for request in make_plan(claims, setup).of_the_reference if request.side == REFERENCE]

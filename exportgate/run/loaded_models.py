@@ -25,7 +25,7 @@ from exportgate.run.steps import Export
 from exportgate.workers.worker import Worker
 
 T = TypeVar("T")
-# Most checks ask these, so they stay in memory from one check to the next.
+# Most checks ask these, so they stay in memory from one check to the next. Any other side is an extra.
 _RESIDENT = (ARTIFACT, UNROUNDED_ARTIFACT)
 # Above this many parameters, a runtime is told to spare memory at some cost in time.
 _VERY_LARGE = 1_000_000_000
@@ -39,6 +39,8 @@ class _Loaded:
 
 
 class LoadedModels:
+    """The sides of one cell that are in memory."""
+
     def __init__(self, export: Export) -> None:
         self._export = export
         self._loaded: dict[Side, _Loaded] = {}
@@ -58,6 +60,7 @@ class LoadedModels:
         return self._loaded[side].worker
 
     def ask(self, request: ModelRequest[T]) -> T:
+        """Return a request's result from its side, which is loaded if it is not yet."""
         try:
             return self.worker(request.side).call(request.doing, request.ask)
         except Refused as error:
@@ -66,7 +69,10 @@ class LoadedModels:
             raise
 
     def make_room(self, entering: Side | None = None) -> None:
-        """Before a large model is loaded once more, as a side or for a reading, take its other sides out of memory."""
+        """Before a large model is loaded once more, take its other sides out of memory.
+
+        `entering` is the side that is about to load, or None for a reading. The resident sides stay for each other.
+        """
         if not self.take_turns or self._export.model.source.facts.parameters.needed <= LARGE_MODEL:
             return
         if entering in _RESIDENT:
@@ -75,15 +81,19 @@ class LoadedModels:
             self.unload()
 
     def unload_extras(self) -> None:
+        """Take every side out of memory, but for the resident ones."""
         for side in list(self._loaded):
             if side not in _RESIDENT:
                 self._loaded.pop(side).cleanup.close()
 
     def unload(self) -> None:
+        """Take every side out of memory."""
         while self._loaded:
-            self._loaded.popitem()[1].cleanup.close()
+            _side, loaded = self._loaded.popitem()
+            loaded.cleanup.close()
 
     def _load(self, side: Side, cleanup: ExitStack) -> Worker:
+        """Return a new worker that holds a side. Files that are copied for it are deleted when `cleanup` closes."""
         context, source = self._export.context, self._export.model.source
         if isinstance(side, ReferenceSide):
             weights = tuple(self._export.artifact.files.values()) if side.exact_weights else ()
@@ -114,7 +124,10 @@ class LoadedModels:
         if side.moved:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(dir=context.store.area("drafts")))
             artifact = _copied(artifact, Path(folder))
-        tapped = {value for file in artifact.files.values() for value in modules_of(file).values()} if side.taps else ()
+        tapped: set[str] = set()
+        if side.taps:
+            for file in artifact.files.values():
+                tapped.update(modules_of(file).values())
         loading = replace(
             artifact.loading,
             optimise=side.optimised,
@@ -136,7 +149,8 @@ def reference_failure(request: ProbeRequest[object], error: Refused) -> GateErro
 def _copied(artifact: Artifact, folder: Path) -> Artifact:
     """Copy the artifact into a folder. A file that is missing, or outside its own folder, is left behind."""
     home = artifact.files["model"].parent
-    for file in home.rglob("*") if artifact.own else artifact.graph_files:
+    files = home.rglob("*") if artifact.own else artifact.graph_files
+    for file in files:
         if file.is_file() and file.is_relative_to(home) and ".." not in file.relative_to(home).parts:
             copy = folder / file.relative_to(home)
             copy.parent.mkdir(parents=True, exist_ok=True)
@@ -160,6 +174,7 @@ def load_reference(source: SourceModel, side: ReferenceSide, weights: tuple[Path
 
 
 def _load_artifact(artifact: Artifact, source: SourceModel) -> GraphModel:
+    """Load each of the artifact's graphs in its runtime. This runs in its worker."""
     sessions = {}
     taps = {}
     for role, file in artifact.files.items():

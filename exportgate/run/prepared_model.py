@@ -35,11 +35,15 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class PreparedModel:
+    """What all of a model's cells share."""
+
     entry: ModelEntry
     source: SourceModel
-    # Everything that decides what the checkpoint computes in PyTorch, and a digest of our code that asks it.
+    # Everything that decides what the checkpoint computes in PyTorch.
     identity: Mapping[str, object]
+    # A digest of our code that loads and asks it.
     code: str
+    # A digest of the user's own inputs, if there are any.
     inputs_digest: str | None
     # The entries of the store that it was made from.
     needs: tuple[str, ...]
@@ -91,7 +95,8 @@ def remembered(
 
     found = store.obtain({name: recipe}, build, lambda message: None)
     needs.append(f"objects/{found.key}")
-    return from_json(msgspec.json.decode((found.path / f"{name}.json").read_bytes())[name], kind)
+    contents = msgspec.json.decode((found.path / f"{name}.json").read_bytes())
+    return from_json(contents[name], kind)
 
 
 def _infer(checkpoint: Checkpoint, inputs: Path | None) -> str:

@@ -35,6 +35,7 @@ def _race(cells: Sequence[Timings]) -> dict[str, dict[str, object]]:
         raise GateError("they do not fit in memory together")
 
     artifacts = {_target_of(cell): _side(cell, workload) for cell in cells}
+    # PyTorch is timed beside them, unranked, if it fits in memory too.
     beside = {}
     if spare_memory > _MEMORY_PER_BYTE * _BYTES_PER_PARAMETER * source.facts.parameters.needed:
         beside[_PYTORCH] = Side(TimedSource(source), replace(_side(first, workload).launcher, fresh=False))

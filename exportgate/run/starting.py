@@ -16,6 +16,7 @@ from exportgate.run.executor import Executor
 from exportgate.run.steps import Export
 from exportgate.run.timings import cell_workloads, timed_client
 
+# The target that searches for each matrix's precision, by the suffix of its graphs.
 _SEARCHING_TARGETS = {".onnx": "onnx-auto", ".xml": "openvino-auto"}
 
 
@@ -44,6 +45,7 @@ def start_cell(export: Export, claims: Mapping[str, Claim], executor: Executor) 
 
 
 def _set_up(export: Export, executor: Executor, with_exact_twin: bool) -> CellSetup:
+    """Return what the cell's claims are planned from. Fitting an exact twin takes time, so it is done on request."""
     cell, run_config = export.context.cell, export.context.run_config
     source, artifact = export.model.source, export.artifact
     probes = draw_probes(export.context, export.model, artifact.limits, artifact.traits)
@@ -79,6 +81,7 @@ def is_built_in(target: Target | Foreign) -> bool:
 
 
 def _quantisation(export: Export) -> Quantisation | None:
+    """Return how our own export is quantised, or None if it is in fp32 or was made elsewhere."""
     if isinstance(export.context.cell.target, Foreign) or export.artifact.precision.name == "fp32":
         return None
     any_of_them = " or ".join(_SEARCHING_TARGETS.values())

@@ -30,12 +30,15 @@ from exportgate.workers.forking import attempt_in_copies
 from exportgate.workers.worker import Worker
 
 _UNREADABLE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
-# Probes of up to this many tokens, or with up to this many logits, take little memory, and are answered side by side.
+# Probes of up to this many tokens take little memory, and are answered side by side.
 _FEW_TOKENS = 300
+# So is any text of up to LONGEST_STEP tokens, for a decoder whose longest step has up to this many logits.
 _FEW_LOGITS = 2**26
 
 
 class StoredAnswers:
+    """The answers of one model's reference and twins. Each side has a folder in the store."""
+
     def __init__(self, context: CellContext, model: PreparedModel, files_digest: str | None) -> None:
         """`files_digest` is that of the artifact, whose weights an exact twin holds."""
         self._context = context
@@ -53,6 +56,7 @@ class StoredAnswers:
         return [f"answers/{key}" for key in self._keys.values()]
 
     def has(self, request: StoredRequest) -> bool:
+        """Return whether an answer's file exists. Whether it is whole shows only when it is read."""
         return self._path(request).exists()
 
     def read(self, request: StoredRequest) -> Any:
@@ -82,13 +86,15 @@ class StoredAnswers:
             small = {
                 request: path for request, path in paths.items() if request not in shared and self._is_small(request)
             }
-            for store_together, group in ((_store_side_by_side, small), (_store_from_shared_passes, shared)):
-                # What is left undone is tried alone below, which shows the probe that the error is of.
-                if group:
-                    _attempt(worker, store_together, group)
+            # A group's error is dropped. What it leaves undone is tried alone, which shows the probe at fault.
+            if small:
+                _attempt(worker, _store_side_by_side, small)
+            if shared:
+                _attempt(worker, _store_from_shared_passes, shared)
             return self._fill_one_by_one(worker, paths)
 
     def _fill_one_by_one(self, worker: Worker, paths: Mapping[StoredRequest, Path]) -> dict[AnyRequest, GateError]:
+        """Store each answer that is still missing, in a call of its own. Return the errors, by request."""
         errors: dict[AnyRequest, GateError] = {}
         for request, path in paths.items():
             error = None if path.exists() else _attempt(worker, _store_one, request, path)
@@ -99,6 +105,7 @@ class StoredAnswers:
         return errors
 
     def _is_small(self, request: StoredRequest) -> bool:
+        """Return whether a request takes so little memory that several may be answered at once."""
         facts = self._model.source.facts
         size = request.probe.size
         if facts.decoder and not facts.encoder and not facts.vision and size <= LONGEST_STEP:
@@ -114,6 +121,7 @@ class StoredAnswers:
         return self._paths[request]
 
     def _key(self, side: ReferenceSide) -> str:
+        """Return the name of a side's folder: a digest of all that its answers depend on, but for the probes."""
         if side not in self._keys:
             model = self._model
             weights = self._files_digest if side.exact_weights else None
@@ -167,6 +175,7 @@ def _store_one(reference: ReferenceModel, request: StoredRequest, path: Path) ->
 
 
 def _store_side_by_side(reference: ReferenceModel, paths: Mapping[StoredRequest, Path]) -> None:
+    """Store the answers in forked copies of this worker, where that is possible. Any of them may be left undone."""
     # Otherwise each copy would run the vision encoder on the same images.
     reference.loop.encode_images(request.probe for request in paths)
     longest_first = sorted(paths, key=lambda request: -request.probe.size)
@@ -174,6 +183,7 @@ def _store_side_by_side(reference: ReferenceModel, paths: Mapping[StoredRequest,
 
 
 def _store_from_shared_passes(reference: ReferenceModel, paths: Mapping[Feed, Path]) -> None:
+    """Store answers that are cut from a few passes over the longest sequences."""
     answers = answer_from_shared_passes(reference.loop, [request.probe for request in paths])
     for answer, path in zip(answers, paths.values(), strict=True):
         answer.save(path)

@@ -59,6 +59,8 @@ def timed_client(export: Export) -> Client | None:
 
 
 class Timings:
+    """Measures one cell's time and memory. A `Side` here is timing's: a model to time, with its workers' launcher."""
+
     def __init__(self, export: Export, unload: Callable[[], None]) -> None:
         """`unload` takes the cell's other copies of the model out of memory."""
         self.export = export
@@ -67,6 +69,7 @@ class Timings:
         self._run_config = export.context.run_config
 
     def measure(self, request: Measurement[Any]) -> object:
+        """Return a measurement's result."""
         match request:
             case measurements.TimeLoad():
                 return self._time_load()
@@ -83,7 +86,10 @@ class Timings:
         raise TypeError(f"Nothing measures a {type(request).__name__}.")
 
     def side(self, artifact: Artifact, fresh: bool = False) -> Side:
-        """Return an artifact in our own loop. From here on the machine is ours, with no other copy of the model."""
+        """Return an artifact as a side to time in our own loop. With `fresh`, it loads in a new interpreter.
+
+        This unloads the cell's other copies of the model, and waits until it has the machine to itself.
+        """
         self._unload()
         self._run_config.timing_lock.alone()
         loading = replace(artifact.loading, every_position=False)
@@ -102,6 +108,7 @@ class Timings:
         return works_in_process and cell.model.workload.get("threads", 1) <= 1 and can_share()
 
     def _as_served(self, fresh: bool = False) -> Side:
+        """Return the cell's artifact as a side to time: in its timed client if it has one, or else in our own loop."""
         side = self.side(self.export.artifact, fresh)
         client = timed_client(self.export)
         if client is None:
@@ -126,6 +133,7 @@ class Timings:
             }
 
     def _time_in_yardsticks(self) -> dict[str, float]:
+        """Return its times on one thread, as multiples of a fixed piece of work. Each is a median over the loads."""
         side = self.side(self.export.artifact)
         on_one_thread = replace(side, launcher=replace(side.launcher, threads=1))
         workload = self.workloads.budgeted

@@ -20,7 +20,7 @@ from exportgate.verdict.outcome import Outcome, Status
 
 # What an export made elsewhere has in place of a key.
 FOREIGN = "elsewhere"
-# It stands for no real check. A build has it from a first run that was interrupted, until a run on it ends.
+# The outcome that marks a build whose first run was interrupted, until a run on it ends. It is of no real check.
 _INTERRUPTED = Outcome("the run", "artifact", Status.ERROR)
 
 

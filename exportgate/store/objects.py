@@ -54,7 +54,7 @@ class Stored:
     reused: bool
     # Each file's SHA-256, by its name.
     digests: Mapping[str, str]
-    # The other entries of the store that making it, or finding it there, takes.
+    # The other entries of the store that making it, or finding it there, takes. `gc` keeps them with it.
     needs: Sequence[str] = ()
     plan: QuantisationPlan | None = None
 

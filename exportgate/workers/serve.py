@@ -26,6 +26,7 @@ def serve_descriptor(descriptor: int, log: str) -> None:
 def serve(connection: Connection, log: Path, environment: dict[str, str]) -> None:
     """Answer calls until the connection closes. Each reply is a result and an error, of which one is None."""
     _set_up_process(log, environment)
+    # The object that the worker holds, such as a model. The list is empty until there is one.
     held: list[Any] = []
     while True:
         try:

@@ -21,12 +21,15 @@ from exportgate.workers.wire import Call, encode
 T = TypeVar("T")
 
 _HEARTBEAT_SECONDS = 10
+# How long to wait for the exit code of a worker whose connection has broken.
+_EXIT_WAIT_SECONDS = 5
 _PRELOAD = ["exportgate.workers.preload"]
 # Shows the progress of a block: its name, how much of it is done, and of how much.
 Counting = Callable[[str, Callable[[], int], int], contextlib.AbstractContextManager[None]]
 
 
 def uncounted(what: str, done: Callable[[], int], total: int) -> contextlib.AbstractContextManager[None]:
+    """Show no progress. This is the default `Counting`."""
     return contextlib.nullcontext()
 
 
@@ -35,7 +38,9 @@ class WorkerLauncher:
     """Where one cell's workers send their noise and their progress, and how long they may take in all."""
 
     log: Path
+    # In seconds, for all the calls together.
     timeout: int
+    # Shows the user a line of progress.
     tell: Callable[[str], None]
     # A new interpreter for each worker. CUDA does not survive a fork if any import has touched it.
     fresh: bool = False
@@ -43,7 +48,7 @@ class WorkerLauncher:
     python: str = sys.executable
     # 0 leaves the number to OMP_NUM_THREADS, or else to each library.
     threads: int = 0
-    # The seconds that each request has taken. Copies of a launcher share the list.
+    # The seconds that each call has taken, which count against `timeout`. Copies of a launcher share the list.
     spent: list[float] = field(default_factory=list)
     counting: Counting = uncounted
 
@@ -54,7 +59,7 @@ class WorkerLauncher:
 
 
 def preload(modules: Iterable[str]) -> None:
-    """Before the first worker starts: have these imported once for all of them."""
+    """Have these modules imported once for all forked workers. Call it before the first worker starts."""
     os.environ["EXPORTGATE_PRELOAD"] = " ".join(sorted(set(modules)))
 
 
@@ -102,6 +107,7 @@ class Worker:
         return cast(T, self._request(doing, Call(function, arguments)))
 
     def close(self) -> None:
+        """Kill the worker, and wait for it to end. It may be called again, and from another thread."""
         if self._process.is_alive():
             self._end_group()
         with self._closing:
@@ -117,6 +123,7 @@ class Worker:
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     def _request(self, doing: str, call: Call) -> Any:
+        """Send a call, and return its result or raise its error. A crash or a time-out raises `WorkerLost`."""
         started = time.monotonic()
         try:
             self._connection.send_bytes(encode(call))
@@ -124,7 +131,7 @@ class Worker:
             result, error = pickle.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
             if not self._connection.closed:
-                self._process.join(5)
+                self._process.join(_EXIT_WAIT_SECONDS)
                 self._end_group()
             raise WorkerLost(f"The worker {_fate(self._process.exitcode)} while {doing}.") from None
         finally:

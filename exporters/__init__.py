@@ -8,5 +8,9 @@
 - `onnx_cuda.py`, `tensorrt.py`: the targets for a GPU.
 - `optimum.py`: what optimum's own exporter writes.
 
-A file whose name starts with an underscore is part of one of those, and lists no targets.
+A file whose name starts with an underscore is part of one of those, and lists no `TARGETS`: `_optimum_script.py` of
+`optimum.py`, and `_qdq.py` and `_tensorrt_profile.py` of `tensorrt.py`.
+
+An exporter is a function that takes a `Job` and writes graphs or weights into `job.folder`. Its *parent* is the target
+whose files it starts from. `Target` and `Job` are in `make/target.py`, and docs/targets.md explains the options.
 """

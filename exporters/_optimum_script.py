@@ -29,13 +29,13 @@ def export(source: str, folder: str, task: str, **options: Any) -> dict[str, Any
     except (KeyError, ValueError):
         release = metadata.version("optimum-onnx")
         return {"error": f"optimum-onnx {release} does not support {model_type} for {task}. Use the target onnx."}
-    # Its validation can only warn, and the suites follow.
+    # optimum's own validation can only warn, and the suites check the export anyway.
     main_export(source, folder, task=task, library_name="transformers", do_validation=False, **options)
     return {}
 
 
 def _weightless_products(file: Path) -> list[str]:
-    """Return the names of the matrix products that have no weight.
+    """Return the names of the matrix products that have no weight, which are not to be quantised.
 
     Left to itself, optimum 2.1 also rounds positions and attention weights to 8 bits, which ruins long input.
     """

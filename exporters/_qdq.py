@@ -65,7 +65,7 @@ def _record_typical_feeds(job: Job) -> dict[str, list[Mapping[str, Any]]]:
     return recorded
 
 
-# Scales that come from calibration have no twin.
+# It is only the parent of `tensorrt-int8`. Its precision has no twin, since none can copy calibrated scales.
 QDQ = Target(
     "onnx-qdq",
     export,

@@ -15,7 +15,7 @@ from exportgate.pipelines.probe import Probe
 Shape = tuple[int, ...]
 # For each input that has a free axis, its least, usual and largest shape.
 ShapeProfile = dict[str, tuple[Shape, Shape, Shape]]
-# The most texts that an image may be held against, unless the user has more.
+# The most texts that a model like CLIP may compare with an image, unless the user's inputs have more.
 _MOST_TEXTS = 128
 
 
@@ -36,6 +36,7 @@ class _TokenRanges:
     encoder: AxisRange
 
     def of_input(self, name: str) -> AxisRange:
+        """Return the range of the axis that counts tokens in the input of this name."""
         if is_cross(name) or name.startswith("encoder_"):
             return self.encoder
         if name.startswith(PAST):
@@ -94,6 +95,7 @@ def media_ranges(source: SourceModel) -> dict[tuple[str, int], AxisRange]:
 
     longest_side = max([samples.largest, *(side for item in samples.own for side in size_of(item))])
     most_texts = max(_MOST_TEXTS, *(len(texts_of(item)) for item in (usual, *samples.own)))
+    # A size of 0 stands for the least that the model takes.
     least = usual.with_size([0] * sides).with_texts(one_text)
     largest = usual.with_size([longest_side] * sides).with_texts(one_text * most_texts)
     # The model's own processor says which shapes these three become.

@@ -26,8 +26,8 @@ def _genai_target(name: str, parent: Target) -> Target:
     return replace(parent, name=name, export=export, parent=parent, options={}, tasks=(TEXT_GENERATION,))
 
 
-# What onnxruntime-genai's own builder writes has neither a wider head nor zero points. Fewer scales win back the time
-# that RoPE and the mask take.
+# As in what onnxruntime-genai's own builder writes, the head has 4 bits too and there are no zero points. Groups of 64
+# have fewer scales, which wins back the time that our graphs spend on RoPE and the mask outside the attention kernel.
 _SMALLER_INT4 = INT4.with_options(head_bits=4, zero_points=False, group_size=64)
 TARGETS = [
     _genai_target("genai", FUSED),

@@ -21,10 +21,14 @@ ONNX = Target(
     runtime=OnnxRuntime(),
     options={
         "opset": Option(18, int, tuple(range(18, 25))),
+        # The length of the example that is traced.
         "trace_length": Option(3, int),
+        # Whether to trace every layer, and not one of each kind.
         "trace_whole": Option(False, bool),
+        # Whether every expert runs for every token, so that the graph has no control flow.
         "dense_experts": Option(None, bool),
         "cache": Option(True, bool),
+        # [batch, length], for a graph of that one shape and with no cache.
         "static_shape": Option(None, list),
     },
     requires=("onnx", "onnx-ir", "onnxscript"),

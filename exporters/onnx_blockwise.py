@@ -10,7 +10,7 @@ from exportgate.make.target import Job, Option, Target
 from .onnx import ONNX
 from .onnx_fused import LAST_LOGITS
 
-# So many weights of a row share one scale, and so many activations.
+# How many weights of a row share one scale. Activations are rounded in blocks of the same size.
 _GROUP = 32
 
 

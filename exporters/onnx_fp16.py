@@ -8,16 +8,20 @@ from exportgate.make.target import Job, Target
 
 from .onnx import ONNX
 
-# fp16 ends at 65,504. Other input may go several times higher than the typical input does.
+# fp16 ends at 65,504. The margin is for inputs that give values several times larger than the typical inputs do.
 _LARGEST_SAFE = 65504 / 8
 
 
 def export(job: Job) -> None:
-    """Run the parent on typical inputs to find the values that fp16 cannot hold, and convert all but their products."""
+    """Convert the parent's graphs to fp16, apart from the matrix products whose values are too large for it.
+
+    Those are found by running the parent on typical inputs.
+    """
     from exportgate.make.deriving import calibrate, edited
     from exportgate.make.rewrites.fp16 import to_fp16, values_around_products
 
     with edited(job) as models:
+        # For each graph, the names of the inner values to watch.
         taps = {file: values_around_products(model) for file, model in models.items()}
         large: dict[str, set[str]] = {file: set() for file in models}
 

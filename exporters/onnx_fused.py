@@ -19,6 +19,7 @@ def export(job: Job) -> None:
     apply_last_logits(job)
 
 
+# With this option, a causal model's graph gives logits for the last position only.
 LAST_LOGITS = {"last_logits": Option(None, bool)}
 FUSED = Target(
     name="onnx-fused",

@@ -65,6 +65,7 @@ SPLIT = replace(
     ONNX,
     name="onnx-split",
     export=split,
+    # The output "hidden" is hidden_states[layer]. "full_hidden" is the last hidden state, which the head takes.
     options={**NO_CACHE, "layer": Option(None, int)},
     outputs=("hidden", "full_hidden"),
     tasks=(TEXT_GENERATION,),

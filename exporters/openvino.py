@@ -21,7 +21,8 @@ def export(job: Job) -> None:
         model = openvino_experts.convert(file, job.folder)
         openvino_ir.fuse_attention(model)
         openvino_ir.store_outputs_first(model)
-        # Where one graph or branch starts the cache and another goes on with it, the cache has to pass between them.
+        # optimum's exports start the cache in one graph or branch, and go on with it in another: the graph with the
+        # role "decode", or a merged decoder's other branch. Their cache has to stay in ports, to pass between the two.
         is_merged_decoder = any(port.any_name == "use_cache_branch" for port in model.inputs)
         if "decode" not in files and not is_merged_decoder:
             openvino_ir.keep_cache_inside(model)

@@ -16,7 +16,10 @@ _GROUP = 32
 
 
 def fp16(job: Job) -> None:
-    """Store the matrices in fp16. save_model's own compression also rounds RoPE's frequencies, bending long input."""
+    """Store the matrices in fp16.
+
+    `save_model`'s own compression would also round RoPE's frequencies, which changes the answers to long inputs.
+    """
     import numpy as np
     from openvino import opset13 as ops
 
@@ -55,7 +58,10 @@ def auto(job: Job) -> None:
 
 
 def _uncalibrated_int4(job: Job) -> None:
-    """NNCF keeps the embedding and the head in 8 bits, and so any layer whose width the group does not divide."""
+    """Compress the weights to 4 bits with NNCF.
+
+    NNCF keeps the embedding and the head in 8 bits, and so any layer whose width the group does not divide.
+    """
     import nncf
 
     fallback = nncf.AdvancedCompressionParameters(group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST)

@@ -27,7 +27,7 @@ from .onnx_dynamic import CPU_OPTION, DYNAMIC, serving_cpu
 _SCRIPT = Path(__file__).with_name("_optimum_script.py")
 # optimum's names for tasks, where they differ.
 _TASK_NAMES = {"text-ranking": "text-classification", "image-feature-extraction": "feature-extraction"}
-_CURE = "Run `exportgate setup optimum`, or set EXPORTGATE_OPTIMUM_PYTHON to a Python that has optimum-onnx."
+_HOW_TO_INSTALL = "Run `exportgate setup optimum`, or set EXPORTGATE_OPTIMUM_PYTHON to a Python that has optimum-onnx."
 
 
 def export(job: Job) -> None:
@@ -64,7 +64,10 @@ def _optimum_task(job: Job) -> str:
 
 
 def _restore_tokenizer(source: Path, folder: Path) -> None:
-    """transformers 5 keeps in tokenizer.json what 4 looks for in the config, and 4 then writes its defaults over it."""
+    """Put back the source's tokenizer files, if transformers 5 saved them.
+
+    transformers 5 keeps in tokenizer.json what 4 looks for in the config, and 4 then writes its defaults over it.
+    """
     saved_by_version_5 = "backend" in (read_json(source / TOKENIZER_CONFIG) or {})
     if not saved_by_version_5:
         return
@@ -87,27 +90,32 @@ def _run_script(options: Mapping[str, Any], function: str, **arguments: Any) -> 
     try:
         reply: dict[str, Any] = json.loads(result.stdout.splitlines()[-1])
     except (IndexError, ValueError):
-        raise GateError(f"optimum's interpreter exited with code {result.returncode}. {_CURE}") from None
+        raise GateError(f"optimum's interpreter exited with code {result.returncode}. {_HOW_TO_INSTALL}") from None
     if "error" not in reply:
         return reply
     if function == "versions":
         # Reading the versions fails only where optimum is not installed.
-        raise GateError(f"{reply['error']} {_CURE}")
+        raise GateError(f"{reply['error']} {_HOW_TO_INSTALL}")
     raise GateError(reply["error"].strip())
 
 
 def _obstacle(options: Mapping[str, Any]) -> str | None:
+    """Return the message that says that optimum's interpreter is missing, or None if it is there."""
     if shutil.which(_python(options)):
         return None
-    return f"optimum runs in a Python of its own, and there is none at {_python(options)}. {_CURE}"
+    return f"optimum runs in a Python of its own, and there is none at {_python(options)}. {_HOW_TO_INSTALL}"
 
 
 def _versions(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what the artifact's key needs of optimum's interpreter: its libraries' releases, and our script."""
     return _run_script(options, "versions") | {"script": file_digest(_SCRIPT)}
 
 
 def _limits(options: Mapping[str, Any]) -> Limits:
-    """optimum-onnx 0.1 traces TrOCR's cached decoder on one token, which leaves the causal mask out of it."""
+    """Return the limits on inputs: an image-to-text decoder cannot go on from its cache with several tokens.
+
+    optimum-onnx 0.1 traces TrOCR's cached decoder on one token, which leaves the causal mask out of it.
+    """
     return Limits(chunks="none" if options["task"] == "image-to-text" else "any")
 
 

@@ -75,6 +75,7 @@ def _with_fp32_sums(source: Path, folder: Path) -> Path:
 
 
 def _build(source: Path, engine: Path, shapes: ShapeProfile, workspace_mb: int | None) -> None:
+    """Build the ONNX graph in `source` into the file `engine`, with TensorRT's Python package."""
     trt = import_tensorrt()
     if not _is_for_rtx(trt) and (obstacle := cuda.driver_obstacle()):
         raise GateError(f"standard TensorRT builds only on a GPU, and {obstacle}")
@@ -151,7 +152,7 @@ def _build_with_trtexec(source: Path, engine: Path, shapes: ShapeProfile, worksp
 
 
 def _environment(options: Mapping[str, Any]) -> dict[str, Any]:
-    """An engine suits one release of TensorRT and one kind of GPU."""
+    """Return TensorRT's release and the kind of GPU, for the artifact's key. An engine suits only one of each."""
     release = libraries.version(DISTRIBUTIONS)
     if not release:
         program = Path(str(shutil.which("trtexec")))
@@ -160,9 +161,10 @@ def _environment(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _limits(options: Mapping[str, Any]) -> Limits:
+    """Return the largest batch and length that the engine's profile allows. A static shape needs no profile."""
     if options.get("static_shape"):
         return Limits()
-    return Limits("any", options["max_batch"], options["max_length"])
+    return Limits(max_batch=options["max_batch"], max_length=options["max_length"])
 
 
 def _engine_target(name: str, parent: Target, extra: str) -> Target:
@@ -170,7 +172,7 @@ def _engine_target(name: str, parent: Target, extra: str) -> Target:
         name=name,
         export=export,
         runtime=TensorRt(),
-        # An engine is built for shapes that follow from its inputs', and not from a router's choices.
+        # An engine's inner shapes must follow from those of its inputs. Sparse experts' follow from the router.
         parent=parent.with_options(dense_experts=True),
         options={
             "workspace_mb": Option(None, int),

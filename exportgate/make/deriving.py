@@ -70,6 +70,7 @@ class _WatchedSession(Session):
 def calibrate(job: Job, watch: CallWatcher, taps: Mapping[str, Sequence[str]] | None = None) -> None:
     """Run the parent's graphs on typical inputs, and show each call to `watch`.
 
+    The inputs are the first few of the model's own `inputs`, or else built-in ones. `job.calibration` is not read.
     `taps` names, for each file, the inner values that are to be among a call's outputs.
     """
     taps = taps or {}

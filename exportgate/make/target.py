@@ -30,6 +30,7 @@ class Goal:
 class Job:
     """What an exporter is given. It writes its files into `folder`; the tokenizer and configs are added for it."""
 
+    # The checkpoint, with its task and its facts.
     source: SourceModel
     # The value of every option of the target and of those that it is made from.
     options: Mapping[str, Any]
@@ -70,7 +71,10 @@ class Job:
         return files
 
     def shared(self, key: Mapping[str, Any], build: Callable[[Path], None]) -> Path:
-        """Return a folder that is built once for all the checkpoints that give the same `key`."""
+        """Return a folder that is built once for all the checkpoints that give the same `key` for this target.
+
+        `build` fills the folder, and is called only if the store lacks it.
+        """
         return self._obtain({"shared": key, "by": self.recipe}, build)
 
     def of_this_model(self, key: Mapping[str, Any], build: Callable[[Path], None]) -> Path:
@@ -109,7 +113,7 @@ class Target:
     parent: "Target | None" = None
     options: Mapping[str, Option] = field(default_factory=dict)
     precision: Precision = field(default_factory=Precision)
-    # The distributions that the exporter needs.
+    # The distributions that the exporter needs. "a|b" is either of two.
     requires: tuple[str, ...] = ()
     # The extra of ours that installs them.
     extra: str | None = None
@@ -181,7 +185,7 @@ class Target:
         return self.runtime.obstacle()
 
     def made_from(self, graph: "Target") -> "Target":
-        """Return a copy whose chain starts at the target `graph`, in place of its present first target."""
+        """Return a copy in whose chain `graph` replaces the target with no parent, as `from` in the matrix asks."""
         if self.parent is None:
             return graph
         # A conversion cannot bring back what its input has already rounded away.

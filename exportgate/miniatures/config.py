@@ -101,7 +101,10 @@ def _per_layer_lists(defaults: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 
 def _one_of_each_kind(per_layer: list[list[Any]]) -> list[int]:
-    """Return the numbers of the layers to keep: the first of each kind, and at least two."""
+    """Return the numbers of the layers to keep: the first of each kind, and at least two.
+
+    `per_layer` has the config's lists with an entry for each layer. Layers are of one kind if all their entries match.
+    """
     first_of_kind: dict[str, int] = {}
     for layer, kind in enumerate(zip(*per_layer, strict=True)):
         first_of_kind.setdefault(repr(kind), layer)
@@ -133,5 +136,6 @@ def _reconcile(small: dict[str, Any], defaults: Mapping[str, Any]) -> None:
     # In latent attention, the class works out the width of a head from its parts.
     if "qk_rope_head_dim" in small:
         small.pop("head_dim", None)
+    # A class like BERT's is causal only with this. `encoders.py` turns it off again for an encoder.
     if "is_decoder" in defaults:
         small["is_decoder"] = True

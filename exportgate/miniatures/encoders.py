@@ -32,6 +32,7 @@ _ENCODER_SIZES = {
     "num_decoder_layers": None,
     "is_decoder": False,
 }
+# For the types that read raw audio through a stack of convolutions.
 _WAVEFORM = {"conv_dim": [32] * 7, "num_conv_pos_embeddings": 16, "num_conv_pos_embedding_groups": 4}
 # By model type, what a class needs beside those.
 _NEEDED: dict[str, dict[str, Any]] = {
@@ -52,6 +53,7 @@ _NEEDED: dict[str, dict[str, Any]] = {
         "num_decoder_attention_heads": HEADS,
     },
 }
+# The parts of `_HIERARCHICAL` that several types share. A stage here is a run of blocks at one resolution.
 _BLOCKS = {"depths": [1, 1, 1, 1]}
 _STAGES = _BLOCKS | {"hidden_sizes": [16, 32, 48, 64]}
 _PYRAMID = _STAGES | {"num_attention_heads": [1, 2, 2, 4]}

@@ -24,6 +24,7 @@ from exportgate.tasks.base import Task
 # The standard deviations of weights that are tried, in turn. At transformers' 0.02, a lost soft-cap moves logits by
 # less than fp32 noise, and at 0.4 the noise itself is large. The later ones are for architectures that amplify noise.
 _SPREADS = (0.15, 0.05, 0.015)
+# A spread is taken once its `rounding_noise` is below this.
 _MOST_NOISE = 2e-4
 # In these types, an image fades to nothing on its way through batch norms that have seen none.
 _NEED_SETTLED_NORMS = ("mobilenet_v1", "mobilenet_v2", "mobilevit", "mobilevitv2")
@@ -59,9 +60,11 @@ def _find_task(model_type: str, task_name: str | None) -> Task:
     offered: list[str] = []
     for task in tasks:
         for candidate in (task, *task.variants):
-            class_names = getattr(transformers, candidate.auto_classes[-1])._model_mapping._model_mapping
+            auto_class = getattr(transformers, candidate.auto_classes[-1])
+            # For each model type, the name of the class that the auto class loads.
+            class_names = auto_class._model_mapping._model_mapping
             model_types = list(class_names)
-            # A decoder of images is put together from two types, so only those that the task lists can be made.
+            # A model from images to text is put together from two types, so only those that the task lists can be made.
             if candidate.pipeline.decoder and "pixel_values" in candidate.modality.inputs:
                 model_types = list(candidate.miniatures)
             offered += model_types
@@ -87,7 +90,7 @@ class _Drawn:
 
 def _decoder_parts(model_type: str, task: Task, layers: int | None) -> list[Any]:
     """Return the model and the tokenizer of a causal miniature."""
-    drawn = _draw_steady(model_type, task, partial(miniature_config, model_type, layers))
+    drawn = _draw_with_little_noise(model_type, task, partial(miniature_config, model_type, layers))
     model = drawn.model
     tokenizer = make_tokenizer()
     _prepare_generation(model_type, drawn, tokenizer(GREETING)["input_ids"])
@@ -98,7 +101,7 @@ def _decoder_parts(model_type: str, task: Task, layers: int | None) -> list[Any]
 
 def _vision_language_parts(model_type: str, task: Task, layers: int | None, folder: Path) -> list[Any]:
     """Return the model of a vision-language miniature. Its processor and tokenizer are written to the folder."""
-    drawn = _draw_steady(model_type, task, partial(vision_language_config, model_type, layers))
+    drawn = _draw_with_little_noise(model_type, task, partial(vision_language_config, model_type, layers))
     _prepare_generation(model_type, drawn, make_tokenizer()(GREETING)["input_ids"])
     write_processor(drawn.model, folder)
     return [drawn.model]
@@ -106,20 +109,20 @@ def _vision_language_parts(model_type: str, task: Task, layers: int | None, fold
 
 def _encoder_parts(model_type: str, task: Task, layers: int | None) -> list[Any]:
     """Return the model, the processor and the tokenizer of an encoder. Either of the last two may be None."""
-    drawn = _draw_steady(model_type, task, partial(encoder_config, model_type, task, layers))
+    drawn = _draw_with_little_noise(model_type, task, partial(encoder_config, model_type, task, layers))
     tokenizer = task.modality.miniature_tokenizer(make_tokenizer(pairs=True))
     return [drawn.model, drawn.processor, tokenizer]
 
 
 def _encoder_decoder_parts(model_type: str, task: Task, layers: int | None) -> list[Any]:
     """Return the model, the processor and the tokenizer of an encoder-decoder. One of text has no processor."""
-    drawn = _draw_steady(model_type, task, partial(encoder_config, model_type, task, layers))
+    drawn = _draw_with_little_noise(model_type, task, partial(encoder_config, model_type, task, layers))
     _prepare_generation(model_type, drawn, [BOS])
     return [drawn.model, drawn.processor, make_tokenizer(pairs=True)]
 
 
-def _draw_steady(model_type: str, task: Task, make_config: Callable[[], Any]) -> _Drawn:
-    """Return a model with the widest spread of weights at which rounding moves its outputs little."""
+def _draw_with_little_noise(model_type: str, task: Task, make_config: Callable[[], Any]) -> _Drawn:
+    """Return a model with the widest spread at which rounding moves its outputs little, or else with the narrowest."""
     for spread in _SPREADS:
         drawn = _draw(model_type, task, make_config(), spread)
         if rounding_noise(drawn.model, drawn.forward) < _MOST_NOISE:
@@ -163,7 +166,10 @@ def _set_whisper_generation(generation: Any) -> None:
 
 
 def _inside_whole_model(language_model: Any, config: Any) -> Any:
-    """Return a vision-language model around this language model, which transformers loads only out of one."""
+    """Return a vision-language model that holds this language model.
+
+    transformers has no causal class for some language models' own configs, and loads them only as part of such a model.
+    """
     whole = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
     whole.get_decoder().load_state_dict(language_model.model.state_dict())
     whole.get_output_embeddings().load_state_dict(language_model.get_output_embeddings().state_dict())

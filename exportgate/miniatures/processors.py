@@ -20,7 +20,7 @@ _RELEASED_TOKENS = {
     "llava": {"image_token": "<image>"},
     "gemma3": {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"},
 }
-# It also puts an image into the prompt as the released templates do, whatever the folder's template says.
+# OpenVINO GenAI also puts an image into the prompt as the released templates do, whatever the folder's template says.
 _RELEASED_IMAGE_PROMPTS = {"llava": "<image>\n", "gemma3": "<start_of_image>"}
 # The tokens that Gemma's processors put at the beginning and the end of an image, and that Gemma 4's has for audio.
 _IMAGE_BRACKETS = {"boi_token": "<tool>", "eoi_token": "</tool>"}
@@ -155,6 +155,7 @@ def _llava(side: int, image_tokens: int) -> _ProcessorChoice:
     image_processor = transformers.CLIPImageProcessorPil(
         size={"shortest_edge": side}, crop_size={"height": side, "width": side}
     )
-    # It counts a token for each patch, and then these. With one patch, that gives any number of tokens.
+    # LlavaProcessor counts a token for each patch, and then the additional ones. With the whole image as one patch, it
+    # can be made to count any number of tokens.
     settings = {"patch_size": side, "num_additional_image_tokens": image_tokens - 1}
     return _ProcessorChoice("Llava", image_processor, settings)

@@ -72,7 +72,8 @@ _RECURRENT_LAYERS = {
     **all_set_to(8, "mamba_dt_rank time_step_rank"),
     **all_set_to(SCAN_CHUNK, "mamba_chunk_size"),
 }
-# These replace a field's default, unless that is None or 0, which turn a feature off or derive the value.
+# These replace a field's default, unless that is None or 0, which turn a feature off or derive the value. The few
+# exceptions are `_SIZED_WHEN_NONE` in `config.py`.
 FIELD_SIZES = _WIDTHS | _ATTENTION | _LENGTHS | _EXPERT_LAYERS | _RECURRENT_LAYERS
 
 # These replace a default of None too, since some classes have no usable one.

@@ -14,6 +14,7 @@ Forward = Callable[[Any, torch.Tensor], torch.Tensor]
 
 # The range of the tokenizer's ids that random tokens come from. It has no special ones.
 _PLAIN_IDS = (20, 300)
+# The lengths of an encoder's random text, and of the ids on which noise is measured.
 _ENCODER_TOKENS = 32
 _NOISE_TOKENS = 128
 # A model like CLIP gets its token ids as texts of this length.
@@ -51,7 +52,7 @@ def encoder_forward(task: Task, media_shape: tuple[int, ...] | None) -> Forward:
 
 @torch.no_grad()
 def rounding_noise(model: Any, forward: Forward) -> float:
-    """Return how far the outputs move, relative to their size, when every weight moves by one rounding step."""
+    """Return how far the outputs move, relative to their size, when each weight moves to a neighbouring float."""
     ids = torch.randint(*_PLAIN_IDS, (1, _NOISE_TOKENS))
     nudged = copy.deepcopy(model)
     for parameter in nudged.parameters():

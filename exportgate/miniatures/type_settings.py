@@ -29,7 +29,7 @@ _LONGROPE = {
     "short_factor": [1 + index / 16 for index in range(HEAD_WIDTH // 2)],
     "long_factor": [1.5 + index for index in range(HEAD_WIDTH // 2)],
 }
-# Its last two layers read the caches of its first two.
+# With these settings, a model's last two layers read the caches of its first two.
 _SHARED_CACHES = {
     **_with_layers("sliding_attention", "full_attention", "sliding_attention", "full_attention"),
     "num_kv_shared_layers": 2,
@@ -57,7 +57,8 @@ AS_RELEASED: dict[str, dict[str, Any]] = {
 }
 
 
-# A key scores exactly 0 when no head likes it. With few heads, keys would often tie for the last place.
+# For attention in which an indexer chooses the keys. It scores a key exactly 0 when no head's score is positive, so
+# with few heads, keys would often tie for the last place.
 _INDEXER = {"index_topk": INDEXED_KEYS, "index_n_heads": 16, "index_head_dim": HEAD_WIDTH}
 _BLOCK_INDEXER = {
     "indexer_budget": INDEXED_KEYS,

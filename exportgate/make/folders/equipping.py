@@ -1,4 +1,9 @@
-"""Adds the files that serving libraries need to an export's folder. No file that its exporter wrote is replaced."""
+"""Adds the files that serving libraries need to an export's folder.
+
+A file that the exporter wrote itself stays, though tokenizer_config.json may be respelled. Throughout, `graphs` are the
+folder's graphs by role: "model" is the main one, "cross" gives an encoder-decoder's cross-attention keys and values,
+and "vision" is a vision encoder. An "engine" is onnxruntime-genai or OpenVINO GenAI.
+"""
 
 import filecmp
 import shutil
@@ -16,7 +21,7 @@ from exportgate.models.clients import onnxruntime_genai, openvino_genai
 from exportgate.sources.config_files import model_config
 from exportgate.tasks import TEXT_GENERATION
 
-# optimum prefers this file to our two.
+# The decoder and the cross-attention graph as one file, which optimum prefers to the two.
 MERGED = "decoder_model_merged.onnx"
 
 
@@ -33,7 +38,7 @@ def equip(target: Target, job: Job, tokenizers: Converted) -> None:
 
 
 def _remove_inherited_files(job: Job) -> None:
-    """An exporter that starts from a copy of its parent's folder has files of ours that describe other graphs."""
+    """Remove the serving files that came with a copy of the parent's folder, since they describe its graphs."""
     old_readme = job.folder / README
     if old_readme.is_file() and SERVING.encode() in old_readme.read_bytes():
         old_readme.unlink()
@@ -66,7 +71,10 @@ def _add_serving_files(job: Job, graphs: Mapping[str, Path], tokenizers: Convert
 
 
 def _add_generation_config(folder: Path) -> None:
-    """The engines look for the end tokens only in this file, and some checkpoints have them only in config.json."""
+    """Write generation_config.json from config.json, if the folder lacks it.
+
+    The engines look for the end tokens only in this file, and some checkpoints have them only in config.json.
+    """
     file = folder / "generation_config.json"
     if file.exists():
         return
@@ -97,7 +105,10 @@ def _add_genai_config(job: Job, graph: Path, tokenizer: Any) -> None:
 
 
 def _add_openvino_genai_files(folder: Path, graphs: Mapping[str, Path], converted_tokenizer: Path) -> None:
-    """A causal model is served from the folder itself. Speech and images need another layout, in a subfolder."""
+    """Copy the converted tokenizer into the folder that OpenVINO GenAI is to load.
+
+    A causal model is served from the folder itself. Speech and images need another layout, in a subfolder.
+    """
     served = folder
     if "cross" in graphs:
         served = _new_subfolder(folder)

@@ -1,4 +1,4 @@
-"""genai_config.json, by which onnxruntime-genai runs a causal model's graph."""
+"""genai_config.json, by which onnxruntime-genai ("the engine") runs a causal model's graph."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -73,7 +73,7 @@ def _key_inputs(graph: ir.Graph) -> list[str]:
 
 
 def _has_state_that_the_engine_carries(graph: ir.Graph) -> bool:
-    """The engine carries keys and values of one shape, either alone or with both kinds of recurrent state."""
+    """Return whether the state is keys and values of one shape, alone or with convolution and recurrent state."""
     kinds = set(_state_kinds(graph).values())
     if kinds not in ({"key", "value"}, set(_STATE_WORDS)):
         return False

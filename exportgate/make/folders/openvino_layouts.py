@@ -42,7 +42,7 @@ def lay_out_vision_language(graphs: Mapping[str, Path], folder: Path) -> None:
 
 
 def _write_with_batch_axis(vision_encoder: Path, new: Path) -> None:
-    """The engine wants the features of a batch of images, and our graph gives those of one."""
+    """Write the vision encoder with a batch axis on its output. Ours gives the features of one image, with none."""
     import numpy as np
     import openvino
     from openvino import opset13 as ops
@@ -55,7 +55,10 @@ def _write_with_batch_axis(vision_encoder: Path, new: Path) -> None:
 
 
 def _write_with_anchored_positions(decoder: Path, new: Path) -> None:
-    """OpenVINO GenAI 2026.4 numbers Gemma 3's prompt from 1 and its reply from 0, so two tokens share a position."""
+    """Write a decoder that corrects its position_ids by its mask. It shares the weight file if that is unchanged.
+
+    OpenVINO GenAI 2026.4 numbers Gemma 3's prompt from 1 and its reply from 0, so two tokens share a position.
+    """
     import openvino
 
     from exportgate.make.rewrites.openvino_ir import anchor_positions

@@ -16,7 +16,7 @@ from exportgate.tasks.heads.sentence_modules import SentenceModules, settings_of
 from exportgate.tasks.modalities.text import OF_PAIRS
 
 README = "README.md"
-# What stands above this line is written again with each verdict.
+# This marker in a README starts the part on serving. What stands above it is written again with each verdict.
 SERVING = "<!-- exportgate: serving -->"
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("exportgate"), trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
@@ -76,7 +76,7 @@ def readme(target: Target, job: Job, graphs: Mapping[str, Path], why_no_openvino
         pipeline=openvino_genai.PIPELINES.get(task.name),
         optimum_class=optimum.class_name(task.name, config) if "optimum" in clients else None,
         processor=optimum.processor_name(task.name),
-        mending=_optimum_cache_mending(job, config),
+        mending=_optimum_cache_correction(job, config),
         sentence_class=sentence_transformers.CLASSES.get(task.name),
         backend=sentence_transformers.BACKENDS.get(suffix),
         auto_class=task.auto_classes[0],
@@ -84,7 +84,7 @@ def readme(target: Target, job: Job, graphs: Mapping[str, Path], why_no_openvino
 
 
 def _has_usual_ports(job: Job) -> bool:
-    """No serving library takes a decoder without its cache, or a graph of one fixed shape."""
+    """Return whether the options leave the cache on and the shapes free, as every serving library needs."""
     return job.options.get("cache") is not False and not job.options.get("static_shape")
 
 
@@ -120,7 +120,7 @@ def _openvino_genai_folder(folder: Path) -> str | None:
     return tokenizer.parent.relative_to(folder).as_posix()
 
 
-def _optimum_cache_mending(job: Job, config: Mapping[str, Any]) -> str | None:
+def _optimum_cache_correction(job: Job, config: Mapping[str, Any]) -> str | None:
     """Return the lines that correct optimum's guess at the shape of a causal model's cache, if it needs any."""
     facts = job.source.facts
     if not facts.decoder or facts.encoder:
@@ -161,6 +161,7 @@ def _text_example(job: Job, tokenizer_config: Mapping[str, Any]) -> _TextExample
 
 
 def _example_input(job: Job, modules: SentenceModules | None) -> str:
+    """Return, as Python source, the texts that the README's examples give to the tokenizer."""
     if _reads_pairs(job):
         expression = f"{[_EXAMPLE_QUESTION]}, {[_EXAMPLE_PASSAGE]}"
     else:
@@ -172,7 +173,10 @@ def _example_input(job: Job, modules: SentenceModules | None) -> str:
 
 
 def _truncation(*lengths: int | None) -> str:
-    """Return the arguments that cut at the least of these. tokenizer.json may cut at another length, or at none."""
+    """Return the tokenizer's arguments that truncate at the least of these lengths, or nothing if none is a limit.
+
+    They are spelled out because tokenizer.json may truncate at another length, or at none.
+    """
     limits = [length for length in lengths if length and length < _LONGEST_REAL_LIMIT]
     if not limits:
         return ""

@@ -13,6 +13,9 @@ never runs with a patch. Each of these files has a `patch(model)`, which leaves 
 - `vision.py`: vision encoders that loop over their images in Python.
 
 `tracing_cache.py` holds the state that patched layers read and write. `model_parts.py` finds what a patch replaces.
+
+A new patch is called from one of the two functions below. Only `vision.py` is not: `tracing/trace_vision_language.py`
+applies it. Throughout, a *step* is one call of a decoder, and a *column* is a token or a padded place in a row.
 """
 
 import torch

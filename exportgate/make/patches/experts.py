@@ -92,6 +92,7 @@ def _grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 
 
 def _first_projection(experts: Any) -> str:
+    """Return the name of the parameter that holds the experts' first linear layer."""
     return "gate_up_proj" if experts.has_gate else "up_proj"
 
 

@@ -16,7 +16,8 @@ from exportgate.core.errors import GateError
 from exportgate.make.patches.model_parts import find_modules, replace_functions
 from exportgate.make.patches.tracing_cache import active_cache
 
-# Groups beyond those that the columns fill. With fewer their number could be 1, which torch.export takes as fixed.
+# How many groups are added to those that the columns fill. With fewer, the total could be 1, a size that torch.export
+# takes as fixed.
 _SPARE_GROUPS = 2
 
 

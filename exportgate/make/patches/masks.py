@@ -1,4 +1,4 @@
-"""The export patch for models that attend to other columns through their cache than without it.
+"""The export patch for models whose attention sees different columns with a cache than without one.
 
 Each gets an attention mask under which its graph sees what `generate()` sees.
 """

@@ -15,7 +15,7 @@ from exportgate.graphs.ports import CONV, slot
 from exportgate.make.patches.model_parts import find_modules
 from exportgate.make.patches.tracing_cache import active_cache
 
-# A remainder is worked out in two digits of this base, `high` and `low`.
+# A large number is held as two "digits", and is `high` * _BASE + `low`. Either may be larger than the base.
 _BASE = 2**12
 # Up to this size of table no sum of digits passes 2 ** 24, so that fp32 holds it exactly.
 _LARGEST_TABLE = 2**25

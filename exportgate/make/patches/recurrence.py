@@ -16,7 +16,7 @@ from exportgate.make.patches.model_parts import replace_functions
 from exportgate.make.patches.tracing_cache import active_cache
 from exportgate.make.rewrites.scans import DOMAIN
 
-# That of transformers' own l2norm.
+# The epsilon of transformers' own l2norm.
 _L2_EPSILON = 1e-6
 
 

@@ -83,9 +83,9 @@ def _states_before(first: Tensor, states_after: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Stabiliser:
-    """What keeps a decaying sum of exponentials from overflowing: it is stored over exp(its largest exponent)."""
+    """What keeps a decaying sum of exponentials finite: it is stored divided by exp(its largest exponent)."""
 
-    # That exponent after the step, and after each token.
+    # That largest exponent, or *peak*, after the step and after each token.
     last_peak: Tensor
     peaks: Tensor
     # For each token: the logarithm of the stored sum's decay, and the factor of the token's own term.

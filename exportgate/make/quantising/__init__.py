@@ -12,4 +12,13 @@
 5. Writing. `writers.py` stores the chosen mix in ONNX or OpenVINO graphs.
 
 `blame.py` uses steps 1 and 2 to name the matrices in which a fixed recipe loses most.
+
+Words:
+- A *format* is how one matrix is stored: its bits, and how many weights of a row (a *group*) share one scale.
+- A *unit* is the matrices that must have one format, and a *mix* gives each unit a format.
+- A *cost* is a predicted loss: the KL divergence of logits, or one minus the cosine of an embedding.
+- A matrix's `rows` are its values as [outputs, inputs], and a *vector* is one token's or patch's input to it.
+- A matrix is used in a *product* (a linear layer), as a *table* (an embedding) or as a *kernel* (a convolution). A
+  *stack* holds one matrix for each of a layer's experts.
+- Inputs that *judge* are those that the suites check the artifact on. They never calibrate.
 """

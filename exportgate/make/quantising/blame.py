@@ -8,7 +8,7 @@ from exportgate.make.quantising.differentiable import DifferentiableModel
 from exportgate.make.quantising.sensitivity import measure_sensitivity
 from exportgate.models.source import SourceModel
 
-# Enough to put the matrices in order, and a few seconds for a small model.
+# This many inputs and vectors are enough to rank the matrices, and take a few seconds for a small model.
 _INPUTS = 12
 _VECTORS = 512
 
@@ -16,7 +16,7 @@ _VECTORS = 512
 def predicted_costs(source: SourceModel, calibration: Path | None, rounding: Rounding) -> dict[str, float]:
     """Return, by each parameter's name, the loss that is predicted if its weights are rounded to the nearest step."""
     with calibration_inputs(source, calibration) as inputs:
-        # Every other input, since two in a row are of one kind.
+        # Built-in inputs come in twos of one kind, so taking every other one covers more kinds.
         items = inputs.with_replies(inputs.fitted[: 2 * _INPUTS : 2])
         measurement = measure_sensitivity(DifferentiableModel(inputs.source), items, _VECTORS, print)
 

@@ -20,7 +20,7 @@ from exportgate.tasks.modalities.media import Media
 from exportgate.tasks.modalities.prompts import Prompts
 
 T = TypeVar("T")
-# No image that judges is drawn from a seed this high.
+# The images that the suites check with have lower seeds, so none of them calibrates.
 _FIRST_SEED = 50_000
 _MOST_IMAGES = 64
 _IMAGE_QUESTIONS = ("Describe this image.", "Which colours do you see?", "What shapes are there?")
@@ -37,8 +37,12 @@ _QUERY_WORDS = 8
 _QUERIES_AMONG_TEXTS = 18
 # Anything with no more characters than this is no sentence.
 _FRAGMENT_LENGTH = 20
-# Every third input is held back. In runs of this length, each kind has its share of those.
+# `calibration_inputs.py` holds back every third input. With runs of three of a kind, each kind has its share of those.
 _RUN_LENGTH = 3
+# How many of each of these kinds there are among an encoder's English sentences.
+_WHOLE_PASSAGES = 9
+_MULTILINGUAL_TEXTS = 9
+_CODE_TEXTS = 3
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ class _Line:
 
 
 def write_builtin_inputs(source: SourceModel, folder: Path, most: int) -> BuiltinInputs:
-    """Return calibration inputs for the model's modality. Up to `most` that have to be made go in the `folder`."""
+    """Write up to `most` inputs of the model's modality into `folder`. Recordings are read where they lie."""
     modality = source.task.modality
     if isinstance(modality, Speech):
         return BuiltinInputs(calibration_recordings.FOLDER)
@@ -179,8 +183,8 @@ def _single_texts(passages: Sequence[Sequence[str]]) -> list[str]:
     """Return distinct texts: mostly English sentences, with a few in other languages, whole passages, and code."""
     sentences = [sentence for passage in passages for sentence in passage]
     sentences += [turns[0] for turns in DIALOGUES]
-    whole_passages = [" ".join(passage) for passage in passages[:9]]
-    mixed = _interleaved([sentences, LANGUAGES[:9], whole_passages, CODE[:3]])
+    whole_passages = [" ".join(passage) for passage in passages[:_WHOLE_PASSAGES]]
+    mixed = _interleaved([sentences, LANGUAGES[:_MULTILINGUAL_TEXTS], whole_passages, CODE[:_CODE_TEXTS]])
     return list(dict.fromkeys(mixed))
 
 

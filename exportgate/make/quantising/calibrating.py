@@ -18,8 +18,8 @@ from exportgate.make.rewrites.packing import GROUP, fingerprint, grouped_formats
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.items import Item
 
-# Other inputs differ from those that were seen, and the more so the fewer were seen. So a Hessian is drawn towards its
-# diagonal by this many times its width over its count of vectors.
+# A Hessian that is measured on few vectors is noisy, so it is shrunk towards its diagonal. The share that is kept of
+# the rest of it is vectors / (vectors + _SHRINKAGE * width).
 _SHRINKAGE = 0.5
 # GPTQ's damping: this share of the mean of a Hessian's diagonal is added to that diagonal.
 _DAMPING = 0.01
@@ -53,6 +53,7 @@ def _round_and_write(
     sensitivity = measurement.sensitivity(matrix)
     height, width = matrix.rows.shape
     as_product, as_table = _total_sensitivities(sensitivity)
+    # A convolution's kernel is not rounded by GPTQ, and neither is a table that got no gradient.
     if not sums.multiplied and not as_table:
         write_matrix(file, sensitivity, [])
         return MatrixRecord(matrix.name, costs={}, calibrated=False)

@@ -78,16 +78,20 @@ class CalibrationInputs:
             yield replace(item, reply=tuple(answer.labels.tolist()))
 
     def _needs_reply(self, item: Item) -> bool:
-        """Return whether a decoder has to answer the item: it does an encoder's input, and a prompt with an image."""
+        """Return whether a decoder has to answer the item, as it does an encoder's input or a prompt with an image."""
         facts = self.source.facts
         if not facts.decoder:
             return False
+        # An image in a prompt is a token below PAD.
         return facts.encoder is not None or min(item.opening) < PAD
 
 
 @contextmanager
 def calibration_inputs(judged: SourceModel, own: Path | None) -> Iterator[CalibrationInputs]:
-    """Read the user's `own` calibration inputs, or else the built-in ones, whose files last as long as the block."""
+    """Read the user's `own` calibration inputs, or else the built-in ones, whose files last as long as the block.
+
+    `judged` is the model with the samples that the suites check it on. Inputs that are among those are left out.
+    """
     is_small = judged.facts.parameters.needed < _SMALL_MODEL
     amounts = _SMALL_AMOUNTS if is_small and not own else _USUAL_AMOUNTS
     with tempfile.TemporaryDirectory() as scratch:
@@ -110,7 +114,8 @@ def calibration_inputs(judged: SourceModel, own: Path | None) -> Iterator[Calibr
             random.Random(0).shuffle(groups)
         # One group in every `period` is held back. An image or a recording is worth many tokens to the weights, and
         # only one answer to a score, so more of those are.
-        period = 2 if digest_of(usable[0]) else 3
+        is_media_file = bool(digest_of(usable[0]))
+        period = 2 if is_media_file else 3
         held_back = groups[period - 1 :: period]
         yield CalibrationInputs(
             source,
@@ -146,13 +151,14 @@ def _with_inputs(source: SourceModel, path: Path) -> SourceModel:
 
 
 def _cannot_read_text(source: SourceModel) -> bool:
-    """Return whether it is a causal model with no tokenizer that serves, which is judged on random ids too."""
+    """Return whether it is a causal model with no usable tokenizer. The suites check such a model on random ids."""
     from exportgate.sources.pretrained import load_tokenizer
 
     decoder = source.facts.decoder
     if type(source.task.modality) is not Prompts or not decoder:
         return False
     tokenizer = load_tokenizer(source.checkpoint.folder, source.checkpoint.trust_remote_code)
+    # The facts hold other ids than the tokenizer's for this passage only if they could not use that tokenizer.
     return tokenizer is None or tuple(tokenizer(texts.PASSAGE)["input_ids"]) != decoder.passage
 
 
@@ -191,12 +197,14 @@ def _grouped_pieces(items: Sequence[Item], longest: int, keep_all_pieces: bool) 
     pieces = []
     for item in dict.fromkeys(items):
         pieces += _pieces(item, longest, keep_all_pieces)
+    # A piece with no query gets a key of its own, and so a group of its own.
     groups = itertools.groupby(pieces, key=lambda piece: query_of(piece) or id(piece))
     return [list(group) for _, group in groups]
 
 
 def _pieces(item: Item, longest: int, keep_all: bool) -> list[Item]:
     """Return the item cut to `longest` tokens. With `keep_all`, the rest of a plain prompt follows in pieces."""
+    # A plain prompt is only a decoder's tokens: no encoder's text, no file, and no image token.
     is_plain_prompt = not ids_of(item) and not digest_of(item) and min(item.opening, default=PAD) > PAD
     if not is_plain_prompt:
         return [item.cut(longest)]

@@ -7,7 +7,7 @@ import numpy as np
 from exportgate.core.arrays import Array
 from exportgate.core.precision import Activations, Format
 
-# How many activations may share one scale. 0 is all of a call's.
+# The sizes of the blocks of activations that may share one scale. 0 is one scale for the whole call.
 ACTIVATION_BLOCKS = (0, 32, 64, 128)
 NARROWEST_BLOCK = 32
 # Rounding to the nearest step leaves an error whose variance is the square of the step over this.
@@ -22,10 +22,10 @@ _ROWS_AT_ONCE = 1024
 class Sensitivity:
     """What errors in one matrix cost: e in row r and column c costs e * e * (outputs[r] * inputs[c] + columns[c])."""
 
-    # For a matrix that vectors are multiplied by.
+    # For its use in products: each row's share of the cost, and each column's cost.
     outputs: Array
     inputs: Array
-    # For a table that rows are looked up in.
+    # For its use as a table that rows are looked up in: each column's cost.
     columns: Array
     # For each of ACTIVATION_BLOCKS, the cost of rounding to 8 bits what the matrix is multiplied by.
     activations: Array

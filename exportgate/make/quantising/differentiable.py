@@ -62,6 +62,7 @@ class DifferentiableModel:
         vision = self._source.facts.vision
         assert vision
         assert self._vision_encoder
+        # An image in a prompt is a token below PAD.
         image_tokens = dict.fromkeys(token for token in item.opening if token < PAD)
         features = {}
         for token in image_tokens:
@@ -72,7 +73,8 @@ class DifferentiableModel:
         ids = feeds["input_ids"]
         if vision.on_grid:
             feeds["position_ids"] = feeds["position_ids"] + torch.from_numpy(grid_offsets(ids.numpy(), vision))
-        # Inputs run side by side, so another may have shown the same image meanwhile.
+        # Inputs run side by side (`lockstep.py`), so another may have encoded the same image meanwhile, and replaced
+        # these features by its own.
         self._vision_encoder._seen.update(features)
         logits = self._logits(feeds)
         if image_tokens:

@@ -160,7 +160,7 @@ class FormatChooser:
         return notes
 
     def _cost(self, matrix: GraphMatrix, format: Format) -> float:
-        """Return a matrix's predicted loss. One that was never seen in use is taken to be as sensitive as most are."""
+        """Return a matrix's predicted loss. One that was never seen in use gets the median cost per weight."""
         if matrix.cost(_USUAL_FORMAT):
             cost = matrix.cost(format)
             assert cost is not None
@@ -208,6 +208,7 @@ class FormatChooser:
 
 
 def _units(matrices: Sequence[GraphMatrix], keep_merged: bool) -> list[MatrixUnit]:
+    """Group the matrices that must have one format. A tied head is always a unit of its own."""
     units: dict[Hashable, list[GraphMatrix]] = {}
     for matrix in matrices:
         slot = matrix.slots[0]

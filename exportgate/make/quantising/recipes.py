@@ -21,7 +21,7 @@ from exportgate.make.quantising.trials import HeldBack, TrialRunner
 from exportgate.make.quantising.writers import GraphWriter
 from exportgate.make.target import Job
 
-# Beside a tied head, the share of the weights that stay at 8 bits.
+# The share of the weights that get 8 bits for being the most sensitive. A tied head has 8 too, and is not counted.
 _EIGHT_BIT_SHARE = 0.05
 _FP32_BYTES = 4
 
@@ -173,7 +173,7 @@ def _usual_mix(chooser: FormatChooser, head_bits: int, group_size: int) -> Forma
 
 
 def _widest_groups_in_eight_bits(formats: Sequence[Format]) -> Format:
-    """Return the 8-bit format with the widest groups. One scale for a whole row, which is group 0, comes last."""
+    """Return the 8-bit format with the widest groups. One scale for a whole row is taken only if there is no other."""
     return max(format for format in formats if format.bits == 8)
 
 
@@ -195,9 +195,11 @@ def _write_within_size(megabytes: float, chooser: FormatChooser, writer: GraphWr
         writer.write(chooser.rounder(mix), folder)
         written = _artifact_bytes(folder)
         spare = megabytes * 1e6 - written
-        if spare < 0 and unspent == allowance:
+        is_smallest_mix = unspent == allowance
+        if spare < 0 and is_smallest_mix:
             raise GateError(f"size_mb is {megabytes:g}, and it takes at least {written / 1e6:.4g} MB. Raise that.")
-        if spare == 0 or (spare > 0 and allowance > 0):
+        is_first_round = allowance == 0
+        if spare == 0 or (spare > 0 and not is_first_round):
             return mix
         # An allowance of 0 marks the first round, so no later one may have it.
         allowance = max(1, allowance - unspent + spare)

@@ -8,12 +8,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 _MOST_TRIALS = 8
-# A mix is good enough once no other could be smaller by this share of its size, or once it uses this fraction.
+# The search ends once no untried mix is smaller than the best by more than this share of its size.
 _CLOSE_IN_SIZE = 0.01
+# It also ends once the best mix uses this fraction of its budgets.
 _ENOUGH_USED = 0.9
-# The fraction that each guess aims at.
+# The fraction of the budgets that each guess aims at.
 _AIM = 0.95
-# The least power of the cost by which the fraction is taken to grow.
+# The fraction is taken to grow as cost ** power, with a power of at least this.
 _LEAST_POWER = 0.25
 
 
@@ -43,7 +44,10 @@ def first_within_budget(
 def _next_guess(
     sizes: Sequence[float], costs: Sequence[float], used: Mapping[int, float], last_failed: int, first_passed: int
 ) -> int:
-    """Return the mix to try next, of those between the last that failed and the first that passed."""
+    """Return the mix to try next, of those between the last that failed and the first that passed.
+
+    `used` has the result of each trial so far, by the mix's number.
+    """
     between = range(last_failed + 1, first_passed)
     informative = []
     for number in (last_failed, first_passed):

@@ -117,8 +117,9 @@ class _SensitivityMeter:
         self._generator = torch.Generator().manual_seed(0)
         # Adding this to a result gives it a gradient, though no weight has one.
         self._zero = torch.zeros((), requires_grad=True)
-        # Those of the input that is running.
+        # The products of the input that is running.
         self._products: list[MeasuredProduct] = []
+        # Over all the inputs: the sum, for each weight, of how many vectors it has been applied to.
         self._multiplications = 0
 
     def run(self, item: Item) -> None:

@@ -1,4 +1,4 @@
-"""Runs a written mix of formats in its own runtime, and holds it against the budgets as the gate will."""
+"""Runs a written mix of formats in its own runtime, and scores it against the budgets as the suites will."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +23,8 @@ from exportgate.tasks.heads.sentence_modules import OUTPUT as SENTENCE_EMBEDDING
 
 # The names of the two sets of inputs that are held back from calibration.
 HeldBack = Literal["search", "confirmation"]
-# The share of each budget that a score may use. The gate judges other inputs, and wants their whole interval inside.
+# The share of each budget that a score may use. The rest is a margin: the suites score other inputs, and need the whole
+# confidence interval of that score to be inside the budget.
 _USABLE_SHARE = 0.8
 
 
@@ -53,7 +54,10 @@ class TrialRunner:
         self._scorer = _PassageScorer(inputs) if self._source.task.head.reads_on else _AnswerScorer(inputs)
 
     def run(self, folder: Path, precision: str, held_back: HeldBack) -> TrialScores:
-        """Return the scores of the graphs in the folder, on one set of the held-back inputs."""
+        """Return the scores of the graphs in the folder, on one set of the held-back inputs.
+
+        `precision` names the mix's narrowest format, which chooses the default budgets.
+        """
         scored = self._scorer.score(self._load(folder, precision), held_back)
         metrics = self._source.task.head.metrics
         measured_budgets = {metric.budget for metric in metrics if metric in scored.values}

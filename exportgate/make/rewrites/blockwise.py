@@ -32,7 +32,7 @@ from exportgate.make.rewrites.packing import (
 # Level 4 lets the kernel round each block of activations to 8 bits. Without it, decoding is several times slower than
 # in fp32.
 _ACCURACY_LEVEL = 4
-# A router's scores reach the choice of experts through these operators, and in no more than so many steps.
+# A router's scores reach the choice of experts through these operators, and in at most this many steps.
 _ROUTER_SCORING = ("Add", "Cast", "Div", "Mul", "Reshape", "Sigmoid", "Softmax", "Softplus", "Sqrt", "Tanh")
 _MOST_STEPS_TO_A_CHOICE = 6
 # With its top bit flipped, a byte that counts from half the range is the same number in two's complement.

@@ -53,7 +53,7 @@ def to_fp16(model: ir.Model, large: Collection[str]) -> None:
 
 def _spread_fp16(graph: ir.Graph, weights_and_caches: set[ir.Value], fp32_products: set[ir.Node]) -> None:
     """Run in fp16 each node that moves or reads a weight or a cache, and add a Cast wherever the two types meet."""
-    # These take the node that they reach into fp16 with them.
+    # A node that moves or reads one of the `sources` runs in fp16. What a move gives is a source too.
     sources = set(weights_and_caches)
     in_fp16 = set(weights_and_caches)
     casts: dict[ir.Value, ir.Value] = {}

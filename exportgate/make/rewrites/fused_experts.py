@@ -133,6 +133,7 @@ def _split_off_bias(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
 
 
 def _fit_the_kernel(gate_up: GroupedProduct, down: GroupedProduct, group: int) -> bool:
+    """Return whether two products are one fp32 layer that keeps its width, with sizes that `group` divides."""
     if gate_up.ends is not down.ends or gate_up.stack.dtype != ir.DataType.FLOAT:
         return False
     hidden_size = gate_up.stack.shape[2]
@@ -141,6 +142,7 @@ def _fit_the_kernel(gate_up: GroupedProduct, down: GroupedProduct, group: int) -
 
 
 def _replace_layer(layer: _ExpertLayer, operator: str, add_stack: _AddStack, **attributes: int) -> None:
+    """Replace a layer's two grouped products and its activation by one `operator`, which is MoE or QMoE."""
     activation = layer.activation
     # The kernels take each gate followed by its partner.
     order: _RowOrder = _SAME_ORDER

@@ -1,6 +1,6 @@
 """RMS norms, RoPE and attention as single operators, for which ONNX Runtime has kernels.
 
-These are opset 23's. ONNX Runtime's own GroupQueryAttention is no quicker, and takes no mask as generally. Whatever
+These are opset 23's. ONNX Runtime's own GroupQueryAttention is no quicker, and takes fewer kinds of mask. Whatever
 does not match a pattern exactly is left as it is. `patterns.py` says why onnxscript's own rules are not used.
 """
 
@@ -88,7 +88,10 @@ class _Fuser:
         self._replace_result(attention, result)
 
     def _replace_result(self, attention: AttentionMatch, fused: ir.Value) -> None:
-        """The operator gives its result with the heads merged. Most models merge them next, so that step can go too."""
+        """Put the fused operator's result, whose heads are merged, in the place of the attention's.
+
+        Most models merge the heads next, so that step goes too. For the others the heads are split again.
+        """
         merged = _result_with_heads_merged(attention)
         if merged is not None:
             take_over(merged, fused)

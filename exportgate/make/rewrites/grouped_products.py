@@ -24,9 +24,9 @@ from exportgate.make.rewrites.nodes import arange, int_vector, nodes_of
 
 # The operator that a trace holds until it is lowered. It takes the rows, the stack and the ends.
 PLACEHOLDER = "exportgate::GroupedProduct"
-# Each Loop's name starts so, by which it is known after a conversion.
+# The beginning of each such Loop's name, by which `grouped_products` finds it again.
 NAME = "grouped_product"
-# A tile has so many times an even share of the rows, and so many more, so that most calls take one round.
+# A tile has at most rows / experts * _SHARES_IN_A_TILE + _SPARE_ROWS rows, so that most calls take one round.
 _SHARES_IN_A_TILE = 3
 _SPARE_ROWS = 16
 
@@ -136,7 +136,10 @@ def starts_of(graph: ir.Graph, ends: ir.Value) -> ir.Value:
 
 
 def _name_loop(loop: ir.Node, name: str) -> None:
-    """ONNX Runtime refuses a name in a body that any value of the outer graph has, even a later one."""
+    """Name a Loop, and each value in its body after it.
+
+    ONNX Runtime refuses a name in a body that any value of the outer graph has, even a later one.
+    """
     loop.name = name
     nodes = ir.traversal.RecursiveGraphIterator(loop.attributes["body"].value)
     values = [output for node in nodes for output in node.outputs]

@@ -67,6 +67,7 @@ def _reads_any(attention: ir.Node, pasts: list[ir.Value]) -> bool:
 
 
 def _fits_the_kernel(attention: ir.Node) -> bool:
+    """Return whether an Attention has a mask, and keys and values of one head size that the kernel takes."""
     _, _, _, mask, past_key, past_value = attention.inputs
     head_size = past_key.shape[3]
     return mask is not None and head_size == past_value.shape[3] and head_size % _HEAD_SIZE_MULTIPLE == 0

@@ -48,9 +48,9 @@ def merge_decoder(decoder: Path, cross: Path, merged: Path) -> None:
             replacement = _reshaped_like(graph, new_pasts[name], past)
         past.replace_all_uses_with(replacement)
 
-    graph.inputs.extend([*other_inputs, encoder_states, *sorted(new_pasts.values(), key=_place), use_cache])
+    graph.inputs.extend([*other_inputs, encoder_states, *sorted(new_pasts.values(), key=_optimum_order), use_cache])
     graph.outputs.clear()
-    graph.outputs.extend([logits, *sorted(presents, key=_place)])
+    graph.outputs.extend([logits, *sorted(presents, key=_optimum_order)])
     tidy(model)
     ir.save(model, merged)
 
@@ -97,7 +97,7 @@ def _reshaped_like(graph: ir.Graph, port: ir.Value, past: ir.Value) -> ir.Value:
     return append(graph, "Reshape", port, shape, allowzero=1)
 
 
-def _place(port: ir.Value) -> tuple[int, int]:
+def _optimum_order(port: ir.Value) -> tuple[int, int]:
     """Return the key that sorts the cache's ports into optimum's order."""
     _, layer, kind = port.name.split(".", 2)
     return int(layer), _PORT_ORDER.index(kind)

@@ -17,7 +17,7 @@ from exportgate.make.rewrites.packing import GROUP, Rounded, Rounder, WeightSlot
 
 # The operators that read a weight, and which of their inputs it is.
 _WEIGHT_INPUTS = {"MatMul": 1, "GroupedMatMul": 1, "Convolution": 1, "Gather": 0}
-# A router's scores reach the choice of experts through these operators, and in no more than so many steps.
+# A router's scores reach the choice of experts through these operators, and in at most this many steps.
 _ROUTER_SCORING = ("Add", "Convert", "Divide", "Multiply", "Reshape", "Sigmoid", "Softmax", "SoftPlus", "Sqrt", "Tanh")
 _MOST_STEPS_TO_A_CHOICE = 6
 # A matrix with narrower rows than this stays as it is.

@@ -49,11 +49,12 @@ class WeightSlot:
     name: str
     # [outputs, inputs], however the graph holds it. A stack has its experts in front.
     rows: Array
-    # It is that of a linear layer, an embedding, a layer's experts, or a convolution.
+    # In that order: the weight of a linear layer, of an embedding, of a layer's experts, or of a convolution.
     kind: Literal["product", "table", "stack", "kernel"]
     formats: tuple[Format, ...]
     # Weights that have the same value here run as one operator, if they also have one format.
     together: Hashable = None
+    # The size of one stored scale.
     scale_bytes: int = 2
 
     def bytes(self, format: Format) -> float:

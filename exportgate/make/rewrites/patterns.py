@@ -139,7 +139,7 @@ def _attention_pattern(op: Any) -> Any:
 
 
 def _repeated_heads_pattern(op: Any) -> Any:
-    """This is transformers' `repeat_kv`."""
+    """Return the pattern of transformers' `repeat_kv`."""
     with_new_axis = op.Unsqueeze(Var("unrepeated"), _equals(2))
     return op.Reshape(op.Expand(with_new_axis, ANY_VALUE), ANY_VALUE)
 
@@ -214,7 +214,7 @@ def _is_split_into_heads(value: ir.Value) -> bool:
 
 
 def _covers_all_positions(mask: ir.Value) -> bool:
-    """The kernel spreads a mask over rows and heads, but not over positions."""
+    """Return whether a mask has an entry for each query and key. The kernel broadcasts only over rows and heads."""
     if mask.shape is None or len(mask.shape) != 4:
         return False
     _, _, queries, keys = mask.shape

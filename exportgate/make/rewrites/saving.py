@@ -16,11 +16,11 @@ WEIGHTS = "model.onnx_data"
 _SMALLEST_EXTERNAL = 1024
 # Each weight starts on a page of its own, so that it can be mapped into memory.
 _ALIGNMENT = 4096
-# So many bytes are put in order and written at a time. They fit the processor's cache.
+# How many bytes are made contiguous and written at a time. They fit the processor's cache.
 _CHUNK_BYTES = 1 << 18
-# A transposed weight is read with a stride. So many rows of fp32 use the whole of each cache line that is fetched.
+# A transposed weight is read with a stride. This many rows of fp32 use the whole of each cache line that is fetched.
 _FEWEST_ROWS = 16
-# So many of a weight's values are hashed. With a prime, the stride seldom stays in one column.
+# About this many of a weight's values are hashed. With a prime, the stride seldom stays in one column.
 _SAMPLED_VALUES = 97
 
 

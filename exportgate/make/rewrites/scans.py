@@ -157,7 +157,7 @@ def _reshape_tokens(scan: ir.Node, sequence: ir.Value, *sizes: int) -> ir.Value:
 
 
 def _replace_scan(scan: ir.Node, kernel: ir.Node, output: ir.Value) -> None:
-    """A Scan gives its state first, and the kernels give theirs second."""
+    """Give a Scan's readers the kernel's results. A Scan gives its state first, and a kernel gives it second."""
     kernel.resize_outputs(2)
     take_over(scan.outputs[0], kernel.outputs[1])
     take_over(scan.outputs[1], output)

@@ -9,4 +9,7 @@
   `stacks.py` finds the few layers that have to be traced for that, and `layer_repetition.py` copies them.
 
 Code that no fixed graph can follow is first replaced by the export patches in `make/patches/`.
+
+A *port* is an input or an output of a graph, and a *free* axis is a dynamic one. A stage's *role* is its name in the
+pipeline: "model" for the last or only graph, and "encoder", "cross", "vision" or "embed" for those before it.
 """

@@ -9,7 +9,7 @@ from exportgate.make.tracing.traceable import FreeAxes, TraceRequest
 from exportgate.pipelines.calling import Tensors
 from exportgate.pipelines.facts import BATCH
 
-# How much longer an example's past is than its step.
+# How much longer an example's past is than its step, so that torch.export does not take the two lengths to be one.
 EXTRA_PAST = 2
 
 

@@ -1,4 +1,7 @@
-"""Makes a whole stack of layers by copying the first few, in a graph whose weights are still inputs."""
+"""Makes a whole stack of layers by copying the first few, in a graph whose weights are still inputs.
+
+A layer's *template* is the traced layer that it is a copy of.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,6 +19,7 @@ class IrregularLayer(Exception):
 
 def repeat_layers(graph: Any, module_outputs: dict[str, str], stack: LayerStack) -> None:
     """Add to the graph those of the stack's layers that were not traced, and their modules to `module_outputs`."""
+    # Each of a pipeline's graphs is offered every stack, and an encoder's graph lacks the decoder's.
     is_in_graph = f"{stack.name}.1" in module_outputs
     if stack.traced_depth == stack.depth or not is_in_graph:
         return

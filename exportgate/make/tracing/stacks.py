@@ -61,6 +61,7 @@ def shortened(model: Any, stacks: Sequence[LayerStack]) -> Iterator[None]:
 
 
 def _templates(layers: torch.nn.ModuleList, config: Any) -> tuple[int, ...]:
+    """Return, for each layer, the number of the first layer that is built alike. Layer 0 stands only for itself."""
     per_layer_fields = [
         value for value in vars(config).values() if isinstance(value, list) and len(value) == len(layers)
     ]

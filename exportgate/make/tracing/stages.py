@@ -51,6 +51,7 @@ def traceable_stages(
         raise GateError("trace_length must be at least 2, since PyTorch takes a length of 1 to be fixed.")
     make_stages = _stage_maker(pipeline)
     stages = make_stages(TraceRequest(pipeline, model, facts, traits, trace_length))
+    # The first layout is the one that our own exports have.
     file_names = pipeline.layouts[0]
     return {f"{file_names[role]}.onnx": stage for role, stage in stages.items()}
 

@@ -24,7 +24,7 @@ from exportgate.tasks.heads.sentence_modules import OUTPUT as SENTENCE_EMBEDDING
 
 # How much longer an encoder's example is than a decoder's, so that it differs from the decoder's past too.
 _EXTRA_LENGTH = 4
-# How many texts an image is held against, in a model like CLIP.
+# How many texts the example compares with an image, in a model like CLIP.
 _EXAMPLE_TEXTS = 3
 # The first free axis of an image or a recording is this many times the least that the model takes.
 _MEDIA_SCALE = 4
@@ -35,6 +35,7 @@ def encoder_stages(request: TraceRequest) -> dict[str, Traceable]:
     assert request.pipeline.encoder
     apply_common_patches(request.model)
     encoder, _states = encoder_stage(request)
+    # The task's head has added a sentence-transformers model's pooling and later modules under this name.
     if hasattr(request.model, "sentence"):
         encoder = _with_sentence_embedding(encoder, request.model)
     return {request.pipeline.encoder.role: encoder}

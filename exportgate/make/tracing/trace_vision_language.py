@@ -72,8 +72,10 @@ def _example_with_embeddings(model: PreTrainedModel, facts: VisionFacts, token_e
             example[name] = tensor
     if facts.on_grid:
         example["position_ids"] = token_example["position_ids"].repeat(_GRID_AXES, 1, 1)
+    # This decoder has to be told which tokens are an image's.
     if facts.typed:
         example["token_type_ids"] = torch.zeros_like(token_example["input_ids"])
+    # This decoder adds further image features to that many of its first layers. They come side by side in one input.
     if facts.deepstack:
         example[DEEPSTACK] = example[EMBEDS].repeat(1, 1, facts.deepstack)
     return example

@@ -14,4 +14,9 @@ exports.py          the variants that the path of such an export stands for
 target_settings.py  budgets, known_failures and accept_inconclusive, each of which names a target
 workload_table.py   workload
 locating.py         whether a source is a folder or a hub id
+
+An export made elsewhere is a `Foreign`. Its path may stand for several *variants*, such as model.onnx and
+model_int8.onnx. Each variant is then a cell, and the table that they came from is their *entry*.
+
+A new key of a model is a field of `ModelEntry`, which reader.py allows and reads.
 """

@@ -22,15 +22,15 @@ def _quality_metrics() -> dict[str, Metric]:
 
 
 _QUALITY = _quality_metrics()
-# Those that are held against a baseline.
+# The budgets that are held against a baseline.
 UPGRADE_BUDGETS = ("max_slowdown", "max_drift", "max_size_growth", "max_loss_growth")
 _FOR_EVERY_TASK = ("size_mb", "memory_mb", "min_speedup", *UPGRADE_BUDGETS)
 _WITH_DECODER = ("first_token_ms", "decode_ms")
 _WITHOUT_DECODER = ("latency_ms",)
-# Those that the latency suite measures.
+# The budgets that the latency suite measures.
 TIME_BUDGETS = (*_WITH_DECODER, *_WITHOUT_DECODER, "memory_mb", "min_speedup")
 BUDGET_KEYS = (*_QUALITY, *_FOR_EVERY_TASK, *_WITH_DECODER, *_WITHOUT_DECODER)
-# Those that run from 0 to 1.
+# The budgets whose values run from 0 to 1.
 SHARES = (*(key for key, metric in _QUALITY.items() if metric.best == 1), "max_drift")
 
 
@@ -44,7 +44,7 @@ def budgets_of(task: Task) -> tuple[str, ...]:
 def require_measurable_budgets(cell: Cell, variants: Sequence[Task]) -> None:
     """Raise MatrixError if a model has a budget of its own that none of these variants of its task measures.
 
-    A budget that is set for every model is left to those that it suits.
+    A budget that is set for every model is no error here. It applies only to the models whose task measures it.
     """
     measured = dict.fromkeys(key for variant in variants for key in budgets_of(variant))
     for key in cell.model.own_budgets.get(cell.target.name.lower(), {}):

@@ -59,14 +59,15 @@ class _TargetResolver:
             base = base.made_from(parent)
         # An option may belong to any of the targets that this one is made from.
         options: dict[str, Option] = {}
-        for link in reversed(base.chain):
-            options.update(link.options)
+        for target in reversed(base.chain):
+            options.update(target.options)
         table.allow("base", "from", *options)
         given = {key: _read_option(table, key, option) for key, option in options.items() if key in table.values}
         return base.with_options(name, **given)
 
 
 def _require_possible_parent(base: Target, parent: Target, table: Table) -> None:
+    """Raise MatrixError unless `base` can be made from the files of `parent`, which the table's `from` names."""
     if base.parent is None:
         raise table.error(f"{base.name} is made from the checkpoint, so it takes no `from`.")
     suffix = base.chain[-1].runtime.suffix

@@ -67,6 +67,7 @@ class Exports:
 
 
 def _is_one_export(entry: Foreign, address: Address | None) -> bool:
+    """Return whether an entry's path names a single export, and so has no variants to list."""
     if address:
         return address.names_one_graph
     return entry.path.exists() or not is_pattern(entry.path.name)

@@ -62,12 +62,12 @@ class Foreign:
     # The graph's own name for a port, by our name for it.
     names: Mapping[str, str] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
-    # By output: the function that is baked in after it.
+    # By output: the name of a function that the graph has already applied to it. See pipelines/transforms.py.
     transforms: Mapping[str, str] = field(default_factory=dict)
-    # In place of `path`, with the repository's files if they have been listed.
+    # For an export on the hub: its address, which is used in place of `path`, and its repository's files if listed.
     hub: Address | None = None
     listing: Listing | None = None
-    # For a variant: the name of the entry that stands for them all, and its own graphs in the folder.
+    # For a variant: the NAME of the [artifacts.NAME] table that it came from, and its own graphs in the folder.
     entry: str | None = None
     graphs: tuple[str, ...] = ()
     # Why an entry's variants could not be listed.
@@ -108,11 +108,11 @@ class ModelEntry:
     clients: tuple[str, ...] | None = None
     # Whether only --large or --gpu runs it.
     large: bool = False
-    # In tokens.
+    # How long the long probes are, in tokens.
     probe_length: int = 1024
     # In seconds, for each cell.
     timeout: int = 3600
-    # By target name in lower case: with the matrix's budgets filled in, and without.
+    # Both are by target name in lower case. `budgets` includes those for every model, and `own_budgets` does not.
     budgets: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     own_budgets: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     # Whether it lists its targets itself, and does not take the matrix's.
@@ -144,11 +144,12 @@ class Cell:
     target: Target | Foreign
     # If the run leaves this cell out: the option that would add it, or why none would.
     left_out: str | None = None
-    # Whether this target was asked for with this model in mind.
+    # Whether this target was asked for with this model in mind. If so, one that does not suit the task is an error.
+    # Otherwise the cell is left out.
     named: bool = False
     # Its entry in the baseline.
     recorded: Mapping[str, Any] | None = None
-    # Whether that entry is all that is left of it.
+    # Whether it is only in the baseline, and not in the matrix.
     gone: bool = False
     # The serving libraries that were asked for and take its format.
     clients: tuple[Client, ...] = ()

@@ -55,14 +55,15 @@ def single_matrix(
 def select(matrix: Matrix, named: Sequence[str], large: bool, gpu: bool) -> list[Cell]:
     """Return every cell, with those that this run leaves out marked as such.
 
-    `named` are the values of `--target`, which take the place of each model's own list.
+    `named` are the values of `--target`, which take the place of each model's own list. `large` and `gpu` are
+    `--large` and `--gpu`.
     """
     named_targets = _find_named_targets(matrix, named)
     cells = []
     for model in matrix.models:
         if named:
             targets = _targets_named_for(model, named, named_targets)
-            # --target speaks of every model at once, as the defaults do.
+            # With several models, --target is like a default: it may not suit them all.
             is_meant_for_model = len(matrix.models) == 1
         else:
             targets = list(model.targets)
@@ -145,7 +146,10 @@ def unused_settings(matrix: Matrix, cells: Sequence[Cell], running: Collection[s
 
 
 def _unknown_variant_lines(matrix: Matrix) -> Iterator[str]:
-    # -k may have named a variant, and so have left out the cell that is the error.
+    """Yield a line for each export whose variants could not be listed.
+
+    Its cell ends in an error, but a -k that names one of its variants deselects that cell.
+    """
     for model in matrix.models:
         for target in model.targets:
             if isinstance(target, Foreign) and target.problem:

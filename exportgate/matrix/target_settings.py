@@ -55,7 +55,7 @@ def _read_budget(table: Table, key: str) -> float:
 
 
 def with_variants_budgets(budgets: BudgetsByTarget, foreign: Sequence[Foreign]) -> BudgetsByTarget:
-    """Return budgets in which each variant of an export has its entry's, but for those that are set for it."""
+    """Return the budgets, with each variant of an export inheriting its entry's. A variant's own take precedence."""
     result = dict(budgets)
     for export in foreign:
         entry = (export.entry or "").lower()

@@ -25,4 +25,7 @@ What the views share:
 Across runs:
     baseline.py            the baseline's file, with baseline_answers.py for its answers and baseline_migration.py
     history.py             `exportgate history`, with series.py for finding its steps
+
+The HTML itself is in templates/. To show something new of a cell, put it in the cell's `about` or in an
+outcome's `details`. Both are saved in report.json, and every view can read them.
 """

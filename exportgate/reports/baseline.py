@@ -22,7 +22,7 @@ from exportgate.store.records import RecordType
 
 FORMAT = 2
 _PIN_FORMAT = 1
-# What a migration allows an old entry, until the cell is saved again.
+# The keys by which a migration excuses an old entry from some comparisons. Saving the cell again removes them.
 _ALLOWANCES = ("may_gain", "by_other_exporters")
 # How many of a baseline's cells a message names, and how much of a commit's hash.
 _CELLS_NAMED = 4
@@ -37,6 +37,7 @@ class Provenance(TypedDict, total=False):
 
     libraries: dict[str, str | None]
     options: dict[str, Any]
+    # The names of its target and of the targets that it was made from.
     chain: list[str]
     export: str
 
@@ -79,6 +80,8 @@ class _BaselineEntry(TypedDict):
 
 
 class _StoredFingerprint(TypedDict):
+    """A model's answer to one input. `OutputFingerprint` in metrics/fingerprint.py explains the keys."""
+
     id: str
     input: str
     says: str
@@ -157,10 +160,11 @@ def save_baseline(file: Path, measured: Entries, store: Store, matrix: Matrix | 
 
 
 def _updated_entry(earlier: Mapping[str, Any], measured: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a cell's earlier entry, overwritten with what this run measured."""
     entry = {key: value for key, value in earlier.items() if key not in _ALLOWANCES}
     earlier_provenance = earlier.get("provenance", {})
     if any(earlier_provenance.get(part) != measured["provenance"][part] for part in ("files", "libraries")):
-        # Those times were of something else.
+        # The earlier times were of other files, or of other releases of the libraries.
         entry.pop("times", None)
     entry.update(measured)
     # A check that passed before, and that this run did not select, is still required of later runs.
@@ -224,6 +228,7 @@ def with_baseline(cells: Sequence[Cell], entries: Entries, matrix: Matrix | None
 
 
 def _gone_cell(cell_id: str, entry: Mapping[str, Any]) -> Cell:
+    """Return a stand-in for a cell that is only in the baseline, so that a check can report that it has gone."""
     model_name, target_name = cell_id.split("/")
     source = Source(hub_id=str(entry["provenance"].get("source")))
     model = ModelEntry(model_name, source, targets=())

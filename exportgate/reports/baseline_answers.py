@@ -13,7 +13,11 @@ _LONGEST_TEXT = 160
 
 
 def stored_answer(id: str, answer: OutputFingerprint, origin: str) -> dict[str, str]:
-    """Return an answer as the file has it. One to the user's input, which has an `origin`, loses all its text."""
+    """Return an answer as the file has it.
+
+    `origin` says where one of the user's inputs came from, and is empty for a built-in one. It is stored in place of
+    that input, and whatever could quote the input is left out.
+    """
     if origin:
         # A reply, a span or a transcript can repeat its input. A classifier's label cannot.
         answer = replace(answer, input=origin, says=answer.says if answer.logits else "")
@@ -24,5 +28,6 @@ def stored_answer(id: str, answer: OutputFingerprint, origin: str) -> dict[str, 
 
 
 def read_fingerprint(stored: Mapping[str, str]) -> OutputFingerprint:
+    """Return the fingerprint in one of the file's answers. Keys that are not its fields are ignored."""
     names = [field.name for field in fields(OutputFingerprint)]
     return OutputFingerprint(**{name: stored[name] for name in names if name in stored})

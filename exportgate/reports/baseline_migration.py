@@ -13,7 +13,7 @@ from exportgate.metrics.fingerprint import word_digests
 from exportgate.reports.baseline_answers import BUILTIN, OWN, read_fingerprint, stored_answer
 
 JsonObject = dict[str, Any]
-# Format 1 has answers to so many single inputs at most, and to as many pairs.
+# Format 1 has answers to at most this many single inputs, and to as many pairs.
 _MOST_ANSWERS = 64
 # Targets that calibrate by default, and did not in the first release.
 _CALIBRATED_TARGETS = ("onnx-int4", "openvino-int4")
@@ -34,6 +34,7 @@ def from_format_1(old: JsonObject) -> JsonObject:
 
 
 def _migrate_cell(old: JsonObject, answers: list[JsonObject]) -> tuple[JsonObject, list[JsonObject]]:
+    """Return a cell's entry and its model's answers, as format 2 has them."""
     provenance = {name: value for name, value in old["provenance"].items() if name != "embedding"}
     provenance = map_texts(provenance, public_path)
     # Format 1 requires `bytes`, so a file that lacks it fails here as damaged.

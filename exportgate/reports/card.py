@@ -39,51 +39,61 @@ def write_card(built: BuiltCell, report: CellReport, claims: Mapping[str, str]) 
     assert built.stored
     store, key = built.context.store, built.stored.key
     file = built.stored.path / README
-    head, marker, serving = (file.read_text(encoding="utf-8") if file.is_file() else "").partition(SERVING)
+    old_text = file.read_text(encoding="utf-8") if file.is_file() else ""
+    head, marker, serving = old_text.partition(SERVING)
     if not marker:
         return
     if isinstance(built, Export):
         # A run of a few checks keeps what an earlier one found.
-        facts = store.annotate(key, lambda known: {"card": {**known.get("card", {}), **_facts(report)}})["card"]
-        about = "\n".join(_about(built, facts))
+        manifest = store.annotate(key, lambda known: {"card": {**known.get("card", {}), **_findings(report)}})
+        findings = manifest["card"]
+        about = "\n".join(_about(built, findings))
     else:
-        # Its artifact was not opened in this run, so the card keeps what it said of that.
-        facts = store.manifest(key).get("card", {})
+        # Its artifact was not opened in this run, so the card keeps its title and table.
+        findings = store.manifest(key).get("card", {})
         about = head.partition(f"\n{_VERDICT}")[0] if _VERDICT in head else head.partition("\n")[0]
     lines = [about, *verdict_sections(built.context.ledger.outcomes()[key], claims)]
-    if "Served by" not in facts:
+    if "Served by" not in findings:
         lines.append("- How a serving library runs it. A run with `--client` checks that.")
     lines.append("- That the source itself is any good, and how other hardware or other releases run it.\n")
     store.rewrite(key, README, "\n".join([*lines, marker + serving]))
 
 
-def _facts(report: CellReport) -> dict[str, str]:
+def _findings(report: CellReport) -> dict[str, str]:
     """Return the rows of the card's table that this run's checks have found."""
-    facts = {}
+    rows = {}
     if score := key_figures.main_score(report):
-        facts["Against the source"] = (
+        rows["Against the source"] = (
             f"{key_figures.quality(report)}, on {score.outcome.details.get('covers', 'its inputs')}"
         )
     coverage = report.about.get("coverage", {})
     if coverage.get("longest"):
-        facts["Longest input checked"] = f"{coverage['longest']:,} tokens"
+        rows["Longest input checked"] = f"{coverage['longest']:,} tokens"
     if coverage.get("not_reached"):
-        facts["Not reached"] = ", ".join(coverage["not_reached"])
+        rows["Not reached"] = ", ".join(coverage["not_reached"])
     served = report.outcome(Role.CLIENTS)
     if served and served.status is Status.PASSED:
-        facts["Served by"] = ", ".join(served.details["clients"])
+        rows["Served by"] = ", ".join(served.details["clients"])
     provenance = report.about["provenance"]
     libraries = ", ".join(f"{name} {version}" for name, version in provenance["libraries"].items())
-    facts["Checked with"] = f"{libraries}, on {provenance['hardware']}"
-    return facts
+    rows["Checked with"] = f"{libraries}, on {provenance['hardware']}"
+    return rows
 
 
-def _about(export: Export, facts: Mapping[str, str]) -> Iterator[str]:
+def _about(export: Export, findings: Mapping[str, str]) -> Iterator[str]:
     """Yield the card's front matter, its title and its table."""
-    cell, model, artifact = export.context.cell, export.model.source, export.artifact
-    source, checkpoint = cell.model.source, model.checkpoint
-    front = {"license": checkpoint.licence, "base_model": source.hub_id, "tags": ["exportgate"]}
-    yield from ("---", *(f"{name}: {json.dumps(value)}" for name, value in front.items() if value), "---", "")
+    cell = export.context.cell
+    source = cell.model.source
+    model = export.model.source
+    checkpoint = model.checkpoint
+    artifact = export.artifact
+    front_matter = {"license": checkpoint.licence, "base_model": source.hub_id, "tags": ["exportgate"]}
+    yield "---"
+    for key, setting in front_matter.items():
+        if setting:
+            yield f"{key}: {json.dumps(setting)}"
+    yield "---"
+    yield ""
     yield f"# {_text(cell.model.name)} as {_text(cell.target.name)}\n"
     rows = {
         "Source": f"{source.name}, with random weights" if source.miniature else source.public_name,
@@ -93,9 +103,13 @@ def _about(export: Export, facts: Mapping[str, str]) -> Iterator[str]:
         "Task": model.task.name,
         "Precision and size": f"{artifact.precision.name}, {artifact.bytes / 1e6:,.1f} MB",
         "Limits": ", ".join([*artifact.limits.notes(), *artifact.unchecked, *model.facts.notes]),
-        **facts,
+        **findings,
     }
-    yield from ("| | |", "|---|---|", *(f"| {name} | {_text(value)} |" for name, value in rows.items() if value))
+    yield "| | |"
+    yield "|---|---|"
+    for name, value in rows.items():
+        if value:
+            yield f"| {name} | {_text(value)} |"
 
 
 def verdict_sections(outcomes: Sequence[Outcome], claims: Mapping[str, str]) -> Iterator[str]:
@@ -114,6 +128,7 @@ def verdict_sections(outcomes: Sequence[Outcome], claims: Mapping[str, str]) -> 
 
 
 def _proven_lines(outcomes: Sequence[Outcome], claims: Mapping[str, str]) -> Iterator[str]:
+    """Yield a line for each suite in which a check passed, with what that suite claims."""
     for suite, claim in claims.items():
         in_suite = [outcome for outcome in outcomes if outcome.suite == suite]
         passed = [outcome for outcome in in_suite if outcome.status is Status.PASSED]
@@ -122,10 +137,12 @@ def _proven_lines(outcomes: Sequence[Outcome], claims: Mapping[str, str]) -> Ite
         is_whole = all(
             each.status in (Status.PASSED, Status.NOT_APPLICABLE) and not each.not_checked for each in in_suite
         )
-        yield f"- {claim.capitalize() if is_whole else f'Only in part, that {claim}'}: {_listing(passed)}."
+        statement = claim.capitalize() if is_whole else f"Only in part, that {claim}"
+        yield f"- {statement}: {_listing(passed)}."
 
 
 def _listing(outcomes: Sequence[Outcome]) -> str:
+    """Return the checks' names, each with the reason that models.toml gives for waiving it, if any."""
     names = []
     for outcome in outcomes:
         name = _text(outcome.check) if outcome.suite == USER_SUITE else f"`{outcome.check}`"
@@ -134,4 +151,5 @@ def _listing(outcomes: Sequence[Outcome]) -> str:
 
 
 def _text(value: object) -> str:
+    """Return a value as one line of Markdown that is safe to publish."""
     return plain(one_line(in_public(str(value))))

@@ -23,6 +23,7 @@ class CellReport:
     # Why the link artifacts/MODEL/TARGET does not lead to this build. It is empty if it does, or if there is none.
     unlinked: str = ""
     # The rest of its entry in report.json: its task, files, provenance, notes and times. No verdict rests on it.
+    # `describe` in plugin/description.py makes it.
     about: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -37,7 +38,7 @@ class CellReport:
 
     @property
     def status(self) -> str:
-        """The verdict in the five words that report.json has for a `status`. What proved nothing is "skipped"."""
+        """The verdict as report.json's `status`: passed, failed, error, built, or "skipped" for any other."""
         result = self.verdict.result
         return result.value if result in (Result.PASSED, Result.FAILED, Result.ERROR, Result.BUILT) else "skipped"
 
@@ -54,7 +55,11 @@ class CellReport:
 
     @property
     def interleaved(self) -> Mapping[str, Any]:
-        """Its times, if it was timed interleaved with the model's other artifacts: `ms` has one for each round."""
+        """Its times, if it was timed interleaved with the model's other artifacts.
+
+        `ms` and `pytorch_ms` have a request's time in each round, and `workload` and `request` say what was timed.
+        If the timing could not be done, there is only a `problem`.
+        """
         times: Mapping[str, Any] = self.about.get("in_turns", {})
         return times
 
@@ -116,7 +121,7 @@ class Report:
     exit_code: int
     libraries: Mapping[str, str | None]
     cells: Sequence[CellReport]
-    # The cells that matched and were left out, each with the option that would add it.
+    # The cells that matched and were left out, each with the option that would add it, or why none would.
     left_out: Mapping[str, str] = field(default_factory=dict)
     # What was asked for and not done.
     problems: Sequence[str] = ()

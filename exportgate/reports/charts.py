@@ -34,7 +34,7 @@ class Point:
     """One value to plot, in the data's own units."""
 
     x: float
-    # None is not finite, and is drawn at the top.
+    # None stands for a value that is not finite, which is drawn at the top.
     y: float | None
     # Shown on hovering.
     title: str

@@ -81,6 +81,7 @@ def row(cell: CellReport) -> GridRow:
 
 
 def _verdict_column(cell: CellReport) -> str:
+    """Return the verdict with its caveats, such as "failed (test_prompt, 2 more)" or "passed (partial)"."""
     failures = cell.first_failures
     if not cell.having(Status.PASSED):
         # An error that kept every check from running belongs to none of them.
@@ -99,6 +100,7 @@ def _verdict_column(cell: CellReport) -> str:
 
 
 def _checks_column(cell: CellReport) -> str:
+    """Return how many checks passed of those that could, such as "30/31 (2 measured)"."""
     judged = len(cell.checks) - len(cell.having(*_COUNTED_APART))
     passed = f"{len(cell.having(Status.PASSED))}/{judged}"
     apart = [f"{len(cell.having(status))} {status}" for status in _COUNTED_APART if cell.having(status)]
@@ -109,7 +111,7 @@ def _notes(cell: CellReport) -> Iterator[str]:
     if not cell.is_miniature:
         yield from _error_rates(cell.metrics(Role.SCORE))
     yield from cell.about.get("notes", [])
-    # What the artifact's folder comes without, such as "it comes with no tokenizer".
+    # A reason that starts with "it" says what the artifact's folder lacks, such as "it comes with no tokenizer".
     for outcome in cell.having(Status.NOT_APPLICABLE):
         reason = outcome.message.removeprefix("does not apply: ")
         if outcome.suite == "artifact" and reason.startswith("it"):
@@ -144,7 +146,7 @@ def recommendations(cells: Sequence[CellReport]) -> Iterator[str]:
 
 
 def score_lines(cells: Sequence[CellReport]) -> Iterator[str]:
-    """Yield what each rounded export of a real model loses."""
+    """Yield the quality scores of each artifact that is not in fp32, unless its model is a miniature."""
     for cell in cells:
         if cell.precision == "fp32" or cell.is_miniature:
             continue
@@ -154,7 +156,7 @@ def score_lines(cells: Sequence[CellReport]) -> Iterator[str]:
 
 def _lines_of_score(cell: CellReport, check: str) -> Iterator[str]:
     score = {**cell.details(check), "metrics": cell.metrics(check)}
-    # The line after this one has the KL of every kind.
+    # kind_kl is left out, since the next line gives the KL of each kind of text.
     names = [name for name in score.get("intervals", ()) if name != "kind_kl"]
     if names:
         values = ", ".join(f"{name} {with_interval(score, name)}" for name in names)
@@ -201,6 +203,7 @@ def _inconclusive_lines(cells: Sequence[CellReport]) -> Iterator[str]:
 
 
 def _undecided_lines(cell: CellReport) -> Iterator[str]:
+    """Yield a cell's inconclusive checks that models.toml accepts, and its selected checks that did not run."""
     for outcome in cell.having(Status.ACCEPTED):
         yield f"Accepted, though inconclusive: {outcome.check} in {cell.id}. {outcome.reason}"
     not_run = [outcome for outcome in cell.outcomes if outcome.status is Status.NOT_RUN]
@@ -259,11 +262,12 @@ def left_out_lines(left_out: Mapping[str, str], width: int) -> Iterator[str]:
 
 
 def nearest(worst: Mapping[str, Any]) -> str:
-    """Return the metric that came nearest to its limit, with that limit."""
+    """Return "NAME VALUE / LIMIT" for a check's `worst` detail: the metric that came nearest to its limit."""
     return f"{worst['name']} {_beside_limit(worst['value'])} / {_beside_limit(worst['limit'])}"
 
 
 def _beside_limit(value: float | None) -> str:
+    """Return a metric or its limit as text, with enough digits to tell the two apart."""
     if value is None:
         # A report has null for what is not finite.
         return digits(math.inf)

@@ -36,6 +36,8 @@ _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e300)]
 
 
 class _ExtraInfo(Provenance):
+    """What `entry_info` saves with each of pytest-benchmark's entries."""
+
     cell: str
     hardware: str
     miniature: bool
@@ -48,6 +50,7 @@ class _ExtraInfo(Provenance):
     status: NotRequired[str]
     failed: NotRequired[list[str]]
     drift: NotRequired[_Amount]
+    # The time as a multiple of that of a fixed piece of work: see timing/yardstick.py.
     yardsticks: NotRequired[_Amount]
 
 

@@ -19,7 +19,7 @@ class MainScore:
     """A cell's quality, in the first of its task's metrics that was measured."""
 
     metric: str
-    # None is not finite.
+    # None stands for a value that is not finite.
     value: float | None
     # The check that measured it.
     outcome: Outcome
@@ -79,7 +79,7 @@ def speed(cell: CellReport) -> str:
     speedup = against_pytorch(cell)
     if not speedup:
         return latency
-    # A budget or a baseline keeps its own length, while interleaved timing is at that of the user's inputs.
+    # The latency is timed at the prompt length of a budget or a baseline, the speed-up at that of the user's inputs.
     latency_length = cell.details(Role.LATENCY).get("workload", {}).get("prompt_tokens")
     speedup_length = cell.interleaved["workload"]["prompt_tokens"]
     if speedup_length != latency_length:

@@ -7,7 +7,10 @@ _CHECKS_NAMED = 3
 
 
 def why_unlinked(ledger: Ledger, key: str, link: str, this_run: Verdict) -> str:
-    """Return why the link does not lead to this build, or why the build's manifest is no pass. Otherwise ""."""
+    """Return why the link does not lead to this build, or why the build's manifest is no pass. Otherwise "".
+
+    `key` is the build's key in the store, and `link` is the link's path, for the message.
+    """
     leads_elsewhere = ledger.linked_key() not in (key, None)
     all_runs = decide(ledger.outcomes()[key])
     left_open = [check for check in all_runs.unresolved if check not in this_run.unresolved]
@@ -15,7 +18,7 @@ def why_unlinked(ledger: Ledger, key: str, link: str, this_run: Verdict) -> str:
         names = ", ".join(left_open[:_CHECKS_NAMED])
         reason = f"This build has yet to pass {names}, which it did not pass in an earlier run."
     elif not leads_elsewhere:
-        # With no link at all, the verdict is the whole story.
+        # The link leads to this build, or there is no link, which the verdict explains.
         return ""
     elif all_runs.passed:
         reason = "The older build has passed more checks. Run them all on this one to move the link."

@@ -25,7 +25,7 @@ class StoredOutcome(TypedDict):
 _COUNTED_BY_PYTEST = (Status.PASSED, Status.FAILED, Status.ERROR)
 # The key that holds the reason from models.toml, by status.
 _REASON_KEYS = {Status.KNOWN_FAILURE: "known_failure", Status.ACCEPTED: "accepted"}
-# Any other key is one of its details.
+# The keys of an entry that stand for an outcome's fields. Any other key is one of its `details`.
 _OWN_KEYS = {*StoredOutcome.__annotations__, *_REASON_KEYS.values(), "inconclusive", "measured", "repeats", "reused"}
 
 

@@ -50,6 +50,7 @@ def _comparably_scored(cells: Sequence[CellReport]) -> list[tuple[CellReport, Ma
 
 
 def _loss(score: MainScore) -> float | None:
+    """Return a score turned so that 0 is the best, or None if it is not finite."""
     if score.value is None or score.metric.endswith(_LOSS_ENDINGS):
         return score.value
     return max(0, 1 - score.value)

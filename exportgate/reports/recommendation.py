@@ -1,4 +1,4 @@
-"""Which of a model's artifacts to ship: the fastest that passed, and of those that are level, the least rounded."""
+"""Which of a model's artifacts to ship: the fastest that passed, and of equally fast ones, that with the most bits."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from exportgate.timing.race import is_slower, ratio
 from exportgate.verdict.outcome import Status
 from exportgate.verdict.roles import Role
 
-# Files of one precision differ by less than this share, which says nothing.
+# Sizes within this share of each other count as the same, since files of one precision differ by that much.
 _SAME_SIZE = 0.05
 
 
@@ -20,7 +20,7 @@ def ranked(cells: Sequence[CellReport]) -> list[CellReport]:
 
     If none was timed, the smallest is the best.
     """
-    # The link of a build that was held back leads to other files than those that were checked.
+    # An `unlinked` cell is left out, since artifacts/MODEL/TARGET does not hold the proven files of this run.
     passed = [cell for cell in cells if cell.verdict.passed and not cell.unlinked and main_score(cell)]
     timed = [cell for cell in passed if request_ms(cell)]
     return _by_speed(timed) if timed else _by_size(passed)
@@ -34,6 +34,7 @@ def _by_size(cells: Sequence[CellReport]) -> list[CellReport]:
 
 
 def _by_speed(cells: Sequence[CellReport]) -> list[CellReport]:
+    """Return the cells, the fastest first. Of those that are not clearly slower, the one with the most bits leads."""
     remaining = list(cells)
     order = []
     while remaining:

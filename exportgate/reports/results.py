@@ -12,7 +12,7 @@ from exportgate.reports.outcome_json import outcome_from_json
 from exportgate.verdict.outcome import USER_SUITE, Outcome, Status
 from exportgate.verdict.roles import Role
 
-# Those whose versions a report states.
+# The libraries whose versions a report states.
 _LIBRARIES = ("exportgate", *libraries.CORE, "onnx", "onnxruntime|onnxruntime-gpu", "openvino")
 
 
@@ -28,7 +28,7 @@ class _GatheredCell:
     # The suite of each check that it has, by name and in order; and the checks that this run selected.
     expected: Mapping[str, str] = field(default_factory=dict)
     selected: Sequence[str] = ()
-    # How it ended early, if it did.
+    # How it ended early, if it did: "built", "left out", "wrong matrix", "error" or "failed". See plugin/running.py.
     ended: str = ""
     unlinked: str = ""
     about: dict[str, Any] = field(default_factory=lambda: {"artifact": None})
@@ -82,7 +82,7 @@ class CellCollector:
 
     def __init__(self) -> None:
         self._cells: dict[str, _GatheredCell] = {}
-        # Each series of times, after the ids of its cell and its test.
+        # For each series of times: its cell's id, its test's id, and the series.
         self._series: list[tuple[str, str, Mapping[str, Any]]] = []
 
     def add(self, carried: Mapping[str, Any]) -> None:
@@ -107,7 +107,7 @@ class CellCollector:
         return [cell.report() for cell in ordered if cell.ended != "left out"]
 
     def ended(self, how: str) -> list[str]:
-        """Return the ids of the cells that ended early in this way."""
+        """Return the ids of the cells that ended early in this way, such as "left out"."""
         return [cell_id for cell_id, cell in self._cells.items() if cell.ended == how]
 
     def timed(self) -> list[TimedSeries]:

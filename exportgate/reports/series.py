@@ -81,8 +81,8 @@ class Series:
     def levels(self) -> list[float]:
         """The values in which steps are looked for.
 
-        A time that was also measured in yardsticks (see timing/yardstick.py) is taken from those, in the milliseconds
-        of the quietest run.
+        They are the measured values, corrected for how busy the machine was. A time that was also measured in
+        yardsticks (see timing/yardstick.py) is that count, times the least that a yardstick took in any run.
         """
         if not self.is_time:
             return self.values
@@ -142,6 +142,7 @@ class Series:
         return differences
 
     def _is_plain_time(self, index: int) -> bool:
+        """Return whether a run's value is a time with no yardstick to correct it by."""
         return self.is_time and "yardsticks" not in self.runs[index].info
 
 

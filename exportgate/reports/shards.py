@@ -30,11 +30,11 @@ def merge(paths: Sequence[Path], output: Path) -> Report:
     cells.sort(key=lambda cell: order.get(cell.id, len(order)))
 
     reported = {cell.id for cell in cells} | set(left_out)
-    faults = list(_faults(reports, reported))
-    code = EXIT_FAILED if faults else exit_code([cell.verdict for cell in cells])
-    if code == EXIT_OK and any(map(_doubts_its_own_cells, reports.values())):
+    run_problems = list(_problems_of_run(reports, reported))
+    code = EXIT_FAILED if run_problems else exit_code([cell.verdict for cell in cells])
+    if code == EXIT_OK and any(map(_is_unproven_despite_its_cells, reports.values())):
         code = EXIT_NOT_PROVEN
-    problems = [*faults, *dict.fromkeys(shards_problems)]
+    problems = [*run_problems, *dict.fromkeys(shards_problems)]
     return replace(
         first, exit_code=code, cells=cells, left_out=left_out, problems=problems, shard=None, merged=len(reports)
     )
@@ -45,8 +45,8 @@ def _shard(report: Report) -> Shard:
     return report.shard
 
 
-def _doubts_its_own_cells(report: Report) -> bool:
-    """Return whether a shard ended as not proven though its cells do not show why, as a later release's may."""
+def _is_unproven_despite_its_cells(report: Report) -> bool:
+    """Return whether a shard ended as not proven though its cells do not show why. A later release's may."""
     return report.exit_code == EXIT_NOT_PROVEN and exit_code([cell.verdict for cell in report.cells]) == EXIT_OK
 
 
@@ -133,7 +133,7 @@ def _release(version: str) -> str:
     return version.partition("+")[0]
 
 
-def _faults(reports: Mapping[int, Report], reported: set[str]) -> Iterator[str]:
+def _problems_of_run(reports: Mapping[int, Report], reported: set[str]) -> Iterator[str]:
     """Yield what went wrong outside any cell, such as a shard that is missing or was interrupted."""
     any_shard = _shard(next(iter(reports.values())))
     count = any_shard.count

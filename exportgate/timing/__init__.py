@@ -1,7 +1,9 @@
 """How fast an artifact is, and whether it is slower than another.
 
 Times vary more between two loads of one model than between two requests, so the unit of evidence is a round: every
-side is loaded afresh, and the sides then take interleaved turns at one request.
+side is loaded afresh, and the sides then take interleaved turns at one request. A *side* here is anything that is
+timed against another, such as an artifact, the baseline's artifact or PyTorch. Where *loads* are counted, each is a
+round.
 
 In the worker that holds the model:
     workload.py       the request that is timed

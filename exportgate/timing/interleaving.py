@@ -15,12 +15,12 @@ from exportgate.workers.worker import Worker, WorkerLauncher
 
 # Short turns follow the noise more closely than whole requests would.
 _TOKENS_PER_TURN = 7
-# Loads differ more than turns do, so time is better spent on more loads.
+# A round ends at whichever of these comes first. Loads differ more than turns do, so time is better spent on rounds.
 _SECONDS_PER_LOAD = 1.0
 _MOST_TURNS = 40
 # After this long, a comparison that is still unclear is given up.
 _PATIENCE_SECONDS = 150
-# On several threads, a shared machine shows only a slowdown of this size quickly.
+# The limit for the rough comparison on several threads. A busy machine would take too long to show a smaller slowdown.
 _GROSS_SLOWDOWN = 1.25
 _LOADING = "loading to be timed"
 _OLD = 0
@@ -57,7 +57,10 @@ def one_turn_of(workload: Workload) -> Workload:
 
 
 def compare_sides(old: Side, new: Side, workload: Workload, limit: float, metrics: Summarise = medians) -> Decision:
-    """Decide whether the new side is slower. `limit` is the largest acceptable ratio of the new time to the old."""
+    """Decide whether the new side is slower. `limit` is the largest acceptable ratio of the new time to the old.
+
+    `metrics` turns the times of one request into those that are compared.
+    """
     decision = _decide(_PairTimer(old, new, workload, metrics), limit)
     return replace(decision, how=f", timed in turns on {new.launcher.threads} threads")
 
@@ -148,7 +151,10 @@ class _PairTimer:
 
 @contextmanager
 def loaded(sides: Mapping[int, Side]) -> Iterator[tuple[dict[int, Worker], ThreadPoolExecutor]]:
-    """Load sides that are numbered from 0, two at a time. Yield their workers, and a pool that can call two at once."""
+    """Load sides that are numbered from 0, two at a time, in the mapping's order.
+
+    Yield their workers by the same numbers, and a pool that can call two at once.
+    """
     with ExitStack() as stack:
         # Closing the workers comes first on the way out, and ends a call that is still going on.
         pool = stack.enter_context(ThreadPoolExecutor(2))
@@ -156,7 +162,8 @@ def loaded(sides: Mapping[int, Side]) -> Iterator[tuple[dict[int, Worker], Threa
         for index, side in sides.items():
             launcher = replace(side.launcher, tell=_say_nothing)
             if index == 0:
-                # The sides work at once, so the first gets a copy of the tally, and is not charged to the timeout.
+                # `spent` counts towards the cell's timeout. Two sides work at once, so side 0 gets a copy of that
+                # list, and the same seconds are not counted twice.
                 launcher = replace(launcher, spent=list(launcher.spent))
             workers[index] = stack.enter_context(closing(Worker(launcher)))
 

@@ -12,7 +12,7 @@ from exportgate.timing.stopwatch import Stopwatch
 from exportgate.timing.workload import Workload
 from exportgate.workers.worker import Worker
 
-# A lead of less than this ratio is not worth a choice.
+# Two sides whose times are within this ratio count as equally fast.
 MARGIN = 1.1
 # There are more rounds than the fewest only while the order is unclear and time is left.
 _FEWEST_ROUNDS = 3
@@ -27,7 +27,10 @@ Times = Mapping[str, Sequence[float]]
 
 
 def race(sides: Mapping[str, Side], beside: Mapping[str, Side], workload: Workload, one_core: bool) -> Times:
-    """Return each side's time in each round. Those `beside` are timed too, but are loaded once and are not ranked.
+    """Return each side's seconds for a whole request, in each round.
+
+    Rounds go on until it is clear which of `sides` are the fastest. Those `beside`, such as PyTorch, are timed for
+    comparison: they are loaded only once, and do not decide when to stop.
 
     On `one_core`, the clock stops while another process has that core, so a busy machine changes little.
     """

@@ -19,7 +19,7 @@ MOST_LOADS = 30
 _FEWEST_LOADS_IF_NOISY = 2 * FEWEST_LOADS
 # A slowdown must still stand after this many more loads.
 _CONFIRMING_LOADS = 2
-# After its first load, `keeps_up_at_best` tries so many with a stricter limit, and then so many with the limit itself.
+# After its first load, `keeps_up_at_best` tries this many with a stricter limit, then this many with the limit itself.
 _EARLY_LOADS = 2
 _LATER_LOADS = 5
 
@@ -101,13 +101,16 @@ def decide_speed(
 
 
 def _verdict_within_limit(intervals: Collection[RatioInterval], limit: float) -> SpeedVerdict:
-    """Return "faster" for a gain that is certain, and as large as a loss that would have failed."""
+    """Return "faster" for a gain that is certain, and as large as a loss that would have failed. Otherwise "same"."""
     has_gain = any(each.high < 1 and each.ratio < 1 / limit for each in intervals)
     return "faster" if has_gain else "same"
 
 
 def _verdict_at_the_end(intervals: Collection[RatioInterval], limit: float) -> SpeedVerdict:
-    """Return "slower" for a change that is certainly there, and most likely over the limit."""
+    """Return the verdict once the loads or the time have run out.
+
+    It is "slower" for a change that is certainly there, and most likely over the limit. Otherwise it is "too noisy".
+    """
     # A limit under 1 asks for a speed-up, and falling short of that is what must be certain.
     certainly_over = min(1, limit)
     is_slower = any(each.ratio > limit and each.low > certainly_over for each in intervals)

@@ -13,7 +13,7 @@ from typing import Protocol
 from exportgate.timing.one_core import move_to_one_core
 from exportgate.timing.workload import Workload
 
-# Spare seconds are filled with no more requests than this in all.
+# `Stopwatch.requests` stops adding requests at this many, even if it has seconds left.
 _MOST_REQUESTS = 10
 # How many requests are timed against the yardstick.
 _FEWEST_YARDSTICK_REQUESTS = 3

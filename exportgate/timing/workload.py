@@ -12,7 +12,7 @@ class Workload:
     new_tokens: int = 32
     # 0 is the machine's cores, up to four.
     threads: int = 0
-    # Where an encoder reads the prompt: how many tokens the decoder has already said. 0 is its usual opening.
+    # For a model whose encoder reads the prompt: how many tokens the decoder starts with. 0 is its usual start tokens.
     said: int = 0
 
     def __str__(self) -> str:

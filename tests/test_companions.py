@@ -10,7 +10,7 @@ from exportgate.core.errors import NotApplicable
 from exportgate.judge.files.companions import compare_folder
 from exportgate.miniatures.tokenizer import make_tokenizer
 from exportgate.models.source import SourceModel
-from exportgate.run.folder_settings import read_aspects
+from exportgate.run.folder_settings import digest_of_settings, read_aspects
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
 from tests.judging import FACTS, Rounds
@@ -90,3 +90,16 @@ def test_what_is_left_to_the_serving_code_is_listed_as_not_checked(tmp_path, tas
 def test_a_bare_graph_has_none_to_check(tmp_path, aspects):
     with pytest.raises(NotApplicable, match="it comes with no"):
         differences(tmp_path, SPEECH, ["*.json", "*.jinja"], aspects)
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [("2_Dense/model.safetensors", True), (CONFIG, True), ("model.safetensors", False), ("onnx/model.onnx", False)],
+)
+def test_two_folders_are_read_as_one_only_if_all_their_settings_are_the_same(tmp_path, name, counts):
+    (file := tmp_path / name).parent.mkdir(exist_ok=True)
+    digests = set()
+    for contents in (b"one", b"another"):
+        file.write_bytes(contents)
+        digests.add(digest_of_settings(tmp_path, []))
+    assert len(digests) == 1 + counts

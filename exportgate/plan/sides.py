@@ -59,3 +59,10 @@ Side = ReferenceSide | ArtifactSide | ClientSide
 REFERENCE = ReferenceSide()
 ARTIFACT = ArtifactSide()
 UNROUNDED_ARTIFACT = ArtifactSide(rounds_activations=False)
+
+
+def is_asked_once(side: Side) -> bool:
+    """Return whether a side serves one round only, as a redrawn twin or one with taps does, and so can leave."""
+    if isinstance(side, ReferenceSide):
+        return side.taps or side.without_adapter or side.rounding.draw > 0
+    return isinstance(side, ArtifactSide) and side.taps

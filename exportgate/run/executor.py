@@ -11,7 +11,7 @@ from exportgate.plan.planning import is_stored
 from exportgate.plan.probe_requests import Feed, FeedWithFeatures, LastLogits, Reroute, Trace
 from exportgate.plan.readings import Reading
 from exportgate.plan.request import AnyRequest, ModelRequest, Request
-from exportgate.plan.sides import Side
+from exportgate.plan.sides import Side, is_asked_once
 from exportgate.run.file_reader import FileReader
 from exportgate.run.loaded_models import LoadedModels
 from exportgate.run.steps import Export
@@ -143,6 +143,8 @@ class Executor:
             self._ask_side(side, of_side)
             if not keep_loaded:
                 self._models.unload_extras()
+            elif is_asked_once(side):
+                self._models.unload_side(side)
 
     def _ask_side(self, side: Side, requests: Sequence[ModelRequest[Any]]) -> None:
         """Have one side answer its requests. If it cannot be loaded, that error is the result of each."""

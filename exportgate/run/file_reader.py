@@ -100,7 +100,7 @@ class FileReader:
 
     def _predict_costs(self, rounding: Rounding) -> Mapping[str, float]:
         model = self._export.model
-        inputs = {"rounding": asdict(rounding), "inputs": calibration_digest(model)}
+        inputs = {"rounding": asdict(rounding), "inputs": [calibration_digest(model), model.inputs_digest]}
         work = partial(_predicted_costs, self._source, model.entry.calibration, rounding)
         return self._remembered("costs", dict[str, float], inputs, "measuring each module's share of the loss", work)
 

@@ -27,7 +27,7 @@ def read_settings(export: Export, folder: Path, aspects: Sequence[str]) -> dict[
     Folders whose small files are the same are read once for a model.
     """
     known = export.model.behaviours
-    contents = _digest_of_settings(folder, export.artifact.graph_files)
+    contents = digest_of_settings(folder, export.artifact.graph_files)
     if any((aspect, contents) not in known for aspect in aspects):
         doing = f"reading the {aspects[0]}"
         behaviours = export.context.launcher.run(doing, read_aspects, export.model.source, aspects, folder)
@@ -36,16 +36,20 @@ def read_settings(export: Export, folder: Path, aspects: Sequence[str]) -> dict[
     return {aspect: known[aspect, contents] for aspect in aspects}
 
 
-def _digest_of_settings(folder: Path, graph_files: Collection[Path]) -> str:
-    """Return a digest of the files in a folder and one level below it, without graphs, weights and our own records."""
+def digest_of_settings(folder: Path, graph_files: Collection[Path]) -> str:
+    """Return a digest of the files in a folder and one level below it, without graphs and our own records.
+
+    The model's weights at the top are left out too. Those below are sentence-transformers' layers, which are settings.
+    """
     unread = [MANIFEST, README, module_outputs.FILE]
     if (folder / "generation_config.json").is_file():
         # onnxruntime-genai's config is read only where there is no generation_config.json.
         unread.append(GENAI_CONFIG)
     digests = {}
     for file in (*folder.glob("*"), *folder.glob("*/*")):
-        holds_weights = file.suffix in (*WEIGHT_SUFFIXES, *_GRAPH_SUFFIXES) or file in graph_files
-        if file.is_file() and file.name not in unread and not holds_weights:
+        is_graph = file.suffix in _GRAPH_SUFFIXES or file in graph_files
+        is_model_weights = file.parent == folder and file.suffix in WEIGHT_SUFFIXES
+        if file.is_file() and file.name not in unread and not is_graph and not is_model_weights:
             digests[str(file.relative_to(folder))] = file_digest(file)
     return value_digest(digests)
 

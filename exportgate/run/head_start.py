@@ -5,6 +5,7 @@ anything goes wrong here, the planned round does what is missing and reports the
 """
 
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -39,7 +40,7 @@ class HeadStart:
         # pytest's capture must not be touched from two threads. Time that overlaps counts once against the time-out.
         quiet = replace(context.launcher, tell=lambda message: None, counting=uncounted, spent=[])
         self._context = replace(context, launcher=quiet)
-        self._tell = context.launcher.tell
+        self._launcher = context.launcher
         self._model = model
         self._claims = claims
         self._thread = threading.Thread(target=self._answer, daemon=True)
@@ -53,8 +54,10 @@ class HeadStart:
             return
         try:
             if error is None and self._thread.is_alive():
-                self._tell("asking the reference")
+                self._launcher.tell("asking the reference")
+                started = time.monotonic()
                 self._thread.join()
+                self._launcher.spent.append(time.monotonic() - started)
         finally:
             self._worker.close()
 

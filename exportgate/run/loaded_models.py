@@ -84,12 +84,16 @@ class LoadedModels:
         """Take every side out of memory, but for the resident ones."""
         for side in list(self._loaded):
             if side not in _RESIDENT:
-                self._loaded.pop(side).cleanup.close()
+                self.unload_side(side)
 
     def unload(self) -> None:
         """Take every side out of memory."""
-        while self._loaded:
-            _side, loaded = self._loaded.popitem()
+        for side in list(self._loaded):
+            self.unload_side(side)
+
+    def unload_side(self, side: Side) -> None:
+        """Take a side out of memory, if it is there."""
+        if loaded := self._loaded.pop(side, None):
             loaded.cleanup.close()
 
     def _load(self, side: Side, cleanup: ExitStack) -> Worker:

@@ -1,6 +1,5 @@
 """The reference's answers in the store, a file for each, where a model's other targets and later runs find them."""
 
-import inspect
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -159,7 +158,7 @@ def _load(request: StoredRequest, path: Path) -> object:
 @cache
 def _own_code() -> str:
     """Return a digest of the code that makes the answers, beyond that which the model's own key covers."""
-    return code_digest(Path(inspect.getfile(Feed)), Path(inspect.getfile(answer_from_shared_passes)))
+    return code_digest(Path(__file__))
 
 
 # These run in the reference's worker, so that large answers go straight to the disk.

@@ -93,9 +93,9 @@ def lookups(model: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def untie(model: Any) -> list[str]:
-    """Give each linear layer a plain constant, which is all that ONNX Runtime's quantisers recognise.
+    """Give each linear layer a plain constant as its weight, and return the names of the layers' nodes.
 
-    Return the names of the layers' nodes.
+    ONNX Runtime's quantisers do not recognise a weight behind a Transpose or an Identity, as a tied head's is.
     """
     layers = list(linear_layers(model))
     for node, weight, transposed in layers:

@@ -17,7 +17,7 @@ from exportgate.graphs.signature import SizeAxis
 # Shape inference needs the values of no tensor that is larger than this.
 _LARGEST_SHAPE_TENSOR = 64
 # Operators whose older versions take these inputs as attributes.
-_ONCE_ATTRIBUTES = {"Slice": ("starts", "ends", "axes"), "Clip": ("min", "max")}
+_FORMER_ATTRIBUTES = {"Slice": ("starts", "ends", "axes"), "Clip": ("min", "max")}
 
 # From a value's name in one graph to its name in the dataflow.
 Scope = Mapping[str, str]
@@ -43,6 +43,8 @@ def subgraphs(graph: Any) -> Iterator[Any]:
 
 
 class _Reader:
+    """Collects the operations and constants of a graph and of its subgraphs, as one flat list."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.operations: list[Operation] = []
@@ -72,7 +74,7 @@ class _Reader:
         if bodies:
             self._add_control_flow(node.op_type, bodies, inputs, outputs, scope)
             return
-        if node.op_type in _ONCE_ATTRIBUTES and node.attribute:
+        if node.op_type in _FORMER_ATTRIBUTES and node.attribute:
             inputs = [inputs[0], *self._attributes_as_inputs(node, outputs[0])]
         numbers = {each.name: each.i for each in node.attribute if each.type == onnx.AttributeProto.INT}
         self.operations.append(Operation(node.op_type, tuple(inputs), outputs, numbers))
@@ -80,6 +82,7 @@ class _Reader:
     def _add_control_flow(
         self, operator: str, bodies: list[Any], inputs: list[str], outputs: tuple[str, ...], scope: Scope
     ) -> None:
+        """Add the bodies of an If, a Loop or a Scan. Each output of an If becomes a Where of its two branches'."""
         results = []
         for number, body in enumerate(bodies):
             prefix = f"{outputs[0]}/{number}/"
@@ -94,7 +97,7 @@ class _Reader:
     def _attributes_as_inputs(self, node: Any, output: str) -> list[str]:
         for attribute in node.attribute:
             self._add_attribute(f"{output}/{attribute.name}", attribute)
-        names = [f"{output}/{name}" for name in _ONCE_ATTRIBUTES[node.op_type]]
+        names = [f"{output}/{name}" for name in _FORMER_ATTRIBUTES[node.op_type]]
         return [name if name in self.constants else "" for name in names]
 
     def _add_attribute(self, name: str, attribute: Any) -> None:

@@ -109,6 +109,7 @@ def _side_inputs(nodes: Sequence[Any]) -> set[str]:
         elif node.op_type == "QMoE":
             weights, _ = _PACKED_INPUTS["QMoE"]
             names |= set(node.input) - set(node.input[weights])
+    # A stored tensor may reach its operator through a Scan or a Cast.
     names |= {outer for inner, outer in _scanned(nodes) if inner in names}
     names |= {node.input[0] for node in nodes if node.op_type == "Cast" and node.output[0] in names}
     return names

@@ -59,7 +59,10 @@ def openvino_dataflow(file: Path) -> Dataflow:
 
 
 class _Reader:
-    """A value is named by its layer's id and its port's, after a prefix for the body that it is in."""
+    """Collects the operations, constants and shapes of an IR and of its bodies, as one flat list.
+
+    A value is named by its layer's id and its port's, after a prefix for the body that it is in.
+    """
 
     def __init__(self, weights: Path) -> None:
         self._weights = weights
@@ -101,6 +104,7 @@ class _Reader:
             self.operations.append(self._as_onnx(kind, inputs, tuple(outputs), settings))
 
     def _add_control_flow(self, layer: Element, sources: dict[str, str], name: str, outputs: list[str]) -> None:
+        """Add the bodies of an If, a Loop or a TensorIterator. An If's outputs become a Where of its branches'."""
         returned = []
         for body_tag, map_tag in _BODIES.items():
             body = layer.find(body_tag)
@@ -120,6 +124,7 @@ class _Reader:
                 self.operations.append(Operation("Where", ("", *branches), (output,)))
 
     def _as_onnx(self, kind: str, inputs: list[str], outputs: tuple[str, ...], settings: dict[str, str]) -> Operation:
+        """Return a layer as the ONNX operation that treats sizes alike. It need not compute the same values."""
         if kind == "Gather":
             axis = self._numbers(inputs[2]) or [0]
             return Operation("Gather", tuple(inputs[:2]), outputs, {"axis": axis[0]})

@@ -8,6 +8,7 @@ PRESENT = "present."
 # The kinds of state beside keys and values.
 CONV = "conv_state"
 RECURRENT = "recurrent_state"
+# The keys by which sparse attention picks the positions to attend to.
 INDEXER = "indexer"
 _REPLACED = re.compile(rf"\d+\.({CONV}|{RECURRENT})(_\d+)?$")
 

@@ -64,7 +64,7 @@ class Graph:
     stray_bytes: int = 0
     # Whether it keeps its cache inside, between calls.
     stateful: bool = False
-    # Whether its weights include parts that the task never runs, such as a vision tower.
+    # Whether it is a whole PyTorch model. Its weights may then include parts that the task never runs.
     whole_model: bool = False
     # The least length that it takes, where its ports cannot say so.
     shortest: int = 1

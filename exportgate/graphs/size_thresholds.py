@@ -3,6 +3,8 @@
 A graph can do something else from some batch size or length on only if it compares a value that follows that size
 with a constant, or slices, clamps or looks up by one. This follows each size through the graph, from its shapes,
 positions and masks, and notes each constant that one meets. A constant that meets no size is ignored.
+
+To follow sizes through another operator, add it to one of the lists below, or give it a rule in `_SizeTracker`.
 """
 
 import math
@@ -14,13 +16,15 @@ from exportgate.graphs.dataflow import Dataflow, Dimension, Operation, usual_axi
 from exportgate.graphs.signature import SizeAxis, SizeThreshold
 from exportgate.graphs.size_values import UNKNOWN, Element, Mask, Size, Value, merged, pairs
 
-# Every artifact is probed at the sizes below the first. From the second on, a constant means "no bound".
+# Every artifact is probed at the sizes below this anyway.
 _SMALLEST_THRESHOLD = 3
+# A constant this large or larger means "no bound".
 _UNBOUNDED = 2**24
 # A constant of up to this many elements is a shape or a list of bounds. A longer one is a table.
 _LONGEST_VECTOR = 16
 _LONGEST_TABLE = 2**18
-# A table whose step changes more often than this holds data, and not a rule that was folded into a constant.
+# A bend is an entry at which the difference between a table's neighbouring entries changes. A table with more than
+# this holds data, and not a rule that was folded into a constant.
 _MOST_BENDS = 8
 
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
@@ -129,6 +133,7 @@ class _SizeTracker:
     # Thresholds.
 
     def _note(self, axis: SizeAxis, size: float) -> None:
+        """Record a threshold, unless its size is too small or too large to be one."""
         if _SMALLEST_THRESHOLD <= size < _UNBOUNDED:
             self.thresholds.add(SizeThreshold(axis, round(size)))
 
@@ -173,12 +178,14 @@ class _SizeTracker:
         return self._value(operation.input(0))
 
     def _choose(self, operation: Operation) -> Value:
+        """Return what is known of an output that has some of its first input's elements, in any order."""
         return (merged(self._value(operation.input(0))),)
 
     def _logical(self, operation: Operation) -> Value:
         return (Mask(),)
 
     def _operands(self, operation: Operation, first: int = 0) -> list[tuple[Element, Element]]:
+        """Return the elements that meet in an elementwise operation on the input at `first` and the one after it."""
         return pairs(self._value(operation.input(first)), self._value(operation.input(first + 1)))
 
     def _arithmetic(self, operation: Operation) -> Value:
@@ -195,9 +202,9 @@ class _SizeTracker:
 
     def _clamp(self, operation: Operation) -> Value:
         result = self._value(operation.input(0))
-        bounds = (
-            [(0.0,)] if operation.operator == "Relu" else [self._value(name) for name in operation.inputs[1:] if name]
-        )
+        bounds: list[Value] = [(0.0,)]
+        if operation.operator != "Relu":
+            bounds = [self._value(name) for name in operation.inputs[1:] if name]
         for bound in bounds:
             met = pairs(result, bound)
             for left, right in met:
@@ -237,7 +244,8 @@ class _SizeTracker:
         shape = self._shape_of(operation.input(0))
         if shape is None:
             # Of a tensor whose rank is not known, any axis but the first may be a length.
-            return (Size(usual_axis(0 if (start, end) == (0, 1) else 1)),)
+            is_first_axis_alone = (start, end) == (0, 1)
+            return (Size(SizeAxis.BATCH if is_first_axis_alone else SizeAxis.LENGTH),)
         elements: list[Element] = []
         for index, dimension in enumerate(shape):
             if isinstance(dimension, int):
@@ -247,6 +255,7 @@ class _SizeTracker:
         return tuple(elements[start:end])
 
     def _range(self, operation: Operation) -> Value:
+        """Return what is known of a Range: its elements are indices along the size that its start or limit follows."""
         start = merged(self._value(operation.input(0)))
         limit = merged(self._value(operation.input(1)))
         if isinstance(start, Size):
@@ -260,6 +269,7 @@ class _SizeTracker:
         return (Size(limit.axis, offset=first),)
 
     def _gather(self, operation: Operation) -> Value:
+        """Return what is known of a lookup in a table by a size, or of elements that are picked from a shape."""
         data = operation.input(0)
         indices = self._value(operation.input(1))
         index = merged(indices)
@@ -274,6 +284,7 @@ class _SizeTracker:
         return self._choose(operation)
 
     def _slice(self, operation: Operation) -> Value:
+        """Note the constants at which a Slice cuts a free axis, and the end of a table that it cuts by a size."""
         data = operation.input(0)
         starts = self._value(operation.input(1))
         stops = self._value(operation.input(2))
@@ -323,6 +334,7 @@ class _SizeTracker:
 
 
 def _input_value(name: str) -> Value:
+    """Return what a graph's input holds, going by its name: a mask, positions, or anything else."""
     if "mask" in name:
         return (Mask(),)
     if any(word in name for word in _POSITION_INPUTS):

@@ -1,10 +1,11 @@
-"""A model's answers, and how far one answer is from another. Nothing here chooses a limit or runs a model.
+"""A model's answers, and how far one answer is from another. Nothing here runs a model or judges one.
 
-answer.py       `Answer`: a model's outputs on one probe
-comparison.py   the errors of one answer against another, position by position
-odds.py         KL divergence over long texts, from a sample of the reference's next-token distribution
-measure.py      `Metric`, the common metrics, and `Measure`, which is a value beside its limit
-intervals.py    bootstrap confidence intervals
-found.py        entities, spans and boxes, and how two sets of them are paired
-fingerprint.py  the little that a baseline keeps of an answer, and how far it has drifted
+answer.py        `Answer`: a model's outputs on one probe
+comparison.py    the errors of one answer against another, position by position
+odds.py          KL divergence over long texts, from a sample of the reference's next-token distribution
+token_choice.py  how far a generated token's score is under the best one's
+measure.py       `Metric`, the common metrics with their default budgets, and `Measure`: a value beside its limit
+intervals.py     bootstrap confidence intervals
+found.py         entities, spans and boxes, and how two sets of them are paired
+fingerprint.py   the little that a baseline keeps of an answer, and how far it has drifted
 """

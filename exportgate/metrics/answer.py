@@ -32,9 +32,9 @@ class Answer:
     kept: Array
     # [kept, vocabulary]
     logits: Array
-    # [kept]: the token that follows each of those positions, or -1.
+    # [kept]: the token that follows each of those positions, or -1 if none does.
     labels: Array
-    # The tokens that were generated, if the probe asks for that.
+    # The tokens that were generated, if the probe asks for that. A last -1 says that the model stopped by itself.
     tokens: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     # Other outputs by name, with a row for each position, or else for each row of the probe.
     extras: Mapping[str, Array] = field(default_factory=dict)

@@ -88,7 +88,7 @@ def scale(values: Array) -> Array:
 
 
 def _floored_scales(values: Array) -> Array:
-    """Return each row's scale. A row of zeros (a padding token with no embedding) borrows one from the others."""
+    """Return each row's scale, raised to a floor. A padding token with no embedding would otherwise have 0."""
     scales = scale(values)
     floor = max(_LEAST_SHARE_OF_MEAN_SCALE * scales.mean(), _LEAST_SCALE)
     return np.asarray(np.maximum(scales, floor))
@@ -268,7 +268,10 @@ def aligned(actual: Answer, expected: Answer) -> tuple[Answer, Answer]:
 
 
 def inner_errors(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> dict[str, float]:
-    """Return the largest relative error of each intermediate value that both the artifact and the reference have."""
+    """Return the largest relative error of each inner value that two traces both have, in the same width.
+
+    `ours` is the artifact's trace and `theirs` is the reference's. The result is empty if they share nothing.
+    """
     errors = {}
     for name, expected in theirs.items():
         if name not in ours or ours[name].shape[1:] != expected.shape[1:]:
@@ -278,6 +281,7 @@ def inner_errors(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> dict
         if count == 0:
             continue
         actual = ours[name][-count:]
+        # Of a module's two results, the graph may show either, so the nearer one counts.
         other_result = theirs.get(name + OTHER_RESULT, expected)
         error = min(_largest_rms_error(actual, expected[-count:]), _largest_rms_error(actual, other_result[-count:]))
         errors[name] = error if np.isfinite(error) else np.inf
@@ -285,6 +289,7 @@ def inner_errors(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> dict
 
 
 def _largest_rms_error(actual: Array, expected: Array) -> float:
+    """Return the worst row's root mean square error, as a share of the expected row's root mean square."""
     with np.errstate(all="ignore"):
         errors = scale(actual - expected) / np.maximum(scale(expected), 1e-12)
         return float(errors.max())

@@ -41,7 +41,7 @@ class OutputFingerprint:
     vector: str = ""
     # For a classifier: its largest logits as "id:logit".
     logits: str = ""
-    # For a pair: a digest of its first text, and the score that it is ranked by among that text's pairs.
+    # For a query with a passage: a digest of the query, and the score that ranks the passage among the query's.
     query: str = ""
     score: str = ""
     # For entities, spans and boxes: each with its place and score.
@@ -124,6 +124,10 @@ def order_weights(
 
 
 def _gaps_out_of_order(right: Array, found: Array) -> tuple[float, float]:
+    """Return the sum of the gaps between `right` scores that `found` has out of order, and the sum of them all.
+
+    Two scores that are tied count in neither.
+    """
     tie = _TIE * max(np.abs(right).max(), _LEAST_SCORE)
     wrong = 0.0
     total = 0.0
@@ -201,6 +205,7 @@ def _logit_drift(old: str, new: str) -> float:
     shifts = [after[label] - before[label] for label in before if label in after]
     if not shifts:
         return 0.0
+    # Two tied labels whose logits move d apart exchange sigmoid(d / 2) - sigmoid(-d / 2), which is tanh(d / 4).
     return math.tanh((max(shifts) - min(shifts)) / 4)
 
 

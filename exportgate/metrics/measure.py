@@ -17,9 +17,9 @@ class Metric:
     best: float = field(default=0.0, compare=False)
     # The key in models.toml that limits it.
     budget: str | None = field(default=None, compare=False)
-    # That key's default for each of PRECISIONS. With none, only the user's own budget holds.
+    # That key's default for fp32, fp16, bf16, int8 and int4. With none, only the user's own budget holds.
     defaults: tuple[float, ...] = field(default=(), compare=False)
-    # How much of it is chance in any export. Only a metric with this is held to a baseline's value.
+    # By how much it may vary by chance in any export. Only a metric with this is held to a baseline's value.
     noise: float | None = field(default=None, compare=False)
     # Whether it is a share of the positions, so that among few of them each near-tie is several per cent.
     counted: bool = field(default=False, compare=False)
@@ -55,7 +55,7 @@ class Measure:
     limit: float
     # What sets the limit, in words.
     basis: str = ""
-    # A value that is within the limit and worse than this could as well come from a wrong artifact.
+    # A value that is worse than this proves nothing even within the limit, since a wrong artifact could give it too.
     doubt: float | None = None
     # The value's confidence interval, where it is of a sample of inputs.
     interval: tuple[float, float] | None = None

@@ -34,7 +34,7 @@ class Odds:
     chances: Array
     # The log-probability of the whole tail.
     others: Array
-    # The log-probability of the token that does follow.
+    # The log-probability of the text's actual next token.
     following: Array
     # The size of the vocabulary.
     width: Array

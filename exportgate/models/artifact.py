@@ -31,7 +31,7 @@ class Location:
     path: Path
     # Where its tokenizer and settings are.
     folder: Path | None
-    # What lies beside it, of which the verdict says nothing.
+    # Notes on the other graphs that lie beside it. The verdict says nothing about those.
     unchecked: tuple[str, ...] = ()
     # Its main graph on the hub, at the commit that was fetched.
     origin: Address | None = None
@@ -39,16 +39,18 @@ class Location:
 
 @dataclass(frozen=True, kw_only=True)
 class Artifact:
+    """An export, with the runtime that loads it and all that is known of it before then."""
+
     location: Location
     runtime: Runtime
-    # Graph files by their role, and what each holds.
+    # Graph files by their role, such as "model" or "encoder", and what each holds.
     files: Mapping[str, Path]
     graphs: Mapping[str, Graph]
     wiring: Wiring
     limits: Limits
     precision: Precision
     loading: Loading
-    # Whether exportgate made it, and so promises its signature and its companions.
+    # Whether exportgate made it. Only then are its signature and the files beside it promised.
     own: bool
     traits: ExportTraits
     # What one of our own folders holds for serving libraries.

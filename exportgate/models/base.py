@@ -37,6 +37,7 @@ class Query:
     """
 
     text: str = ""
+    # The second text of a pair, such as the passage that goes with a question.
     second: str = ""
     chat: tuple[Message, ...] = ()
     # One channel at the model's rate.
@@ -125,7 +126,7 @@ class Model:
         """Return each row's unpadded outputs by transformers' names, if it is a model that does not generate."""
         raise NotApplicable("it only generates")
 
-    # Itself.
+    # The model itself.
 
     def stop_ids(self) -> Sequence[int]:
         """Return the tokens at which it ends a reply."""
@@ -140,5 +141,5 @@ class Model:
         raise NotApplicable("it cannot be timed")
 
     def advice(self) -> str:
-        """Return what is known to keep it from serving its files."""
+        """Return a hint at why its library may serve these files wrongly, and how to mend that, or "" for none."""
         return ""

@@ -47,12 +47,15 @@ class SourceModel:
 
     @property
     def has_experts(self) -> bool:
-        """Whether it has mixture-of-experts layers."""
+        """Whether its config mentions experts, which is taken to mean that it has mixture-of-experts layers."""
         return self._config_mentions(b"expert")
 
     @property
     def is_moe(self) -> bool:
-        """Whether it takes the best few of some scores: experts, or keys to attend to."""
+        """Whether it routes by a top-k, so that rounding can tip a near-tie and change its answer.
+
+        That covers mixtures of experts, and also sparse attention that picks which keys to attend to.
+        """
         return self.has_experts or self._config_mentions(b"index_topk") or self._config_mentions(b"indexer_budget")
 
     def wire(self, graphs: Mapping[str, Graph], names: Mapping[str, str], folder: Path | None) -> Wiring:

@@ -170,6 +170,7 @@ def _decode_causal(
 
 
 def _of_side(side: str, cache: Cache) -> dict[str, torch.Tensor]:
+    """Return a cache's tensors with "decoder" or "encoder" after the layer's number in each name."""
     return {name.replace(".", f".{side}."): tensor for name, tensor in cached_tensors(cache).items()}
 
 

@@ -9,6 +9,7 @@ from exportgate.core.arrays import Array
 from exportgate.core.limits import Limits
 from exportgate.pipelines.items import ImageItem, Item
 
+# Token ids. The facts also use it for other rows of integers, such as shapes and counts.
 Tokens = tuple[int, ...]
 # A port's shape. A free axis has its name, and any other its size.
 Axes = tuple[int | str, ...]
@@ -43,14 +44,16 @@ class Samples:
     pairs: tuple[Item, ...] = ()
     # For a model that takes pairs: queries, each with several passages.
     ranked: tuple[Item, ...] = ()
-    # For a vision-language model: every image in a prompt, and a prompt for each size of the built-in ones.
+    # For a vision-language model: every image that is in some prompt.
     images: tuple[PromptImage, ...] = ()
+    # For a vision-language model: prompts of one built-in image each, in different sizes.
     alone: tuple[Item, ...] = ()
     # For text: tokens to make other texts of, and how many ids there are.
     passage: Tokens = ()
     vocabulary: int = 0
     notes: tuple[str, ...] = ()
-    # Where items differ in size: what one more position of a probe adds to it, and the largest that a probe gets.
+    # For images or recordings of any size, in pixels or samples: how much a side grows for each unit of a probe's
+    # length, and the longest side that a probe gets.
     step: int = 0
     largest: int = 0
     # Inputs that the model takes and its processor does not make.
@@ -68,14 +71,15 @@ class EncoderFacts:
     output_shape: Tokens
     # The output's usual root mean square.
     scale: float
-    # The mean and spread of each of its channels, from which states are made up for a decoder alone.
+    # The mean and spread of each of its channels, from which synthetic states are drawn for a decoder alone.
     channels: tuple[tuple[float, ...], ...] = ()
-    # Further outputs that the reference can give, one vector for a row. After a colon comes a way to get one wrong.
+    # Further outputs that the reference can give, with one vector for a row. A name such as "sentence_embedding: ..."
+    # is a deliberately wrong variant of that output, which is described after the colon. It serves to name a mistake.
     other_outputs: tuple[str, ...] = ()
     # The whole shape of each input and output, and the outputs beside the main one that the model has.
     axes: dict[str, Axes] = field(default_factory=dict)
     beside: tuple[str, ...] = ()
-    # For a recording under a mask: the samples that make its first frame, and those that each later frame adds.
+    # For a recording under a mask: how many samples make its first frame, and how many each later frame adds.
     frames: Tokens = ()
     # Whether padding changes the original's answer for a row, mask or no mask.
     padding_leaks: bool = False
@@ -106,7 +110,8 @@ class DecoderFacts:
     # Whether it carries anything from step to step, and whether some of that is convolution or recurrent state.
     incremental: bool = True
     replaces_state: bool = False
-    # Where the config changes behaviour: the length, and "window" or "RoPE switch".
+    # Where the config changes behaviour: the length, and "window", "RoPE switch" or "dynamic RoPE switch".
+    # A RoPE switch is the length past which the model scales its rotary frequencies differently.
     boundaries: tuple[tuple[int, str], ...] = ()
     # Those of attention_mask and position_ids that its `forward` does not take.
     ignored: tuple[str, ...] = ()
@@ -140,13 +145,15 @@ class VisionFacts:
 
     images: tuple[PromptImage, ...]
     inputs: dict[str, TowerInput]
-    # The model's own id for an image's places, and that of some plain text.
+    # The model's own id for an image's places.
     placeholder: int
+    # The id of some plain text, which takes the places of an image that a probe has cut.
     filler: int
     # The width of the decoder's embeddings.
     width: int
-    # Whether its positions have three axes, and whether its decoder has to be told which tokens are an image's.
+    # Whether it has multimodal RoPE, whose positions have three axes.
     on_grid: bool
+    # Whether its decoder needs token_type_ids, which say which tokens are an image's.
     typed: bool = False
     # To how many of its first layers further features are added.
     deepstack: int = 0
@@ -164,9 +171,11 @@ class VisionFacts:
 class Parameters:
     """How many parameters a model has."""
 
-    # How many an export needs, counting tied ones once; how many of those it uses twice; and with the unused parts.
+    # How many an export needs. Tied ones count once in each graph.
     needed: int
+    # How many more it would hold if no weights were tied.
     tied: int
+    # How many the model has, with the parts that are never run.
     total: int
     # How many values each distinct matrix has.
     matrices: Tokens
@@ -186,7 +195,7 @@ class Facts:
     special_ids: Tokens = ()
     # What a classifier's columns mean.
     labels: tuple[str, ...] = ()
-    # What makes probabilities of its logits.
+    # The transform that makes probabilities of its logits: "softmax" or "sigmoid".
     probabilities: str = "softmax"
     notes: tuple[str, ...] = ()
     vision: VisionFacts | None = None

@@ -36,7 +36,7 @@ class Item:
     kind: str = field(default="", kw_only=True, repr=False)
     # Whether it is one of the user's `inputs`.
     own: bool = field(default=False, kw_only=True)
-    # Where one of the user's inputs is from, such as "prompts.txt, line 3". Published files have this for its text.
+    # Where one of the user's inputs is from, such as "prompts.txt, line 3". Published files show this, not its text.
     origin: str = field(default="", compare=False, kw_only=True)
     # If the model has a decoder: the tokens that it starts from, which are a prompt or those that name a language,
     # and the tokens that are then forced on it.
@@ -93,7 +93,7 @@ class TextItem(Item):
     spans: tuple[tuple[int, int], ...] = ()
 
     def with_ids(self, label: str, ids: tuple[int, ...]) -> "TextItem":
-        """Return an item of other tokens, for which a decoder gets the same. A pair keeps two token types."""
+        """Return a text of other tokens, with the same opening and reply. A pair still has two token types."""
         second = len(ids) // 2 if self.second else 0
         return TextItem(label, ids, second, own=self.own, origin=self.origin, opening=self.opening, reply=self.reply)
 

@@ -46,7 +46,7 @@ class Pipeline:
     """The stages of a kind of model, and the names that their files may have."""
 
     stages: tuple[Stage, ...]
-    # File names by role, the layouts that serving code prefers first.
+    # Each layout has the stems of its graphs' files, by role. Those that serving code prefers come first.
     layouts: tuple[Mapping[str, str], ...] = ({"model": "model"},)
     # Whether its decoder's embeddings come from two graphs before it: one for each image, and one for each step.
     has_vision: bool = False
@@ -81,7 +81,11 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class ExportTraits:
-    """What a target's options say that its graphs are. For an export made elsewhere, its names and entry say."""
+    """What an export's graphs are meant to be.
+
+    For one of ours, that comes from its target's options. For one made elsewhere, it comes from its ports' names and
+    its entry in models.toml.
+    """
 
     # Whether it promises a cache; None for an export that was made elsewhere.
     cache: bool | None = None
@@ -90,8 +94,9 @@ class ExportTraits:
     # Outputs beside the main one. `hidden` is that of `layer`, or else of the last layer but one.
     outputs: tuple[str, ...] = ()
     layer: int | None = None
-    # The output that stands for a main one which it lacks, and the functions that are baked in after outputs.
+    # The output that is compared if it lacks the usual one, such as probabilities in place of logits.
     main: str = ""
+    # Pairs of an output's name and the function of `transforms.py` that is baked in after it.
     transforms: tuple[tuple[str, str], ...] = ()
     # Whether its decoder has a port for position_ids.
     takes_positions: bool = False

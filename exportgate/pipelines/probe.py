@@ -28,7 +28,7 @@ class Tampering:
 
     # Two inputs that are fed in each other's place.
     crossed: tuple[str, ...] = ()
-    # Whether the attention mask has 1 for padding.
+    # Whether the attention mask is inverted, so that it has 1 for padding.
     inverted: bool = False
     # What is added to each position.
     shift: int = 0
@@ -58,15 +58,16 @@ class Probe:
     # What the encoder is fed, and what the decoder is fed, row for row. Either may be absent.
     items: tuple[Item, ...] = ()
     plan: TokenPlan | None = None
-    # Whether the decoder runs alone, on states that are made up from the items.
+    # Whether the decoder runs alone, on random states that are seeded by the items.
     synthetic: bool = False
-    # Columns of padding beyond the longest item, and the side that their padding is on.
+    # For the encoder: how many columns of padding go beyond the longest item, and whether padding is on the left.
     extra: int = 0
     left: bool = False
     # Whether the artifact's own processor prepares the input, as it would in service. If not, the source's does.
     served: bool = True
-    # The output to compare, if not the last stage's usual one; and which outputs the artifact has put through what.
+    # The output to compare, if not the last stage's usual one.
     output: str = ""
+    # Pairs of an output's name and the function of `transforms.py` that the artifact has baked in after it.
     transforms: tuple[tuple[str, str], ...] = ()
     tampering: Tampering | None = None
     # The input in words, where it is one of the samples; and its file and line, where it is the user's.
@@ -103,7 +104,7 @@ class Probe:
 
     @property
     def sensitive(self) -> bool:
-        """Whether the last bit of a RoPE frequency alone can move its answer far past the limits."""
+        """Whether it jumps to far positions, where the last bit of a RoPE frequency can move its answer a long way."""
         return bool(self.plan and any(self.plan.gaps))
 
     def digest(self) -> str:

@@ -49,7 +49,7 @@ class TokenPlan:
 
     # Rows of one width. Padding is at their ends.
     rows: tuple[Row, ...]
-    # How many columns each call takes. Calls after the first go through the cache.
+    # How many columns each step takes. Steps after the first go through the cache.
     steps: tuple[int, ...]
     # Before the last step, row i takes over the cache of row reorder[i], as in beam search.
     reorder: tuple[int, ...] | None = None
@@ -136,7 +136,10 @@ class TokenPlan:
         return replace(self.forced(), rows=(self.rows[0] + tuple(tokens),), steps=steps)
 
     def merged(self) -> "TokenPlan":
-        """Return the plan in the fewest steps, unless a step would hold more logits than its own or a long prompt's."""
+        """Return the plan in the fewest steps, unless that would hold too many logits at once.
+
+        Too many is more than LONGEST_STEP positions, and more than its largest step has already.
+        """
         largest_step = len(self.rows) * max(self.steps)
         if self.size > max(LONGEST_STEP, largest_step):
             return self
@@ -164,7 +167,7 @@ class TokenPlan:
         return replace(self, rows=tuple(_filled(row, left, right) for row in self.rows))
 
     def reworded(self) -> "TokenPlan":
-        """Return the same plan with other tokens, of which none is above its largest."""
+        """Return the same plan with other text. No new id is above its largest or 1, so a model takes them all."""
         vocabulary = max(2, 1 + max(max(row) for row in self.rows))
         rows = []
         for index, row in enumerate(self.rows):
@@ -208,6 +211,7 @@ class TokenPlan:
         return replace(self.columns(start, min(self.width, start + room)), generate=generate)
 
     def _fit_steps(self, limits: Limits) -> "TokenPlan":
+        """Return the plan in one step if there is no cache, or in single tokens if the cache takes no chunks."""
         if not limits.cache:
             return replace(self, steps=(self.width,), reorder=None, cached=not self.generate)
         is_one_unpadded_row = len(self.rows) == 1 and PAD not in self.rows[0]
@@ -233,13 +237,14 @@ class TokenPlan:
         return (plan for plan in candidates if plan.rows and plan != self)
 
     def _up_to(self, first_wrong: tuple[int, int] | None) -> Iterator["TokenPlan"]:
+        """Yield the plan cut off after the first wrong position: with that row alone, and then with every row."""
         if first_wrong:
             row, column = first_wrong
             yield replace(self, rows=(self.rows[row],), reorder=None).columns(0, column + 1)
             yield self.columns(0, column + 1)
 
     def _with_fewer_rows(self) -> Iterator["TokenPlan"]:
-        """Rows can go only once they are not reordered, so that is tried first, in one step and then in its own."""
+        """Yield the plan without its reordering, which ties the rows together, and then with fewer rows too."""
         unordered = replace(self, reorder=None)
         yield replace(unordered, steps=(self.width,))
         yield unordered

@@ -5,7 +5,7 @@ import numpy as np
 from exportgate.core.arrays import Array
 
 TRANSFORMS = ("sigmoid", "softmax", "log_softmax", "l2")
-# A runtime's sigmoid is right to about 1e-7, so its inverse is eased this far from 0 and 1.
+# A runtime's sigmoid is right to about 1e-7, so this is added to p and to 1 - p before their logs are taken.
 _EASING = 1e-3
 # Smaller probabilities are lost in fp32.
 _LEAST_PROBABILITY = 1e-30
@@ -29,7 +29,7 @@ def transformed(name: str, values: Array) -> Array:
 
 
 def as_logits(name: str, values: Array) -> Array:
-    """Return transformed values on a scale where an error shows, as it does not between probabilities near 0 or 1."""
+    """Return the output of one of TRANSFORMS on the scale of logits, since probabilities near 0 or 1 hide errors."""
     with np.errstate(all="ignore"):
         if name == "sigmoid":
             return np.asarray(np.log(values + _EASING) - np.log(1 - values.astype(np.float64) + _EASING))

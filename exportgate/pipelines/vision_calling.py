@@ -27,7 +27,7 @@ def placeholder_of(model: PreTrainedModel) -> int | None:
 
 
 def tower_of(model: PreTrainedModel) -> PreTrainedModel:
-    """Return the part of a model that has get_image_features."""
+    """Return the part of a model that has get_image_features. That holds the language model too."""
     return model.base_model if hasattr(model.base_model, "get_image_features") else model
 
 
@@ -132,7 +132,7 @@ def _as_rows(value: Any) -> torch.Tensor:
 def _token_type_arguments(model: PreTrainedModel, types: torch.Tensor, mask: torch.Tensor) -> dict[str, torch.Tensor]:
     """Return a step's token types under each name that the model takes."""
     accepted = inspect.signature(model.forward).parameters
-    # A model reads them by the columns of its mask, and nothing hangs on those of the past.
+    # A model reads them by the columns of its mask, and those of the past make no difference.
     past = torch.zeros_like(mask)[:, : mask.shape[1] - types.shape[1]]
     whole = torch.cat([past, types], dim=1)
     return {name: whole for name in TOKEN_TYPES if name in accepted}

@@ -10,6 +10,12 @@
           VisionLanguageProbeMaker  vision_language_probes.py  the same, with images in its prompts
       EncoderDecoderProbeMaker      encoder_decoder_probes.py  an encoder and a decoder, with what both add
 
+A *group* is the probes that a claim asks for by one name, such as "padded". To add one, write its method in
+`ProbeMaker` and list it in `ProbeMaker.groups`. `groups.py` then fits its probes to the artifact's limits.
+
+Two words have a narrow sense here. *Reach* is the length of the longest probes. In an encoder-decoder's probes, the
+*source* and the *target* are the sequences that the encoder and the decoder read, as in translation.
+
 - `thresholds.py` adds probes around the sizes that an artifact's graphs treat specially.
 - `shapes.py` draws batch sizes, lengths, paddings and steps from a seed.
 - `queries.py` makes what a serving library is sent.

@@ -116,4 +116,5 @@ def _source_length(target_length: int) -> int:
 
 
 def _without_encoder(probe: Probe) -> Probe:
+    """Return the probe with synthetic states in place of the encoder's output, so that only the decoder runs."""
     return replace(probe, synthetic=True, served=False)

@@ -122,12 +122,14 @@ class MediaInputs(EncoderInputs):
         samples = self.samples
         item = as_type(samples.builtin[(length + offset) % len(samples.builtin)], MediaItem)
         # An image's other side is scattered over 1 to 53, and it is taller than wide as often as not.
-        sides = [length, 1 + (length - 1) * 29 % 53][: len(item.size)]
+        other_side = 1 + (length - 1) * 29 % 53
+        sides = [length, other_side][: len(item.size)]
         if (length + offset) % 2 == 0:
             sides.reverse()
         return item.with_size(min(item.least + samples.step * (side - 1), samples.largest) for side in sides)
 
     def _texts(self, lengths: list[int], offset: int) -> tuple[Tokens, ...]:
+        """Return the texts that the images are matched against, with these lengths and usually one text more."""
         # Were there always as many texts as images, an export that confused the two would pass.
         if sum(lengths) > 2:
             lengths = [*lengths, lengths[0]]

@@ -87,6 +87,7 @@ class EncodingProbeMaker(ProbeMaker):
         return probes
 
     def _longest_sources(self) -> list[Probe]:
+        """Return probes in which each free size of the encoder's inputs is at its longest."""
         inputs = self._inputs
         if not isinstance(inputs, MediaInputs):
             return [self._with_source_of(f"a source of {self.reach} tokens", self.reach)]
@@ -99,8 +100,8 @@ class EncodingProbeMaker(ProbeMaker):
 
     def _feeding_ids_to_encoder(self, name: str, choose: ChooseIds) -> list[Probe]:
         width = self._width_of_id_rows
-        pools = bool(self.facts.labels) and len(self._encoder.output_shape) == 1
-        return self._inputs.feeding_ids(name, choose, width, SHORT_ROW_OF_IDS if pools else width)
+        classifies_whole_text = bool(self.facts.labels) and len(self._encoder.output_shape) == 1
+        return self._inputs.feeding_ids(name, choose, width, SHORT_ROW_OF_IDS if classifies_whole_text else width)
 
 
 class EncoderProbeMaker(EncodingProbeMaker):

@@ -84,7 +84,8 @@ class GeneratingProbeMaker(ProbeMaker):
         return self.answered([*samples.builtin[:_PROMPTS], *samples.own[:_PROMPTS]], _NEW_TOKENS)
 
     def long(self) -> list[Probe]:
-        # A window shows position by position. A RoPE switch changes every position once the length is past it.
+        # One long row shows both sides of a window. A RoPE switch changes every position once the length is past it,
+        # so each side of that needs a row of its own.
         switches = [size for size, kind in self._decoder.boundaries if kind != "window"]
         lengths = [length for size in switches for length in (size, size + 1) if length < self.reach]
         around_switches = [self.batch(f"a prompt of {length} tokens", length, keep=32) for length in lengths]
@@ -124,7 +125,8 @@ class GeneratingProbeMaker(ProbeMaker):
         ]
 
     def idle(self) -> list[Probe]:
-        # Only our own exports promise this. Others need it only on the left, which their logits show.
+        # Only our own exports promise that a step of padding leaves the state alone. Others need that only for
+        # padding on the left, where their logits show it.
         if not (self._decoder.replaces_state and self.traits.cache and self.limits.cache):
             return []
         probes = [self._decoder_alone("a prompt", 6)]
@@ -232,6 +234,7 @@ class GeneratingProbeMaker(ProbeMaker):
 
     @property
     def _last_steps_to_reach(self) -> list[int]:
+        """The steps through the cache that end a row of `reach` tokens."""
         return [6, 1, 1, 1] if self.reach > 9 else [1]
 
     def _across(self, size: int, boundary: str) -> list[Probe]:

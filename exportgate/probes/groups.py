@@ -106,6 +106,7 @@ def calibration_probes(facts: Facts, limits: Limits) -> list[Probe]:
 
 
 def _fitted_group(maker: ProbeMaker, name: str, further: list[Probe]) -> Group:
+    """Return a group's probes and the `further` ones, fitted to the artifact, or else why it can take none."""
     try:
         made = maker.group(name) + further
     except NotApplicable as reason:
@@ -126,7 +127,7 @@ def _without_single_rows(probes: tuple[Probe, ...]) -> Group:
 
 
 def _after_its_beginning(probe: Probe) -> tuple[Probe, ...]:
-    """Return the probe without its last two tokens, and then the whole probe."""
+    """Return two probes whose caches can be compared: this one less its last two tokens, and this one whole."""
     plan = probe.plan
     if plan is None or plan.width <= 2:
         return (probe,)

@@ -1,4 +1,7 @@
-"""The judging texts in one model's tokens, and which of them are scored first."""
+"""The judging texts in one model's tokens, and which of them are scored first.
+
+Those are the texts of `samples/judging_texts.py`, on which a causal model is scored against the reference.
+"""
 
 import itertools
 import random
@@ -31,7 +34,7 @@ class JudgingText:
     ids: Tokens
     # How many of the first ids are not scored, being a chat template's system prompt.
     skipped: int = 0
-    # Whether the first id is the one that opens any text.
+    # Whether the first id is the tokenizer's BOS token.
     opened: bool = False
 
     def pieces(self, width: int) -> list[tuple[Tokens, int]]:

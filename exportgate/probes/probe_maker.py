@@ -27,8 +27,9 @@ MOST_KEPT_VALUES = 40_000_000
 LONGEST_REPLY = 128
 # A baseline keeps the answers to at most this many inputs of a kind.
 MOST_WATCHED = 64
-# A vocabulary is covered whole up to the first size. Of a larger one, reading the weights misses no row.
+# A vocabulary up to this size is fed whole.
 _WHOLE_VOCABULARY = 1024
+# Of a larger one, only a sample and both ends are fed. The other rows are left to the checks that read the weights.
 _SAMPLED_IDS = 480
 _IDS_AT_EACH_END = 8
 _LONGEST_ROW_OF_IDS = 256
@@ -105,7 +106,7 @@ class ProbeMaker(ABC):
     def whole(self, name: str, items: Sequence[Item], keep: int | None = None, among: int = 1) -> Probe:
         """Return a probe that takes these inputs through every stage, with their replies forced on a decoder.
 
-        Unless `keep` is given, it keeps as many whole logits as one of `among` such probes may.
+        A decoder keeps the whole logits of `keep` positions. Without that, `among` probes share MOST_KEPT_VALUES.
         """
 
     @abstractmethod
@@ -153,10 +154,11 @@ class ProbeMaker(ABC):
         return fitted
 
     def _main_output(self, probe: Probe) -> str:
+        """Return the output that a probe compares unless it names one. "" is the usual output of its last stage."""
         return self.traits.main
 
     def _cheapened(self, probes: list[Probe]) -> list[Probe]:
-        """Return probes of many shapes, less any runs of a costly stage that would show nothing new."""
+        """Return the probes, changed to skip any run of a costly stage that would show nothing new."""
         return probes
 
     # The groups.
@@ -337,7 +339,7 @@ class ProbeMaker(ABC):
     # Lengths that the artifact's graphs treat specially. `thresholds.py` chooses them.
 
     def is_untried_length(self, size: int) -> bool:
-        """Return whether an input can be longer than `size`, and no other probe is made to cross it."""
+        """Return whether a threshold at `size` needs probes: inputs can be longer, and no other probe aims at it."""
         limit = self.limits.max_length
         return self.takes_tokens and (limit is None or size < limit)
 
@@ -383,6 +385,7 @@ class ProbeMaker(ABC):
 
     @property
     def _ranked(self) -> tuple[Item, ...]:
+        """The queries with their passages, if the artifact takes pairs of texts."""
         return self.facts.samples.ranked if self.limits.pairs else ()
 
     @property
@@ -390,9 +393,11 @@ class ProbeMaker(ABC):
         return min(_LONGEST_ROW_OF_IDS, self.reach)
 
     def _special_ids(self, vocabulary: int) -> Tokens:
+        """Return the special and added ids inside a vocabulary, or id 0 if there are none."""
         return tuple(token for token in self.facts.special_ids if token < vocabulary) or (0,)
 
     def _up_to(self, limit: int) -> list[Probe]:
+        """Return probes that reach the position `limit`, or none if they would cost too much."""
         if not is_affordable(self.facts, limit):
             return []
         return replace(self, reach=limit)._longest()
@@ -417,6 +422,7 @@ class ProbeMaker(ABC):
         ]
 
     def _padded_rows(self) -> list[Probe]:
+        """Return the probes of the groups `padded` and `batched`."""
         return self._cheapened(self._padded_batches())
 
     def _require_tokens(self) -> None:

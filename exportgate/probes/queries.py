@@ -24,6 +24,7 @@ _ANSWERED = 3
 _TOKENIZED = 200
 # The most tokens in an input. Libraries cut longer ones in their own ways.
 _LONGEST = 128
+# Tokenizers differ most on runs of whitespace, digits and apostrophes.
 _SPACES = "  Two  spaces,\ta tab\n\nand 12345 or 3.14, isn't it? "
 
 

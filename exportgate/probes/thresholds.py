@@ -8,7 +8,7 @@ from exportgate.probes.probe_maker import ProbeMaker, is_affordable
 
 # A graph with more thresholds than this has only its smallest ones probed.
 _MOST_THRESHOLDS = 16
-# The batch that `edges` has for any model, however costly.
+# A smaller batch is fed whatever it costs. `edges` has a batch of this many rows of text anyway.
 _LARGE_BATCH = 17
 # The drawn shapes and `edges` have many lengths below the ladder's first rung.
 _FIRST_RUNG = 64

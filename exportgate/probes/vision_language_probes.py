@@ -37,10 +37,11 @@ class VisionLanguageProbeMaker(DecoderProbeMaker):
     def _with_images(self) -> dict[str, list[Probe]]:
         """The probes that have images, by the group that they join."""
         samples = self.facts.samples
-        asked = [item for item in samples.builtin if is_image(min(item.opening))]
+        # Images have the lowest tokens, so a prompt's least token is an image's if it has any.
+        image_prompts = [item for item in samples.builtin if is_image(min(item.opening))]
         one_image = samples.alone[0].opening
         other_image = samples.alone[1].opening
-        two_images = asked[1].opening
+        two_images = image_prompts[1].opening
         no_image = samples.builtin[0].opening
 
         prompt = self._after_prompts("a prompt with an image", [one_image])
@@ -53,7 +54,7 @@ class VisionLanguageProbeMaker(DecoderProbeMaker):
         second_turn = self._after_prompts("a second image, through the cache", [one_image + other_image], [1])
         beams = self._after_prompts("reordered rows with images", [one_image, no_image, other_image], [1, 1])
         after_padding = self._after_prompts("decoding after images and padding", [no_image, other_image], [1] * 3)
-        replies = [self.whole(f"a reply to {item.label[:60]!r}", [item]) for item in asked]
+        replies = [self.whole(f"a reply to {item.label[:60]!r}", [item]) for item in image_prompts]
         return {
             "text": [_vision_encoder_alone(samples.alone[0]), prompt],
             "decode": [self._after_prompts("one token per step, after two images", [two_images], [1] * 6)],

@@ -5,8 +5,9 @@ onnxruntime.py       ONNX Runtime on the CPU
 openvino.py          OpenVINO on the CPU
 onnxruntime_cuda.py  ONNX Runtime's CUDA provider
 tensorrt.py          TensorRT, and TensorRT for RTX
-on_device.py         what those two share: outputs that stay in a GPU's memory
+on_device.py         what the two GPU runtimes share: outputs that stay in a GPU's memory
 cuda.py              NVIDIA's driver: whether there is a GPU, and its memory
 
 Each imports its library only inside the methods that run in a worker, so collection imports none.
+PyTorch, as the runtime of artifacts that are only weights, is in `models/pytorch/runtime.py`.
 """

@@ -33,9 +33,9 @@ class Loading:
     source: Checkpoint | None = None
     # Whether products with quantised weights may round their other input, as the file asks.
     round_activations: bool = True
-    # Whether to leave the precision to the runtime, as most of its users do.
+    # Whether to keep the runtime's default precision, as most of its users do. If not, its own rounding is off.
     defaults: bool = False
-    # Whether a graph with the option `last_logits` is to give every position's all the same.
+    # Whether to undo the target's option `last_logits`, so that the graph gives logits at every position.
     every_position: bool = False
     # Whether to spare memory at some cost in time, which the checks of a very large model do.
     frugal: bool = False
@@ -86,11 +86,12 @@ class Runtime(ABC):
 
     # The suffix of its graph files.
     suffix: str
-    # The distributions that it needs, and the extra of exportgate that installs them.
+    # The distributions that it needs, where "a|b" is either, and the extra of exportgate that installs them.
     requires: tuple[str, ...] = ()
     extra: str | None = None
-    # What it imports, if that is safe to do before a fork.
+    # The modules that may be imported ahead of time, before workers are forked.
     modules: tuple[str, ...] = ()
+    # Whether it runs on a GPU.
     gpu: bool = False
     # Whether it can load a graph with `Loading.optimise` off, for the diagnosis.
     optimisation_is_optional: bool = False

@@ -104,7 +104,7 @@ class Device:
     """Memory and a stream on the GPU that is used, through the driver's API, which needs no CUDA toolkit."""
 
     def __init__(self) -> None:
-        # The interpreter of a baseline has not been asked before.
+        # Under --baseline-python, nothing has yet checked for a GPU in this interpreter.
         obstacle = driver_obstacle()
         if obstacle:
             raise GateError(obstacle)

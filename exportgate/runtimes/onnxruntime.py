@@ -100,6 +100,7 @@ def _keep_activations_in_floats(graph: Any, options: Any) -> None:
 
 
 def _clear_accuracy_levels(graph: Any) -> None:
+    """Unset every `accuracy_level` in a graph and its subgraphs. That is what lets a kernel round activations."""
     for node in graph.node:
         for attribute in node.attribute:
             if attribute.name == "accuracy_level":
@@ -114,7 +115,10 @@ def _has_8_bit_experts(graph: Any) -> bool:
 
 
 def _add_peaks(graph: Any) -> None:
-    """Add an output for the largest value that each piece of arithmetic makes, in that value's own type."""
+    """Add an output for the largest value of each product and elementwise result, in that value's own type.
+
+    Nodes inside subgraphs are not watched.
+    """
     import onnx
 
     watched = [node for node in graph.node if node.op_type in (*_PRODUCTS, *_ELEMENTWISE)]

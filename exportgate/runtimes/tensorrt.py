@@ -25,7 +25,7 @@ DISTRIBUTIONS = (
     "tensorrt|tensorrt-cu13|tensorrt-cu12|tensorrt-rtx|tensorrt-rtx-cu13-bindings|tensorrt-rtx-cu12-bindings"
 )
 _INSTALL = 'Run: pip install "exportgate[tensorrt]"'
-_STANDARD = 'pip install "exportgate[tensorrt-standard]"'
+_INSTALL_STANDARD = 'pip install "exportgate[tensorrt-standard]"'
 # An engine cannot be opened without a GPU, so its signature is kept beside it.
 _SIGNATURE = ".signature.json"
 _FORMAT = 1
@@ -86,7 +86,7 @@ class TensorRt(Runtime):
         supported = getattr(import_tensorrt(), "ComputeCapability", None)
         capability = str(cuda.compute_capability())
         if supported and not hasattr(supported, capability):
-            return f"TensorRT for RTX does not support this GPU ({capability}). Run: {_STANDARD}"
+            return f"TensorRT for RTX does not support this GPU ({capability}). Run: {_INSTALL_STANDARD}"
         bindings = next(filter(libraries.version, _CUDA_OF_BINDINGS), "")
         return cuda.version_obstacle(bindings, _CUDA_OF_BINDINGS.get(bindings))
 

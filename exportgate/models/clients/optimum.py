@@ -7,7 +7,7 @@ from typing import Any
 from exportgate.models.clients.base import Client, Serving
 from exportgate.models.clients.like_transformers import LikeTransformers
 
-# How the name of each task's class ends. Those in the first table take token ids alone, and so can be timed.
+# What follows ORTModelFor in each task's class. Those in the first table take token ids alone, and so can be timed.
 _TEXT_CLASSES = {
     "text-generation": "CausalLM",
     "feature-extraction": "FeatureExtraction",

@@ -1,5 +1,15 @@
 """Feeds probes to a set of graphs, whoever made them. The PyTorch reference goes through the same code.
 
+Words that these files use:
+
+    role        a graph's key among an export's graphs: "model", "encoder", "vision", "embed", or another of those
+                that decoder_wiring.py lists. `pipelines/pipeline.py` gives each role its file names
+    our names   optimum's names for ports, to which every graph's own names are mapped
+    real        not padding
+    step, call  a step is the columns of a plan that are fed together. It takes several calls if a length is fixed
+    filler      tokens that only bring a call up to a graph's fixed length
+    tap         an inner value that a graph was loaded to return beside its outputs
+
 Before anything is loaded, the graphs' signatures give their *wiring*: which graph serves each stage, and which port
 takes which value.
 

@@ -146,4 +146,5 @@ def _with_favoured_token(logits: Array, probe: Probe) -> Array:
     logits = logits.astype(np.float32)
     is_favoured = np.arange(logits.shape[-1]) == probe.plan.favoured
     top = logits.max(axis=-1, keepdims=True)
-    return np.where(is_favoured, top + np.abs(top) + 1, logits)
+    above_top = top + np.abs(top) + 1
+    return np.where(is_favoured, above_top, logits)

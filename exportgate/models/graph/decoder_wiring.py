@@ -93,6 +93,7 @@ def wire_decoder(
 
 
 def _main_output(stage: Stage, ports: GraphPorts) -> str:
+    """Return the name of the output that probes compare: the logits, or probabilities if it has only those."""
     if PROBABILITIES in ports.outputs and stage.output not in ports.outputs:
         return PROBABILITIES
     return stage.output
@@ -124,6 +125,7 @@ def _checked_ports(
 
 
 def _refuse_filler_in_state(graph: Graph, first_step: GraphPorts, later_step: GraphPorts) -> None:
+    """Raise a GateError for a stateful graph of a fixed length over 1, whose cache would keep the filler."""
     longest = max(first_step.length or 1, later_step.length or 1)
     if graph.stateful and longest > 1:
         raise GateError(
@@ -133,6 +135,7 @@ def _refuse_filler_in_state(graph: Graph, first_step: GraphPorts, later_step: Gr
 
 
 def _limits(graph: Graph, first_step: GraphPorts, later_step: GraphPorts) -> Limits:
+    """Return the limits that the signatures set, apart from those of a static cache."""
     fixed = first_step.fixed_sizes(first_step.tokens)
     has_cache = graph.stateful or bool(later_step.pasts)
     return Limits(

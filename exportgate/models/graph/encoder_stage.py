@@ -75,6 +75,7 @@ class EncoderStage:
         padded = encoding.padded_to_fixed_sizes(self.wiring, self.facts, feeds)
         returned = self.graphs.run(ports, tampering.apply(padded))
 
+        # A diagnosis may have two outputs read in each other's place.
         read_as = dict(zip(tampering.swapped, reversed(tampering.swapped), strict=True))
         outputs = {}
         for name in names:

@@ -36,7 +36,7 @@ def wire_encoder(
     stage: Stage, ports: GraphPorts, graph: Graph, facts: EncoderFacts, has_decoder: bool
 ) -> EncoderWiring:
     """Return the wiring of an encoder's graph. It raises a GateError if the graph cannot take the source's inputs."""
-    # A name with a colon is a way to get an output wrong, which only the reference gives.
+    # A name with a colon is a deliberately wrong variant, which no graph has. See `EncoderFacts.other_outputs`.
     known_outputs = [stage.output, *(name for name in facts.other_outputs if ":" not in name)]
     ports = _with_main_output(stage, ports, facts, known_outputs)
     present_outputs = [name for name in known_outputs if name in ports.outputs]
@@ -46,18 +46,18 @@ def wire_encoder(
         raise GateError(f"{graph.files[0].name} takes no input_ids, so it is one tower. Give the graph that has both.")
 
     fixed = ports.fixed_sizes(stage.inputs[0])
-    over_fixed: _Shapes = {}
+    needlessly_fixed: _Shapes = {}
     if not facts.reads_tokens:
         # Text can be padded to a fixed length. An image or a recording cannot.
         fixed = FixedSizes(fixed.batch, None)
-        over_fixed = _fixed_where_the_source_is_free(ports, facts)
-    constant_masks = {name: shape for name, shape in over_fixed.items() if name.endswith("_mask")}
+        needlessly_fixed = _fixed_where_the_source_is_free(ports, facts)
+    constant_masks = {name: shape for name, shape in needlessly_fixed.items() if name.endswith("_mask")}
     takes_padding = _takes_padding(ports, facts, constant_masks)
 
     if (fixed.length and not takes_padding) or (fixed.batch and has_decoder):
         fault = "a fixed batch and a decoder" if takes_padding else "a fixed length and no attention_mask"
         raise GateError(f"{graph.files[0].name} has {fault}. Export it with free sizes.")
-    for name in over_fixed:
+    for name in needlessly_fixed:
         if name not in constant_masks:
             raise GateError(
                 f"{graph.files[0].name} takes {name} only as {ports.inputs[name].port}, and the source's processor "

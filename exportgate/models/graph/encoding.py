@@ -32,7 +32,7 @@ def output_axes(facts: EncoderFacts, name: str) -> Axes:
 
 
 def plain_feeds(facts: EncoderFacts, sizes: Mapping[str, int]) -> dict[str, Array]:
-    """Return inputs that mean nothing. A free axis that `sizes` does not name is as long as in the first sample."""
+    """Return dummy inputs. A free axis that `sizes` does not name is as long as in the first sample."""
     feeds: dict[str, Array] = {}
     for name, sample_shape in facts.shapes.items():
         shape = []
@@ -47,7 +47,7 @@ def plain_feeds(facts: EncoderFacts, sizes: Mapping[str, int]) -> dict[str, Arra
 
 
 def padded_to_fixed_sizes(wiring: EncoderWiring, facts: Facts, feeds: Feeds) -> dict[str, Array]:
-    """Return the inputs at the sizes that a graph fixes, which copies of the last row and masked columns make up."""
+    """Return the inputs at a graph's fixed sizes. Added rows copy the last one, and added columns are masked."""
     assert facts.encoder
     batch, length = wiring.fixed
     padded = {}
@@ -55,7 +55,8 @@ def padded_to_fixed_sizes(wiring: EncoderWiring, facts: Facts, feeds: Feeds) -> 
         # The rows of some inputs are not the batch's, such as the texts that each image is matched against.
         first_axis = facts.encoder.free(name).get(0, BATCH)
         if batch and first_axis == BATCH:
-            value = value[np.minimum(np.arange(batch), len(value) - 1)]
+            last_row = len(value) - 1
+            value = value[np.minimum(np.arange(batch), last_row)]
         if length:
             filler = facts.pad_id if name == "input_ids" else 0
             value = np.pad(value, ((0, 0), (0, length - value.shape[1])), constant_values=filler)

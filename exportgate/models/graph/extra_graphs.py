@@ -16,7 +16,7 @@ Layout = dict[str, Path]
 class ExtraGraphs:
     """The graph files in a folder that the checks do not otherwise run."""
 
-    # Each is a whole model, and has a graph that is in no layout before it.
+    # Each is a whole model, with at least one graph that is neither checked nor in an earlier layout.
     layouts: tuple[Layout, ...] = ()
     # The folder that holds OpenVINO's converted tokenizer and detokenizer.
     tokenizers: Path | None = None
@@ -25,7 +25,10 @@ class ExtraGraphs:
 
 
 def is_equipped_with_graphs(suffix: str, pipeline: Pipeline) -> bool:
-    """Return whether we add graphs to such a folder: a merged ONNX decoder, or OpenVINO GenAI's graphs."""
+    """Return whether our exports of this format and pipeline come with further graphs for serving libraries.
+
+    Those are a merged ONNX decoder, or OpenVINO GenAI's graphs.
+    """
     if suffix == ".onnx":
         return bool(pipeline.encoder and pipeline.decoder)
     return suffix == ".xml" and bool(pipeline.decoder)

@@ -57,7 +57,11 @@ class LoadedGraphs:
         return None if self.is_reference else probe.tampering
 
     def as_compared(self, probe: Probe, name: str, values: Array) -> Array:
-        """Return an output in the form in which both sides' are compared, if the artifact has a function baked in."""
+        """Return an output in the form in which the two sides are compared.
+
+        If the artifact has a transform such as softmax baked in, the reference's output goes through it too, and both
+        are then put back on the scale of logits. Any other output stays as it is.
+        """
         transform = dict(probe.transforms).get(base_name(name))
         if transform is None:
             return values
@@ -67,5 +71,5 @@ class LoadedGraphs:
 
 
 def base_name(output: str) -> str:
-    """Return an output's name without what follows a colon, which is a way for the reference to get it wrong."""
+    """Return an output's name without the colon and description that mark a deliberately wrong variant of it."""
     return output.partition(":")[0]

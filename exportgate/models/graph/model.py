@@ -38,10 +38,11 @@ class GraphModel(Model):
     # Returns the text of some tokens.
     spell: Callable[[Sequence[int]], str]
     taps: Taps
+    # The images that its vision encoder has encoded so far.
     memory: Memory = field(default_factory=Memory)
     # The reference applies the transforms that an artifact has baked in, and is never tampered with.
     is_reference: bool = False
-    # Returns what a model that does not generate has found in one input, in its head's words.
+    # Returns the `Answer.text` of an encoder alone for one input. It is the `tell` of the task's head.
     tell: Callable[[Item, Answer], str] | None = None
 
     def answer(self, probe: Probe) -> Answer:
@@ -113,7 +114,7 @@ class GraphModel(Model):
         return self.sessions["model"].settings()
 
     def encode_images(self, probes: Iterable[Probe]) -> None:
-        """Run the vision encoder on the probes' images now, and remember their features."""
+        """Run the vision encoder on the probes' images ahead of time, and remember their features."""
         for probe in probes:
             if probe.plan and probe.plan.images:
                 self._vision().encode_images(probe.plan.images, probe.served)

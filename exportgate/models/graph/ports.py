@@ -159,6 +159,7 @@ def _mapped_by_user(graphs: Mapping[str, Graph], names: Mapping[str, str]) -> di
                 f"`names` maps {ours} to {theirs!r}, which the graph lacks. It has: {list_ports(port_names)}."
             )
         for match in matches:
+            # Without `{n}` the pattern has no group, and `ours` has no place for a layer either.
             layer = match[match.lastindex or 0]
             mapped[match[0]] = ours.replace("{n}", layer)
     return mapped

@@ -108,7 +108,10 @@ def at_real_positions(plan: TokenPlan, sketches: Array, whole: Array) -> Answer:
 
 
 def decoded(plan: TokenPlan, steps: Iterable[Mapping[str, Array]]) -> Answer:
-    """Return the answer to a forced plan. Each step is cut down as it comes, since its logits can take gigabytes."""
+    """Return the answer to a plan that generates nothing, from the outputs of each of its steps.
+
+    Each step is cut down as it comes, since its logits can take gigabytes.
+    """
     tokens = np.array(plan.rows)
     real = tokens != PAD
     kept_rows, kept_columns = np.argwhere(real)[kept_positions(plan)].T
@@ -143,7 +146,7 @@ def generated(plan: TokenPlan, logits: Array, stopped: bool) -> Answer:
 
 
 def _evenly_spaced(size: int, most: int) -> Array:
-    """Return at most so many evenly spaced indices below `size`, the last among them."""
+    """Return up to `most` evenly spaced indices below `size`. The last index is always among them."""
     return np.unique(np.linspace(size - 1, 0, min(most, size)).round().astype(np.int64))
 
 

@@ -60,6 +60,7 @@ class StateSlot:
         if self.rule is UpdateRule.IN_PLACE:
             if present.shape[_PAST_AXIS] == capacity:
                 return present
+            # The graph returned only its new columns, so they are written into the buffer here.
             real = fed - filler
             parts = [held[:, :, :past], present[:, :, :real], held[:, :, past + real :]]
             return np.concatenate(parts, axis=_PAST_AXIS)
@@ -125,6 +126,7 @@ def _can_be_fed(name: str, shape: tuple[int, ...]) -> bool:
 
 
 def _update_rule(name: str, ports: GraphPorts, graph: Graph) -> UpdateRule:
+    """Return how a step changes one input of the state, going by its name, its ports' sizes and the operators."""
     if is_cross(name):
         return UpdateRule.FIXED
     if is_replaced(name):
@@ -137,7 +139,10 @@ def _update_rule(name: str, ports: GraphPorts, graph: Graph) -> UpdateRule:
 
 
 def _attends_past_the_port(name: str, ports: GraphPorts) -> bool:
-    """Return whether new tokens come after the whole of a fixed port. The mask or the output is then the wider."""
+    """Return whether new tokens are attended to after a fixed port's last column, and not written into the port.
+
+    That shows in a mask or an output that is wider than the port.
+    """
     present = ports.outputs[name.replace(PAST, PRESENT)].port
     if _fixed_columns(present) > _fixed_columns(ports.inputs[name].port):
         return True

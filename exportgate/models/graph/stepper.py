@@ -21,8 +21,8 @@ from exportgate.pipelines.token_plan import PAD
 from exportgate.runtimes.base import Session
 from exportgate.runtimes.on_device import DeviceSession
 
-# What an additive mask holds for a hidden column. It is finite in fp16, also when two are added.
-_HIDDEN = -30000.0
+# What an additive mask holds for a column that is masked out. It is finite in fp16, also when two are added.
+_MASKED_OUT = -30000.0
 # Makes the inputs that a vision-language model's decoder takes, from its ports, every token so far, and the inputs
 # that the step would have if it were plain text.
 Embedding = Callable[[GraphPorts, Array, Feeds], dict[str, Array]]
@@ -62,6 +62,7 @@ class Stepper:
         self._clear()
 
     def _clear(self) -> None:
+        """Go back to an empty cache. Cross-attention's keys and values stay."""
         # The row whose cache each row takes over at the next call. A stateful graph is told that by `beam_idx`.
         self._beams = np.arange(len(self._rows))
         # Every token so far, for each of the graph's rows.
@@ -283,5 +284,5 @@ class Stepper:
             mask = cut_or_pad(mask, width, -1, keep_end=appends)
 
         if is_causal and port.dtype.startswith("float"):
-            return np.where(mask, 0, _HIDDEN)
+            return np.where(mask, 0, _MASKED_OUT)
         return mask

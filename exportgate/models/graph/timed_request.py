@@ -41,6 +41,7 @@ def serve_encoder_decoder(
     context = decoder.context(encoder.encode(feeds), feeds)
     yield "encode"
     opening = encoder.facts.samples.builtin[0].opening
+    # `said` is how many tokens the decoder is to have before it generates. 0 is its usual opening.
     tokens = _first_tokens(workload, workload.said or len(opening))
     yield from _generate(decoder, workload, tokens, context, embedding=None)
 

@@ -106,6 +106,7 @@ class VisionStages:
     # The vision encoder.
 
     def _remembered(self, token: int, served: bool) -> EncodedImage:
+        """Return the encoded image that has this token. The vision encoder runs only if memory lacks it."""
         memory = self.memory
         if (token, served) not in memory.by_processor:
             image = self.facts.image(token)

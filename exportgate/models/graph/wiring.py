@@ -50,7 +50,10 @@ class Wiring:
         return self._last_stage.other_outputs
 
     def outputs_beside(self, checked: Sequence[str]) -> Iterator[str]:
-        """Yield the graphs' own names for the outputs that are neither `checked` nor fed to another graph."""
+        """Yield the graphs' own names for the outputs that no check reads.
+
+        Those are all but the main ones, those compared with them, the cache, and the further ones in `checked`.
+        """
         used = {self.output, *checked}
         graphs: list[GraphPorts] = []
         if self.encoder:

@@ -107,7 +107,7 @@ def other_outputs(task: Task, checkpoint: Checkpoint, model: PreTrainedModel) ->
 
 
 def notes_on_weights(task: Task, checkpoint: Checkpoint, model: PreTrainedModel) -> list[str]:
-    """Return notes of what the checkpoint holds, and the reference does not run as it was saved."""
+    """Return a note for each part of the checkpoint that the reference leaves out, or runs as another class."""
     notes = []
     if substitute_backbone(checkpoint):
         notes.append("its timm backbone runs as transformers' own ResNet")
@@ -123,6 +123,7 @@ def notes_on_weights(task: Task, checkpoint: Checkpoint, model: PreTrainedModel)
 
 
 def _first_items(pipeline: Pipeline, samples: Samples) -> tuple[Item, ...]:
+    """Return the rows of the first call: all the built-in texts, or one or a few images or recordings."""
     sample = samples.builtin[0]
     if ids_of(sample):
         return samples.builtin
@@ -153,7 +154,11 @@ def _input_axes(value: torch.Tensor, labels: Mapping[int, str]) -> Axes:
 
 
 def _output_axes(name: str, free: _FreeAxes, first: _EncoderCall, second: _EncoderCall | None) -> Axes:
-    """Return an output's axes. One that differs between the calls has the name of an input's axis that does alike."""
+    """Return an output's axes.
+
+    An axis whose size differs between the two calls is free. It is named after the input axis that has the same two
+    sizes, if there is one.
+    """
     first_shape = first.outputs[name].shape
     if second is None:
         main_input = next(iter(free))
@@ -194,6 +199,7 @@ def _frame_sizes(pipeline: Pipeline, model: PreTrainedModel, inputs: Tensors) ->
 
 
 def _has_unused_matrices(checkpoint: Checkpoint, model: PreTrainedModel) -> bool:
+    """Return whether the checkpoint holds matrices that the loaded model lacks, going by their sizes."""
     saved = Counter(matrix.size for matrix in read_checkpoint(checkpoint).matrices)
     loaded = Counter(matrix.size for tensor in torch_tensors(model.state_dict()) for matrix in matrices(tensor))
     return bool(saved - loaded)

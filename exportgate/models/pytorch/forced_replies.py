@@ -23,6 +23,8 @@ ILLEGIBLE = "\ufffd"
 
 @dataclass(frozen=True)
 class ForcedReply:
+    """Somebody else's reply, with how the source scores each of its tokens."""
+
     # What the decoder started from.
     opening: tuple[int, ...]
     # The reply's tokens, up to the source's first end token.
@@ -59,6 +61,7 @@ def force_reply(
         choices.append(TokenChoice.among(row, token))
         if token in stop_ids or len(choices) == limit or not 0 <= token < len(row):
             raise _Enough
+        # Only the forced token is left to choose.
         return scores.new_full(scores.shape, -np.inf).index_fill(1, so_far.new_tensor([token]), 0)
 
     with suppress(_Enough):
@@ -102,7 +105,10 @@ def _logits_processor(reference: ReferenceModel, query: Query, limit: int) -> An
 
 
 def _tokens_of(reference: ReferenceModel, query: Query, text: str, limit: int) -> Sequence[int]:
-    """Return the tokens of a reply that shows only its text. Of its spellings, the source's is the likeliest."""
+    """Return the tokens of a reply that shows only its text.
+
+    One text can be tokenized in several ways, so the source's own tokens are taken if its reply has the same text.
+    """
     own = reference.generate([query], limit)[0]
     if own.text.strip() == text.strip():
         return own.ids or ()
@@ -111,6 +117,7 @@ def _tokens_of(reference: ReferenceModel, query: Query, text: str, limit: int) -
 
 
 def _decode(tokenizer: Any, tokens: Sequence[int]) -> str:
+    """Return the text of the tokens. It ends in ILLEGIBLE at the first id that the tokenizer lacks."""
     known = list(takewhile(lambda token: 0 <= token < len(tokenizer), tokens))
     text: str = tokenizer.decode(known, skip_special_tokens=True)
     return text if len(known) == len(tokens) else text + ILLEGIBLE

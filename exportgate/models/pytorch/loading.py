@@ -13,7 +13,10 @@ from exportgate.tasks.base import Task
 
 
 def load_model(task: Task, checkpoint: Checkpoint, whole: bool = False) -> PreTrainedModel:
-    """Return the checkpoint's model for a task. Unless it is `whole`, it lacks a pooler that the task does not read."""
+    """Return the checkpoint's model for a task.
+
+    A `whole` encoder is as the task's head completes it. Any other lacks its pooler, unless the task reads that.
+    """
     task = task.suiting(checkpoint)
     # A checkpoint that names a class of its own may have no config to choose by.
     auto_class = task.auto_classes[-1] if checkpoint.model_class else _auto_class(task, checkpoint)

@@ -35,6 +35,7 @@ def count_parameters(pipeline: Pipeline, model: PreTrainedModel) -> Parameters:
 
 
 def _graphs(pipeline: Pipeline, model: PreTrainedModel) -> list[_GraphModules]:
+    """Return the modules whose weights each of an export's graphs holds."""
     if pipeline.encoder and pipeline.decoder:
         decoder = [model.get_decoder(), model.get_output_embeddings()]
         if hasattr(model, "enc_to_dec_proj"):

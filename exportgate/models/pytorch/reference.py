@@ -17,11 +17,13 @@ from exportgate.models.source import SourceModel
 from exportgate.pipelines.probe import Probe
 from exportgate.timing.workload import Workload
 
-# The size of the plain images on which a level of brightness is measured.
+# The shape of the black and the white image on which `pixel_level` is measured.
 _PLAIN_IMAGE = (224, 224, 3)
 
 
 class ReferenceModel(LikeTransformers):
+    """The source in eager PyTorch. Probes go to `loop`, which is a GraphModel of it, and queries to transformers."""
+
     def __init__(self, source: SourceModel, model: Any, taps: bool = False) -> None:
         """`model` has been loaded from the source's checkpoint, and may have been rounded into a twin."""
         folder = source.checkpoint.folder
@@ -64,6 +66,7 @@ class ReferenceModel(LikeTransformers):
     # Queries.
 
     def require_preprocessing(self) -> None:
+        """Raise a GateError if the source has neither a tokenizer nor a processor with which to prepare queries."""
         if self.tokenizer is None and self.processor is None:
             folder = self.source.checkpoint.folder
             raise GateError(f"{folder} has no tokenizer, so no library can serve it text. Save one there.")
@@ -94,7 +97,10 @@ class ReferenceModel(LikeTransformers):
         return [self.tokenizer.decode([token]) if 0 <= token < size else f"<id {token}>" for token in ids]
 
     def expected_features(self, query: Query, served: Sequence[Features]) -> list[Array]:
-        """Return its features of the recording or of each image, with the deviations that the `served` ones state."""
+        """Return its features of the recording or of each image, to hold a library's `served` ones against.
+
+        Where those say that the library resizes or pads in a way of its own, these are made in that way too.
+        """
         if query.sound is None:
             return [self._image_features(image, own) for image, own in zip(query.images, served, strict=True)]
         if not served[0].zero_padded:

@@ -60,7 +60,8 @@ class _RoutedAnswer:
     """The reference's answer under some routes."""
 
     answer: Answer
-    # At each position: its error against the wanted answer, and a steadier measure of that.
+    # At each position: its largest error against the wanted answer, and the root mean square of the differences.
+    # The second is steadier, so routes are ranked by it.
     errors: Array
     distances: Array
     # The near-ties that it met, by position.
@@ -160,6 +161,7 @@ class _Rerouting:
         return search
 
     def _outdate_dependents(self, changed: Sequence[int]) -> None:
+        """Mark as outdated the search of each position that depends on one whose route has changed."""
         first_changed_column: dict[int, int] = {}
         for position in changed:
             row = self._rows[position]
@@ -228,7 +230,9 @@ def _token_in_step(feeds: Mapping[str, Array], index: int, count: int) -> Positi
         # An image or a recording counts as one token.
         batch = len(next(iter(feeds.values())))
         length = 1
-    row, column = divmod(index * batch * length // count, length)
+    # A router may have several rows of scores for a token, such as an image's patches.
+    token_index = index * batch * length // count
+    row, column = divmod(token_index, length)
     if "attention_mask" not in feeds:
         return row, column
     # The mask covers the cache too, which comes before the step's own columns.

@@ -13,7 +13,9 @@ from transformers.pytorch_utils import Conv1D
 
 from exportgate.core.precision import BITS, Format, Rounding
 
+# These count the implicit leading bit.
 _MANTISSA_BITS = {"fp16": 11, "bf16": 8}
+# One fewer than the 24 that fp32 has. Noise within half of its last bit would be rounded away.
 _FP32_MANTISSA_BITS = 23
 _ACTIVATION_BITS = 8
 # The fewest activations that share a scale in a blockwise kernel.
@@ -22,7 +24,7 @@ _SMALLEST_BLOCK = 32
 _ROWS_AT_ONCE = 1024
 # Keeps a block of zeros from being divided by zero.
 _SMALLEST_SCALE = 1e-30
-# A module's seed has the draw above this many bits, and the module's number in them.
+# A module's seed holds the module's number in this many low bits, and the draw in the bits above them.
 _MODULE_NUMBER_BITS = 20
 
 _Inputs = tuple[torch.Tensor, ...]
@@ -57,6 +59,7 @@ def _planned_formats(model: torch.nn.Module, rounding: Rounding) -> _Planned:
 
 
 def _is_stack_of_experts(module: torch.nn.Module) -> bool:
+    """Return whether a module holds all of a layer's experts, with each of their weights as one stack."""
     return hasattr(module, "has_gate")
 
 
@@ -71,6 +74,7 @@ def _redraw_frequencies(model: torch.nn.Module, draw: int) -> None:
 
 
 def _round_weights(model: torch.nn.Module, rounding: Rounding, planned: _Planned) -> None:
+    """Round each weight in place, to its planned format or else to the rounding's. Integer formats skip vectors."""
     noise = _noise(rounding.draw)
     transposed = _transposed_weights(model)
     kernels = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Conv1d | torch.nn.Conv2d)}

@@ -12,6 +12,7 @@ from exportgate.core.precision import Format
 from exportgate.make.quantising.gptq import gptq
 from exportgate.make.quantising.lockstep import in_lockstep
 from exportgate.make.quantising.searching import first_within_budget
+from exportgate.make.rewrites.packing import fingerprint
 from exportgate.samples import texts
 from exportgate.samples.calibration_texts import CODE, DIALOGUES, EVERYDAY, LANGUAGES, SPOKEN, TECHNICAL
 from exportgate.samples.judging_texts import KINDS
@@ -204,3 +205,8 @@ def test_the_users_own_inputs_calibrate_but_never_those_that_judge(outcome):
 def test_the_page_plots_loss_against_size_and_sensitivity_by_layer(outcome, folder):
     page = (folder / "reports" / "index.html").read_text()
     assert all(title in page for title in ("Loss (KL) against size", "Sensitivity by layer"))
+
+
+def test_a_matrix_is_known_by_its_values_and_not_taken_for_its_negative():
+    matrix = np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)
+    assert fingerprint(matrix) == fingerprint(np.asfortranarray(matrix)) != fingerprint(-matrix)

@@ -89,8 +89,9 @@ def fingerprint(rows: Array) -> str:
     Exporters rename weights, so this is how a graph's weight is matched with the checkpoint's.
     """
     words = np.asarray(rows, np.float32).view(np.uint32)
-    row_sums = np.add.reduce(words, -1, np.uint32)
-    column_sums = np.add.reduce(words, -2, np.uint32)
+    # In 32 bits, an even number of sign bits would cancel, and a matrix would be taken for its negative.
+    row_sums = np.add.reduce(words, -1, np.uint64)
+    column_sums = np.add.reduce(words, -2, np.uint64)
     return hashlib.sha256(row_sums.tobytes() + column_sums.tobytes()).hexdigest()[:_FINGERPRINT_LENGTH]
 
 

@@ -53,27 +53,28 @@ def write_card(built: BuiltCell, report: CellReport, claims: Mapping[str, str]) 
         findings = store.manifest(key).get("card", {})
         about = head.partition(f"\n{_VERDICT}")[0] if _VERDICT in head else head.partition("\n")[0]
     lines = [about, *verdict_sections(built.context.ledger.outcomes()[key], claims)]
-    if "Served by" not in findings:
+    if not findings.get("Served by"):
         lines.append("- How a serving library runs it. A run with `--client` checks that.")
     lines.append("- That the source itself is any good, and how other hardware or other releases run it.\n")
     store.rewrite(key, README, "\n".join([*lines, marker + serving]))
 
 
 def _findings(report: CellReport) -> dict[str, str]:
-    """Return the rows of the card's table that this run's checks have found."""
+    """Return the rows of the card's table that this run's checks have found. An empty one erases an earlier run's."""
     rows = {}
     if score := key_figures.main_score(report):
-        rows["Against the source"] = (
-            f"{key_figures.quality(report)}, on {score.outcome.details.get('covers', 'its inputs')}"
-        )
+        covers = score.outcome.details.get("covers", "its inputs")
+        rows["Against the source"] = f"{key_figures.quality(report)}, on {covers}"
     coverage = report.about.get("coverage", {})
     if coverage.get("longest"):
         rows["Longest input checked"] = f"{coverage['longest']:,} tokens"
-    if coverage.get("not_reached"):
+    if coverage:
         rows["Not reached"] = ", ".join(coverage["not_reached"])
     served = report.outcome(Role.CLIENTS)
     if served and served.status is Status.PASSED:
         rows["Served by"] = ", ".join(served.details["clients"])
+    elif served:
+        rows["Served by"] = ""
     provenance = report.about["provenance"]
     libraries = ", ".join(f"{name} {version}" for name, version in provenance["libraries"].items())
     rows["Checked with"] = f"{libraries}, on {provenance['hardware']}"

@@ -1,5 +1,6 @@
 """`exportgate merge`: one report from those of a run's shards."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,12 +18,14 @@ def merge(paths: Sequence[Path], output: Path) -> Report:
     Each path is a shard's report.json, or a folder to search for them. One that is not there is a missing shard.
     """
     reports = _read_shards(paths, output)
+    # Two shards may both have a library that a third lacks, so every pair is compared.
+    for one, other in itertools.combinations(reports.values(), 2):
+        _require_one_run(one, other)
     first = next(iter(reports.values()))
     cells: list[CellReport] = []
     left_out: dict[str, str] = {}
     shards_problems: list[str] = []
     for report in reports.values():
-        _require_one_run(first, report)
         cells += report.cells
         left_out.update(report.left_out)
         shards_problems += report.problems

@@ -13,6 +13,7 @@ from exportgate.plan.claims import claim
 from exportgate.probes.groups import Probes
 
 pytestmark = pytest.mark.artifact
+# The aspects of a folder that are compared with the source's, by the names that `ReadSettings` takes.
 PREPARATION = ("tokenizer", "processor", "labels", "pooling", "sentence-transformers settings")
 GENERATION = ("generation settings",)
 

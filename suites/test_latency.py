@@ -37,5 +37,5 @@ def test_cache_saves_time(prove: Prove) -> None:
 
 @claim(only_for=lambda cell: "min_speedup" in cell.budgets)
 def test_speedup(prove: Prove) -> None:
-    """It is faster than PyTorch by its budget, the two timed in turns."""
+    """It is faster than PyTorch by its budget, in interleaved rounds."""
     prove(speed.faster_than_pytorch)

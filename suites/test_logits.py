@@ -15,7 +15,7 @@ pytestmark = pytest.mark.logits
 
 @claim(asks.against_reference("text"), role=Role.PLAIN_INPUT)
 def test_prompt(probes: Probes, prove: Prove) -> None:
-    """On natural input, text in several scripts included: each graph alone, then all of them in a row."""
+    """On natural input, multilingual text included: each graph alone, then all of them in a row."""
     prove(matches_reference, probes.text)
 
 

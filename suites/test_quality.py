@@ -32,7 +32,7 @@ def test_within_budget(probes: Probes, prove: Prove) -> None:
 
 @claim(asks.scores("own_scored"), only_for=lambda cell: cell.model.inputs, role=Role.OWN_SCORE)
 def test_own_inputs_within_budget(probes: Probes, prove: Prove) -> None:
-    """The same on the user's own inputs."""
+    """On the user's own inputs, the task's scores are within their budgets."""
     prove(within_budget, probes.own_scored)
 
 

@@ -53,13 +53,13 @@ def test_client_stops(prove: Prove) -> None:
 
 @served_claim
 def test_client_batch(prove: Prove) -> None:
-    """So does each row of a batch that it pads itself."""
+    """It answers as the source does in each row of a batch that it pads itself."""
     prove(in_clients.answer_in_a_batch)
 
 
 @served_claim
 def test_client_second_turn(prove: Prove) -> None:
-    """So does a second turn, on the cache that it kept from the first."""
+    """It answers a second turn as the source does, on the cache that it kept from the first."""
     prove(in_clients.answer_a_second_turn)
 
 

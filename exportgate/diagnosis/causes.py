@@ -28,6 +28,7 @@ def candidates(probe: Probe, wiring: Wiring, facts: Facts) -> Iterator[Candidate
 
 
 def _mistakes_in_ports(wiring: Wiring) -> Iterator[tuple[str, Tampering]]:
+    """Yield each way to misuse the graph's ports, in words, with the change to the feeding that would undo it."""
     first_graph = wiring.encoder.ports if wiring.encoder else wiring.decoder and wiring.decoder.prompt[0]
     inputs = [name for name in _INTEGER_INPUTS if first_graph and name in first_graph.inputs]
     for one, other in itertools.combinations(inputs, 2):
@@ -43,6 +44,7 @@ def _mistakes_in_ports(wiring: Wiring) -> Iterator[tuple[str, Tampering]]:
 
 
 def _baked_in_functions(probe: Probe, output: str) -> Iterator[Candidate]:
+    """Yield a candidate for each function, such as a softmax, that the export may apply to this output."""
     for name in TRANSFORMS:
         if (output, name) not in probe.transforms:
             function = "L2 normalisation" if name == "l2" else f"a {name}"
@@ -52,6 +54,7 @@ def _baked_in_functions(probe: Probe, output: str) -> Iterator[Candidate]:
 
 
 def _compared_output(probe: Probe, wiring: Wiring) -> str:
+    """Return the name of the output that a probe is judged on."""
     if probe.output:
         return probe.output
     if probe.plan or wiring.encoder is None:

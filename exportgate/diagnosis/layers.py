@@ -40,10 +40,12 @@ def first_wrong_layer(errors: Mapping[str, float], twin_errors: Mapping[str, flo
 
 
 def _bare(name: str) -> str:
+    """Return a name without its first word, which is "module" or "cache"."""
     return name.partition(" ")[2]
 
 
 def _in_cache(name: str, error: float) -> str:
+    """Return where the fault lies, given the first cached tensor that is wrong, such as "3.key"."""
     layer, part = name.split(".")
     before = f"layer {int(layer) - 1}" if layer != "0" else "the embedding"
     where = f"first in the {part.replace('_', ' ')}s of layer {layer} (relative error {error:.2g})"

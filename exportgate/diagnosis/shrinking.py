@@ -11,6 +11,8 @@ _MOST_ATTEMPTS = 120
 
 @dataclass(frozen=True)
 class Shrunk:
+    """The simplest failing probe that was found, with what is wrong with its answer."""
+
     probe: Probe
     wrong: WrongAnswer
     # Whether every simpler probe passes. If not, the search ran out of attempts.
@@ -20,7 +22,10 @@ class Shrunk:
 def shrink(
     probe: Probe, wrong: WrongAnswer, attempt: Callable[[Probe], WrongAnswer | None], pads_only_left: bool
 ) -> Shrunk:
-    """Take the first simpler probe that fails too, and start again from that."""
+    """Return the simplest probe that fails, by taking the first simpler one that fails and starting again from that.
+
+    `attempt` returns what is wrong with the answer to a probe, or None if it passes.
+    """
     tried = {probe}
     while len(tried) <= _MOST_ATTEMPTS:
         for simpler in probe.simpler(wrong.first, pads_only_left):

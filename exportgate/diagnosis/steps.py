@@ -23,7 +23,7 @@ from exportgate.run.executor import Executor
 
 # A label, such as "smallest", and what was found.
 Line = tuple[str, str]
-# A call that no check has made, so that the failing probe is really fed again.
+# A `Feed.repeat` that no check uses, so that the failing probe is really fed again and not looked up.
 _FED_AGAIN = 100
 
 
@@ -44,12 +44,15 @@ def diagnose(setup: CellSetup, executor: Executor, mismatch: Mismatch, evidence:
 
 @dataclass(frozen=True)
 class _Diagnosis:
+    """The diagnosis of one wrongly answered probe."""
+
     setup: CellSetup
     executor: Executor
     mismatch: Mismatch
     evidence: Evidence
 
     def lines(self) -> Iterator[Line]:
+        """Yield each finding as it is made. One that explains the failure ends the diagnosis."""
         probe = self.mismatch.probe
         wrong = self._attempt(probe, repeat=_FED_AGAIN)
         if wrong is None:
@@ -72,13 +75,19 @@ class _Diagnosis:
         yield "optimiser", self._without_optimisation(shrunk.probe)
 
     def _attempt(self, probe: Probe, repeat: int = 0, mismatch: Mismatch | None = None) -> WrongAnswer | None:
-        """Return what is wrong with the answer to another probe. A hundred of them would not fit in memory."""
+        """Return what is wrong with the answer to another probe, or None if it passes.
+
+        Its answers are then dropped, since those of a hundred attempts would not fit in memory.
+        """
         judged_as = mismatch or self.mismatch
         with self.executor.interleaving(), self.executor.forgetting():
             return self.executor.settle(lambda answers: try_again(answers, judged_as, probe, repeat))
 
     def _missing_adapter(self) -> str | None:
-        """Return the cause by the weights, or where they cannot tell, by which of the two models it answers like."""
+        """Return what is wrong with the adapter in the artifact, or None if nothing is or the source has none.
+
+        Its weights decide. Where they cannot tell, its answers do.
+        """
         shares = self.executor.fetch(FindAdapter())
         if shares is None:
             return None
@@ -89,6 +98,7 @@ class _Diagnosis:
         return None
 
     def _answers_like_the_base(self, answers: Answers) -> bool:
+        """Return whether the artifact is much nearer to the base model than to the base with its adapter."""
         pairing = self.mismatch.pairing
         probe = pairing.natural[0]
         actual = pairing.actual(probe)
@@ -105,6 +115,7 @@ class _Diagnosis:
         return bool(from_base.errors.mean() < from_adapted.errors.mean() / 2)
 
     def _common_mistake(self) -> str | None:
+        """Return the first common mistake that explains the failure, in words."""
         setup = self.setup
         for cause, changed in candidates(self.mismatch.probe, setup.artifact.wiring, setup.source.facts):
             if self._attempt(changed) is None and self._fits_natural_input(changed):
@@ -125,6 +136,7 @@ class _Diagnosis:
         return self._attempt(untransformed) is not None
 
     def _first_wrong_layer(self, probe: Probe) -> str:
+        """Return where the two sides part on a probe, in words, and add each layer's error to the evidence."""
         pairing = self.mismatch.pairing
         reference = replace(pairing.reference, taps=True)
         exact = self.executor.fetch(Trace(reference, probe))
@@ -140,6 +152,7 @@ class _Diagnosis:
         return first_wrong_layer(errors, inner_errors(rounded, exact))
 
     def _without_optimisation(self, probe: Probe) -> str:
+        """Return whether the probe still fails with the runtime's graph optimisation off, in words."""
         if not self.setup.capabilities.optimisation_is_optional:
             return "this runtime's graph optimisation cannot be turned off, so it was not ruled out"
         pairing = self.mismatch.pairing

@@ -3,6 +3,14 @@
 Each has the form `judge(setup, answers, *probes) -> Evidence`, and loads, runs and writes nothing. One that needs a
 result which is not there yet raises `Unanswered`, and is called again when it is. `proving.py` does that for suites/.
 
+A judging function's docstring states the claim that it proves. In all of them, `ours` and `actual` are the artifact's,
+and `theirs` and `expected` are the reference's. A `Measure` is a value with its limit.
+
+What they all use:
+
+    evidence.py          what a judging function returns, and when that lets a check pass
+    comparing.py         the distance between the answers to two requests
+
 What a difference may be:
 
     tolerances.py        the limits on an error, which a twin's error sets

@@ -22,7 +22,7 @@ _STATE_LIMIT = 1e-5
 
 
 def cache_keeps_its_past(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Evidence:
-    """The last probe goes on from the first, and its further steps only add to the cache."""
+    """Further steps only add to the cache. The last of the probes is the first with such steps."""
     shorter, longer = probes[0], probes[-1]
     before, after = answers.get_all([Trace(ARTIFACT, shorter), Trace(ARTIFACT, longer)])
     # A layer that keeps only a window of a few tokens has moved its entries, and is left to the other checks.
@@ -40,7 +40,7 @@ def cache_keeps_its_past(setup: Setup, answers: Answers, probes: Sequence[Probe]
 
 
 def padding_leaves_state(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Evidence:
-    """The other probes go on from the first with steps of padding alone, which change no recurrent state."""
+    """Steps of padding alone change no recurrent state. Each later probe is the first with such a step."""
     evidence = Evidence()
     if len(probes) < 2:
         return evidence
@@ -61,6 +61,7 @@ def padding_leaves_state(setup: Setup, answers: Answers, probes: Sequence[Probe]
 
 
 def _relative_change(before: Array, after: Array) -> float:
+    """Return the largest change in any row of a tensor, as a share of the size of its largest row."""
     return float(scale(after - before).max() / max(scale(before).max(), 1e-9))
 
 

@@ -14,6 +14,7 @@ from exportgate.plan.setup import Setup
 
 
 def require_more_than_text(setup: Setup) -> None:
+    """Raise `NotApplicable` for a model that gives no numbers to compare."""
     if setup.capabilities.returns is Returns.TEXT:
         raise NotApplicable("it gives only text")
 

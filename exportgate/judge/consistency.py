@@ -76,6 +76,7 @@ def nothing_overflows(setup: Setup, answers: Answers) -> Evidence:
 
 
 def _same_answer(probe: Probe, first: Answer, second: Answer, what: str) -> Evidence:
+    """Return the evidence that two of the artifact's answers to a probe are the same. `what` names the second."""
     if not np.isfinite(first.sketch).all():
         return Evidence(problems=[f"The output for {probe.name} is not finite ({probe.describe()})."])
     error = compare(second, first).metrics()[MAX_ERROR]

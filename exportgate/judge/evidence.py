@@ -26,6 +26,8 @@ class Mismatch:
 
 @dataclass
 class Evidence:
+    """What was compared, and what that showed. `require_proof` says whether it is enough for a pass."""
+
     # How many values, tensors or texts were held against something.
     compared: int = 0
     # What is wrong. Any problem fails the check.
@@ -71,7 +73,10 @@ class Evidence:
         return {metric.name: value for metric, value in self.worst_values.items()} | self.recorded
 
     def add(self, compared: int, values: Mapping[Metric, float], measures: Iterable[Measure] = ()) -> None:
-        """Count a comparison. Over several probes, each metric keeps its worst value."""
+        """Count a comparison. Over several probes, each metric keeps its worst value.
+
+        A measure that is over its limit does not become a problem here. `of_measures` does that.
+        """
         self.compared += compared
         for metric, value in values.items():
             self.worst_values[metric] = max(value, self.worst_values.get(metric, value), key=metric.loss)
@@ -95,6 +100,7 @@ class Evidence:
         self.unjudged = other.unjudged or self.unjudged
         self.samples += other.samples
         for name, detail in other.details.items():
+            # Only the curve that belongs to the worst measure is kept.
             if name != BY_POSITION or self.worst is other.worst:
                 self.details[name] = detail
 

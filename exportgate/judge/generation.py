@@ -55,6 +55,7 @@ def stops_alike(setup: Setup, answers: Answers, prompts: Sequence[Probe]) -> Evi
 
 
 def _judge_reply(setup: Setup, answers: Answers, prompt: Probe) -> Evidence:
+    """Return the evidence of the two sides' replies to one prompt, up to the first token in which they differ."""
     pairing = setup.closest[0]
     theirs = answers.get(pairing.expected(prompt))
     try:

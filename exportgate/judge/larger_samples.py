@@ -47,7 +47,11 @@ def score_on(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Scored:
 
 
 def growing_samples(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Iterator[Scored]:
-    """Yield the score on a group of probes' kind of input, and then on more of it, if there is more."""
+    """Yield scores on ever larger samples, for as long as the caller needs more and there is more.
+
+    Built-in inputs are followed by further ones, and a language model's own texts are scored at more positions. On
+    built-in input, a language model's samples are of the judging texts (`probes/judging_reader.py`), not of the probes.
+    """
     first = score_on(setup, answers, probes)
     is_builtin = tuple(probes) == setup.probes.scored
     if not setup.source.task.head.reads_on:
@@ -75,7 +79,10 @@ def _expected(pairing: Pairing, answers: Answers, probe: Probe) -> Answer:
 
 
 def _router_ties_are_free(pairing: Pairing) -> bool:
-    """In a lossy artifact, a token that goes to another expert is part of the loss."""
+    """Return whether a router's near-tie may fall either way at no cost to the score.
+
+    That is so only in fp32. In a lossy artifact, a token that goes to another expert is part of the loss.
+    """
     return pairing.is_moe and pairing.precision.twin == EXACT
 
 

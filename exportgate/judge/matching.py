@@ -22,31 +22,37 @@ from exportgate.plan.probe_requests import Feed
 from exportgate.plan.readings import MakeFarProbesWithoutGaps
 from exportgate.plan.setup import Setup
 
+# A difference between two answers, and its errors with their limits.
 Held = tuple[Comparison, list[Measure]]
 
 
 @dataclass(frozen=True)
 class WrongAnswer:
+    """What is wrong with the answer to one probe."""
+
     summary: str
     # The first position that is wrong. None if there was no answer.
     first: Position | None = None
 
 
 def matches_reference(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Evidence:
-    """Both sides get the same tokens in the same steps. Where there is an exact twin, that is the reference."""
+    """Fed the same tokens in the same steps, it answers as the reference does, or as its exact twin if it has one."""
     require_more_than_text(setup)
     return _match_all(setup.closest, answers, probes, against_itself=False)
 
 
 def matches_source_itself(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Evidence:
-    """The same, against the closest references and then against the source with its own weights."""
+    """It answers as its exact twin does, if it has one, and also as the source does with its own weights."""
     require_more_than_text(setup)
     pairings = dict.fromkeys([*setup.closest, setup.original])
     return _match_all(list(pairings), answers, probes, against_itself=False)
 
 
 def matches_at_far_positions(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Evidence:
-    """Gaps in position_ids prove nothing of an artifact that ignores them, so that one gets a real long input."""
+    """It answers as the reference does at far positions, which the probes reach by gaps in position_ids.
+
+    Gaps prove nothing of an artifact that ignores them, so that one gets a real long input.
+    """
     require_more_than_text(setup)
     if not probes:
         longest = setup.probes.coverage.longest
@@ -133,6 +139,7 @@ def _match(answers: Answers, case: Mismatch) -> Evidence:
 
 
 def _what_is_wrong(case: Mismatch, found: Comparison, measures: Sequence[Measure]) -> WrongAnswer | None:
+    """Return the first limit that an answer breaks, and where, or None if it breaks none."""
     over = [measure for measure in measures if not measure.holds]
     if not over:
         return None
@@ -145,6 +152,7 @@ def _what_is_wrong(case: Mismatch, found: Comparison, measures: Sequence[Measure
 
 
 def _ignores_gaps(pairing: Pairing, answers: Answers, probe: Probe) -> bool:
+    """Return whether the artifact's answer is the very same without the probe's gaps in position_ids."""
     if probe.plan is None or not probe.sensitive:
         return False
     without_gaps = replace(probe, plan=replace(probe.plan, gaps=()))
@@ -157,6 +165,7 @@ def _ignores_gaps(pairing: Pairing, answers: Answers, probe: Probe) -> bool:
 
 
 def _held_against_itself(tolerances: Tolerances, probe: Probe, repeat: int = 0) -> Held:
+    """Return how the artifact's answer to a probe differs from its answers to each row alone, with the limits."""
     pairing, answers = tolerances.pairing, tolerances.answers
     # The probe as it is, and then each of its rows alone.
     parts = [probe, *probe.rows_alone()]

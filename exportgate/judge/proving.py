@@ -13,9 +13,11 @@ P = ParamSpec("P")
 
 @dataclass(frozen=True)
 class Prove:
+    """Runs judging functions for one check, and gathers their evidence."""
+
     setup: CellSetup
     settle: Settle
-    # That of the whole check, which may prove several things.
+    # The evidence of the whole check, which may prove several things.
     evidence: Evidence
 
     def __call__(

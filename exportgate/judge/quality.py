@@ -36,10 +36,12 @@ class JudgedSample:
 
     @property
     def over(self) -> list[Measure]:
+        """The measures whose whole interval is over the budget."""
         return [measure for measure in self.measures if measure.settled and not measure.holds]
 
     @property
     def unsettled(self) -> list[Measure]:
+        """The measures whose interval has the budget inside it."""
         return [measure for measure in self.measures if not measure.settled]
 
 
@@ -97,7 +99,10 @@ def errors_by_layer(setup: Setup, answers: Answers) -> Evidence:
 
 
 def _twin_replaces_defaults(setup: Setup) -> bool:
-    """Random weights have no quality to lose. The user's budgets hold, and the twin stands in for the defaults."""
+    """Return whether the twin's limits stand in for the default budgets. The user's own budgets hold either way.
+
+    That is so for a miniature, whose random weights have no quality to lose.
+    """
     return setup.is_miniature and setup.original.precision.twin is not None
 
 
@@ -113,6 +118,7 @@ def _has_only_noise(setup: Setup, sample: JudgedSample) -> bool:
 
 
 def _with_budgets(setup: Setup, probes: Sequence[Probe], score: Scored) -> JudgedSample:
+    """Return a score with the budgets that it is held to."""
     measures = _measures(setup, score, setup.source.task.head.metrics)
     # Thousands of tokens of text must not hide what is lost in a few replies to images.
     if tuple(probes) == setup.probes.scored and "pictures" in score.kinds:
@@ -122,6 +128,7 @@ def _with_budgets(setup: Setup, probes: Sequence[Probe], score: Scored) -> Judge
 
 
 def _measures(setup: Setup, score: Scored, metrics: Sequence[Metric]) -> list[Measure]:
+    """Return each of these metrics that has a budget, with that budget and its interval."""
     defaults_for = None if _twin_replaces_defaults(setup) else setup.original.precision.name
     measures = budget_measures(metrics, score.values, score.count, setup.budgets, defaults_for)
     return [replace(measure, interval=score.intervals.get(measure.metric)) for measure in measures]

@@ -71,6 +71,7 @@ def advice(setup: Setup, answers: Answers) -> list[str]:
 
 
 def _predicted_costs(setup: Setup, answers: Answers) -> Mapping[str, float]:
+    """Return each module's predicted loss by its name. There is none unless the weights are quantised."""
     rounding = setup.original.precision.twin
     if rounding is None or BITS[rounding.weights] > 8:
         return {}
@@ -82,6 +83,7 @@ def _predicted_costs(setup: Setup, answers: Answers) -> Mapping[str, float]:
 
 
 def _sample(score: Scored) -> dict[str, Any]:
+    """Return a score's size and intervals, as report.json has them."""
     intervals = {metric.name: list(interval) for metric, interval in score.intervals.items()}
     return {"inputs": score.inputs, "positions": score.count, "intervals": intervals}
 

@@ -14,9 +14,10 @@ from exportgate.scoring.budget_measures import budget_measures
 from exportgate.scoring.scores import score_answers
 
 _WITH_DEFAULTS = ArtifactSide(runtime_defaults=True)
-# A language model gets two rows of this many tokens, the last of them one at a time. Others give a few replies.
+# A language model gets two rows of `_TOKENS` tokens, of which the last `_STEPS` are fed one at a time.
 _TOKENS = 64
 _STEPS = 24
+# A decoder after an encoder gives this many replies.
 _REPLIES = 4
 _CURE = (
     "Set KV_CACHE_PRECISION and DYNAMIC_QUANTIZATION_GROUP_SIZE under runtime_options in the model's rt_info, and "
@@ -25,7 +26,10 @@ _CURE = (
 
 
 def defaults_within_budget(setup: Setup, answers: Answers) -> Evidence:
-    """It is held against the same graph with the rounding off, so that the loss in its weights is not counted again."""
+    """Loaded with the runtime's defaults, it has the same settings, or loses no more than its budgets.
+
+    It is held against the same graph with the rounding off, so that the loss in its weights is not counted again.
+    """
     exact, defaults = answers.get_all([RuntimeSettings(ARTIFACT), RuntimeSettings(_WITH_DEFAULTS)])
     evidence = Evidence(details={"defaults": dict(defaults)})
     unlike = {name: value for name, value in defaults.items() if value != exact[name]}

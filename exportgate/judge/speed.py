@@ -69,6 +69,7 @@ def latency_within_budget(setup: CellSetup, answers: Answers) -> Evidence:
 
 
 def memory_within_budget(setup: CellSetup, answers: Answers) -> Evidence:
+    """Its peak memory is within its budget, if it has one."""
     basis = f"your budget, at {_budgeted_workload(setup)}"
     peak = answers.get(PeakMemory()) / 1e6
     if "memory_mb" in setup.budgets:
@@ -88,7 +89,7 @@ def serves_other_sizes(setup: CellSetup, answers: Answers) -> Evidence:
 
 
 def cache_saves_time(setup: CellSetup, answers: Answers) -> Evidence:
-    """A cached step is held against a prompt of the same length. Noise only adds, so the least times are compared."""
+    """A cached step is much quicker than a prompt of that length. Noise only adds, so the least times count."""
     if not setup.capabilities.limits.cache or not setup.source.facts.decoder:
         raise NotApplicable("it has no cache")
     contexts = [timed for label, timed in _other_sizes(setup, answers).items() if label.startswith("context")]
@@ -107,6 +108,7 @@ def cache_saves_time(setup: CellSetup, answers: Answers) -> Evidence:
 
 def faster_than_pytorch(setup: CellSetup, answers: Answers) -> Evidence:
     """A whole request is quicker than PyTorch's by the budget, the two interleaved."""
+    # This raises if the workload had to be cut to fit.
     _budgeted_workload(setup)
     budget = setup.budgets["min_speedup"]
     decision = answers.get(TimeBesidePyTorch(1 / max(budget, 1e-9)))
@@ -119,7 +121,7 @@ def faster_than_pytorch(setup: CellSetup, answers: Answers) -> Evidence:
 
 
 def loads_to_settle(answers: Answers, limits: Mapping[str, float]) -> list[TimedLoad]:
-    """Return the timed loads. If a time is over its limit in milliseconds, there are twice as many more."""
+    """Return the timed loads. If a time is over its limit in milliseconds, there are three times as many."""
     loads = answers.get_all(map(TimeLoad, range(TIMED_LOADS)))
     if all(time <= limits.get(name, time) for name, time in median_milliseconds(loads).items()):
         return loads
@@ -127,6 +129,7 @@ def loads_to_settle(answers: Answers, limits: Mapping[str, float]) -> list[Timed
 
 
 def doubts_about_timing(decision: Decision) -> list[str]:
+    """Return a doubt if the timing was too noisy to tell, and otherwise none."""
     if decision.verdict != "too noisy":
         return []
     cure = "Run it on a quieter machine, or with fewer `threads` in the workload, or give the budget more room."
@@ -134,6 +137,7 @@ def doubts_about_timing(decision: Decision) -> list[str]:
 
 
 def _measured(*measures: Measure) -> Evidence:
+    """Return the evidence of some measures. With none, the check is only a measurement."""
     evidence = Evidence.of_measures(*measures)
     evidence.unjudged = _NO_BUDGET
     return evidence
@@ -151,6 +155,7 @@ def _budgeted_workload(setup: CellSetup) -> Workload:
 
 
 def _other_sizes(setup: CellSetup, answers: Answers) -> dict[str, tuple[Workload, Sequence[RequestTimes]]]:
+    """Return each other workload with its times, by labels such as "context 16"."""
     timed = answers.get(TimeOtherSizes())
     return {label: (workload, timed[label]) for label, workload in setup.workloads.other_sizes.items()}
 

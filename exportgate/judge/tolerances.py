@@ -19,6 +19,7 @@ from exportgate.plan.pairing import Pairing
 from exportgate.plan.request import Request
 from exportgate.scoring.budget_measures import MANY_POSITIONS
 
+# The limits in fp32. No other precision's are tighter.
 FP32_LIMITS = {MAX_ERROR: 1e-3, MEAN_ERROR: 2e-4, MEAN_KL: 1e-7}
 # How many times the predicted error an artifact with rounding may have.
 MARGINS = {MAX_ERROR: 4.0, MEAN_ERROR: 2.5, MEAN_KL: 6.0}
@@ -34,7 +35,9 @@ NEAR_MISS = 3.0
 MORE_DRAWS = 6
 # How many times further off a probe at far positions may be, and still get them.
 FAR_MISS = 100
+# The mean error on natural input of an artifact whose rounding is unknown.
 USUAL_ERROR = Metric("usual_error")
+# What would settle a doubt that rounding leaves.
 MORE_BITS = "The export that it was made from, or one with more bits, would show it."
 
 Errors = Mapping[Metric, float]
@@ -51,13 +54,18 @@ class Judged:
 
 @dataclass(frozen=True)
 class Tolerances:
+    """Sets the limits for one pairing. It asks for a twin's answers when a limit needs them."""
+
     pairing: Pairing
     answers: Answers
     # Whether a near miss gets further twins.
     redraws: bool = True
 
     def judge(self, probe: Probe, actual: Request[Answer], expected: Request[Answer] | None = None) -> Judged:
-        """Hold an answer against the reference's. One that fails gets every fair chance before it is called wrong."""
+        """Hold an answer against the reference's.
+
+        One that fails is held again: against a pass of its own, with the routers' near-ties tried, and with more twins.
+        """
         first = self.without_redraws._held(probe, actual, expected or self.pairing.expected(probe))
         if all_hold(first.measures):
             return first
@@ -90,6 +98,7 @@ class Tolerances:
         return self._against_twin(probe, found, rounding)
 
     def on_natural_input(self) -> list[Measure]:
+        """Return the artifact's errors on the first natural probe, with their limits."""
         probe = self.pairing.natural[0]
         return self.judge(probe, self.pairing.actual(probe)).measures
 
@@ -102,6 +111,7 @@ class Tolerances:
         return Judged(expected, found, self.against_reference(probe, found))
 
     def _against_twin(self, probe: Probe, found: Comparison, rounding: Rounding) -> list[Measure]:
+        """Return the measures whose limits a twin sets, by its error on this probe and on natural input."""
         natural = self.pairing.natural[0]
         twin_errors = []
         if rounding != EXACT:
@@ -136,6 +146,7 @@ class Tolerances:
         measures = {measure.metric: measure for measure in _with_margins(found, predicted, basis)}
         positions = len(found.errors)
         predicted_mean = predicted[MEAN_ERROR]
+        # Halfway from the predicted error to that of unrelated outputs.
         halfway = (predicted_mean + self._chance_error()) / 2
         collapsed = NEAR_CHANCE * self._chance_error()
         if positions >= MANY_POSITIONS:
@@ -153,6 +164,7 @@ class Tolerances:
         return list(measures.values())
 
     def _twin_error(self, probe: Probe, rounding: Rounding) -> Errors:
+        """Return how far the twin with this rounding is from the unrounded reference on a probe."""
         pairing = self.pairing
 
         def compute() -> Errors:
@@ -181,6 +193,7 @@ def largest_error(measures: Sequence[Measure]) -> float:
 
 
 def fp32_measures(found: Comparison) -> list[Measure]:
+    """Return a difference's errors with the fixed limits of fp32."""
     return _with_margins(found, {}, "")
 
 
@@ -201,6 +214,7 @@ def doubts_about(probe: Probe, measures: Sequence[Measure]) -> list[str]:
 
 
 def _is_near_miss(probe: Probe, measures: Sequence[Measure]) -> bool:
+    """Return whether a probe fails by so little that another draw of the twin might explain it."""
     furthest = NEAR_MISS * (1 + FAR_MISS) if probe.sensitive else NEAR_MISS
     return 1 < max(measure.fraction_used for measure in measures) <= furthest
 

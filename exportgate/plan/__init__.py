@@ -7,6 +7,7 @@
     pairing.py        which reference an artifact is held against
     sides.py          the models that can be asked: the reference, the artifact, a serving library
     answers.py        the results of requests, which is all that judging may read
+    provenance.py     what an artifact was made from, which a baseline keeps
 
 A request is a frozen value that names one piece of work. `request.py` has the base classes, and the kinds are in:
 

@@ -27,6 +27,8 @@ _MOST_WATCHED = 16
 
 @dataclass(frozen=True)
 class Ask:
+    """One thing that a claim asks for, as a function from a cell's setup to requests."""
+
     requests: Callable[[Setup], Iterable[AnyRequest]]
     # The groups of probes that the requests are made from.
     groups: tuple[str, ...] = ()
@@ -35,7 +37,10 @@ class Ask:
 
 
 def against_reference(*groups: str, original_too: bool = False) -> Ask:
-    """Ask the artifact, the closest references and their twins for the same probes."""
+    """Ask the artifact, the closest references and their twins for the same probes.
+
+    With `original_too`, the source with its own weights is asked even where an exact twin is closer.
+    """
 
     def requests(setup: Setup) -> Requests:
         if setup.capabilities.returns is Returns.TEXT:
@@ -200,6 +205,7 @@ def _on_natural_input(pairing: Pairing) -> Requests:
 
 
 def _against_reference(pairing: Pairing, probes: Sequence[Probe]) -> Requests:
+    """Yield the requests for each probe's answer from the reference, the artifact and any twin."""
     if probes:
         yield from _on_natural_input(pairing)
     twin = pairing.precision.twin
@@ -211,6 +217,7 @@ def _against_reference(pairing: Pairing, probes: Sequence[Probe]) -> Requests:
 
 
 def _against_itself(pairing: Pairing, probes: Sequence[Probe]) -> Requests:
+    """Yield the requests for each probe and for its rows alone, after those that their limits rest on."""
     if not probes:
         return
     rounding = pairing.precision.between_calls
@@ -231,7 +238,9 @@ LAYERS = Ask(layer_requests)
 OVERFLOWS = Ask(overflow_requests)
 WEIGHTS = Ask(lambda setup: [AuditWeights(), FindAdapter()])
 RUNTIME_SETTINGS = Ask(lambda setup: [RuntimeSettings(ARTIFACT)])
+# The raw queries that serving libraries are sent.
 CASES = Ask(lambda setup: [MakeCases(REFERENCE)])
+# The times of the artifact's requests, on each of several fresh loads.
 LOADS = Ask(lambda setup: map(TimeLoad, range(TIMED_LOADS)))
 MEMORY = Ask(lambda setup: [PeakMemory()])
 OTHER_SIZES = Ask(lambda setup: [TimeOtherSizes()])

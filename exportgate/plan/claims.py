@@ -14,14 +14,16 @@ _ATTRIBUTE = "exportgate_claim"
 
 @dataclass(frozen=True)
 class Claim:
+    """What `@claim` has declared about one check."""
+
     asks: tuple[Ask, ...] = ()
-    # Other cells do not have the check at all, so it is not counted as skipped there.
+    # Picks the cells that have the check: by default, all. For the others it is not even counted as skipped.
     only_for: Callable[[Cell], object] = bool
     # Whether it is also for a baseline's cell which the matrix no longer has.
     even_if_gone: bool = False
     # Whether its probes depend on --hypothesis-seed. A pass with one seed must not erase a failure with another.
     is_seeded: bool = False
-    # What the reports read from it, if anything.
+    # Set if the reports read its figures. They find it by its name, which the role holds.
     role: Role | None = None
     # What is wrong on plain input is wrong on other probes too, and is diagnosed once. This check looks at something
     # else, so its failure is diagnosed even then.
@@ -39,12 +41,15 @@ class Claim:
         return any(ask.needs_exact_twin for ask in self.asks)
 
     def applies(self, cell: Cell) -> bool:
+        """Return whether a cell has this check."""
         if cell.gone and not self.even_if_gone:
             return False
         return bool(self.only_for(cell))
 
 
-class _Facts(TypedDict, total=False):
+class _Options(TypedDict, total=False):
+    """The keywords of `claim`. Each is a field of `Claim`, which explains it."""
+
     only_for: Callable[[Cell], object]
     even_if_gone: bool
     is_seeded: bool
@@ -53,14 +58,14 @@ class _Facts(TypedDict, total=False):
     interleaves_sides: bool
 
 
-def claim(*asks: Ask, **facts: Unpack[_Facts]) -> Callable[[Check], Check]:
-    """Return a decorator that declares a check's first round of requests, and the facts that `Claim` lists."""
+def claim(*asks: Ask, **options: Unpack[_Options]) -> Callable[[Check], Check]:
+    """Return a decorator that declares a check's first round of requests, and the options that `Claim` lists."""
 
     def declare(check: Check) -> Check:
-        role = facts.get("role")
+        role = options.get("role")
         if role is not None and role != check.__name__:
             raise ValueError(f"The reports know the check for {role.name} as {role}, not as {check.__name__}.")
-        setattr(check, _ATTRIBUTE, Claim(asks, **facts))
+        setattr(check, _ATTRIBUTE, Claim(asks, **options))
         return check
 
     return declare

@@ -26,6 +26,7 @@ class TimedLoad:
 class TimeLoad(Measurement[TimedLoad]):
     """The times of one load, as the artifact would be served. Loads differ, so several are asked for."""
 
+    # It only tells the loads apart, since equal requests are done once.
     number: int
 
 
@@ -58,6 +59,8 @@ class SameAsBaseline:
 
 @dataclass(frozen=True)
 class TimedBesideBaseline:
+    """How the artifact's times compare with those of the baseline's, and whether the two shared one core."""
+
     decision: Decision
     on_one_core: bool
 

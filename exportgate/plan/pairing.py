@@ -54,6 +54,7 @@ def closest_pairings(original: Pairing, artifact: Artifact, answers: Answers) ->
     A quantised artifact is paired with its exact twin, which leaves only the rounding of activations between the two.
     Where there is no such twin, the `original` pairing is the closest.
     """
+    # Only weights of 8 bits or fewer, in one of our own runtimes, get an exact twin.
     if BITS[artifact.precision.name] > 8 or not artifact.runtime.built_in:
         return (original,)
     # A twin would take in wrong weights, and so hide them.
@@ -74,6 +75,7 @@ def closest_pairings(original: Pairing, artifact: Artifact, answers: Answers) ->
     )
     if fit.activations != "int8-block" or not artifact.runtime.rounding_is_optional:
         return (as_served,)
+    # With the rounding of activations turned off too, only floats set the two apart, which is tighter still.
     unrounded = replace(
         as_served, artifact=UNROUNDED_ARTIFACT, precision=Precision(name, Rounding(activations=fit.floats))
     )

@@ -20,6 +20,8 @@ def is_stored(request: AnyRequest) -> TypeGuard[StoredRequest]:
 
 @dataclass(frozen=True)
 class Plan:
+    """What the selected checks of one cell ask before any of them is judged."""
+
     # Each selected check's first round of requests, by its name. Checks that ask the same share the work.
     by_check: Mapping[str, tuple[AnyRequest, ...]]
 

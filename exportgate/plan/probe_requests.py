@@ -14,11 +14,14 @@ from exportgate.pipelines.items import Item
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.request import ModelRequest, T_co
 
+# The names in a trace that stand for a whole layer, such as "cache 3.value" or "module model.layers.3".
 _LAYER = re.compile(r"cache \d+\.(value|conv_state|recurrent_state)|module \D+\.\d+")
 
 
 @dataclass(frozen=True)
 class ProbeRequest(ModelRequest[T_co]):
+    """A request that feeds one probe to a side."""
+
     probe: Probe
 
     @property
@@ -44,6 +47,7 @@ class FeedWithFeatures(ProbeRequest[Answer]):
     """A graph's outputs for a probe of one row, with a client's features of its images or its recording."""
 
     features: Mapping[Item, Features] = field(compare=False)
+    # Arrays cannot be hashed, so their digest tells these requests apart.
     features_digest: str
 
     def ask(self, model: Model) -> Answer:
@@ -78,7 +82,7 @@ class OverwrittenOutputs(ProbeRequest[dict[str, bool]]):
 
 @dataclass(frozen=True)
 class LastLogits(ProbeRequest[list[Array]]):
-    """What a server reads after each of the probe's steps."""
+    """Each row's logits at its last position after each of the probe's steps, which is what a server reads."""
 
     def ask(self, model: Model) -> list[Array]:
         return model.last_logits(self.probe)
@@ -108,6 +112,7 @@ class Reroute(ProbeRequest[Answer]):
     """The reference's answer with its routers' near-ties broken in the way that comes nearest to a `wanted` one."""
 
     wanted: Answer = field(compare=False)
+    # Arrays cannot be hashed, so their digest tells these requests apart.
     wanted_digest: str
     # Positions with more than the usual error try their ties. Routers' scores may be off by the limit.
     usual_error: float

@@ -11,6 +11,8 @@ from exportgate.plan.sides import ClientSide
 
 @dataclass(frozen=True)
 class QueryRequest(ModelRequest[T_co]):
+    """A request that a serving library answers, or the reference as transformers serves it."""
+
     @property
     def doing(self) -> str:
         return f"asking {self.side.client if isinstance(self.side, ClientSide) else 'transformers'}"
@@ -41,6 +43,7 @@ class Generate(QueryRequest[Sequence[Reply]]):
     """A model's greedy replies to one batch of queries."""
 
     queries: tuple[Query, ...]
+    # The most tokens that a reply may have.
     limit: int
 
     def ask(self, model: Model) -> Sequence[Reply]:

@@ -70,8 +70,9 @@ class ReadSettings(Reading[Mapping[str, Behaviour | None]]):
 
 @dataclass(frozen=True)
 class OpenLayout(Reading[Limits]):
-    """The limits of one of the extra layouts in the artifact's folder."""
+    """The limits of one of the extra layouts in the artifact's folder: a set of graphs for a serving library."""
 
+    # Its index in `artifact.extra.layouts`.
     layout: int
 
 

@@ -32,8 +32,10 @@ class Setup:
     source: SourceModel
     capabilities: Capabilities
     probes: Probes
-    # The model with the source itself, and with the references that hold it most tightly. Those may be the same.
+    # The artifact paired with the source itself.
     original: Pairing
+    # The pairings with the tightest limits, from `closest_pairings`. This is `(original,)` if there is no exact twin,
+    # or if no selected claim needs one.
     closest: tuple[Pairing, ...]
     budgets: Mapping[str, float]
     # A miniature has random weights, and so no quality to lose.
@@ -44,7 +46,7 @@ class Setup:
 
 @dataclass(frozen=True, kw_only=True)
 class CellSetup(Setup):
-    """The same, with what it takes to judge the artifact's files, its speed and its changes since a baseline."""
+    """A setup that can also judge the artifact's files, its speed and its changes since a baseline."""
 
     cell: Cell
     artifact: Artifact

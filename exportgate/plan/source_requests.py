@@ -16,6 +16,8 @@ from exportgate.probes.queries import Cases, make_cases
 
 @dataclass(frozen=True)
 class SourceRequest(QueryRequest[T_co]):
+    """A request whose side must be the reference."""
+
     def ask(self, model: Model) -> T_co:
         assert isinstance(model, ReferenceModel)
         return self.ask_source(model)
@@ -79,6 +81,7 @@ class ForceReply(SourceRequest[ForcedReply]):
     """How the source scores each token of somebody else's reply to a query."""
 
     query: Query
+    # The reply, its tokens if the client shows them, and the most tokens that it was allowed.
     text: str
     ids: tuple[int, ...] | None
     limit: int

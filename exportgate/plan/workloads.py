@@ -20,6 +20,8 @@ FEW_TOKENS = 6
 
 @dataclass(frozen=True)
 class Workloads:
+    """Chooses the sizes that a cell is timed at, from the matrix, the user's inputs and the artifact's limits."""
+
     facts: Facts
     limits: Limits
     # The fields of the workload that the matrix sets, and the threads to use if it sets none.
@@ -108,6 +110,7 @@ class Workloads:
 
     @property
     def _asked(self) -> Workload:
+        """The matrix's workload with its defaults filled in, before it is cut to fit."""
         defaults = {"threads": self.default_threads}
         if self._own_length:
             defaults["prompt_tokens"] = self._own_length

@@ -16,6 +16,8 @@ EXIT_NOT_PROVEN = 5
 
 
 class Result(StrEnum):
+    """A cell's verdict in one word."""
+
     PASSED = "passed"
     FAILED = "failed"
     ERROR = "error"
@@ -23,10 +25,11 @@ class Result(StrEnum):
     NOT_PROVEN = "not proven"
     # The artifact was exported, and this machine cannot run it.
     BUILT = "built"
-    # The rest are of a selection of checks in which none passed and none went wrong. It had measurements with no
-    # budget; or what models.toml waives, as a known failure or an accepted doubt; or only checks that do not apply.
+    # In the last three, no selected check passed and none went wrong. Here, some measured what has no budget.
     MEASURED = "measured"
+    # models.toml waives some, as a known failure or an accepted doubt.
     WAIVED = "waived"
+    # None of them applies.
     SKIPPED = "skipped"
 
 
@@ -34,7 +37,7 @@ class Result(StrEnum):
 class Verdict:
     """A cell's result, and the answers that its readers need.
 
-    A pass has two grades. `passed` is of the checks that were selected, so `-k test_valid` can give it. `proven` also
+    A pass has two grades. `passed` covers only the selected checks, so `-k test_valid` can give it. `proven` also
     needs every check of correctness to have been selected.
     """
 
@@ -81,6 +84,7 @@ def decide(outcomes: Sequence[Outcome]) -> Verdict:
 
 
 def _result(statuses: set[Status]) -> Result:
+    """Return the result that the gravest of a cell's statuses calls for."""
     if Status.FAILED in statuses:
         return Result.FAILED
     if Status.ERROR in statuses:

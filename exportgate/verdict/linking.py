@@ -50,7 +50,10 @@ def timing_aside(outcomes: Sequence[Outcome]) -> Verdict:
 
 
 def choose_link(builds: Mapping[str, Sequence[Outcome]], linked: str | None) -> str | None:
-    """Return the key of the build that gets the link. The last of `builds` has just been checked."""
+    """Return the key of the build that gets the link, or None if no build may have it.
+
+    `builds` has each build's outcomes by its key, and the last has just been checked. `linked` has the link so far.
+    """
     verdicts = {key: decide(outcomes) for key, outcomes in builds.items()}
     just_checked = list(builds)[-1:]
     if not linked or linked not in builds or verdicts[linked].failed:

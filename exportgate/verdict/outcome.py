@@ -12,6 +12,8 @@ USER_SUITE = "user"
 
 
 class Status(StrEnum):
+    """The ways in which one check can end."""
+
     # It compared something, and that was within its limits.
     PASSED = "passed"
     # The artifact is wrong.
@@ -39,6 +41,8 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Outcome:
+    """One check's status on one cell, with what it said and measured."""
+
     # The name of the test function, such as test_prompt.
     check: str
     suite: str

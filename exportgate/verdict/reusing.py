@@ -12,10 +12,11 @@ def decide_correctness(outcomes: Sequence[Outcome]) -> Verdict:
 
 
 def reusable_outcomes(outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """Return those that a later run may take over: none, unless the checks of correctness prove the cell."""
+    """Return the outcomes that a later run may take over: none, unless the checks of correctness prove the cell."""
     if not decide_correctness(outcomes).proven:
         return []
     reusable = [outcome for outcome in outcomes if is_correctness(outcome)]
+    # A comparison with the baseline is kept too, if it ran, is not of speed, and does not block the run.
     for outcome in outcomes:
         is_upgrade = outcome.suite == "upgrade" and not is_timing(outcome)
         if is_upgrade and outcome.test_id and not decide([outcome]).blocks:

@@ -31,6 +31,7 @@ def may_have_extra_graphs(cell: Cell) -> bool:
 
 
 def extra_graphs_answer_alike(setup: CellSetup, answers: Answers, probes: Sequence[Probe]) -> Evidence:
+    """Each extra layout answers as the checked graphs do, and converted tokenizers as the source's tokenizer does."""
     extra = setup.artifact.extra
     evidence = Evidence()
     for layout in range(len(extra.layouts)):
@@ -48,6 +49,7 @@ def extra_graphs_answer_alike(setup: CellSetup, answers: Answers, probes: Sequen
 
 
 def _judge_layout(setup: CellSetup, answers: Answers, layout: int, probes: Sequence[Probe]) -> Evidence:
+    """Return the evidence of one layout, which is a set of graphs that can take the place of the checked ones."""
     checked = setup.artifact.files.values()
     files = [file for file in setup.artifact.extra.layouts[layout].values() if file not in checked]
     names = ", ".join(_name(setup, file) for file in files)
@@ -58,6 +60,7 @@ def _judge_layout(setup: CellSetup, answers: Answers, layout: int, probes: Seque
 
     side = ArtifactSide(layout=layout)
     fitted = [probe.fit(limits) for probe in (setup.probes.smallest, *map(_for_the_decoder, probes))]
+    # The checked graphs answer first, so that an error of theirs is raised here and not blamed on the layout.
     answers.get_all(Feed(ARTIFACT, probe) for probe in fitted)
     answers.need(Feed(side, probe) for probe in fitted)
     evidence = Evidence()
@@ -73,7 +76,7 @@ def _judge_layout(setup: CellSetup, answers: Answers, layout: int, probes: Seque
 
 
 def _judge_difference(setup: CellSetup, answers: Answers, names: str, probe: Probe, found: Comparison) -> Evidence:
-    """Both sets of graphs have the same weights, so only the rounding of activations may set them apart."""
+    """Return the evidence of one probe. The weights are the same, so only rounded activations excuse a difference."""
     measures = fp32_measures(found)
     if not all_hold(measures):
         measures = Tolerances(setup.closest[0], answers).against_itself(probe, found)
@@ -90,6 +93,7 @@ def _judge_difference(setup: CellSetup, answers: Answers, names: str, probe: Pro
 
 
 def _judge_tokenizers(setup: CellSetup, answers: Answers, folder: Path) -> Evidence:
+    """Return the evidence of OpenVINO's tokenizer and detokenizer graphs against the source's tokenizer."""
     tokenizer, detokenizer = (_name(setup, folder / f"{name}.xml") for name in openvino_genai.TOKENIZERS)
     samples = (*texts.SENTENCES[:4], *texts.MULTILINGUAL)
     theirs = answers.get(RunSourceTokenizer(samples))

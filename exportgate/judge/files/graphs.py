@@ -43,6 +43,7 @@ def is_valid(setup: CellSetup, answers: Answers) -> Evidence:
 
 
 def draws_no_random_numbers(setup: CellSetup, answers: Answers) -> Evidence:
+    """No graph has a node that draws random numbers."""
     graphs = [graph for graph in setup.artifact.graphs.values() if graph.operators]
     if not graphs:
         raise NotApplicable("this format does not show its operators")
@@ -76,6 +77,7 @@ def has_claimed_precision(setup: CellSetup, answers: Answers) -> Evidence:
 
 
 def _storage_problems(setup: CellSetup, stored: str | None) -> Iterator[str]:
+    """Yield what is wrong with how its weights are stored. `stored` is the precision of most of them, if known."""
     artifact, plan = setup.artifact, setup.quantisation_plan
     claimed = artifact.precision.name
     # Budgets may have chosen any mix.
@@ -93,7 +95,10 @@ def _storage_problems(setup: CellSetup, stored: str | None) -> Iterator[str]:
 
 
 def _against_the_plan(artifact: Artifact, plan: QuantisationPlan) -> Iterator[str]:
-    """Graphs may repeat or pad a matrix, and do not list the smallest, so only too few weights are a fault."""
+    """Yield each precision in which the files have too few weights for the plan, or have some that it does not plan.
+
+    Too many are no fault, since graphs may repeat or pad a matrix.
+    """
     stored = Counter[str]()
     for weight in artifact.weights:
         stored[weight.precision] += weight.count
@@ -105,6 +110,7 @@ def _against_the_plan(artifact: Artifact, plan: QuantisationPlan) -> Iterator[st
 
 
 def _runtime_problems(artifact: Artifact, settings: Mapping[str, str]) -> Iterator[str]:
+    """Yield where the runtime computes in too few bits, or on the wrong device."""
     claimed = artifact.precision.name
     for part in _computed_parts(settings):
         # Only weights are meant to have fewer than 16 bits.

@@ -19,6 +19,7 @@ _BROKEN = "The signature is not as promised"
 
 
 def signature_as_promised(setup: CellSetup, answers: Answers) -> Evidence:
+    """Its ports and opset are those that the source implies and the target promises."""
     artifact, facts = setup.artifact, setup.source.facts
     for problem in _other_widths(artifact, facts):
         # Its outputs cannot be laid beside the source's, so no other check has anything to add.
@@ -99,6 +100,7 @@ def _decoder_problems(
 
 
 def _cache_shapes(inputs: Ports, facts: DecoderFacts) -> Iterator[str]:
+    """Yield the cache's inputs that are missing, or whose shapes are not the source's."""
     for name, shape in facts.cache.items():
         past = inputs.get(PAST + name)
         if is_replaced(name):
@@ -126,5 +128,6 @@ def _narrow_integers(inputs: Ports) -> Iterator[str]:
 
 
 def _fixed_sizes(name: str, inputs: Ports, fixed: FixedSizes, traits: ExportTraits) -> Iterator[str]:
+    """Yield a problem if the graph fixes another batch size or length than the target promises."""
     if _is_promised(traits) and fixed != (traits.static_shape or (None, None)):
         yield f"{name} is {inputs[name]}, and the target promises {traits.static_shape or 'any batch and length'}"

@@ -98,6 +98,7 @@ def sizes(setup: CellSetup, answers: Answers) -> Evidence:
 
 
 def size_within_budget(setup: CellSetup, answers: Answers) -> Evidence:
+    """Its graphs and weights are no larger than the budget size_mb."""
     size_mb = setup.artifact.bytes / 1e6
     return Evidence.of_measures(Measure(Metric("size_mb"), size_mb, setup.budgets["size_mb"], "your budget size_mb"))
 
@@ -145,6 +146,7 @@ def _repeated_values(weights: Sequence[Weight], source_sizes: Sequence[int], par
 
 
 def _unused_bytes(artifact: Artifact) -> int:
+    """Return how many bytes of its weight files no graph reads."""
     graphs = artifact.graphs.values()
     # Graphs that share one weight file each leave the other's part of it unused.
     if len(artifact.graph_files) < sum(len(graph.files) for graph in graphs):

@@ -19,6 +19,8 @@ class Culprit(StrEnum):
 
 @dataclass(frozen=True)
 class Difference:
+    """One way in which a client differs from the source: the part at fault, and `what` differs, in words."""
+
     culprit: Culprit
     what: str
     # Whether it is small enough to come from an engine's rounding. That alone never excuses it.

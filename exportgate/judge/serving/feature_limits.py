@@ -15,12 +15,16 @@ _SOUND_LIMITS = {_LARGEST: 5e-3, _MEAN: 1e-4}
 
 
 def image_measures(served: Features, expected: Array, level: float) -> list[Measure]:
-    """`level` is how far the source's features move when every pixel is one level brighter."""
+    """Return the errors in an image's features, with their limits.
+
+    `level` is how far the source's features move when every pixel is one level brighter.
+    """
     errors = np.abs(served.values - expected) / level
     return _measures(errors, _IMAGE_LIMITS, "in levels of 255; what rounding in a resize explains")
 
 
 def sound_measures(served: Features, expected: Array) -> list[Measure]:
+    """Return the errors in a recording's features, with their limits."""
     return _measures(np.abs(served.values - expected), _SOUND_LIMITS, "what an FFT in fp32 explains")
 
 

@@ -32,6 +32,7 @@ Differences = list[tuple[Case, Difference]]
 
 
 def load_the_folder(setup: CellSetup, answers: Answers) -> Evidence:
+    """Each client loads the artifact's folder as it is."""
     review = _Review(setup, answers)
     review.evidence.compared = len(list(review.loaded_clients()))
     return review.conclude()
@@ -51,14 +52,17 @@ def prepare_the_same_inputs(setup: CellSetup, answers: Answers) -> Evidence:
 
 
 def answer_alone(setup: CellSetup, answers: Answers) -> Evidence:
+    """Each client answers as the source does to one input at a time."""
     return _answer_alike(setup, answers, lambda transcript: transcript.alone, like=())
 
 
 def answer_in_a_batch(setup: CellSetup, answers: Answers) -> Evidence:
+    """Each client answers as the source does in each row of a batch that it pads itself."""
     return _answer_alike(setup, answers, lambda transcript: transcript.batch, like=("padded", "padded_decode"))
 
 
 def answer_a_second_turn(setup: CellSetup, answers: Answers) -> Evidence:
+    """Each client answers a second turn as the source does, on the cache that it kept from the first."""
     return _answer_alike(setup, answers, lambda transcript: transcript.second_turn, like=("chunks",))
 
 
@@ -84,7 +88,10 @@ def stop_alike(setup: CellSetup, answers: Answers) -> Evidence:
 
 
 def _answer_alike(setup: CellSetup, answers: Answers, part_of: PartOf, like: Sequence[str]) -> Evidence:
-    """Before an engine is blamed, the graph is tried on the groups of probes that are `like` this way of serving."""
+    """Return the evidence of each client's answers in one way of serving.
+
+    Before an engine is blamed, the graph is tried on the groups of probes that are `like` that way.
+    """
     review = _Review(setup, answers)
     facts = setup.source.facts
     switch = facts.decoder.recomputes_past if facts.decoder else None
@@ -151,6 +158,7 @@ class _Review:
         return found
 
     def in_features(self, client: Client, case: Case, served: Sequence[Features]) -> Difference | None:
+        """Return how a client's features of a case's images or recording differ from the source's, if they do."""
         difference = difference_in_features(self.answers, client.name, case, served, self.evidence)
         if difference is None and any(features.resized_to for features in served):
             self.notes.append("the engine resizes some images to a pixel more or less than the source does")
@@ -172,6 +180,7 @@ class _Review:
             self.evidence.problems.append(f"{client.name}: the fault is in the {culprit}. On {case.label}, {what}.")
 
     def conclude(self) -> Evidence:
+        """Return the evidence. It raises `NotApplicable` if nothing was compared because the clients lack the calls."""
         evidence = self.evidence
         if evidence.problems:
             return evidence

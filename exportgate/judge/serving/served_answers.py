@@ -34,8 +34,8 @@ from exportgate.plan.source_requests import DecodeEach, ForceReply, RescoreReply
 from exportgate.probes.queries import Case
 from exportgate.tasks.heads.sentence_modules import OUTPUT
 
-# What an engine's rounding may do, if the engine is right with its rounding off: pick a token that is twice less
-# likely than the best, or move an output by a quarter of its usual size.
+# What an engine's rounding may do, if the engine is right with its rounding off: pick a token that is half as
+# likely as the best, or move an output by a quarter of its usual size.
 _SLIGHT_GAP = math.log(2)
 _SLIGHT_ERROR = 0.25
 # Past this gap, odds are too long to be worth a number.
@@ -62,6 +62,7 @@ class ServedCase:
         return len(forced.choices), self._difference_in_choices(forced) or _difference_in_text(served, forced)
 
     def _judge_outputs(self, outputs: Mapping[str, Array]) -> tuple[int, Difference | None]:
+        """Return what `judge` does, for a model that gives tensors and not a reply."""
         setup, item = self.setup, self.case.item
         assert item
         main = setup.source.task.pipeline.stages[0].output
@@ -130,6 +131,7 @@ class ServedCase:
         return prompt.continued([choice.token for choice in forced.choices[:-1]])
 
     def _choices_by_graph(self, probe: Probe, forced: ForcedReply) -> list[TokenChoice]:
+        """Return how the artifact's graph, in our own loop, scores each token of the client's reply."""
         assert probe.plan
         with_all_logits = replace(probe, plan=replace(probe.plan, keep=probe.plan.width))
         logits = self._graph_answer(with_all_logits).logits[-len(forced.choices) :]
@@ -151,6 +153,7 @@ class ServedCase:
         return Difference(Culprit.ENGINE, what, slight)
 
     def _graph_answer(self, probe: Probe) -> Answer:
+        """Return the graph's answer in our own loop, from the client's features if it shows them."""
         if not self.features:
             return self.answers.get(Feed(ARTIFACT, probe))
         item, vision = self.case.item, self.setup.source.facts.vision
@@ -173,6 +176,7 @@ def require_sound_graph(setup: CellSetup, answers: Answers, probes: Iterable[Pro
 
 
 def _difference_in_text(reply: Reply, forced: ForcedReply) -> Difference | None:
+    """Return a difference if the client goes on past an end token, or spells its tokens unlike the source."""
     if forced.overran:
         what = f"it goes on after the source's end token, id {forced.choices[-1].token}"
         return Difference(Culprit.STOP_TOKENS, what)

@@ -17,11 +17,15 @@ _SHOWN_TOKENS = 6
 
 
 def is_as_transformers_tokenizes(answers: Answers, case: Case, ids: list[int]) -> bool:
+    """Return whether a client's ids are those of transformers, and not only those of the source's tokenizer.json."""
     return ids == answers.get(Tokenize(REFERENCE, case.query))
 
 
 def difference_in_tokens(answers: Answers, case: Case, ids: list[int]) -> Difference | None:
-    """Where the source disagrees with its own tokenizer.json, either encoding is right. `test_tokenizer` says so."""
+    """Return how a client's ids for a case differ from the source's, if they do.
+
+    Where the source disagrees with its own tokenizer.json, either encoding is right. `test_tokenizer` notes that.
+    """
     wanted = answers.get(Tokenize(REFERENCE, case.query))
     if ids == wanted or ids == answers.get(TokenizeByFile(REFERENCE, case.query)):
         return None

@@ -41,6 +41,8 @@ class Part(Generic[T]):
 
 @dataclass(frozen=True)
 class Transcript:
+    """All that one client said: its end tokens, its answers in each way of serving, and the inputs that it made."""
+
     # None if it does not show them.
     stop_ids: list[int] | None
     alone: Part[Served]
@@ -63,6 +65,8 @@ def transcribe(setup: Setup, answers: Answers, side: ClientSide) -> Transcript:
 
 @dataclass(frozen=True)
 class _Interview:
+    """Asks one client everything, and gathers its transcript."""
+
     setup: Setup
     answers: Answers
     side: ClientSide

@@ -49,6 +49,7 @@ class _ThenAndNow:
 
 
 def drift_within_budget(setup: CellSetup, answers: Answers, probes: Sequence[Probe]) -> Evidence:
+    """The source's answers to the probes are within max_drift of those that the baseline keeps."""
     if _is_another_miniature(setup):
         raise NotApplicable("this release of exportgate makes the miniature differently")
     compared = _pair_with_baseline(setup, answers, probes)

@@ -40,6 +40,8 @@ def no_worse(setup: CellSetup, answers: Answers) -> Evidence:
 
 @dataclass
 class _Growth:
+    """Gathers a cell's sizes and losses with the limits that its baseline sets."""
+
     setup: CellSetup
     answers: Answers
     # What could not be compared, and why.
@@ -48,6 +50,7 @@ class _Growth:
     rows: list[dict[str, object]] = field(default_factory=list)
 
     def size_measures(self) -> list[Measure]:
+        """Return its size against its own budget, against the baseline's size, or both."""
         budgets = self.setup.budgets
         now = self.setup.artifact.bytes / 1e6
         measures = []
@@ -77,6 +80,7 @@ class _Growth:
         return [measure for measure in own if measure.settled]
 
     def loss_measures(self, group: str, probes: Sequence[Probe]) -> list[Measure]:
+        """Return its losses on a group of inputs, each with a limit that is grown from the baseline's."""
         metrics = snapshot.scored_metrics(self.setup)
         stored = self.setup.baseline["scores"].get(group)
         same_probes = self._scored_before(stored, probes, group) if stored else []
@@ -102,7 +106,7 @@ class _Growth:
         return measures
 
     def cannot_compare(self, what: str, why: str) -> None:
-        """It is a doubt if anything that shapes the artifact has changed. Otherwise the grid only lists it."""
+        """Record that a growth is unknown. That is a doubt if the export has changed, and otherwise only listed."""
         if self._is_same_export():
             self.evidence.compared += 1
             self.evidence.not_checked.append(f"the growth of {what}, since {why}. The export has not changed")
@@ -121,12 +125,14 @@ class _Growth:
         return probes if same_file and same_count and stored["kind"] == snapshot.kind_of(probes) else []
 
     def _has_growth_limit(self, metric: Metric) -> bool:
+        """Return whether a metric is held to the baseline's value, and not only to a budget of the user's."""
         budgets = self.setup.budgets
         # The error has no budget of its own, and follows those on quality.
         followed = [metric] if metric.budget else self.setup.source.task.head.metrics
         return "max_loss_growth" in budgets or not any(each.budget in budgets for each in followed)
 
     def _is_same_export(self) -> bool:
+        """Return whether nothing that shapes the artifact has changed since the baseline."""
         old, now = self.setup.baseline["provenance"], self.setup.provenance
         if not is_same_source(old, now) or old.get("libraries") != now["libraries"]:
             return False
@@ -134,7 +140,7 @@ class _Growth:
             return True
         if not self.setup.baseline.get("by_other_exporters"):
             return False
-        # Those wrote other bytes for the same export, and had fewer options.
+        # The exporters that made this baseline wrote other bytes for the same export, and had fewer options.
         same_options = all(now["options"].get(name) == value for name, value in old.get("options", {}).items())
         return bool(now["chain"]) and old.get("chain") == now["chain"] and same_options
 

@@ -17,12 +17,14 @@ from exportgate.plan.measurements import (
 )
 from exportgate.plan.setup import CellSetup
 
+# The default max_slowdown, as a share of the old time.
 SLOWDOWN = 0.05
 # Times from separate moments differ by this much on a shared machine, with nothing changed.
 STORED_SLOWDOWN = 0.25
 
 
 def no_slower(setup: CellSetup, answers: Answers) -> Evidence:
+    """It is within max_slowdown of the baseline's artifact: timed side by side, or else against stored times."""
     allowed = setup.budgets.get("max_slowdown", SLOWDOWN)
     timed = answers.get(TimeBesideBaseline(1 + allowed))
     if isinstance(timed, TimedBesideBaseline):
@@ -78,6 +80,7 @@ def _comparable_times(setup: CellSetup, unavailable: BaselineUnavailable) -> Map
 
 
 def _of_changes(verdict: str, how: str, changes: Mapping[str, float], allowed: float) -> Evidence:
+    """Return the evidence of some changes in time, each a share of the old time. The caller adds any problem."""
     values = {Metric(f"{name.removesuffix('_ms')}_slowdown"): change for name, change in changes.items()}
     evidence = Evidence(details={"speed": {"verdict": verdict, "how": how}})
     evidence.add(len(values), values, [Measure(metric, change, allowed) for metric, change in values.items()])

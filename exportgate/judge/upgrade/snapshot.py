@@ -61,6 +61,7 @@ def has_same_inputs(setup: CellSetup) -> bool:
 
 
 def scored_groups(setup: Setup) -> dict[str, Sequence[Probe]]:
+    """Return the probes of the built-in inputs and of the user's, where there are any, by their keys in a baseline."""
     groups = {BUILTIN: setup.probes.scored, OWN: setup.probes.own_scored}
     return {group: probes for group, probes in groups.items() if probes}
 
@@ -82,6 +83,7 @@ def _score(setup: Setup, answers: Answers, group: str, probes: Sequence[Probe]) 
 
 
 def is_pair(probe: Probe) -> bool:
+    """Return whether a probe's input is a query with a passage."""
     return any(query_of(item) for item in probe.items)
 
 

@@ -6,5 +6,8 @@
     folders.py           a folder of images or recordings, with their transcripts or labels
     image_questions.py   questions about images, for a vision-language model
 
-Whatever is not read is counted in a note, which the cell's report shows.
+Whatever is not read is counted in a *note*, which the cell's report shows. An input's *origin* is its file and line,
+which published reports give in place of its text.
+
+To accept another name for a column, add it to one of the `_FIELDS` tuples: in rows.py if several readers share it.
 """

@@ -19,7 +19,7 @@ from exportgate.inputs.rows import (
     unused_field_notes,
 )
 
-# The names of a pair's first text, and of its second, which may be a list of passages.
+# Each way to write a pair: the names of its first text, and those of its second, which may be a list of passages.
 _TEXT_PAIR_FIELDS = (TEXT_FIELDS, ("text_pair",))
 _PAIR_FIELDS = (
     _TEXT_PAIR_FIELDS,
@@ -28,7 +28,8 @@ _PAIR_FIELDS = (
     (("premise",), ("hypothesis",)),
 )
 _UNREAD_SUFFIXES = (".json", ".xlsx", ".xls", ".ods", ".parquet", ".docx")
-# Whether a model takes pairs. Unless they are expected, `text` is a row's input, and a `query` beside it is a remark.
+# Whether a model takes pairs. A row with `query` and `text` is a pair only where pairs are "expected". Otherwise its
+# `text` is the input, and its `query` is noted as unused.
 Pairs = Literal["never", "possible", "expected"]
 
 
@@ -54,7 +55,7 @@ class Texts:
 
 
 def digest_inputs(path: Path, with_images: bool = True) -> str:
-    """Return a digest of a file or a folder and, `with_images`, of those that its rows name, which may lie anywhere."""
+    """Return a digest of a file or a folder. `with_images` adds the images that its rows name, wherever they lie."""
     if not path.exists():
         raise GateError(f"There is no {path}. `inputs` is relative to the matrix file.")
     files = set(list_files(path).files)
@@ -105,7 +106,10 @@ def _inputs_in(row: Row, pairs: Pairs) -> list[tuple[str, ...]]:
             row.used.add(second_key)
             return [(row.take(first_names), row.checked(str(second))) for second in seconds]
 
-    names = present[0][0] if present and not row.key(TEXT_FIELDS) else TEXT_FIELDS
+    names: tuple[str, ...] = TEXT_FIELDS
+    if present and not row.key(TEXT_FIELDS):
+        # The row has a pair's fields with no second text, so its first text is the input.
+        names, _ = present[0]
     advice = " This model takes no pairs." if pairs == "never" else " For a pair, add text_pair."
     return [(row.take(names, advice),)]
 

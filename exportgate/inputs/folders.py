@@ -17,10 +17,10 @@ AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff")
 _TRANSCRIPT_FIELDS = ("text", "transcript", "transcription")
 _LABEL_FIELDS = ("label",)
 _METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "transcripts.csv", "transcripts.jsonl")
-# How the names of what file managers and archivers leave behind begin.
+# The prefixes of the hidden files and folders that file managers and archivers leave behind.
 _HIDDEN_PREFIXES = (".", "__MACOSX")
 _MOST_FILES_IN_A_NOTE = 5
-# What the user may say of each file, if anything.
+# The kind of right answer that may come with each file. None means that the task reads neither.
 Annotation = Literal["transcript", "label"] | None
 
 
@@ -48,6 +48,7 @@ def list_files(path: Path) -> FolderListing:
         return FolderListing([path], [])
     files: list[Path] = []
     unreadable: list[Path] = []
+    # The trees that are walked. A link into one of them, or to a folder above one, is not followed.
     roots = [path.resolve()]
 
     def note_error(error: OSError) -> None:
@@ -69,7 +70,7 @@ def list_files(path: Path) -> FolderListing:
                 files.append(file)
             else:
                 unreadable.append(file)
-        # A transcript may lie beside each input.
+        # Stop early in a huge tree. Half of the files may be transcripts, which are not inputs.
         refuse_too_many(len(files) // 2, path)
     return FolderListing(sorted(files), sorted(unreadable))
 
@@ -136,6 +137,7 @@ def _read_metadata(
 
 
 def _annotation_in(row: Row, annotation: Annotation) -> str | None:
+    """Return the row's transcript or its label, whichever is asked for, and mark that field as used."""
     label_key = row.key(_LABEL_FIELDS)
     # A row needs a transcript, unless it has a label and so was written for another task.
     if annotation == "transcript" and (row.key(_TRANSCRIPT_FIELDS) or not label_key):
@@ -165,14 +167,17 @@ def _transcript_files(inputs: Sequence[Path], files: Sequence[Path]) -> dict[Pat
 
 
 def no_such_file(name: str) -> str:
-    """Return the words for a row that names a missing file. With its columns swapped, the name is the user's text."""
+    """Return the message for a row that names a missing file.
+
+    A name with no media suffix is marked as private, since in a table with swapped columns it is the user's text.
+    """
     quoted = repr(name[:80])
     is_file_name = name.lower().endswith((*IMAGE_SUFFIXES, *AUDIO_SUFFIXES))
     return f"there is no file {quoted if is_file_name else private(quoted, instead='of that name')}"
 
 
 def left_out_notes(files: Sequence[Path], folder: Path) -> tuple[str, ...]:
-    """Return a note that counts the files, if there are any, and names the first with each of a few suffixes."""
+    """Return a note that counts the files that were left out, with an example of each suffix. With no files, none."""
     if not files:
         return ()
     first_by_suffix: dict[str, str] = {}
@@ -204,4 +209,5 @@ class _PathFinder:
 
 
 def _composed(path: Path) -> str:
+    """Return a path with each accent joined to its letter, as Unicode's NFC has it."""
     return unicodedata.normalize("NFC", str(path))

@@ -69,10 +69,12 @@ def named_images(path: Path) -> dict[str, Path]:
 
 
 def _tables_of(path: Path) -> list[Path]:
+    """Return the files whose rows may name images: the path itself if it has rows, or else its metadata files."""
     return [path] if has_fields(path) else list_files(path).metadata_files
 
 
 def _read_tables(tables: Sequence[Path], path: Path, folder: Path) -> tuple[list[ImageQuestion], tuple[str, ...]]:
+    """Return the tables' questions, and notes. `path` is the user's `inputs`, and `folder` is that or its parent."""
     questions = []
     notes: list[str] = []
     for table in tables:

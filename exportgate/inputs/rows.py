@@ -53,7 +53,7 @@ class Row:
         return self.values[key] if key else None
 
     def take(self, names: Sequence[str], advice: str = "") -> str:
-        """Use and return the text under the first of these names. If there is none, the error ends with `advice`."""
+        """Return the text under the first of these names, and mark it as used. With none, raise, adding `advice`."""
         key = self.key(names)
         value = self.get(names)
         if key and isinstance(value, str):
@@ -64,7 +64,7 @@ class Row:
         raise self.error(f'there is no {names[0]}. Write {{"{names[0]}": "..."}}.{advice}')
 
     def checked(self, text: str) -> str:
-        """Return a text from this row, unless it is too long or is not valid Unicode."""
+        """Return a text from this row as it is, and raise if it is too long or is not valid Unicode."""
         if len(text) > MOST_CHARACTERS:
             raise self.error(f"an input has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}. Cut it.")
         if half := _SURROGATE.search(text):
@@ -94,6 +94,7 @@ def read_rows(path: Path) -> list[Row]:
         all_rows = map(_parsed_as_json, _plain_rows(path, text))
     else:
         all_rows = _plain_rows(path, text)
+    # One row past the limit is enough to refuse the file.
     rows = list(itertools.islice(all_rows, _ROWS_PER_INPUT * MOST_INPUTS + 1))
     refuse_too_many(math.ceil(len(rows) / _ROWS_PER_INPUT), path)
     return rows
@@ -102,9 +103,11 @@ def read_rows(path: Path) -> list[Row]:
 def unused_field_notes(rows: Sequence[Row]) -> tuple[str, ...]:
     """Return a note of the fields that hold something which was not used, if there are any."""
     ever_used = {key for row in rows for key in row.used}
-    unused = [
-        key for row in rows for key, value in row.values.items() if key not in row.used and value not in ("", None)
-    ]
+    unused = []
+    for row in rows:
+        for key, value in row.values.items():
+            if key not in row.used and value not in ("", None):
+                unused.append(key)
     names = []
     for key in dict.fromkeys(unused):
         name = key if key and key.isprintable() else ascii(key)

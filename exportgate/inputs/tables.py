@@ -42,11 +42,15 @@ def read_records(path: Path, text: str) -> Iterator[Record]:
 
 
 def _with_csv_quoting(path: Path, text: str, delimiter: str) -> Iterator[Record]:
-    """Yield rows in which a cell keeps its leading spaces, unless a quote follows them or the header has some too."""
+    """Yield the rows that are not blank, by the rules of CSV for quotes.
+
+    A cell keeps its leading spaces, unless a quote follows them, or the header has some too, as in `a, b, c`.
+    """
     csv.field_size_limit(MOST_TEXT_BYTES)
     # The csv module sees a quote after spaces only if it drops those, so the text is read in both ways.
     trimming = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True)
     keeping = csv.reader(io.StringIO(text), delimiter=delimiter)
+    # Whether the spaces after a delimiter are only for looks. The header decides, so it is None until that is read.
     spaces_are_layout = None
     try:
         for cells in trimming:
@@ -84,7 +88,10 @@ def _tab_separated(path: Path, text: str) -> Iterable[Record]:
 
 
 def _refuse_rows_inside_quotes(path: Path, records: list[Record], whole_rows: set[int]) -> None:
-    """Refuse a record of several lines that could each be a row: two stray quotes may have joined them."""
+    """Refuse a record of several lines that could each be a row: two stray quotes may have joined them.
+
+    `whole_rows` has the numbers of the lines that have as many cells as the header when quotes are ignored.
+    """
     for last, cells in records:
         first = last - sum(cell.count("\n") for cell in cells)
         if first < last and whole_rows.issuperset(range(first, last + 1)):

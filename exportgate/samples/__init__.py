@@ -9,6 +9,8 @@
     calibration_recordings.py   the speech that they calibrate on
     sample_file.py              reads a TOML file of samples
 
+To change a sample, edit its file in data/. To add a kind, add a key there and read it in the module of the same name.
+
 The names must match: `code_digest` counts data/NAME.toml and data/NAME/ as part of NAME.py, so that whatever was made
 from other samples is made again.
 """

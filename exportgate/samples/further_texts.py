@@ -1,4 +1,7 @@
-"""What more inputs are made of, for when a budget is inside a score's interval. Nothing may calibrate on it."""
+"""The names and questions that extra inputs are made of. Nothing may calibrate on them.
+
+Extra inputs are scored where a budget lies inside a score's confidence interval, which leaves the check undecided.
+"""
 
 from exportgate.samples.sample_file import SampleFile
 

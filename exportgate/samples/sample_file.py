@@ -20,6 +20,7 @@ class SampleFile:
 
 
 def _converted(value: object, value_type: Any) -> object:
+    """Return a TOML value with its lists as tuples, at any depth, and raise unless it has the given type."""
     container = get_origin(value_type)
     if container is tuple and isinstance(value, list):
         element_types = get_args(value_type)

@@ -1,5 +1,8 @@
 """Finds, identifies and loads the checkpoint that an export is held against.
 
+A *companion* is a file that goes with the weights: a tokenizer, a processor or settings. A *part* is a group of files
+with a digest of its own, such as "weights" or "tokenizer". A parameter named `code` is `trust_remote_code`.
+
 A checkpoint and its files:
 
 - `checkpoint.py`: the `Checkpoint` type, which files of a folder belong to one, and digests of their bytes.
@@ -12,7 +15,8 @@ The Hugging Face hub:
 
 - `hub_listing.py`: lists a revision's files, online or from the cache. `hub_errors.py` words the hub's failures.
 - `hub.py`: downloads a checkpoint.
-- `hub_exports.py`: addresses and downloads exports that others made. `variants.py` groups their graphs by name.
+- `hub_exports.py`: addresses and downloads exports that others made. `variants.py` groups their graphs by name,
+  in a local folder too.
 
 Loading, which needs PyTorch and so runs in a worker:
 

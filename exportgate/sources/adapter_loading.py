@@ -188,7 +188,7 @@ def _candidate_classes(base: Checkpoint, config: Any, peft_config: Any) -> list[
 
 
 def _empty_models(base: Checkpoint, config: Any, peft_config: Any) -> list[Any]:
-    """Return a model of each candidate class, with no weights and with the marker as its number of labels."""
+    """Return a model of each candidate class, with no weights and with `_MARKER_LABEL_COUNT` labels."""
     models = []
     for model_class in _candidate_classes(base, config, peft_config):
         try:
@@ -206,7 +206,10 @@ def _empty_models(base: Checkpoint, config: Any, peft_config: Any) -> list[Any]:
 
 
 def _count_known_prefixes(model: Any, shapes: _Shapes) -> int:
-    """Return how many dotted prefixes of the adapter's tensor names are modules of the model."""
+    """Return how many dotted prefixes of the adapter's tensor names are modules of the model.
+
+    The class that the adapter was trained in has the most.
+    """
     modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
     count = 0
     for name in shapes:

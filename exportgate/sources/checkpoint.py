@@ -12,7 +12,8 @@ _PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
 WEIGHT_SUFFIXES = (".safetensors", *_PICKLE_SUFFIXES)
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-# For a part whose digest is of bytes: the part whose digest is of what they hold, which saving again does not change.
+# The parts "weights" and "config" have digests of their files' bytes. This names the part that has the digest of what
+# those files hold, which saving them again does not change. See contents.py.
 SAME_AS = {"weights": "tensors", "config": "settings"}
 
 _COMPANION_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".codes", ".tokenizer")
@@ -45,7 +46,7 @@ class Adapter:
     # The names of the adapter and of the base, as the user would type them.
     name: str
     base_name: str
-    # The base that its config names, if that is another.
+    # The base that its config names, if that is not the one that it is put on.
     trained_on: str | None = None
 
 
@@ -70,11 +71,11 @@ class Checkpoint:
     adapter: Adapter | None = None
     # Whether the model is to be loaded as the base with that adapter on it, in place of the merged weights.
     unmerged: bool = False
-    # For the grid: which of its parts are cached copies that the hub has not confirmed.
+    # Notes for the terminal's report: which of its files are cached copies that the hub has not confirmed.
     notes: tuple[str, ...] = ()
     # The licence that its model card states.
     licence: str | None = None
-    # Where its weights in fp32 are kept while it is loaded, if memory is too small for them.
+    # The folder in which its fp32 weights are kept while it is loaded, if memory is too small. See streaming.py.
     spill: Path | None = None
 
 
@@ -86,6 +87,7 @@ def has_model_weights(names: Iterable[str]) -> bool:
 def files_in(folder: Path, code: bool = False) -> list[str]:
     """Return the names of the files in a folder that loading it reads. `code` says whether its own code is trusted."""
     names = []
+    # The top level, the modules of sentence-transformers such as 1_Pooling/, and the further chat templates.
     for subfolder in ("", "[1-9]*_*/", _TEMPLATE_FOLDER):
         for file in folder.glob(f"{subfolder}*"):
             if file.is_file():
@@ -176,7 +178,7 @@ def _stays_inside_folder(name: str) -> bool:
 
 
 def _further_tokenizer_files(top_level: Collection[str], code: bool, read: _ReadFile) -> list[str]:
-    """Return the files that the tokenizer's config or code names, and a numbered stand-in for tokenizer.json."""
+    """Return the files that the tokenizer's config or code names, and tokenizer.model.* if no JSON is there."""
     mentioned = set[str]()
     for name in top_level:
         is_tokenizer_code = code and re.fullmatch(r"tokeniz\w+\.py", name)

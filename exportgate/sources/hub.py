@@ -23,7 +23,7 @@ class CheckpointDownload:
     files: tuple[str, ...]
     # The files that are not in the hub's cache yet, with their sizes in bytes.
     absent: dict[str, int]
-    # For the grid: that it is a cached copy, which the hub has not confirmed.
+    # Notes for the terminal's report, if it is a cached copy that the hub has not confirmed.
     notes: tuple[str, ...]
 
 

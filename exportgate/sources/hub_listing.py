@@ -33,7 +33,7 @@ class Listing(TypedDict):
     unreached: str | None
     # Whether `sizes` has only the files that are cached.
     partial: bool
-    # What the grid should say of it.
+    # Notes for the terminal's report, on what may be out of date or missing.
     notes: list[str]
 
 
@@ -55,7 +55,7 @@ class _CachedRevision:
 
 
 def list_revision(repo: str, revision: str | None, sought: str) -> Listing:
-    """Return the files of a revision, from the hub or else from the cache. `sought` is a noun for an error to use."""
+    """Return the files of a revision, from the hub or else from the cache. An error calls the repository a `sought`."""
     try:
         info = _request_model_info(repo, revision)
         commit = info["sha"]
@@ -66,7 +66,8 @@ def list_revision(repo: str, revision: str | None, sought: str) -> Listing:
         if cached is None:
             raise problem from None
         return _listing_from_cache(repo, revision, cached, error, problem)
-    # The hub's cache knows only the files that were fetched, so offline one would go missing without a word.
+    # The listing is saved for offline runs. The hub's cache knows only the files that were fetched, so by that alone a
+    # missing file would go unnoticed.
     with suppress(OSError):
         licence = licence_of(info.get("cardData"))
         for name in (revision, commit):
@@ -121,7 +122,8 @@ def _request_model_info(repo: str, revision: str | None) -> Any:
 def _may_use_cache(error: Exception, revision: str | None) -> bool:
     """Return whether the cache may stand in after this failure.
 
-    huggingface_hub takes the cache after any failure. Here a refusal must not pass for the weights of today.
+    huggingface_hub takes the cache after any failure. Here it stands in only if no response came, or if the hub is
+    busy and the revision is a commit. Otherwise an old copy could be taken for a branch's current weights.
     """
     status = http_status(error)
     if not status:

@@ -98,7 +98,7 @@ def _old_rope_settings(config: dict[str, Any]) -> dict[str, Any]:
 
     rope_type = scaling.get("rope_type", scaling.get("type", "default"))
     if rope_type != "default" and model_type == "phi3":
-        # Phi-3 takes exactly these three, and the original length beside them.
+        # Phi-3's rope_scaling takes exactly these three keys, and the original length beside them.
         settings["rope_scaling"] = {
             "type": rope_type,
             "short_factor": scaling["short_factor"],

@@ -37,7 +37,7 @@ TOKENIZER_FILES = (
     "spiece.model",
     "tokenizer_config.json",
 )
-# What some of transformers' tokenizers read beside those.
+# Further files that some of transformers' tokenizers read.
 _VOCABULARY_FILES = (
     "byte_maps.json",
     "dict.txt",
@@ -66,7 +66,8 @@ _SETTINGS_FILES = (
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 )
-# transformers loads these types' language models from the whole checkpoint, but does not know their names in it.
+# AutoModelForCausalLM takes only the language model out of these types' checkpoints, but does not know the prefixes
+# that its weights have there. Each entry is a `key_mapping` for `from_pretrained`.
 _LANGUAGE_MODEL_KEY_MAPPINGS = {
     "emu3": {r"^text_model\.lm_head\.": "lm_head.", r"^text_model\.(?:model\.)?": "model."},
 }

@@ -1,4 +1,7 @@
-"""Works out from file names alone how a folder of exports is laid out: its variants, and where their tokenizer is."""
+"""Works out from file names alone how a folder of exports is laid out: its variants, and where their tokenizer is.
+
+A *variant* is one export among several in a folder, such as the fp16 one beside the q4 one.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -47,7 +50,7 @@ def split_name(file: str, stems: Collection[str]) -> tuple[str, str]:
 
 
 def find_variants(files: Iterable[str], place: str, stems: Collection[str]) -> dict[str, Variant]:
-    """Return the variants among `files` that lie at `place`, each under a name that differs in more than case.
+    """Return the variants among `files` that lie at `place`, under names that are unique even if case is ignored.
 
     `place` is a folder, which includes its onnx/ and openvino/, or it ends in a pattern of file names.
     """

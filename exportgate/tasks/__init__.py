@@ -7,7 +7,10 @@
     tokenizing.py       a checkpoint's tokenizer
     unsupported.py      the model types that are known not to work
 
-PyTorch and transformers are imported only by what runs in a worker.
+Every other file is one task. To add one, see "Adding a task" in docs/architecture.md.
+
+A *miniature* is a small model with random weights, which `miniatures/` builds with a task's help. `own` always means
+the user's, as opposed to built in. PyTorch and transformers are imported only by what runs in a worker.
 """
 
 from exportgate.tasks import (
@@ -28,8 +31,8 @@ from exportgate.tasks import (
     zero_shot_image_classification,
 )
 
-# A miniature is for the first of these that has its model type. Every type has a bare model, so the tasks after
-# feature-extraction get one only by `task`.
+# The order matters: a miniature is for the first task whose auto class knows its model type. AutoModel knows every
+# type, so the tasks after feature-extraction get a miniature only where models.toml sets `task`.
 TASKS = {
     task.name: task
     for task in (
@@ -51,8 +54,9 @@ TASKS = {
     )
 }
 TEXT_GENERATION = text_generation.TASK.name
-# The names of the tasks that have a decoder, and of those that are not for vision-language models.
+# The names of the tasks that have a decoder.
 GENERATIVE = tuple(name for name, task in TASKS.items() if task.pipeline.decoder)
+# The names of the tasks that are not for vision-language models.
 WITHOUT_VISION_LANGUAGE = tuple(name for name, task in TASKS.items() if not task.pipeline.has_vision)
 # The task of a miniature, for each model type that a task names as its own.
 MINIATURE_TASKS = {model_type: name for name, task in TASKS.items() for model_type in task.miniatures}

@@ -41,7 +41,7 @@ class Modality(ABC):
     inputs: tuple[str, ...] = ()
     # The libraries beside transformers whose versions can change those inputs.
     libraries: tuple[str, ...] = ()
-    # What a miniature's config must have to suit the modality.
+    # The values, by key, that a miniature's config must have to suit the modality.
     miniature_sizes: Mapping[str, object] = {}
 
     @abstractmethod
@@ -57,7 +57,10 @@ class Modality(ABC):
         return {0: BATCH}
 
     def behaviour(self, checkpoint: Checkpoint) -> Behaviour | None:
-        """Return what the processor in a folder does to fixed inputs, or None if there is no processor."""
+        """Return what the processor in the checkpoint's folder does to fixed inputs, or None if there is none.
+
+        The settings check calls this for the source's folder and for the artifact's, and compares the two.
+        """
         return None
 
     def preview(self, item: Item, own: Path | None) -> str | None:
@@ -87,13 +90,13 @@ class Score:
     values: Mapping[Metric, float] = field(default_factory=dict)
     # The inputs on which the artifact and the reference differ most.
     examples: Sequence[Example] = ()
-    # How many things its shares are of, such as entities or boxes, where those are not positions.
+    # The sample size behind its values, where that is a number of entities or boxes. With 0, positions are counted.
     count: int = 0
-    # For each value that gets a confidence interval.
+    # The tally behind each value that is to get a confidence interval.
     tallies: Mapping[Metric, Tally] = field(default_factory=dict)
 
     def with_means(self, per_input: Mapping[Metric, Array | Sequence[Array]]) -> "Score":
-        """Return the score with more metrics, each the mean of the value, or the values, that every input has."""
+        """Return the score with a mean and a tally added for each metric, given one value or an array per input."""
         values = dict(self.values)
         tallies = dict(self.tallies)
         for metric, of_inputs in per_input.items():
@@ -116,13 +119,13 @@ class Compared:
 class Head(ABC):
     """What a model's outputs mean, how they become the user's answer, and how its quality is scored."""
 
-    # Those that can have a budget.
+    # The metrics that can have a budget in models.toml.
     metrics: tuple[Metric, ...] = (MEAN_KL, TOP1)
     # The prefixes of the weights that it never reads, and that a checkpoint may therefore lack.
     unused_weights: tuple[str, ...] = ()
-    # Where the config's id2label names the columns of its logits: the labels that a miniature gets.
+    # The labels that a miniature gets. Empty unless the config's id2label names the columns of the head's logits.
     labels: tuple[str, ...] = ()
-    # Whether it is scored on the next token of text that is forced on it, and not on its own answers.
+    # Whether it is scored by teacher forcing, on the next token at each position of a text. If so, `score` is not used.
     reads_on = False
 
     @abstractmethod
@@ -130,7 +133,7 @@ class Head(ABC):
         """Return the stages from a modality's inputs to this head's outputs."""
 
     def completed(self, model: "PreTrainedModel", folder: Path) -> "PreTrainedModel":
-        """Return the model with any layers that the checkpoint keeps beside transformers' own, and their outputs."""
+        """Return the model with the layers added that transformers does not load, such as a sentence's pooling."""
         return model
 
     def derived_outputs(self, folder: Path) -> Mapping[str, Callable[[Array, Array], Array]]:
@@ -141,7 +144,10 @@ class Head(ABC):
         return {}
 
     def tell(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> str:
-        """Return the `text` of an encoder's answer to one input. This runs in a worker, so it may use the tokenizer."""
+        """Decode the outputs for one input into what is stored as `answer.text`, for a model with no decoder.
+
+        This runs in a worker, so it may use the tokenizer. `in_words` and `score` then read the stored text.
+        """
         return ""
 
     def in_words(self, facts: Facts, answer: Answer) -> str:
@@ -163,13 +169,16 @@ class Head(ABC):
         return OutputFingerprint(label, self.in_words(facts, answer), odds_of(answer))
 
     def behaviour(self, folder: Path) -> Behaviour | None:
-        """Return what a folder's files say of how outputs become the answer, or None if they say nothing."""
+        """Return a folder's settings for turning outputs into the answer, such as its pooling, or None if it has none.
+
+        The settings check calls this for the source's folder and for the artifact's, and compares the two.
+        """
         return None
 
 
 @dataclass(frozen=True)
 class Task:
-    """A kind of model."""
+    """A kind of model: what goes in, what comes out, and how transformers loads it."""
 
     # transformers' name for it.
     name: str
@@ -179,9 +188,9 @@ class Task:
     auto_classes: tuple[str, ...]
     # How the names of its models' classes end, by which it is inferred.
     class_endings: tuple[str, ...] = ()
-    # Model types whose miniature is for this task, unless `task` says otherwise.
+    # Model types whose miniature is for this task, unless models.toml sets another `task`.
     miniatures: tuple[str, ...] = ()
-    # Tasks of the same name for other kinds of model.
+    # Tasks of the same name for other kinds of model, such as CTC beside Whisper. `suiting` chooses among them.
     variants: tuple["Task", ...] = ()
 
     def suiting(self, checkpoint: Checkpoint) -> "Task":

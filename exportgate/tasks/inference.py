@@ -19,6 +19,7 @@ _POOLED_TASKS = (TEXT_GENERATION, "text2text-generation", "image-text-to-text")
 
 def infer_task(checkpoint: Checkpoint, inputs: Path | None = None) -> str:
     """Return the task of the model's class, unless the folder shows that it is an embedder or a reranker."""
+    # A class of the user's own is taken for a causal language model, unless models.toml sets `task`.
     if checkpoint.model_class:
         return TEXT_GENERATION
     config = load_config(checkpoint)

@@ -3,6 +3,9 @@
 Each reader turns one folder into a `Behaviour`: named values, such as the ids of sample texts. `compare` then holds
 two of those against each other, so files that are spelled differently and act alike are equal.
 
+To compare one more setting, add a named value to its reader's result. A new reader is called from
+`run/folder_settings.py`.
+
 - `behaviour.py`: the `Behaviour` type, and `compare`.
 - `tokenization.py`: reads a tokenizer. `tokenizer_samples.py` makes its inputs, and `tokenizer_json.py` opens its file.
 - `chat.py`: reads its chat templates. `chat_samples.py` makes their inputs.

@@ -12,7 +12,8 @@ from exportgate.core.findings import Findings
 
 # What some files do, as values under names that read well in a sentence. A name that is absent has the value None.
 Behaviour = Mapping[str, object]
-# A value that is skipped if either side has it: the format cannot state it, or it has no effect. It survives pickling.
+# A value that is skipped if either side has it: the format cannot state it, or it has no effect. It is Ellipsis, since
+# that is still the same object after it is pickled and sent from a worker.
 NOT_COMPARED = ...
 
 # This allows for a processor's fp32 arithmetic, and for constants written with fewer digits. One level of an 8-bit
@@ -38,7 +39,10 @@ class SampleResults:
 
 @dataclass(frozen=True)
 class AnyOf:
-    """A value with alternatives. The source's alternatives are accepted in its place, and an artifact's are ignored."""
+    """A value with alternatives.
+
+    On the source's side, the artifact may have the value or any alternative. On the artifact's, only the value counts.
+    """
 
     value: object
     alternatives: tuple[object, ...]

@@ -17,8 +17,9 @@ _FIXED_CLOCK = "{% macro strftime_now(format) %}{{ format" + _TIME_FILTERS + " }
 _REFUSED = "(refused)"
 # transformers' own tag, which only marks text, and which plain Jinja cannot parse.
 _GENERATION_TAG = re.compile(r"{%-?\s*(end)?generation\s*-?%}")
-# Any other variable that a template reads is tried with these values, on these conversations with these options.
+# A variable that only a caller can set, such as `reasoning_effort`, is tried with each of these values.
 _VARIABLE_VALUES = (True, False, "low", "high")
+# The labels of the conversations that it is tried on, each with its options for `apply_chat_template`.
 _VARIABLE_CONVERSATIONS: Mapping[str, Mapping[str, object]] = {
     "a question": {},
     "thoughts": {},

@@ -12,7 +12,11 @@ _ALL_FILES = (_TRANSFORMER_CONFIG, _MODEL_CONFIG, _MODULES)
 
 
 def sentence_behaviour(folder: Path, source: Path) -> Behaviour | None:
-    """Return the settings that sentence-transformers has in effect, or None if only the source has its files."""
+    """Return the settings that sentence-transformers has in effect for `folder`, which may be `source` itself.
+
+    The result is None if only the source has that library's files. If the source has none, it is the settings that
+    the folder's files change from the defaults.
+    """
     found = _settings_by_file(folder, source)
     wanted = _settings_by_file(source, source)
     if not _has_any_file(source):

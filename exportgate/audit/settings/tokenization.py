@@ -136,9 +136,10 @@ def _batching_behaviour(tokenizer: Any, use: _TokenizerUse) -> dict[str, object]
 def _file_behaviour(
     from_file: Any, use: _TokenizerUse, encodings: Behaviour, decoded: Behaviour
 ) -> tuple[dict[str, object], Behaviour]:
-    """Return what a `tokenizers.Tokenizer` does by itself, and its bare encodings of the samples.
+    """Return what a `tokenizers.Tokenizer` does by itself, and its encodings with truncation and padding off.
 
     An export may hold the source's file or the one that transformers saves, so transformers' results are accepted too.
+    Those are `encodings` and `decoded`.
     """
     behaviour: dict[str, object] = {_FILE_TRUNCATION: NOT_COMPARED, _FILE_PADDING: NOT_COMPARED}
     if use.reads_text:

@@ -44,7 +44,7 @@ def tokenizer_components(backend: Any) -> dict[str, Any]:
 
 
 def replaced_phrases(components: Mapping[str, Any]) -> dict[str, object]:
-    """Return what the normalizer puts in the place of each phrase that it replaces, which no sample may have."""
+    """Return each phrase that the normalizer replaces with its replacement, since the samples may not contain it."""
     replacements = {}
     waiting = [components.get("normalizer") or {}]
     while waiting:

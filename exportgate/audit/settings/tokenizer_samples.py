@@ -22,7 +22,8 @@ _EDGE_CASES = (
     " ",
     "",
 )
-# All that a normaliser or a splitter treats apart. Other ideographs and Hangul behave as the multilingual texts' do.
+# The code points that a normalizer or a pre-tokenizer may treat specially. The ranges leave out most ideographs and
+# Hangul, which behave as those in the multilingual texts do.
 _CODE_POINT_RANGES = ((0, 0x3400), (0xF900, 0x10000), (0x1D400, 0x1D800), (0x1F100, 0x1F700))
 # Samples are short enough that a message can say roughly where two tokenizers differ.
 _IDS_PER_SAMPLE = 256

@@ -2,7 +2,9 @@
 
 A *line* is a row (axis 0) or a column (axis 1), since an exporter may transpose a matrix. A *position* is a place
 along a line. A *source* matrix is the checkpoint's, and a *stored* one the artifact's. A *step* is the distance from a
-stored value to the next that its format could hold.
+stored value to the next that its format could hold, and a *code* is the integer that stands for a quantised value. A
+*fold* is a factor or a row that an exporter has multiplied or added into a matrix. A *stack* is a tensor of several
+matrices, such as one for each expert, and a matrix's `layer` is its index in that stack, not a layer of the model.
 
 Reading maps the files and loads no runtime:
 
@@ -11,6 +13,9 @@ Reading maps the files and loads no runtime:
   `onnx_quantised.py` for the operators that take integer weights, and `onnx_activations.py` for their rounding.
 - `openvino_matrices.py`: the reader of OpenVINO IR.
 - `raw_tensor.py`, `scale_grid.py`, `matrix.py`: a tensor's bytes, its scales, and the matrix that they make together.
+
+To read another format, write a function from its files to a `WeightInventory`, and add it to `read_artifact` and
+`is_readable`. Another quantised ONNX operator starts with a line in `_WEIGHT_INPUTS`, in `onnx_quantised.py`.
 
 Matching says which stored lines hold which source lines, and how far apart they are:
 

@@ -77,7 +77,7 @@ class AdapterShares:
 
     @property
     def settled(self) -> bool:
-        """Whether the weights show, one way or the other, if the adapter is in them."""
+        """Whether the weights show, one way or the other, if the adapter is in them, or no matrix is changed."""
         if not self.changed or self.fault:
             return True
         return self.overall is not None and self.overall.is_present
@@ -204,7 +204,10 @@ def _project(matrix: _ChangedMatrix, pairings: Sequence[LinePairing]) -> _Projec
 
 
 def _line_products(matrix: _ChangedMatrix, pairing: LinePairing) -> Array:
-    """Return six dot products for each line, in the rows that `_project` names."""
+    """Return an array [6, lines] of dot products, in the order in which `_project` unpacks them.
+
+    `change` is what the adapter adds to the base, and `seen` is what the artifact has added.
+    """
     blocks = []
     for source_lines, stored_lines in pairing.blocks():
         values, steps = pairing.stored.lines_with_steps(pairing.stored_axis, stored_lines)

@@ -38,7 +38,7 @@ class _ReadRecorder(TorchDispatchMode):
         addresses = {_storage_address(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
         self._read |= addresses
         reads_only_model_tensors = addresses <= self._names.keys()
-        # A copy is not followed, so it is taken to meet the input.
+        # What becomes of a copy is not tracked, so a tensor that is copied counts as read together with the input.
         is_copy = operator.overloadpacket.__name__ in _COPYING_OPERATORS
         if is_copy or not reads_only_model_tensors:
             self._read_with_input |= addresses

@@ -32,9 +32,9 @@ class TwinLoad:
 
     # The share of the artifact's integer weights that the model holds. It is exactly 1 for all, and 0 if it has none.
     share: float
-    # The artifact's names for the rest.
+    # The artifact's names for the weights that the model does not hold.
     unplaced: tuple[str, ...]
-    # How the artifact rounds activations, which the model does not do yet. None where a twin cannot follow it.
+    # How the artifact rounds activations, which the caller must add to the model. None where a twin cannot do the same.
     activations: Activations | None
     # Whether the artifact computes with any floats of 16 bits.
     half: bool
@@ -145,6 +145,7 @@ def _pairings_for_module(module: Any, pairings: Sequence[LinePairing]) -> tuple[
 
 
 def _format_of(stored: WeightMatrix) -> Format:
+    """Return a matrix's bits, with its group size if a kernel may round activations in such groups, or else 0."""
     group = max(stored.scale.group) if stored.scale else 0
     return Format(stored.bits, group if group in _ACTIVATION_GROUPS else 0)
 
@@ -157,6 +158,7 @@ def _write_tensor(write: _PendingWrite) -> list[LinePairing]:
         target = _lines_of(data_by_layer[pairing.source.layer], pairing.source_axis)
         for source_lines, stored_lines in pairing.blocks():
             target[source_lines] = _unfolded_values(pairing, stored_lines)
+    # With as many pairings as matrices, none is taken to have overwritten another.
     if len(rounded) == len(data_by_layer):
         return rounded
     # Two graphs may round one weight differently, and the model can hold only the last.

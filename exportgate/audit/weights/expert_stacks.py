@@ -75,7 +75,7 @@ def _layout_of_each_family(
     layouts = {}
     for pairing in pairings:
         expert = expert_of(pairing.source)
-        # A stray expert from another layer names a family too, but few do.
+        # A misplaced expert from another layer votes for its own family, which gets too few votes to count.
         holds_family = family_sizes.get(expert.family) == stack_height and votes[expert.family] >= most_votes / 2
         # If the only two experts are swapped, neither is in its place.
         is_in_place = expert.number == pairing.stored.layer or stack_height == 2

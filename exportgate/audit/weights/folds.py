@@ -7,7 +7,7 @@ import numpy as np
 from exportgate.audit.weights.line_pairing import Fold, LinePairing
 from exportgate.core.arrays import Array
 
-# A factor that is nearer to 1 than this is a drift. No architecture has such a one to fold.
+# A single factor between this and its inverse is a fault, not a fold: no architecture scales by so nearly 1.
 _LEAST_FOLDED_FACTOR = 1.25
 # The fit takes a sample of lines, and fewer of them where they are long.
 _MOST_SAMPLE_LINES = 256
@@ -20,10 +20,10 @@ _ROUNDS_FOR_FLOATS = 12
 _ROUNDS_FOR_INTEGERS = 3
 # A line is left out of the fit if its squared residual is over this many times the median.
 _OUTLIER_RESIDUAL = 9
-# Factors vary if those above this quantile are further from the median than this many times the fit's variance.
+# Factors vary if, at this quantile, their squared departure from the median is over this many times their variance.
 _VARYING_QUANTILE = 0.8
 _SIGNIFICANT_DEPARTURE = 10
-# Where the lines' large factors are over this many times their small ones, a factor of 0 may be meant too.
+# Where the lines' large factors are over this many times their small ones, a line of zeros is taken for a factor of 0.
 _WIDE_SPREAD = 1.5
 
 
@@ -50,7 +50,7 @@ def apply_fold(fold: Fold, source: Array, stored: Array) -> Array:
 
 
 def find_fold(pairing: LinePairing) -> Fold | None:
-    """Return the fold that best turns a sample of the source's lines into the stored ones, or None if none is plain."""
+    """Return the fold that best turns a sample of the source's lines into the stored ones, or None if there is none."""
     count = max(_FEWEST_SAMPLE_LINES, min(_MOST_SAMPLE_LINES, _MOST_SAMPLE_VALUES // pairing.line_length))
     sample = pairing.sample(count)
     stored = sample.stored.lines(sample.stored_axis, sample.stored_lines)

@@ -16,7 +16,7 @@ from exportgate.audit.weights.line_pairing import (
     cosine_distance,
     find_permutation,
 )
-from exportgate.audit.weights.matrix import WeightMatrix, consecutive_slices, sides_by_line_length
+from exportgate.audit.weights.matrix import WeightMatrix, consecutive_slices, matrix_axes_by_line_length
 from exportgate.core.arrays import Array
 
 # fp32 holds every integer of 24 bits, so one product turns this many signs into a hash.
@@ -50,7 +50,7 @@ class LineIndex:
     """The hashes of the lines of some source matrices. Those of each line length are made when first needed."""
 
     def __init__(self, sources: Sequence[WeightMatrix]) -> None:
-        self._sources_by_length = sides_by_line_length(sources)
+        self._sources_by_length = matrix_axes_by_line_length(sources)
         self._tables_by_length: dict[int, _HashTable] = {}
 
     def candidates(self, stored: WeightMatrix) -> Iterator[LinePairing]:

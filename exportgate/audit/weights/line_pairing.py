@@ -28,7 +28,7 @@ _LIKENESS_SAMPLE_LINES = 61
 # The search for a permutation holds every line against every other, in blocks, so it gives up on two large tables.
 _MOST_LINE_PAIRS = 2**30
 _LINES_PER_SEARCH_BLOCK = 256
-# A permutation must take its lines from at least this share of as many different places.
+# In a permutation, the different partners must number at least this share of the lines that are not all zeros.
 _LEAST_DISTINCT_SHARE = 0.9
 
 
@@ -46,7 +46,7 @@ class Fold:
 
 @dataclass(frozen=True, eq=False)
 class LinePairing:
-    """The claim that the source's `source_lines` lie, one for one, at the stored matrix's `stored_lines`."""
+    """The hypothesis that the source's `source_lines` lie, one for one, at the stored matrix's `stored_lines`."""
 
     source: WeightMatrix
     source_axis: int

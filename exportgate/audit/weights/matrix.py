@@ -19,8 +19,8 @@ _RELATIVE_STEP = {"f64": 2.0**-20, "f32": 2.0**-20, "f16": 2.0**-10, "bf16": 2.0
 # Converters flush fp16's subnormals to zero, and an integer's scale may have been such a subnormal.
 _LEAST_FLOAT_STEP = {"f64": 1e-15, "f32": 1e-15, "bf16": 1e-15, "f16": 2.0**-14}
 _LEAST_INTEGER_STEP = 1e-5
-# Every group reaches the largest code, so a corner that holds one whole group shows it. A group with more values than
-# this is most of the matrix, which is then read in blocks of rows.
+# A quantiser scales each group to reach the largest code that it uses, so a corner with one whole group shows that
+# code. A group with more values than this is most of the matrix, which is then read in blocks of rows.
 _LARGEST_GROUP_READ_AT_ONCE = 2**16
 _CORNER_ROWS = 16
 _CORNER_COLUMNS = 256
@@ -117,6 +117,7 @@ class WeightMatrix:
         return squares @ values_in_group, squares.sum(axis=0)[group_at_position]
 
     def _integer_steps(self, scales: Array) -> Array:
+        """Return the step that each scale gives, which is the scale itself unless most codes are unused."""
         return np.asarray(np.abs(scales) * self._share_of_codes_used + _LEAST_INTEGER_STEP)
 
     def _centred_codes(self, rows: Selection, columns: Selection) -> Array:
@@ -160,6 +161,7 @@ class WeightMatrix:
         return min(1.0, largest_used / half_of_largest_code)
 
     def _largest_code(self) -> float:
+        """Return the largest distance of a code from its zero point, going by at least one whole group."""
         assert self.scale
         group_height, group_width = self.scale.group
         if group_height * group_width <= _LARGEST_GROUP_READ_AT_ONCE:
@@ -196,13 +198,13 @@ def consecutive_slices(count: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def sides_by_line_length(sources: Iterable[WeightMatrix]) -> dict[int, list[tuple[WeightMatrix, int]]]:
+def matrix_axes_by_line_length(sources: Iterable[WeightMatrix]) -> dict[int, list[tuple[WeightMatrix, int]]]:
     """Return each matrix with each axis along which it can be recognised, grouped by the length of those lines."""
-    sides: dict[int, list[tuple[WeightMatrix, int]]] = {}
+    by_length: dict[int, list[tuple[WeightMatrix, int]]] = {}
     for source in sources:
         for axis in source.line_axes:
-            sides.setdefault(source.line_length(axis), []).append((source, axis))
-    return sides
+            by_length.setdefault(source.line_length(axis), []).append((source, axis))
+    return by_length
 
 
 def matrices(

@@ -34,6 +34,7 @@ def _is_cast_to_fp32(node: Any) -> bool:
 
 
 def _rounding_of(node: Any, scope: OnnxScope) -> Activations | None:
+    """Return how one node rounds its activations: "fp32" if it does not, and None if a twin cannot do the same."""
     operator = node.op_type
     # These have static scales, which come from calibration.
     if operator == "QuantizeLinear" or operator.startswith("QLinear"):

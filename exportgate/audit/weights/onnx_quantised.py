@@ -16,7 +16,7 @@ from exportgate.core.arrays import Array
 
 @dataclass(frozen=True)
 class _WeightInputs:
-    """Which of an operator's inputs hold one weight."""
+    """The indices, among an operator's inputs, of one weight's codes, its scales and its zero points."""
 
     weight: int
     # None if the scale is applied by a later node.
@@ -76,6 +76,7 @@ def quantised_constants(node: Any, scope: OnnxScope) -> list[QuantisedConstant]:
 
 
 def _read_weight(node: Any, scope: OnnxScope, inputs: _WeightInputs) -> QuantisedConstant:
+    """Return one of a node's weights. It raises if that input is not a constant, or is in a form that is not read."""
     attributes = attributes_of(node)
     weight = scope.constant(node.input[inputs.weight])
     scale = _later_scale(node, scope) if inputs.scale is None else scope.constant(node.input[inputs.scale])

@@ -1,7 +1,8 @@
 """Measures how far stored lines are from their source, in units of the artifact's own rounding.
 
 An *error* here is a root mean square, divided by the one that rounding to the nearest step gives. So plain rounding has
-the error 1 in any format.
+the error 1 in any format. A *calibrated* matrix is one that a method such as GPTQ has moved further than rounding to
+the nearest step would. A line is *wrong* if its error is more than either explains.
 """
 
 from dataclasses import dataclass, replace
@@ -14,8 +15,9 @@ from exportgate.audit.weights.line_pairing import LinePairing
 from exportgate.audit.weights.scale_grid import Selection
 from exportgate.core.arrays import Array
 
-# Up to this error, a matrix was rounded to the nearest step and no more. Above the second, it was calibrated.
+# Up to this error, a matrix was rounded to the nearest step and no more.
 PLAIN_ROUNDING_ERROR = 1.05
+# Above this error, a matrix's output channels are taken to be calibrated.
 _CALIBRATED_ERROR = 1.1
 # Calibrated methods stay under this error for a whole matrix.
 _LARGEST_MATRIX_ERROR = 3.0
@@ -27,7 +29,8 @@ _LARGEST_ROUNDED_LINE_ERROR = 1.35
 # GPTQ at 4 bits takes one row of SmolLM2 to 0.84 and 6.2.
 _LARGEST_CALIBRATED_DISTANCE = 0.95
 _LARGEST_CALIBRATED_LINE_ERROR = 20.0
-# Errors rise with no gap if for every this many wrong lines there is one between rounded and wrong.
+# A *strained* line has more error than rounding gives, and too little to be wrong. With one such line for every this
+# many wrong ones, the errors rise by degrees, as calibration's do. A fault leaves a gap between right and wrong.
 _WRONG_LINES_PER_STRAINED = 4
 # With more than this share of its lines wrong, a matrix is wrong as a whole.
 WHOLLY_WRONG_SHARE = 0.75
@@ -209,12 +212,13 @@ def _usual_error(errors: Array) -> float:
 
 
 def _mark_outliers(errors: Array) -> LineErrors:
+    """Return the errors, with those marked as wrong that are several times the usual one, or plain rounding's."""
     usual = min(max(_usual_error(errors), 1), _LARGEST_MATRIX_ERROR)
     return LineErrors(errors, errors > _OUTLIER_RATIO * usual)
 
 
 def _excuse_calibrated_inputs(inputs: LineErrors, outputs: LineErrors) -> LineErrors:
-    """Clear the input channels of a calibrated matrix, unless half of its output channels are wrong too.
+    """Mark no input channel of a calibrated matrix as wrong, unless half of its output channels are wrong too.
 
     Calibration moves any amount of error onto the inputs that matter least, but by degrees, with no gap.
     """
@@ -227,7 +231,7 @@ def _excuse_calibrated_inputs(inputs: LineErrors, outputs: LineErrors) -> LineEr
 
 
 def _excuse_calibrated_outputs(outputs: LineErrors, sums: _SquareSums) -> LineErrors:
-    """Clear the output channels of a calibrated matrix that are not lost altogether.
+    """Mark an output channel of a calibrated matrix as wrong only if it is lost altogether.
 
     Calibration strains the few channels that carry outsized activations.
     """

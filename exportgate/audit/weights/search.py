@@ -21,10 +21,10 @@ from exportgate.audit.weights.matrix import WeightMatrix
 from exportgate.audit.weights.rounding_error import WHOLLY_WRONG_SHARE, MatrixComparison, compare_lines
 from exportgate.audit.weights.whole_copies import find_whole_copies
 
-# One scale for a whole tensor with an outlier leaves lines with as low a cosine as this. That is enough to recognise
-# the matrix, but not to accuse it.
+# One scale for a whole tensor with an outlier leaves lines with as low a cosine as this. So faint a match is kept only
+# if nothing in it is wrong, since it may be another matrix.
 _FAINT_COSINE = 0.45
-# A matrix that differs by more than this share of its size has not moved, but is another matrix.
+# A wholly wrong matrix that differs by more than this share of its norm is another matrix, and not a faulty copy.
 _LARGEST_DISTANCE = 0.35
 
 

@@ -49,7 +49,7 @@ class WeightAudit:
 
     # The share of the values in the checkpoint's matrices that were compared, right or wrong.
     share: float
-    # How many of its matrices, and of their rows, that is.
+    # How many of the checkpoint's matrices were compared, and how many of their rows.
     matrices: int
     rows: int
     faults: tuple[WeightFault, ...]

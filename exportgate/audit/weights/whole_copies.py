@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from exportgate.audit.weights.line_pairing import LinePairing, is_alike
-from exportgate.audit.weights.matrix import SHORTEST_LINE, WeightMatrix, consecutive_slices, sides_by_line_length
+from exportgate.audit.weights.matrix import SHORTEST_LINE, WeightMatrix, consecutive_slices, matrix_axes_by_line_length
 from exportgate.audit.weights.raw_tensor import decode
 from exportgate.audit.weights.rounding_error import PLAIN_ROUNDING_ERROR, LineErrors, MatrixComparison, measure_errors
 from exportgate.core.arrays import Array
@@ -28,13 +28,13 @@ _TILE_SIDE = 360
 class _CornerTable:
     """The corners of source matrices, each read along an axis whose lines all have one length."""
 
-    def __init__(self, sides: Sequence[tuple[WeightMatrix, int]]) -> None:
-        self._sides = [(source, axis) for source, axis in sides if source.shape[axis] >= _CORNER_LINES]
-        corners = [source.lines(axis, slice(0, _CORNER_LINES), _CORNER_POSITIONS) for source, axis in self._sides]
+    def __init__(self, matrix_axes: Sequence[tuple[WeightMatrix, int]]) -> None:
+        self._matrix_axes = [(source, axis) for source, axis in matrix_axes if source.shape[axis] >= _CORNER_LINES]
+        corners = [source.lines(axis, slice(0, _CORNER_LINES), _CORNER_POSITIONS) for source, axis in self._matrix_axes]
         self._corners = np.reshape(corners, (-1, _CORNER_LINES * SHORTEST_LINE))
 
     def pairing_at(self, stored: WeightMatrix, axis: int, offset: int) -> LinePairing | None:
-        """Return the pairing with the one source that may start at this stored line, or None unless there is one."""
+        """Return the pairing with the source whose corner is at this stored line, or None if none or several fit."""
         lines_left = stored.shape[axis] - offset
         if lines_left < _CORNER_LINES:
             return None
@@ -45,7 +45,7 @@ class _CornerTable:
         fitting = self._rounding_to(corner.ravel(), _CORNER_TOLERANCE_STEPS * steps.ravel())
         if len(fitting) != 1:
             return None
-        source, source_axis = self._sides[fitting[0]]
+        source, source_axis = self._matrix_axes[fitting[0]]
         if source.shape[source_axis] > lines_left:
             return None
         return LinePairing.in_order(source, source_axis, stored, axis, offset)
@@ -62,7 +62,7 @@ def find_whole_copies(
     sources: Sequence[WeightMatrix], stored_matrices: Sequence[WeightMatrix]
 ) -> dict[WeightMatrix, list[MatrixComparison]]:
     """Return the comparisons of each stored matrix that consists of whole copies of sources, and of nothing else."""
-    tables = {length: _CornerTable(sides) for length, sides in sides_by_line_length(sources).items()}
+    tables = {length: _CornerTable(axes) for length, axes in matrix_axes_by_line_length(sources).items()}
     copies = {}
     for stored in stored_matrices:
         layouts = [_sources_end_to_end(stored, axis, tables) for axis in stored.line_axes]

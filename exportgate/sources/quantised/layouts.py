@@ -41,8 +41,9 @@ class PackedLayout:
 
     # A pattern for the names of packed tensors. Its group is the prefix that a weight shares with its scales.
     packed_name: str
-    # Takes that prefix, the packed values and the remaining tensors. It removes those that it uses from the last.
+    # Takes that prefix, the packed values, and the tensors that remain, from which it pops each one that it uses.
     unpack: Callable[[str, Tensor, Tensors], Tensor]
+    # The bits that each value is stored in.
     bits: int
     # Whether it stores GPT-2's Conv1D layers transposed, as if they were Linear.
     transposes_conv1d: bool = False

@@ -10,7 +10,15 @@
                                 and sentence_layers.py has its modules in PyTorch
       image_vectors.py          for an image, alone or matched against labels
     finder.py                 things that are found in an input
-      tagger.py  span.py  mask_filler.py  detector.py
+      tagger.py                 named entities
+      span.py                   the answer to a question
+      mask_filler.py            the likeliest tokens for a mask
+      detector.py               boxes in an image
+
+An indented file builds on the one above it. A *side* is the artifact or the reference.
+
+A `Metric` is written with its name, its best value, its key in models.toml, and that key's default budget for fp32,
+fp16, bf16, int8 and int4, in this order.
 
 error_rates.py measures how far one text is from another, and picks the examples that a report shows.
 """

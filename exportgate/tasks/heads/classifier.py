@@ -46,7 +46,7 @@ class Classifier(Head):
         weights = order_weights(queries, of_reference, of_artifact)
         tally = []
         for query in queries:
-            # A query counts once, at its first passage.
+            # The tally has an entry for each input. A query's weights go to its first passage, and the rest get 0.
             out_of_order, total = weights.pop(query, (0, 0))
             tally.append((total - out_of_order, total))
         return Score({RANKS: 1 - share_misordered}, examples, tallies={RANKS: tally})

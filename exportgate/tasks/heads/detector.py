@@ -1,4 +1,4 @@
-"""A box and a label for each of a model's queries."""
+"""A box and a label for each of a detector's object queries, as in DETR."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -48,6 +48,7 @@ class Detector(Finder):
         scores = probabilities.max(1)
         found = []
         for query in np.argsort(-scores, kind="stable"):
+            # Boxes that do not count are kept too, down to half the score, as matches for the other side's.
             if scores[query] >= min(_CONFIDENT, scores.max()) / 2:
                 label = facts.labels[probabilities[query].argmax()]
                 found.append(Found(label, corners[query].round(5).tolist(), scores[query]))
@@ -60,7 +61,9 @@ class Detector(Finder):
         return "; ".join(map(self.describe, _counted(loaded(answer.text)))) or "nothing"
 
     def agreement(self, of_artifact: Sequence[Found], of_reference: Sequence[Found]) -> tuple[int, int]:
-        return len(_overlaps(of_artifact, of_reference)), len(_counted(of_artifact)) + len(_counted(of_reference))
+        with_a_match = len(_overlaps(of_artifact, of_reference))
+        counted = len(_counted(of_artifact)) + len(_counted(of_reference))
+        return with_a_match, counted
 
     def score(self, compared: Compared) -> Score:
         overlaps = []

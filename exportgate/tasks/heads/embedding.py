@@ -55,7 +55,7 @@ class Embedding(Head):
 
 
 def cosines_of_rows(one: Array, other: Array) -> Array:
-    """Return the cosine between each two rows of unit length. A row with a NaN gets the worst, which is -1."""
+    """Return the cosine of each row of `one` with the same row of `other`. Both have unit length, and NaN gives -1."""
     cosines: Array = np.nan_to_num(np.sum(one * other, axis=1), nan=-1)
     return cosines
 
@@ -65,7 +65,9 @@ def _with_neighbours(score: Score, items: Sequence[Item], of_artifact: Array, of
     artifact_nearest = np.nan_to_num(_similarities(of_artifact)).argmax(1)
     similarities = _similarities(of_reference)
     reference_nearest = similarities.argmax(1)
-    agrees = similarities[np.arange(len(items)), artifact_nearest] >= similarities.max(1) - _TIE
+    # The artifact's choice of neighbour is judged by the reference's cosines, so that a tie is no disagreement.
+    of_artifact_choice = similarities[np.arange(len(items)), artifact_nearest]
+    agrees = of_artifact_choice >= similarities.max(1) - _TIE
     examples = []
     for row in np.flatnonzero(~agrees)[:MOST_EXAMPLES]:
         texts = {

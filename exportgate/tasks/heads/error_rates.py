@@ -42,7 +42,7 @@ def error_rate(texts: Sequence[str], expected: Sequence[str], rate: Metric) -> f
 def most_different(
     items: Sequence[Item], of_artifact: Sequence[str], of_reference: Sequence[str], rate: Metric = CER
 ) -> list[Example]:
-    """Return the inputs on which the artifact's text is furthest from the reference's, and then from the transcript."""
+    """Return the inputs whose two texts differ most. Ties go to those on which the artifact misses the transcript."""
 
     def errors(index: int) -> tuple[float, float]:
         text = of_artifact[index]

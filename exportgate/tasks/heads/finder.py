@@ -1,4 +1,4 @@
-"""What heads share that find things in an input: entities, an answer, boxes, or tokens for a mask."""
+"""The base of the heads that find things in an input: entities, an answer, boxes, or tokens for a mask."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -20,15 +20,16 @@ from exportgate.tasks.tokenizing import tokenizer_of
 class Finder(Head):
     """A head whose answer is a list of things, which it keeps as JSON in the answer's `text`.
 
-    Its first metric is the share of what either side finds that the other finds too.
+    A subclass must list its agreement first in `metrics`: the share of what either side finds that the other finds too.
     """
 
     @abstractmethod
     def find(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> Sequence[Found]:
-        """Return what the outputs for one input say that it holds."""
+        """Return the things that the model has found in one input, given its outputs."""
 
     def describe(self, found: Found) -> str:
         """Return one thing that was found, in words."""
+        # A stretch of text is a box whose left and right sides are its start and its end.
         return f"{found.label} {found.words!r} at {found.box[0]}-{found.box[2]}".lstrip()
 
     def agreement(self, of_artifact: Sequence[Found], of_reference: Sequence[Found]) -> tuple[int, int]:

@@ -52,7 +52,7 @@ class Transcript(Reply):
         self._rate = rate
         # The errors against transcripts that the artifact adds to the reference's.
         added = replace(rate, name=f"added_{rate.name}", noise=None)
-        # The original's own mistakes count only where the user wrote both the transcripts and the budget.
+        # The errors against the user's transcripts include the reference's own, so they have no default budget.
         own_transcript = replace(rate, name=f"own_transcript_{rate.name}", noise=None, defaults=())
         # KL and top-1 agreement, too, are held only to the user's own budgets.
         self.metrics = (rate, added, own_transcript, replace(MEAN_KL, defaults=()), replace(TOP1, defaults=()))
@@ -77,8 +77,8 @@ class Transcript(Reply):
         artifact_edits = self._edits_from_transcripts(items, of_artifact)
         reference_edits = self._edits_from_transcripts(items, of_reference)
         added_edits = []
-        for (edits, length), (edits_before, _) in zip(artifact_edits, reference_edits, strict=True):
-            added_edits.append((edits - edits_before, length))
+        for (by_artifact, length), (by_reference, _) in zip(artifact_edits, reference_edits, strict=True):
+            added_edits.append((by_artifact - by_reference, length))
         transcript = "own_transcript" if items[0].own else "transcript"
         return {
             Metric(f"{transcript}_{self._rate.name}"): artifact_edits,

@@ -31,7 +31,7 @@ class ImageEmbedding(Embedding):
         return Pipeline((Stage("model", inputs, "last_hidden_state", optional=(_POOLED,)),))
 
     def score(self, compared: Compared) -> Score:
-        # Both sides are pooled as the artifact allows.
+        # If the artifact has no pooler_output, the reference's is left out too, so that like is compared with like.
         use_pooled = _POOLED in compared.artifact[0].extras
         artifact = [_as_one_vector(answer, use_pooled) for answer in compared.artifact]
         reference = [_as_one_vector(answer, use_pooled) for answer in compared.reference]
@@ -43,12 +43,13 @@ class ImageEmbedding(Embedding):
 
 
 def _as_one_vector(answer: Answer, use_pooled: bool) -> Answer:
+    """Return the answer with one position, which holds its pooler_output or else the mean over its patches."""
     vector = answer.extras[_POOLED] if use_pooled else answer.sketch.mean(0, keepdims=True)
     return replace(answer, where=answer.where[:1], sketch=vector, extras={})
 
 
 class ZeroShotLabel(Head):
-    """The text that suits an image best, by a tower for each. Its cosine is that of the worse tower."""
+    """The label that suits an image best, as CLIP chooses it. `cosine` is the lower of the image and text towers'."""
 
     metrics = (MEAN_KL, TOP1, COSINE)
 
@@ -79,7 +80,7 @@ class ZeroShotLabel(Head):
 
 
 def _tower_cosines(compared: Compared, output: str, counts: Sequence[int]) -> list[Array]:
-    """Return, for each input, the cosines between both sides' vectors in an output. It has `counts` of them."""
+    """Return, for each input, the cosines between both sides' vectors in an output. Input i has `counts[i]` vectors."""
 
     def unit_vectors(answers: Sequence[Answer]) -> Array:
         vectors = [answer.extras[output].reshape(count, -1) for answer, count in zip(answers, counts, strict=True)]

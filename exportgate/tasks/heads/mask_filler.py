@@ -18,7 +18,7 @@ _TOKENS_PER_MASK = 5
 
 
 class MaskFiller(Finder):
-    """The five likeliest tokens for each mask. A token's place is the number of its mask."""
+    """The five likeliest tokens for each mask. A token's `box` holds its mask's number, so it matches only there."""
 
     metrics = (TOP5, MEAN_KL, TOP1)
 
@@ -43,4 +43,5 @@ class MaskFiller(Finder):
         return found.label
 
     def sample_size(self, found_count: int) -> int:
+        """Return the number of masks, for each of which both sides have found five tokens."""
         return found_count // (2 * _TOKENS_PER_MASK)

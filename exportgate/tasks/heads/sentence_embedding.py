@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from exportgate.audit.settings.behaviour import NOT_COMPARED
 from exportgate.core.arrays import Array
 from exportgate.metrics.answer import Answer
 from exportgate.tasks.base import Behaviour
@@ -61,11 +62,12 @@ class SentenceEmbedding(Embedding):
         }
         if not (folder / "modules.json").is_file():
             # The library would not look for them, so they are not compared.
-            later = dict.fromkeys(later, ...)
+            later = dict.fromkeys(later, NOT_COMPARED)
         return {"the pooling": " and ".join(modules.poolings), "include_prompt": modules.include_prompt, **later}
 
 
 def _add_sentence_embedding(model: Any, arguments: object, keywords: Mapping[str, Any], output: Any) -> None:
+    """Add `sentence_embedding` to the model's output. This is a forward hook."""
     states = output["last_hidden_state"]
     mask = keywords["attention_mask"] if "attention_mask" in keywords else states.new_ones(states.shape[:2]).long()
     output[OUTPUT] = model.sentence(states, mask)

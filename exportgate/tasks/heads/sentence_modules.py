@@ -24,7 +24,7 @@ class _Pooling(NamedTuple):
     pool: Callable[[Array, Array], Array]
 
 
-# The library joins the vectors of several flagged ones in this order.
+# Where a config switches on several poolings, sentence-transformers joins their vectors in this order.
 _POOLINGS = {
     "cls": _Pooling("cls_token", lambda states, _: states[0]),
     "max": _Pooling("max_tokens", lambda states, _: states.max(0)),
@@ -33,7 +33,7 @@ _POOLINGS = {
     "weightedmean": _Pooling("weightedmean_tokens", lambda states, places: np.average(states, 0, places)),
     "lasttoken": _Pooling("lasttoken", lambda states, _: states[-1]),
 }
-# Those that an exporter may put in the place of the right one.
+# The poolings that an exporter may use by mistake, which `near_misses` tries.
 _USUAL_POOLINGS = ("cls", "max", "mean", "lasttoken")
 _USUAL_POOLING_FOLDER = "1_Pooling"
 _LAYERS = ("Dense", "LayerNorm", "Normalize")
@@ -48,7 +48,7 @@ class SentenceModules:
     """A folder's pooling, the modules after it, and the settings that change a text before it is tokenized."""
 
     folder: Path
-    # Whether the folder is one of the library's. Any other is pooled by its mean.
+    # Whether the folder states a pooling, as those of sentence-transformers do. If not, the states' mean is taken.
     stated: bool
     poolings: tuple[str, ...]
     # The folder and the class of each module after the pooling.
@@ -62,6 +62,7 @@ class SentenceModules:
     @classmethod
     def read(cls, folder: Path) -> "SentenceModules":
         """Return what a folder's files say. A module or a setting that is not understood is an error."""
+        # Each is a folder and a class: the Transformer, then the Pooling, then any later layers.
         modules = _checked_modules(folder)
         pooling_folder = folder / (modules[1][0] if len(modules) > 1 else _USUAL_POOLING_FOLDER)
         stated_pooling = read_json(pooling_folder / "config.json")
@@ -85,7 +86,7 @@ class SentenceModules:
             return 0
         from exportgate.sources.pretrained import load_tokenizer
 
-        tokenizer = load_tokenizer(self.folder, False)
+        tokenizer = load_tokenizer(self.folder, False)  # Without trust_remote_code.
         ids = tokenizer(self.prompt.lower() if self.lower_case else self.prompt)["input_ids"]
         return len(ids) - 1 if ids[-1] in tokenizer.all_special_ids else len(ids)
 
@@ -208,7 +209,7 @@ def _apply_layer(folder: Path, kind: str, vector: Array) -> Array:
     from exportgate.tasks.heads.sentence_layers import shared_layer
 
     layer = shared_layer(folder, kind)
-    # A near miss may hand a layer another width, and is then no explanation of anything.
+    # A near miss that drops one layer may hand the next another width. Its result is then bound not to match.
     if len(vector) != layer.width:
         return vector
     with torch.no_grad():

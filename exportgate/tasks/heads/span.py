@@ -36,7 +36,7 @@ class Span(Finder):
         joint = np.outer(transformed("softmax", start_logits[passage]), transformed("softmax", end_logits[passage]))
         allowed = np.tril(np.triu(joint), _MOST_ANSWER_TOKENS - 1)
         first, last = map(int, np.unravel_index(allowed.argmax(), allowed.shape))
-        # Other pairs have only their tokens.
+        # Only a QuestionItem keeps its passage's text. For any other pair, the span is counted in tokens.
         text = item.passage if isinstance(item, QuestionItem) else ""
         offsets = TokenOffsets(checkpoint, text, item.ids[passage])
         return [offsets.found("", first, last, allowed[first, last])]
@@ -53,6 +53,7 @@ class Span(Finder):
 
 
 def _start_and_end_logits(answer: Answer) -> tuple[Array, Array]:
+    """Return each token's logit for starting the answer, which is the main output, and its logit for ending it."""
     return answer.sketch[:, 0], answer.extras["end_logits"][:, 0]
 
 

@@ -18,7 +18,7 @@ from exportgate.tasks.modalities.media import Media, own_file
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, ProcessorMixin
 
-# Of Whisper's encoder.
+# The rates of Whisper's encoder, from which a miniature's processor is sized.
 _POSITIONS_PER_SECOND = 50
 _FRAMES_PER_POSITION = 2
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from transformers import PreTrainedModel
 
-# Widths and heights. The first three are narrow, which a processor that cuts images into tiles makes few of.
+# The built-in images' widths and heights. The first three are narrow, so a processor that tiles images makes few tiles.
 _SIZES = ((380, 90), (75, 310), (330, 150), (224, 224), (37, 29), (640, 480), (130, 190), (500, 61), (97, 101))
 # Images beyond the fewest are added while their pixel values, times the vision encoder's parameters, stay under this.
 _FEWEST_IMAGES = 3
@@ -56,6 +56,7 @@ class Chats(Prompts):
             raise GateError(
                 f"{type(model).__name__} is not supported: its prompts have no tokens that stand for images."
             )
+        # The built-in prompts without images. The user's inputs may name images, so they are read below.
         plain = super().read(checkpoint, model, pipeline, None)
         reader = _ChatReader(processor, placeholder, own)
 
@@ -68,6 +69,7 @@ class Chats(Prompts):
         own_items = tuple(map(reader.own_item, own_questions))
 
         _, first_question, first_reply = _QUESTIONS[0]
+        # Calibration gets an image that no score uses.
         unscored = reader.image(ImageItem("another picture", seed=CALIBRATION_SEED_OFFSET, size=_SIZES[0]))
         return replace(
             plain,
@@ -123,7 +125,7 @@ def image_of(item: ImageItem, own: Path | None) -> "Image":
 
 
 class _ChatReader:
-    """Turns images and questions into prompts, in which each image has a token of its own."""
+    """Turns images and questions into prompts, in which an image's placeholders are replaced by its negative token."""
 
     def __init__(self, processor: Any, placeholder: int, own: Path | None) -> None:
         self._processor = processor
@@ -143,7 +145,7 @@ class _ChatReader:
         return images
 
     def image(self, item: ImageItem) -> PromptImage:
-        """Return an image with the places that the processor keeps for it in a prompt."""
+        """Return an image with the number and the grid of the placeholder tokens that stand for it in a prompt."""
         token = token_of(item)
         if token in self.images:
             return self.images[token]

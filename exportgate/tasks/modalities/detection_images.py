@@ -18,10 +18,11 @@ from exportgate.tasks.modalities.images import Images, image_of
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
-# In pixels: the shortest side that a probe has, which is a ResNet's stride; what one more position of a probe adds to
-# a side; and how far probes go even if every built-in image is smaller.
+# The shortest side that a probe's image has, in pixels. It is a ResNet's stride.
 _LEAST_SIDE = 32
+# Probes count their lengths in positions, as for text. Each position adds this many pixels to a side.
 _SIDE_STEP = 3
+# Probes' sides go up to at least this, even if every built-in image is smaller.
 _LEAST_REACH = 8 * _LEAST_SIDE
 # Images of different sizes are padded to the largest, which makes a batch of them costly.
 _NATURAL_COUNT_OF_FREE_SIZE = 3
@@ -35,6 +36,7 @@ class DetectionImages(Images):
     builtin_count = 12
 
     def free_axes(self, name: str, samples: Samples) -> Mapping[int, str]:
+        # `read` sets a step only where the processor makes images of different sizes.
         if not samples.step:
             return {0: BATCH}
         # The mask has no axis for channels.

@@ -104,6 +104,7 @@ def image_of(item: ImageItem, own: Path | None) -> "Image":
 
     if item.file:
         return image_files.open_image(own_file(item, own))
+    # Among the built-in images, only the lines of print have a transcript.
     if item.transcript:
         return image_files.render_line(item.label, item.seed)
     return image_files.draw_image(item.seed)

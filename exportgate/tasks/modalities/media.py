@@ -35,14 +35,15 @@ class Media(Modality, Generic[MediaT]):
     """Images or recordings, as items of one type."""
 
     item_type: type[MediaT]
-    # Those of the user's files that are inputs.
+    # The suffixes of the files in the user's folder that are inputs.
     suffixes: tuple[str, ...]
     # The class that loads the processor. TrOCR's AutoProcessor is only a tokenizer, so the part is asked for by itself.
     processor_class: str
     # How many of the built-in inputs give a steady mean. Fewer do where each has many positions.
     natural_count: int
-    # What the user may say of each file, and the names of other files in the folder that the task reads.
+    # Whether each of the user's files may come with a transcript, or with a label.
     annotation: Annotation = None
+    # The names of other files in the user's folder that the task reads, such as labels.txt.
     also_read: tuple[str, ...] = ()
 
     @abstractmethod

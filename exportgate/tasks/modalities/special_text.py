@@ -82,8 +82,8 @@ class Questions(_SpecialText):
             start = number % len(sentences)
             inputs.append((query, " ".join(sentences[start:] + sentences[:start])))
         paragraphs = texts.PASSAGE.split("\n\n")
-        for paragraph, question in task_texts.QUESTIONS:
-            inputs.append((question, paragraphs[paragraph]))
+        for index, question in task_texts.QUESTIONS:
+            inputs.append((question, paragraphs[index]))
         return inputs
 
     def item(self, reader: TextReader, parts: tuple[str, ...]) -> QuestionItem:

@@ -25,10 +25,11 @@ from exportgate.tasks.tokenizing import tokenizer_of
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-# Labels that are said of two texts, and labels that do not tell what a classifier is for.
+# Matches the labels that show that a classifier reads two texts.
 OF_PAIRS = re.compile("entail|contradict|relevan|duplicate|equivalent|paraphrase", re.IGNORECASE)
+# Matches the labels that do not tell what a classifier is for.
 _GENERIC_LABEL = re.compile(r"(label_)?\d+|yes|no|true|false", re.IGNORECASE)
-# Each of these sentences makes a pair with the next.
+# Indices into `texts.SENTENCES`. Each of these sentences makes a pair with the next.
 _PAIRED_SENTENCES = (0, 4, 8)
 _CALIBRATION_TOKENS = 96
 # A decoder has many positions for each input, so this many inputs give a steady mean.
@@ -55,6 +56,7 @@ class TextReader:
             text = private(repr(parts[0][:60]), instead=origin or "an input")
             raise GateError(f"The tokenizer makes no ids of {text} that the model has. Save the two together.")
         token_types = list(encoded["token_type_ids"])
+        # The index at which token type 1 begins, or 0 if the model is to see only type 0.
         second = token_types.index(1) if self._has_token_types and 1 in token_types else 0
         places = [place for place, is_special in enumerate(encoded["special_tokens_mask"]) if not is_special]
         label = " / ".join(parts)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from exportgate.audit.settings.behaviour import NOT_COMPARED
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError
 from exportgate.pipelines.facts import BATCH, Samples
@@ -25,9 +26,9 @@ from exportgate.tasks.tokenizing import tokenizer_of
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
-# In samples: the shortest recording that is fed, and what one more position of a probe adds to it. The step is no
-# multiple of any model's stride.
+# The shortest recording that is fed, in samples.
 _LEAST_SAMPLES = 800
+# Probes count their lengths in positions, as for text. Each adds this many samples, which no model's stride divides.
 _SAMPLES_STEP = 331
 # Attention over a whole recording grows with the square of its length.
 _MOST_SECONDS = 30
@@ -98,13 +99,12 @@ class WholeRecordings(Speech):
             return None
         processor = self.processor(checkpoint)
         tokenizer = tokenizer_of(checkpoint)
-        # A value of `...` is not compared.
         return {
             **of_features,
             "making an attention_mask": getattr(processor, "return_attention_mask", None),
             "padding_side": getattr(processor, "padding_side", None),
-            "the vocabulary": tokenizer.get_vocab() if tokenizer else ...,
-            "the text of every token": _text_of_every_token(tokenizer) if tokenizer else ...,
+            "the vocabulary": tokenizer.get_vocab() if tokenizer else NOT_COMPARED,
+            "the text of every token": _text_of_every_token(tokenizer) if tokenizer else NOT_COMPARED,
         }
 
     def miniature(self, config: "PreTrainedConfig") -> "tuple[ProcessorMixin, tuple[int, ...]]":
@@ -127,7 +127,10 @@ class WholeRecordings(Speech):
 
 
 def _text_of_every_token(tokenizer: "PreTrainedTokenizerBase") -> str:
-    """Return the text of frames in which each token is repeated, and comes again after a blank."""
+    """Return the text of frames in which each token is repeated, and comes again after a blank.
+
+    The lowest id is taken for the blank, as it is in wav2vec 2.0's own vocabulary.
+    """
     ids = sorted(tokenizer.get_vocab().values())
     blank = ids[0]
     frames = []

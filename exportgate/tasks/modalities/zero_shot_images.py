@@ -1,4 +1,4 @@
-"""Images that come with labels to choose from, for a model with a tower for each."""
+"""Images that come with labels to choose from, for a model with an image tower and a text tower, such as CLIP."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -45,7 +45,7 @@ from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS, TEXT_GENERATION
 from tests import gate
 from tests.catalogue import surgery
-from tests.judging import Rounds
+from tests.judging import Rounds, make_setup
 
 # Each kind of experts, and whether QMoE computes it.
 KINDS = {"gpt_oss": True, "mixtral": True, "longcat_flash": True, "llama4_text": True, "jetmoe": True}
@@ -242,6 +242,21 @@ def test_qmoe_is_read_as_onnx_runtime_reads_it(tmp_path, bits, block, zeros):
         inner = contents.matrices[number].read() @ row
         gated = inner[::2] / (1 + np.exp(-inner[::2])) * inner[1::2]
         np.testing.assert_allclose(contents.matrices[count + number].read() @ gated, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("config", "is_moe"),
+    [
+        ({"num_local_experts": 8}, True),
+        ({"text_config": {"n_routed_experts": 8}}, True),
+        ({"index_topk": 2048}, True),
+        ({"text_config": {"num_experts": None, "top_k_experts": 0}}, False),
+        ({"_name_or_path": "acme/tax-expert", "id2label": {"0": "expert"}}, False),
+    ],
+)
+def test_only_a_setting_that_is_on_makes_a_router(tmp_path, config, is_moe):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert replace(make_setup().source, checkpoint=Checkpoint(tmp_path, "")).is_moe == is_moe
 
 
 def rewritten(source, folder, change):

@@ -24,6 +24,7 @@ from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import TokenPlan
 from exportgate.runtimes.base import Session
 from exportgate.sources.checkpoint import Checkpoint
+from exportgate.sources.config_files import settings_in_use
 from exportgate.tasks.base import Task
 from exportgate.tasks.modalities.media import has_processor
 
@@ -47,8 +48,8 @@ class SourceModel:
 
     @property
     def has_experts(self) -> bool:
-        """Whether its config mentions experts, which is taken to mean that it has mixture-of-experts layers."""
-        return self._config_mentions(b"expert")
+        """Whether it has mixture-of-experts layers. Each architecture has its own name for how many there are."""
+        return any("expert" in name for name in settings_in_use(self.checkpoint.folder))
 
     @property
     def is_moe(self) -> bool:
@@ -56,7 +57,9 @@ class SourceModel:
 
         That covers mixtures of experts, and also sparse attention that picks which keys to attend to.
         """
-        return self.has_experts or self._config_mentions(b"index_topk") or self._config_mentions(b"indexer_budget")
+        settings = settings_in_use(self.checkpoint.folder)
+        picks_keys = any("index_topk" in name or "indexer_budget" in name for name in settings)
+        return self.has_experts or picks_keys
 
     def wire(self, graphs: Mapping[str, Graph], names: Mapping[str, str], folder: Path | None) -> Wiring:
         """Return how to feed the graphs of an export of this model. `names` is the user's map from our names to theirs.
@@ -120,10 +123,6 @@ class SourceModel:
         if not self.facts.encoder.reads_tokens or self.task.pipeline.stages[0].per_position:
             raise NotApplicable(f"a model for {self.task.name} does not go straight from token ids to logits")
         return Probe(name, (TextItem(name, tokens),))
-
-    def _config_mentions(self, word: bytes) -> bool:
-        config = self.checkpoint.folder / "config.json"
-        return config.is_file() and word in config.read_bytes()
 
     def _preprocess(self, probe: Probe, processor_folder: Path | None) -> dict[str, Array]:
         """Return an encoder's inputs for a probe, by the processor in a folder or else by the source's."""

@@ -31,6 +31,22 @@ def model_config(folder: Path) -> dict[str, Any] | None:
     return {**nested, **stated}
 
 
+def settings_in_use(folder: Path) -> set[str]:
+    """Return the names of the settings that are on in config.json, or in a config inside it.
+
+    One that is null, false or 0 is off: a dense Gemma 4 has `"num_experts": null`.
+    """
+    names = set()
+    configs = [read_json(folder / "config.json") or {}]
+    while configs:
+        for name, value in configs.pop().items():
+            if value:
+                names.add(name)
+            if isinstance(value, dict):
+                configs.append(value)
+    return names
+
+
 def longest_input(folder: Path) -> int | None:
     """Return how many tokens the model has positions for, or None if its config does not say."""
     config = model_config(folder) or {}

@@ -59,6 +59,11 @@ def test_a_fine_tunes_own_exports_pass(outcome, cell):
     assert found["exact_twin"] == cell.endswith("int8")
 
 
+def test_weights_say_nothing_of_an_adapter_that_changes_no_matrix(outcome):
+    check = outcome.check("norms/bare", "test_weights_match")
+    assert "no matrix that it changes was found" in " ".join(check["not_checked"])
+
+
 def test_a_second_adapter_reuses_the_traced_graph(outcome, folder, store):
     def graphs(model):
         needs = json.loads((store / model / "onnx" / "manifest.json").read_bytes())["needs"]

@@ -144,6 +144,7 @@ def test_drift_sees_a_change_in_a_confident_answer(tmp_path, problem, before, af
 def test_passages_out_of_order_count_by_their_gap_and_near_ties_do_not(found, lost):
     assert misordered("qqqqr", [8, 3, -8.2, -8.25, 0], [*found, 9]) == pytest.approx(lost, abs=1e-3)
     assert misordered(["q", "r", "", ""], [1, 2, 3, 4], found) is None
+    assert misordered("qqqq", [2, 2, 2, 2], found) is None
 
 
 def test_a_reranker_that_lost_its_second_segment_fails_the_upgrade(tmp_path, store):

@@ -121,6 +121,12 @@ def test_a_model_that_gives_its_likeliest_tokens_is_judged_by_the_same_claims(na
         run_check(name, Toy(Returns.TOP_K, noise=0.5))
 
 
+def test_generation_alone_still_asks_whether_the_reference_responds_to_its_input():
+    setup = setup_for(Toy())
+    plan = make_plan({GENERATION: claim_of(CHECKS[GENERATION])}, setup)
+    assert setup.original.expected(PROBES.natural[0]) in plan.of_the_reference
+
+
 def test_its_likeliest_tokens_show_a_fault_under_padding():
     leaking = Toy(Returns.TOP_K, reads_padding=True)
     run_check("test_long_prompt", leaking)

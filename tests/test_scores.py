@@ -206,6 +206,8 @@ def test_the_whole_sample_decides_a_budget(monkeypatch, probes_hold, intervals, 
         (2e-3, 128, {}, True),
         ([[1e-4, -1e-4]], 128, {"budgets": {"max_kl": 1e-7}}, True),
         (0, 128, {"twin": 0.1}, True),
+        (0, 128, {"budgets": {"max_kind_kl": 0.1}}, True),
+        (0, 128, {"budgets": {"max_p99_kl": 0.1}}, True),
     ],
 )
 def test_only_fp32_noise_far_within_its_budgets_needs_no_larger_sample(monkeypatch, error, positions, setting, draws):

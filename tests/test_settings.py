@@ -372,6 +372,11 @@ def test_labels(compare_copy, changes, phrase):
     assert_says(compare_copy(lambda folder, _: label_behaviour(folder), {CONFIG: LABELS}, {CONFIG: changes}), phrase)
 
 
+def test_the_last_label_is_compared_where_ids_count_from_1(compare_copy):
+    source, changed = ({CONFIG: {"id2label": {"1": "no", "2": last}}} for last in ("yes", "maybe"))
+    assert_says(compare_copy(lambda folder, _: label_behaviour(folder), source, changed), "'maybe'")
+
+
 def test_a_folder_with_no_config_has_no_labels_and_a_damaged_map_is_explained(tmp_path):
     assert label_behaviour(tmp_path) is None
     edit(tmp_path, {CONFIG: {"id2label": {"no": 0}}})

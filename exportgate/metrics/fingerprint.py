@@ -98,14 +98,13 @@ def likeliest_ids(answer: OutputFingerprint) -> tuple[int, ...]:
 def misordered(queries: Sequence[str], right: Sequence[float], found: Sequence[float]) -> float | None:
     """Return the share of the pairs of one query's passages that `found` scores put in the wrong order.
 
-    Each pair is weighted by the gap between its `right` scores. The result is None if no query has two passages.
+    Each pair is weighted by the gap between its `right` scores. The result is None if there is no order to keep:
+    no query has two passages whose `right` scores differ.
     """
     weights = order_weights(queries, right, found).values()
-    if not weights:
-        return None
     wrong = sum(wrong for wrong, _ in weights)
     total = sum(total for _, total in weights)
-    return float(wrong / total) if total else 0.0
+    return float(wrong / total) if total else None
 
 
 def order_weights(

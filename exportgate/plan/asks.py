@@ -70,6 +70,8 @@ def generation(group: str) -> Ask:
 
     def requests(setup: Setup) -> Requests:
         pairing = setup.closest[0]
+        # This answer shows whether the reference responds to its input at all. If not, equal replies prove nothing.
+        yield pairing.expected(pairing.natural[0])
         for probe in setup.probes.among([group]):
             yield pairing.expected(probe)
             yield pairing.actual(probe)

@@ -25,10 +25,12 @@ def label_behaviour(folder: Path) -> Behaviour | None:
             f"id2label or label2id in {folder / 'config.json'} is not a map between ids and names. Save it again."
         ) from None
     inverse_of_id2label = {label: label_id for label_id, label in id2label.items()}
+    # Some configs count from 1 or leave gaps, so the ids that a model gives are not all that are named.
+    label_ids = sorted({*range(len(id2label)), *id2label})
     problem_type = config.get("problem_type")
     function = _pipeline_function(problem_type, len(id2label))
     return {
-        "id2label": [id2label.get(label_id) for label_id in range(len(id2label))],
+        "id2label": [id2label.get(label_id) for label_id in label_ids],
         "label2id": AnyOf(label2id, ({}, inverse_of_id2label)),
         "scoring": SampleResults({"the function on the logits": function}, {"problem_type": problem_type}),
         "activation_fn": _cross_encoder_activation(config, len(id2label)),

@@ -43,6 +43,8 @@ def weights_match(setup: CellSetup, answers: Answers) -> Evidence:
     else:
         coverage = answers.get(AccountForWeights(_reaching_every_part(setup.probes)))
         evidence = of_unmatched_weights(coverage, audit, setup.is_built_in)
+    if adapter and not adapter.changed and not setup.artifact.own:
+        evidence.not_checked.append("that the adapter is in its weights, since no matrix that it changes was found")
     evidence.record(matched_share=audit.share)
     return evidence
 

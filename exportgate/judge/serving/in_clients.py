@@ -82,7 +82,8 @@ def stop_alike(setup: CellSetup, answers: Answers) -> Evidence:
         try:
             found = review.differences(client, transcript, lambda each: each.alone)
         except GraphFault as fault:
-            return fault.evidence
+            review.evidence.merge(fault.evidence)
+            break
         review.report(client, [(case, each) for case, each in found if each.culprit is Culprit.STOP_TOKENS])
     return review.conclude()
 
@@ -103,7 +104,8 @@ def _answer_alike(setup: CellSetup, answers: Answers, part_of: PartOf, like: Seq
             if any(difference.culprit is Culprit.ENGINE for _, difference in found):
                 require_sound_graph(setup, answers, setup.probes.among(like))
         except GraphFault as fault:
-            return fault.evidence
+            review.evidence.merge(fault.evidence)
+            break
         review.report(client, found)
     return review.conclude()
 

@@ -129,7 +129,7 @@ def _mean_drifts(compared: Sequence[_ThenAndNow]) -> list[float]:
 
 
 def _drift_in_order(compared: Sequence[_ThenAndNow]) -> float | None:
-    """Return how much the order of each query's passages has changed, or None if no query has several."""
+    """Return how much the order of each query's passages has changed, or None if they had no order."""
     pairs = [each for each in compared if each.now.query]
     queries = [each.now.query for each in pairs]
     return misordered(queries, [float(each.before.score) for each in pairs], [float(each.now.score) for each in pairs])

@@ -20,7 +20,6 @@ from exportgate.pipelines.probe import Probe
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Behaviour
 from exportgate.tasks.modalities.audio import Speech, sound_of
-from exportgate.tasks.modalities.media import CALIBRATION_COUNT
 from exportgate.tasks.tokenizing import tokenizer_of
 
 if TYPE_CHECKING:
@@ -70,7 +69,7 @@ class WholeRecordings(Speech):
             builtin=builtin,
             own=with_sizes(samples.own),
             natural=builtin[: self.natural_count],
-            calibration=builtin[-CALIBRATION_COUNT:],
+            calibration=with_sizes(samples.calibration),
             notes=samples.notes,
             step=_SAMPLES_STEP,
             largest=_MOST_SECONDS * rate,

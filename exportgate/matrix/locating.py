@@ -8,6 +8,12 @@ from typing import Any
 from exportgate.matrix.schema import Source
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_ON_THE_HUB = "hf://"
+# What people name the folders that they save models in.
+_USUAL_FOLDERS = (
+    *("adapter", "adapters", "checkpoint", "checkpoints", "ckpt", "model", "models", "saved_model", "saved_models"),
+    *("out", "output", "outputs", "results", "runs", "weights"),
+)
 
 
 def resolve_path(text: str, base: Path) -> Path:
@@ -17,12 +23,16 @@ def resolve_path(text: str, base: Path) -> Path:
 
 
 def locate(text: str, base: Path, **details: Any) -> Source:
-    """Return a source that is a folder, if there is one or the text can be nothing else, and otherwise a hub id.
-
-    `details` are the source's other fields.
-    """
+    """Return the folder or the hub id that a text stands for. `details` are the source's other fields."""
+    if text.startswith(_ON_THE_HUB):
+        return Source(hub_id=text.removeprefix(_ON_THE_HUB), **details)
     path = resolve_path(text, base)
     if path.exists() or not _HUB_ID.fullmatch(text):
+        return Source(folder=path, **details)
+    # A checkpoint that a fresh clone lacks must not be sought on the hub, where a stranger may own its name.
+    first_part, slash, _ = text.partition("/")
+    looks_local = first_part.lower() in _USUAL_FOLDERS or (bool(slash) and path.parent.is_dir())
+    if looks_local and not details.get("revision"):
         return Source(folder=path, **details)
     return Source(hub_id=text, **details)
 

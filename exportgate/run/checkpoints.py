@@ -68,6 +68,11 @@ class _Resolver:
         if source.hub_id:
             return _fetch(source.hub_id, source, self.launcher, self.notes)
         assert source.folder is not None
+        if not source.folder.exists():
+            raise GateError(
+                f"There is no folder {source.folder}. Check the path; in CI, commit the folder or fetch it in an "
+                "earlier step. If it is a model on the hub, write hf://OWNER/NAME."
+            )
         if not source.folder.is_dir():
             raise GateError(
                 f"{source.folder} is not a folder. Give the folder that save_pretrained wrote, or a hub id."

@@ -27,6 +27,8 @@ def _tuned(source: Path, folder: Path) -> Path:
 def rows(work: Path) -> Iterator[str]:
     source, folder = fetched(SMOLLM2), work / "verdict"
     shutil.rmtree(folder, ignore_errors=True)
+    # The first run reads its libraries from a cold disk, which would flatter ours.
+    export_with_optimum(work)
     peer = export_with_optimum(work)
 
     def row(name: str, cost: Cost) -> str:

@@ -4,6 +4,7 @@ import pytest
 
 from exportgate.judge.consistency import nothing_overflows
 from exportgate.judge.files.weights import size_within_budget, sizes
+from exportgate.judge.labels import own_inputs_within_budget
 from exportgate.judge.matching import matches_source_itself
 from exportgate.judge.proving import Prove
 from exportgate.judge.quality import errors_by_layer, within_budget
@@ -30,10 +31,10 @@ def test_within_budget(probes: Probes, prove: Prove) -> None:
     prove(within_budget, probes.scored)
 
 
-@claim(asks.scores("own_scored"), only_for=lambda cell: cell.model.inputs, role=Role.OWN_SCORE)
+@claim(asks.scores("own_scored"), asks.GRADED, only_for=lambda cell: cell.model.inputs, role=Role.OWN_SCORE)
 def test_own_inputs_within_budget(probes: Probes, prove: Prove) -> None:
-    """On the user's own inputs, the task's scores are within their budgets."""
-    prove(within_budget, probes.own_scored)
+    """On the user's own inputs, the task's scores are within their budgets, against the source and the labels."""
+    prove(own_inputs_within_budget, probes.own_scored)
 
 
 @claim(only_for=lambda cell: "size_mb" in cell.budgets, has_own_cause=True)

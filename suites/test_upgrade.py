@@ -6,6 +6,7 @@ from exportgate.judge.evidence import Evidence
 from exportgate.judge.proving import Prove, require_no_problem
 from exportgate.judge.upgrade.drift import drift_within_budget
 from exportgate.judge.upgrade.growth import no_worse
+from exportgate.judge.upgrade.kept_score import no_score_drop
 from exportgate.judge.upgrade.presence import nothing_gone, same_signature
 from exportgate.judge.upgrade.slowdown import no_slower
 from exportgate.matrix.schema import Cell
@@ -40,9 +41,15 @@ def test_no_worse(prove: Prove) -> None:
     prove(no_worse)
 
 
-@claim(asks.source_answers("watched"), only_for=lambda cell: cell.recorded, role=Role.DRIFT)
+@claim(asks.GRADED_FOR_BASELINE, only_for=lambda cell: cell.recorded and cell.model.inputs, role=Role.SCORE_DROP)
+def test_no_score_drop(prove: Prove) -> None:
+    """Against the user's labels, the model itself scores as well as it did, overall and in each class."""
+    prove(no_score_drop)
+
+
+@claim(asks.source_answers("watched"), asks.GRADED_FOR_BASELINE, only_for=lambda cell: cell.recorded, role=Role.DRIFT)
 def test_drift(probes: Probes, prove: Prove) -> None:
-    """The model itself answers as it did, within max_drift."""
+    """The model itself answers as it did, within max_drift and max_changed."""
     prove(drift_within_budget, probes.watched)
 
 

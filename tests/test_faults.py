@@ -6,7 +6,7 @@ import pytest
 
 from exportgate.plugin.suites import all_checks
 from exportgate.tasks import TASKS
-from tests import gate, test_targets, test_upgrade
+from tests import gate, test_retrains, test_targets, test_upgrade
 from tests.catalogue import trial
 from tests.catalogue.backends import CATALOGUE
 from tests.catalogue.head_faults import GAPS, RANKER, SPANS, TAGGER, TOWERS, VECTORS
@@ -150,4 +150,5 @@ def test_every_claim_has_an_artifact_that_fails_it():
     """Each of these tables is one that a test holds to its failures."""
     refuted = {fault.check for _, fault in PLANTED} | test_targets.OVER_BUDGET
     refuted |= {check for _, check, _ in test_upgrade.REGRESSIONS}.union(*test_upgrade.TOO_SLOW.values())
+    refuted = refuted.union(*(failing for *_, failing in test_retrains.RETRAINS.values()))
     assert refuted == set(all_checks())

@@ -282,7 +282,7 @@ def test_an_export_that_lacks_a_needed_output_or_a_free_size_is_refused(source, 
 
 def test_a_ctc_model_has_the_budgets_and_targets_of_a_model_that_does_not_generate(source):
     def budgets(target="onnx", **own):
-        model = SimpleNamespace(name="ctc", own_budgets={target: own}, budgets={target: own})
+        model = SimpleNamespace(name="ctc", inputs=None, own_budgets={target: own}, budgets={target: own})
         return budgets_for(Cell(model, builtin_target(target), named=True), source(SPEAKING).task)
 
     assert budgets(latency_ms=9, max_wer=0.1) == {"latency_ms": 9, "max_wer": 0.1}

@@ -15,7 +15,6 @@ from exportgate.inputs.folders import read_folder
 from exportgate.inputs.rows import MOST_INPUTS
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
-from exportgate.tasks.base import Compared
 from exportgate.tasks.modalities.audio import read_sound
 from exportgate.tasks.modalities.chats import read_chats
 from exportgate.tasks.modalities.image_files import open_image
@@ -59,16 +58,16 @@ def test_transcripts_come_from_beside_a_file_or_from_a_table(tmp_path):
         (tmp_path / name).touch()
     (tmp_path / "a.txt").write_text("one\r\n", "utf-16")
     (tmp_path / "metadata.csv").write_text("File_Name;Text\nb é.JPG;two, three\n", "utf-8-sig")
-    found = {file.name: text for file, text in read_folder(tmp_path, Images.suffixes)[0].items()}
-    assert found == {"a.png": "one", "b é.JPG": "two, three", "c.png": None}
+    found = {file.name: text for file, text in read_folder(tmp_path, Images.suffixes).transcripts.items()}
+    assert found == {"a.png": "one", "b é.JPG": "two, three"}
 
 
 def test_the_columns_of_a_folders_table_that_are_not_read_are_named(tmp_path):
     (tmp_path / "a.png").touch()
     (tmp_path / "metadata.csv").write_text("file_name,Writer,text\na.png,Ann,one\n")
-    assert read_folder(tmp_path, Images.suffixes)[1] == ("not used from metadata.csv: Writer",)
+    assert read_folder(tmp_path, Images.suffixes).notes == ("not used from metadata.csv: Writer",)
     found = read_folder(tmp_path, Images.suffixes, annotation=None)
-    assert found == ({tmp_path / "a.png": None}, ("not used from metadata.csv: Writer; text",))
+    assert found == ([tmp_path / "a.png"], {}, {}, ("not used from metadata.csv: Writer; text",))
 
 
 def test_what_cannot_be_read_is_named(tmp_path):
@@ -167,7 +166,8 @@ def test_ordinary_files_are_read_and_the_rest_are_counted(tmp_path):
     (home / "far").symlink_to((home / "far").rename(tmp_path / "elsewhere"))
     (home / "broken.png").symlink_to("nowhere")
     (home / "far" / "loop").symlink_to(tmp_path)
-    found, notes = read_folder(home, Images.suffixes)
+    files, transcripts, _, notes = read_folder(home, Images.suffixes)
+    found = {file: transcripts.get(file) for file in files}
     assert found == {home / name: text for name, text in zip(images, [*"123", None, *"456"], strict=True)}
     assert notes == ("4 files among your inputs left out: broken.png, e.heic, far/loop, lost.txt",)
     before = digest_inputs(home)
@@ -188,23 +188,33 @@ def test_two_rows_for_one_file_must_agree(tmp_path):
         read_folder(tmp_path, Images.suffixes)
 
 
-def test_a_folder_in_the_hubs_layout_is_scored_against_its_labels(tmp_path):
-    task, labels = TASKS["image-classification"], ("Cat", "Dog")
-    config = SimpleNamespace(id2label=dict(enumerate(labels)))
+def classes_of_images(tmp_path, names, rows=()):
+    task = TASKS["image-classification"]
+    config = SimpleNamespace(id2label={0: "Cat", 1: "Dog"}, problem_type=None)
     task.modality.miniature(config)[0].save_pretrained(tmp_path / "model")
-    rows = [{"file_name": f"{number}.png", "label": label} for number, label in enumerate(["cat", 1, "Dog", "Eel"])]
-    fill(home := tmp_path / "in", {"metadata.jsonl": "\n".join(map(json.dumps, rows))})
-    for row in rows:
-        Image.fromarray(PRINT).save(home / row["file_name"])
+    table = {"metadata.jsonl": "\n".join(map(json.dumps, rows))} if rows else {}
+    fill(home := tmp_path / "in", dict.fromkeys(names, "") | table)
+    for name in names:
+        Image.fromarray(PRINT).save(home / name)
     samples = task.modality.read(
         Checkpoint(tmp_path / "model", ""), SimpleNamespace(config=config), task.pipeline, home
     )
-    assert samples.notes == ("1 of your labels, such as that of '3.png', are not the model's: not scored",)
-    sides = ([SimpleNamespace(logits=np.eye(2)[[n]]) for n in side] for side in ([0, 0, 0, 0], [0, 1, 0, 1]))
-    score = task.head.score(Compared(SimpleNamespace(labels=labels), None, samples.own, *sides))
-    found = {metric.name: value for metric, value in score.values.items()}
-    assert found == {"labelled": 3, "accuracy": 1 / 3, "reference_accuracy": 2 / 3}
-    assert read_folder(home, Images.suffixes)[1] == ("not used from metadata.jsonl: label",)
+    return [gold and gold.names[0] for gold in samples.gold]
+
+
+def test_a_folder_in_the_hubs_layout_has_its_labels_read(tmp_path):
+    rows = [{"file_name": f"{number}.png", "label": label} for number, label in enumerate(["cat", 1, "Dog", None])]
+    names = [row["file_name"] for row in rows]
+    assert classes_of_images(tmp_path, names, rows) == ["Cat", "Dog", "Dog", None]
+    assert read_folder(tmp_path / "in", Images.suffixes).notes == ("not used from metadata.jsonl: label",)
+    rows[3]["label"] = "Eel"
+    with pytest.raises(GateError, match=r"metadata\.jsonl, line 4: the model does not have .*Eel.* are Cat, Dog"):
+        classes_of_images(tmp_path, names, rows)
+
+
+@pytest.mark.parametrize(("folders", "classes"), [(["cat", "Dog"], ["Dog", "Cat"]), (["cat", "2024"], [])])
+def test_folders_are_classes_if_each_is_named_for_one(tmp_path, folders, classes):
+    assert classes_of_images(tmp_path, [f"{folder}/a.png" for folder in folders]) == classes
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def samples(tmp_path, monkeypatch):
         monkeypatch.setattr(pretrained, "load_tokenizer", lambda *_: tokenizer)
         own, checkpoint = (
             text and saved(tmp_path, "a.jsonl", text),
-            SimpleNamespace(folder=tmp_path, trust_remote_code=False),
+            SimpleNamespace(folder=tmp_path, trust_remote_code=False, prompts=()),
         )
         return TASKS[task].modality.read(checkpoint, model, TASKS[task].pipeline, own)
 

@@ -9,7 +9,7 @@ import onnx
 from exportgate.core.errors import GateError, summarise
 from exportgate.graphs.onnx_dataflow import onnx_dataflow, subgraphs
 from exportgate.graphs.onnx_weights import ALIGNMENT, find_weights, inspect_weight_files
-from exportgate.graphs.signature import Graph, Port, SizeThreshold
+from exportgate.graphs.signature import Graph, Port, SizeThreshold, structure_digest
 from exportgate.graphs.size_thresholds import find_thresholds
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
@@ -44,6 +44,7 @@ def read_graph(file: Path) -> Graph:
         random_nodes=random_nodes,
         problems=problems,
         size_thresholds=thresholds,
+        structure=structure_digest((node.op_type for node in nodes), weights),
     )
 
 

@@ -1,9 +1,12 @@
 """What can be known of a graph without running it, in any format."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple, dataclass
 from enum import StrEnum
 from pathlib import Path
+
+from exportgate.core.digests import value_digest
 
 
 @dataclass(frozen=True)
@@ -76,3 +79,12 @@ class Graph:
     random_nodes: tuple[str, ...] = ()
     # The sizes that it treats specially; None where the format does not show its operations.
     size_thresholds: tuple[SizeThreshold, ...] | None = None
+    # What `structure_digest` gives for it; "" where the format does not show its operations.
+    structure: str = ""
+
+
+def structure_digest(operators: Iterable[str], weights: Iterable[Weight]) -> str:
+    """Return a digest of how many of each operator and matrix a graph has, whatever the values in those."""
+    # Equal constants are stored once, so their number does depend on their values.
+    counts = Counter(operator for operator in operators if operator != "Constant")
+    return value_digest([counts, sorted(astuple(weight) for weight in weights)])

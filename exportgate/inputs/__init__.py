@@ -3,6 +3,10 @@
     rows.py              the rows of a file: lines of text, JSON lines, or a table
     tables.py            the cells of a CSV or TSV file
     files.py             a file of texts or pairs; the digest of any inputs
+    class_labels.py      the classes in a row, as a model spells them
+    entity_labels.py     a row's tags or spans
+    text_labels.py       a row's right answers, or the relevance of its passages
+    searches.py          an embedder's queries and passages, each by itself
     folders.py           a folder of images or recordings, with their transcripts or labels
     image_questions.py   questions about images, for a vision-language model
 

@@ -10,12 +10,12 @@ from typing import Literal, NamedTuple
 from exportgate.core.errors import GateError
 from exportgate.core.files import read_text
 from exportgate.core.private import private
+from exportgate.inputs.class_labels import LABEL_FIELDS
 from exportgate.inputs.rows import FILE_FIELDS, Row, read_rows, refuse_too_many, unused_field_notes
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jfif", ".pgm", ".ppm")
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff")
 _TRANSCRIPT_FIELDS = ("text", "transcript", "transcription")
-_LABEL_FIELDS = ("label",)
 _METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "transcripts.csv", "transcripts.jsonl")
 # The prefixes of the hidden files and folders that file managers and archivers leave behind.
 _HIDDEN_PREFIXES = (".", "__MACOSX")
@@ -84,10 +84,20 @@ def _overlaps(folder: Path, roots: Iterable[Path]) -> bool:
     return any(folder.is_relative_to(root) or root.is_relative_to(folder) for root in roots)
 
 
+class Folder(NamedTuple):
+    """The inputs in a user's folder, with what is said of each."""
+
+    files: list[Path]
+    transcripts: dict[Path, str]
+    # The row of a metadata file that has a file's label.
+    labelled_rows: dict[Path, Row]
+    notes: tuple[str, ...]
+
+
 def read_folder(
     path: Path, suffixes: Collection[str], annotation: Annotation = "transcript", also_read: Collection[str] = ()
-) -> tuple[dict[Path, str | None], tuple[str, ...]]:
-    """Return each file that has one of the `suffixes` with its annotation, and then notes of what was left out.
+) -> Folder:
+    """Return the files that have one of the `suffixes`, with their annotations, and notes of what was left out.
 
     `also_read` names the files at the top of the folder that the caller reads itself, and which get no note.
     """
@@ -97,24 +107,25 @@ def read_folder(
         raise GateError(f"{path} holds no {', '.join(suffixes)} files. Give a folder that does, or remove `inputs`.")
     refuse_too_many(len(inputs), path)
 
-    annotations, notes = _read_metadata(listing, set(inputs), annotation)
+    rows, notes = _read_metadata(listing, set(inputs), annotation)
     used = {*inputs, *listing.metadata_files}
+    transcripts = {}
     if annotation == "transcript":
+        transcripts = {file: str(_annotation_in(row, annotation)) for file, row in rows.items()}
         for file, transcript_file in _transcript_files(inputs, listing.files).items():
-            if file not in annotations:
-                annotations[file] = read_text(transcript_file).strip()
+            if file not in transcripts:
+                transcripts[file] = read_text(transcript_file).strip()
                 used.add(transcript_file)
     used.update(file for file in listing.files if file.parent == path and file.name.lower() in also_read)
     notes += left_out_notes([file for file in listing.everything if file not in used], path)
-    return {file: annotations.get(file) for file in inputs}, tuple(dict.fromkeys(notes))
+    return Folder(inputs, transcripts, rows if annotation == "label" else {}, tuple(dict.fromkeys(notes)))
 
 
 def _read_metadata(
     listing: FolderListing, inputs: Collection[Path], annotation: Annotation
-) -> tuple[dict[Path, str], list[str]]:
-    """Return the annotations that the metadata files give to some of the `inputs`, and notes of unused fields."""
+) -> tuple[dict[Path, Row], list[str]]:
+    """Return the metadata's row for each of the `inputs` that has an annotation there, and notes of unused fields."""
     paths = _PathFinder(listing.everything)
-    annotations: dict[Path, str] = {}
     first_rows: dict[Path, Row] = {}
     notes: list[str] = []
     for table in listing.metadata_files:
@@ -124,28 +135,25 @@ def _read_metadata(
             file = paths.find(table.parent / name.strip().replace("\\", "/"))
             if file is None:
                 raise row.error(f"{no_such_file(name)}. Correct the name, or remove the row.")
-            text = _annotation_in(row, annotation)
-            if text is None or file not in inputs:
+            said = _annotation_in(row, annotation)
+            if said is None or file not in inputs:
                 continue
             first = first_rows.setdefault(file, row)
-            if annotations.setdefault(file, text) != text:
+            if _annotation_in(first, annotation) != said:
                 raise row.error(
                     f"{name!r} has another {annotation} in {first.path.name}, line {first.line}. Remove one."
                 )
         notes += unused_field_notes(rows)
-    return annotations, notes
+    return first_rows, notes
 
 
-def _annotation_in(row: Row, annotation: Annotation) -> str | None:
-    """Return the row's transcript or its label, whichever is asked for, and mark that field as used."""
-    label_key = row.key(_LABEL_FIELDS)
+def _annotation_in(row: Row, annotation: Annotation) -> object:
+    """Return the row's transcript or its labels, whichever is asked for, or None. This marks that field as used."""
     # A row needs a transcript, unless it has a label and so was written for another task.
-    if annotation == "transcript" and (row.key(_TRANSCRIPT_FIELDS) or not label_key):
+    if annotation == "transcript" and (row.key(_TRANSCRIPT_FIELDS) or not row.key(LABEL_FIELDS)):
         return row.take(_TRANSCRIPT_FIELDS).strip()
-    # A label is a name or a number, and JSON's true is neither.
-    if annotation == "label" and label_key and type(row.values[label_key]) in (str, int):
-        row.used.add(label_key)
-        return row.checked(str(row.values[label_key])).strip() or None
+    if annotation == "label" and row.key(LABEL_FIELDS):
+        return [str(label).strip() for label in row.take_list(LABEL_FIELDS)]
     return None
 
 

@@ -48,12 +48,13 @@ def read_image_questions(path: Path) -> tuple[list[ImageQuestion], tuple[str, ..
     folder = path if path.is_dir() else path.parent
     if tables := _tables_of(path):
         return _read_tables(tables, path, folder)
-    files, notes = read_folder(path, IMAGE_SUFFIXES)
+    images = read_folder(path, IMAGE_SUFFIXES)
     questions = []
-    for file, question in files.items():
+    for file in images.files:
+        question = images.transcripts.get(file)
         name = file.relative_to(folder).as_posix()
         questions.append(ImageQuestion((name,), question or _DEFAULT_QUESTION, origin=name))
-    return questions, notes
+    return questions, images.notes
 
 
 def named_images(path: Path) -> dict[str, Path]:

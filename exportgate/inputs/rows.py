@@ -1,10 +1,12 @@
 """The rows of a user's file: lines of text, JSON lines, or a table."""
 
+import ast
 import itertools
 import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from exportgate.inputs.tables import MOST_TEXT_BYTES, is_table, read_records
 MOST_INPUTS = 10_000
 MOST_CHARACTERS = 1_000_000
 # The names that a field may have, in lower case and in order of preference.
-TEXT_FIELDS = ("text", "prompt")
+TEXT_FIELDS = ("text", "prompt", "sentence")
 QUERY_FIELDS = ("query", "question")
 FILE_FIELDS = ("file_name", "file", "filename", "path")
 # Some rows may hold no input, so a file may have this many rows for each input that is allowed.
@@ -62,6 +64,32 @@ class Row:
         if is_table(self.path):
             raise GateError(f"{self.path}: no column is named {' or '.join(names[:2])}. Add a header with one.{advice}")
         raise self.error(f'there is no {names[0]}. Write {{"{names[0]}": "..."}}.{advice}')
+
+    def take_value(self, names: Sequence[str]) -> object:
+        """Return the value under the first of these names, of any type, and mark it as used. A blank one is None."""
+        key = self.key(names)
+        if key is None:
+            return None
+        self.used.add(key)
+        value = self.values[key]
+        return None if isinstance(value, str) and not value.strip() else value
+
+    def take_structure(self, names: Sequence[str]) -> object:
+        """Return a value as `take_value` does. A table's cell may spell a list or an object, in JSON or in Python."""
+        value = self.take_value(names)
+        if not (is_table(self.path) and isinstance(value, str) and value.strip().startswith(("[", "{"))):
+            return value
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value.strip())
+        return value
+
+    def take_list(self, names: Sequence[str]) -> list[object]:
+        """Return the values in a list, as `take_structure` reads it. A lone value is a list of one."""
+        value = self.take_structure(names)
+        if value is None:
+            return []
+        return value if isinstance(value, list) else [value]
 
     def checked(self, text: str) -> str:
         """Return a text from this row as it is, and raise if it is too long or is not valid Unicode."""

@@ -24,6 +24,7 @@ The claims about answers, for any Model:
     cache_state.py       what a cache keeps from step to step
     consistency.py       the same input, fed again or loaded otherwise
     quality.py           scores against budgets, with `larger_samples.py` and `quality_report.py`
+    labels.py            scores against the user's labels, with `score_drop.py` for how far one may fall
     runtime_defaults.py  the cost of a runtime's default rounding
 
 The other claims are in `files/`, `serving/`, `speed.py` and `upgrade/`.

@@ -59,8 +59,9 @@ def latency_within_budget(setup: CellSetup, answers: Answers) -> Evidence:
     series = pooled_seconds([request for load in loads for request in load.requests])
     series["load_ms"] = [load.seconds for load in loads]
     _record_series(evidence, series, workload, client=client)
-    if setup.for_history and not setup.cell.gpu:
+    if setup.times_are_saved and not setup.cell.gpu:
         yardsticks = answers.get(TimeInYardsticks())
+        evidence.details["yardsticks"] = yardsticks
         for sample in evidence.samples:
             if sample["metric"] in yardsticks:
                 sample["yardsticks"] = yardsticks[str(sample["metric"])]

@@ -23,22 +23,27 @@ def _quality_metrics() -> dict[str, Metric]:
 
 _QUALITY = _quality_metrics()
 # The budgets that are held against a baseline.
-UPGRADE_BUDGETS = ("max_slowdown", "max_drift", "max_size_growth", "max_loss_growth")
-_FOR_EVERY_TASK = ("size_mb", "memory_mb", "min_speedup", *UPGRADE_BUDGETS)
+_UPGRADE_OF_ANY_TASK = ("max_slowdown", "max_drift", "max_size_growth", "max_loss_growth")
+UPGRADE_BUDGETS = (*_UPGRADE_OF_ANY_TASK, "max_changed")
+# The budgets on a score against the user's labels. A task's head says which of them it has.
+LABEL_BUDGETS = ("min_accuracy", "min_f1", "min_ndcg", "max_score_drop")
+# The budgets that are measured only on the user's own inputs.
+NEEDING_INPUTS = (*LABEL_BUDGETS, "max_changed")
+_FOR_EVERY_TASK = ("size_mb", "memory_mb", "min_speedup", *_UPGRADE_OF_ANY_TASK)
 _WITH_DECODER = ("first_token_ms", "decode_ms")
 _WITHOUT_DECODER = ("latency_ms",)
 # The budgets that the latency suite measures.
 TIME_BUDGETS = (*_WITH_DECODER, *_WITHOUT_DECODER, "memory_mb", "min_speedup")
-BUDGET_KEYS = (*_QUALITY, *_FOR_EVERY_TASK, *_WITH_DECODER, *_WITHOUT_DECODER)
+BUDGET_KEYS = (*_QUALITY, *NEEDING_INPUTS, *_FOR_EVERY_TASK, *_WITH_DECODER, *_WITHOUT_DECODER)
 # The budgets whose values run from 0 to 1.
-SHARES = (*(key for key, metric in _QUALITY.items() if metric.best == 1), "max_drift")
+SHARES = (*(key for key, metric in _QUALITY.items() if metric.best == 1), "max_drift", *NEEDING_INPUTS)
 
 
 def budgets_of(task: Task) -> tuple[str, ...]:
     """Return the keys of the budgets that are measured for a task."""
     quality = dict.fromkeys(metric.budget for metric in task.head.metrics if metric.budget)
     times = _WITH_DECODER if task.pipeline.decoder else _WITHOUT_DECODER
-    return (*quality, *_FOR_EVERY_TASK, *times)
+    return (*quality, *task.head.label_budgets, *_FOR_EVERY_TASK, *times)
 
 
 def require_measurable_budgets(cell: Cell, variants: Sequence[Task]) -> None:
@@ -52,6 +57,8 @@ def require_measurable_budgets(cell: Cell, variants: Sequence[Task]) -> None:
             raise MatrixError(
                 f"{cell.id}: {key} is not measured for the task {variants[0].name}. Use one of: {', '.join(measured)}."
             )
+        if key in NEEDING_INPUTS and not cell.model.inputs:
+            raise MatrixError(f"{cell.id}: {key} is measured on your own inputs. Add `inputs`, or remove it.")
 
 
 def budgets_for(cell: Cell, task: Task) -> dict[str, float]:
@@ -62,7 +69,8 @@ def budgets_for(cell: Cell, task: Task) -> dict[str, float]:
     """
     _require_suitable_target(cell, task)
     require_measurable_budgets(cell, [task])
-    return {key: value for key, value in cell.budgets.items() if key in budgets_of(task)}
+    measured = [key for key in budgets_of(task) if cell.model.inputs or key not in NEEDING_INPUTS]
+    return {key: value for key, value in cell.budgets.items() if key in measured}
 
 
 def _require_suitable_target(cell: Cell, task: Task) -> None:

@@ -32,7 +32,7 @@ _LONGEST_PROBE = 131_072
 # The keys that [exportgate] sets for every model, and that a model may set for itself.
 _SHARED_KEYS = ("targets", "probe_length", "timeout", "workload", "clients")
 _SOURCE_KEYS = ("source", "miniature", "revision", "adapter", "trust_remote_code", "class")
-_MODEL_KEYS = ("task", "inputs", "calibration", "large", "budgets", "artifacts", *WAIVER_KEYS)
+_MODEL_KEYS = ("task", "inputs", "calibration", "prompts", "large", "budgets", "artifacts", *WAIVER_KEYS)
 # What tomllib says of a backslash that starts no valid escape.
 _BAD_ESCAPE = re.compile(r"hex value|Unescaped|Escaped character")
 
@@ -114,6 +114,7 @@ class _ModelReader:
             name=name,
             inputs=self._path(table, "inputs"),
             calibration=self._path(table, "calibration"),
+            prompts=_read_prompts(table),
             probe_length=self._probe_length(table),
             source=_read_source(table, self.base),
             targets=(*own_targets, *foreign),
@@ -161,6 +162,14 @@ def _read_task(table: Table) -> str | None:
     """Return a model's task if it is known already. Otherwise it is inferred from the checkpoint."""
     miniature = table.get("miniature", str) or ""
     return table.get("task", str, TASKS) or MINIATURE_TASKS.get(miniature)
+
+
+def _read_prompts(model: Table) -> dict[str, str]:
+    table = model.table("prompts")
+    table.allow("query", "document")
+    if table.values and "inputs" not in model.values:
+        raise table.error("prompts go before your own inputs. Add `inputs`, or remove them.")
+    return {name: table.get(name, str) or "" for name in table.values}
 
 
 def _read_source(table: Table, base: Path) -> Source:

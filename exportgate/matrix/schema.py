@@ -104,6 +104,8 @@ class ModelEntry:
     # The user's own inputs: those to check on, and those to calibrate on.
     inputs: Path | None = None
     calibration: Path | None = None
+    # For an embedder: the prefix of a "query" and of a "document" among those inputs.
+    prompts: Mapping[str, str] = field(default_factory=dict)
     # The clients to check it in, in place of the matrix's.
     clients: tuple[str, ...] | None = None
     # Whether only --large or --gpu runs it.

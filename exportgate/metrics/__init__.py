@@ -5,7 +5,9 @@ comparison.py    the errors of one answer against another, position by position
 odds.py          KL divergence over long texts, from a sample of the reference's next-token distribution
 token_choice.py  how far a generated token's score is under the best one's
 measure.py       `Metric`, the common metrics with their default budgets, and `Measure`: a value beside its limit
-intervals.py     bootstrap confidence intervals
+intervals.py     confidence intervals
+paired_test.py   whether one model is worse than another on the same inputs
+tag_chunks.py    the entities in a row of tags
 found.py         entities, spans and boxes, and how two sets of them are paired
 fingerprint.py   the little that a baseline keeps of an answer, and how far it has drifted
 """

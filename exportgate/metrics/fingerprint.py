@@ -5,7 +5,8 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,11 +14,9 @@ from exportgate.core.arrays import Array
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.found import loaded, moved
 
-# How much is kept: the top tokens of the first steps of a reply, an embedding's projections, a classifier's logits.
 _TOKENS_PER_STEP = 5
-_STEPS = 12
-_PROJECTIONS = 64
-_LOGITS = 16
+# With more inputs than this, less is kept of each.
+_MANY_INPUTS = 1000
 # Scores that differ by less than this share of the largest are tied: saving in bf16 can swap them.
 _TIE = 0.01
 # Where all of a query's scores are near 0, ties are judged as if the largest were this.
@@ -26,6 +25,27 @@ _LEAST_SCORE = 0.1
 _WORD = re.compile("[\u3040-\u9fff]|[^\\s\u3040-\u9fff]+")
 # Keeps a vector of zeros from dividing by zero.
 _LEAST_NORM = 1e-12
+# Among the logits, this says that each stands against zero.
+_ZERO = "zero:0"
+
+
+class Detail(NamedTuple):
+    """How much is kept of an answer: a reply's first steps, an embedding's projections, a classifier's top logits."""
+
+    steps: int
+    projections: int
+    logits: int
+    # The most decimals that a number has.
+    decimals: int
+
+
+FULL_DETAIL = Detail(steps=12, projections=64, logits=16, decimals=4)
+_BRIEF_DETAIL = Detail(steps=3, projections=32, logits=6, decimals=2)
+
+
+def detail_for(input_count: int) -> Detail:
+    """Return how much is kept of each answer, so that a baseline of many inputs stays small."""
+    return _BRIEF_DETAIL if input_count > _MANY_INPUTS else FULL_DETAIL
 
 
 @dataclass(frozen=True)
@@ -48,12 +68,30 @@ class OutputFingerprint:
     found: str = ""
     # For a transcript with no steps: its `word_digests`.
     transcript: str = ""
+    # For one of the user's inputs: what the task's grader scores against its label. See tasks/graders/.
+    prediction: str = ""
+
+    def with_detail(self, detail: Detail) -> "OutputFingerprint":
+        """Return the fingerprint with no more than this much of the answer."""
+        logits = self.logits.split()
+        kept_logits = logits[: detail.logits] + [pair for pair in logits[detail.logits :] if pair == _ZERO]
+        return replace(
+            self,
+            odds=_rounded(" | ".join(self.odds.split(" | ")[: detail.steps]), detail.decimals),
+            vector=_rounded(" ".join(self.vector.split()[: detail.projections]), detail.decimals),
+            logits=_rounded(" ".join(kept_logits), detail.decimals),
+        )
+
+
+def _rounded(text: str, decimals: int) -> str:
+    """Return a text with each number in it that has more decimals rounded to this many."""
+    return re.sub(rf"\d+\.\d{{{decimals + 1},}}", lambda number: f"{float(number[0]):.{decimals}f}", text)
 
 
 def odds_of(answer: Answer) -> str:
     """Return a fingerprint's `odds`: the likeliest tokens of an answer's first steps, with their probabilities."""
     steps = []
-    for logits in answer.logits[:_STEPS].astype(np.float64):
+    for logits in answer.logits[: FULL_DETAIL.steps].astype(np.float64):
         probabilities = np.exp(logits - logits.max())
         probabilities /= probabilities.sum()
         top_tokens = np.argsort(-probabilities, kind="stable")[:_TOKENS_PER_STEP]
@@ -67,17 +105,17 @@ def logits_of(answer: Answer, softmax: bool) -> str:
     Under a softmax only their differences count. Otherwise each stands against zero, which is then listed too.
     """
     logits = answer.logits[0]
-    top_labels = np.argsort(-logits, kind="stable")[:_LOGITS]
+    top_labels = np.argsort(-logits, kind="stable")[: FULL_DETAIL.logits]
     pairs = [f"{label}:{logits[label]:.4f}" for label in top_labels]
     if not softmax:
-        pairs.append("zero:0")
+        pairs.append(_ZERO)
     return " ".join(pairs)
 
 
 def vector_of(embedding: Array) -> str:
     """Return a fingerprint's `vector`: a normalised embedding, projected on fixed random directions."""
     # NumPy promises that this generator's stream will never change, which a stored baseline needs.
-    directions = np.random.RandomState(0).standard_normal((_PROJECTIONS, len(embedding)))
+    directions = np.random.RandomState(0).standard_normal((FULL_DETAIL.projections, len(embedding)))
     norm = max(float(np.linalg.norm(embedding)), _LEAST_NORM)
     projections = directions @ embedding / norm
     return " ".join(f"{value:.3f}" for value in projections)

@@ -33,6 +33,14 @@ def ratio(tally: Array) -> Statistic:
     return statistic
 
 
+def wilson(hits: float, count: float) -> Interval:
+    """Return Wilson's interval for a share. Resampling would give 20 of 20 no width at all."""
+    z_squared = _NORMAL_QUANTILE**2
+    centre = (hits + z_squared / 2) / (count + z_squared)
+    half_width = _NORMAL_QUANTILE * math.sqrt(hits * (count - hits) / count + z_squared / 4) / (count + z_squared)
+    return max(0.0, centre - half_width), min(1.0, centre + half_width)
+
+
 def percentile(values: Sequence[Array], share: float) -> Statistic:
     """Return the statistic that is the least value which `share` of all the inputs' positions do not exceed.
 

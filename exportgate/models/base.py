@@ -92,6 +92,10 @@ class Model:
         """Feed the probe's rows in its steps, and return the outputs. `Capabilities.returns` says how much of them."""
         raise NotApplicable("it takes no token ids or tensors")
 
+    def token_losses(self, probe: "Probe") -> Array:
+        """Return minus the log-probability of each token but the first, for a probe of one row of text."""
+        raise NotApplicable("it gives no probabilities of a text's own tokens")
+
     def trace(self, probe: "Probe") -> dict[str, Array]:
         """Return its inner values for the probe: its cache, and its modules' outputs if it was loaded to show them."""
         raise NotApplicable("it shows no inner values")

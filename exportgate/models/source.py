@@ -26,6 +26,7 @@ from exportgate.runtimes.base import Session
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.config_files import settings_in_use
 from exportgate.tasks.base import Task
+from exportgate.tasks.graders.base import Grader
 from exportgate.tasks.modalities.media import has_processor
 
 if TYPE_CHECKING:
@@ -60,6 +61,10 @@ class SourceModel:
         settings = settings_in_use(self.checkpoint.folder)
         picks_keys = any("index_topk" in name or "indexer_budget" in name for name in settings)
         return self.has_experts or picks_keys
+
+    def grader(self) -> Grader | None:
+        """Return what scores its answers to the user's inputs, if there are any and its task has such a score."""
+        return self.task.head.grader(self.facts, self.checkpoint) if self.facts.samples.own else None
 
     def wire(self, graphs: Mapping[str, Graph], names: Mapping[str, str], folder: Path | None) -> Wiring:
         """Return how to feed the graphs of an export of this model. `names` is the user's map from our names to theirs.

@@ -4,6 +4,7 @@
 - `facts.py` holds what loading a checkpoint shows, and `facts_json.py` reads that back from the store.
 - `probe.py` is a fixed input. Its encoder's part is some `items.py`, and its decoder's a `token_plan.py`.
 - `image_tokens.py` puts images among a decoder's tokens.
+- `gold.py` has the right answers that may come with the user's inputs.
 - `transforms.py` has the functions that an export may have baked in after an output.
 - `calling.py` and `vision_calling.py` run each stage in PyTorch. They alone import torch.
 """

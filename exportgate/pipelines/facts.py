@@ -7,6 +7,7 @@ import numpy as np
 
 from exportgate.core.arrays import Array
 from exportgate.core.limits import Limits
+from exportgate.pipelines.gold import Gold
 from exportgate.pipelines.items import ImageItem, Item
 
 # Token ids. The facts also use it for other rows of integers, such as shapes and counts.
@@ -60,6 +61,8 @@ class Samples:
     unmade: tuple[str, ...] = ()
     # The token that a masked language model fills in.
     mask_id: int | None = None
+    # For each of `own`: its right answer, or None. It is empty if the task reads none.
+    gold: tuple[Gold | None, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -197,6 +200,10 @@ class Facts:
     labels: tuple[str, ...] = ()
     # The transform that makes probabilities of its logits: "softmax" or "sigmoid".
     probabilities: str = "softmax"
+    # Whether a classifier's outputs are amounts, and not the logits of classes.
+    is_regression: bool = False
+    # A digest of what its tokenizer and processor do, which saving them again does not change.
+    preprocessing: str = ""
     notes: tuple[str, ...] = ()
     vision: VisionFacts | None = None
 

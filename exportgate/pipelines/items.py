@@ -159,7 +159,7 @@ class MediaItem(Item):
     digest: str | None = None
     # Draws an image that has no file, and the synthetic encoder states of any item.
     seed: int = 0
-    # The right answer, where it is known: the words that are spoken or printed, or an image's class.
+    # The words that are spoken or printed, where they are known.
     transcript: str | None = None
     # Only where the model takes inputs of any size: its height and width in pixels or its length in samples, whether
     # a probe chose that size, and the least that any side may be.
@@ -255,7 +255,7 @@ def digest_of(item: Item) -> str | None:
 
 
 def transcript_of(item: Item) -> str | None:
-    """Return the right answer to an image or a recording, if that is known."""
+    """Return the words in an image or a recording, if they are known."""
     return item.transcript if isinstance(item, MediaItem) else None
 
 

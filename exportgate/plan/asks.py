@@ -11,12 +11,21 @@ from exportgate.models.capabilities import Returns
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.measurements import PeakMemory, TimeLoad, TimeOtherSizes
 from exportgate.plan.pairing import Pairing
-from exportgate.plan.probe_requests import Feed, LastLogits, OverwrittenOutputs, RuntimeSettings, Trace, TraceLayers
+from exportgate.plan.probe_requests import (
+    Feed,
+    LastLogits,
+    OverwrittenOutputs,
+    RuntimeSettings,
+    TokenLosses,
+    Trace,
+    TraceLayers,
+)
 from exportgate.plan.readings import AuditWeights, FindAdapter, ReadSettings
 from exportgate.plan.request import AnyRequest
 from exportgate.plan.setup import Setup
-from exportgate.plan.sides import ARTIFACT, REFERENCE, ArtifactSide, ReferenceSide
+from exportgate.plan.sides import ARTIFACT, REFERENCE, ArtifactSide, ReferenceSide, Side
 from exportgate.plan.source_requests import MakeCases
+from exportgate.tasks.graders.base import Grader
 
 Requests = Iterator[AnyRequest]
 # How many fresh loads a time is the median of.
@@ -112,6 +121,22 @@ def source_answers(group: str) -> Ask:
             yield setup.original.expected_in_own_pass(probe)
 
     return Ask(requests, (group,))
+
+
+def predictions(group: str, *sides: Side) -> Ask:
+    """Ask some sides for what the task's grader needs of them. The group has a probe for each of the user's inputs."""
+
+    def requests(setup: Setup) -> Requests:
+        if grader := setup.source.grader():
+            for side in sides:
+                yield from (grading_request(grader, side, probe) for probe in setup.probes.among([group]))
+
+    return Ask(requests, (group,))
+
+
+def grading_request(grader: Grader, side: Side, probe: Probe) -> AnyRequest:
+    """Return the request for what a grader makes its prediction from."""
+    return TokenLosses(side, probe) if grader.reads_losses else Feed(side, probe)
 
 
 def cache_contents(group: str) -> Ask:
@@ -235,6 +260,9 @@ def _against_itself(pairing: Pairing, probes: Sequence[Probe]) -> Requests:
             yield pairing.actual(part)
 
 
+# The predictions of the source and the artifact within the artifact's limits, and those that a baseline keeps.
+GRADED = predictions("graded", REFERENCE, ARTIFACT)
+GRADED_FOR_BASELINE = predictions("watched_graded", REFERENCE)
 MOVED_COPY = Ask(moved_copy_requests)
 LAYERS = Ask(layer_requests)
 OVERFLOWS = Ask(overflow_requests)

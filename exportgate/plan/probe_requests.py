@@ -108,6 +108,14 @@ class LossesAgainst(ProbeRequest[Losses]):
 
 
 @dataclass(frozen=True)
+class TokenLosses(ProbeRequest[Array]):
+    """A model's loss on each token of a text, from which its perplexity follows."""
+
+    def ask(self, model: Model) -> Array:
+        return model.token_losses(self.probe)
+
+
+@dataclass(frozen=True)
 class Reroute(ProbeRequest[Answer]):
     """The reference's answer with its routers' near-ties broken in the way that comes nearest to a `wanted` one."""
 

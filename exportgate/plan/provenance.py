@@ -9,13 +9,15 @@ from exportgate.sources.checkpoint import SAME_AS
 Provenance = dict[str, Any]
 # The digests in a provenance that stand for the source.
 SOURCE_PARTS = ("weights", "adapter", "config", "tokenizer", "modules")
+# For a part that is a digest of files' bytes: the part that is a digest of what they hold.
+_CONTENTS = {**SAME_AS, "tokenizer": "preprocessing"}
 
 
 def is_same(old: Mapping[str, Any], new: Mapping[str, Any], part: str) -> bool:
     """Return whether a part of two provenances has the same bytes, or failing that, the same contents."""
     if old.get(part) == new.get(part):
         return True
-    contents = SAME_AS.get(part, part)
+    contents = _CONTENTS.get(part, part)
     return contents in old and bool(old[contents] == new.get(contents))
 
 

@@ -58,8 +58,8 @@ class CellSetup(Setup):
     workloads: Workloads
     # The serving library that budgets and history are measured in, if not our own loop.
     timed_in: str | None
-    # Whether this run's times are saved for `exportgate history`.
-    for_history: bool
+    # Whether this run's times are saved, for `exportgate history` or in a baseline.
+    times_are_saved: bool
     # The clients that would run nowhere if they did not suit this model.
     needed_clients: frozenset[str]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from exportgate.matrix.budget_keys import UPGRADE_BUDGETS
+from exportgate.matrix.budget_keys import NEEDING_INPUTS, UPGRADE_BUDGETS
 from exportgate.models.source import SourceModel
 from exportgate.plan.setup import CellSetup
 from exportgate.plugin.open_cell import OpenCell
@@ -102,7 +102,9 @@ def _budget_notes(export: Export) -> Iterator[str]:
     cell = export.context.cell
     for key, value in cell.budgets.items():
         note = f"budget {key} = {value:g}"
-        if key not in export.budgets:
+        if key in NEEDING_INPUTS and not cell.model.inputs:
+            note += " (no inputs, so not measured)"
+        elif key not in export.budgets:
             note += " (not for its task)"
         elif key in UPGRADE_BUDGETS and not cell.recorded:
             note += " (no baseline, so not measured)"

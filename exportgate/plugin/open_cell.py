@@ -18,7 +18,7 @@ from exportgate.verdict.outcome import USER_SUITE, Outcome, Status
 
 # What saving a baseline asks, under a name that no check has.
 _SNAPSHOT = "the baseline's entry"
-_SNAPSHOT_CLAIM = Claim((asks.scores("scored", "own_scored"), asks.source_answers("watched")))
+_SNAPSHOT_CLAIM = Claim((asks.scores("scored", "own_scored"), asks.source_answers("watched"), asks.GRADED_FOR_BASELINE))
 
 
 @dataclass

@@ -10,15 +10,17 @@ from dataclasses import replace
 from functools import cached_property
 
 from exportgate.core.limits import Limits
+from exportgate.metrics.fingerprint import FULL_DETAIL, detail_for
 from exportgate.pipelines.facts import Tokens
+from exportgate.pipelines.gold import RightTexts
 from exportgate.pipelines.items import Item
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import LONGEST_STEP
 from exportgate.probes.generating_probes import ROW_OFFSET, GeneratingProbeMaker, cycled
-from exportgate.probes.probe_maker import LONGEST_REPLY, MOST_WATCHED, ONE_ROW, ChooseIds, Padding
+from exportgate.probes.probe_maker import LONGEST_REPLY, ONE_ROW, ChooseIds, Padding
 
-# How many generated tokens a baseline keeps for each prompt.
-_WATCHED_TOKENS = 12
+# A reply may go this many tokens past the length of the expected answer, so that it shows whether it ends there.
+_TOKENS_PAST_ANSWER = 4
 # Every row of a drawn batch has a stream of its own. A wider batch goes round them, and since their number is odd, no
 # two rows that lie a power of two apart are the same.
 _STREAMS = 5
@@ -53,10 +55,21 @@ class DecoderProbeMaker(GeneratingProbeMaker):
     def watched(self) -> list[Probe]:
         samples = self.facts.samples
         items = samples.own or samples.builtin + samples.multilingual
-        room = (self.facts.max_length or LONGEST_STEP) - _WATCHED_TOKENS
-        prompts = [replace(item, opening=item.opening[:room]) for item in items[:MOST_WATCHED]]
+        tokens = detail_for(len(items)).steps
+        room = (self.facts.max_length or LONGEST_STEP) - FULL_DETAIL.steps
+        prompts = [replace(item, opening=item.opening[:room]) for item in items]
         limits = Limits(cache=self._decoder.incremental)
-        return [probe.fit(limits) for probe in self.answered(prompts, _WATCHED_TOKENS)]
+        return [probe.fit(limits) for probe in self.answered(prompts, tokens)]
+
+    def graded(self) -> list[Probe]:
+        """Prompts with expected answers are replied to. Plain text is forced on the model."""
+        samples = self.facts.samples
+        if not any(samples.gold):
+            return self.inputs()
+        probes = []
+        for item, gold in zip(samples.own, samples.gold, strict=True):
+            probes += self.answered([item], gold.tokens + _TOKENS_PAST_ANSWER if isinstance(gold, RightTexts) else 1)
+        return probes
 
     def growing(self) -> list[Probe]:
         self._require_cache()

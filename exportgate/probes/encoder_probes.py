@@ -12,7 +12,6 @@ from exportgate.pipelines.probe import Probe
 from exportgate.probes.encoder_inputs import SHORT_ROW_OF_IDS, EncoderInputs, MediaInputs, TextInputs
 from exportgate.probes.probe_maker import (
     LONGEST_REPLY,
-    MOST_WATCHED,
     ONE_ROW,
     ChooseIds,
     Padding,
@@ -49,9 +48,10 @@ class EncodingProbeMaker(ProbeMaker):
 
     def watched(self) -> list[Probe]:
         samples = self.facts.samples
-        singles = [item for item in samples.own or samples.builtin[:_WATCHED_BUILTIN] if not query_of(item)]
-        pairs = [item for item in samples.own if query_of(item)] or samples.ranked
-        probes = self.answered([*singles[:MOST_WATCHED], *pairs[:MOST_WATCHED]])
+        items = samples.own or tuple(item for item in samples.builtin[:_WATCHED_BUILTIN] if not query_of(item))
+        if not any(map(query_of, items)):
+            items += samples.ranked
+        probes = self.answered(items)
         return [probe.fit(Limits(max_length=self.facts.max_length)) for probe in probes]
 
     def batched(self) -> list[Probe]:

@@ -86,7 +86,10 @@ def make_probes(facts: Facts, limits: Limits, traits: ExportTraits, length: int,
 
     thresholds = threshold_probes(maker)
     groups = {name: _fitted_group(maker, name, thresholds.groups.get(name, [])) for name in maker.groups()}
+    # These keep a probe for each of the user's inputs, in order, even where two are the same.
+    groups["graded"] = tuple(map(maker.for_artifact, maker.graded()))
     groups["watched"] = tuple(maker.watched())
+    groups["watched_graded"] = tuple(probe.fit(facts.limits) for probe in probe_maker(facts, facts.limits).graded())
     smallest = replace(maker.smallest().fit(limits), output=traits.main, transforms=traits.transforms)
     coverage = Coverage(
         longest=reach if maker.takes_tokens else None,

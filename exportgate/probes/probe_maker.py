@@ -25,8 +25,6 @@ BEYOND = 16
 MOST_KEPT_VALUES = 40_000_000
 # The most tokens that are generated for an input that is scored.
 LONGEST_REPLY = 128
-# A baseline keeps the answers to at most this many inputs of a kind.
-MOST_WATCHED = 64
 # A vocabulary up to this size is fed whole.
 _WHOLE_VOCABULARY = 1024
 # Of a larger one, only a sample and both ends are fed. The other rows are left to the checks that read the weights.
@@ -119,7 +117,10 @@ class ProbeMaker(ABC):
 
     @abstractmethod
     def watched(self) -> list[Probe]:
-        """Return the probes whose answers a baseline keeps. Only the reference gets them, so they are fitted to it."""
+        """Return the probes whose answers a baseline keeps, starting with one for each of the user's inputs.
+
+        Only the reference gets them, so they are fitted to it.
+        """
 
     @abstractmethod
     def _feeding_ids(self, name: str, choose: ChooseIds) -> list[Probe]:
@@ -292,6 +293,10 @@ class ProbeMaker(ABC):
 
     def own_scored(self) -> list[Probe]:
         """Return the user's inputs, as they are scored."""
+        return self.answered(self.facts.samples.own)
+
+    def graded(self) -> list[Probe]:
+        """Return a probe for each of the user's inputs, whose answer is held against its label."""
         return self.answered(self.facts.samples.own)
 
     # The groups that only a pipeline with a decoder has. `GeneratingProbeMaker` makes them.

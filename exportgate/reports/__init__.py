@@ -19,7 +19,9 @@ What the views share:
     recommendation.py      which artifact to ship
     key_figures.py         a cell's quality, speed and size
     score_text.py          a quality check's intervals and worst passages
+    label_table.py         the scores against the user's labels, side by side
     link.py                why the link does not lead to this run's build
+    metric_words.py        metrics' names as people write them
     formatting.py          numbers and columns as text
 
 Across runs:

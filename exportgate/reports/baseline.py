@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
 
+import msgspec
 from filelock import FileLock
 
 from exportgate.core.digests import value_digest
@@ -16,6 +17,7 @@ from exportgate.core.errors import MatrixError
 from exportgate.core.files import write_json
 from exportgate.matrix.schema import Cell, Foreign, Matrix, ModelEntry, Source
 from exportgate.plan.provenance import SOURCE_PARTS, is_same
+from exportgate.reports.baseline_answers import packed, unpacked
 from exportgate.reports.baseline_migration import from_format_1
 from exportgate.store.objects import Store
 from exportgate.store.records import RecordType
@@ -27,6 +29,11 @@ _ALLOWANCES = ("may_gain", "by_other_exporters")
 # How many of a baseline's cells a message names, and how much of a commit's hash.
 _CELLS_NAMED = 4
 _REVISION_LENGTH = 10
+
+# A model's answers are packed into one line if there are more than this, so that the file's diff can be reviewed.
+_MOST_LISTED_ANSWERS = 64
+# Stands in the file for the ids of a score's inputs, where those are the ids of the model's answers.
+_AS_ANSWERED = "as in its answers"
 
 # By cell id. In memory each has its model's `answers`; in the file, the cells of one checkpoint share them.
 Entries = dict[str, dict[str, Any]]
@@ -52,6 +59,8 @@ class _StoredTimes(TypedDict):
     hardware: str
     workload: dict[str, int]
     ms: dict[str, float]
+    # The times on one thread, as multiples of a fixed piece of work. See timing/yardstick.py.
+    yardsticks: NotRequired[dict[str, float]]
 
 
 class _StoredScore(TypedDict):
@@ -68,6 +77,8 @@ class _BaselineEntry(TypedDict):
     artifact: _StoredArtifact
     signature: dict[str, list[str]]
     scores: dict[str, _StoredScore]
+    # The form of the predictions among its answers, as `graded_by`, and the source's score against the user's labels.
+    labels: NotRequired[dict[str, Any]]
     # The checks that passed.
     checks: list[str]
     # The name of its model's list among the file's `answers`.
@@ -90,12 +101,14 @@ class _StoredFingerprint(TypedDict):
     logits: NotRequired[str]
     query: NotRequired[str]
     score: NotRequired[str]
+    prediction: NotRequired[str]
 
 
 class _BaselineFile(TypedDict):
     format: int
     cells: dict[str, _BaselineEntry]
-    answers: dict[str, list[_StoredFingerprint]]
+    # A text is a packed list.
+    answers: dict[str, list[_StoredFingerprint] | str]
 
 
 class _PinFile(TypedDict):
@@ -124,12 +137,35 @@ PIN = RecordType(
 def read_baseline(file: Path) -> Entries:
     """Return a baseline's entries. Raise MatrixError if the file is absent or damaged."""
     stored = _BASELINE.read(file)
+    with _BASELINE.using(file):
+        answers = {name: _listed(answers) for name, answers in stored["answers"].items()}
     entries: Entries = {}
     for cell_id, entry in stored["cells"].items():
-        if cell_id.count("/") != 1 or entry["answers"] not in stored["answers"]:
+        if cell_id.count("/") != 1 or entry["answers"] not in answers:
             raise _BASELINE.damaged(file, f"the entry {cell_id!r} is damaged")
-        entries[cell_id] = {**entry, "answers": stored["answers"][entry["answers"]]}
+        its_answers = answers[entry["answers"]]
+        scores = _with_inputs(entry["scores"], _AS_ANSWERED, _ids_of(its_answers))
+        entries[cell_id] = {**entry, "scores": scores, "answers": its_answers}
     return entries
+
+
+def _listed(answers: Sequence[Mapping[str, Any]] | str) -> Sequence[Mapping[str, Any]]:
+    """Return a model's answers as a list, whether or not the file has them packed."""
+    if not isinstance(answers, str):
+        return answers
+    listed = unpacked(answers)
+    msgspec.convert(listed, list[_StoredFingerprint])
+    return listed
+
+
+def _ids_of(answers: Sequence[Mapping[str, Any]]) -> str:
+    """Return the ids of some answers as a score has those of its inputs."""
+    return " ".join(dict.fromkeys(answer["id"] for answer in answers))
+
+
+def _with_inputs(scores: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
+    """Return an entry's scores, with `inputs` that are the text `old` replaced by the text `new`."""
+    return {group: {**score, "inputs": new} if score.get("inputs") == old else score for group, score in scores.items()}
 
 
 def existing_entries(file: Path) -> Entries:
@@ -177,11 +213,15 @@ def _updated_entry(earlier: Mapping[str, Any], measured: Mapping[str, Any]) -> d
 def _with_shared_answers(entries: Entries) -> dict[str, Any]:
     """Return entries as the file holds them, with each distinct list of answers written once."""
     cells = {}
-    answers = {}
+    answers: dict[str, Any] = {}
     for cell_id, entry in sorted(entries.items()):
         model = cell_id.partition("/")[0]
         name = f"{model} {value_digest(entry['answers'])[:6]}"
-        answers[name] = entry["answers"]
+        if len(entry["answers"]) > _MOST_LISTED_ANSWERS:
+            answers[name] = answers.get(name) or packed(entry["answers"])
+            entry = {**entry, "scores": _with_inputs(entry["scores"], _ids_of(entry["answers"]), _AS_ANSWERED)}
+        else:
+            answers[name] = entry["answers"]
         cells[cell_id] = {**entry, "answers": name}
     return {"format": FORMAT, "cells": cells, "answers": answers}
 

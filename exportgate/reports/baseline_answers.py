@@ -1,7 +1,11 @@
 """A model's answers and the groups of its scores, as a baseline file has them."""
 
-from collections.abc import Mapping
+import base64
+import json
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
+from typing import Any
 
 from exportgate.metrics.fingerprint import OutputFingerprint
 from exportgate.metrics.found import dumped, loaded
@@ -31,3 +35,21 @@ def read_fingerprint(stored: Mapping[str, str]) -> OutputFingerprint:
     """Return the fingerprint in one of the file's answers. Keys that are not its fields are ignored."""
     names = [field.name for field in fields(OutputFingerprint)]
     return OutputFingerprint(**{name: stored[name] for name in names if name in stored})
+
+
+def packed(answers: Sequence[Mapping[str, str]]) -> str:
+    """Return many answers as one line: a JSON object with a list for each key, compressed by zlib, in Base64."""
+    keys = dict.fromkeys(key for answer in answers for key in answer)
+    columns = {key: [answer.get(key) for answer in answers] for key in keys}
+    text = json.dumps(columns, separators=(",", ":"))
+    return base64.b64encode(zlib.compress(text.encode(), level=9)).decode()
+
+
+def unpacked(line: str) -> list[dict[str, Any]]:
+    """Return the answers that `packed` wrote. A line that is damaged raises ValueError."""
+    try:
+        columns = json.loads(zlib.decompress(base64.b64decode(line)))
+    except zlib.error as error:
+        raise ValueError(f"its packed answers cannot be read: {error}") from None
+    rows = zip(*columns.values(), strict=True)
+    return [{key: value for key, value in zip(columns, row, strict=True) if value is not None} for row in rows]

@@ -62,9 +62,13 @@ def write_card(built: BuiltCell, report: CellReport, claims: Mapping[str, str]) 
 def _findings(report: CellReport) -> dict[str, str]:
     """Return the rows of the card's table that this run's checks have found. An empty one erases an earlier run's."""
     rows = {}
+    if labels := key_figures.headline_labels(report):
+        rows["Against labels"] = f"{key_figures.quality(report)}, on {labels['covers']}"
+    elif report.outcome(Role.OWN_SCORE) or not report.about["provenance"]["inputs"]:
+        rows["Against labels"] = ""
     if score := key_figures.main_score(report):
         covers = score.outcome.details.get("covers", "its inputs")
-        rows["Against the source"] = f"{key_figures.quality(report)}, on {covers}"
+        rows["Against the source"] = f"{key_figures.against_source(report)}, on {covers}"
     coverage = report.about.get("coverage", {})
     if coverage.get("longest"):
         rows["Longest input checked"] = f"{coverage['longest']:,} tokens"

@@ -10,6 +10,7 @@ from exportgate.metrics.measure import figure
 from exportgate.reports import key_figures
 from exportgate.reports.cell import CellReport
 from exportgate.reports.formatting import digits, in_columns
+from exportgate.reports.label_table import FEW_CLASSES, label_rows
 from exportgate.reports.recommendation import recommendation
 from exportgate.reports.score_text import with_interval
 from exportgate.verdict.outcome import Outcome, Status
@@ -38,7 +39,7 @@ class GridRow(NamedTuple):
     notes: str
 
 
-HEADER = GridRow("model", "target", "verdict", "checks", "task", "against source", "speed", "size", "files", "notes")
+HEADER = GridRow("model", "target", "verdict", "checks", "task", "score", "speed", "size", "files", "notes")
 
 
 def grid(cells: Sequence[CellReport]) -> Iterator[tuple[str, str | None]]:
@@ -59,6 +60,8 @@ def _lines_below(cells: Sequence[CellReport]) -> Iterator[str]:
         line = repeat_line(cell)
         if line:
             yield line
+    for cells_of_model in by_model(cells).values():
+        yield from in_columns(label_rows(cells_of_model, FEW_CLASSES))
     yield from score_lines(cells)
     yield from verdict_lines(cells)
 
@@ -231,6 +234,8 @@ def upgrade_lines(cells: Sequence[CellReport]) -> Iterator[str]:
         if "changes" not in cell.about:
             continue
         yield f"{cell.id} since the baseline. Changed: {', '.join(cell.about['changes']) or 'nothing'}."
+        if labels := cell.details(Role.SCORE_DROP).get("labels"):
+            yield f"  {labels['summary']}"
         yield from _drift_lines(cell)
         speed = cell.details(Role.SLOWDOWN).get("speed")
         if speed:
@@ -239,17 +244,28 @@ def upgrade_lines(cells: Sequence[CellReport]) -> Iterator[str]:
 
 def _drift_lines(cell: CellReport) -> Iterator[str]:
     drift = cell.metrics(Role.DRIFT)
+    details = cell.details(Role.DRIFT)
+    if covers := details.get("covers_baseline"):
+        yield f"  Compared on {covers}{_changes_in_words(drift)}."
     if drift.get("largest_drift"):
-        yield f"  drift {drift['drift']:.2g}, and {drift['largest_drift']:.2g} at most"
+        yield f"  drift {drift['drift']:.2g} on average, and {drift['largest_drift']:.2g} on the input that moved most"
+    if "advice" in details:
+        yield f"  {details['advice']}"
     if drift.get("order_drift"):
         yield f"  the order of passages drifted by {drift['order_drift']:.2g}"
-    examples = cell.details(Role.DRIFT).get("examples", [])
+    examples = details.get("examples", [])
     if examples:
         worst = examples[0]
         before = worst["before"][:_QUOTED_ANSWER]
         now = worst["now"][:_QUOTED_ANSWER]
         quotation = f"{worst['input'][:_QUOTED_INPUT]!r}: {before!r} -> {now!r}"
         yield f"  moved most: {private(quotation, instead=worst.get('from', 'see index.html'))}"
+
+
+def _changes_in_words(drift: Mapping[str, float]) -> str:
+    if "changed_answers" not in drift:
+        return ""
+    return f": {drift['changed_answers']:,.0f} of {drift['compared_answers']:,.0f} answers changed"
 
 
 def left_out_lines(left_out: Mapping[str, str], width: int) -> Iterator[str]:

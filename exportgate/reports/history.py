@@ -14,6 +14,8 @@ from exportgate.core.files import write_text
 from exportgate.reports.baseline import Provenance
 from exportgate.reports.cell import TIMES, CellReport
 from exportgate.reports.formatting import digits
+from exportgate.reports.key_figures import headline_labels
+from exportgate.reports.metric_words import word_for
 from exportgate.reports.page import render
 from exportgate.reports.series import RunValue, Series
 from exportgate.store.records import RecordType
@@ -50,6 +52,8 @@ class _ExtraInfo(Provenance):
     status: NotRequired[str]
     failed: NotRequired[list[str]]
     drift: NotRequired[_Amount]
+    # The artifact's headline score against the user's labels, by the metric's name.
+    score: NotRequired[dict[str, _Amount]]
     # The time as a multiple of that of a fixed piece of work: see timing/yardstick.py.
     yardsticks: NotRequired[_Amount]
 
@@ -89,6 +93,10 @@ def entry_info(cell: CellReport, series: Mapping[str, Any]) -> dict[str, Any]:
     drift = cell.metrics(Role.DRIFT).get("drift")
     if drift is not None:
         info["drift"] = drift
+    if labels := headline_labels(cell):
+        value = labels["sides"]["artifact"]["metrics"][labels["metric"]]
+        if value is not None and math.isfinite(value):
+            info["score"] = {labels["metric"]: value}
     for name in ("metric", "label", "workload", "yardsticks"):
         if name in series:
             info[name] = series[name]
@@ -140,8 +148,9 @@ def _values_in(entry: _Benchmark) -> dict[str, float]:
         return {}
     seconds = msgspec.convert(entry["stats"].get("median"), _Amount)
     values = {info["metric"]: 1000 * seconds}
-    # A generating model has two entries in each run. Its size and error are taken from the first alone.
+    # A generating model has two entries in each run. Its score, size and error are taken from the first alone.
     if info["metric"] != "decode_ms":
+        values |= {word_for(metric): value for metric, value in info.get("score", {}).items()}
         values["size_mb"] = msgspec.convert(info["size_mb"], _Amount)
         if "mean_error" in info["parity"]:
             values["mean_error"] = msgspec.convert(info["parity"]["mean_error"], _Amount)
@@ -158,6 +167,7 @@ def _add_to_series(machines: SeriesByMachine, saved: _SavedValue) -> None:
     if series is None:
         series = Series(saved.series)
         cell_series.append(series)
+        cell_series.sort(key=lambda each: (not each.is_score, not each.is_time))
     to_the_minute = saved.datetime[: len("2000-01-01T00:00")].replace("T", " ")
     series.runs.append(RunValue(to_the_minute, saved.value, saved.info))
 
@@ -184,9 +194,8 @@ def _terminal_lines(machines: SeriesByMachine) -> Iterator[str]:
         yield hardware
         for cell_name, cell_series in cells.items():
             yield f"  {cell_name}"
-            yield from _verdict_lines(cell_series[0])
-            times_first = sorted(cell_series, key=lambda series: not series.is_time)
-            for series in times_first:
+            yield from _verdict_lines(max(cell_series, key=lambda series: len(series.runs)))
+            for series in cell_series:
                 yield from _series_lines(series)
 
 

@@ -1,22 +1,24 @@
-"""The three figures by which a cell is shown and ranked: its quality against the source, its speed and its size."""
+"""The three figures by which a cell is shown and ranked: its quality, its speed and its size."""
 
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from exportgate.metrics.measure import figure
 from exportgate.reports.cell import CellReport
 from exportgate.reports.formatting import digits
+from exportgate.reports.metric_words import word_for
 from exportgate.timing.race import ratio
 from exportgate.verdict.outcome import Outcome
 from exportgate.verdict.roles import Role
 
-_METRIC_WORDS = {"mean_kl": "KL", "wer": "WER", "cer": "CER", "top1": "top-1"}
-_SHOWN_AS_PERCENT = ("wer", "cer")
+_SHOWN_AS_PERCENT = ("wer", "cer", "own_transcript_wer", "own_transcript_cer")
 
 
 @dataclass(frozen=True)
 class MainScore:
-    """A cell's quality, in the first of its task's metrics that was measured."""
+    """A cell's quality against its source, in the first of its task's metrics that was measured."""
 
     metric: str
     # None stands for a value that is not finite.
@@ -37,19 +39,32 @@ def main_score(cell: CellReport) -> MainScore | None:
     return None
 
 
-def word_for(metric: str) -> str:
-    """Return a metric's name as people write it."""
-    return _METRIC_WORDS.get(metric, metric.replace("_", " "))
+def headline_labels(cell: CellReport) -> Mapping[str, Any] | None:
+    """Return the details of a cell's score against the user's labels, if it has one that reports lead with."""
+    labels: Mapping[str, Any] | None = cell.details(Role.OWN_SCORE).get("labels")
+    return labels if labels and labels["is_headline"] else None
 
 
 def quality(cell: CellReport) -> str:
-    """Return a cell's main score in words, such as "cosine 0.9993"."""
+    """Return a cell's score in words: "accuracy 0.94 (source 0.95)" with labels, and otherwise "cosine 0.9993"."""
+    labels = headline_labels(cell)
+    if labels is None:
+        return against_source(cell)
+    metric = labels["metric"]
+    of_artifact, of_source = (labels["sides"][side]["metrics"][metric] for side in ("artifact", "source"))
+    return f"{word_for(metric)} {_shown(metric, of_artifact)} (source {_shown(metric, of_source)})"
+
+
+def against_source(cell: CellReport) -> str:
+    """Return how near a cell is to its source in words, such as "cosine 0.9993"."""
     score = main_score(cell)
     if score is None:
         return "-"
-    if score.metric in _SHOWN_AS_PERCENT and score.value is not None:
-        return f"{word_for(score.metric)} {score.value:.1%}"
-    return f"{word_for(score.metric)} {figure(score.value)}"
+    return f"{word_for(score.metric)} {_shown(score.metric, score.value)}"
+
+
+def _shown(metric: str, value: float | None) -> str:
+    return f"{value:.1%}" if metric in _SHOWN_AS_PERCENT and value is not None else figure(value)
 
 
 def request_ms(cell: CellReport) -> float | None:

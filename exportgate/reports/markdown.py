@@ -12,6 +12,7 @@ from exportgate.core.escaping import map_texts
 from exportgate.core.private import in_public, public_path
 from exportgate.reports import grid
 from exportgate.reports.cell import CellReport, Report
+from exportgate.reports.label_table import FEW_CLASSES, label_rows
 from exportgate.verdict.decision import EXIT_OK, Result
 from exportgate.verdict.outcome import Status
 
@@ -52,8 +53,9 @@ def summary(report: Report) -> str:
     report = replace(report, cells=[_published(cell) for cell in report.cells])
     report = map_texts(report, lambda text: in_public(text, Path.cwd()))
     lines = [f"## exportgate. {plain(headline(report))}", ""]
-    lines += _table(report.cells)
-    lines.append("")
+    lines += _table([grid.HEADER, *map(grid.row, report.cells)])
+    for cells in grid.by_model(report.cells).values():
+        lines += _table(label_rows(cells, FEW_CLASSES))
     lines += _bullets(report)
     for cell in report.cells:
         lines += _failure_sections(cell)
@@ -70,11 +72,12 @@ def _published(cell: CellReport) -> CellReport:
     return replace(cell, outcomes=outcomes, about=about)
 
 
-def _table(cells: Sequence[CellReport]) -> Iterator[str]:
-    yield _table_row(grid.HEADER)
-    yield "|---" * len(grid.HEADER) + "|"
-    for cell in cells:
-        yield _table_row(grid.row(cell))
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return the lines of a table whose first row is its header, and a blank line. With no rows, there are none."""
+    if not rows:
+        return []
+    header, *body = rows
+    return [_table_row(header), "|---" * len(header) + "|", *map(_table_row, body), ""]
 
 
 def _table_row(texts: Iterable[str]) -> str:

@@ -8,6 +8,7 @@ from exportgate.metrics.measure import figure
 from exportgate.reports import grid, page_charts, score_text
 from exportgate.reports.cell import CellReport, Report
 from exportgate.reports.formatting import digits
+from exportgate.reports.label_table import label_rows
 from exportgate.reports.markdown import headline, remarks
 from exportgate.reports.outcome_json import pytest_status
 from exportgate.reports.recommendation import recommendation
@@ -27,6 +28,7 @@ def page(report: Report) -> str:
         grid=grid,
         score_text=score_text,
         in_full=in_full,
+        label_rows=label_rows,
         pytest_status=pytest_status,
         recommendation=recommendation,
         cell_charts=page_charts.cell_charts,

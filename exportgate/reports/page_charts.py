@@ -8,6 +8,7 @@ from exportgate.reports import key_figures
 from exportgate.reports.cell import CellReport
 from exportgate.reports.charts import Chart, Point, chart
 from exportgate.reports.key_figures import MainScore
+from exportgate.reports.metric_words import word_for
 from exportgate.verdict.outcome import Outcome, Status
 
 # A score is a share that is best at 1, unless its name ends in one of these, as mean_kl and wer do.
@@ -25,7 +26,7 @@ def trade_offs(cells: Sequence[CellReport]) -> Iterator[Chart]:
     if len(scored) < 2:
         return
     _, first_score = scored[0]
-    loss_name = key_figures.word_for(first_score.metric)
+    loss_name = word_for(first_score.metric)
     if not first_score.metric.endswith(_LOSS_ENDINGS):
         loss_name = f"1 - {loss_name}"
     has_any_loss = any(_loss(score) for _, score in scored)

@@ -51,11 +51,13 @@ def recommendation(cells: Sequence[CellReport]) -> list[str]:
     model = cells[0].model
     if cells[0].is_miniature:
         return []
-    # Drift is of the model itself, so a target that the baseline lacks has moved just as far.
-    drift_statuses = {outcome.status for cell in cells for outcome in cell.checks if outcome.check == Role.DRIFT}
-    if Status.FAILED in drift_statuses:
+    # These checks are of the model itself, so they speak for a target that the baseline lacks too.
+    of_score, of_drift = (_statuses(cells, role) for role in (Role.SCORE_DROP, Role.DRIFT))
+    if Status.FAILED in of_score:
+        return [f"{model}: ship nothing yet, since it does worse on your labels than the baseline did."]
+    if Status.FAILED in of_drift:
         return [f"{model}: ship nothing yet, since its answers have drifted from the baseline's."]
-    if Status.INCONCLUSIVE in drift_statuses or Status.ERROR in drift_statuses:
+    if (of_score | of_drift) & {Status.INCONCLUSIVE, Status.ERROR}:
         return [f"{model}: ship nothing yet, since its answers could not be compared with the baseline's."]
     order = ranked(cells)
     if order:
@@ -63,6 +65,10 @@ def recommendation(cells: Sequence[CellReport]) -> list[str]:
     if all(cell.verdict.blocks for cell in cells):
         return [f"{model}: ship nothing yet, since no artifact passed."]
     return []
+
+
+def _statuses(cells: Sequence[CellReport], check: str) -> set[Status]:
+    return {outcome.status for cell in cells for outcome in cell.checks if outcome.check == check}
 
 
 def _ship_lines(order: Sequence[CellReport]) -> list[str]:
@@ -78,7 +84,9 @@ def _ship_lines(order: Sequence[CellReport]) -> list[str]:
         why = f"since {timing['problem']}" if "problem" in timing else "as the latency suite would"
         lines.append(f"  It is the smallest. They were not timed in turns, {why}.")
     score = main_score(best)
-    if score and "covers" in score.outcome.details:
+    if labels := key_figures.headline_labels(best):
+        lines.append(f"  The score is on your {labels['covers']}.")
+    elif score and "covers" in score.outcome.details:
         lines.append(f"  The score is against the source, on {score.outcome.details['covers']}.")
     return lines
 

@@ -138,6 +138,8 @@ def _checks_and_times(cell: CellReport) -> dict[str, Any]:
         times = {name: float(f"{ms:.3g}") for name, ms in cell.metrics(Role.LATENCY).items() if name in TIMES}
         hardware = cell.about["provenance"]["hardware"]
         entry["times"] = {"hardware": hardware, "workload": latency.details["workload"], "ms": times}
+        if yardsticks := latency.details.get("yardsticks"):
+            entry["times"]["yardsticks"] = {name: float(f"{count:.3g}") for name, count in yardsticks.items()}
     return entry
 
 

@@ -32,6 +32,8 @@ _STEP_RULES = {
     "mean_error": _StepRule(least_ratio=2.0, floor=2e-4),
     **dict.fromkeys(TIMES, _StepRule(least_ratio=1.1, floor=1e-9)),
 }
+# For a score against the user's labels, whose name depends on the task.
+_SCORE_RULE = _StepRule(least_ratio=1.01, floor=1e-3)
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class RunValue:
 
 @dataclass
 class Series:
-    """One time, size or error of a cell, with a value for each run, oldest first."""
+    """One score, time, size or error of a cell, with a value for each run, oldest first."""
 
     name: str
     runs: list[RunValue] = field(default_factory=list)
@@ -71,6 +73,11 @@ class Series:
     def is_time(self) -> bool:
         """Whether it is a time, which varies from run to run even if nothing changes."""
         return self.name in TIMES
+
+    @property
+    def is_score(self) -> bool:
+        """Whether it is a score against the user's labels."""
+        return self.name not in _STEP_RULES
 
     @property
     def values(self) -> list[float]:
@@ -96,7 +103,7 @@ class Series:
 
     def steps(self) -> list[int]:
         """Return the index of each run at which the level moved and stayed."""
-        rule = _STEP_RULES[self.name]
+        rule = _STEP_RULES.get(self.name, _SCORE_RULE)
         levels = [max(level, rule.floor) for level in self.levels]
         steps = []
         # Runs with a yardstick are not compared with those that have none.

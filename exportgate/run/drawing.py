@@ -32,9 +32,9 @@ def _on_the_embedding(probes: Probes, traits: ExportTraits) -> Probes:
     """Return the probes with those that are scored aimed at `sentence_embedding`, and not at the states."""
     # The watched probes are those whose answers a baseline keeps. Only the reference gets them, and it always has
     # that output.
-    names = ["watched"]
+    names = ["watched", "watched_graded"]
     if OUTPUT in traits.outputs:
-        names += ["scored", "own_scored"]
+        names += ["scored", "own_scored", "graded"]
     groups = dict(probes.groups)
     for name in names:
         groups[name] = tuple(replace(probe, output=OUTPUT) for probe in probes.among([name]))

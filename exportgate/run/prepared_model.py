@@ -1,7 +1,7 @@
 """A model that is ready to be exported and asked: its checkpoint, its facts, and the keys to what is made from it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -10,7 +10,7 @@ import msgspec
 
 from exportgate.core import libraries
 from exportgate.core.digests import code_digest, value_digest
-from exportgate.core.errors import GateError
+from exportgate.core.errors import GateError, MatrixError
 from exportgate.core.limits import Limits
 from exportgate.inputs.files import digest_inputs
 from exportgate.matrix.schema import ModelEntry
@@ -26,6 +26,7 @@ from exportgate.sources.timm_checkpoints import is_timms, timm_obstacle
 from exportgate.store.objects import Store
 from exportgate.tasks import TASKS
 from exportgate.tasks.base import Behaviour, Task
+from exportgate.tasks.modalities.sentences import Sentences
 from exportgate.tasks.unsupported import explaining
 from exportgate.workers.worker import WorkerLauncher
 
@@ -56,6 +57,9 @@ def prepare(entry: ModelEntry, store: Store, launcher: WorkerLauncher) -> Prepar
     """Fetch a model's checkpoint, and find its task and its facts, unless the store has those."""
     inputs_digest = digest_inputs(entry.inputs) if entry.inputs else None
     checkpoint = resolve(entry.source, entry.task, store, launcher)
+    if entry.prompts:
+        inputs_digest = value_digest([inputs_digest, entry.prompts])
+        checkpoint = replace(checkpoint, prompts=tuple(entry.prompts.items()))
     needed_libraries = list(libraries.CORE)
     if is_timms(checkpoint.folder):
         if obstacle := timm_obstacle():
@@ -74,6 +78,9 @@ def prepare(entry: ModelEntry, store: Store, launcher: WorkerLauncher) -> Prepar
     recipe = {**identity, "code": code, "inputs": inputs_digest}
     with explaining(checkpoint.folder, None):
         task = TASKS[entry.task or remembered(store, "task", str, recipe, infer, needs)]
+
+    if entry.prompts and not isinstance(task.modality, Sentences):
+        raise MatrixError(f"{entry.name}: prompts are for an embedder, and its task is {task.name}. Remove them.")
 
     identity["task"] = task.name
     code = value_digest([code, libraries.versions(task.modality.libraries)])

@@ -1,6 +1,7 @@
 """Records what an artifact was made from and is checked with, so that a later run can say what has changed."""
 
 from exportgate.core import hardware, libraries
+from exportgate.core.digests import value_digest
 from exportgate.core.escaping import map_texts
 from exportgate.core.private import public_path
 from exportgate.matrix.schema import Cell, Foreign
@@ -10,6 +11,8 @@ from exportgate.run.prepared_model import PreparedModel
 from exportgate.run.run_config import RunConfig
 from exportgate.runtimes import cuda
 from exportgate.store.objects import Stored
+
+_DIGEST_LENGTH = 12
 
 
 def provenance(
@@ -34,10 +37,14 @@ def provenance(
     if artifact.location.origin:
         record["export"] = str(artifact.location.origin)
     record.update(checkpoint.parts)
+    if model.source.facts.preprocessing:
+        record["preprocessing"] = model.source.facts.preprocessing
     record["inputs"] = model.inputs_digest
     record["chain"] = [target.name for target in chain]
     record["options"] = _public_options(artifact) if chain else {}
     record["files"] = artifact.digest(stored.digests if stored else {})
+    if structures := [graph.structure for graph in artifact.graphs.values() if graph.structure]:
+        record["structure"] = value_digest(structures)[:_DIGEST_LENGTH]
     record["libraries"] = libraries.versions(used_libraries)
     record["hardware"] = _describe_hardware(cell)
     return record

@@ -68,7 +68,7 @@ def _set_up(export: Export, executor: Executor, with_exact_twin: bool) -> CellSe
         is_built_in=is_built_in(cell.target),
         workloads=cell_workloads(export),
         timed_in=client.name if client else None,
-        for_history=run_config.for_history,
+        times_are_saved=run_config.for_history or run_config.recording,
         needed_clients=frozenset(run_config.needed_clients.get(cell.model.name, ())),
     )
 

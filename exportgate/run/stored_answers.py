@@ -19,7 +19,7 @@ from exportgate.models.pytorch.reference import ReferenceModel
 from exportgate.models.pytorch.shared_passes import answer_from_shared_passes
 from exportgate.pipelines.token_plan import LONGEST_STEP
 from exportgate.plan.planning import StoredRequest
-from exportgate.plan.probe_requests import Feed, NextTokenOdds
+from exportgate.plan.probe_requests import Feed, NextTokenOdds, TokenLosses
 from exportgate.plan.request import AnyRequest
 from exportgate.plan.sides import ReferenceSide
 from exportgate.run.loaded_models import reference_failure
@@ -152,6 +152,8 @@ def _load(request: StoredRequest, path: Path) -> object:
     if isinstance(request, NextTokenOdds):
         return Odds.load(path)
     with np.load(path) as file:
+        if isinstance(request, TokenLosses):
+            return file["losses"]
         return {name: file[name] for name in file if name != "format"}
 
 
@@ -169,8 +171,9 @@ def _store_one(reference: ReferenceModel, request: StoredRequest, path: Path) ->
     if isinstance(result, Answer | Odds):
         result.save(path)
         return
+    arrays = result if isinstance(result, dict) else {"losses": result}
     with replacing(path) as temporary:
-        np.savez(temporary, allow_pickle=False, format=FORMAT, **result)
+        np.savez(temporary, allow_pickle=False, format=FORMAT, **arrays)
 
 
 def _store_side_by_side(reference: ReferenceModel, paths: Mapping[StoredRequest, Path]) -> None:

@@ -11,7 +11,7 @@ from exportgate.core.arrays import Array
 from exportgate.core.engines import EXACT_IN_OPENVINO
 from exportgate.core.errors import GateError, summarise
 from exportgate.graphs.openvino_dataflow import openvino_dataflow
-from exportgate.graphs.signature import Graph, Port, Weight
+from exportgate.graphs.signature import Graph, Port, Weight, structure_digest
 from exportgate.graphs.size_thresholds import find_thresholds
 from exportgate.runtimes.base import Loading, Runtime, Session, threads
 
@@ -41,16 +41,19 @@ class OpenVino(Runtime):
         distinct = _distinct(constants)
         used_bytes = sum(op.get_byte_size() for op in distinct) + _PADDING_PER_CONSTANT * len(constants)
         random_ops = [op for op in model.get_ordered_ops() if op.get_type_name() in _RANDOM_OPERATORS]
+        operators = [op.get_type_name() for op in model.get_ops()]
+        weights = tuple(_weights(distinct))
         return Graph(
             inputs={_name(port): _port(port) for port in model.inputs},
             outputs={_name(port): _port(port) for port in model.outputs},
             files=(file, weights_file),
-            weights=tuple(_weights(distinct)),
+            weights=weights,
             stray_bytes=max(0, weights_file.stat().st_size - used_bytes),
-            operators=frozenset(op.get_type_name() for op in model.get_ops()),
+            operators=frozenset(operators),
             stateful=bool(model.get_variables()),
             random_nodes=tuple(f"{op.get_type_name()} {op.get_friendly_name()}" for op in random_ops),
             size_thresholds=find_thresholds(openvino_dataflow(file)),
+            structure=structure_digest(operators, weights),
         )
 
     def load(self, file: Path, loading: Loading) -> Session:

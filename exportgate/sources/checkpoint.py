@@ -75,6 +75,8 @@ class Checkpoint:
     notes: tuple[str, ...] = ()
     # The licence that its model card states.
     licence: str | None = None
+    # The prefixes that the matrix gives an embedder's inputs, as pairs of "query" or "document" and a text.
+    prompts: tuple[tuple[str, str], ...] = ()
     # The folder in which its fp32 weights are kept while it is loaded, if memory is too small. See streaming.py.
     spill: Path | None = None
 

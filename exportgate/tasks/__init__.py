@@ -3,6 +3,7 @@
     base.py             what a task, a modality and a head are
     modalities/         what goes in: prompts, text, images and recordings
     heads/              what comes out, and how it is scored
+    graders/            how that is scored against the user's labels
     inference.py        which task a checkpoint is for; cross_encoders.py tells a reranker from a classifier
     tokenizing.py       a checkpoint's tokenizer
     unsupported.py      the model types that are known not to work

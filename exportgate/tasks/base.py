@@ -20,6 +20,7 @@ from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.config_files import read_json
+from exportgate.tasks.graders.base import Grader
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
@@ -121,6 +122,8 @@ class Head(ABC):
 
     # The metrics that can have a budget in models.toml.
     metrics: tuple[Metric, ...] = (MEAN_KL, TOP1)
+    # The keys in models.toml that limit its score against the user's labels, and how many of its answers may change.
+    label_budgets: tuple[str, ...] = ()
     # The prefixes of the weights that it never reads, and that a checkpoint may therefore lack.
     unused_weights: tuple[str, ...] = ()
     # The labels that a miniature gets. Empty unless the config's id2label names the columns of the head's logits.
@@ -163,6 +166,10 @@ class Head(ABC):
     def score(self, compared: Compared) -> Score:
         """Return the head's own metrics. Any model with logits also gets KL and top-1 agreement from the caller."""
         return Score()
+
+    def grader(self, facts: Facts, checkpoint: Checkpoint) -> Grader | None:
+        """Return what scores its answers to the user's inputs against their labels, if anything can."""
+        return None
 
     def fingerprint(self, facts: Facts, checkpoint: Checkpoint, label: str, answer: Answer) -> OutputFingerprint:
         """Return what a baseline keeps of an answer."""

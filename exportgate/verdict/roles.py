@@ -12,5 +12,6 @@ class Role(StrEnum):
     CLIENTS = "test_client_loads"
     LATENCY = "test_latency"
     GROWTH = "test_no_worse"
+    SCORE_DROP = "test_no_score_drop"
     DRIFT = "test_drift"
     SLOWDOWN = "test_no_slowdown"

@@ -1,16 +1,32 @@
-"""Whether the model itself, in PyTorch, still answers as it did when the baseline was saved."""
+"""Whether the model itself, in PyTorch, still answers as it did when the baseline was saved.
+
+The user's max_drift and max_changed always hold. With neither, the first of these that has enough inputs decides:
+
+1. their labels, which `kept_score.py` judges;
+2. the share of answers that changed, where an answer is a choice, such as a class;
+3. drift, which is how far the probabilities or the vectors have moved.
+"""
 
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from exportgate.core import libraries
 from exportgate.core.errors import NotApplicable
 from exportgate.core.private import private
 from exportgate.judge.evidence import Evidence
 from exportgate.judge.upgrade import snapshot
+from exportgate.judge.upgrade.changed_answers import ChangedAnswers
+from exportgate.judge.upgrade.common_inputs import (
+    SAVE_AGAIN,
+    CommonPredictions,
+    are_enough,
+    common_predictions,
+    stored_answers,
+)
 from exportgate.judge.upgrade.drift_examples import Example, examples
-from exportgate.metrics.fingerprint import OutputFingerprint, drift, misordered
+from exportgate.metrics.fingerprint import OutputFingerprint, detail_for, drift, misordered
 from exportgate.metrics.measure import Measure, Metric
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
@@ -18,16 +34,22 @@ from exportgate.plan.provenance import is_same_source
 from exportgate.plan.setup import CellSetup
 from exportgate.reports.baseline_answers import read_fingerprint
 from exportgate.sources.hub_listing import UNREACHED
+from exportgate.tasks.graders.base import FEWEST_UNITS
 
 # Saving a model in bf16 moves its answers by about 0.003, and a retrain that changes them by tenths.
 DEFAULT_MAX_DRIFT = 0.05
+# New vectors may be as far from those in an index as an 8-bit export's may be from its source's.
+DEFAULT_MAX_VECTOR_DRIFT = 0.02
+DEFAULT_MAX_CHANGED = 0.05
+_DRIFT = Metric("drift")
+_CHANGED = Metric("changed")
 _MOST_EXAMPLES = 3
 _LEAST_DRIFT_SHOWN = 1e-3
-_ACCEPT = (
+ACCEPT = (
     "If the change is meant, accept it: run once with --save-baseline=FILE in place of --baseline=FILE, and commit "
-    "that file with the change. To allow changes of this size for good, raise max_drift."
+    "that file with the change."
 )
-_CURE = "Save the baseline again from the model as it was, with today's inputs, and then change the model."
+_REINDEX = "Its vectors have moved, so embed again all that is in an index."
 
 
 @dataclass(frozen=True)
@@ -38,7 +60,7 @@ class _ThenAndNow:
     before: OutputFingerprint
     now: OutputFingerprint
 
-    @property
+    @cached_property
     def drift(self) -> float:
         return drift(self.before, self.now)
 
@@ -49,51 +71,124 @@ class _ThenAndNow:
 
 
 def drift_within_budget(setup: CellSetup, answers: Answers, probes: Sequence[Probe]) -> Evidence:
-    """The source's answers to the probes are within max_drift of those that the baseline keeps."""
-    if _is_another_miniature(setup):
-        raise NotApplicable("this release of exportgate makes the miniature differently")
+    """The source's answers to the probes are near enough to those that the baseline keeps."""
+    refuse_another_miniature(setup)
     compared = _pair_with_baseline(setup, answers, probes)
+    common = common_predictions(setup, answers)
     evidence = _what_is_unknown(setup, probes, compared)
     if not compared:
         return evidence
 
+    size = _measure_drift(evidence, compared)
+    moved = _moved_most(setup, answers, compared)
+    evidence.details["examples"] = [example.as_row() for example in moved]
+    evidence.details["covers_baseline"] = _covers(probes, compared)
+    changes = ChangedAnswers.of(common)
+    if changes:
+        evidence.record(changed=changes.share, changed_answers=len(changes.changed), compared_answers=changes.count)
+    is_embedder = bool(compared[0].now.vector)
+    if is_embedder and size > DEFAULT_MAX_VECTOR_DRIFT:
+        evidence.details["advice"] = _REINDEX
+
+    budgets = setup.budgets
+    if "max_drift" in budgets or "max_changed" in budgets:
+        if "max_drift" in budgets:
+            _hold_drift(evidence, Measure(_DRIFT, size, budgets["max_drift"], "your budget max_drift"), moved)
+        if "max_changed" in budgets:
+            _hold_to_max_changed(setup, evidence, changes)
+    elif _labels_decide(common):
+        evidence.unjudged = "your labels decide, in test_no_score_drop"
+    elif changes and changes.common.grader.changes_decide and changes.count >= FEWEST_UNITS:
+        evidence.problems += changes.collapsed_classes()
+        _hold_changes(evidence, changes, DEFAULT_MAX_CHANGED, "the default max_changed")
+    else:
+        limit = DEFAULT_MAX_VECTOR_DRIFT if is_embedder else DEFAULT_MAX_DRIFT
+        _hold_drift(evidence, Measure(_DRIFT, size, limit, "the default max_drift"), moved)
+    return evidence
+
+
+def refuse_another_miniature(setup: CellSetup) -> None:
+    """Raise NotApplicable if a miniature has changed though neither the matrix nor any library has."""
+    old, now = setup.baseline["provenance"], setup.provenance
+    if not setup.is_miniature or is_same_source(old, now):
+        return
+    same_libraries = all(old.get("libraries", {}).get(name) == now["libraries"][name] for name in libraries.CORE)
+    if same_libraries and old.get("source") == now["source"]:
+        raise NotApplicable("this release of exportgate makes the miniature differently")
+
+
+def _labels_decide(common: CommonPredictions | None) -> bool:
+    """Return whether most of the inputs have labels, and those would show a worse model."""
+    if common is None or not common.have_enough_labels:
+        return False
+    grader = common.grader
+    unit_count = len(grader.choices(common.now)) or len(grader.items)
+    return 2 * len(common.labelled) >= unit_count and grader.can_decide(grader.grade(common.before))
+
+
+def _measure_drift(evidence: Evidence, compared: Sequence[_ThenAndNow]) -> float:
+    """Return the drift that max_drift limits, and record it with its parts."""
     sizes = _mean_drifts(compared)
     if (in_order := _drift_in_order(compared)) is not None:
         evidence.record(order_drift=in_order)
         sizes.append(in_order)
     size = max(sizes)
-    basis = "your budget max_drift" if "max_drift" in setup.budgets else "the default max_drift"
-    measure = Measure(Metric("drift"), size, setup.budgets.get("max_drift", DEFAULT_MAX_DRIFT), basis)
-    evidence.add(len(compared), {}, [measure])
-    evidence.record(drift=size, largest_drift=max(size, *(each.drift for each in compared)))
-    moved = _moved_most(setup, answers, compared)
-    evidence.details["examples"] = [example.as_row() for example in moved]
+    evidence.record(drift=size, largest_drift=max(size, *(each.drift for each in compared)), inputs=len(compared))
+    return size
+
+
+def _hold_drift(evidence: Evidence, measure: Measure, moved: Sequence[Example]) -> None:
+    evidence.add(1, {}, [measure])
+    if measure.holds:
+        return
+    lines = [f"The model answers differently: {measure}. These moved most:", *map(_described, moved)]
+    if "advice" in evidence.details:
+        lines.append(evidence.details["advice"])
+    lines.append(f"{ACCEPT} To allow changes of this size for good, raise max_drift.")
+    evidence.problems.append("\n".join(lines))
+
+
+def _hold_to_max_changed(setup: CellSetup, evidence: Evidence, changes: ChangedAnswers | None) -> None:
+    if changes:
+        _hold_changes(evidence, changes, setup.budgets["max_changed"], "your budget max_changed")
+    elif not is_same_source(setup.baseline["provenance"], setup.provenance):
+        lack = "max_changed limits labels, spans, entities or best passages, and the baseline has none for your inputs."
+        evidence.doubts.append(f"{lack} {SAVE_AGAIN}")
+
+
+def _hold_changes(evidence: Evidence, changes: ChangedAnswers, limit: float, basis: str) -> None:
+    measure = Measure(_CHANGED, changes.share, limit, basis)
+    evidence.add(changes.count, {}, [measure])
     if not measure.holds:
-        summary = f"The model answers differently: {measure}. These moved most:"
-        evidence.problems.append("\n".join([summary, *map(_described, moved), _ACCEPT]))
-    return evidence
+        counted = f"{len(changes.changed):,} of its {changes.count:,} answers have changed"
+        evidence.problems.append(f"{counted}, which is {changes.share:.1%}, and {basis} is {limit:g}.")
+    if evidence.problems and changes.changed:
+        evidence.problems += ["These are among them (the baseline -> now):", *changes.example_lines()]
+        cure = "Labels in your inputs would show whether it is better or worse. " if not changes.common.labelled else ""
+        evidence.problems.append(f"{cure}{ACCEPT} To allow so many changes for good, raise max_changed.")
 
 
-def _is_another_miniature(setup: CellSetup) -> bool:
-    """Return whether a miniature has changed though neither the matrix nor any library has."""
-    old, now = setup.baseline["provenance"], setup.provenance
-    if not setup.is_miniature or is_same_source(old, now):
-        return False
-    same_libraries = all(old.get("libraries", {}).get(name) == now["libraries"][name] for name in libraries.CORE)
-    return same_libraries and old.get("source") == now["source"]
+def _covers(probes: Sequence[Probe], compared: Sequence[_ThenAndNow]) -> str:
+    """Return which inputs were compared, in words."""
+    own_count = sum(bool(probe.origin) for probe in probes)
+    own_compared = sum(bool(each.probe.origin) for each in compared)
+    parts = []
+    if own_count:
+        parts.append(f"{'all ' if own_compared == own_count else ''}{own_compared:,} of your {own_count:,} inputs")
+    if len(compared) > own_compared:
+        parts.append(f"{len(compared) - own_compared} built-in inputs")
+    return " and ".join(parts)
 
 
 def _pair_with_baseline(setup: CellSetup, answers: Answers, probes: Sequence[Probe]) -> list[_ThenAndNow]:
     """Return the inputs that the baseline has an answer to, of the kind that the model gives now."""
-    stored = setup.baseline["answers"]
-    now = dict(zip(probes, snapshot.fingerprints(setup, answers, probes), strict=True))
-    if snapshot.has_same_inputs(setup) and len(stored) == len(probes) and not setup.source.facts.encoder:
-        # A prompt is known by how its tokens are spelt. One that a new tokenizer spells otherwise matters most.
-        matches = list(zip(stored, probes, strict=True))
-    else:
-        found = snapshot.find_inputs([answer["id"] for answer in stored], probes)
-        matches = [(answer, found[answer["id"]]) for answer in stored if answer["id"] in found]
-    compared = [_ThenAndNow(probe, read_fingerprint(answer), now[probe]) for answer, probe in matches]
+    now = snapshot.fingerprints(setup, answers, probes)
+    # If the number of inputs has changed much, one side has kept less of each answer.
+    detail = detail_for(max(len(probes), len(setup.baseline["answers"])))
+    compared = [
+        _ThenAndNow(probes[index], read_fingerprint(stored).with_detail(detail), now[index].with_detail(detail))
+        for index, stored in stored_answers(setup).items()
+    ]
     return [each for each in compared if _kind(each.before) == _kind(each.now)]
 
 
@@ -109,15 +204,15 @@ def _what_is_unknown(setup: CellSetup, probes: Sequence[Probe], compared: Sequen
         evidence.compared += 1
         evidence.record(drift=0.0)
         return evidence
-    answered = {each.probe for each in compared if each.is_whole}
-    for kind, of_kind in _by_kind(probes).items():
-        unknown = sum(probe not in answered for probe in of_kind)
-        counted = f"{unknown} of the {len(of_kind)} {kind}"
-        if 2 * unknown > len(of_kind):
-            lack = f"The source has changed, and the baseline has no answer to compare with for {counted}."
-            evidence.doubts.append(f"{lack} {_CURE}")
-        elif unknown:
-            evidence.not_checked.append(f"drift on {counted}, which the baseline lacks")
+    for are_pairs, kind in ((False, "single inputs"), (True, "pairs")):
+        now = sum(snapshot.is_pair(probe) == are_pairs for probe in probes)
+        then = sum(("query" in answer) == are_pairs for answer in setup.baseline["answers"])
+        in_common = sum(each.is_whole and snapshot.is_pair(each.probe) == are_pairs for each in compared)
+        if now and not are_enough(in_common, then, now):
+            lack = f"only {in_common:,} of the {now:,} {kind} can be compared with the baseline, which has {then:,}"
+            evidence.doubts.append(f"The source has changed, and {lack}. {SAVE_AGAIN}")
+        elif in_common < now:
+            evidence.not_checked.append(f"drift on {now - in_common:,} of the {now:,} {kind}, which the baseline lacks")
     return evidence
 
 
@@ -146,13 +241,6 @@ def _moved_most(setup: CellSetup, answers: Answers, compared: Sequence[_ThenAndN
 def _kind(answer: OutputFingerprint) -> tuple[bool, bool]:
     """Return whether an answer is to a pair, and whether it is an embedding."""
     return bool(answer.query), bool(answer.vector)
-
-
-def _by_kind(probes: Sequence[Probe]) -> dict[str, list[Probe]]:
-    groups: dict[str, list[Probe]] = {}
-    for probe in probes:
-        groups.setdefault("pairs" if snapshot.is_pair(probe) else "single inputs", []).append(probe)
-    return groups
 
 
 def _described(example: Example) -> str:

@@ -83,10 +83,10 @@ class _Growth:
         """Return its losses on a group of inputs, each with a limit that is grown from the baseline's."""
         metrics = snapshot.scored_metrics(self.setup)
         stored = self.setup.baseline["scores"].get(group)
-        same_probes = self._scored_before(stored, probes, group) if stored else []
+        same_probes, share_kept = self._scored_before(stored, probes, group) if stored else ([], 0)
         if not stored or not same_probes:
             if any(self._has_growth_limit(metric) for metric in metrics):
-                self.cannot_compare(f"its loss on {_INPUTS[group]}", "the baseline has no score on the same ones")
+                self.cannot_compare(f"its loss on {_INPUTS[group]}", "the baseline's score is mostly on other ones")
             return []
         if added := len(probes) - len(same_probes):
             self.evidence.not_checked.append(f"the growth in loss on {added} of your inputs, which the baseline lacks")
@@ -102,7 +102,8 @@ class _Growth:
             self.rows.append({"metric": metric.name + where, "baseline": before, "now": now})
             if self._has_growth_limit(metric):
                 basis = f"it was {before:.3g}{where}, and max_loss_growth is {growth:g}"
-                measures.append(Measure(metric, now, _grown(metric, before, growth, score.count), basis))
+                limit = _grown(metric, before, growth, score.count, share_kept)
+                measures.append(Measure(metric, now, limit, basis))
         return measures
 
     def cannot_compare(self, what: str, why: str) -> None:
@@ -113,16 +114,25 @@ class _Growth:
         else:
             self.evidence.doubts.append(f"The growth of {what} is unknown, since {why}. {_CURE}")
 
-    def _scored_before(self, stored: Mapping[str, Any], probes: Sequence[Probe], group: str) -> Sequence[Probe]:
-        """Return today's probes for exactly the inputs that a stored score is of. There are none if any has gone."""
-        ids = stored.get("inputs", "").split()
-        known = snapshot.find_inputs(ids, probes)
-        if ids and len(known) == len(ids):
-            return list(known.values())
+    def _scored_before(
+        self, stored: Mapping[str, Any], probes: Sequence[Probe], group: str
+    ) -> tuple[Sequence[Probe], float]:
+        """Return today's probes for the inputs that a stored score is of, and the share of those that remain.
+
+        There are none if most of them have gone.
+        """
+        ids = set(stored.get("inputs", "").split())
+        remaining = [probe for probe in probes if not ids.isdisjoint(snapshot.input_ids(probe))]
+        if ids and len(remaining) >= len(ids):
+            return remaining, 1
         # A new tokenizer gives the same file's inputs other ids, and the built-in inputs have none.
         same_file = group == BUILTIN or snapshot.has_same_inputs(self.setup)
         same_count = len(ids) in (0, len(probes))
-        return probes if same_file and same_count and stored["kind"] == snapshot.kind_of(probes) else []
+        if same_file and same_count and stored["kind"] == snapshot.kind_of(probes):
+            return probes, 1
+        if remaining and 2 * len(remaining) >= len(ids):
+            return remaining, len(remaining) / len(ids)
+        return [], 0
 
     def _has_growth_limit(self, metric: Metric) -> bool:
         """Return whether a metric is held to the baseline's value, and not only to a budget of the user's."""
@@ -145,9 +155,12 @@ class _Growth:
         return bool(now["chain"]) and old.get("chain") == now["chain"] and same_options
 
 
-def _grown(metric: Metric, before: float, growth: float, positions: int) -> float:
-    """Return the value of a metric whose loss has grown by a share, and by what chance explains."""
+def _grown(metric: Metric, before: float, growth: float, positions: int, share_kept: float) -> float:
+    """Return the value of a metric whose loss has grown by a share, and by what chance explains.
+
+    If only a share of the baseline's inputs is kept, all of its loss may have been on those.
+    """
     # Among few positions, each near-tie moves a share by several per cent.
     chance = max(metric.noise or 0, 3 / positions if metric.counted else 0)
-    loss = (1 + growth) * metric.loss(before) + chance
+    loss = (1 + growth) * metric.loss(before) / share_kept + chance
     return metric.best - loss if metric.best else loss

@@ -13,25 +13,52 @@ from exportgate.plan.measurements import (
     BaselineUnavailable,
     TimeBesideBaseline,
     TimedBesideBaseline,
+    TimeInYardsticks,
     median_milliseconds,
 )
+from exportgate.plan.provenance import is_same
 from exportgate.plan.setup import CellSetup
 
 # The default max_slowdown, as a share of the old time.
 SLOWDOWN = 0.05
 # Times from separate moments differ by this much on a shared machine, with nothing changed.
 STORED_SLOWDOWN = 0.25
+# Processors differ in how well they suit a model, against how well they suit the yardstick.
+OTHER_HARDWARE_SLOWDOWN = 1.0
 
 
 def no_slower(setup: CellSetup, answers: Answers) -> Evidence:
-    """It is within max_slowdown of the baseline's artifact: timed side by side, or else against stored times."""
+    """It is within max_slowdown of the baseline's artifact."""
     allowed = setup.budgets.get("max_slowdown", SLOWDOWN)
     timed = answers.get(TimeBesideBaseline(1 + allowed))
     if isinstance(timed, TimedBesideBaseline):
         return _side_by_side(timed, allowed)
-    if isinstance(timed, BaselineUnavailable):
-        return _against_stored_times(setup, answers, timed, max(STORED_SLOWDOWN, allowed))
-    evidence = _of_changes("same", "the files and the runtime are the same, so there is nothing to time", {}, allowed)
+    if not isinstance(timed, BaselineUnavailable):
+        return _nothing_to_time(setup, "the files and the runtime are the same")
+    if _has_same_graphs(setup):
+        return _nothing_to_time(setup, "the graphs and the runtime are the same, and only the weights' values differ")
+    stored = _stored_times(setup, timed)
+    if stored["hardware"] == setup.provenance["hardware"]:
+        return _against_stored_times(answers, stored["ms"], timed, max(STORED_SLOWDOWN, allowed))
+    return _against_other_hardware(setup, answers, stored, timed)
+
+
+def _has_same_graphs(setup: CellSetup) -> bool:
+    """Return whether our own exporters have made the same operators and matrices, for the same libraries.
+
+    That is what a retrain leaves. The same work is then done, on any machine.
+    """
+    old, now = setup.baseline["provenance"], setup.provenance
+    if not setup.is_built_in or not is_same(old, now, "config"):
+        return False
+    shows_its_work = "structure" in now or setup.artifact.is_whole_model
+    return shows_its_work and all(
+        old.get(part) == now.get(part) for part in ("structure", "chain", "options", "libraries")
+    )
+
+
+def _nothing_to_time(setup: CellSetup, why: str) -> Evidence:
+    evidence = _of_changes("same", f"{why}, so there is nothing to time", {}, SLOWDOWN)
     evidence.compared = len(setup.artifact.graph_files)
     return evidence
 
@@ -50,13 +77,11 @@ def _side_by_side(timed: TimedBesideBaseline, allowed: float) -> Evidence:
 
 
 def _against_stored_times(
-    setup: CellSetup, answers: Answers, unavailable: BaselineUnavailable, allowed: float
+    answers: Answers, before: Mapping[str, float], unavailable: BaselineUnavailable, allowed: float
 ) -> Evidence:
-    before = _comparable_times(setup, unavailable)
     loads = loads_to_settle(answers, {name: time * (1 + allowed) for name, time in before.items()})
     changes = {name: time / before[name] - 1 for name, time in median_milliseconds(loads).items() if name in before}
-    listed = ", ".join(f"{name.removesuffix('_ms')} {change:+.0%}" for name, change in changes.items())
-    how = f"{listed}, against stored times, which is weaker and allows {allowed:.0%}, since {unavailable.why}"
+    how = f"{_listed(changes)}, against stored times, which is weaker and allows {allowed:.0%}, since {unavailable.why}"
     worst = max(changes.values())
     if worst <= allowed:
         return _of_changes("faster" if worst < -allowed else "same", how, changes, allowed)
@@ -65,18 +90,51 @@ def _against_stored_times(
     return evidence
 
 
-def _comparable_times(setup: CellSetup, unavailable: BaselineUnavailable) -> Mapping[str, float]:
-    """Return the baseline's times in milliseconds. It raises unless they are of this hardware and this workload."""
+def _against_other_hardware(
+    setup: CellSetup, answers: Answers, stored: Mapping[str, Any], unavailable: BaselineUnavailable
+) -> Evidence:
+    """Compare times as multiples of a fixed piece of work. That can rule out only a large slowdown, and prove none."""
+    if "yardsticks" not in stored:
+        raise _cannot_compare(unavailable, f"was timed on other hardware, {stored['hardware']}")
+    now = answers.get(TimeInYardsticks())
+    changes = {name: now[name] / before - 1 for name, before in stored["yardsticks"].items() if name in now}
+    allowed = max(OTHER_HARDWARE_SLOWDOWN, setup.budgets.get("max_slowdown", 0))
+    how = (
+        f"{_listed(changes)}, by the yardstick against other hardware, which is weaker and allows {allowed:.0%}, "
+        f"since {unavailable.why}"
+    )
+    is_within = max(changes.values()) <= allowed
+    evidence = _of_changes("same" if is_within else "unclear", how, changes, allowed)
+    cure = f"{unavailable.cure} Or save the baseline on this kind of machine."
+    if not is_within:
+        evidence.doubts.append(f"It may be slower, or suit this hardware less well: {how}. {cure}")
+    elif setup.budgets.get("max_slowdown", allowed) < allowed:
+        evidence.doubts.append(f"Your max_slowdown is finer than can be told here: {how}. {cure}")
+    else:
+        evidence.not_checked.append(f"a slowdown of under {allowed:.0%}, since the baseline is from other hardware")
+    return evidence
+
+
+def _stored_times(setup: CellSetup, unavailable: BaselineUnavailable) -> Mapping[str, Any]:
+    """Return the baseline's times. It raises unless there are some, of this workload."""
     stored: Mapping[str, Any] = setup.baseline.get("times") or {}
     if not stored:
-        lack = "has no times"
-    elif stored["hardware"] != setup.provenance["hardware"]:
-        lack = f"was timed on other hardware, {stored['hardware']}"
-    elif stored["workload"] != asdict(setup.workloads.budgeted):
-        lack = "was timed on another workload"
-    else:
-        return dict(stored["ms"])
-    raise GateError(f"Speed cannot be compared: {unavailable.why}, and the baseline {lack}. {unavailable.cure}")
+        raise _cannot_compare(unavailable, "has no times")
+    workload = asdict(setup.workloads.budgeted)
+    if stored["hardware"] != setup.provenance["hardware"]:
+        # Another machine has another number of cores, and the yardstick is timed on one.
+        workload["threads"] = stored["workload"].get("threads")
+    if stored["workload"] != workload:
+        raise _cannot_compare(unavailable, "was timed on another workload")
+    return stored
+
+
+def _cannot_compare(unavailable: BaselineUnavailable, lack: str) -> GateError:
+    return GateError(f"Speed cannot be compared: {unavailable.why}, and the baseline {lack}. {unavailable.cure}")
+
+
+def _listed(changes: Mapping[str, float]) -> str:
+    return ", ".join(f"{name.removesuffix('_ms')} {change:+.0%}" for name, change in changes.items())
 
 
 def _of_changes(verdict: str, how: str, changes: Mapping[str, float], allowed: float) -> Evidence:

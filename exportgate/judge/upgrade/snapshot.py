@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,33 +11,67 @@ from typing import Any
 from exportgate.core.digests import value_digest
 from exportgate.core.errors import GateError
 from exportgate.core.private import public_path
+from exportgate.judge.labels import predictions_of
 from exportgate.judge.larger_samples import score_on
-from exportgate.metrics.fingerprint import OutputFingerprint
+from exportgate.metrics.fingerprint import OutputFingerprint, detail_for
 from exportgate.metrics.measure import MEAN_ERROR, Metric
 from exportgate.pipelines.items import digest_of, query_of
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
 from exportgate.plan.setup import CellSetup, Setup
+from exportgate.plan.sides import REFERENCE
 from exportgate.reports.baseline_answers import BUILTIN, OWN, stored_answer
+from exportgate.scoring.labelled import label_score
+from exportgate.tasks.graders.base import Grader, Predictions
 
 _ID_LENGTH = 8
 # More labels than this are kept as a digest.
 _MOST_LABELS = 19
+# With more classes than this, their recalls are not listed.
+_MOST_RECALLS = 100
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 def snapshot(setup: CellSetup, answers: Answers, key: str | None, home: Path) -> dict[str, Any]:
     """Return a cell's entry for a baseline. `key` is its build's in the store, and its path is relative to `home`."""
     artifact, cell, watched = setup.artifact, setup.cell, setup.probes.watched
-    of_watched = zip(watched, fingerprints(setup, answers, watched), strict=True)
+    found = fingerprints(setup, answers, watched)
+    grader = setup.source.grader()
+    predictions: Predictions = {}
+    if grader:
+        predictions = predictions_of(grader, answers, REFERENCE, setup.probes.watched_graded, range(len(grader.items)))
+    stored_answers = []
+    for index, (probe, answer) in enumerate(zip(watched, found, strict=True)):
+        answer = replace(answer, prediction=predictions.get(index, ""))
+        stored_answers.append(stored_answer(input_id(probe), answer, probe.origin))
     return {
         "listed": cell.target.name in (target.name for target in cell.model.targets),
         "provenance": setup.provenance,
         "artifact": {"key": key, "path": public_path(artifact.path, home), "bytes": artifact.bytes},
         "signature": signature(setup),
         "scores": {group: _score(setup, answers, group, probes) for group, probes in scored_groups(setup).items()},
-        "answers": [stored_answer(input_id(probe), answer, probe.origin) for probe, answer in of_watched],
+        "labels": _label_summary(grader, predictions) if grader else {},
+        "answers": stored_answers,
     }
+
+
+def _label_summary(grader: Grader, predictions: Predictions) -> dict[str, Any]:
+    """Return the source's score against the labels, for whoever reviews the file. Checks grade the predictions anew."""
+    summary: dict[str, Any] = {"graded_by": grader.name}
+    if not grader.labelled(list(predictions)):
+        return summary
+    score = label_score(grader, grader.grade(predictions))
+    summary["labelled"] = score.units
+    summary |= {metric.name: float(f"{value:.4g}") for metric, value in score.values.items()}
+    if 0 < len(score.recalls) <= _MOST_RECALLS:
+        summary["recall"] = {each.name: f"{each.hits} of {each.labelled}" for each in score.recalls}
+    return summary
+
+
+def prediction_in(setup: CellSetup, grader: Grader, answer: Mapping[str, str]) -> str:
+    """Return the prediction in one of the baseline's answers, or "" if it has none that this grader can read."""
+    is_readable = setup.baseline.get("labels", {}).get("graded_by") == grader.name
+    return answer.get("prediction", "") if is_readable else ""
 
 
 def signature(setup: CellSetup) -> dict[str, list[str]]:
@@ -102,22 +136,21 @@ def input_id(probe: Probe) -> str:
     return value_digest(probe.label)[:_ID_LENGTH] + of_contents
 
 
-def find_inputs(ids: Sequence[str], probes: Sequence[Probe]) -> dict[str, Probe]:
-    """Return the probe for each of these ids that has one. An id may leave out the part for a file's contents."""
-    known = {}
-    for probe in probes:
-        whole = input_id(probe)
-        known[whole] = known[whole[:_ID_LENGTH]] = probe
-    return {each: known[each] for each in ids if each in known}
+def input_ids(probe: Probe) -> tuple[str, str]:
+    """Return the ids that a baseline may have for an input: the whole one, and that without its files' contents."""
+    whole = input_id(probe)
+    return whole, whole[:_ID_LENGTH]
 
 
 def fingerprints(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> list[OutputFingerprint]:
     """Return the answers of the model itself, in PyTorch."""
     source = setup.source
     expected = answers.get_all(map(setup.original.expected_in_own_pass, probes))
+    detail = detail_for(len(probes))
     found = []
     for probe, answer in zip(probes, expected, strict=True):
         fingerprint = source.task.head.fingerprint(source.facts, source.checkpoint, probe.label, answer)
+        fingerprint = fingerprint.with_detail(detail)
         if is_pair(probe):
             found.append(replace(fingerprint, query=value_digest(query_of(probe.items[0]))[:_ID_LENGTH]))
         else:

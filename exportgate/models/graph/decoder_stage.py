@@ -17,6 +17,7 @@ from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.image_tokens import with_whole_images
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import LONGEST_STEP, Row, TokenPlan
+from exportgate.pipelines.transforms import transformed
 
 # A probe that changes nothing about how a plan is fed or read.
 _PLAIN = Probe("")
@@ -62,6 +63,17 @@ class DecoderStage:
             plan = plan.merged()
         steps = self._feed(probe, plan, self.stepper(probe.batch, context))
         return replace(recording.decoded(plan, steps), output=probe.output or self.wiring.output)
+
+    def token_losses(self, probe: Probe) -> Array:
+        """Return minus the log-probability of each token but the first, for a probe of one row of text."""
+        plan = self._plan(probe)
+        if self.graphs.sessions["model"].starts_afresh():
+            plan = plan.merged()
+        steps = self._feed(probe, plan, self.stepper(1, {}))
+        by_position = (logits for outputs in steps for logits in outputs["logits"][0])
+        next_tokens = plan.rows[0][1:]
+        pairs = zip(next_tokens, by_position, strict=False)
+        return np.array([-transformed("log_softmax", logits)[token] for token, logits in pairs])
 
     def last_logits(self, probe: Probe, context: Context) -> list[Array]:
         """Return what a server reads after each step: every row's logits at its last column."""

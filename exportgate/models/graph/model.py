@@ -56,6 +56,10 @@ class GraphModel(Model):
             return self._vision().answer(probe)
         return self._decoder().answer(probe, self._context(probe))
 
+    def token_losses(self, probe: Probe) -> Array:
+        """Return minus the log-probability of each token but the first, for a probe of one row of text."""
+        return self._decoder().token_losses(probe)
+
     def last_logits(self, probe: Probe) -> list[Array]:
         """Return what a server reads after each step: every row's logits at its last column."""
         return self._decoder().last_logits(probe, self._context(probe))

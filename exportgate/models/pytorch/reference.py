@@ -48,6 +48,9 @@ class ReferenceModel(LikeTransformers):
     def answer(self, probe: Probe) -> Answer:
         return self.loop.answer(probe)
 
+    def token_losses(self, probe: Probe) -> Array:
+        return self.loop.token_losses(probe)
+
     def trace(self, probe: Probe) -> dict[str, Array]:
         return self.loop.trace(probe)
 

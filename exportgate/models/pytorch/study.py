@@ -22,6 +22,7 @@ from exportgate.pipelines.items import Item
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
 from exportgate.sources.checkpoint import Checkpoint
+from exportgate.sources.contents import preprocessing_digest
 from exportgate.sources.pretrained import load_tokenizer
 from exportgate.tasks.base import Task
 from exportgate.tasks.modalities.chats import Chats
@@ -47,6 +48,7 @@ def study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
         samples=samples,
         parameters=count_parameters(pipeline, model),
         pad_id=_pad_id(pipeline, tokenizer, stop_ids, samples),
+        preprocessing=preprocessing_digest(checkpoint.folder, tokenizer),
         notes=(*samples.notes, *weight_notes, *notes_on_other_towers(pipeline, checkpoint)),
     )
 
@@ -102,9 +104,10 @@ def _preparer(task: Task, checkpoint: Checkpoint, inputs: Path | None, model: Pr
 def _with_labels(facts: Facts, model: PreTrainedModel) -> Facts:
     """Return the facts with a classifier's labels, and the function that makes probabilities of its logits."""
     labels = tuple(str(label) for _, label in sorted(model.config.id2label.items()))
+    facts = replace(facts, labels=labels, is_regression=model.config.problem_type == "regression")
     if len(labels) == 1 or model.config.problem_type == "multi_label_classification":
-        return replace(facts, labels=labels, probabilities="sigmoid")
-    return replace(facts, labels=labels)
+        return replace(facts, probabilities="sigmoid")
+    return facts
 
 
 def _with_token_facts(

@@ -3,7 +3,7 @@
     generation.py             tokens, from a prompt or in reply to an encoder
       ctc.py                    a transcript, frame by frame
     classifier.py             a label or a score
-      image_classifier.py       with accuracy, where the user gives labels
+      image_classifier.py       for an image
       ranker.py                 an order of passages
     embedding.py              a vector
       sentence_embedding.py     as sentence-transformers makes it; sentence_modules.py reads that library's files,

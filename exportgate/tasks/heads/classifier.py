@@ -13,6 +13,8 @@ from exportgate.pipelines.items import query_of
 from exportgate.pipelines.pipeline import Pipeline, encoder_only
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Compared, Head, Score
+from exportgate.tasks.graders.base import Grader
+from exportgate.tasks.graders.classes import ClassGrader
 from exportgate.tasks.heads.error_rates import most_different
 
 RANKS = Metric("rank_agreement", 1, "min_rank_agreement", (0.999, 0.99, 0.98, 0.97, 0.9), noise=0.01, counted=True)
@@ -23,6 +25,7 @@ class Classifier(Head):
     """A label or a score for each input. Where inputs are queries with passages, their order is scored too."""
 
     metrics: tuple[Metric, ...] = (MEAN_KL, TOP1, RANKS)
+    label_budgets: tuple[str, ...] = ("min_accuracy", "min_f1", "max_score_drop", "max_changed")
     labels: tuple[str, ...] = tuple(f"LABEL_{index}" for index in range(5))
 
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
@@ -50,6 +53,9 @@ class Classifier(Head):
             out_of_order, total = weights.pop(query, (0, 0))
             tally.append((total - out_of_order, total))
         return Score({RANKS: 1 - share_misordered}, examples, tallies={RANKS: tally})
+
+    def grader(self, facts: Facts, checkpoint: Checkpoint) -> Grader | None:
+        return None if facts.is_regression else ClassGrader(facts)
 
     def fingerprint(self, facts: Facts, checkpoint: Checkpoint, label: str, answer: Answer) -> OutputFingerprint:
         config = json.loads((checkpoint.folder / "config.json").read_bytes())

@@ -8,7 +8,10 @@ from exportgate.metrics.measure import KIND_KL, MEAN_KL, P99_KL, TOP1, Metric
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.items import Item, transcript_of
 from exportgate.pipelines.pipeline import Pipeline, decoder_only, encoder_decoder, vision_language
+from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Compared, Head, Score, Tally, tally_ratio
+from exportgate.tasks.graders.base import Grader
+from exportgate.tasks.graders.texts import PerplexityGrader, ReplyGrader, TranscriptGrader
 from exportgate.tasks.heads.error_rates import count_edits, most_different, normalised
 
 
@@ -16,7 +19,11 @@ class NextToken(Head):
     """The logits of the next token, at each position of a prompt."""
 
     metrics = (MEAN_KL, TOP1, P99_KL, KIND_KL)
+    label_budgets: tuple[str, ...] = ("min_accuracy", "max_score_drop")
     reads_on = True
+
+    def grader(self, facts: Facts, checkpoint: Checkpoint) -> Grader | None:
+        return ReplyGrader(facts) if any(facts.samples.gold) else PerplexityGrader(facts)
 
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
         return decoder_only()
@@ -24,6 +31,11 @@ class NextToken(Head):
 
 class NextTokenWithImages(NextToken):
     """The logits of the next token, in a prompt that may have images."""
+
+    label_budgets = ()
+
+    def grader(self, facts: Facts, checkpoint: Checkpoint) -> None:
+        return None
 
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
         return vision_language()
@@ -48,6 +60,8 @@ class Reply(Head):
 class Transcript(Reply):
     """A reply that writes down what is printed or spoken, and is scored by an error rate."""
 
+    label_budgets = ("max_score_drop",)
+
     def __init__(self, rate: Metric) -> None:
         self._rate = rate
         # The errors against transcripts that the artifact adds to the reference's.
@@ -56,6 +70,9 @@ class Transcript(Reply):
         own_transcript = replace(rate, name=f"own_transcript_{rate.name}", noise=None, defaults=())
         # KL and top-1 agreement, too, are held only to the user's own budgets.
         self.metrics = (rate, added, own_transcript, replace(MEAN_KL, defaults=()), replace(TOP1, defaults=()))
+
+    def grader(self, facts: Facts, checkpoint: Checkpoint) -> Grader:
+        return TranscriptGrader(facts, self._rate)
 
     def score(self, compared: Compared) -> Score:
         items = compared.items

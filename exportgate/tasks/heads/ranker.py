@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -11,7 +12,10 @@ from exportgate.metrics.answer import Answer
 from exportgate.metrics.measure import MEAN_KL, TOP1, Metric
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.items import Item, query_of
+from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import MOST_EXAMPLES, Compared, Example, Score
+from exportgate.tasks.graders.base import Grader
+from exportgate.tasks.graders.ranking import RerankGrader
 from exportgate.tasks.heads.classifier import RANKS, Classifier, relevance
 
 SCORE_ERROR = Metric("score_error", budget="max_score_error", defaults=(1e-3, 0.01, 0.03, 0.05, 0.2), noise=2e-4)
@@ -22,7 +26,11 @@ class Ranker(Classifier):
 
     # Top-1 agreement is that of the score's sign. It matters only to a user who thresholds, so it has no default.
     metrics = (RANKS, SCORE_ERROR, MEAN_KL, replace(TOP1, defaults=()))
+    label_budgets = ("min_ndcg", "max_score_drop", "max_changed")
     labels = ("LABEL_0",)
+
+    def grader(self, facts: Facts, checkpoint: Checkpoint) -> Grader:
+        return RerankGrader(facts, partial(relevance, facts))
 
     def in_words(self, facts: Facts, answer: Answer) -> str:
         return f"{relevance(facts, answer):.2f}"

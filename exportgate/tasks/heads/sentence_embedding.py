@@ -9,7 +9,11 @@ import numpy as np
 from exportgate.audit.settings.behaviour import NOT_COMPARED
 from exportgate.core.arrays import Array
 from exportgate.metrics.answer import Answer
+from exportgate.pipelines.facts import Facts
+from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Behaviour
+from exportgate.tasks.graders.base import Grader
+from exportgate.tasks.graders.ranking import SearchGrader
 from exportgate.tasks.heads.embedding import Embedding
 from exportgate.tasks.heads.sentence_modules import OUTPUT, SentenceModules
 
@@ -19,6 +23,11 @@ if TYPE_CHECKING:
 
 class SentenceEmbedding(Embedding):
     """The vector that the checkpoint's pooling and later modules make of a text's states, or else their mean."""
+
+    label_budgets = ("min_ndcg", "max_score_drop", "max_changed")
+
+    def grader(self, facts: Facts, checkpoint: Checkpoint) -> Grader:
+        return SearchGrader(facts, self.pooler(checkpoint.folder))
 
     def completed(self, model: "PreTrainedModel", folder: Path) -> "PreTrainedModel":
         from exportgate.tasks.heads.sentence_layers import Sentence, load_layer

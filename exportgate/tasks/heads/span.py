@@ -12,6 +12,8 @@ from exportgate.pipelines.pipeline import Pipeline, Stage
 from exportgate.pipelines.transforms import transformed
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.base import Compared, Score
+from exportgate.tasks.graders.base import Grader
+from exportgate.tasks.graders.spans import SpanGrader
 from exportgate.tasks.heads.finder import Finder, TokenOffsets
 
 SPANS = Metric("span_agreement", 1, "min_span_agreement", (0.99, 0.98, 0.97, 0.95, 0.8), noise=0.01, counted=True)
@@ -22,9 +24,13 @@ class Span(Finder):
     """The likeliest span of the passage that does not end before it starts, and is not too long."""
 
     metrics = (SPANS, MEAN_KL)
+    label_budgets = ("min_f1", "min_accuracy", "max_score_drop", "max_changed")
 
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
         return Pipeline((Stage("model", inputs, "start_logits", beside=("end_logits",)),))
+
+    def grader(self, facts: Facts, checkpoint: Checkpoint) -> Grader:
+        return SpanGrader(facts)
 
     def find(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> list[Found]:
         # Many probes are plain texts, and a pair that is cut very short loses its passage.

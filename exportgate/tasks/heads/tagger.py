@@ -5,26 +5,31 @@ from collections.abc import Sequence
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.found import Found
 from exportgate.metrics.measure import MEAN_KL, Metric
+from exportgate.metrics.tag_chunks import OUTSIDE
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.items import Item, TextItem, as_type
 from exportgate.pipelines.pipeline import Pipeline, Stage
 from exportgate.pipelines.transforms import transformed
 from exportgate.sources.checkpoint import Checkpoint
+from exportgate.tasks.graders.base import Grader
+from exportgate.tasks.graders.entities import EntityGrader
 from exportgate.tasks.heads.finder import Finder, TokenOffsets
 
 ENTITIES = Metric("entity_f1", 1, "min_entity_f1", (0.99, 0.98, 0.97, 0.95, 0.85), noise=0.01, counted=True)
-# The label of a token that is in no entity.
-_OUTSIDE = "O"
 
 
 class Tagger(Finder):
     """The entities in a text, as transformers' pipeline groups them with aggregation_strategy="simple"."""
 
     metrics = (ENTITIES, MEAN_KL)
-    labels = (_OUTSIDE, "B-PER", "I-PER", "B-LOC", "I-LOC")
+    label_budgets = ("min_f1", "max_score_drop", "max_changed")
+    labels = (OUTSIDE, "B-PER", "I-PER", "B-LOC", "I-LOC")
 
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:
         return Pipeline((Stage("model", inputs, "logits", holds_logits=True),))
+
+    def grader(self, facts: Facts, checkpoint: Checkpoint) -> Grader:
+        return EntityGrader(facts)
 
     def find(self, facts: Facts, checkpoint: Checkpoint, item: Item, answer: Answer) -> list[Found]:
         text = as_type(item, TextItem)
@@ -35,7 +40,7 @@ class Tagger(Finder):
         offsets = TokenOffsets(checkpoint, text.label, text.ids[words])
         entities = []
         for kind, tokens in _groups([facts.labels[column] for column in probabilities.argmax(1)]):
-            if kind != _OUTSIDE:
+            if kind != OUTSIDE:
                 score = probabilities[tokens].max(1).mean()
                 entities.append(offsets.found(kind, tokens[0], tokens[-1], score))
         return entities

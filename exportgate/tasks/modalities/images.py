@@ -1,17 +1,15 @@
 """Images that the processor brings to one size: drawn shapes, or lines of print to read."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from exportgate.core.arrays import Array
-from exportgate.inputs.folders import IMAGE_SUFFIXES, Annotation
-from exportgate.pipelines.facts import Samples
+from exportgate.inputs.class_labels import ModelLabels, classes_of
+from exportgate.inputs.folders import IMAGE_SUFFIXES, Annotation, Folder
+from exportgate.pipelines.gold import Classes, Gold
 from exportgate.pipelines.items import ImageItem, Item, as_type
-from exportgate.pipelines.pipeline import Pipeline
 from exportgate.samples import texts
-from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks.modalities.media import Media, own_file
 
 if TYPE_CHECKING:
@@ -57,35 +55,23 @@ class Images(Media[ImageItem]):
 
 
 class ClassifiedImages(Images):
-    """Images with classes. An item's `transcript` is the label that the user gave it, as the model spells that."""
+    """Images with classes, which are in a metadata file or are the names of the images' folders."""
 
     annotation: Annotation = "label"
 
-    def read(self, checkpoint: Checkpoint, model: "PreTrainedModel", pipeline: Pipeline, own: Path | None) -> Samples:
-        samples = super().read(checkpoint, model, pipeline, own)
-        spellings = _label_spellings(model.config.id2label)
-        items = []
-        with_unknown_label = []
-        for item in self.typed(samples.own):
-            given = item.transcript or ""
-            label = spellings.get(given) or spellings.get(given.casefold())
-            if given and not label:
-                with_unknown_label.append(item)
-            items.append(replace(item, transcript=label))
-        notes = list(samples.notes)
-        if with_unknown_label:
-            count = len(with_unknown_label)
-            example = with_unknown_label[0].name
-            notes.append(f"{count} of your labels, such as that of {example}, are not the model's: not scored")
-        return replace(samples, own=tuple(items), notes=tuple(notes))
-
-
-def _label_spellings(id2label: Mapping[int, object]) -> dict[str, str]:
-    """Return each label by its number, and by its name in any case. A name wins, and an exact one most of all."""
-    by_number = {str(number): str(name) for number, name in id2label.items()}
-    by_folded_name = {name.casefold(): name for name in by_number.values()}
-    by_name = {name: name for name in by_number.values()}
-    return by_number | by_folded_name | by_name
+    def gold(self, folder: Folder, model: "PreTrainedModel") -> tuple[Gold | None, ...]:
+        if model.config.problem_type == "regression":
+            return ()
+        labels = ModelLabels(model.config.id2label)
+        if folder.labelled_rows:
+            rows = [folder.labelled_rows.get(file) for file in folder.files]
+            return tuple(classes_of(rows, labels, model.config.problem_type == "multi_label_classification"))
+        # Folders may be named for anything, such as a year, so they are classes only if each has the name of one.
+        by_folded_name = {name.casefold(): name for name in labels.names}
+        names = [file.parent.name.casefold() for file in folder.files]
+        if len(set(names)) > 1 and set(names) <= by_folded_name.keys():
+            return tuple(Classes((by_folded_name[name],)) for name in names)
+        return ()
 
 
 class PrintedLines(Images):

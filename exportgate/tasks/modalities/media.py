@@ -13,8 +13,9 @@ from exportgate.audit.settings.processor import processor_behaviour
 from exportgate.core.arrays import Array
 from exportgate.core.digests import file_digest
 from exportgate.core.errors import GateError
-from exportgate.inputs.folders import Annotation, read_folder
+from exportgate.inputs.folders import Annotation, Folder, read_folder
 from exportgate.pipelines.facts import Samples
+from exportgate.pipelines.gold import Gold, RightTexts
 from exportgate.pipelines.items import Item, MediaItem, as_type
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
@@ -64,29 +65,36 @@ class Media(Modality, Generic[MediaT]):
             raise GateError(
                 f"{checkpoint.folder} has no preprocessor_config.json. Save the model's processor there too."
             )
-        own_items, notes = self._read_own(processor, own) if own else ((), ())
+        folder = read_folder(own, self.suffixes, self.annotation, self.also_read) if own else Folder([], {}, {}, ())
+        own_items = self._own_items(processor, folder, own) if own else ()
         builtin = tuple(self.builtin())
         calibration = [replace(item, seed=item.seed + CALIBRATION_SEED_OFFSET) for item in builtin[-CALIBRATION_COUNT:]]
         return Samples(
             builtin=builtin,
             own=own_items,
+            gold=self.gold(folder, model),
             natural=builtin[: self.natural_count],
             calibration=tuple(calibration),
-            notes=notes,
+            notes=(*folder.notes, *self.notes(processor, own_items, own)),
         )
 
-    def _read_own(self, processor: "ProcessorMixin", own: Path) -> tuple[tuple[MediaT, ...], tuple[str, ...]]:
-        """Return the user's files as items, and notes of what is left out."""
-        files, notes = read_folder(own, self.suffixes, self.annotation, self.also_read)
+    def gold(self, folder: Folder, model: "PreTrainedModel") -> tuple[Gold | None, ...]:
+        """Return the right answer to each of the user's files: its transcript, if it has one."""
+        transcripts = [folder.transcripts.get(file) for file in folder.files]
+        return tuple(None if text is None else RightTexts((text,)) for text in transcripts)
+
+    def _own_items(self, processor: "ProcessorMixin", folder: Folder, own: Path) -> tuple[MediaT, ...]:
         items = []
-        for file, annotation in files.items():
+        for file in folder.files:
             name = file.relative_to(_folder_of(own)).as_posix()
-            digest = file_digest(file)
-            item = self.item_type(name, file=name, digest=digest, transcript=annotation, own=True, origin=name)
+            transcript = folder.transcripts.get(file)
+            item = self.item_type(
+                name, file=name, digest=file_digest(file), transcript=transcript, own=True, origin=name
+            )
             # A file that cannot be read is reported before anything is exported.
             self.process(processor, [item], own)
             items.append(item)
-        return tuple(items), (*notes, *self.notes(processor, items, own))
+        return tuple(items)
 
     def feeds(self, probe: Probe, checkpoint: Checkpoint, own: Path | None, pad_id: int) -> dict[str, Array]:
         values = self.process(self.processor(checkpoint), self.typed(probe.items), own)

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 from exportgate.core.errors import GateError
 from exportgate.core.private import name_input
 from exportgate.inputs.files import read_texts
+from exportgate.inputs.text_labels import right_answers
 from exportgate.pipelines.facts import Samples, Tokens
+from exportgate.pipelines.gold import RightTexts
 from exportgate.pipelines.items import PromptItem
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.samples import texts
@@ -40,6 +42,8 @@ class Prompts(Modality):
             raise GateError(f"{checkpoint.folder} has no tokenizer to read {own} with. Add one, or remove `inputs`.")
         own_items = tuple(reader.own_item(text, origin) for (text,), origin in given.with_origins)
 
+        gold = tuple(reader.right_replies(right_answers(row)) for row in given.rows)
+
         openings = [reader.sample_ids(text) for text in (texts.GREETING, *texts.OPENINGS)]
         builtin = tuple(map(reader.item, [*openings, *reader.chat_prompts()]))
         multilingual = tuple(reader.item(reader.sample_ids(text)) for text in texts.MULTILINGUAL)
@@ -50,6 +54,7 @@ class Prompts(Modality):
         return Samples(
             builtin=builtin,
             own=own_items,
+            gold=gold,
             natural=(reader.item(passage[:_NATURAL_TOKENS]),),
             calibration=builtin + multilingual,
             multilingual=multilingual,
@@ -81,6 +86,12 @@ class _PromptReader:
         if not ids:
             raise GateError(f"The tokenizer makes nothing of {name_input(text, origin)}. Remove that line.")
         return self.item(ids, origin)
+
+    def right_replies(self, answers: tuple[str, ...]) -> RightTexts | None:
+        """Return the answers that are expected of a prompt, or None if there are none."""
+        if not answers:
+            return None
+        return RightTexts(answers, max(len(self._tokenize(text, add_special_tokens=False)) for text in answers))
 
     def sample_ids(self, text: str, add_special_tokens: bool = True) -> Tokens:
         """Return the tokens of a built-in text, or random ids if the tokenizer cannot read it."""

@@ -9,8 +9,12 @@ from typing import TYPE_CHECKING
 
 from exportgate.core.errors import GateError
 from exportgate.core.private import name_input
-from exportgate.inputs.files import Pairs, Texts, read_texts
+from exportgate.inputs.class_labels import ModelLabels
+from exportgate.inputs.entity_labels import Extent, read_entities
+from exportgate.inputs.files import ANSWER_FIELDS, Pairs, Texts, read_texts
+from exportgate.inputs.text_labels import relevance_grades, right_answers
 from exportgate.pipelines.facts import Samples
+from exportgate.pipelines.gold import Gold, Relevance, RightTexts, TaggedWords, Word
 from exportgate.pipelines.items import QuestionItem, TextItem
 from exportgate.samples import task_texts, texts
 from exportgate.tasks.modalities.text import Text, TextReader, search_pairs
@@ -39,13 +43,18 @@ class _SpecialText(Text):
         """Return notes of what `item` changes in the user's inputs."""
         return ()
 
+    def gold(self, reader: TextReader, given: Texts) -> Sequence[Gold | None]:
+        """Return the right answer to each of the user's inputs, if the task reads any."""
+        return ()
+
     def read_with(self, reader: TextReader, own: Path | None) -> Samples:
         given = read_texts(own, self.pairs)
         if self.pairs == "expected":
             _refuse_single_texts(given)
         builtin = [self.item(reader, parts) for parts in self.builtin()]
         own_items = [replace(self.item(reader, parts), own=True, origin=origin) for parts, origin in given.with_origins]
-        return reader.samples(builtin, own_items, (*given.notes, *self.notes(reader, given)))
+        gold = tuple(self.gold(reader, given))
+        return replace(reader.samples(builtin, own_items, (*given.notes, *self.notes(reader, given))), gold=gold)
 
 
 def _refuse_single_texts(given: Texts) -> None:
@@ -64,6 +73,13 @@ class Searches(_SpecialText):
 
     def builtin(self) -> Sequence[tuple[str, ...]]:
         return search_pairs()
+
+    def gold(self, reader: TextReader, given: Texts) -> Sequence[Gold | None]:
+        gold: list[Gold | None] = []
+        for row, pairs in given.by_row:
+            grades = relevance_grades(row, [passage for _, passage in pairs])
+            gold += map(Relevance, grades) if grades else [None] * len(pairs)
+        return gold
 
     def read_with(self, reader: TextReader, own: Path | None) -> Samples:
         samples = super().read_with(reader, own)
@@ -90,12 +106,43 @@ class Questions(_SpecialText):
         pair = reader.item(*parts)
         return QuestionItem(pair.label, pair.ids, pair.second, pair.spans, passage=parts[1])
 
+    def gold(self, reader: TextReader, given: Texts) -> Sequence[Gold | None]:
+        gold: list[Gold | None] = []
+        for row, pairs in given.by_row:
+            # With no `context`, a row's `answer` has been taken for its passage.
+            answers = () if row.key(ANSWER_FIELDS) in row.used else right_answers(row)
+            gold += [RightTexts(answers) if answers else None] * len(pairs)
+        return gold
+
 
 class Names(_SpecialText):
     """Sentences with named entities."""
 
     def builtin(self) -> Sequence[tuple[str, ...]]:
         return [(text,) for text in task_texts.NAMED]
+
+    def gold(self, reader: TextReader, given: Texts) -> Sequence[Gold | None]:
+        labels = ModelLabels(reader.model.config.id2label or {})
+        gold: list[Gold | None] = []
+        for (text,), row in zip(given.inputs, given.rows, strict=True):
+            extents, entities = read_entities(row, text, labels)
+            if reader.tokenizer.is_fast:
+                gold.append(TaggedWords(_with_first_tokens(reader, text, extents), entities))
+            elif entities is None:
+                gold.append(None)
+            else:
+                raise row.error("its tokenizer does not say where tokens lie, so tags cannot be scored. Remove them.")
+        return gold
+
+
+def _with_first_tokens(reader: TextReader, text: str, extents: Sequence[Extent]) -> tuple[Word, ...]:
+    """Return each word with its first token, whose tag is the word's. A word that makes no token is left out."""
+    offsets = reader.tokenizer(text, return_offsets_mapping=True)["offset_mapping"]
+    token_at = {}
+    # Going backwards leaves the first of the tokens that share a character, as the bytes of one do.
+    for token, (start, stop) in reversed(list(enumerate(offsets))):
+        token_at.update(dict.fromkeys(range(start, stop), token))
+    return tuple(Word(start, stop, token_at[start]) for start, stop in extents if start in token_at)
 
 
 class MaskedText(_SpecialText):

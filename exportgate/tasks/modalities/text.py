@@ -12,8 +12,11 @@ import numpy as np
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError
 from exportgate.core.private import private
+from exportgate.inputs.class_labels import ModelLabels, classes_of
 from exportgate.inputs.files import Texts, read_texts
+from exportgate.inputs.rows import Row
 from exportgate.pipelines.facts import BATCH, LENGTH, Samples
+from exportgate.pipelines.gold import Classes
 from exportgate.pipelines.items import TextItem, TextPairItem, as_type
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.pipelines.probe import Probe
@@ -23,7 +26,7 @@ from exportgate.tasks.base import Modality
 from exportgate.tasks.tokenizing import tokenizer_of
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 # Matches the labels that show that a classifier reads two texts.
 OF_PAIRS = re.compile("entail|contradict|relevan|duplicate|equivalent|paraphrase", re.IGNORECASE)
@@ -162,13 +165,25 @@ class ClassifiedText(Text):
         labels = [str(label) for label in reader.model.config.id2label.values()]
         expects_pairs = len(labels) == 1 or any(map(OF_PAIRS.search, labels))
         given = read_texts(own, "expected" if expects_pairs else "possible")
+        gold = _classes_of_inputs(given, reader.model.config)
         notes = list(given.notes)
         if expects_pairs and own and not given.has_pairs:
             notes.append("your inputs hold no pairs, so built-in ones are added")
         builtin = [reader.item(text) for text in texts.SENTENCES]
-        samples = reader.samples(builtin, reader.own_items(given), notes)
+        samples = replace(reader.samples(builtin, reader.own_items(given), notes), gold=gold)
 
         purpose_is_unknown = not own and all(map(_GENERIC_LABEL.fullmatch, labels))
         if expects_pairs or given.has_pairs or purpose_is_unknown:
             return replace(samples, ranked=tuple(reader.item(*pair) for pair in search_pairs()))
         return samples
+
+
+def _classes_of_inputs(given: Texts, config: "PreTrainedConfig") -> tuple[Classes | None, ...]:
+    """Return each input's classes. A row that makes several inputs gives them none, and nor has a regression any."""
+    if config.problem_type == "regression":
+        return ()
+    rows: list[Row | None] = []
+    for row, inputs in given.by_row:
+        rows += [row] if len(inputs) == 1 else [None] * len(inputs)
+    is_multi_label = config.problem_type == "multi_label_classification"
+    return tuple(classes_of(rows, ModelLabels(config.id2label or {}), is_multi_label))

@@ -68,6 +68,7 @@ class WholeRecordings(Speech):
         return Samples(
             builtin=builtin,
             own=with_sizes(samples.own),
+            gold=samples.gold,
             natural=builtin[: self.natural_count],
             calibration=with_sizes(samples.calibration),
             notes=samples.notes,

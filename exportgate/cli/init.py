@@ -21,7 +21,11 @@ def init(folder: Path) -> Iterator[str]:
     """
     # Each of these is the name of a target, and of the extra that installs it.
     installed = [name for name in ("onnx", "openvino") if not builtin_target(name).obstacle()]
-    values = {"targets": json.dumps(installed or ["safetensors"]), "requirement": _requirement(installed)}
+    values = {
+        "targets": json.dumps(installed or ["safetensors"]),
+        "requirement": _requirement(installed),
+        "torch": next(each for each in metadata.requires("exportgate") or () if each.startswith("torch")),
+    }
     for name, template in _TEMPLATES.items():
         text = _filled_in(template, values)
         path = folder / name

@@ -6,8 +6,8 @@ from exportgate.judge.evidence import Evidence
 from exportgate.judge.proving import Prove, require_no_problem
 from exportgate.judge.upgrade.drift import drift_within_budget
 from exportgate.judge.upgrade.growth import no_worse
-from exportgate.judge.upgrade.kept_score import no_score_drop
 from exportgate.judge.upgrade.presence import nothing_gone, same_signature
+from exportgate.judge.upgrade.retrain_score import no_score_drop
 from exportgate.judge.upgrade.slowdown import no_slower
 from exportgate.matrix.schema import Cell
 from exportgate.plan import asks

@@ -217,6 +217,11 @@ def test_folders_are_classes_if_each_is_named_for_one(tmp_path, folders, classes
     assert classes_of_images(tmp_path, [f"{folder}/a.png" for folder in folders]) == classes
 
 
+def test_one_folder_that_is_named_for_no_class_is_an_error(tmp_path):
+    with pytest.raises(GateError, match="eels is not named for one of the model's labels"):
+        classes_of_images(tmp_path, ["cat/a.png", "dog/a.png", "eels/a.png"])
+
+
 @pytest.mark.parametrize(
     ("image", "message"),
     [("data:image/png;base64,iVBOR", "an image's data"), ("A" * 5000, "too long"), ("A" * 300, "there is no file")],

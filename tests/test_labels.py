@@ -13,6 +13,7 @@ from sklearn import metrics
 
 from exportgate.core.errors import GateError
 from exportgate.core.private import in_full, in_public
+from exportgate.inputs.cells import parsed_cell
 from exportgate.inputs.class_labels import ModelLabels, classes_of
 from exportgate.inputs.entity_labels import read_entities
 from exportgate.inputs.files import read_texts
@@ -87,19 +88,47 @@ def test_a_label_that_the_model_lacks_names_its_row_and_is_not_published(tmp_pat
 @pytest.mark.parametrize(
     ("cell", "found"),
     [
-        ('"[1, 0, 1]"', "billing other"),
-        ('"[0.0, 1.0, 0.0]"', "Shipping"),
+        ("['other' 'billing']", "other billing"),
         ('"[0, 2]"', "billing other"),
         ("\"['other', 'billing']\"", "other billing"),
         ("billing; other", "billing other"),
         ("[]", ""),
-        ("", ""),
     ],
 )
 def test_several_classes(tmp_path, cell, found):
     given = read(tmp_path, f"text,labels\nHello,{cell}\nBye,other\n", name="a.csv")
     first, _ = classes_of(given.rows, ModelLabels(dict(enumerate(NAMES))), is_multi_label=True)
     assert " ".join(first.names) == found
+
+
+@pytest.mark.parametrize(
+    ("cells", "found"),
+    [
+        (['"[0, 1]"', "[1. 1.]", ""], [("b",), ("a", "b"), None]),
+        (['"[0, 1]"', "[1]", "[]"], [("a", "b"), ("b",), ()]),
+    ],
+)
+def test_a_list_holds_flags_only_if_every_rows_does(tmp_path, cells, found):
+    given = read(tmp_path, "text,labels\n" + "\n".join(f"Hello,{cell}" for cell in cells), name="a.csv")
+    assert [each and each.names for each in classes_of(given.rows, ModelLabels({0: "a", 1: "b"}), True)] == found
+
+
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        ("['it is' \"Ada's\"\n '1 2']", ["it is", "Ada's", "1 2"]),
+        ("[ 1  0 -2]", [1, 0, -2]),
+        ("{'text': array(['array(', 'b'], dtype=object), 'at': array([3])}", {"text": ["array(", "b"], "at": [3]}),
+        ("[urgent] call me", "[urgent] call me"),
+    ],
+)
+def test_a_cell_as_pandas_writes_it(cell, value):
+    assert parsed_cell(cell) == value
+
+
+def test_a_table_may_list_a_querys_passages(tmp_path):
+    given = read(tmp_path, 'query,passages,labels\nq,"[""a"", ""b""]",[0 1]\n', "expected", "a.csv")
+    assert (given.inputs, relevance_grades(given.rows[0], "ab")) == ([("q", "a"), ("q", "b")], [0, 1])
 
 
 @pytest.mark.parametrize(("labels", "found"), [([1, 0], [("spam",), ()]), ([3.5, 1], [None, None])])
@@ -292,6 +321,7 @@ def test_an_embedder_searches_all_the_passages_as_scikit_learn_scores_it():
         (" Washington, D.C. is", "Washington, D.C.", True),
         (" 3.5", "3", False),
         (" -4", "4", False),
+        (" 42", "42.0", True),
         (" New York Times", "New York", False),
         ("", "Paris", False),
     ],
@@ -306,7 +336,7 @@ def test_an_error_rate_is_of_all_the_words_and_a_baselines_holds_only_for_the_sa
     said = [SimpleNamespace(text=text) for text in ("one three", "four", "five")]
     assert scored(grader, said)["own_transcript_wer"] == 1 / 4
     predictions = grader.predict(dict(enumerate(said)))
-    assert [grader.still_holds(0, predictions[index]) for index in (0, 1)] == [True, False]
+    assert [grader.is_comparable(0, predictions[index]) for index in (0, 1)] == [True, False]
 
 
 def test_perplexity_is_by_the_token_and_is_not_compared_across_tokenizers():
@@ -316,7 +346,7 @@ def test_perplexity_is_by_the_token_and_is_not_compared_across_tokenizers():
     assert scored(grader, losses)["perplexity"] == pytest.approx(math.exp(3))
     prediction = grader.predict({0: losses[0]})[0]
     retokenized = PerplexityGrader(facts_with((), [replace(items[0], opening=(1,) * 4)]))
-    assert (grader.still_holds(0, prediction), retokenized.still_holds(0, prediction)) == (True, False)
+    assert (grader.is_comparable(0, prediction), retokenized.is_comparable(0, prediction)) == (True, False)
 
 
 @pytest.mark.parametrize(("hits", "count"), [(0, 5), (20, 20), (152, 160)])

@@ -142,7 +142,7 @@ def test_the_users_inputs_stay_gated_when_the_file_changes(project):
     assert (removed.code, "Not checked in m/pth: the growth of its loss on your inputs" in removed.output) == (0, True)
     project.retrain()
     removed = run(PROMPTS[1:], *gating)
-    assert (removed.code, "Compared on all 4 of your 4 inputs" in removed.output) == (0, True), removed.output
+    assert (removed.code, "Compared on all 4 of your inputs" in removed.output) == (0, True), removed.output
     removed = run(PROMPTS[3:], *gating)
     assert "only 2 of the 2 single inputs can be compared with the baseline, which has 5" in removed.output
     assert (removed.code, "The growth of its loss on your inputs is unknown" in removed.output) == (5, True)

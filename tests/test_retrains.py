@@ -12,15 +12,14 @@ from tests.tickets import ROWS, write_rows, write_versions
 OWN, SCORE, DRIFT = "test_own_inputs_within_budget", "test_no_score_drop", "test_drift"
 # By model: the retrain that replaces it, its inputs before and after that, its budgets, and what must fail.
 RETRAINS = {
-    "better": ("confident", "all.csv", "all.csv", "", set()),
+    "better": ("confident", "all.csv", "edited.csv", "", set()),
     "worse": ("forgetful", "all.csv", "all.csv", "", {SCORE}),
     "unlabelled-same": ("confident", "texts.csv", "texts.csv", "", set()),
     "unlabelled-worse": ("forgetful", "texts.csv", "texts.csv", "", {DRIFT}),
     "labelled-later": ("forgetful", "texts.csv", "all.csv", "min_accuracy = 0.97", {SCORE, OWN}),
+    "half-labelled": ("forgetful", "half.csv", "half.csv", "", {DRIFT}),
     "drift-set": ("confident", "all.csv", "all.csv", "max_drift = 0.05", {DRIFT}),
-    "drop-allowed": ("forgetful", "all.csv", "all.csv", "max_score_drop = 0.3", set()),
-    "edited": ("confident", "all.csv", "edited.csv", "", set()),
-    "trimmed": ("forgetful", "all.csv", "few.csv", "", set()),
+    "trimmed": ("forgetful", "all.csv", "trimmed.csv", "", set()),
 }
 
 
@@ -38,7 +37,9 @@ def folder(tmp_path_factory):
     write_rows(folder / "all.csv")
     write_rows(folder / "texts.csv", header=["text"])
     write_rows(folder / "edited.csv", [("hello fee fee", "money"), *ROWS[10:]])
-    write_rows(folder / "few.csv", ROWS[:30])
+    write_rows(folder / "half.csv", [*ROWS[:100], *((text, "") for text, _ in ROWS[100:])])
+    # Without the class that broke.
+    write_rows(folder / "trimmed.csv", ROWS[:120])
     # Saving it again after a call with padding writes other bytes.
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "confident")
     tokenizer(["hello", "hello again"], padding=True, truncation=True)
@@ -59,12 +60,12 @@ def test_the_verdict(gated, name):
     cell = f"{name}/safetensors"
     assert gated.failed(cell) == RETRAINS[name][-1], gated.output
     unproven = [gate.name_of(check) for check in gated.cells[cell]["checks"] if check["outcome"] == "inconclusive"]
-    assert unproven == (["test_no_worse", SCORE, DRIFT] if name == "trimmed" else []), gated.output
+    assert unproven == ([SCORE] if name == "trimmed" else []), gated.output
 
 
 def test_a_failure_names_the_class_and_its_rows(gated):
     check = gated.check("worse/safetensors", SCORE)
-    assert "Of the 18 in the class 'post', the baseline finds 18 and the source 0" in check["message"]
+    assert "Recall of 'post' fell from 18 to 0 of 18" in check["message"]
     assert "all.csv, line 122, labelled post: post (" in check["message"]
     assert (check["metrics"]["right_to_wrong"], check["metrics"]["wrong_to_right"]) == (18, 0)
     assert "given the class 'post', 18 no longer are" in gated.check("unlabelled-worse/safetensors", DRIFT)["message"]
@@ -72,8 +73,8 @@ def test_a_failure_names_the_class_and_its_rows(gated):
 
 
 def test_every_input_is_compared_and_the_output_says_how_many(gated):
-    assert "Compared on all 138 of your 138 inputs: 18 of 138 answers changed." in gated.output
-    assert "Compared on 128 of your 129 inputs" in gated.output
+    assert "Compared on all 138 of your inputs: 18 of 138 answers changed." in gated.output
+    assert "Compared on 128 of your 129 inputs (10 of the baseline's have gone)" in gated.output
 
 
 def test_accuracy_is_the_headline(gated, folder, store):
@@ -94,7 +95,7 @@ def test_only_the_page_quotes_a_row(gated, folder):
 
 def test_a_tokenizer_that_was_saved_again_has_not_changed(gated, folder):
     assert (folder / "first/tokenizer.json").read_bytes() != (folder / "confident/tokenizer.json").read_bytes()
-    assert gated.cells["better/safetensors"]["changes"] == ["weights", "source first -> confident"]
+    assert gated.cells["better/safetensors"]["changes"] == ["weights", "inputs", "source first -> confident"]
 
 
 TEXT = "The ferry left the harbour at noon, and the gulls went with it as far as the lighthouse. "

@@ -29,7 +29,7 @@ def predictions(names):
 def judged(right, before, after, items=None, **budgets):
     """Each of the three is a text, with a letter for each input's class."""
     grader = ClassGrader(facts_with([Classes((name,)) for name in right], items, labels=tuple(sorted(set(right)))))
-    sides = Candidate("the baseline", predictions(before)), Candidate("the source", predictions(after))
+    sides = Candidate("a", "the baseline", predictions(before)), Candidate("b", "the new model", predictions(after))
     return ScoreComparison.of(grader, *sides).judge(budgets, 0.01)
 
 
@@ -60,7 +60,9 @@ def swapped(names, places):
         # It is large, and the inputs are too few to tell.
         (20, 3, 0, {}, "inconclusive"),
         (200, 20, 0, {"max_score_drop": 0.2}, "passed"),
-        (200, 20, 0, {"max_score_drop": 0.1}, "inconclusive"),
+        (200, 20, 0, {"max_score_drop": 0.1}, "passed"),
+        (200, 6, 6, {"max_score_drop": 0.02}, "passed"),
+        (200, 9, 4, {"max_score_drop": 0.02}, "inconclusive"),
         (200, 20, 0, {"max_score_drop": 0.03}, "failed"),
         (200, 0, 0, {"max_score_drop": 0}, "passed"),
     ],
@@ -79,7 +81,23 @@ def test_a_small_class_cannot_collapse_inside_a_better_average(size, expected):
     right = "ab" * 50 + others + "z" * size
     evidence = judged(right, swapped(right, range(20)), right.replace("z", "a"))
     assert (verdict(evidence), evidence.metrics["score_drop"] < 0) == (expected, True)
-    assert expected == "passed" or "in the class 'z'" in " ".join(evidence.problems + evidence.doubts)
+    assert expected == "passed" or "Recall of 'z' fell" in " ".join(evidence.problems + evidence.doubts)
+
+
+def test_the_rows_that_are_shown_are_of_the_class_that_failed():
+    right = "ab" * 500 + "z" * 12
+    evidence = judged(right, swapped(right, range(10, 30)), swapped(right, range(8)).replace("z", "a"))
+    assert ["labelled z" in line for line in evidence.problems[2:]] == [True] * 5
+
+
+def test_small_classes_that_all_lose_a_little_fail_a_multi_label_model_whose_large_class_gains():
+    names = [f"class {n}" for n in range(21)]
+    right = [names[0]] * 2000 + names[1:] * 50
+    grader = ClassGrader(facts_with([Classes((name,)) for name in right], labels=tuple(names), probabilities="sigmoid"))
+    before = predictions(right) | dict.fromkeys(range(100), "{}")
+    after = predictions(right) | dict.fromkeys(range(2000, 2080), "{}")
+    evidence = ScoreComparison.of(grader, Candidate("a", "a", before), Candidate("b", "b", after)).judge({}, 0.01)
+    assert "macro F1" in evidence.problems[0]
 
 
 def test_copies_of_one_input_are_one_piece_of_evidence():
@@ -92,8 +110,8 @@ def test_copies_of_one_input_are_one_piece_of_evidence():
 def test_the_rows_that_broke_have_their_probabilities_and_publish_no_text():
     right = "ab" * 50
     message = "\n".join(judged(right, right, swapped(right, range(1, 21))).problems)
-    assert "a.csv, line 3, labelled b: b (0.90) -> a (0.90)" in in_public(message)
-    assert ("text 1" in in_full(message), "text 1" in in_public(message)) == (True, False)
+    assert "a.csv, line 4, labelled a: a (0.90) -> b (0.90)" in in_public(message)
+    assert ("text 2" in in_full(message), "text 2" in in_public(message)) == (True, False)
 
 
 def test_equally_good_models_are_rarely_called_worse():
@@ -127,7 +145,7 @@ def test_without_labels_a_class_that_is_no_longer_given_is_named(lost, collapsed
 
 @pytest.mark.parametrize(
     ("in_common", "then", "now", "enough"),
-    [(0, 0, 0, False), (80, 160, 160, True), (79, 160, 160, False), (5, 160, 5, False), (160, 160, 5000, True)],
+    [(0, 0, 0, False), (80, 160, 160, True), (79, 160, 160, False), (120, 9000, 120, False), (160, 160, 5000, True)],
 )
 def test_inputs_in_common(in_common, then, now, enough):
     assert are_enough(in_common, then, now) == enough

@@ -47,7 +47,10 @@ class Repository:
             saving = gate.run(self.laptop, "--save-baseline=baseline.json", "-k", "test_valid")
             assert saving.code == 0, saving.output
             stored = json.loads(file.read_bytes())
-            stored["cells"]["m/safetensors"]["provenance"]["hardware"] = "a laptop"
+            provenance = stored["cells"]["m/safetensors"]["provenance"]
+            provenance["hardware"] = "a laptop"
+            provenance["libraries"]["torch"] = provenance["libraries"]["torch"].partition("+")[0] + "+laptop"
+            provenance["libraries"]["tokenizers"] = "0.1"
             file.write_text(json.dumps(stored))
         git(self.laptop, "add", "model", "models.toml", "eval.csv", "baseline.json", ".github")
         git(self.laptop, "commit", "--message", version)
@@ -101,8 +104,8 @@ def test_a_harmless_retrain_passes_on_a_fresh_runner_and_its_run_is_kept(reposit
         failed, _, output = repository.run("history", "main", name)
         assert failed is None, output
     git(repository.laptop, "fetch")
-    git(repository.laptop, "worktree", "add", ".benchmarks", "exportgate-history")
-    shown = gate.run(repository.laptop, command=("exportgate", "history")).output
+    git(repository.laptop, "worktree", "add", "../history", "exportgate-history")
+    shown = gate.run(repository.laptop, "--benchmark-storage=../history", command=("exportgate", "history")).output
     assert "2 of 2 passed" in shown
     assert shown.index("accuracy") < shown.index("latency_ms")
 
@@ -112,9 +115,9 @@ def test_saving_the_baseline_again_accepts_nothing_until_a_reviewer_does(reposit
     repository.push("harmful", "forgetful", save_baseline=True)
     failed, summary, output = repository.run("gate", "harmful", "harmful")
     assert failed == "Check the exports", output
-    assert all(words in summary for words in ("changes baseline.json", "the class 'post'", "accept-baseline")), summary
+    assert all(words in summary for words in ("changes baseline.json", "Recall of 'post'", "accept-baseline")), summary
     failed, summary, output = repository.run("gate", "harmful", "accepted", accepted=True)
-    assert (failed, "the class 'post'" in summary) == (None, True), output
+    assert (failed, "Recall of 'post'" in summary) == (None, True), output
     assert (repository.folder / "accepted-temp/proven/m/safetensors/model.safetensors").is_file()
 
 

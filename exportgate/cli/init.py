@@ -7,11 +7,13 @@ from pathlib import Path
 from string import Template
 from urllib.parse import urlsplit
 
+from exportgate.core import libraries
 from exportgate.core.project import MATRIX, find_matrix
 from exportgate.matrix.registry import builtin_target
 
 # Each file that is written, with the name of its template.
 _TEMPLATES = {MATRIX: "models.toml", ".github/workflows/exportgate.yml": "workflow.yml"}
+_PLACEHOLDER = "REPLACE-WITH-THE-ADDRESS-OF-EXPORTGATE"
 
 
 def init(folder: Path) -> Iterator[str]:
@@ -23,7 +25,7 @@ def init(folder: Path) -> Iterator[str]:
     installed = [name for name in ("onnx", "openvino") if not builtin_target(name).obstacle()]
     values = {
         "targets": json.dumps(installed or ["safetensors"]),
-        "requirement": _requirement(installed),
+        "requirement": _requirement([*installed, *(name for name in ("peft", "timm") if libraries.version(name))]),
         "torch": next(each for each in metadata.requires("exportgate") or () if each.startswith("torch")),
     }
     for name, template in _TEMPLATES.items():
@@ -37,6 +39,8 @@ def init(folder: Path) -> Iterator[str]:
             yield f"Left {name} as it is"
         else:
             yield f"Wrote {name}"
+            if _PLACEHOLDER in text:
+                yield "Set EXPORTGATE in that file before you push: CI cannot fetch this copy of exportgate."
     if find_matrix([], folder):
         yield "Now run: pytest"
     else:
@@ -63,4 +67,4 @@ def _requirement(extras: list[str]) -> str:
     if "vcs_info" in origin and url.scheme == "https":
         host_without_password = url.netloc.rpartition("@")[2]
         return f"{name} @ git+https://{host_without_password}{url.path}@{origin['vcs_info']['commit_id']}"
-    return f"{name} @ git+https://REPLACE-WITH-THE-ADDRESS-OF-EXPORTGATE"
+    return f"{name} @ git+https://{_PLACEHOLDER}"

@@ -2,6 +2,7 @@
 
     rows.py              the rows of a file: lines of text, JSON lines, or a table
     tables.py            the cells of a CSV or TSV file
+    cells.py             a list or an object inside one such cell
     files.py             a file of texts or pairs; the digest of any inputs
     class_labels.py      the classes in a row, as a model spells them
     entity_labels.py     a row's tags or spans

@@ -45,42 +45,53 @@ class ModelLabels:
             raise self.unknown(value, row)
         return label
 
+    @property
+    def listed(self) -> str:
+        """The first few labels, for a message."""
+        text = ", ".join(self.names[:_LABELS_LISTED])
+        if len(self.names) > _LABELS_LISTED:
+            text += f" and {len(self.names) - _LABELS_LISTED:,} more"
+        return text
+
     def unknown(self, value: object, row: Row) -> GateError:
         """Return the error for a label that the model does not have."""
-        listed = ", ".join(self.names[:_LABELS_LISTED])
-        if len(self.names) > _LABELS_LISTED:
-            listed += f" and {len(self.names) - _LABELS_LISTED:,} more"
         # With the columns swapped, the label is the user's text.
         label = private(f"the label {value!r:.80}", instead="that label")
         return row.error(
-            f"the model does not have {label}. Its labels are {listed}. "
-            "Correct the row, leave its label empty, or mend id2label in the model's config.json."
+            f"the model does not have {label}. Its labels are {self.listed}. "
+            "Correct the row, leave its label empty, or correct id2label in the model's config.json."
         )
 
 
-def one_class(row: Row, labels: ModelLabels) -> Classes | None:
-    """Return a row's class for a model that gives each input exactly one, or None if the row has no label."""
+def _one_class(row: Row, labels: ModelLabels) -> Classes:
+    """Return a row's class for a model that gives each input exactly one."""
     values = row.take_list(LABEL_FIELDS)
-    if len(values) > 1:
+    if len(values) != 1:
         raise row.error(
-            "it has several labels, and the model gives one. "
-            'If it gives several, set "problem_type": "multi_label_classification" in its config.json.'
+            f"it has {len(values)} labels, and the model gives one. "
+            'If it gives any number, set "problem_type": "multi_label_classification" in its config.json.'
         )
-    return Classes((labels.require(values[0], row),)) if values else None
+    return Classes((labels.require(values[0], row),))
 
 
-def several_classes(row: Row, labels: ModelLabels) -> Classes | None:
-    """Return a row's classes for a multi-label model. An empty list or cell says that it is in none of them."""
-    if row.get(LABEL_FIELDS) is None:
-        return None
+def _several_classes(row: Row, labels: ModelLabels, as_flags: bool) -> Classes:
+    """Return a row's classes for a multi-label model. An empty list says that it is in none of them."""
+    values = _label_values(row, labels)
+    if as_flags:
+        return Classes(tuple(name for name, value in zip(labels.names, values, strict=True) if as_flag(value)))
+    return Classes(tuple(dict.fromkeys(labels.require(value, row) for value in values)))
+
+
+def _label_values(row: Row, labels: ModelLabels) -> list[object]:
     values = row.take_list(LABEL_FIELDS)
     if len(values) == 1 and isinstance(values[0], str) and labels.find(values[0]) is None:
-        values = [part for part in _SEPARATOR.split(values[0]) if part.strip()]
-    flags = [as_flag(value) for value in values]
-    if len(flags) == len(labels.names) and None not in flags:
-        # A 0 or a 1 for each class, as transformers is trained with.
-        return Classes(tuple(name for name, flag in zip(labels.names, flags, strict=True) if flag))
-    return Classes(tuple(dict.fromkeys(labels.require(value, row) for value in values)))
+        return [part for part in _SEPARATOR.split(values[0]) if part.strip()]
+    return values
+
+
+def _has_a_flag_for_each_class(row: Row, labels: ModelLabels) -> bool:
+    values = _label_values(row, labels)
+    return len(values) == len(labels.names) and all(as_flag(value) is not None for value in values)
 
 
 def as_flag(value: object) -> bool | None:
@@ -94,10 +105,18 @@ def as_flag(value: object) -> bool | None:
 
 
 def classes_of(rows: list[Row | None], labels: ModelLabels, is_multi_label: bool) -> list[Classes | None]:
-    """Return the classes in each row. They are all None where the labels are amounts, or the column is empty."""
-    given = [row.get(LABEL_FIELDS) for row in rows if row and row.get(LABEL_FIELDS) not in (None, "")]
+    """Return the classes in each row, or None for one whose label is blank.
+
+    A model with one logit has classes only if all the labels are 0 or 1. Other labels are scores, and are not read.
+    """
+    labelled = {index: row for index, row in enumerate(rows) if row and row.structure(LABEL_FIELDS) is not None}
     has_lone_logit = len(labels.names) == 1
-    if not given or (has_lone_logit and any(as_flag(value) is None for value in given)):
+    if has_lone_logit and any(as_flag(row.structure(LABEL_FIELDS)) is None for row in labelled.values()):
         return [None] * len(rows)
-    read = several_classes if is_multi_label or has_lone_logit else one_class
-    return [read(row, labels) if row else None for row in rows]
+    if is_multi_label or has_lone_logit:
+        # With two classes, [0, 1] could be flags or numbers. The whole file shows which.
+        as_flags = all(_has_a_flag_for_each_class(row, labels) for row in labelled.values())
+        found = {index: _several_classes(row, labels, as_flags) for index, row in labelled.items()}
+    else:
+        found = {index: _one_class(row, labels) for index, row in labelled.items()}
+    return [found.get(index) for index in range(len(rows))]

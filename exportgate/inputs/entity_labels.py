@@ -38,7 +38,7 @@ def _given_words(row: Row, text: str) -> list[Extent]:
     for number, word in enumerate(words_in(row), 1):
         start = text.find(word, stop)
         if start < 0:
-            raise row.error(f"word {number} of its {row.key(WORD_FIELDS)} is not in its text. Remove the text.")
+            raise row.error(f"word {number} of its {row.key(WORD_FIELDS)} is not in its text. Make the two agree.")
         stop = start + len(word)
         extents.append((start, stop))
     return extents

@@ -21,9 +21,10 @@ from exportgate.inputs.rows import (
 
 # Each way to write a pair: the names of its first text, and those of its second, which may be a list of passages.
 _TEXT_PAIR_FIELDS = (TEXT_FIELDS, ("text_pair",))
+_LIST_FIELDS = ("passages", "documents")
 _PAIR_FIELDS = (
     _TEXT_PAIR_FIELDS,
-    (QUERY_FIELDS, ("passage", "document", "context", "answer", "passages", "documents", "text")),
+    (QUERY_FIELDS, ("passage", "document", "context", "answer", *_LIST_FIELDS, "text")),
     (("sentence1", "text1", "text_a", "question1"), ("sentence2", "text2", "text_b", "question2")),
     (("premise",), ("hypothesis",)),
 )
@@ -129,7 +130,7 @@ def _inputs_in(row: Row, pairs: Pairs) -> list[tuple[str, ...]]:
         return [(query, passage) for passage in [*texts_in(row, POSITIVE_FIELDS), *texts_in(row, _NEGATIVE_FIELDS)]]
     present = _pair_fields_in(row, pairs)
     for first_names, second_key in present:
-        value = row.values[second_key]
+        value = row.structure(_LIST_FIELDS) if second_key == row.key(_LIST_FIELDS) else row.values[second_key]
         seconds = value if isinstance(value, list) else [value]
         if seconds and all(isinstance(text, str) and text.strip() for text in [row.get(first_names), *seconds]):
             row.used.add(second_key)

@@ -1,17 +1,16 @@
 """The rows of a user's file: lines of text, JSON lines, or a table."""
 
-import ast
 import itertools
 import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from exportgate.core.errors import GateError
 from exportgate.core.files import parsed, read_text
+from exportgate.inputs.cells import parsed_cell
 from exportgate.inputs.tables import MOST_TEXT_BYTES, is_table, read_records
 
 MOST_INPUTS = 10_000
@@ -65,24 +64,20 @@ class Row:
             raise GateError(f"{self.path}: no column is named {' or '.join(names[:2])}. Add a header with one.{advice}")
         raise self.error(f'there is no {names[0]}. Write {{"{names[0]}": "..."}}.{advice}')
 
-    def take_value(self, names: Sequence[str]) -> object:
-        """Return the value under the first of these names, of any type, and mark it as used. A blank one is None."""
-        key = self.key(names)
-        if key is None:
+    def structure(self, names: Sequence[str]) -> object:
+        """Return a value as `get` does, with a list or an object in a table's cell parsed. A blank one is None."""
+        value = self.get(names)
+        if not isinstance(value, str):
+            return value
+        if not value.strip():
             return None
-        self.used.add(key)
-        value = self.values[key]
-        return None if isinstance(value, str) and not value.strip() else value
+        return parsed_cell(value) if is_table(self.path) else value
 
     def take_structure(self, names: Sequence[str]) -> object:
-        """Return a value as `take_value` does. A table's cell may spell a list or an object, in JSON or in Python."""
-        value = self.take_value(names)
-        if not (is_table(self.path) and isinstance(value, str) and value.strip().startswith(("[", "{"))):
-            return value
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(value.strip())
-        return value
+        """Return a value as `structure` does, and mark it as used."""
+        if key := self.key(names):
+            self.used.add(key)
+        return self.structure(names)
 
     def take_list(self, names: Sequence[str]) -> list[object]:
         """Return the values in a list, as `take_structure` reads it. A lone value is a list of one."""

@@ -38,8 +38,8 @@ def scores_against_labels(setup: Setup, answers: Answers) -> Evidence:
         return Evidence()
     _refuse_unmeasured_budgets(setup, ["max_score_drop", *(metric.budget for metric in grader.metrics)])
 
-    source = Candidate("the source", predictions_of(grader, answers, REFERENCE, probes, indices))
-    artifact = Candidate("the artifact", predictions_of(grader, answers, ARTIFACT, probes, indices))
+    source = Candidate("source", "the source", predictions_of(grader, answers, REFERENCE, probes, indices))
+    artifact = Candidate("artifact", "the artifact", predictions_of(grader, answers, ARTIFACT, probes, indices))
     comparison = ScoreComparison.of(grader, source, artifact)
     evidence = comparison.judge(setup.budgets, _default_drop(setup, grader))
     evidence.details["labels"]["is_headline"] = grader.is_headline(grader.grade(source.predictions))
@@ -90,6 +90,6 @@ def _hold_to_budgets(setup: Setup, score: LabelScore, of_source: LabelScore) -> 
             evidence.doubts.append(f"Against {score.units:,} labels, {measure}. More of them would settle it.")
         elif not measure.holds:
             is_the_sources = not Measure(metric, of_source.values[metric], limit).holds
-            whose = "So is the source's, so the export is not to blame." if is_the_sources else "The source's is not."
+            whose = "The source misses that budget too." if is_the_sources else "The source meets that budget."
             evidence.problems.append(f"Against your labels, {measure}. {whose}")
     return evidence

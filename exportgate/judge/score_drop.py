@@ -1,22 +1,21 @@
 """Whether a score against the user's labels has fallen too far: from source to artifact, or from baseline to now.
 
-By default a drop fails if it is both larger than is allowed and significant. The user's max_score_drop is a budget like
-any other: the drop's whole interval must be within it.
+A drop fails if it is both larger than is allowed and significant. One that is too large to pass, and that chance could
+explain, is inconclusive.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from exportgate.core.private import private
 from exportgate.judge.evidence import Evidence
-from exportgate.metrics.measure import Measure, Metric, figure
+from exportgate.metrics.measure import figure
 from exportgate.reports.metric_words import word_for
 from exportgate.scoring.labelled import ClassChange, ScoreChange, score_change
 from exportgate.tasks.graders.base import Grader, Predictions
 
-SCORE_DROP = Metric("score_drop", budget="max_score_drop")
 # A drop this far past the default is too large to pass, even where the inputs are too few to make it significant.
-_UNPROVEN_MARGIN = 0.04
+_INCONCLUSIVE_MARGIN = 0.04
 # One class's recall may fall this many times as far as the whole score, and always by this much.
 _CLASS_FACTOR = 5
 _LEAST_CLASS_DROP = 0.1
@@ -31,8 +30,11 @@ _LONGEST_INPUT = 160
 
 @dataclass(frozen=True)
 class Candidate:
-    """One of the two models that are compared: its name in a message, and its predictions."""
+    """One of the two models that are compared."""
 
+    # Its key in report.json: "baseline", "source" or "artifact".
+    key: str
+    # What a message calls it.
     name: str
     predictions: Predictions
 
@@ -64,51 +66,46 @@ class ScoreComparison:
             return evidence
 
         evidence.compared = change.after.units
-        if "max_score_drop" in budgets:
-            self._hold_to_budget(evidence, allowed)
-        else:
-            self._hold_to_default(evidence, allowed)
-        self._hold_classes(evidence, max(_LEAST_CLASS_DROP, _CLASS_FACTOR * allowed))
+        self._hold_headline(evidence, allowed, is_default="max_score_drop" not in budgets)
+        failed_classes = self._hold_classes(evidence, max(_LEAST_CLASS_DROP, _CLASS_FACTOR * allowed))
         if evidence.problems:
-            evidence.problems += self._worse_row_lines()
+            of_those_classes = [unit for each in failed_classes for unit in each.worse_units]
+            evidence.problems += self._row_lines(list(dict.fromkeys([*of_those_classes, *change.worse_units])))
         return evidence
 
-    def _hold_to_budget(self, evidence: Evidence, allowed: float) -> None:
-        measure = Measure(
-            SCORE_DROP, self.change.drop, allowed, "your budget max_score_drop", interval=self.change.interval
-        )
-        evidence.add(0, {}, [measure])
-        if not measure.settled:
-            evidence.doubts.append(f"{self._summary()} {measure}. More labelled inputs would settle it.")
-        elif not measure.holds:
-            evidence.problems.append(f"{self._summary()} {measure}.")
-
-    def _hold_to_default(self, evidence: Evidence, allowed: float) -> None:
+    def _hold_headline(self, evidence: Evidence, allowed: float, is_default: bool) -> None:
         change = self.change
-        if change.drop > allowed and change.is_significant:
-            why = f"That is over the default max_score_drop of {allowed:g}, and is no accident ({_p(change.p_value)})."
-            evidence.problems.append(f"{self._summary()} {why}")
-        elif change.drop > allowed + _UNPROVEN_MARGIN:
-            why = f"That is a large drop, yet chance could explain it ({_p(change.p_value)})."
-            evidence.doubts.append(f"{self._summary()} {why} More labelled inputs would settle it.")
+        # A difference of two shares may be a rounding error over a limit that it equals.
+        excess = round(change.drop - allowed, 9)
+        limit = f"{'the default' if is_default else 'your'} max_score_drop of {allowed:g}"
+        p_value = _in_words(change.p_value)
+        if excess > 0 and change.is_significant:
+            evidence.problems.append(f"{self._summary()} The drop is over {limit}, and is significant ({p_value}).")
+        elif excess > (_INCONCLUSIVE_MARGIN if is_default else 0):
+            why = f"The drop is over {limit}, yet chance could explain it ({p_value})."
+            evidence.doubts.append(f"{self._summary()} {why} More {self.grader.unit_name} would settle it.")
 
-    def _hold_classes(self, evidence: Evidence, allowed: float) -> None:
-        fallen = [each for each in self.change.classes if each.drop > allowed]
-        fallen.sort(key=lambda each: -each.drop)
-        for each in [each for each in fallen if each.is_significant][:_CLASSES_NAMED]:
-            evidence.problems.append(f"{self._class_summary(each)} That is no accident ({_p(each.p_value)}).")
+    def _hold_classes(self, evidence: Evidence, allowed: float) -> list[ClassChange]:
+        """Add a problem or a doubt for each class whose recall has fallen too far. Return those that fail."""
+        if self.change.classes and allowed >= 1:
+            evidence.not_checked.append("each class's recall, since your max_score_drop allows any class to be lost")
+        fallen = sorted((each for each in self.change.classes if each.drop > allowed), key=lambda each: -each.drop)
+        failed = [each for each in fallen if each.is_significant]
+        for each in failed[:_CLASSES_NAMED]:
+            evidence.problems.append(f"{self._class_summary(each)}, which is significant ({_in_words(each.p_value)}).")
         for each in fallen:
             lost = each.before.hits - each.after.hits
             if not each.is_significant and lost >= max(_FEWEST_LOST, each.before.hits / 2):
                 cure = "More inputs of that class would show whether that is chance."
-                evidence.doubts.append(f"{self._class_summary(each)} {cure}")
+                evidence.doubts.append(f"{self._class_summary(each)}. {cure}")
+        return failed
 
     def _summary(self) -> str:
         """Return a sentence with the headline of both models, and how many answers have changed each way."""
         change, headline = self.change, self.grader.headline
         before, after = (figure(score.values[headline]) for score in (change.before, change.after))
         text = (
-            f"On {change.after.units:,} labelled {self.grader.unit_name}, {word_for(headline.name)} is {before} "
+            f"On {change.after.units:,} {self.grader.unit_name}, {word_for(headline.name)} is {before} "
             f"for {self.before.name} and {after} for {self.after.name}"
         )
         if change.broken is None:
@@ -117,23 +114,20 @@ class ScoreComparison:
 
     def _class_summary(self, change: ClassChange) -> str:
         before, after = change.before, change.after
-        return (
-            f"Of the {after.labelled:,} in the class {after.name!r}, {self.before.name} finds {before.hits:,} "
-            f"and {self.after.name} {after.hits:,}."
-        )
+        return f"Recall of {after.name!r} fell from {before.hits:,} to {after.hits:,} of {after.labelled:,}"
 
     def _details(self) -> dict[str, object]:
         """Return the comparison as report.json has it. reports/label_table.py reads it."""
         sides = {}
         for candidate, score in ((self.before, self.change.before), (self.after, self.change.after)):
-            sides[candidate.name.removeprefix("the ")] = {
+            sides[candidate.key] = {
                 "metrics": {metric.name: value for metric, value in score.values.items()},
                 "intervals": {metric.name: list(interval) for metric, interval in score.intervals.items()},
                 "recall": [[each.name, each.hits, each.labelled] for each in score.recalls],
             }
         return {
             "metric": self.grader.headline.name,
-            "covers": f"{self.change.after.units:,} labelled {self.grader.unit_name}",
+            "covers": f"{self.change.after.units:,} {self.grader.unit_name}",
             "sides": sides,
             "summary": self._summary(),
             "p_value": self.change.p_value,
@@ -149,8 +143,8 @@ class ScoreComparison:
         row["after"] = self.grader.describe(unit, self.after.predictions)
         return row
 
-    def _worse_row_lines(self) -> list[str]:
-        units = self.change.worse_units
+    def _row_lines(self, units: Sequence[int]) -> list[str]:
+        """Return the lines that show the first few of the units that got worse."""
         if not units:
             return []
         lines = [f"Worse on {len(units):,}, such as these ({self.before.name} -> {self.after.name}):"]
@@ -164,5 +158,5 @@ class ScoreComparison:
         return lines
 
 
-def _p(p_value: float) -> str:
+def _in_words(p_value: float) -> str:
     return f"p = {p_value:.1g} in a paired test"

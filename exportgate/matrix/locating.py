@@ -12,7 +12,7 @@ _ON_THE_HUB = "hf://"
 # What people name the folders that they save models in.
 _USUAL_FOLDERS = (
     *("adapter", "adapters", "checkpoint", "checkpoints", "ckpt", "model", "models", "saved_model", "saved_models"),
-    *("out", "output", "outputs", "results", "runs", "weights"),
+    *("artifacts", "data", "out", "output", "outputs", "results", "runs", "weights"),
 )
 
 

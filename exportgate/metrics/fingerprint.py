@@ -6,6 +6,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -114,11 +115,15 @@ def logits_of(answer: Answer, softmax: bool) -> str:
 
 def vector_of(embedding: Array) -> str:
     """Return a fingerprint's `vector`: a normalised embedding, projected on fixed random directions."""
-    # NumPy promises that this generator's stream will never change, which a stored baseline needs.
-    directions = np.random.RandomState(0).standard_normal((FULL_DETAIL.projections, len(embedding)))
     norm = max(float(np.linalg.norm(embedding)), _LEAST_NORM)
-    projections = directions @ embedding / norm
+    projections = _directions(len(embedding)) @ embedding / norm
     return " ".join(f"{value:.3f}" for value in projections)
+
+
+@cache
+def _directions(width: int) -> Array:
+    # NumPy promises that this generator's stream will never change, which a stored baseline needs.
+    return np.random.RandomState(0).standard_normal((FULL_DETAIL.projections, width))
 
 
 def word_digests(text: str) -> str:

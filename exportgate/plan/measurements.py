@@ -54,7 +54,9 @@ class TimeBesidePyTorch(Measurement[Decision]):
 
 @dataclass(frozen=True)
 class SameAsBaseline:
-    """The files and the runtime are the baseline's, so there is nothing to time."""
+    """It does the same work as the baseline's artifact, so there is nothing to time."""
+
+    why: str
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ fingerprints of its model's answers. `judge/upgrade/` makes an entry, and compar
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import msgspec
 from filelock import FileLock
@@ -70,6 +70,15 @@ class _StoredScore(TypedDict):
     inputs: NotRequired[str]
 
 
+class _StoredLabels(TypedDict, total=False):
+    """The source's score against the user's labels. Its metrics are here too, by name, and are only for people."""
+
+    # The name of the grader that made the predictions among the model's answers.
+    graded_by: str
+    # By class, such as "38 of 40".
+    recall: dict[str, Annotated[str, msgspec.Meta(pattern=r"^\d+ of \d+$")]]
+
+
 class _BaselineEntry(TypedDict):
     # Whether models.toml lists the target for its model, as opposed to --target having added it.
     listed: bool
@@ -77,8 +86,7 @@ class _BaselineEntry(TypedDict):
     artifact: _StoredArtifact
     signature: dict[str, list[str]]
     scores: dict[str, _StoredScore]
-    # The form of the predictions among its answers, as `graded_by`, and the source's score against the user's labels.
-    labels: NotRequired[dict[str, Any]]
+    labels: NotRequired[_StoredLabels]
     # The checks that passed.
     checks: list[str]
     # The name of its model's list among the file's `answers`.

@@ -240,6 +240,8 @@ def upgrade_lines(cells: Sequence[CellReport]) -> Iterator[str]:
         speed = cell.details(Role.SLOWDOWN).get("speed")
         if speed:
             yield f"  speed: {speed['verdict']} ({speed['how']})"
+        if cell.verdict.passed and "weights" in cell.about["changes"]:
+            yield "  Save the baseline again, so that later changes are compared with this model."
 
 
 def _drift_lines(cell: CellReport) -> Iterator[str]:
@@ -247,7 +249,8 @@ def _drift_lines(cell: CellReport) -> Iterator[str]:
     details = cell.details(Role.DRIFT)
     if covers := details.get("covers_baseline"):
         yield f"  Compared on {covers}{_changes_in_words(drift)}."
-    if drift.get("largest_drift"):
+    # The inputs that moved most are kept only where drift is judged.
+    if drift.get("largest_drift") and "examples" in details:
         yield f"  drift {drift['drift']:.2g} on average, and {drift['largest_drift']:.2g} on the input that moved most"
     if "advice" in details:
         yield f"  {details['advice']}"

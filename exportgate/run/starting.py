@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from exportgate.make.target import Target
 from exportgate.matrix.schema import Foreign
 from exportgate.metrics.comparison import require_responsive
 from exportgate.plan.claims import Claim
@@ -13,7 +12,7 @@ from exportgate.plan.planning import Plan, make_plan
 from exportgate.plan.setup import CellSetup, Quantisation
 from exportgate.run.drawing import draw_probes
 from exportgate.run.executor import Executor
-from exportgate.run.steps import Export
+from exportgate.run.steps import Export, is_built_in
 from exportgate.run.timings import cell_workloads, timed_client
 
 # The target that searches for each matrix's precision, by the suffix of its graphs.
@@ -71,13 +70,6 @@ def _set_up(export: Export, executor: Executor, with_exact_twin: bool) -> CellSe
         times_are_saved=run_config.for_history or run_config.recording,
         needed_clients=frozenset(run_config.needed_clients.get(cell.model.name, ())),
     )
-
-
-def is_built_in(target: Target | Foreign) -> bool:
-    """Return whether only exportgate's own exporters had a hand in a target's artifact."""
-    if isinstance(target, Foreign):
-        return False
-    return all(link.export.__module__.startswith("exportgate.exporters.") for link in target.chain)
 
 
 def _quantisation(export: Export) -> Quantisation | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from exportgate.core.errors import GateError, OnlyBuilt
 from exportgate.core.quantisation_plan import QuantisationPlan
+from exportgate.make.target import Target
 from exportgate.matrix.budget_keys import budgets_for
 from exportgate.matrix.schema import Cell, Foreign
 from exportgate.models.artifact import Artifact
@@ -125,3 +126,10 @@ def _open_artifact(built: BuiltCell) -> Artifact:
         if obstacle:
             raise OnlyBuilt(obstacle)
     return open_own(target, built.stored.path, source, context.launcher)
+
+
+def is_built_in(target: Target | Foreign) -> bool:
+    """Return whether only exportgate's own exporters had a hand in a target's artifact."""
+    if isinstance(target, Foreign):
+        return False
+    return all(link.export.__module__.startswith("exportgate.exporters.") for link in target.chain)

@@ -21,11 +21,11 @@ from exportgate.plan.measurements import (
     TimedBesideBaseline,
     TimedLoad,
 )
-from exportgate.plan.provenance import is_same
+from exportgate.plan.provenance import has_same_graphs, is_same
 from exportgate.plan.workloads import FEW_TOKENS, Workloads
 from exportgate.run.baseline_artifact import find_baseline_artifact
 from exportgate.run.serving_libraries import launcher_for, serving_of
-from exportgate.run.steps import Export
+from exportgate.run.steps import Export, is_built_in
 from exportgate.run.timed_models import TimedArtifact, TimedSource
 from exportgate.runtimes.base import threads
 from exportgate.timing.interleaving import Side, compare_on_one_core, compare_sides
@@ -164,26 +164,31 @@ class Timings:
     def _time_beside_baseline(self, limit: float) -> SameAsBaseline | TimedBesideBaseline | BaselineUnavailable:
         export, artifact = self.export, self.export.artifact
         old = (export.context.cell.recorded or {})["provenance"]
-        releases_now = libraries.versions(artifact.runtime.serving)
-        releases_then = {name: old["libraries"].get(name) for name in releases_now}
+        releases_now = _without_builds(libraries.versions(artifact.runtime.serving))
+        releases_then = _without_builds({name: old["libraries"].get(name) for name in releases_now})
         python = None
         if releases_now != releases_then:
             python = self._run_config.baseline_python
-            if not python:
+            if not python or not self._has_runtime(python, releases_then):
                 changed = [f"{name} {then}" for name, then in releases_then.items() if then != releases_now[name]]
                 cure = "Name a Python that has it with --baseline-python."
                 return BaselineUnavailable(f"the baseline ran on {', '.join(changed)}", cure)
         elif artifact.runtime.built_in and self._has_same_files(old):
-            return SameAsBaseline()
+            return SameAsBaseline("the files and the runtime are the same")
 
         earlier = find_baseline_artifact(export, self._unload)
+        if earlier is None and self._does_same_work(old):
+            if not python:
+                return SameAsBaseline("the graphs and the runtime are the same, and only the weights' values differ")
+            # Only the runtime has changed, so today's artifact can stand in for the old one.
+            earlier = artifact
         if earlier is None:
             return BaselineUnavailable("the old artifact cannot be found or rebuilt", "Keep the store between runs.")
         if earlier.bytes + artifact.bytes > hardware.free_memory():
             return BaselineUnavailable("the two artifacts do not fit in memory together", "Use a larger machine.")
         before, after = self.side(earlier, fresh=bool(python)), self.side(artifact, fresh=bool(python))
         if python:
-            before = _in_interpreter(before, python, releases_then)
+            before = replace(before, launcher=replace(before.launcher, python=python))
         export.context.launcher.tell("timing it beside the baseline's artifact")
         workload = replace(self.workloads, limits=earlier.limits).fit(self.workloads.budgeted)
         compare = compare_on_one_core if self.fits_one_core else compare_sides
@@ -194,11 +199,23 @@ class Timings:
         parts = ["files", "config"] if self.export.artifact.is_whole_model else ["files"]
         return all(is_same(old, self.export.provenance, part) for part in parts)
 
+    def _does_same_work(self, old: dict[str, Any]) -> bool:
+        """Return whether it differs from the baseline's artifact in nothing but the values of its weights."""
+        now = self.export.provenance
+        shows_its_work = "structure" in now or self.export.artifact.is_whole_model
+        return is_built_in(self.export.context.cell.target) and shows_its_work and has_same_graphs(old, now)
 
-def _in_interpreter(side: Side, python: str, releases: dict[str, str | None]) -> Side:
-    """Return the side in another interpreter, which must have exactly these releases."""
-    launcher = replace(side.launcher, python=python)
-    found = launcher.run("asking --baseline-python", libraries.versions, tuple(releases))
-    if found != releases:
-        raise GateError(f"{python} has {found}, and the baseline ran on {releases}. Install those there.")
-    return replace(side, launcher=launcher)
+    def _has_runtime(self, python: str, releases: dict[str, str | None]) -> bool:
+        """Return whether another interpreter has this runtime. If it has other releases of it, that is an error."""
+        launcher = replace(self.export.context.device_launcher, python=python, fresh=True)
+        found = _without_builds(launcher.run("asking --baseline-python", libraries.versions, tuple(releases)))
+        if not any(found.values()):
+            return False
+        if found != releases:
+            raise GateError(f"{python} has {found}, and the baseline ran on {releases}. Install those there.")
+        return True
+
+
+def _without_builds(versions: dict[str, str | None]) -> dict[str, str | None]:
+    """Return the versions without a suffix such as +cpu, in which a laptop's and a runner's differ."""
+    return {name: version and version.partition("+")[0] for name, version in versions.items()}

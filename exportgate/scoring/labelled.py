@@ -43,6 +43,8 @@ class ClassChange:
     after: ClassRecall
     p_value: float
     is_significant: bool
+    # The units in which it has lost a hit.
+    worse_units: Sequence[int]
 
     @property
     def drop(self) -> float:
@@ -57,7 +59,6 @@ class ScoreChange:
     after: LabelScore
     # How far the headline has fallen, which is negative if it has risen.
     drop: float
-    interval: Interval | None
     p_value: float
     # How many units went from right to wrong, and from wrong to right. None if units are neither.
     broken: int | None
@@ -76,7 +77,7 @@ def label_score(grader: Grader, grades: Grades) -> LabelScore:
     """Return each of a grader's metrics with its interval, and the recall of each class that has labels."""
     count = len(grades.units)
     values = {metric: grades.value(metric) for metric in grader.metrics}
-    bootstrap = _bootstrap(grader, grades)
+    bootstrap = Bootstrap([""] * count, _input_texts(grader, grades))
     intervals = {}
     for metric, value in values.items():
         if metric in (ACCURACY, EXACT_MATCH):
@@ -90,11 +91,6 @@ def label_score(grader: Grader, grades: Grades) -> LabelScore:
 def score_change(grader: Grader, before: Grades, after: Grades) -> ScoreChange:
     """Return how two models' grades on the same units differ."""
     headline = grader.headline
-
-    def drop(drawn: Array) -> Array:
-        return np.asarray(grader.drop(before.statistics[headline](drawn), after.statistics[headline](drawn)))
-
-    bootstrap = _bootstrap(grader, after)
     differences = after.credit - before.credit
     broken = mended = None
     if before.right is not None and after.right is not None:
@@ -104,8 +100,7 @@ def score_change(grader: Grader, before: Grades, after: Grades) -> ScoreChange:
     return ScoreChange(
         before=label_score(grader, before),
         after=label_score(grader, after),
-        drop=bootstrap.value(drop),
-        interval=bootstrap.interval(drop),
+        drop=grader.drop(before.value(headline), after.value(headline)),
         p_value=p_value_of_drop(_by_input(grader, after, differences)),
         broken=broken,
         mended=mended,
@@ -118,16 +113,18 @@ def _class_changes(grader: Grader, before: Grades, after: Grades) -> list[ClassC
     if before.classes is None or after.classes is None:
         return []
     recalls_before, recalls_after = _recalls(before), _recalls(after)
-    differences = {}
+    gained_hits = {}
     for name in recalls_after:
         hits_before = before.classes.hits[:, before.classes.names.index(name)]
         hits_after = after.classes.hits[:, after.classes.names.index(name)]
-        differences[name] = _by_input(grader, after, hits_after - hits_before)
+        gained_hits[name] = hits_after - hits_before
+    differences = {name: _by_input(grader, after, gained) for name, gained in gained_hits.items()}
     significance = significance_among([int(np.count_nonzero(each)) for each in differences.values()])
     changes = []
-    for name, of_class in differences.items():
-        p_value = p_value_of_drop(of_class)
-        changes.append(ClassChange(recalls_before[name], recalls_after[name], p_value, p_value <= significance))
+    for name, gained in gained_hits.items():
+        p_value = p_value_of_drop(differences[name])
+        worse = [after.units[place] for place in np.flatnonzero(gained < 0).tolist()]
+        changes.append(ClassChange(recalls_before[name], recalls_after[name], p_value, p_value <= significance, worse))
     return changes
 
 
@@ -139,15 +136,15 @@ def _recalls(grades: Grades) -> dict[str, ClassRecall]:
     return {name: ClassRecall(name, int(hits), int(labelled)) for name, hits, labelled in totals if labelled}
 
 
-def _bootstrap(grader: Grader, grades: Grades) -> Bootstrap:
-    """Return resamplings in which the copies of one input are drawn together."""
-    return Bootstrap([""] * len(grades.units), [grader.items[unit].label for unit in grades.units])
+def _input_texts(grader: Grader, grades: Grades) -> list[str]:
+    """Return each unit's input in words, which `Item` calls its label. Copies of one input have the same."""
+    return [grader.items[unit].label for unit in grades.units]
 
 
 def _by_input(grader: Grader, grades: Grades, differences: Array) -> Array:
     """Return the differences with those of one input's copies added up, since a copy is no further evidence."""
+    texts = _input_texts(grader, grades)
     totals: dict[str, float] = {}
     for place in np.flatnonzero(differences).tolist():
-        text = grader.items[grades.units[place]].label
-        totals[text] = totals.get(text, 0) + float(differences[place])
+        totals[texts[place]] = totals.get(texts[place], 0) + float(differences[place])
     return np.array(list(totals.values()))

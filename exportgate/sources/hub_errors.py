@@ -6,6 +6,7 @@ from exportgate.core.errors import GateError, summarise
 
 # The hub gives these alike for what does not exist and for what the user may not see.
 _REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
+_IF_LOCAL = "If it is a folder of yours, commit it or fetch it first, and write it with ./ in front. "
 
 
 def http_status(error: BaseException) -> int | None:
@@ -39,7 +40,7 @@ def explain_hub_error(repo: str, revision: str | None, error: BaseException, sou
         withheld = "it is withheld, or " if file else ""
         advice = (
             f"{withheld}there is no such {sought}, and the hub answers {status}. "
-            "Check the spelling and the revision; "
+            f"{_IF_LOCAL if sought == 'folder' else ''}Check the spelling and the revision; "
             "for a private or gated model, or if your token has expired, run `hf auth login` or set HF_TOKEN."
         )
     elif status and is_transient(status):

@@ -2,7 +2,7 @@
 
 presence.py         it still has its checks, its ports and its limits
 growth.py           its size and its loss have not grown
-kept_score.py       the model itself scores as well as it did against the user's labels
+retrain_score.py    the model itself scores as well as it did against the user's labels
 drift.py            it answers as it did, with `changed_answers.py` and `drift_examples.py`
 slowdown.py         it is no slower
 snapshot.py         what a baseline keeps of a cell

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from exportgate.core.private import private
 from exportgate.judge.upgrade.common_inputs import CommonPredictions
@@ -28,6 +28,12 @@ class ChangedAnswers:
         before, now = common.grader.choices(common.before), common.grader.choices(common.now)
         in_both = {unit: choice for unit, choice in now.items() if unit in before}
         return cls(common, before, in_both) if in_both else None
+
+    def unlabelled(self) -> "ChangedAnswers | None":
+        """Return the choices for the units that have no label, or None if all have one."""
+        labelled = set(self.common.labelled)
+        now = {unit: choice for unit, choice in self.now.items() if unit not in labelled}
+        return replace(self, now=now) if now else None
 
     @property
     def count(self) -> int:

@@ -11,14 +11,23 @@ from exportgate.plan.setup import CellSetup
 from exportgate.plan.sides import REFERENCE
 from exportgate.tasks.graders.base import Grader, Predictions
 
-# This many inputs in common are enough, however many have come or gone.
+# This many inputs in common are enough, however many have been added.
 _PLENTY = 100
 SAVE_AGAIN = "Save the baseline again from the model as it was, with today's inputs, and then change the model."
 
 
 def are_enough(in_common: int, then: int, now: int) -> bool:
-    """Return whether the inputs in common stand for the rest: they are half of each set, or plenty."""
-    return in_common > 0 and (in_common >= _PLENTY or 2 * in_common >= max(then, now))
+    """Return whether the inputs in common stand both for those that the baseline had, and for today's."""
+    return _most_remain(in_common, then) and _stand_for_today(in_common, now)
+
+
+def _most_remain(in_common: int, then: int) -> bool:
+    """Return whether half of the baseline's inputs remain. Those that were removed may be the ones that broke."""
+    return 2 * in_common >= then
+
+
+def _stand_for_today(in_common: int, now: int) -> bool:
+    return in_common > 0 and (in_common >= _PLENTY or 2 * in_common >= now)
 
 
 def stored_answers(setup: CellSetup) -> dict[int, Mapping[str, str]]:
@@ -67,9 +76,8 @@ class CommonPredictions:
     @property
     def have_enough_labels(self) -> bool:
         """Whether the labelled units in common stand for today's, and their inputs for the baseline's."""
-        in_common = len(self.labelled)
-        covers_today = are_enough(in_common, in_common, len(self.all_labelled))
-        return covers_today and are_enough(len(self.now), self.stored_count, len(self.now))
+        most_remain = _most_remain(len(self.now), self.stored_count)
+        return most_remain and _stand_for_today(len(self.labelled), len(self.all_labelled))
 
 
 def common_predictions(setup: CellSetup, answers: Answers) -> CommonPredictions | None:
@@ -82,7 +90,7 @@ def common_predictions(setup: CellSetup, answers: Answers) -> CommonPredictions 
         before = {}
         for index, answer in stored_answers(setup).items():
             prediction = snapshot.prediction_in(setup, grader, answer)
-            if index < len(grader.items) and prediction and grader.still_holds(index, prediction):
+            if index < len(grader.items) and prediction and grader.is_comparable(index, prediction):
                 before[index] = prediction
         now = predictions_of(grader, answers, REFERENCE, setup.probes.watched_graded, before)
         stored_count = sum("prediction" in answer for answer in setup.baseline["answers"])

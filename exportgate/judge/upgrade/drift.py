@@ -2,7 +2,7 @@
 
 The user's max_drift and max_changed always hold. With neither, the first of these that has enough inputs decides:
 
-1. their labels, which `kept_score.py` judges;
+1. their labels, which `retrain_score.py` judges;
 2. the share of answers that changed, where an answer is a choice, such as a class;
 3. drift, which is how far the probabilities or the vectors have moved.
 """
@@ -80,9 +80,7 @@ def drift_within_budget(setup: CellSetup, answers: Answers, probes: Sequence[Pro
         return evidence
 
     size = _measure_drift(evidence, compared)
-    moved = _moved_most(setup, answers, compared)
-    evidence.details["examples"] = [example.as_row() for example in moved]
-    evidence.details["covers_baseline"] = _covers(probes, compared)
+    evidence.details["covers_baseline"] = _covers(setup, probes, compared)
     changes = ChangedAnswers.of(common)
     if changes:
         evidence.record(changed=changes.share, changed_answers=len(changes.changed), compared_answers=changes.count)
@@ -90,20 +88,21 @@ def drift_within_budget(setup: CellSetup, answers: Answers, probes: Sequence[Pro
     if is_embedder and size > DEFAULT_MAX_VECTOR_DRIFT:
         evidence.details["advice"] = _REINDEX
 
-    budgets = setup.budgets
-    if "max_drift" in budgets or "max_changed" in budgets:
-        if "max_drift" in budgets:
-            _hold_drift(evidence, Measure(_DRIFT, size, budgets["max_drift"], "your budget max_drift"), moved)
-        if "max_changed" in budgets:
+    def hold_drift(limit: float, basis: str) -> None:
+        _hold_drift(evidence, Measure(_DRIFT, size, limit, basis), _moved_most(setup, answers, compared))
+
+    gated = changes if changes and changes.common.grader.gates_on_changes else None
+    if "max_drift" in setup.budgets or "max_changed" in setup.budgets:
+        if "max_changed" in setup.budgets:
             _hold_to_max_changed(setup, evidence, changes)
-    elif _labels_decide(common):
-        evidence.unjudged = "your labels decide, in test_no_score_drop"
-    elif changes and changes.common.grader.changes_decide and changes.count >= FEWEST_UNITS:
-        evidence.problems += changes.collapsed_classes()
-        _hold_changes(evidence, changes, DEFAULT_MAX_CHANGED, "the default max_changed")
+        if "max_drift" in setup.budgets:
+            hold_drift(setup.budgets["max_drift"], "your budget max_drift")
+    elif common and _labels_decide(common):
+        _hold_unlabelled(evidence, common, gated)
+    elif gated and gated.count >= FEWEST_UNITS:
+        _hold_changes(evidence, gated, DEFAULT_MAX_CHANGED, "the default max_changed")
     else:
-        limit = DEFAULT_MAX_VECTOR_DRIFT if is_embedder else DEFAULT_MAX_DRIFT
-        _hold_drift(evidence, Measure(_DRIFT, size, limit, "the default max_drift"), moved)
+        hold_drift(DEFAULT_MAX_VECTOR_DRIFT if is_embedder else DEFAULT_MAX_DRIFT, "the default max_drift")
     return evidence
 
 
@@ -117,13 +116,30 @@ def refuse_another_miniature(setup: CellSetup) -> None:
         raise NotApplicable("this release of exportgate makes the miniature differently")
 
 
-def _labels_decide(common: CommonPredictions | None) -> bool:
+def _labels_decide(common: CommonPredictions) -> bool:
     """Return whether most of the inputs have labels, and those would show a worse model."""
-    if common is None or not common.have_enough_labels:
+    if not common.have_enough_labels:
         return False
     grader = common.grader
-    unit_count = len(grader.choices(common.now)) or len(grader.items)
-    return 2 * len(common.labelled) >= unit_count and grader.can_decide(grader.grade(common.before))
+    return len(common.labelled) >= _unlabelled_count(common) and grader.can_show_a_drop(grader.grade(common.before))
+
+
+def _unlabelled_count(common: CommonPredictions) -> int:
+    """Return how many of today's units have no label."""
+    choices = common.grader.choices(common.now)
+    if choices:
+        return len(choices.keys() - set(common.labelled))
+    return len(common.grader.items) - len(common.all_labelled)
+
+
+def _hold_unlabelled(evidence: Evidence, common: CommonPredictions, changes: ChangedAnswers | None) -> None:
+    """Judge the inputs that have no label, where the labels decide for the rest."""
+    evidence.unjudged = "your labels decide, in test_no_score_drop"
+    unlabelled = changes.unlabelled() if changes else None
+    if unlabelled and unlabelled.count >= FEWEST_UNITS:
+        _hold_changes(evidence, unlabelled, DEFAULT_MAX_CHANGED, "the default max_changed for unlabelled inputs")
+    elif count := _unlabelled_count(common):
+        evidence.not_checked.append(f"changes to the answers for {count:,} of your inputs, which have no label")
 
 
 def _measure_drift(evidence: Evidence, compared: Sequence[_ThenAndNow]) -> float:
@@ -139,6 +155,7 @@ def _measure_drift(evidence: Evidence, compared: Sequence[_ThenAndNow]) -> float
 
 def _hold_drift(evidence: Evidence, measure: Measure, moved: Sequence[Example]) -> None:
     evidence.add(1, {}, [measure])
+    evidence.details["examples"] = [example.as_row() for example in moved]
     if measure.holds:
         return
     lines = [f"The model answers differently: {measure}. These moved most:", *map(_described, moved)]
@@ -159,6 +176,9 @@ def _hold_to_max_changed(setup: CellSetup, evidence: Evidence, changes: ChangedA
 def _hold_changes(evidence: Evidence, changes: ChangedAnswers, limit: float, basis: str) -> None:
     measure = Measure(_CHANGED, changes.share, limit, basis)
     evidence.add(changes.count, {}, [measure])
+    # Whoever allows more changes than the default may well mean a class to go.
+    if limit <= DEFAULT_MAX_CHANGED:
+        evidence.problems += changes.collapsed_classes()
     if not measure.holds:
         counted = f"{len(changes.changed):,} of its {changes.count:,} answers have changed"
         evidence.problems.append(f"{counted}, which is {changes.share:.1%}, and {basis} is {limit:g}.")
@@ -168,16 +188,19 @@ def _hold_changes(evidence: Evidence, changes: ChangedAnswers, limit: float, bas
         evidence.problems.append(f"{cure}{ACCEPT} To allow so many changes for good, raise max_changed.")
 
 
-def _covers(probes: Sequence[Probe], compared: Sequence[_ThenAndNow]) -> str:
+def _covers(setup: CellSetup, probes: Sequence[Probe], compared: Sequence[_ThenAndNow]) -> str:
     """Return which inputs were compared, in words."""
     own_count = sum(bool(probe.origin) for probe in probes)
     own_compared = sum(bool(each.probe.origin) for each in compared)
     parts = []
-    if own_count:
-        parts.append(f"{'all ' if own_compared == own_count else ''}{own_compared:,} of your {own_count:,} inputs")
+    if own_compared < own_count:
+        parts.append(f"{own_compared:,} of your {own_count:,} inputs")
+    elif own_count:
+        parts.append(f"all {own_count:,} of your inputs")
     if len(compared) > own_compared:
         parts.append(f"{len(compared) - own_compared} built-in inputs")
-    return " and ".join(parts)
+    gone = len(setup.baseline["answers"]) - len(compared)
+    return " and ".join(parts) + (f" ({gone:,} of the baseline's have gone)" if gone > 0 else "")
 
 
 def _pair_with_baseline(setup: CellSetup, answers: Answers, probes: Sequence[Probe]) -> list[_ThenAndNow]:
@@ -211,8 +234,11 @@ def _what_is_unknown(setup: CellSetup, probes: Sequence[Probe], compared: Sequen
         if now and not are_enough(in_common, then, now):
             lack = f"only {in_common:,} of the {now:,} {kind} can be compared with the baseline, which has {then:,}"
             evidence.doubts.append(f"The source has changed, and {lack}. {SAVE_AGAIN}")
-        elif in_common < now:
+            continue
+        if in_common < now:
             evidence.not_checked.append(f"drift on {now - in_common:,} of the {now:,} {kind}, which the baseline lacks")
+        if in_common < then:
+            evidence.not_checked.append(f"{then - in_common:,} of the baseline's {then:,} {kind}, which have gone")
     return evidence
 
 

@@ -11,12 +11,12 @@ from exportgate.metrics.measure import Measure, Metric
 from exportgate.plan.answers import Answers
 from exportgate.plan.measurements import (
     BaselineUnavailable,
+    SameAsBaseline,
     TimeBesideBaseline,
     TimedBesideBaseline,
     TimeInYardsticks,
     median_milliseconds,
 )
-from exportgate.plan.provenance import is_same
 from exportgate.plan.setup import CellSetup
 
 # The default max_slowdown, as a share of the old time.
@@ -33,34 +33,14 @@ def no_slower(setup: CellSetup, answers: Answers) -> Evidence:
     timed = answers.get(TimeBesideBaseline(1 + allowed))
     if isinstance(timed, TimedBesideBaseline):
         return _side_by_side(timed, allowed)
-    if not isinstance(timed, BaselineUnavailable):
-        return _nothing_to_time(setup, "the files and the runtime are the same")
-    if _has_same_graphs(setup):
-        return _nothing_to_time(setup, "the graphs and the runtime are the same, and only the weights' values differ")
+    if isinstance(timed, SameAsBaseline):
+        evidence = _of_changes("same", f"{timed.why}, so there is nothing to time", {}, allowed)
+        evidence.compared = len(setup.artifact.graph_files)
+        return evidence
     stored = _stored_times(setup, timed)
     if stored["hardware"] == setup.provenance["hardware"]:
         return _against_stored_times(answers, stored["ms"], timed, max(STORED_SLOWDOWN, allowed))
     return _against_other_hardware(setup, answers, stored, timed)
-
-
-def _has_same_graphs(setup: CellSetup) -> bool:
-    """Return whether our own exporters have made the same operators and matrices, for the same libraries.
-
-    That is what a retrain leaves. The same work is then done, on any machine.
-    """
-    old, now = setup.baseline["provenance"], setup.provenance
-    if not setup.is_built_in or not is_same(old, now, "config"):
-        return False
-    shows_its_work = "structure" in now or setup.artifact.is_whole_model
-    return shows_its_work and all(
-        old.get(part) == now.get(part) for part in ("structure", "chain", "options", "libraries")
-    )
-
-
-def _nothing_to_time(setup: CellSetup, why: str) -> Evidence:
-    evidence = _of_changes("same", f"{why}, so there is nothing to time", {}, SLOWDOWN)
-    evidence.compared = len(setup.artifact.graph_files)
-    return evidence
 
 
 def _side_by_side(timed: TimedBesideBaseline, allowed: float) -> Evidence:
@@ -105,7 +85,7 @@ def _against_other_hardware(
     )
     is_within = max(changes.values()) <= allowed
     evidence = _of_changes("same" if is_within else "unclear", how, changes, allowed)
-    cure = f"{unavailable.cure} Or save the baseline on this kind of machine."
+    cure = "Run once on the machine that saved the baseline, and save it again if that passes."
     if not is_within:
         evidence.doubts.append(f"It may be slower, or suit this hardware less well: {how}. {cure}")
     elif setup.budgets.get("max_slowdown", allowed) < allowed:

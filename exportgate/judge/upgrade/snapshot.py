@@ -56,7 +56,7 @@ def snapshot(setup: CellSetup, answers: Answers, key: str | None, home: Path) ->
 
 
 def _label_summary(grader: Grader, predictions: Predictions) -> dict[str, Any]:
-    """Return the source's score against the labels, for whoever reviews the file. Checks grade the predictions anew."""
+    """Return the source's score against the labels, for whoever reviews the file."""
     summary: dict[str, Any] = {"graded_by": grader.name}
     if not grader.labelled(list(predictions)):
         return summary
@@ -66,6 +66,12 @@ def _label_summary(grader: Grader, predictions: Predictions) -> dict[str, Any]:
     if 0 < len(score.recalls) <= _MOST_RECALLS:
         summary["recall"] = {each.name: f"{each.hits} of {each.labelled}" for each in score.recalls}
     return summary
+
+
+def labelled_by_class(setup: CellSetup) -> dict[str, int]:
+    """Return how many labels of each class the baseline was saved with, if it lists their recalls."""
+    recalls = setup.baseline.get("labels", {}).get("recall", {})
+    return {name: int(recall.partition(" of ")[2]) for name, recall in recalls.items()}
 
 
 def prediction_in(setup: CellSetup, grader: Grader, answer: Mapping[str, str]) -> str:

@@ -75,13 +75,13 @@ class Grader(ABC):
     # Its metrics. The first is the headline, which may not drop.
     metrics: tuple[Metric, ...]
     # What its units are called in a message.
-    unit_name = "inputs"
+    unit_name = "labelled inputs"
     # Whether it is given each token's loss on the text, in place of the model's answer.
     reads_losses = False
     # Whether `describe` may spell out a part of the user's text.
     quotes_inputs = False
     # Whether, with no labels, the share of changed answers says if a new model may replace the old.
-    changes_decide = False
+    gates_on_changes = False
     # Whether an artifact's drop against its source has a default limit. Without one, other default budgets hold it.
     has_default_drop = True
 
@@ -113,7 +113,7 @@ class Grader(ABC):
         """Return a unit's right answer in a few words, or "" if `describe` says enough."""
         return ""
 
-    def still_holds(self, index: int, prediction: str) -> bool:
+    def is_comparable(self, index: int, prediction: str) -> bool:
         """Return whether a baseline's prediction can be graded against an input's label as that is today."""
         return True
 
@@ -125,7 +125,7 @@ class Grader(ABC):
         """Return the classes that one of its `choices` names."""
         return ()
 
-    def drop(self, before: Array | float, after: Array | float) -> Array | float:
+    def drop(self, before: float, after: float) -> float:
         """Return how far the headline has fallen. For an error rate, that is how far it has risen."""
         return before - after if self.headline.best else after - before
 
@@ -133,7 +133,7 @@ class Grader(ABC):
         """Return whether reports lead with this score, and not with the distance from the source."""
         return True
 
-    def can_decide(self, grades: Grades) -> bool:
+    def can_show_a_drop(self, grades: Grades) -> bool:
         """Return whether these grades of a model are enough to show that another is worse."""
         return len(grades.units) >= FEWEST_UNITS and self.headline.loss(grades.value(self.headline)) <= _LARGEST_LOSS
 

@@ -33,7 +33,7 @@ class ClassGrader(Grader):
         has_lone_logit = len(facts.labels) == 1
         self.metrics = (MACRO_F1, ACCURACY) if self._is_multi_label and not has_lone_logit else (ACCURACY, MACRO_F1)
         # With no labels, nothing says that a lone logit is a yes or a no, and not an amount.
-        self.changes_decide = not has_lone_logit
+        self.gates_on_changes = not has_lone_logit
 
     def predict(self, answers: Mapping[int, Answer]) -> Predictions:
         return {index: json.dumps(self._chosen(answer), separators=(",", ":")) for index, answer in answers.items()}
@@ -60,7 +60,10 @@ class ClassGrader(Grader):
         labelled, predicted = _flags(wanted, names), _flags(chosen, names)
         counts = ClassCounts(names, labelled, predicted, labelled * predicted)
         right = counts.errors == 0
-        credit = -counts.errors if self._is_multi_label else right.astype(float)
+        credit = right.astype(float)
+        if self.headline == MACRO_F1:
+            # Each class weighs the same in that, so an error in a small class counts for more.
+            credit = -(np.abs(labelled - predicted) / np.maximum(labelled.sum(0), 1)).sum(1)
         return Grades(units, credit, right, {ACCURACY: mean_of(right), MACRO_F1: _macro_f1(counts)}, counts)
 
     def describe(self, unit: int, predictions: Predictions) -> str:

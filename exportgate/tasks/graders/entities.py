@@ -23,7 +23,7 @@ class EntityGrader(Grader):
 
     name = "entities"
     metrics = (F1,)
-    changes_decide = True
+    gates_on_changes = True
 
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)

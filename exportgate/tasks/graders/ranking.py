@@ -1,7 +1,8 @@
 """An order of passages against the user's grades of relevance: a reranker's of a query's own, an embedder's of all."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -28,38 +29,41 @@ class _RankingGrader(Grader):
     """Scores each query's order of passages. A passage is known by the index of its input."""
 
     metrics = (NDCG, RECALL)
-    unit_name = "queries"
+    unit_name = "labelled queries"
 
     @abstractmethod
-    def _rankings(self, predictions: Predictions) -> Mapping[int, Sequence[int]]:
-        """Return each query's passages, the best first."""
+    def _queries_among(self, indices: Iterable[int]) -> list[int]:
+        """Return the unit of each query among some inputs."""
 
     @abstractmethod
-    def _relevant(self, indices: Sequence[int]) -> Mapping[int, Mapping[int, float]]:
-        """Return the grades of each query's relevant passages among some inputs, for the queries that can be scored."""
+    def _ranking(self, unit: int, predictions: Predictions) -> Sequence[int]:
+        """Return a query's passages, the best first."""
+
+    @abstractmethod
+    def _relevant(self, unit: int, present: Container[int]) -> Mapping[int, float]:
+        """Return the grades of a query's relevant passages that are `present`. With none, it cannot be scored."""
 
     def labelled(self, indices: Sequence[int]) -> list[int]:
-        return list(self._relevant(indices))
+        present = set(indices)
+        return [unit for unit in self._queries_among(indices) if self._relevant(unit, present)]
 
     def grade(self, predictions: Predictions) -> Grades:
-        rankings = self._rankings(predictions)
-        relevant = self._relevant(list(predictions))
+        units = self.labelled(list(predictions))
         ndcgs = []
         recalls = []
         right = []
-        for unit, grades in relevant.items():
-            gains = [grades.get(passage, 0) for passage in rankings[unit][:_DEPTH]]
+        for unit in units:
+            grades = self._relevant(unit, predictions)
+            gains = [grades.get(passage, 0) for passage in self._ranking(unit, predictions)[:_DEPTH]]
             best_gains = sorted(grades.values(), reverse=True)[:_DEPTH]
             ndcgs.append(_discounted(gains) / _discounted(best_gains))
             recalls.append(np.count_nonzero(gains) / len(grades))
             right.append(gains[:1] == best_gains[:1])
-        return Grades(
-            list(relevant), np.array(ndcgs), np.array(right), {NDCG: mean_of(ndcgs), RECALL: mean_of(recalls)}
-        )
+        return Grades(units, np.array(ndcgs), np.array(right), {NDCG: mean_of(ndcgs), RECALL: mean_of(recalls)})
 
     def describe(self, unit: int, predictions: Predictions) -> str:
-        ranking = self._rankings(predictions)[unit]
-        grades = self._relevant(list(predictions)).get(unit)
+        ranking = self._ranking(unit, predictions)
+        grades = self._relevant(unit, predictions)
         if not grades:
             return f"first is {self._name(unit, ranking[0])}" if ranking else "no passage"
         ranks = [rank for rank, passage in enumerate(ranking, 1) if passage in grades]
@@ -70,7 +74,8 @@ class _RankingGrader(Grader):
         return f"a passage from {self.items[passage].origin}"
 
     def choices(self, predictions: Predictions) -> Mapping[int, Hashable]:
-        return {unit: ranking[0] for unit, ranking in self._rankings(predictions).items() if len(ranking) > 1}
+        rankings = {unit: self._ranking(unit, predictions) for unit in self._queries_among(predictions)}
+        return {unit: ranking[0] for unit, ranking in rankings.items() if len(ranking) > 1}
 
 
 def _discounted(gains: Sequence[float]) -> float:
@@ -81,44 +86,43 @@ class RerankGrader(_RankingGrader):
     """A prediction is a pair's score."""
 
     name = "reranking"
-    changes_decide = True
+    gates_on_changes = True
 
     def __init__(self, facts: Facts, score_of: Callable[[Answer], float]) -> None:
         super().__init__(facts)
         self._score_of = score_of
-        self._gold = self.gold_of(Relevance)
+        self._grades = {index: gold.grade for index, gold in self.gold_of(Relevance).items()}
+        self._pairs_by_query: dict[str, list[int]] = {}
+        for index, item in enumerate(self.items):
+            self._pairs_by_query.setdefault(query_of(item), []).append(index)
 
     def predict(self, answers: Mapping[int, Answer]) -> Predictions:
         return {index: f"{self._score_of(answer):.6g}" for index, answer in answers.items()}
 
-    def _by_query(self, indices: Sequence[int]) -> dict[int, list[int]]:
-        """Return each query's pairs among some inputs, under the index of the first."""
-        pairs: dict[str, list[int]] = {}
-        for index in indices:
-            pairs.setdefault(query_of(self.items[index]), []).append(index)
-        return {of_query[0]: of_query for of_query in pairs.values()}
+    def _pairs(self, unit: int) -> list[int]:
+        """Return all the pairs that have the same query as this one."""
+        return self._pairs_by_query[query_of(self.items[unit])]
 
-    def _rankings(self, predictions: Predictions) -> Mapping[int, Sequence[int]]:
+    def _queries_among(self, indices: Iterable[int]) -> list[int]:
+        return list(dict.fromkeys(self._pairs(index)[0] for index in indices))
+
+    def _ranking(self, unit: int, predictions: Predictions) -> Sequence[int]:
         def place(index: int) -> tuple[float, float]:
-            score = float(np.nan_to_num(float(predictions[index]), nan=-np.inf))
+            score = float(predictions[index])
             # Files list the relevant passage first. Unless ties go against it, a constant score would be perfect.
-            return -score, self._gold[index].grade if index in self._gold else 0
+            return math.inf if math.isnan(score) else -score, self._grades.get(index, 0)
 
-        return {unit: sorted(pairs, key=place) for unit, pairs in self._by_query(list(predictions)).items()}
+        return sorted((index for index in self._pairs(unit) if index in predictions), key=place)
 
-    def _relevant(self, indices: Sequence[int]) -> Mapping[int, Mapping[int, float]]:
-        relevant = {}
-        for unit, pairs in self._by_query(indices).items():
-            grades = {index: self._gold[index].grade if index in self._gold else 0 for index in pairs}
+    def _relevant(self, unit: int, present: Container[int]) -> Mapping[int, float]:
+        grades = {index: self._grades.get(index, 0) for index in self._pairs(unit) if index in present}
+        if len(set(grades.values())) < 2:
             # Passages of one grade are right in any order.
-            if len(set(grades.values())) > 1:
-                relevant[unit] = {index: grade for index, grade in grades.items() if grade}
-        return relevant
+            return {}
+        return {index: grade for index, grade in grades.items() if grade}
 
     def _name(self, unit: int, passage: int) -> str:
-        pairs = self._by_query(range(len(self.items)))
-        place = next(of_query.index(passage) for of_query in pairs.values() if passage in of_query)
-        return f"its passage {place + 1}"
+        return f"its passage {self._pairs(unit).index(passage) + 1}"
 
 
 class SearchGrader(_RankingGrader):
@@ -133,6 +137,7 @@ class SearchGrader(_RankingGrader):
         self._passage_ids = {
             index: value_digest(self.items[index].label)[:_PASSAGE_ID_LENGTH] for index in self.gold_of(SearchPassage)
         }
+        self._passage_by_id = {id: index for index, id in self._passage_ids.items()}
 
     def predict(self, answers: Mapping[int, Answer]) -> Predictions:
         passages = [index for index in answers if index in self._passage_ids]
@@ -149,24 +154,18 @@ class SearchGrader(_RankingGrader):
     def _unit_vector(self, answer: Answer) -> Array:
         return transformed("l2", self._embed(answer)).astype(np.float32)
 
-    def _rankings(self, predictions: Predictions) -> Mapping[int, Sequence[int]]:
+    def _queries_among(self, indices: Iterable[int]) -> list[int]:
+        return [index for index in indices if index in self._queries]
+
+    def _ranking(self, unit: int, predictions: Predictions) -> Sequence[int]:
         # A baseline may have ranked passages that the inputs no longer have.
-        by_id = {id: index for index, id in self._passage_ids.items() if index in predictions}
-        return {
-            index: [by_id[id] for id in prediction.split() if id in by_id]
-            for index, prediction in predictions.items()
-            if index in self._queries
-        }
+        known = [self._passage_by_id[id] for id in predictions[unit].split() if id in self._passage_by_id]
+        return [passage for passage in known if passage in predictions]
 
-    def _relevant(self, indices: Sequence[int]) -> Mapping[int, Mapping[int, float]]:
-        passages = self._passage_ids.keys() & indices
-        relevant = {}
-        for index in indices:
-            if index in self._queries and len(passages) > 1:
-                grades = {passage: grade for passage, grade in self._queries[index].relevant if passage in passages}
-                if grades:
-                    relevant[index] = grades
-        return relevant
+    def _relevant(self, unit: int, present: Container[int]) -> Mapping[int, float]:
+        if len(self._passage_ids) < 2:
+            return {}
+        return {passage: grade for passage, grade in self._queries[unit].relevant if passage in present}
 
-    def still_holds(self, index: int, prediction: str) -> bool:
+    def is_comparable(self, index: int, prediction: str) -> bool:
         return (prediction == _PASSAGE) == (index in self._passage_ids)

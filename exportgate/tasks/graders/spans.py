@@ -25,7 +25,7 @@ class SpanGrader(Grader):
     name = "spans"
     metrics = (F1, EXACT_MATCH)
     quotes_inputs = True
-    changes_decide = True
+    gates_on_changes = True
 
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts)

@@ -16,7 +16,7 @@ from exportgate.metrics.intervals import ratio
 from exportgate.metrics.measure import Metric
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.gold import RightTexts
-from exportgate.tasks.graders.base import EXACT_MATCH, Grader, Grades, Predictions, mean_of
+from exportgate.tasks.graders.base import EXACT_MATCH, FEWEST_UNITS, Grader, Grades, Predictions, mean_of
 from exportgate.tasks.heads.error_rates import count_edits, normalised
 
 PERPLEXITY = Metric("perplexity")
@@ -49,7 +49,7 @@ class _ErrorCountGrader(Grader):
     def labelled(self, indices: Sequence[int]) -> list[int]:
         return [index for index in indices if index in self._gold]
 
-    def still_holds(self, index: int, prediction: str) -> bool:
+    def is_comparable(self, index: int, prediction: str) -> bool:
         return index in self._gold and prediction.endswith(f" {self._digest(index)}")
 
     def _digest(self, index: int) -> str:
@@ -114,7 +114,9 @@ class ReplyGrader(_ErrorCountGrader):
 
 
 def _plain(text: str) -> str:
-    return " ".join(text.casefold().split()).rstrip(".!?")
+    """Return a text in lower case, with single spaces and no last stop. pandas writes 42 as 42.0, which is undone."""
+    plain = " ".join(text.casefold().split()).rstrip(".!?")
+    return re.sub(r"^(-?\d+)\.0$", r"\1", plain)
 
 
 class PerplexityGrader(Grader):
@@ -122,6 +124,7 @@ class PerplexityGrader(Grader):
 
     name = "perplexity"
     metrics = (PERPLEXITY,)
+    unit_name = "texts"
     reads_losses = True
     has_default_drop = False
 
@@ -142,7 +145,7 @@ class PerplexityGrader(Grader):
         mean_loss = ratio(tally)
         return Grades(units, -tally[:, 0], None, {PERPLEXITY: lambda drawn: np.exp(mean_loss(drawn))})
 
-    def still_holds(self, index: int, prediction: str) -> bool:
+    def is_comparable(self, index: int, prediction: str) -> bool:
         # Perplexity is by the token, so it cannot be compared with that of another tokenizer.
         _, token_count = json.loads(prediction)
         return bool(token_count == len(self.items[index].opening[: self.facts.max_length]) - 1)
@@ -151,12 +154,13 @@ class PerplexityGrader(Grader):
         loss, token_count = json.loads(predictions[unit])
         return f"perplexity {math.exp(loss / token_count):.3g}"
 
-    def drop(self, before: Array | float, after: Array | float) -> Array | float:
+    def drop(self, before: float, after: float) -> float:
         """Return the share by which perplexity has risen."""
         return after / before - 1
 
     def is_headline(self, grades: Grades) -> bool:
-        return self.can_decide(grades)
-
-    def can_decide(self, grades: Grades) -> bool:
         return sum(len(self.items[unit].opening) for unit in grades.units) >= _FEWEST_TOKENS
+
+    def can_show_a_drop(self, grades: Grades) -> bool:
+        # The paired test is of whole texts, so a few long ones are not enough.
+        return self.is_headline(grades) and len(grades.units) >= FEWEST_UNITS

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from exportgate.core.arrays import Array
+from exportgate.core.errors import GateError
 from exportgate.inputs.class_labels import ModelLabels, classes_of
 from exportgate.inputs.folders import IMAGE_SUFFIXES, Annotation, Folder
 from exportgate.pipelines.gold import Classes, Gold
@@ -66,12 +67,25 @@ class ClassifiedImages(Images):
         if folder.labelled_rows:
             rows = [folder.labelled_rows.get(file) for file in folder.files]
             return tuple(classes_of(rows, labels, model.config.problem_type == "multi_label_classification"))
-        # Folders may be named for anything, such as a year, so they are classes only if each has the name of one.
-        by_folded_name = {name.casefold(): name for name in labels.names}
-        names = [file.parent.name.casefold() for file in folder.files]
-        if len(set(names)) > 1 and set(names) <= by_folded_name.keys():
-            return tuple(Classes((by_folded_name[name],)) for name in names)
+        return _classes_from_folders(folder.files, labels)
+
+
+def _classes_from_folders(files: Sequence[Path], labels: ModelLabels) -> tuple[Classes, ...]:
+    """Return the class that each file's folder is named for, if most of the folders have the name of one.
+
+    Folders may be named for anything else, such as a year, and there are then no classes.
+    """
+    by_folded_name = {name.casefold(): name for name in labels.names}
+    folders = {file.parent: by_folded_name.get(file.parent.name.casefold()) for file in files}
+    unknown = [folder for folder, label in folders.items() if label is None]
+    if len(folders) < 2 or 2 * len(unknown) >= len(folders):
         return ()
+    if unknown:
+        raise GateError(
+            f"{unknown[0]} is not named for one of the model's labels, as the other folders of images are. "
+            f"Rename it, or move its images. The labels are {labels.listed}."
+        )
+    return tuple(Classes((str(folders[file.parent]),)) for file in files)
 
 
 class PrintedLines(Images):

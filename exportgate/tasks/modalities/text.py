@@ -179,7 +179,7 @@ class ClassifiedText(Text):
 
 
 def _classes_of_inputs(given: Texts, config: "PreTrainedConfig") -> tuple[Classes | None, ...]:
-    """Return each input's classes. A row that makes several inputs gives them none, and nor has a regression any."""
+    """Return each input's classes. A row that makes several inputs gives them none. A regression model has none."""
     if config.problem_type == "regression":
         return ()
     rows: list[Row | None] = []

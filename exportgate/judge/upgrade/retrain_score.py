@@ -3,6 +3,7 @@
 from exportgate.core.errors import NotApplicable
 from exportgate.judge.evidence import Evidence
 from exportgate.judge.score_drop import Candidate, ScoreComparison
+from exportgate.judge.upgrade import snapshot
 from exportgate.judge.upgrade.common_inputs import SAVE_AGAIN, CommonPredictions, common_predictions
 from exportgate.judge.upgrade.drift import ACCEPT, refuse_another_miniature
 from exportgate.plan.answers import Answers
@@ -25,15 +26,17 @@ def no_score_drop(setup: CellSetup, answers: Answers) -> Evidence:
     if not common.labelled:
         return evidence
 
-    before, now = Candidate("the baseline", common.before), Candidate("the source", common.now)
+    before = Candidate("baseline", "the baseline", common.before)
+    now = Candidate("source", "the new model", common.now)
     comparison = ScoreComparison.of(common.grader, before, now)
     evidence.merge(comparison.judge(setup.budgets, DEFAULT_MAX_SCORE_DROP))
     for metric, value in comparison.change.before.values.items():
         evidence.record(**{f"baseline_{metric.name}": value})
+    evidence.doubts += _classes_that_lost_their_inputs(setup, comparison)
     evidence.not_checked += _classes_without_labels(setup, comparison)
     if evidence.problems:
         evidence.problems.insert(0, "The model itself has become worse.")
-        evidence.problems.append(f"{ACCEPT} To allow such a drop for good, set max_score_drop.")
+        evidence.problems.append(ACCEPT)
     return evidence
 
 
@@ -45,11 +48,24 @@ def _what_is_unknown(setup: CellSetup, common: CommonPredictions) -> Evidence:
     in_common, today = len(common.labelled), len(common.all_labelled)
     units = common.grader.unit_name
     if not common.have_enough_labels:
-        lack = f"only {in_common:,} of your {today:,} labelled {units} are among the baseline's {common.stored_count:,}"
+        lack = f"only {in_common:,} of your {today:,} {units} are among the baseline's {common.stored_count:,}"
         return Evidence(doubts=[f"The source has changed, and {lack}. {SAVE_AGAIN}"])
     if in_common < today:
         return Evidence(not_checked=[f"the score on {today - in_common:,} of your {units}, which the baseline lacks"])
     return Evidence()
+
+
+def _classes_that_lost_their_inputs(setup: CellSetup, comparison: ScoreComparison) -> list[str]:
+    """Return a doubt for each class of which most inputs have gone, along with the model that got them right."""
+    if is_same_source(setup.baseline["provenance"], setup.provenance):
+        return []
+    compared = {each.name: each.labelled for each in comparison.change.after.recalls}
+    doubts = []
+    for name, count in snapshot.labelled_by_class(setup).items():
+        if 2 * compared.get(name, 0) < count:
+            lack = f"only {compared.get(name, 0):,} of the baseline's {count:,} labels of the class {name!r} remain"
+            doubts.append(f"The source has changed, and {lack}. {SAVE_AGAIN}")
+    return doubts
 
 
 def _classes_without_labels(setup: CellSetup, comparison: ScoreComparison) -> list[str]:

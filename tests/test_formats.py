@@ -43,6 +43,12 @@ def test_a_baseline_opens_and_loses_nothing_when_it_is_saved(samples, tmp_path):
     assert "parcel" not in file.read_text(), "the text of an input was kept"
 
 
+def test_a_baseline_with_labels_and_packed_answers_opens():
+    entry = read_baseline(Path(__file__).with_name("formats") / "2" / "packed-baseline.json")["tickets/onnx"]
+    assert (len(entry["answers"]), len(entry["scores"]["own"]["inputs"].split())) == (160, 160)
+    assert list(json.loads(entry["answers"][-1]["prediction"])) == ["shipping"]
+
+
 def test_a_report_opens_and_renders(samples, monkeypatch):
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(samples / "step.md"))
     write_reports(samples / "again", report := read_report(samples / "report.json"))
@@ -76,7 +82,7 @@ def test_a_manifest_and_its_verdicts_open_and_keep_their_checks(samples, tmp_pat
     ("name", "old", "new", "place"),
     [
         ("baseline.json", '"listed": true', '"listed": "yes"', "listed"),
-        ("baseline.json", '"bytes"', '"size"', "bytes"),
+        ("baseline.json", r'"bytes": \d+', '"bytes": "many"', "bytes"),
         ("baseline.json", '"answers": "', '"answers": "x', CELL),
         ("baseline.json", r'"format": \d', '"format": "1"', "format"),
         ("report.json", '"status": "passed"', '"status": "fine"', r"cells\[0\].status"),

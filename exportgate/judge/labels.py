@@ -42,7 +42,7 @@ def scores_against_labels(setup: Setup, answers: Answers) -> Evidence:
     artifact = Candidate("artifact", "the artifact", predictions_of(grader, answers, ARTIFACT, probes, indices))
     comparison = ScoreComparison.of(grader, source, artifact)
     evidence = comparison.judge(setup.budgets, _default_drop(setup, grader))
-    evidence.details["labels"]["is_headline"] = grader.is_headline(grader.grade(source.predictions))
+    evidence.details["labels"]["is_headline"] = grader.is_meaningful
 
     of_source, of_artifact = comparison.change.before, comparison.change.after
     evidence.record(labelled=of_artifact.units)

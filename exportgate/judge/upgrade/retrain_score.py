@@ -22,6 +22,8 @@ def no_score_drop(setup: CellSetup, answers: Answers) -> Evidence:
     common = common_predictions(setup, answers)
     if common is None or not common.all_labelled:
         raise NotApplicable("your inputs have no labels")
+    if not common.grader.is_meaningful and "max_score_drop" not in setup.budgets:
+        raise NotApplicable("your inputs have no labels, and too little text for its perplexity to count")
     evidence = _what_is_unknown(setup, common)
     if not common.labelled:
         return evidence

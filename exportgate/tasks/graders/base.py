@@ -129,8 +129,9 @@ class Grader(ABC):
         """Return how far the headline has fallen. For an error rate, that is how far it has risen."""
         return before - after if self.headline.best else after - before
 
-    def is_headline(self, grades: Grades) -> bool:
-        """Return whether reports lead with this score, and not with the distance from the source."""
+    @property
+    def is_meaningful(self) -> bool:
+        """Whether the inputs are meant to be scored. If not, reports do not lead with the score, nor is it gated."""
         return True
 
     def can_show_a_drop(self, grades: Grades) -> bool:

@@ -158,9 +158,10 @@ class PerplexityGrader(Grader):
         """Return the share by which perplexity has risen."""
         return after / before - 1
 
-    def is_headline(self, grades: Grades) -> bool:
-        return sum(len(self.items[unit].opening) for unit in grades.units) >= _FEWEST_TOKENS
+    @property
+    def is_meaningful(self) -> bool:
+        return sum(len(item.opening) for item in self.items) >= _FEWEST_TOKENS
 
     def can_show_a_drop(self, grades: Grades) -> bool:
         # The paired test is of whole texts, so a few long ones are not enough.
-        return self.is_headline(grades) and len(grades.units) >= FEWEST_UNITS
+        return self.is_meaningful and len(grades.units) >= FEWEST_UNITS

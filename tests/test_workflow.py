@@ -16,7 +16,7 @@ from tests import gate
 from tests.tickets import write_rows, write_versions
 
 WORKFLOW = ".github/workflows/exportgate.yml"
-SOME_CHECKS = "test_valid or own_inputs_within or upgrade or test_latency["
+SOME_CHECKS = "test_valid or own_inputs_within or upgrade"
 # They need an index of packages. The libraries of these tests stand in for what they install.
 INSTALLING = ("Install", "Install the baseline's runtimes")
 
@@ -56,7 +56,7 @@ class Repository:
         git(self.laptop, "commit", "--message", version)
         git(self.laptop, "push", "origin", branch)
 
-    def run(self, job, branch, name, accepted=False):
+    def run(self, job, branch, name, accepted=False, checks=SOME_CHECKS):
         """Run a job's shell steps in a new clone. Return the step that failed, if any, the summary and the output."""
         clone, temporary = self.folder / name, self.folder / f"{name}-temp"
         git(self.folder, "clone", "--branch", branch, "origin", name)
@@ -65,7 +65,7 @@ class Repository:
         (temporary / "summary.md").touch()
         environment = os.environ | {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "PYTEST_ADDOPTS": f"-k '{SOME_CHECKS}' --benchmark-max-time=0.05",
+            "PYTEST_ADDOPTS": f"-k '{checks}' --benchmark-max-time=0.05",
             "RUNNER_TEMP": str(temporary),
             "GITHUB_STEP_SUMMARY": str(temporary / "summary.md"),
             "GITHUB_BASE_REF": "" if branch == "main" else "main",
@@ -93,7 +93,7 @@ def repository(tmp_path_factory):
 
 def test_a_harmless_retrain_passes_on_a_fresh_runner_and_its_run_is_kept(repository):
     repository.push("harmless", "confident", save_baseline=False)
-    failed, summary, output = repository.run("gate", "harmless", "harmless")
+    failed, summary, output = repository.run("gate", "harmless", "harmless", checks=f"{SOME_CHECKS} or test_latency[")
     assert (failed, "only the weights' values differ" in summary) == (None, True), output
     assert (repository.folder / "harmless-temp/proven/m/safetensors/model.safetensors").is_file()
 

@@ -143,6 +143,13 @@ def test_without_labels_a_class_that_is_no_longer_given_is_named(lost, collapsed
     assert (changes.share, bool(changes.collapsed_classes())) == (lost / 508, collapsed)
 
 
+@pytest.mark.parametrize(("before", "shows"), [("ab" * 10, True), ("ab" * 9, False), ("a" * 99, False)])
+def test_few_answers_or_one_constant_answer_cannot_show_a_change(before, shows):
+    grader = ClassGrader(facts_with([None] * len(before), labels=("a", "b")))
+    common = CommonPredictions(grader, predictions(before), predictions(before), len(before))
+    assert ChangedAnswers.of(common).can_show_a_change == shows
+
+
 @pytest.mark.parametrize(
     ("in_common", "then", "now", "enough"),
     [(0, 0, 0, False), (80, 160, 160, True), (79, 160, 160, False), (120, 9000, 120, False), (160, 160, 5000, True)],

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from exportgate.core.private import private
 from exportgate.judge.upgrade.common_inputs import CommonPredictions
+from exportgate.tasks.graders.base import FEWEST_UNITS
 
 # A class has collapsed if it is no longer given to over half of the inputs that had it, and to at least this many.
 _FEWEST_LOST = 5
@@ -39,6 +40,11 @@ class ChangedAnswers:
     def count(self) -> int:
         """How many answers were compared."""
         return len(self.now)
+
+    @property
+    def can_show_a_change(self) -> bool:
+        """Whether there are enough answers, and they vary. A tagger that finds nothing in them could be any model."""
+        return self.count >= FEWEST_UNITS and len({self.before[unit] for unit in self.now}) > 1
 
     @property
     def changed(self) -> list[int]:

@@ -99,7 +99,7 @@ def drift_within_budget(setup: CellSetup, answers: Answers, probes: Sequence[Pro
             hold_drift(setup.budgets["max_drift"], "your budget max_drift")
     elif common and _labels_decide(common):
         _hold_unlabelled(evidence, common, gated)
-    elif gated and gated.count >= FEWEST_UNITS:
+    elif gated and gated.can_show_a_change:
         _hold_changes(evidence, gated, DEFAULT_MAX_CHANGED, "the default max_changed")
     else:
         hold_drift(DEFAULT_MAX_VECTOR_DRIFT if is_embedder else DEFAULT_MAX_DRIFT, "the default max_drift")

@@ -117,7 +117,7 @@ def main() -> int:
     parser.add_argument(
         "models",
         nargs="*",
-        default=[*CLEAN, "llama+inputs", "mixtral", "smollm2", "flan-t5-small"],
+        default=list(dict.fromkeys([*CLEAN, *(model for fault in CATALOGUE for model in fault.models)])),
         help="default: all",
     )
     parser.add_argument("--seeds", type=int, default=20)

@@ -9,7 +9,7 @@ from exportgate.reports.link import why_unlinked
 from exportgate.store.ledger import FOREIGN, Ledger, RunSummary
 from exportgate.store.objects import Store
 from exportgate.verdict.decision import decide
-from exportgate.verdict.linking import accumulate
+from exportgate.verdict.linking import accumulate, choose_link
 from tests.outcomes import outcome, outcomes
 
 OUT = "not selected"
@@ -204,3 +204,7 @@ def test_gc_keeps_what_a_rerun_needs_and_lets_go_of_a_cell_whose_link_was_delete
     assert (cell.ledger.foreign_path("abc"), cell.ledger.foreign_path("def")) == (Path("/exports/v1"), None)
     cell.ledger.link.unlink()
     assert (cell.after_gc(), cell.ledger.needs()[FOREIGN]) == (["theirs"], [theirs])
+
+
+def test_a_link_to_a_build_that_the_ledger_lacks_is_free():
+    assert choose_link({"new": outcomes(a="passed")}, "forgotten") == "new"

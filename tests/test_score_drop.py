@@ -1,16 +1,20 @@
 """When a second model counts as worse than a first, on predictions that are written out."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy import stats
 
+from exportgate.core.precision import Precision
 from exportgate.core.private import in_full, in_public
 from exportgate.judge.score_drop import Candidate, ScoreComparison
 from exportgate.judge.upgrade.changed_answers import ChangedAnswers
 from exportgate.judge.upgrade.common_inputs import CommonPredictions, are_enough
+from exportgate.judge.upgrade.growth import _Growth
 from exportgate.metrics.fingerprint import OutputFingerprint, detail_for, logits_of, odds_of, vector_of
+from exportgate.metrics.measure import MEAN_KL
 from exportgate.metrics.paired_test import SIGNIFICANCE, p_value_of_drop, significance_among
 from exportgate.pipelines.gold import Classes
 from exportgate.pipelines.items import TextItem
@@ -156,6 +160,17 @@ def test_few_answers_or_one_constant_answer_cannot_show_a_change(before, shows):
 )
 def test_inputs_in_common(in_common, then, now, enough):
     assert are_enough(in_common, then, now) == enough
+
+
+@pytest.mark.parametrize(
+    ("weights", "budgets", "limit"), [("new", {}, 0.005), ("old", {}, 0), ("new", {"max_loss_growth": 1}, 0)]
+)
+def test_only_after_a_retrain_is_a_small_loss_too_small_to_have_grown(weights, budgets, limit):
+    setup = SimpleNamespace(
+        baseline={"provenance": {"weights": "old"}}, provenance={"weights": weights}, budgets=budgets
+    )
+    setup.original = SimpleNamespace(precision=Precision("int8"))
+    assert _Growth(setup, None)._negligible(MEAN_KL) == limit
 
 
 @pytest.mark.parametrize("kind", ["classifier", "embedder"])

@@ -16,9 +16,10 @@ from exportgate.tasks.graders.base import Grader, Predictions
 
 # A drop this far past the default is too large to pass, even where the inputs are too few to make it significant.
 _INCONCLUSIVE_MARGIN = 0.04
-# One class's recall may fall this many times as far as the whole score, and always by this much.
+# One class's recall may fall this many times as far as the whole score, and always by this much: between two
+# trainings, classes that are alike trade rows.
 _CLASS_FACTOR = 5
-_LEAST_CLASS_DROP = 0.1
+_LEAST_CLASS_DROP = 0.2
 # A class that has lost half of its hits, and this many, does not pass either.
 _FEWEST_LOST = 4
 # How many rows a message shows, and how many a report keeps.

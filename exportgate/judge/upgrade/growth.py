@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from exportgate.core.precision import PRECISIONS
 from exportgate.judge.evidence import Evidence
 from exportgate.judge.larger_samples import score_on
 from exportgate.judge.quality import judge_sample
@@ -18,6 +19,8 @@ from exportgate.reports.baseline_answers import BUILTIN, OWN
 # Where there is no budget on the value itself: by what share of the baseline's a size, and a loss, may grow.
 SIZE_GROWTH = 0.05
 LOSS_GROWTH = 1.0
+# After a retrain, a loss within this share of its default budget passes, whatever it was before.
+_NEGLIGIBLE_SHARE = 0.25
 _SIZE = Metric("size_mb", budget="size_mb")
 _INPUTS = {BUILTIN: "the built-in inputs", OWN: "your inputs"}
 _CURE = "Save the baseline again from the export as it was, with today's inputs, and then make the change."
@@ -103,6 +106,7 @@ class _Growth:
             if self._has_growth_limit(metric):
                 basis = f"it was {before:.3g}{where}, and max_loss_growth is {growth:g}"
                 limit = _grown(metric, before, growth, score.count, share_kept)
+                limit = max(limit, self._negligible(metric), key=metric.loss)
                 measures.append(Measure(metric, now, limit, basis))
         return measures
 
@@ -133,6 +137,17 @@ class _Growth:
         if remaining and 2 * len(remaining) >= len(ids):
             return remaining, len(remaining) / len(ids)
         return [], 0
+
+    def _negligible(self, metric: Metric) -> float:
+        """Return the value up to which a loss is too small to have grown, by default and after a retrain.
+
+        Rounding costs one model twice what it costs another of the same quality, or a more confident one.
+        """
+        is_retrained = not is_same_source(self.setup.baseline["provenance"], self.setup.provenance)
+        if not is_retrained or not metric.defaults or "max_loss_growth" in self.setup.budgets:
+            return metric.best
+        default_budget = metric.defaults[PRECISIONS.index(self.setup.original.precision.name)]
+        return metric.best + _NEGLIGIBLE_SHARE * (default_budget - metric.best)
 
     def _has_growth_limit(self, metric: Metric) -> bool:
         """Return whether a metric is held to the baseline's value, and not only to a budget of the user's."""

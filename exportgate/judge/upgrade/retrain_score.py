@@ -11,8 +11,8 @@ from exportgate.plan.provenance import is_same_source
 from exportgate.plan.setup import CellSetup
 from exportgate.tasks.graders.classes import ClassGrader
 
-# Two trainings that differ only in their seed are often this far apart.
-DEFAULT_MAX_SCORE_DROP = 0.01
+# Trainings that differ only in their seed lie up to this far apart in benchmarks/retrains.py.
+DEFAULT_MAX_SCORE_DROP = 0.02
 _CLASSES_NAMED = 5
 
 

@@ -220,7 +220,7 @@ def lengthen(folder):
         (lambda folder: edit(folder, base_model_name_or_path=None), "names no base. Give both, as --model=BASE"),
         (
             lambda folder: edit(folder, base_model_name_or_path="/gone/base"),
-            "names the base /gone/base. .*not a folder",
+            "names the base /gone/base. There is no folder",
         ),
         (lambda folder: edit(folder, base_model_name_or_path=str(folder)), "is its own base"),
         (lambda folder: edit(folder, peft_type="NEWER"), "PEFT cannot read the config"),

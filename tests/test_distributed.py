@@ -81,6 +81,7 @@ def test_a_whole_run_reports_every_check(whole, store):
     assert "proves the graph, not any checkpoint" in whole.output
 
 
+@pytest.mark.skipif(not gate.ALL, reason="only in make test-all")
 def test_remote_workers_in_other_folders_give_the_same_report_and_build_nothing_again(folder, store, whole, tmp_path):
     names = ("test_valid", "test_prompt", "test_drawn_shapes", "test_latency[")
     workers = [f"--tx=popen//chdir={tmp_path / name}" for name in "ab"]

@@ -78,6 +78,18 @@ DIAGNOSES = {
     "llama/cache-bucket-wrong": ["only through the cache", "length 401"],
     "llama/batch-bucket-wrong": ["batch 24"],
 }
+# CI has the same diagnosis of another model, or another of the same kind.
+ALIKE = (
+    "bert/embedding-rows-wrong",
+    "bert/mask-ends-early",
+    "bert/length-bucket-wrong",
+    "llama/batch-bucket-wrong",
+    "llama/engine-template-changed",
+    "llama/engine-graph-wrong",
+    "llama/special-token-wrong",
+    "gemma2/final-cap-lost",
+)
+DIAGNOSES = {cell: words for cell, words in DIAGNOSES.items() if gate.ALL or cell not in ALIKE}
 
 
 def chosen(everything):

@@ -1,5 +1,7 @@
 """With a core to spare, the reference answers while the model is being exported."""
 
+import pytest
+
 from tests import gate
 
 # Writes a line each time that the reference is asked, which says in which thread that was.
@@ -18,6 +20,7 @@ StoredAnswers.fill = watched
 """
 
 
+@pytest.mark.skipif(not gate.ALL, reason="only in make test-all")
 def test_it_has_answered_the_whole_plan_when_the_export_is_done(tmp_path):
     gate.write_matrix(tmp_path, '[models.m]\nminiature = "gpt2"\ntargets = ["onnx"]\n')
     (tmp_path / "conftest.py").write_text(WATCHING)

@@ -31,7 +31,7 @@ CELLS += ["gemma4/safetensors", "gemma4/onnx-split", "gemma2/genai", "gpt2/onnx-
 CELLS += ["own/onnx", *["mixtral/openvino", "llama/optimum-plain"] * gate.ALL]
 # For CI, another cell has each of these targets, or is made from it.
 AGAIN = {f"llama/{target}" for target in ("onnx-int4", "openvino-int8", "optimum", "genai")}
-AGAIN |= {"gpt2/onnx-fp16"}
+AGAIN |= {"gpt2/onnx-fp16", "gpt2/onnx-int8", "gemma2/genai"}
 CELLS = [cell for cell in CELLS if gate.ALL or cell not in AGAIN]
 CACHE = {"test_one_token_per_step", "test_several_tokens_per_step", "test_from_empty_cache", "test_across_windows"}
 CACHE |= {"test_padded_decoding", "test_reordered_rows", "test_cached_matches_uncached"}

@@ -15,7 +15,7 @@ from exportgate.tasks.modalities.image_files import render_line
 from tests import gate
 
 TARGETS = {
-    "trocr": ["onnx", "onnx-int8-dynamic", *["optimum-int8"] * gate.ALL],
+    "trocr": ["onnx", *["onnx-int8-dynamic", "optimum-int8"] * gate.ALL],
     "t5": ["onnx-fp16", "openvino"],
     "whisper": ["onnx-int8"],
     "bert": ["openvino-int8"],

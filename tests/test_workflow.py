@@ -116,7 +116,13 @@ def test_saving_the_baseline_again_accepts_nothing_until_a_reviewer_does(reposit
     failed, summary, output = repository.run("gate", "harmful", "harmful")
     assert failed == "Check the exports", output
     assert all(words in summary for words in ("changes baseline.json", "Recall of 'post'", "accept-baseline")), summary
-    failed, summary, output = repository.run("gate", "harmful", "accepted", accepted=True)
+
+
+@pytest.mark.exports
+@pytest.mark.skipif(not gate.ALL, reason="only in make test-all")
+def test_the_label_accepts_a_worse_model_and_the_summary_still_shows_it(repository):
+    repository.push("meant", "forgetful", save_baseline=True)
+    failed, summary, output = repository.run("gate", "meant", "accepted", accepted=True)
     assert (failed, "Recall of 'post'" in summary) == (None, True), output
     assert (repository.folder / "accepted-temp/proven/m/safetensors/model.safetensors").is_file()
 

@@ -26,7 +26,8 @@ def python(tmp_path_factory):
     options = ["--no-compile", "--constraint", ROOT / "constraints.txt"]
     subprocess.run([*pip, "--python", python, "install", *options, f"{wheel}[onnx]"], check=True)
     yield python
-    shutil.rmtree(folder)
+    # This only frees the disk. After a short run, the workers' server may still be importing, and writing bytecode.
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="module")

@@ -131,6 +131,8 @@ class Target:
     tasks: tuple[str, ...] = ()
     # Whether it searches for the smallest artifact within the cell's quality budgets, which then shape it.
     searches: bool = False
+    # Whether its files and ports have the names that serving libraries look for.
+    suits_clients: bool = True
 
     @property
     def chain(self) -> list["Target"]:

@@ -53,6 +53,8 @@ class Artifact:
     # Whether exportgate made it. Only then are its signature and the files beside it promised.
     own: bool
     traits: ExportTraits
+    # What its exporter's own record shows to be wrong with it, each as a clause.
+    flaws: tuple[str, ...] = ()
     # What one of our own folders holds for serving libraries.
     extra: ExtraGraphs = field(default_factory=ExtraGraphs)
 

@@ -19,6 +19,8 @@ PER_LAYER = "per_layer_inputs"
 DEEPSTACK = "deepstack_features"
 # optimum's layouts of a decoder: one graph for every step, or one for the prompt and one for the steps after it.
 _OPTIMUM_DECODERS = ({"model": "decoder_model_merged"}, {"model": "decoder_model", "decode": "decoder_with_past_model"})
+# What `export_for_generation` of transformers.exporters writes.
+_TRANSFORMERS_DECODER = {"model": "prefill", "decode": "decode"}
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,7 @@ def encoder_only(inputs: tuple[str, ...], output: str, per_position: bool) -> Pi
 def decoder_only() -> Pipeline:
     """Return the pipeline of a causal language model."""
     decoder = Stage("model", ("input_ids", *_STEP_INPUTS, *_STATIC_CACHE_INPUTS), "logits", each_step=True)
-    layouts = ({"model": "model"}, *_OPTIMUM_DECODERS, {"model": "backbone", "head": "lm_head"})
+    layouts = ({"model": "model"}, *_OPTIMUM_DECODERS, {"model": "backbone", "head": "lm_head"}, _TRANSFORMERS_DECODER)
     return Pipeline((decoder,), layouts)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 from exportgate.core.errors import MatrixError, suggest
+from exportgate.make.target import Target
 from exportgate.matrix.schema import Cell, Foreign, Matrix
 from exportgate.models.clients import CLIENTS
 from exportgate.models.clients.base import Client
@@ -117,7 +118,7 @@ def _look_up(listed: _ClientList, known: Mapping[str, Client]) -> list[Client]:
 
 def _suits(client: Client, cell: Cell) -> bool:
     """Return whether a client can serve a cell, as far as can be told before the checkpoint is read."""
-    if cell.gpu:
+    if cell.gpu or (isinstance(cell.target, Target) and not cell.target.suits_clients):
         return False
     if cell.model.task and client.tasks and cell.model.task not in client.tasks:
         return False

@@ -8,6 +8,7 @@ from exportgate.core.errors import GateError
 from exportgate.matrix.exports import GRAPH_STEMS
 from exportgate.matrix.schema import Cell, Foreign
 from exportgate.models.artifact import Location
+from exportgate.models.graph.transformers_manifest import MANIFEST, require_checkable
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.runtimes.base import Loading, Runtime
 from exportgate.runtimes.onnxruntime import OnnxRuntime
@@ -77,6 +78,7 @@ def find_in_folder(path: Path, runtime: Runtime, pipeline: Pipeline) -> tuple[Lo
     folder = graphs[0].parent
     names = [graph.name for graph in graphs]
 
+    require_checkable(folder)
     files = pipeline.find_files(folder, runtime.suffix)
     if not files:
         if len(graphs) > 1:
@@ -102,7 +104,7 @@ def _find_named_file(file: Path, pipeline: Pipeline) -> tuple[Location, dict[str
     """Return where the export is of which the user has named one file, and its graphs by role."""
     folder = file.parent
     # A named file is checked alone, unless the model cannot run without a second graph.
-    needs_several_graphs = len(pipeline.layouts[0]) > 1
+    needs_several_graphs = len(pipeline.layouts[0]) > 1 or (folder / MANIFEST).is_file()
     present = [other.name for other in folder.iterdir()] if needs_several_graphs else [file.name]
     names = _names_by_role([file.name], present, pipeline, str(folder))
 

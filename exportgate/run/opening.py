@@ -12,6 +12,7 @@ from exportgate.make.target import Target, traits_of
 from exportgate.matrix.schema import Foreign
 from exportgate.models.artifact import Artifact, stored_precision
 from exportgate.models.graph.extra_graphs import Layout, find_extra_graphs
+from exportgate.models.graph.transformers_manifest import read_decode_trace
 from exportgate.models.graph.wiring import Wiring
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.facts import Facts
@@ -94,6 +95,7 @@ def open_foreign(foreign: Foreign, source: SourceModel, store: Store, launcher: 
         precision=replace(Precision.claimed(precision), activations=_coarsest_activations(graphs)),
         loading=Loading(source.task.name, precision),
         own=False,
+        flaws=read_decode_trace(files).flaws,
         traits=traits.with_thresholds_of(graphs),
     )
 
@@ -133,7 +135,8 @@ def _coarsest_activations(graphs: Mapping[str, Graph]) -> Activations | None:
 def _inspect(
     runtime: Runtime, files: Mapping[str, Path], loading: Loading, launcher: WorkerLauncher
 ) -> dict[str, Graph]:
-    return launcher.run(f"reading {files['model'].name}", _inspect_each, runtime, files, loading)
+    graphs = launcher.run(f"reading {files['model'].name}", _inspect_each, runtime, files, loading)
+    return read_decode_trace(files).applied_to(graphs)
 
 
 def _inspect_each(runtime: Runtime, files: Mapping[str, Path], loading: Loading) -> dict[str, Graph]:

@@ -1,6 +1,7 @@
 """The steps from a cell of the matrix to its artifact on disk."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from exportgate.core.errors import GateError, OnlyBuilt
@@ -100,7 +101,9 @@ def build_cell(context: CellContext, model: PreparedModel, on_export: Callable[[
     if isinstance(target, Foreign):
         return BuiltCell(context, model, budgets, None)
     context.ledger.require_free_link()
-    with explaining(source.checkpoint.folder, source.task.name):
+    # The known causes are those of our own tracing, and another exporter has others.
+    is_traced_by_us = "trace_length" in target.settings
+    with explaining(source.checkpoint.folder, source.task.name) if is_traced_by_us else nullcontext():
         stored = build(target, model, context.store, context.launcher, budgets, on_export)
     return BuiltCell(context, model, budgets, stored)
 

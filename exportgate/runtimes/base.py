@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,14 @@ class Session(ABC):
     def state(self) -> Mapping[str, Array]:
         """Return the cache that a stateful graph keeps."""
         return {}
+
+    def state_names(self) -> Sequence[str]:
+        """Return the names of the tensors in a stateful graph's cache."""
+        return list(self.state())
+
+    def set_state(self, values: Mapping[str, DeviceArray]) -> None:
+        """Replace the cache that a stateful graph keeps, by the names of its tensors."""
+        raise NotImplementedError("this runtime cannot be given a cache")
 
     def settings(self) -> Mapping[str, str]:
         """Return the settings that took effect, such as the device and the precision of the arithmetic."""

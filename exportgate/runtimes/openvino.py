@@ -1,7 +1,7 @@
 """OpenVINO on the CPU."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -164,6 +164,15 @@ class OpenVinoSession(Session):
 
     def state(self) -> Mapping[str, Array]:
         return {state.name: np.array(state.state.data) for state in self._request.query_state()}
+
+    def state_names(self) -> Sequence[str]:
+        return [state.name for state in self._request.query_state()]
+
+    def set_state(self, values: Mapping[str, Any]) -> None:
+        import openvino
+
+        for state in self._request.query_state():
+            state.state = openvino.Tensor(values[state.name])
 
     def settings(self) -> Mapping[str, str]:
         def precision(key: str) -> str:

@@ -57,6 +57,8 @@ TASKS = {
 TEXT_GENERATION = text_generation.TASK.name
 # The names of the tasks that have a decoder.
 GENERATIVE = tuple(name for name, task in TASKS.items() if task.pipeline.decoder)
+# The names of the tasks of transformers whose models answer in one call.
+IN_ONE_CALL = tuple(name for name in TASKS if name not in GENERATIVE)
 # The names of the tasks that are not for vision-language models.
 WITHOUT_VISION_LANGUAGE = tuple(name for name, task in TASKS.items() if not task.pipeline.has_vision)
 # The task of a miniature, for each model type that a task names as its own.

@@ -24,7 +24,7 @@ from exportgate.tasks import TASKS
 
 def may_have_extra_graphs(cell: Cell) -> bool:
     """Return False if the matrix alone shows that the cell's folder has none."""
-    if isinstance(cell.target, Foreign):
+    if isinstance(cell.target, Foreign) or not cell.target.suits_clients:
         return False
     tasks = [TASKS[cell.model.task]] if cell.model.task else TASKS.values()
     return any(is_equipped_with_graphs(cell.target.runtime.suffix, task.pipeline) for task in tasks)

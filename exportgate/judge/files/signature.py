@@ -21,6 +21,8 @@ _BROKEN = "The signature is not as promised"
 def signature_as_promised(setup: CellSetup, answers: Answers) -> Evidence:
     """Its ports and opset are those that the source implies and the target promises."""
     artifact, facts = setup.artifact, setup.source.facts
+    for flaw in artifact.flaws:
+        return Evidence(problems=[f"It cannot be served: {flaw}."], ends_the_cell=True)
     for problem in _other_widths(artifact, facts):
         # Its outputs cannot be laid beside the source's, so no other check has anything to add.
         conclusion = "It is most likely an export of another model, so its other checks are not run."

@@ -31,7 +31,8 @@ def equip(target: Target, job: Job, tokenizers: Converted) -> None:
     suffix = target.runtime.suffix
     _remove_inherited_files(job)
     graphs = job.source.task.pipeline.find_files(folder, suffix)
-    if graphs and suffix in (".onnx", ".xml") and (folder / "config.json").is_file():
+    has_config = (folder / "config.json").is_file()
+    if graphs and suffix in (".onnx", ".xml") and has_config and target.suits_clients:
         _add_serving_files(job, graphs, tokenizers)
     if not (folder / README).exists():
         write_text(folder / README, readme(target, job, graphs, tokenizers.why_missing))

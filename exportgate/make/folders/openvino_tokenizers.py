@@ -82,7 +82,7 @@ def converted(target: Target, source: SourceModel, store: Store, launcher: Worke
 
 
 def _needs_converted_tokenizer(target: Target, source: SourceModel) -> bool:
-    if target.runtime.suffix != ".xml":
+    if target.runtime.suffix != ".xml" or not target.suits_clients:
         return False
     if source.task.name == TEXT_GENERATION:
         return True

@@ -9,6 +9,7 @@ import jinja2
 
 from exportgate.make.target import Job, Target
 from exportgate.models.clients import CLIENTS, onnxruntime_genai, openvino_genai, optimum, sentence_transformers
+from exportgate.models.graph.transformers_manifest import MANIFEST as TRANSFORMERS_MANIFEST
 from exportgate.pipelines.items import QuestionItem, TextPairItem
 from exportgate.sources.config_files import read_json
 from exportgate.tasks.cross_encoders import is_cross_encoder
@@ -50,7 +51,7 @@ def readme(target: Target, job: Job, graphs: Mapping[str, Path], why_no_openvino
     tokenizer_config = read_json(folder / "tokenizer_config.json") or {}
 
     clients = []
-    if config and graphs and _has_usual_ports(job):
+    if config and graphs and target.suits_clients and _has_usual_ports(job):
         clients = _clients_that_load(job, suffix)
     graph_names = [file.name for file in graphs.values()]
     if not graph_names:
@@ -80,6 +81,7 @@ def readme(target: Target, job: Job, graphs: Mapping[str, Path], why_no_openvino
         sentence_class=sentence_transformers.CLASSES.get(task.name),
         backend=sentence_transformers.BACKENDS.get(suffix),
         auto_class=task.auto_classes[0],
+        by_transformers=(folder / TRANSFORMERS_MANIFEST).is_file(),
     )
 
 

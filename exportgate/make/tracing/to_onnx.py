@@ -26,7 +26,7 @@ class TracedGraph:
 
 def trace(traceable: Traceable, opset: int, weights_as_inputs: bool = False) -> TracedGraph:
     """Return the stage's graph. With `weights_as_inputs` it holds no weights, and takes each by its name."""
-    _speed_up_tracing()
+    speed_up_tracing()
     program = _export(traceable, opset)
     # This comes first, since the optimiser would fold weights into constants.
     if weights_as_inputs:
@@ -61,7 +61,7 @@ def fold_transposed_weights(model: Any) -> None:
         model.graph.remove(node, safe=True)
 
 
-def _speed_up_tracing() -> None:
+def speed_up_tracing() -> None:
     """Change settings of the whole process, which is a worker that ends soon after."""
     # Collecting garbage and recording stack traces take a third of the time.
     gc.disable()

@@ -17,7 +17,7 @@ from exportgate.make.tracing.traceable import (
 )
 from exportgate.models.graph.encoding import plain_feeds
 from exportgate.pipelines.calling import Tensors, encode_all
-from exportgate.pipelines.facts import BATCH, LENGTH, TEXTS, EncoderFacts, Samples
+from exportgate.pipelines.facts import BATCH, LENGTH, TEXTS, EncoderFacts, Facts, Samples
 from exportgate.pipelines.items import MediaItem
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.tasks.heads.sentence_modules import OUTPUT as SENTENCE_EMBEDDING
@@ -47,12 +47,18 @@ def encoder_stage(request: TraceRequest) -> tuple[Traceable, torch.Tensor]:
     facts = request.facts.encoder
     assert stage
     assert facts
-    sizes = {BATCH: EXAMPLE_BATCH, LENGTH: request.length + _EXTRA_LENGTH, TEXTS: _EXAMPLE_TEXTS}
-    sizes |= _media_sizes(facts, request.facts.samples)
-    example = {name: torch.from_numpy(value) for name, value in plain_feeds(facts, sizes).items()}
+    example = encoder_example(request.facts, request.length + _EXTRA_LENGTH)
     encode = partial(_encode, request.pipeline, (stage.output, *facts.beside))
     encoder, outputs = make_traceable(request.model, encode, example, partial(_free_axes, facts))
     return encoder, outputs[stage.output]
+
+
+def encoder_example(facts: Facts, length: int) -> dict[str, torch.Tensor]:
+    """Return small inputs to trace an encoder with, in which any text has `length` tokens."""
+    assert facts.encoder
+    sizes = {BATCH: EXAMPLE_BATCH, LENGTH: length, TEXTS: _EXAMPLE_TEXTS}
+    sizes |= _media_sizes(facts.encoder, facts.samples)
+    return {name: torch.from_numpy(value) for name, value in plain_feeds(facts.encoder, sizes).items()}
 
 
 def _media_sizes(facts: EncoderFacts, samples: Samples) -> dict[str, int]:

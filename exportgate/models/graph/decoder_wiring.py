@@ -34,6 +34,8 @@ class DecoderWiring:
     limits: Limits
     # Whether the runtime keeps the cache inside, between calls.
     stateful: bool
+    # Whether the first step's graph returns its cache, which then has to be put inside the graph of the later steps.
+    hands_cache_over: bool
     # Shorter steps are filled up to this length.
     shortest: int
     stop_ids: tuple[int, ...]
@@ -72,15 +74,17 @@ def wire_decoder(
     graph = graphs["model"]
     first_step = prompt[0]
     later_step = decode[0]
-    slots = read_slots(first_step, graph, facts.cache) | read_slots(later_step, graphs[later_step.role], facts.cache)
-    _refuse_filler_in_state(graph, first_step, later_step)
+    later_graph = graphs[later_step.role]
+    slots = read_slots(first_step, graph, facts.cache) | read_slots(later_step, later_graph, facts.cache)
+    _refuse_filler_in_state(later_graph, first_step, later_step)
     wiring = DecoderWiring(
         once=once,
         prompt=prompt,
         decode=decode,
         fixed=first_step.fixed_sizes(first_step.tokens),
-        limits=_limits(graph, first_step, later_step),
-        stateful=graph.stateful,
+        limits=_limits(later_graph, first_step, later_step),
+        stateful=later_graph.stateful,
+        hands_cache_over=later_graph.stateful and not graph.stateful,
         shortest=graph.shortest,
         stop_ids=facts.stop_ids,
         output=output,
@@ -135,9 +139,9 @@ def _refuse_filler_in_state(graph: Graph, first_step: GraphPorts, later_step: Gr
 
 
 def _limits(graph: Graph, first_step: GraphPorts, later_step: GraphPorts) -> Limits:
-    """Return the limits that the signatures set, apart from those of a static cache."""
+    """Return the limits that the signatures set, apart from those of a static cache. `graph` is the later steps'."""
     fixed = first_step.fixed_sizes(first_step.tokens)
-    has_cache = graph.stateful or bool(later_step.pasts)
+    has_cache = graph.stateful or bool(later_step.pasts or later_step.carried_inputs)
     return Limits(
         # With no mask, a causal model is still right under padding that comes after the tokens.
         padding="any" if "attention_mask" in first_step.inputs else "right",
@@ -146,7 +150,7 @@ def _limits(graph: Graph, first_step: GraphPorts, later_step: GraphPorts) -> Lim
         max_length=None if has_cache else fixed.length,
         cache=has_cache,
         chunks=_chunks(graph, later_step),
-        reorder=not graph.stateful or "beam_idx" in first_step.inputs,
+        reorder=not graph.stateful or "beam_idx" in later_step.inputs,
         static=bool(fixed.length),
     )
 

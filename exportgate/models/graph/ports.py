@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from exportgate.core.errors import GateError
-from exportgate.graphs.ports import CONV, PAST, PRESENT, RECURRENT
+from exportgate.graphs.ports import CONV, PAST, PRESENT, RECURRENT, slot
 from exportgate.graphs.signature import Graph, Port
 from exportgate.pipelines.pipeline import EMBEDS
 
@@ -29,6 +29,13 @@ _OTHER_STATE_SPELLINGS = (
     r"(?P<side>updated_|)(?P<kind>key|value)_cache\.(?P<layer>\d+)",
 )
 _OUR_STATE_KINDS = {"conv": CONV, "recurrent": RECURRENT, "ssm": RECURRENT}
+
+# transformers.exporters names a tensor of the cache by its path there, such as `cache.layers.0.keys`. It puts `input.`
+# and `output.` before a path that is on both sides of one graph.
+_CACHE_PATH = re.compile(r"(?:input\.|output\.)?((?:cache|cache_params|state)\..+?)(?:output\..+)?")
+_KNOWN_CACHE_PATH = re.compile(
+    r"\w+\.layers\.(?P<layer>\d+)\.(?P<kind>key|value|conv_state|recurrent_state)s(?:\.(?P<index>\d+))?"
+)
 # A message lists at most this many ports.
 _MOST_LISTED = 8
 
@@ -55,6 +62,10 @@ class GraphPorts:
     role: str
     inputs: Mapping[str, NamedPort]
     outputs: Mapping[str, NamedPort]
+    # The rest of a cache that transformers.exporters has made ports of, such as a count of tokens, by path. Each
+    # output is fed back as it is.
+    carried_inputs: Mapping[str, NamedPort] = field(default_factory=dict)
+    carried_outputs: Mapping[str, NamedPort] = field(default_factory=dict)
 
     @cached_property
     def pasts(self) -> dict[str, str]:
@@ -98,13 +109,47 @@ def read_ports(graphs: Mapping[str, Graph], names: Mapping[str, str]) -> dict[st
     """
     mapped = _mapped_by_user(graphs, names)
 
-    def under_our_names(ports: Mapping[str, Port]) -> dict[str, NamedPort]:
-        return {mapped.get(name) or _our_name(name): NamedPort(name, port) for name, port in ports.items()}
+    found = {}
+    for role, graph in graphs.items():
+        inputs, carried_inputs = _under_our_names(graph.inputs, mapped, PAST)
+        outputs, carried_outputs = _under_our_names(graph.outputs, mapped, PRESENT)
+        found[role] = GraphPorts(role, inputs, outputs, carried_inputs, carried_outputs)
+    return found
 
-    return {
-        role: GraphPorts(role, under_our_names(graph.inputs), under_our_names(graph.outputs))
-        for role, graph in graphs.items()
-    }
+
+def _under_our_names(
+    ports: Mapping[str, Port], mapped: Mapping[str, str], side: str
+) -> tuple[dict[str, NamedPort], dict[str, NamedPort]]:
+    """Return one side's ports by our names, and those that are only carried by their paths.
+
+    `side` is PAST for inputs and PRESENT for outputs.
+    """
+    named = {}
+    carried = {}
+    for name, port in ports.items():
+        ours = mapped.get(name) or _our_name(name)
+        path = cache_path(ours)
+        if path is None:
+            named[ours] = NamedPort(name, port)
+        elif short_name := _short_name_of_path(path):
+            named[side + short_name] = NamedPort(name, port)
+        else:
+            carried[path] = NamedPort(name, port)
+    return named, carried
+
+
+def cache_path(name: str) -> str | None:
+    """Return the path in the cache that transformers.exporters names a port or a variable by, if the name is such."""
+    match = _CACHE_PATH.fullmatch(name)
+    return match[1] if match else None
+
+
+def _short_name_of_path(path: str) -> str | None:
+    """Return a name such as "0.key" for a path in transformers' cache, if that holds a known kind of state."""
+    match = _KNOWN_CACHE_PATH.fullmatch(path)
+    if match is None:
+        return None
+    return slot(int(match["layer"]), match["kind"], int(match["index"] or 0))
 
 
 def with_output_recognised(ports: GraphPorts, name: str, width: int) -> GraphPorts:
@@ -133,6 +178,8 @@ def state_name(name: str) -> str | None:
     """Return a short name such as "0.key" for a port or variable of a decoder's own state, and None for any other."""
     # A stateful graph names each variable after its two ports, joined, so only the beginning is read.
     first_port = _our_name(name, re.match).partition(PRESENT)[0]
+    if path := cache_path(first_port):
+        return _short_name_of_path(path)
     match = _LAYER_AND_KIND.search(first_port or name)
     if match is None:
         return None

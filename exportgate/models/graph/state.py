@@ -11,6 +11,7 @@ from exportgate.core.errors import GateError
 from exportgate.graphs.ports import PAST, PRESENT, is_cross, is_replaced
 from exportgate.graphs.signature import Graph, Port
 from exportgate.models.graph.ports import GraphPorts
+from exportgate.pipelines.facts import Facts
 
 # Inputs that tell a graph at which column of its cache to write.
 WRITE_INDICES = ("cache_position", "write_indices")
@@ -93,6 +94,21 @@ def cut_or_pad(values: Array, size: int, axis: int, keep_end: bool) -> Array:
         padding[axis] = (0, missing)
         kept = range(size)
     return np.pad(values, padding).take(kept, axis)
+
+
+def first_carried_value(path: str, port: Port, facts: Facts) -> Array:
+    """Return what an empty cache of transformers holds at a path: a sliding layer's window, and otherwise zeros."""
+    value = 0
+    if path.endswith("_sliding_window_tensor") and facts.decoder:
+        value = min((size for size, kind in facts.decoder.boundaries if kind == "window"), default=0)
+    return np.full([size or 0 for size in port.shape], value, port.dtype)
+
+
+def next_carried_value(path: str, returned: Array, filler: int) -> Array:
+    """Return what is fed back at a path of transformers' cache. Its count of tokens must leave out the filler."""
+    if "cumulative_length" in path:
+        return np.asarray(returned - filler, returned.dtype)
+    return returned
 
 
 def read_slots(ports: GraphPorts, graph: Graph, source_shapes: Mapping[str, tuple[int, ...]]) -> dict[str, StateSlot]:

@@ -13,8 +13,8 @@ from exportgate.graphs.ports import is_cross
 from exportgate.graphs.signature import Port
 from exportgate.models.graph.decoder_wiring import DecoderWiring
 from exportgate.models.graph.loaded_graphs import Feeds, Returned, run_session
-from exportgate.models.graph.ports import GraphPorts, state_name
-from exportgate.models.graph.state import UpdateRule, cut_or_pad
+from exportgate.models.graph.ports import GraphPorts, cache_path, state_name
+from exportgate.models.graph.state import UpdateRule, cut_or_pad, first_carried_value, next_carried_value
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.probe import Tampering
 from exportgate.pipelines.token_plan import PAD
@@ -68,6 +68,8 @@ class Stepper:
         # Every token so far, for each of the graph's rows.
         self._history: Array = np.zeros((len(self._rows), 0), np.int64)
         self._cache: dict[str, DeviceArray] = dict(self._cross_cache)
+        # The parts of the cache that are fed back as they are, by path.
+        self._carried: dict[str, Array] = {}
         for session in self._sessions.values():
             session.reset()
 
@@ -104,11 +106,13 @@ class Stepper:
         self._history = self._history[self._beams]
         to_host = self._sessions["model"].to_host
         self._cache = {name: to_host(value)[self._beams] for name, value in self._cache.items()}
+        # A count of tokens is the same for every row, and has no axis for them.
+        self._carried = {path: value[self._beams] if value.ndim else value for path, value in self._carried.items()}
         self._encoder_inputs = {name: value[self._beams] for name, value in self._encoder_inputs.items()}
 
     def cache(self) -> dict[str, Array]:
         """Return the decoder's own state, by names such as "0.key" and "1.conv_state"."""
-        session = self._sessions["model"]
+        session = self._sessions[self._wiring.decode[0].role]
         state = session.state() if self._wiring.stateful else self._cache
         found = {}
         for name, value in state.items():
@@ -229,10 +233,18 @@ class Stepper:
                 value = self._mask_for_port(value, ports, port, fed)
             feeds[name] = np.ascontiguousarray(value, port.dtype)
 
+        for path, (name, port) in ports.carried_inputs.items():
+            feeds[name] = self._carried[path] if path in self._carried else first_carried_value(path, port, self._facts)
+
         session = self._sessions[ports.role]
         returned = run_session(session, feeds)
         self.returned[ports.role] = returned
-        self._keep_cache(ports, returned, fed, filler)
+        for path, (name, _) in ports.carried_outputs.items():
+            self._carried[path] = next_carried_value(path, session.to_host(returned[name]), filler)
+        if self._wiring.hands_cache_over and ports is self._wiring.prompt[0]:
+            self._hand_cache_over(returned)
+        else:
+            self._keep_cache(ports, returned, fed, filler)
 
         outputs = {}
         for ours in wanted:
@@ -246,6 +258,18 @@ class Stepper:
                 value = session.position_to_host(value, -1 - filler)
             outputs[ours] = session.to_host(value)
         return outputs
+
+    def _hand_cache_over(self, returned: Returned) -> None:
+        """Put the cache that the first step returned inside the stateful graph that takes the later steps."""
+        by_path = {cache_path(name): value for name, value in returned.items()}
+        session = self._sessions[self._wiring.decode[0].role]
+        values = {}
+        for variable in session.state_names():
+            path = cache_path(variable)
+            if path is None or path not in by_path:
+                raise Refused(f"the graph of the first step returns nothing for the next graph's state {variable}")
+            values[variable] = by_path[path]
+        session.set_state(values)
 
     def _keep_cache(self, ports: GraphPorts, returned: Returned, fed: int, filler: int) -> None:
         """Make the next call's cache of what a graph returned. It stays on its device unless it must be cut."""
@@ -276,7 +300,7 @@ class Stepper:
             mask = (mask[:, None] * causal)[:, None]
 
         # Over a cache of fixed size, it has that cache's columns, and then the new tokens' if those are appended.
-        if ports.pasts and self._wiring.capacity:
+        if self._wiring.capacity and (ports.pasts or self._wiring.in_place):
             appends = not self._wiring.in_place
             width = port.shape[-1] if port.shape else None
             if not width:

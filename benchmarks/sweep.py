@@ -28,7 +28,7 @@ _ROOT = Path(__file__).parents[1]
 _BATCH = 8
 _GRAPHS = ("model.onnx", "encoder_model.onnx", "vision_encoder.onnx", "decoder_model.onnx")
 # Nobody reads these runs' output, and no other plugin takes part.
-_QUIET = ("-q", "--tb=no", "-p", "no:cacheprovider", "-p", "no:xdist", "-p", "no:hypothesispytest")
+QUIET = ("-q", "--tb=no", "-p", "no:cacheprovider", "-p", "no:xdist", "-p", "no:hypothesispytest")
 Run = Callable[..., gate.Outcome]
 
 
@@ -54,14 +54,14 @@ def sweep(task: str, types: Sequence[str], work: Path) -> dict[str, dict[str, An
     shutil.rmtree(folder, ignore_errors=True)
 
     def run(*arguments: str) -> gate.Outcome:
-        outcome = gate.run(folder, f"--store={store}", *_QUIET, *arguments)
+        outcome = gate.run(folder, f"--store={store}", *QUIET, *arguments)
         if not outcome.cells:
             raise RuntimeError(f"The run in {folder} wrote no report:\n{outcome.output}")
         return outcome
 
     entries = {name: f'[models.{name}]\nminiature = "{name}"\ntask = "{task}"\n' for name in types}
     gate.write_matrix(folder, f"targets = {json.dumps(TARGETS)}\ntimeout = 600\n" + "".join(entries.values()))
-    verdicts = _verdicts(run)
+    verdicts = verdicts_of(run)
     sound = [name for name in types if verdicts[f"{name}/onnx"] == PASSES]
     copies = {name: lines for name in sound if (lines := _plant(store / name / "onnx", folder, name))}
     gate.write_matrix(folder, "".join(entries[name] + lines for name, lines in copies.items()))
@@ -75,7 +75,7 @@ def sweep(task: str, types: Sequence[str], work: Path) -> dict[str, dict[str, An
     return {name: {**results[name], "experts": name in sound and _has_experts(store / name / "onnx")} for name in types}
 
 
-def _verdicts(run: Run) -> dict[str, str]:
+def verdicts_of(run: Run) -> dict[str, str]:
     """A check that fails is run again with its diagnosis, for the words."""
     firsts = {name: _first_trouble(cell) for name, cell in run("--no-diagnosis").cells.items()}
     if failed := [
@@ -103,7 +103,7 @@ def _worded(check: dict[str, Any]) -> str:
     if first.startswith("Cannot make a miniature"):
         return f"no miniature: {first.partition(': ')[2].removesuffix('. Use a checkpoint.')[:140]}"
     kind = "cannot be exported" if first.startswith("Cannot export") else "cannot be checked"
-    return f"{kind}: {re.sub('^Cannot export [a-z]+: ', '', first)[:160]}"
+    return f"{kind}: {re.sub('^Cannot export [a-z-]+: ', '', first)[:160]}"
 
 
 def _plant(export: Path, folder: Path, name: str) -> str:
@@ -126,7 +126,7 @@ def _has_experts(folder: Path) -> bool:
     return any(word in (folder / "module_outputs.json").read_text() for word in ("expert", "moe"))
 
 
-def _warm_up() -> None:
+def warm_up() -> None:
     """Each job has one server of workers for all its runs, which ends when the job does."""
     command = [sys.executable, _ROOT / "tests" / "warm.py"]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -192,7 +192,7 @@ def main() -> None:
     batches = [(task, types[at : at + _BATCH]) for task, types in chosen.items() for at in range(0, len(types), _BATCH)]
     if batches:
         keep = partial(_keep, work, started + 60 * options.minutes)
-        with Pool(min(options.jobs, len(batches)), _warm_up) as pool:
+        with Pool(min(options.jobs, len(batches)), warm_up) as pool:
             for done, lines in enumerate(pool.imap_unordered(keep, batches), 1):
                 print(f"{lines}\n{done} of {len(batches)} batches in {time.monotonic() - started:.0f} s", flush=True)
     results = {task: _kept(work, task, types) for task, types in families.items()}

@@ -1,0 +1,125 @@
+"""Runs a miniature of every causal model type through transformers.exporters, and writes the page of results.
+
+Results are kept as each batch ends, so a sweep that is stopped goes on from there.
+"""
+
+import argparse
+import json
+import random
+import shutil
+import time
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from importlib import metadata
+from multiprocessing import Pool
+from pathlib import Path
+
+from benchmarks.sweep import QUIET, catalogue, verdicts_of, warm_up
+from benchmarks.sweep_page import CAUSAL, PASSES
+from exportgate.core.files import write_json
+from tests import gate
+
+TARGETS = ("transformers-onnx", "transformers-openvino")
+_NOT_RUN = "not run"
+_BATCH = 4
+
+# Each target's verdict on each model type, in words.
+Results = Mapping[str, Mapping[str, str]]
+
+_PAGE = """\
+# What transformers.exporters exports rightly
+
+Each causal model type in transformers {transformers}, as a miniature with eager attention, through every check but
+timing (torch {torch}, ONNX Runtime {onnxruntime}, OpenVINO {openvino}). A miniature proves the graph, not any
+checkpoint. [Foreign exports](foreign.md#transformersexporters) has the settings and the exporter's pitfalls.
+
+```sh
+python -m benchmarks.exporters_sweep  # runs the types that have no result yet, and writes this page
+```
+
+| Result | `transformers-onnx` | `transformers-openvino` |
+|---|---|---|
+{counts}
+
+{sections}
+"""
+
+
+def sweep(work: Path, deadline: float, batch: tuple[str, Sequence[str]]) -> str:
+    """Run some types on one target, keep their verdicts, and return those as lines."""
+    target, types = batch
+    if time.monotonic() > deadline:
+        return f"no time for {', '.join(types)}"
+    folder = work / f"{target}-{types[0]}"
+    entries = [f'[models.{name}]\nminiature = "{name}"\ntask = "{CAUSAL}"\n' for name in types]
+    gate.write_matrix(folder, f'targets = ["{target}"]\ntimeout = 1200\n' + "".join(entries))
+    verdicts = verdicts_of(partial(gate.run, folder, f"--store={work / 'store'}", *QUIET))
+    shutil.rmtree(folder)
+    for cell, verdict in verdicts.items():
+        write_json(_result_file(work, *cell.split("/")), verdict)
+    return "\n".join(f"{cell}: {verdict}" for cell, verdict in verdicts.items())
+
+
+def page(results: Results) -> str:
+    """Return the page: the counts, and each target's types under their verdicts."""
+    kinds = {target: Counter(verdict.partition(":")[0] for verdict in results[target].values()) for target in TARGETS}
+    rows = []
+    for kind, _ in sum(kinds.values(), Counter()).most_common():
+        rows.append(f"| {kind} | " + " | ".join(str(kinds[target][kind]) for target in TARGETS) + " |")
+    versions = {name: metadata.version(name) for name in ("transformers", "torch", "onnxruntime", "openvino")}
+    sections = [_section(target, results[target]) for target in TARGETS]
+    return _PAGE.format(counts="\n".join(rows), sections="\n\n".join(sections), **versions)
+
+
+def _section(target: str, verdicts: Mapping[str, str]) -> str:
+    types_by_verdict = defaultdict(list)
+    for name, verdict in verdicts.items():
+        types_by_verdict[verdict].append(f"`{name}`")
+    parts = [f"## {target}", f"These pass: {', '.join(types_by_verdict.pop(PASSES, ['none']))}."]
+    not_run = types_by_verdict.pop(_NOT_RUN, [])
+    rows = [f"| {', '.join(names)} | {verdict} |" for verdict, names in sorted(types_by_verdict.items())]
+    if rows:
+        parts.append("\n".join(["| Model types | Result |", "|---|---|", *rows]))
+    if not_run:
+        parts.append(f"Not run: {', '.join(not_run)}.")
+    return "\n\n".join(parts)
+
+
+def _result_file(work: Path, model_type: str, target: str) -> Path:
+    return work / "results" / target / f"{model_type}.json"
+
+
+def _kept(work: Path, types: Sequence[str]) -> Results:
+    def verdict(file: Path) -> str:
+        return json.loads(file.read_bytes()) if file.exists() else _NOT_RUN
+
+    return {target: {name: verdict(_result_file(work, name, target)) for name in types} for target in TARGETS}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", help="model types to run again")
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="begin no batch after this long")
+    parser.add_argument("--work", type=Path, default=Path("build/exporters-sweep"), help="holds the results")
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--page", type=Path, default=Path("docs/transformers-exporters.md"))
+    options = parser.parse_args()
+    work = options.work.resolve()
+    types = catalogue()[CAUSAL]
+
+    batches = []
+    for target, verdicts in _kept(work, types).items():
+        waiting = options.types or [name for name, verdict in verdicts.items() if verdict == _NOT_RUN]
+        # A sweep that is cut short has then run a fair sample.
+        waiting = random.Random(0).sample(waiting, len(waiting))
+        batches += [(target, waiting[start : start + _BATCH]) for start in range(0, len(waiting), _BATCH)]
+    if batches and options.minutes:
+        with Pool(options.jobs, warm_up) as pool:
+            for lines in pool.imap_unordered(partial(sweep, work, time.monotonic() + 60 * options.minutes), batches):
+                print(lines, flush=True)
+    options.page.write_text(page(_kept(work, types)), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

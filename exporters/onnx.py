@@ -28,7 +28,7 @@ ONNX = Target(
         # Whether every expert runs for every token, so that the graph has no control flow.
         "dense_experts": Option(None, bool),
         "cache": Option(True, bool),
-        # [batch, length], for a graph of that one shape and with no cache.
+        # For a graph of one shape, with no cache: the batch size, and then each other free size, such as the length.
         "static_shape": Option(None, list),
     },
     requires=("onnx", "onnx-ir", "onnxscript"),

@@ -54,13 +54,14 @@ def test_weights_stored_once(prove: Prove) -> None:
 
 @claim(asks.settings_of(*PREPARATION))
 def test_tokenizer(prove: Prove) -> None:
-    """The tokenizer, processor and labels in its folder prepare input, and read output, as the source's do."""
-    prove(companions.behave_as_the_sources, PREPARATION)
+    """The tokenizer, processor, labels and config in its folder prepare input, and read output, as the source's do."""
+    prove(companions.preparation_agrees, PREPARATION)
 
 
 @claim(asks.settings_of(*GENERATION))
 def test_generation_settings(prove: Prove) -> None:
     """Every setting in its folder that can change what is generated is the source's."""
+    prove(companions.engine_files_agree)
     prove(companions.behave_as_the_sources, GENERATION)
 
 

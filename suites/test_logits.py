@@ -3,7 +3,7 @@
 import pytest
 
 from exportgate.judge.consistency import last_position_alike, repeats_itself
-from exportgate.judge.matching import matches_at_far_positions, matches_reference
+from exportgate.judge.matching import matches_at_far_positions, matches_reference, survives_degenerate_input
 from exportgate.judge.proving import Prove
 from exportgate.plan import asks
 from exportgate.plan.claims import claim
@@ -35,6 +35,12 @@ def test_whole_vocabulary(probes: Probes, prove: Prove) -> None:
 def test_special_tokens(probes: Probes, prove: Prove) -> None:
     """On every special and added token."""
     prove(matches_reference, probes.special)
+
+
+@claim(asks.against_reference("degenerate"))
+def test_degenerate_input(probes: Probes, prove: Prove) -> None:
+    """On silence, a blank image or one repeated token, which must give no NaN."""
+    prove(survives_degenerate_input, probes.degenerate)
 
 
 @claim(asks.against_reference("long"))

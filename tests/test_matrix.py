@@ -56,7 +56,7 @@ def read(tmp_path):
             "test_padded_batch",
         ),
         (MODEL + '[targets.t]\nbase = "onnx"\nlayer = 1', "unknown key 'layer'"),
-        (MODEL + '[targets.t]\nbase = "onnx"\nstatic_shape = [1]', r"must be \[batch, length\]"),
+        (MODEL + '[targets.t]\nbase = "onnx"\nstatic_shape = [0]', r"must be the batch size and then"),
         (MODEL + '[targets.t]\nbase = "tensorrt"\nfrom = "openvino"', "writes .onnx files"),
         (MODEL + '[targets.t]\nbase = "u"\n[targets.u]\nbase = "t"', "in a circle"),
         ('[models."../up"]\nminiature = "llama"', "a name becomes a folder"),

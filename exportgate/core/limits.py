@@ -26,6 +26,11 @@ class Limits:
     static: bool = False
     # Whether a text may have two segments, which token_type_ids tell apart.
     pairs: bool = True
+    # For a graph of one size where the source takes any: that size, by the name of each axis, such as "height".
+    # Inputs are padded up to it.
+    fixed_axes: tuple[tuple[str, int], ...] = ()
+    # The largest image or recording that then fits, in pixels or samples. A side of 0 is free.
+    max_size: tuple[int, ...] = ()
 
     def within(self, other: "Limits") -> "Limits":
         """Return the limits that allow only what both of these do."""
@@ -38,6 +43,8 @@ class Limits:
             reorder=self.reorder and other.reorder,
             static=self.static or other.static,
             pairs=self.pairs and other.pairs,
+            fixed_axes=self.fixed_axes or other.fixed_axes,
+            max_size=self.max_size or other.max_size,
         )
 
     def notes(self) -> list[str]:
@@ -49,6 +56,8 @@ class Limits:
             notes.append("no beam search")
         if self.static:
             notes.append("fixed shape")
+        for axis, size in self.fixed_axes:
+            notes.append(f"{axis} fixed at {size}")
         if not self.pairs:
             notes.append("no sentence pairs")
         if self.padding == "none":

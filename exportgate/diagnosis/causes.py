@@ -2,17 +2,65 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from exportgate.models.graph.wiring import Wiring
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.probe import Probe, Tampering
+from exportgate.pipelines.token_plan import left_padding
 from exportgate.pipelines.transforms import TRANSFORMS
 
 # A cause in words, and the probe that passes if that is the cause.
 Candidate = tuple[str, Probe]
 _INTEGER_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _POSITION_SHIFTS = (1, -1, 2, -2)
+
+
+@dataclass(frozen=True)
+class MissingInput:
+    """An input that a graph lacks. That is the cause if the first of these probes fails, and the second passes."""
+
+    cause: str
+    shows_it: Probe
+    allows_for_it: Probe
+
+
+def missing_inputs(probe: Probe, wiring: Wiring, facts: Facts) -> Iterator[MissingInput]:
+    """Yield a trial for each input that the source takes and the graph does not, and that the probe may need."""
+    if wiring.decoder and facts.decoder and not facts.encoder and "position_ids" not in facts.decoder.ignored:
+        inputs = wiring.decoder.prompt[0].inputs
+        if "attention_mask" in inputs and "position_ids" not in inputs:
+            yield from _without_position_ids(probe)
+
+    if wiring.encoder and facts.encoder and probe.fixed_axes:
+        masks = [name for name in facts.encoder.shapes if name.endswith("_mask")]
+        for mask in masks:
+            if mask not in wiring.encoder.ports.inputs:
+                cause = (
+                    f"it has one size and no {mask}, so it reads the padding as part of the input. Add {mask} to its "
+                    f"inputs, or, if you always resize to that size, {declare('padding', 'none')}"
+                )
+                yield MissingInput(cause, probe, probe.fit(replace(wiring.limits, padding="none")))
+
+
+def _without_position_ids(probe: Probe) -> Iterator[MissingInput]:
+    """Yield each padded row alone, and the same with its pads counted as positions, as such a graph counts them."""
+    if probe.plan is None:
+        return
+    cause = (
+        "it takes attention_mask and no position_ids, so padding shifts the positions of the tokens after it. Add "
+        f"position_ids to its inputs, or, if you pad only on the right, {declare('padding', 'right')}"
+    )
+    for index, row in enumerate(probe.plan.rows):
+        if left_padding(row):
+            alone = probe.rows([index])
+            yield MissingInput(cause, alone, alone.with_plan(gaps=(left_padding(row),) * len(row)))
+
+
+def declare(key: str, value: str) -> str:
+    """Return the words that tell how to declare a limit, on the command line and in the matrix."""
+    in_toml = value if value in ("true", "false") else f'"{value}"'
+    return f"declare --limit={key}={value}, or limits = {{ {key} = {in_toml} }}"
 
 
 def candidates(probe: Probe, wiring: Wiring, facts: Facts) -> Iterator[Candidate]:

@@ -1,5 +1,8 @@
 """Reads a failing probe that cannot be made simpler: whatever is left of it is needed for the fault to show."""
 
+from dataclasses import dataclass
+
+from exportgate.diagnosis.causes import declare
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.items import MediaItem, has_token_types
 from exportgate.pipelines.pipeline import IMAGE_FEATURES
@@ -13,11 +16,20 @@ _SHORTEST_SOURCE = 3
 _NEAR_BOUNDARY = 2
 
 
-def pattern(probe: Probe, facts: Facts, depends_on_content: bool) -> list[str]:
-    """Return hints at where a fault lies, from the simplest probe that shows it.
+@dataclass(frozen=True)
+class Trials:
+    """What other probes have shown of the simplest one that fails."""
 
-    `depends_on_content` says that the fault goes when the probe's inputs are reworded.
-    """
+    # Whether its rows are answered otherwise when each is fed alone.
+    needs_batch: bool
+    # Whether the fault goes when its inputs are reworded.
+    depends_on_content: bool = False
+    # The greatest length that is wrong, if longer inputs are right again.
+    last_wrong_length: int | None = None
+
+
+def pattern(probe: Probe, facts: Facts, trials: Trials) -> list[str]:
+    """Return hints at where a fault lies, from the simplest probe that shows it."""
     plan = probe.plan
     if plan and plan.images and probe.served:
         return [_IN_THE_PROCESSOR]
@@ -31,14 +43,18 @@ def pattern(probe: Probe, facts: Facts, depends_on_content: bool) -> list[str]:
         hints += _source_hints(probe)
     if plan:
         hints += _decoder_hints(plan, facts)
-    if probe.batch > 1 and not probe.padded:
+    if trials.last_wrong_length:
+        hints.append(f"up to {trials.last_wrong_length} tokens, and longer inputs are right")
+    if trials.needs_batch and not probe.padded:
         hints.append(f"only in a batch of {probe.batch} or more")
     if plan and plan.width == 2 and not hints:
         hints.append("from the second token, so in attention or positions")
-    if depends_on_content:
+    if trials.depends_on_content:
         hints.append(_content_hint(probe, facts))
     if hints:
         return hints
+    if probe.batch > 1:
+        return ["too slight to show in fewer rows, and the same for each row alone"]
 
     simplest = "one short input" if probe.items else "a single token, so not in the mask, the positions or the cache"
     return [f"even for {simplest}"]
@@ -63,10 +79,14 @@ def _source_hints(probe: Probe) -> list[str]:
     hints = []
     if probe.padded:
         padding = "left padding" if probe.left else "padding"
+        if probe.extra > 1:
+            padding += f" up to {probe.longest + probe.extra} tokens or more"
         hints.append(f"only with {padding}, so in the mask over the source")
 
     first = probe.items[0]
-    if isinstance(first, MediaItem) and first.size and not probe.padded and max(first.size) > first.least:
+    if isinstance(first, MediaItem) and first.constant is not None:
+        hints.append(f"for {first.label}, so look for a division by a spread of 0, as in a norm with no epsilon")
+    elif isinstance(first, MediaItem) and first.size and not probe.padded and max(first.size) > first.least:
         size = " x ".join(map(str, first.size))
         hints.append(f"not at every size (here {size})")
 
@@ -79,8 +99,8 @@ def _source_hints(probe: Probe) -> list[str]:
         hints.append(f"from a text of {text_lengths[0]} tokens")
 
     if any(has_token_types(item) for item in probe.items):
-        hints.append("only for a pair of texts, so in token_type_ids (for single texts, declare limits.pairs = false)")
-    elif probe.longest > _SHORTEST_SOURCE:
+        hints.append(f"only for a pair of texts, so in token_type_ids (for single texts, {declare('pairs', 'false')})")
+    elif probe.longest > _SHORTEST_SOURCE and probe.extra <= 1:
         hints.append(f"from a source of {probe.longest} tokens")
     return hints
 
@@ -93,7 +113,7 @@ def _decoder_hints(plan: TokenPlan, facts: Facts) -> list[str]:
             "only with an image, whose features are right: so in how the decoder takes them or their positions"
         )
     if plan.padded_left:
-        hints.append('only with left padding (if you never pad on the left, declare limits = { padding = "right" })')
+        hints.append(f"only with left padding (if you never pad on the left, {declare('padding', 'right')})")
     if plan.padded_right:
         hints.append("only with right padding")
 

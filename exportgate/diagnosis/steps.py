@@ -1,24 +1,27 @@
 """The questions of a diagnosis, in order. Each is a further round of requests, which the one before it chooses."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from exportgate.core.errors import GateError, Refused
 from exportgate.core.precision import EXACT
-from exportgate.diagnosis.causes import candidates
+from exportgate.diagnosis.causes import candidates, missing_inputs
 from exportgate.diagnosis.layers import first_wrong_layer
-from exportgate.diagnosis.pattern import pattern
-from exportgate.diagnosis.shrinking import shrink
+from exportgate.diagnosis.pattern import Trials, pattern
+from exportgate.diagnosis.shrinking import Shrunk, last_wrong_length, shrink
 from exportgate.judge.comparing import comparison
 from exportgate.judge.evidence import Evidence, Mismatch
 from exportgate.judge.matching import WrongAnswer, try_again
 from exportgate.metrics.comparison import by_layer, inner_errors
+from exportgate.metrics.measure import Measure
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
 from exportgate.plan.probe_requests import Feed, Trace
 from exportgate.plan.readings import FindAdapter
 from exportgate.plan.setup import CellSetup
 from exportgate.plan.sides import ReferenceSide
+from exportgate.probes.makers import probe_maker
 from exportgate.run.executor import Executor
 
 # A label, such as "smallest", and what was found.
@@ -63,25 +66,52 @@ class _Diagnosis:
             yield "cause", cause
             return
 
-        shrunk = shrink(probe, wrong, self._attempt, self.setup.capabilities.limits.padding == "left")
+        if cause := self._missing_input():
+            yield "cause", cause
+            return
+
+        attempt = partial(self._attempt, broken=wrong.measure)
+        shrunk = shrink(probe, wrong, attempt, self.setup.capabilities.limits.padding == "left")
         if shrunk.is_smallest:
             yield "smallest", shrunk.probe.describe()
-            depends_on_content = self._attempt(shrunk.probe.reworded()) is None
-            yield "pattern", "; ".join(pattern(shrunk.probe, self.setup.source.facts, depends_on_content))
+            yield "pattern", "; ".join(pattern(shrunk.probe, self.setup.source.facts, self._trials(shrunk, attempt)))
         else:
             yield "smallest", f"{shrunk.probe.describe()} (a smaller one may exist)"
         if shrunk.wrong.first is not None:
             yield "where", self._first_wrong_layer(shrunk.probe)
-        yield "optimiser", self._without_optimisation(shrunk.probe)
+        yield "optimiser", self._without_optimisation(shrunk)
 
-    def _attempt(self, probe: Probe, repeat: int = 0, mismatch: Mismatch | None = None) -> WrongAnswer | None:
+    def _attempt(
+        self, probe: Probe, repeat: int = 0, mismatch: Mismatch | None = None, broken: Measure | None = None
+    ) -> WrongAnswer | None:
         """Return what is wrong with the answer to another probe, or None if it passes.
 
         Its answers are then dropped, since those of a hundred attempts would not fit in memory.
         """
         judged_as = mismatch or self.mismatch
         with self.executor.interleaving(), self.executor.forgetting():
-            return self.executor.settle(lambda answers: try_again(answers, judged_as, probe, repeat))
+            return self.executor.settle(lambda answers: try_again(answers, judged_as, probe, repeat, broken))
+
+    def _trials(self, shrunk: Shrunk, attempt: Callable[[Probe], WrongAnswer | None]) -> Trials:
+        """Return what further probes show of the smallest one that fails, so that no hint rests on its shape alone."""
+        probe = shrunk.probe
+        against_rows_alone = replace(self.mismatch, against_itself=True)
+        needs_batch = probe.batch > 1 and self._attempt(probe, mismatch=against_rows_alone) is not None
+        if attempt(probe.reworded()) is None:
+            return Trials(needs_batch, depends_on_content=True)
+        facts, limits = self.setup.source.facts, self.setup.capabilities.limits
+        last = last_wrong_length(probe, probe_maker(facts, limits), self.setup.probes.coverage.longest, attempt)
+        return Trials(needs_batch, last_wrong_length=last)
+
+    def _missing_input(self) -> str | None:
+        """Return the input that the graph lacks, in words, if that explains the failure."""
+        setup = self.setup
+        against_reference = replace(self.mismatch, against_itself=False)
+        for lack in missing_inputs(self.mismatch.probe, setup.artifact.wiring, setup.source.facts):
+            fails = self._attempt(lack.shows_it, mismatch=against_reference) is not None
+            if fails and self._attempt(lack.allows_for_it, mismatch=against_reference) is None:
+                return lack.cause
+        return None
 
     def _missing_adapter(self) -> str | None:
         """Return what is wrong with the adapter in the artifact, or None if nothing is or the source has none.
@@ -151,12 +181,14 @@ class _Diagnosis:
         rounded = self.executor.fetch(Trace(replace(reference, rounding=twin), probe))
         return first_wrong_layer(errors, inner_errors(rounded, exact))
 
-    def _without_optimisation(self, probe: Probe) -> str:
+    def _without_optimisation(self, shrunk: Shrunk) -> str:
         """Return whether the probe still fails with the runtime's graph optimisation off, in words."""
         if not self.setup.capabilities.optimisation_is_optional:
             return "this runtime's graph optimisation cannot be turned off, so it was not ruled out"
         pairing = self.mismatch.pairing
         unoptimised = replace(pairing, artifact=replace(pairing.artifact, optimised=False))
-        if self._attempt(probe, mismatch=replace(self.mismatch, pairing=unoptimised)):
+        if self._attempt(
+            shrunk.probe, mismatch=replace(self.mismatch, pairing=unoptimised), broken=shrunk.wrong.measure
+        ):
             return "the fault stays with graph optimisation off, so it is in the file"
         return "the fault goes away with graph optimisation off"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from exportgate.core.errors import Inconclusive, NotApplicable, NotChecked, Refused
+from exportgate.core.precision import EXACT
 from exportgate.judge.comparing import require_more_than_text
 from exportgate.judge.evidence import BY_POSITION, Evidence, Mismatch
 from exportgate.judge.router_ties import routed_like_artifact
@@ -33,6 +34,8 @@ class WrongAnswer:
     summary: str
     # The first position that is wrong. None if there was no answer.
     first: Position | None = None
+    # The first limit that it breaks, if it is a matter of size.
+    measure: Measure | None = None
 
 
 def matches_reference(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Evidence:
@@ -64,6 +67,33 @@ def matches_at_far_positions(setup: Setup, answers: Answers, probes: Sequence[Pr
     return matches_reference(setup, answers, probes)
 
 
+def survives_degenerate_input(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Evidence:
+    """Its outputs are finite wherever the reference's are, and in fp32 they are the reference's.
+
+    On such input a norm magnifies rounding without bound, so no limit would be fair to a rounded artifact's values.
+    """
+    require_more_than_text(setup)
+    pairing = setup.closest[0]
+    evidence = Evidence()
+    for probe in _taken_by_the_source(pairing, answers, probes):
+        case = Mismatch(probe, pairing)
+        try:
+            answer = answers.get(pairing.actual(probe))
+        except Refused as error:
+            return of_mismatch(case, str(error))
+        if not answer.is_finite:
+            return of_mismatch(case, f"there is NaN or infinity in {answer.output}")
+        evidence.compared += len(answer.where)
+    if not evidence.compared:
+        raise NotApplicable("the original has no finite answer to such input")
+    evidence.merge(
+        _match_all(
+            [each for each in setup.closest if each.precision.twin == EXACT], answers, probes, against_itself=False
+        )
+    )
+    return evidence
+
+
 def matches_itself(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Evidence:
     """The artifact answers as it does to each row alone, unpadded and in one step.
 
@@ -72,7 +102,8 @@ def matches_itself(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> E
     if setup.capabilities.returns is not Returns.VALUES:
         raise NotApplicable(f"it gives only {setup.capabilities.returns.value}")
     evidence = _match_all(setup.closest, answers, probes, against_itself=True)
-    if not evidence.problems and any(_source_differs(setup.closest[0], answers, probe) for probe in probes):
+    taken = _taken_by_the_source(setup.closest[0], answers, probes, alone_too=True)
+    if not evidence.problems and any(_source_differs(setup.closest[0], answers, probe) for probe in taken):
         decoder = setup.source.facts.decoder
         why = "they change the original's answer too"
         if decoder and decoder.ignored:
@@ -81,10 +112,13 @@ def matches_itself(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> E
     return evidence
 
 
-def try_again(answers: Answers, mismatch: Mismatch, probe: Probe, repeat: int = 0) -> WrongAnswer | None:
+def try_again(
+    answers: Answers, mismatch: Mismatch, probe: Probe, repeat: int = 0, broken: Measure | None = None
+) -> WrongAnswer | None:
     """Judge another probe as a failed one was judged, and return what is wrong with its answer.
 
-    A diagnosis tries a hundred probes, which is too many to draw more twins for.
+    `broken` is the limit that the failed one broke. A mean is not judged on few positions, so a smaller probe would
+    otherwise pass for its size alone. A diagnosis tries a hundred probes, which is too many to draw more twins for.
     """
     pairing = mismatch.pairing
     tolerances = Tolerances(pairing, answers, redraws=False)
@@ -96,6 +130,13 @@ def try_again(answers: Answers, mismatch: Mismatch, probe: Probe, repeat: int = 
             found, measures = judged.found, judged.measures
     except Refused as error:
         return WrongAnswer(str(error))
+    except NotApplicable:
+        # The source itself refuses this probe.
+        return None
+
+    values = found.metrics()
+    if broken and broken.metric in values and all(measure.metric != broken.metric for measure in measures):
+        measures = [*measures, replace(broken, value=values[broken.metric])]
     return _what_is_wrong(mismatch, found, measures)
 
 
@@ -112,11 +153,26 @@ def _match_all(
     """Return the evidence up to the first probe that is answered wrongly."""
     evidence = Evidence(recorded={"cases": len(probes)})
     for pairing in pairings:
-        for probe in probes:
+        for probe in _taken_by_the_source(pairing, answers, probes, alone_too=against_itself):
             evidence.merge(_match(answers, Mismatch(probe, pairing, against_itself)))
             if evidence.problems:
                 return evidence
     return evidence
+
+
+def _taken_by_the_source(
+    pairing: Pairing, answers: Answers, probes: Sequence[Probe], alone_too: bool = False
+) -> list[Probe]:
+    """Return the probes without the tentative ones that the source refuses, whole or (`alone_too`) row by row."""
+
+    def is_taken(probe: Probe) -> bool:
+        parts = [probe, *probe.rows_alone()] if alone_too else [probe]
+        try:
+            return all(answer.is_finite for answer in answers.get_all(map(pairing.expected, parts)))
+        except NotApplicable:
+            return False
+
+    return [probe for probe in probes if not probe.tentative or is_taken(probe)]
 
 
 def _match(answers: Answers, case: Mismatch) -> Evidence:
@@ -148,12 +204,12 @@ def _what_is_wrong(case: Mismatch, found: Comparison, measures: Sequence[Measure
         return WrongAnswer(f"there is NaN or infinity in {found.output}", first_not_finite)
     other = "its own when fed plainly" if case.against_itself else f"{case.pairing.reference.name}'s"
     summary = f"the values of {found.output} differ from {other}: {over[0]}"
-    return WrongAnswer(summary, found.first_over(largest_error(measures)))
+    return WrongAnswer(summary, found.first_over(largest_error(measures)), over[0])
 
 
 def _ignores_gaps(pairing: Pairing, answers: Answers, probe: Probe) -> bool:
     """Return whether the artifact's answer is the very same without the probe's gaps in position_ids."""
-    if probe.plan is None or not probe.sensitive:
+    if probe.plan is None or not any(probe.plan.gaps):
         return False
     without_gaps = replace(probe, plan=replace(probe.plan, gaps=()))
     try:
@@ -170,7 +226,7 @@ def _held_against_itself(tolerances: Tolerances, probe: Probe, repeat: int = 0) 
     # The probe as it is, and then each of its rows alone.
     parts = [probe, *probe.rows_alone()]
     ours = answers.get_all(Feed(pairing.artifact, part, repeat) for part in parts)
-    if not all(_is_finite(alone) for alone in ours[1:]):
+    if not all(alone.is_finite for alone in ours[1:]):
         raise Refused("the output is not finite")
     found = _beyond_the_source(ours, answers.get_all(map(pairing.expected, parts)))
     measures = tolerances.without_redraws.against_itself(probe, found)
@@ -222,7 +278,3 @@ def _joined(together: Answer, rows: Sequence[Answer]) -> Answer:
     """Return the answers to rows alone, laid out as the answer to all of them together is."""
     extras = {name: np.concatenate([row.extras[name] for row in rows]) for name in together.extras}
     return replace(together.sketch_only(), sketch=np.concatenate([row.sketch for row in rows]), extras=extras)
-
-
-def _is_finite(answer: Answer) -> bool:
-    return all(np.isfinite(values).all() for values in (answer.sketch, *answer.extras.values()))

@@ -169,8 +169,6 @@ class Target:
         """Return the message that says why this target makes no sense for a task, or None if it suits the task."""
         if self.tasks and task not in self.tasks:
             return f"{self.name} makes no sense for the task {task}. It is for {', '.join(self.tasks)}."
-        if task != TEXT_GENERATION and self.settings.get("static_shape"):
-            return f"{self.name} has a static_shape, which is only for the task {TEXT_GENERATION}."
         if task != TEXT_GENERATION and self.settings.get("last_logits"):
             return f"{self.name} has last_logits, which is only for the task {TEXT_GENERATION}."
         return None

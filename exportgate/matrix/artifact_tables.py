@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import cast, get_args
 
 from exportgate.core.errors import MatrixError
+from exportgate.core.files import parsed_toml
 from exportgate.core.limits import Limits, Padding
 from exportgate.core.precision import PRECISIONS
 from exportgate.matrix.exports import Exports
@@ -51,6 +52,27 @@ def _read_artifact(name: str, table: Table, base: Path) -> Foreign:
         names=_read_port_names(table.table("names")),
         transforms=_read_transforms(table.table("transforms")),
     )
+
+
+def limits_from_options(options: Sequence[str]) -> Limits:
+    """Return the limits that the values of `--limit` declare, each written as KEY=VALUE."""
+    values = {}
+    for option in options:
+        key, equals, text = (part.strip() for part in option.partition("="))
+        if not equals or not text:
+            raise MatrixError(f"--limit takes KEY=VALUE, such as padding=right, and was given {option!r}.")
+        if key in values:
+            raise MatrixError(f"--limit gives {key} twice. Remove one.")
+        values[key] = _typed(text)
+    return _read_limits(Table(values, "--limit"))
+
+
+def _typed(text: str) -> object:
+    """Return what a value means in TOML. A word needs no quotes on a command line."""
+    try:
+        return parsed_toml(f"value = {text}")["value"]
+    except ValueError:
+        return text
 
 
 def _read_limits(table: Table) -> Limits:

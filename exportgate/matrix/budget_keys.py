@@ -79,6 +79,9 @@ def _require_suitable_target(cell: Cell, task: Task) -> None:
     needs_decoder = isinstance(cell.target, Target) and cell.target.tasks == GENERATIVE
     if not misfit and needs_decoder and not task.pipeline.decoder:
         misfit = f"{cell.target.name} makes no sense for this model, which has no decoder."
+    has_stages = task.pipeline.has_vision or len(task.pipeline.stages) > 1
+    if not misfit and has_stages and isinstance(cell.target, Target) and cell.target.settings.get("static_shape"):
+        misfit = f"{cell.target.name} has a static_shape, which is only for models that export as one graph."
     if not misfit:
         return
     if cell.named:

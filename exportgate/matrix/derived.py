@@ -78,7 +78,7 @@ def _require_possible_parent(base: Target, parent: Target, table: Table) -> None
 def _read_option(table: Table, key: str, option: Option) -> Any:
     value: Any = table.get(key, option.kind, option.choices)
     if option.kind is list and not _is_shape(value):
-        raise table.error(f"{key} must be [batch, length], such as [1, 32].")
+        raise table.error(f"{key} must be the batch size and then each other free size, such as [1, 32].")
     if key in _POSITIVE_OPTIONS and not 0 < value < math.inf:
         raise table.error(f"{key} must be more than 0, not {value}.")
     return value
@@ -86,4 +86,4 @@ def _read_option(table: Table, key: str, option: Option) -> Any:
 
 def _is_shape(sizes: list[object]) -> bool:
     # isinstance would take true and false for numbers.
-    return len(sizes) == 2 and all(type(size) is int and size > 0 for size in sizes)
+    return bool(sizes) and all(type(size) is int and size > 0 for size in sizes)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from exportgate.core.errors import MatrixError, suggest
 from exportgate.make.target import Target
+from exportgate.matrix.artifact_tables import limits_from_options
 from exportgate.matrix.budget_keys import require_measurable_budgets
 from exportgate.matrix.derived import find_target
 from exportgate.matrix.exports import Exports
@@ -37,13 +38,17 @@ def single_model(text: str, base: Path, adapter: str | None, task: str | None, i
     return ModelEntry(name, source, targets=(), task=task, inputs=inputs_path)
 
 
-def single_matrix(
-    model: ModelEntry, artifact: str | None, base: Path, targets: Mapping[str, Target], gpu: bool, exports: Exports
-) -> Matrix:
-    """Return the matrix for `--model`, whose targets are the export that `--artifact` names, or else the defaults."""
+def single_export(artifact: str, limits: Sequence[str], base: Path, exports: Exports) -> list[Foreign]:
+    """Return the export that `--artifact` names, or each of its variants, with the limits of `--limit`."""
+    entry = Foreign("external", resolve_path(artifact, base), limits=limits_from_options(limits))
+    return exports.expand(entry, artifact)
+
+
+def single_matrix(model: ModelEntry, foreign: Sequence[Foreign], targets: Mapping[str, Target], gpu: bool) -> Matrix:
+    """Return the matrix for one model, whose targets are the `foreign` exports, or else the defaults."""
     chosen: Sequence[Target | Foreign]
-    if artifact:
-        chosen = exports.expand(Foreign("external", resolve_path(artifact, base)), artifact)
+    if foreign:
+        chosen = foreign
     elif gpu:
         chosen = [targets["onnx"], targets["onnx-cuda"], targets["tensorrt-fp16"]]
     else:

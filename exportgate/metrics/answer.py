@@ -48,6 +48,11 @@ class Answer:
     # and both `sketch` and `logits` are those tokens' log-probabilities.
     top_ids: Array | None = None
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether none of its outputs holds NaN or infinity."""
+        return all(np.isfinite(values).all() for values in (self.sketch, self.logits, *self.extras.values()))
+
     def first(self, count: int) -> "Answer":
         """Return the first `count` steps of a generated answer."""
         shortened = {name: getattr(self, name)[:count] for name in _ARRAYS}

@@ -108,8 +108,7 @@ def require_usable(expected: Answer) -> None:
     """Raise GateError if the reference's answer is empty or not finite, and so cannot tell right from wrong."""
     if not len(expected.where):
         raise GateError("The probe has no position to compare, so nothing was proven.")
-    outputs = (expected.sketch, expected.logits, *expected.extras.values())
-    if not all(np.isfinite(values).all() for values in outputs):
+    if not expected.is_finite:
         raise GateError("The reference's own output is not finite. Check the checkpoint for NaN or infinite weights.")
 
 
@@ -142,6 +141,11 @@ def compare(actual: Answer, expected: Answer) -> Comparison:
         extra_loss=extra_loss,
         output=max(errors, key=lambda name: errors[name].max()),
     )
+
+
+def worst_error(actual: Sequence[Answer], expected: Sequence[Answer]) -> float:
+    """Return the largest error at any position of some answers."""
+    return max(float(compare(one, other).errors.max()) for one, other in zip(actual, expected, strict=True))
 
 
 def _require_same_shape(actual: Answer, expected: Answer) -> None:

@@ -67,6 +67,16 @@ class Artifact:
         return self.location.folder
 
     @property
+    def settings_folders(self) -> list[Path]:
+        """Each folder in which an engine may look for its settings: its `folder`, and then that of its graphs."""
+        if self.folder is None:
+            return []
+        beside_graphs = self.files["model"].parent
+        if beside_graphs.resolve() == self.folder.resolve() or not any(beside_graphs.glob("*.json")):
+            return [self.folder]
+        return [self.folder, beside_graphs]
+
+    @property
     def graph_files(self) -> list[Path]:
         """Its graphs, and the files that hold their weights."""
         return list(dict.fromkeys(file for graph in self.graphs.values() for file in graph.files))

@@ -49,6 +49,8 @@ class Samples:
     images: tuple[PromptImage, ...] = ()
     # For a vision-language model: prompts of one built-in image each, in different sizes.
     alone: tuple[Item, ...] = ()
+    # For a vision-language model: a prompt with an image of one colour.
+    blank: tuple[Item, ...] = ()
     # For text: tokens to make other texts of, and how many ids there are.
     passage: Tokens = ()
     vocabulary: int = 0
@@ -91,6 +93,12 @@ class EncoderFacts:
     def reads_tokens(self) -> bool:
         """Whether text is its main input."""
         return next(iter(self.shapes)) == "input_ids"
+
+    @property
+    def free_axes(self) -> list[str]:
+        """The names of its inputs' free axes, starting with the batch."""
+        labels = [label for name in self.shapes for label in self.free(name).values()]
+        return list(dict.fromkeys([BATCH, *labels]))
 
     def free(self, name: str) -> dict[int, str]:
         """Return the name of each free axis of an input or output, by the axis's index."""

@@ -17,6 +17,7 @@ methods of `Item`, and the functions at the end of this file.
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Self, TypeVar
 
 from exportgate.core.private import name_input
@@ -59,6 +60,10 @@ class Item:
 
     def with_size(self, size: Iterable[int]) -> Self:
         """Return the item at another size, if it is an image or a recording whose size is free."""
+        return self
+
+    def within(self, max_size: tuple[int, ...], fill: bool) -> Self:
+        """Return the item no larger than `max_size`, or with `fill` at that very size. A side of 0 is free."""
         return self
 
     def with_texts(self, texts: tuple[tuple[int, ...], ...]) -> Self:
@@ -166,12 +171,28 @@ class MediaItem(Item):
     size: tuple[int, ...] = ()
     resized: bool = False
     least: int = 0
+    # If set, it holds this one value throughout: an image's grey from 0 to 255, or a recording's 0, which is silence.
+    constant: int | None = None
 
     def with_size(self, size: Iterable[int]) -> Self:
         wanted = tuple(max(side, self.least) for side in size)
         if wanted == self.size:
             return self
         return replace(self, size=wanted, resized=True)
+
+    def within(self, max_size: tuple[int, ...], fill: bool) -> Self:
+        if not self.size or not max_size:
+            return self
+        if fill:
+            size = tuple(most or side for side, most in zip(self.size, max_size, strict=True))
+        else:
+            # An image keeps its proportions.
+            factor = min(
+                [Fraction(1), *(Fraction(most, side) for side, most in zip(self.size, max_size, strict=True) if most)]
+            )
+            size = tuple(int(side * factor) for side in self.size)
+        least = min([self.least, *filter(None, max_size)])
+        return replace(self, least=least).with_size(size)
 
     def reworded(self) -> Self:
         return replace(self, seed=self.seed + _REWORDED_SEED_OFFSET)

@@ -91,8 +91,8 @@ class ExportTraits:
 
     # Whether it promises a cache; None for an export that was made elsewhere.
     cache: bool | None = None
-    # The batch size and the length, if they are fixed.
-    static_shape: tuple[int, int] | None = None
+    # The batch size and then each other free size, such as the length, if they are fixed.
+    static_shape: tuple[int, ...] | None = None
     # Outputs beside the main one. `hidden` is that of `layer`, or else of the last layer but one.
     outputs: tuple[str, ...] = ()
     layer: int | None = None

@@ -10,7 +10,7 @@ from exportgate.core.digests import value_digest
 from exportgate.core.errors import Refused
 from exportgate.core.limits import Limits
 from exportgate.pipelines.facts import Tokens
-from exportgate.pipelines.items import Item, ids_of, size_of, texts_of
+from exportgate.pipelines.items import Item, MediaItem, ids_of, size_of, texts_of
 from exportgate.pipelines.pipeline import IMAGE_FEATURES
 from exportgate.pipelines.token_plan import TokenPlan, halvings
 
@@ -63,6 +63,10 @@ class Probe:
     # For the encoder: how many columns of padding go beyond the longest item, and whether padding is on the left.
     extra: int = 0
     left: bool = False
+    # For an artifact of one size: the size to which both sides' inputs are padded, by the name of each axis.
+    fixed_axes: tuple[tuple[str, int], ...] = ()
+    # Whether the source itself may refuse it or give NaN, as it may for silence. It is then left out.
+    tentative: bool = False
     # Whether the artifact's own processor prepares the input, as it would in service. If not, the source's does.
     served: bool = True
     # The output to compare, if not the last stage's usual one.
@@ -104,8 +108,12 @@ class Probe:
 
     @property
     def sensitive(self) -> bool:
-        """Whether it jumps to far positions, where the last bit of a RoPE frequency can move its answer a long way."""
-        return bool(self.plan and any(self.plan.gaps))
+        """Whether the last bit of a weight can move its answer a long way.
+
+        So it can at far positions, through a RoPE frequency, and where a norm divides by the spread of a constant.
+        """
+        is_constant = any(isinstance(item, MediaItem) and item.constant is not None for item in self.items)
+        return is_constant or bool(self.plan and any(self.plan.gaps))
 
     def digest(self) -> str:
         """Return a digest of all that decides the reference's answer."""
@@ -132,6 +140,8 @@ class Probe:
         if self.items and size_of(self.items[0]):
             sizes = [" x ".join(map(str, size_of(item))) for item in self.items]
             parts.append("sizes " + ", ".join(sizes))
+        if self.fixed_axes:
+            parts.append("fed at " + " x ".join(str(size) for _, size in self.fixed_axes))
         if self.texts:
             parts.append(f"text lengths {[len(text) for text in self.texts[:8]]}")
         if self.padded and self.longest:
@@ -187,6 +197,7 @@ class Probe:
         plan = self.plan and self.plan.fit(replace(limits, padding="right"))
         rows = len(plan.rows) if plan else limits.max_batch
         items = [item.cut(limits.max_length) for item in self.items[:rows]]
+        items = [item.within(limits.max_size, fill=limits.padding == "none") for item in items]
         extra = self.extra
         if limits.padding == "none":
             items = _of_one_size(items)
@@ -196,7 +207,7 @@ class Probe:
         if not limits.pairs:
             items = [item.without_token_types() for item in items]
         left = self.left if limits.padding == "any" else limits.padding == "left"
-        return replace(self, items=tuple(items), plan=plan, extra=extra, left=left)
+        return replace(self, items=tuple(items), plan=plan, extra=extra, left=left, fixed_axes=limits.fixed_axes)
 
     # Shrinking a failure.
 
@@ -222,11 +233,12 @@ class Probe:
             yield replace(self, plan=None, output="")
             yield replace(self, synthetic=True)
         yield from self._with_fewer_rows(first_wrong)
-        yield replace(self, extra=0)
+        for cut in (self.extra, *halvings(self.extra)):
+            yield replace(self, extra=self.extra - cut)
         yield replace(self, left=False)
         yield self._with_items(item.without_token_types() for item in self.items)
         if size_of(self.items[0]) or self.texts:
-            yield self.fit(Limits(padding="none"))
+            yield self.fit(Limits(padding="none", fixed_axes=self.fixed_axes))
         yield from self._with_smaller_media()
         yield from self._with_simpler_texts()
 

@@ -61,7 +61,8 @@ def closest_pairings(original: Pairing, artifact: Artifact, answers: Answers) ->
     if answers.get(AuditWeights()).faults:
         return (original,)
     adapter = answers.get(FindAdapter())
-    if adapter and adapter.fault:
+    # Nor can the merged model hold the weights of a graph that keeps its adapter as branches.
+    if adapter and (adapter.fault or adapter.branches):
         return (original,)
     fit = answers.get(FitExactTwin())
     if fit.activations is None:

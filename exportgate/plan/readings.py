@@ -6,7 +6,8 @@ from pathlib import Path
 
 from exportgate.audit.settings.behaviour import Behaviour
 from exportgate.audit.weights.adapter_share import AdapterShares
-from exportgate.audit.weights.weight_audit import WeightAudit, WeightCoverage
+from exportgate.audit.weights.weight_audit import Cleared, WeightAudit, WeightCoverage
+from exportgate.core.findings import Findings
 from exportgate.core.limits import Limits
 from exportgate.core.precision import Activations, Rounding
 from exportgate.pipelines.facts import Tokens
@@ -39,6 +40,16 @@ class AccountForWeights(Reading[WeightCoverage]):
 
 
 @dataclass(frozen=True)
+class TryAccusedWeights(Reading[tuple[Cleared, ...]]):
+    """Which of the stored matrices that look wrong do no harm, as running the source on these probes shows."""
+
+    accused: tuple[str, ...]
+    probes: tuple[Probe, ...]
+    # The artifact's `worst_error` on those probes.
+    artifact_error: float
+
+
+@dataclass(frozen=True)
 class TwinFit:
     """How the reference has to round activations, once it holds the artifact's own weights."""
 
@@ -66,6 +77,20 @@ class ReadSettings(Reading[Mapping[str, Behaviour | None]]):
 
     folder: Path
     aspects: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class CompareLoaderFiles(Reading[Mapping[str, Findings]]):
+    """How a folder's config.json, and its second copies of settings, differ from the source, by each file's name."""
+
+    folder: Path
+
+
+@dataclass(frozen=True)
+class CompareEngineFiles(Reading[Mapping[str, Findings]]):
+    """How the generation settings that engines keep in a folder differ from the source's, by each file's name."""
+
+    folder: Path
 
 
 @dataclass(frozen=True)

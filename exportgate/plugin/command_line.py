@@ -16,7 +16,7 @@ from exportgate.matrix.locating import resolve_path
 from exportgate.matrix.reader import read_matrix
 from exportgate.matrix.registry import known_targets
 from exportgate.matrix.schema import Matrix
-from exportgate.matrix.selection import MODEL_KEYS, select, single_matrix, single_model
+from exportgate.matrix.selection import MODEL_KEYS, select, single_export, single_matrix, single_model
 from exportgate.plugin.benchmarking import saves_times
 from exportgate.plugin.briefing import Briefing, received_briefing
 from exportgate.plugin.clients import with_clients
@@ -124,6 +124,8 @@ def _require_consistent_options(config: pytest.Config) -> None:
             raise MatrixError(
                 f"--{key} goes with --model=SOURCE. Add that, or set `{key}` for the model in the matrix."
             )
+    if option(config, "limit") and not artifact:
+        raise MatrixError("--limit goes with --artifact. Add that, or set `limits` for the export in the matrix.")
     if artifact and option(config, "target"):
         raise MatrixError("--artifact checks an existing export, so there is no --target to make. Remove one.")
     if model and option(config, "matrix"):
@@ -159,7 +161,10 @@ def _matrix_of_one_model(config: pytest.Config, folder: Path, exports: Exports) 
     targets = _known_targets(config)
     settings = {key: option(config, key) for key in MODEL_KEYS}
     model = single_model(option(config, "model"), folder, **settings)
-    return single_matrix(model, option(config, "artifact"), folder, targets, option(config, "gpu"), exports)
+    foreign = []
+    if artifact := option(config, "artifact"):
+        foreign = single_export(artifact, option(config, "limit") or (), folder, exports)
+    return single_matrix(model, foreign, targets, option(config, "gpu"))
 
 
 def _known_targets(config: pytest.Config) -> dict[str, Target]:

@@ -34,6 +34,11 @@ OPTIONS: Mapping[str, Mapping[str, Any]] = {
         "metavar": "PATH",
         "help": "with --model: check this existing export, which may be hf://OWNER/REPO/FILE",
     },
+    "limit": {
+        "metavar": "KEY=VALUE",
+        "action": "append",
+        "help": "with --artifact: what it is never fed, such as padding=right or max_length=512; repeatable",
+    },
     "client": {"metavar": "NAME", "action": "append", "help": "also check as this library serves it; repeatable"},
     "gpu": {"action": "store_true", "help": "add the GPU targets and the large models"},
     "gpu-device": {"metavar": "N", "help": "the GPU, or GPUs, to use, as CUDA_VISIBLE_DEVICES names them"},
@@ -110,8 +115,8 @@ def replay_command(config: pytest.Config, check: str, target: str) -> str:
         if not value or name in _NOT_REPLAYED:
             continue
         spelling = f"--{name}" if f"--{name}" in typed else f"--exportgate-{name}"
-        if name == "client":
-            words.extend(f"{spelling}={client}" for client in value)
+        if name in ("client", "limit"):
+            words.extend(f"{spelling}={each}" for each in value)
         elif name == "target":
             words.append(f"{spelling}={target}")
         elif value is True:

@@ -17,6 +17,13 @@ def follows_from(suite: str, name: str, earlier: Mapping[str, Outcome]) -> str |
     return None
 
 
+def with_same_cause(cause: str | None, earlier: Mapping[str, Outcome]) -> str | None:
+    """Return the first of a cell's `earlier` checks whose diagnosis has found this very cause."""
+    if cause is None:
+        return None
+    return next((outcome.check for outcome in earlier.values() if cause in outcome.message), None)
+
+
 def said_before(outcome: Outcome, earlier: Mapping[str, Outcome]) -> str | None:
     """Return the first check that went wrong in the very same words, such as on a client that is missing."""
     for other in earlier.values():

@@ -27,7 +27,7 @@ from exportgate.judge.upgrade.snapshot import snapshot
 from exportgate.matrix.schema import Cell
 from exportgate.plugin.open_cell import OpenCell
 from exportgate.plugin.options import option, replay_command
-from exportgate.plugin.repeats import follows_from
+from exportgate.plugin.repeats import follows_from, with_same_cause
 from exportgate.plugin.reuse import replay
 from exportgate.plugin.state import STATE, EarlyEnd, State, cell_of, name_of, suite_of
 from exportgate.plugin.suites import all_checks
@@ -212,6 +212,7 @@ def _explain(item: pytest.Item, suite: str, open_cell: OpenCell, error: Exceptio
     elif ready and mismatch and wants_diagnosis:
         open_cell.context.launcher.tell(f"diagnosing {name_of(item)}")
         lines = diagnose(ready.setup, ready.executor, mismatch, check.evidence)
+        check.repeats = with_same_cause(dict(lines).get("cause"), open_cell.built_in_outcomes)
     lines.append(("replay", replay_command(item.config, item.name, open_cell.context.cell.target.name)))
     return "\n".join([str(error), *(f"  {label + ':':<10} {line}" for label, line in lines)])
 

@@ -15,9 +15,9 @@ from exportgate.pipelines.facts import Tokens
 from exportgate.pipelines.gold import RightTexts
 from exportgate.pipelines.items import Item
 from exportgate.pipelines.probe import Probe
-from exportgate.pipelines.token_plan import LONGEST_STEP
+from exportgate.pipelines.token_plan import LONGEST_STEP, TokenPlan
 from exportgate.probes.generating_probes import ROW_OFFSET, GeneratingProbeMaker, cycled
-from exportgate.probes.probe_maker import LONGEST_REPLY, ONE_ROW, ChooseIds, Padding
+from exportgate.probes.probe_maker import LONGEST_REPLY, ONE_ROW, REPEATS, ChooseIds, Padding
 
 # A reply may go this many tokens past the length of the expected answer, so that it shows whether it ends there.
 _TOKENS_PAST_ANSWER = 4
@@ -70,6 +70,10 @@ class DecoderProbeMaker(GeneratingProbeMaker):
         for item, gold in zip(samples.own, samples.gold, strict=True):
             probes += self.answered([item], gold.tokens + _TOKENS_PAST_ANSWER if isinstance(gold, RightTexts) else 1)
         return probes
+
+    def degenerate(self) -> list[Probe]:
+        repeated = TokenPlan.of([self._passage[-1]] * REPEATS, last_steps=[1], keep=4)
+        return [Probe("one token, repeated", plan=repeated, tentative=True)]
 
     def growing(self) -> list[Probe]:
         self._require_cache()

@@ -3,12 +3,12 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from exportgate.pipelines.facts import Samples, Tokens
-from exportgate.pipelines.items import Item, MediaItem, TextItem, as_type, size_of, texts_of
+from exportgate.pipelines.items import AudioItem, Item, MediaItem, TextItem, as_type, size_of, texts_of
 from exportgate.pipelines.probe import Probe
-from exportgate.probes.probe_maker import BEYOND, ChooseIds, Padding, in_rows, row_lengths
+from exportgate.probes.probe_maker import BEYOND, REPEATS, ChooseIds, Padding, in_rows, row_lengths
 
 # Each row starts this much further into the samples than the row before, so that rows differ.
 _ROW_OFFSET = 7
@@ -40,6 +40,10 @@ class EncoderInputs(ABC):
         """Return a probe with an input of each of these `lengths`, padded as rows of `width` are by `padding`."""
 
     @abstractmethod
+    def degenerate(self) -> list[Item]:
+        """Return inputs that hold one value throughout."""
+
+    @abstractmethod
     def feeding_ids(self, name: str, choose: ChooseIds, width: int, most_ids: int) -> list[Probe]:
         """Return probes that feed the chosen ids, at most `most_ids` in a row that is no wider than `width`."""
 
@@ -55,6 +59,14 @@ class TextInputs(EncoderInputs):
         # An encoder's batch is padded on one side only.
         on_the_left = any(left for left, _ in padding) and not any(right for _, right in padding)
         return Probe(name, tuple(items), extra=width - max(row_lengths(width, padding)), left=on_the_left)
+
+    def degenerate(self) -> list[Item]:
+        opening, word, *_, closing = self.samples.passage
+        sample = as_type(self.samples.builtin[0], TextItem).without_token_types()
+        return [
+            sample.with_ids("one token, repeated", (opening, *[word] * REPEATS, closing)),
+            sample.with_ids("an empty text", (opening, closing)),
+        ]
 
     def feeding_ids(self, name: str, choose: ChooseIds, width: int, most_ids: int) -> list[Probe]:
         opening, *_, closing = self.samples.passage
@@ -99,7 +111,12 @@ class MediaInputs(EncoderInputs):
         opening, *_, closing = self.samples.passage
         rows = in_rows(choose(self.samples.vocabulary), min(SHORT_ROW_OF_IDS, width - 2))
         item = self.samples.builtin[0].with_texts(tuple((opening, *ids, closing) for ids in rows))
-        return [Probe(f"{name}, in the text tower", (item,), served=False)]
+        return [Probe(f"{name}, in the text tower", (item,), served=False)] if rows else []
+
+    def degenerate(self) -> list[Item]:
+        sample = self._item(_SMALL_LENGTH, 0)
+        constants = {"silence": 0} if isinstance(sample, AudioItem) else {"a black image": 0, "a white image": 255}
+        return [replace(sample, label=label, constant=value, transcript=None) for label, value in constants.items()]
 
     def around_size(self, size: int) -> list[list[Item]]:
         """Return batches in which each free side in turn is just below, at and above `size`, and is padded past it."""

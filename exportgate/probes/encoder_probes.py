@@ -54,6 +54,10 @@ class EncodingProbeMaker(ProbeMaker):
         probes = self.answered(items)
         return [probe.fit(Limits(max_length=self.facts.max_length)) for probe in probes]
 
+    def degenerate(self) -> list[Probe]:
+        # The encoder runs alone, and its states show what a decoder would get.
+        return [Probe(item.label, (item,), tentative=True) for item in self._inputs.degenerate()]
+
     def batched(self) -> list[Probe]:
         padding_matters = self.limits.padding == "none" or self._encoder.padding_leaks
         if self._inputs.has_free_size and padding_matters:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from exportgate.core.errors import NotApplicable
 from exportgate.core.limits import Limits
 from exportgate.pipelines.facts import Facts
-from exportgate.pipelines.items import Item, ids_of, texts_of
+from exportgate.pipelines.items import Item, ids_of, size_of, texts_of
 from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import is_image
@@ -138,6 +138,8 @@ def _after_its_beginning(probe: Probe) -> tuple[Probe, ...]:
 
 
 def _is_cut(item: Item, limits: Limits) -> bool:
+    if size_of(item) and size_of(item.within(limits.max_size, fill=False)) != size_of(item):
+        return True
     texts = texts_of(item) or [ids_of(item) or item.opening]
     return limits.max_length is not None and max(len(text) for text in texts) > limits.max_length
 

@@ -36,6 +36,8 @@ _LONGEST_INPUT = 8200
 _MOST_WORK = 4e11
 # The most real tokens in a row whose padding goes past a threshold.
 _SHORT_ROW = 8
+# How often a degenerate text repeats its one token.
+REPEATS = 48
 # A model with no passage of text draws its offsets from this range.
 _OFFSETS_WITHOUT_TEXT = 99
 
@@ -144,6 +146,12 @@ class ProbeMaker(ABC):
         """Whether any stage is fed token ids."""
         return True
 
+    def with_ids(self, ids: Sequence[int]) -> list[Probe]:
+        """Return probes that feed those of these ids which are in a vocabulary. There are none if none is."""
+        if not self.takes_tokens:
+            return []
+        return self._feeding_ids("chosen ids", lambda vocabulary: tuple(each for each in ids if each < vocabulary))
+
     def for_artifact(self, probe: Probe) -> Probe:
         """Return the probe inside the artifact's limits, and aimed at the outputs that the artifact has."""
         fitted = replace(probe.fit(self.limits), transforms=self.traits.transforms)
@@ -175,6 +183,7 @@ class ProbeMaker(ABC):
             "inputs": self.inputs,
             "vocabulary": self.vocabulary,
             "special": self.special,
+            "degenerate": self.degenerate,
             "long": self.long,
             "far": self.far,
             "repeated": self.repeated,
@@ -228,6 +237,10 @@ class ProbeMaker(ABC):
         """Return rows that hold every special and added token."""
         self._require_tokens()
         return self._feeding_ids("special and added tokens", self._special_ids)
+
+    @abstractmethod
+    def degenerate(self) -> list[Probe]:
+        """Return inputs with no variety: one token repeated, a blank image, silence. They make norms divide by 0."""
 
     def long(self) -> list[Probe]:
         """Return the longest inputs within `reach`."""

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from exportgate.core.errors import GateError
@@ -57,6 +58,7 @@ class VisionLanguageProbeMaker(DecoderProbeMaker):
         replies = [self.whole(f"a reply to {item.label[:60]!r}", [item]) for item in image_prompts]
         return {
             "text": [_vision_encoder_alone(samples.alone[0]), prompt],
+            "degenerate": [replace(_vision_encoder_alone(item), tentative=True) for item in samples.blank],
             "decode": [self._after_prompts("one token per step, after two images", [two_images], [1] * 6)],
             "chunks": [second_turn.with_plan(steps=(len(one_image), len(other_image), 1))],
             "padded_decode": [after_padding],

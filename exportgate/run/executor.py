@@ -87,10 +87,10 @@ class Executor:
             self._results.in_memory.pop(request, None)
 
     def require_answers(self, requests: Iterable[AnyRequest]) -> None:
-        """Raise the first error that any of these requests has ended in."""
+        """Raise the first error that any of these requests has ended in. A tentative probe may not apply."""
         for request in requests:
             result = self._results.in_memory.get(request)
-            if isinstance(result, Exception):
+            if isinstance(result, Exception) and not isinstance(result, NotApplicable):
                 raise result
 
     @contextmanager

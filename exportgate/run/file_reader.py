@@ -22,12 +22,12 @@ from exportgate.probes.further_inputs import further_inputs
 from exportgate.probes.judging_reader import JudgingText, read_judging_texts, spelled
 from exportgate.run.building import calibration_digest
 from exportgate.run.drawing import draw_probes
-from exportgate.run.folder_settings import read_settings
+from exportgate.run.folder_settings import compare_engine_files, compare_loader_files, read_settings
 from exportgate.run.opening import open_layout
 from exportgate.run.prepared_model import remembered
 from exportgate.run.serving_libraries import launcher_for
 from exportgate.run.steps import Export
-from exportgate.run.weight_studies import account_for_weights, fit_exact_twin
+from exportgate.run.weight_studies import account_for_weights, fit_exact_twin, try_accused_weights
 from exportgate.sources.checkpoint import Checkpoint
 
 T = TypeVar("T")
@@ -56,12 +56,22 @@ class FileReader:
                 return self._find_adapter()
             case readings.AccountForWeights():
                 return self._account_for_weights(request)
+            case readings.TryAccusedWeights():
+                self._make_room()
+                return launcher.run(
+                    "trying the weights that differ", try_accused_weights, source, request, self._graphs
+                )
             case readings.FitExactTwin():
                 return self._fit_exact_twin()
             case readings.PredictCosts(rounding):
                 return self._predict_costs(rounding)
             case readings.ReadSettings(folder, aspects):
                 return read_settings(export, folder, aspects)
+            case readings.CompareLoaderFiles(folder):
+                return launcher.run("reading the config", compare_loader_files, source, folder)
+            case readings.CompareEngineFiles(folder):
+                limits = export.artifact.limits
+                return launcher.run("reading the engines' settings", compare_engine_files, source, folder, limits)
             case readings.OpenLayout(layout):
                 return open_layout(export.artifact, export.artifact.extra.layouts[layout], source, launcher).limits
             case readings.RunSourceTokenizer(texts):

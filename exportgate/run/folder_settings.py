@@ -5,11 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from exportgate.audit.settings.behaviour import Behaviour
+from exportgate.audit.settings.genai_config import compare_genai_config
 from exportgate.audit.settings.generation_settings import generation_behaviour
 from exportgate.audit.settings.labels import label_behaviour
+from exportgate.audit.settings.model_config import CONFIG, compare_model_config
+from exportgate.audit.settings.second_copies import compare_second_copies
 from exportgate.audit.settings.sentence_settings import sentence_behaviour
 from exportgate.audit.settings.tokenization import tokenizer_behaviour
 from exportgate.core.digests import file_digest, value_digest
+from exportgate.core.findings import Findings
+from exportgate.core.limits import Limits
 from exportgate.graphs import module_outputs
 from exportgate.make.folders.readme import README
 from exportgate.models.clients.onnxruntime_genai import CONFIG as GENAI_CONFIG
@@ -34,6 +39,21 @@ def read_settings(export: Export, folder: Path, aspects: Sequence[str]) -> dict[
         for aspect, behaviour in behaviours.items():
             known[aspect, contents] = behaviour
     return {aspect: known[aspect, contents] for aspect in aspects}
+
+
+def compare_loader_files(source: SourceModel, folder: Path) -> dict[str, Findings]:
+    """Return how config.json, and each second copy of a setting, differs from the source. This runs in a worker."""
+    generates = source.task.pipeline.decoder is not None
+    return {
+        CONFIG: compare_model_config(folder, source.checkpoint),
+        **compare_second_copies(folder, source.checkpoint, generates),
+    }
+
+
+def compare_engine_files(source: SourceModel, folder: Path, limits: Limits) -> dict[str, Findings]:
+    """Return how each engine's own generation settings differ from the source's. This runs in a worker."""
+    longest = limits.within(source.facts.limits).max_length
+    return {GENAI_CONFIG: compare_genai_config(folder, source.checkpoint.folder, source.facts, longest)}
 
 
 def digest_of_settings(folder: Path, graph_files: Collection[Path]) -> str:
@@ -66,7 +86,7 @@ def _read_aspect(source: SourceModel, aspect: str, folder: Path) -> Behaviour | 
     match aspect:
         case "tokenizer":
             takes_segments = bool(encoder and "token_type_ids" in encoder.shapes)
-            return tokenizer_behaviour(folder, checkpoint, task.pipeline, takes_segments)
+            return tokenizer_behaviour(folder, checkpoint, task.pipeline, takes_segments, task.head.reads_offsets)
         case "processor":
             return task.modality.behaviour(replace(checkpoint, folder=folder))
         case "pooling":

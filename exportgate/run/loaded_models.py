@@ -145,8 +145,10 @@ class LoadedModels:
         return replace(artifact, loading=loading)
 
 
-def reference_failure(request: ProbeRequest[object], error: Refused) -> GateError:
+def reference_failure(request: ProbeRequest[object], error: Refused) -> GateError | NotApplicable:
     """Return the error for a probe that the source itself refuses, which is no fault of the artifact's."""
+    if request.probe.tentative:
+        return NotApplicable(f"PyTorch itself fails on {request.probe.name}: {error}")
     return GateError(f"PyTorch itself fails on {request.probe.name} ({request.probe.describe()}): {error}")
 
 

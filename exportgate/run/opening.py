@@ -11,7 +11,7 @@ from exportgate.graphs.signature import Graph
 from exportgate.make.target import Target, traits_of
 from exportgate.matrix.schema import Foreign
 from exportgate.models.artifact import Artifact, stored_precision
-from exportgate.models.graph.extra_graphs import Layout, find_extra_graphs
+from exportgate.models.graph.extra_graphs import ExtraGraphs, Layout, converted_tokenizers_in, find_extra_graphs
 from exportgate.models.graph.transformers_manifest import read_decode_trace
 from exportgate.models.graph.wiring import Wiring
 from exportgate.models.source import SourceModel
@@ -95,6 +95,7 @@ def open_foreign(foreign: Foreign, source: SourceModel, store: Store, launcher: 
         precision=replace(Precision.claimed(precision), activations=_coarsest_activations(graphs)),
         loading=Loading(source.task.name, precision),
         own=False,
+        extra=ExtraGraphs(tokenizers=converted_tokenizers_in([location.path]) if source.facts.decoder else None),
         flaws=read_decode_trace(files).flaws,
         traits=traits.with_thresholds_of(graphs),
     )

@@ -72,7 +72,7 @@ class StoredAnswers:
             self._largest = request, result
         return result
 
-    def fill(self, worker: Worker, requests: Sequence[StoredRequest]) -> dict[AnyRequest, GateError]:
+    def fill(self, worker: Worker, requests: Sequence[StoredRequest]) -> dict[AnyRequest, Exception]:
         """Have a loaded side store its answers to some requests. Return the errors of those that it cannot answer."""
         paths = {request: self._path(request) for request in requests}
         launcher = self._context.launcher
@@ -92,9 +92,9 @@ class StoredAnswers:
                 _attempt(worker, _store_from_shared_passes, shared)
             return self._fill_one_by_one(worker, paths)
 
-    def _fill_one_by_one(self, worker: Worker, paths: Mapping[StoredRequest, Path]) -> dict[AnyRequest, GateError]:
+    def _fill_one_by_one(self, worker: Worker, paths: Mapping[StoredRequest, Path]) -> dict[AnyRequest, Exception]:
         """Store each answer that is still missing, in a call of its own. Return the errors, by request."""
-        errors: dict[AnyRequest, GateError] = {}
+        errors: dict[AnyRequest, Exception] = {}
         for request, path in paths.items():
             error = None if path.exists() else _attempt(worker, _store_one, request, path)
             if isinstance(error, Refused):
@@ -168,6 +168,9 @@ def _own_code() -> str:
 
 def _store_one(reference: ReferenceModel, request: StoredRequest, path: Path) -> None:
     result = request.ask(reference)
+    is_the_source = isinstance(request.side, ReferenceSide) and request.side.rounding == EXACT
+    if request.probe.tentative and is_the_source and isinstance(result, Answer) and not result.is_finite:
+        raise Refused("its output is not finite")
     if isinstance(result, Answer | Odds):
         result.save(path)
         return

@@ -1,7 +1,7 @@
 """What a timing worker loads. It may be in another interpreter, which has only the runtime and numpy."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from exportgate.models.base import Model
@@ -30,6 +30,13 @@ class TimedSource:
     """The source, in PyTorch."""
 
     source: SourceModel
+    # The sizes that the artifact is fixed at, by the name of each axis. PyTorch is timed at the same.
+    fixed_axes: tuple[tuple[str, int], ...] = ()
 
     def load(self) -> Model:
-        return self.source.reference()
+        loop = self.source.reference().loop
+        encoder = loop.wiring.encoder
+        if encoder is None:
+            return loop
+        encoder = replace(encoder, limits=replace(encoder.limits, fixed_axes=self.fixed_axes))
+        return replace(loop, wiring=replace(loop.wiring, encoder=encoder))

@@ -155,7 +155,7 @@ class Timings:
     def _time_beside_pytorch(self, limit: float) -> Decision:
         workload = self.workloads.budgeted
         artifact = self.side(self.export.artifact)
-        pytorch = Side(TimedSource(self.export.model.source), artifact.launcher)
+        pytorch = Side(TimedSource(self.export.model.source, self.export.artifact.limits.fixed_axes), artifact.launcher)
         self.export.context.launcher.tell("timing it beside PyTorch")
         return compare_sides(
             pytorch, artifact, workload, limit, lambda request: {"request": request.whole(workload.new_tokens)}

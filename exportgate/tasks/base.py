@@ -130,6 +130,8 @@ class Head(ABC):
     labels: tuple[str, ...] = ()
     # Whether it is scored by teacher forcing, on the next token at each position of a text. If so, `score` is not used.
     reads_on = False
+    # Whether its answers are spans of the text, which a server finds by the tokenizer's character offsets.
+    reads_offsets = False
 
     @abstractmethod
     def pipeline(self, inputs: tuple[str, ...]) -> Pipeline:

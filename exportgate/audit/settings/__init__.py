@@ -15,6 +15,12 @@ To compare one more setting, add a named value to its reader's result. A new rea
 - `labels.py`: reads a classifier's labels.
 - `sentence_settings.py`: reads the settings of sentence-transformers.
 - `exempt.py`: lists the keys that are never compared.
+
+Three more take a file that some loader reads by itself, and return how it differs from the source:
+
+- `model_config.py`: config.json.
+- `genai_config.py`: onnxruntime-genai's genai_config.json.
+- `second_copies.py`: the files that transformers ignores beside a newer one, such as vocab.txt.
 """
 
 from exportgate.audit.settings.generation_settings import end_tokens

@@ -12,7 +12,7 @@ from exportgate.sources.config_files import model_config, read_json
 
 # The files that may hold the settings, in the order in which they are looked for.
 _GENERATION_CONFIG = "generation_config.json"
-_GENAI_CONFIG = "genai_config.json"
+GENAI_CONFIG = "genai_config.json"
 _MODEL_CONFIG = "config.json"
 # Values that do what an absent setting does, beyond those that transformers lists as its defaults.
 _NEUTRAL_VALUES = {
@@ -44,7 +44,11 @@ def end_tokens(folder: Path) -> tuple[int, ...] | None:
     file = _find_settings(folder)
     if file is None:
         return None
-    stated = file.values.get("eos_token_id")
+    return token_ids(file.values.get("eos_token_id"))
+
+
+def token_ids(stated: Any) -> tuple[int, ...]:
+    """Return the sorted ids in a value of `eos_token_id`, which is one id, a list of them, or None."""
     try:
         return tuple(sorted({int(token_id) for token_id in _as_list(stated)}))
     except (TypeError, ValueError):
@@ -61,8 +65,8 @@ def generation_behaviour(folder: Path, source: Path, trust_remote_code: bool = F
         return None
     end_ids = list(end_tokens(folder) or ())
     source_file = _find_settings(source) or file
-    if file.name == _GENAI_CONFIG:
-        # onnxruntime-genai has search defaults of its own, so only the end tokens can be compared.
+    if file.name == GENAI_CONFIG:
+        # The rest of that file is compared in genai_config.py.
         skipped = dict.fromkeys(_effective_settings(source_file), NOT_COMPARED)
         return {**skipped, "eos_token_id": end_ids}
 
@@ -83,9 +87,9 @@ def _find_settings(folder: Path) -> _SettingsFile | None:
     values = read_json(folder / _GENERATION_CONFIG)
     if values is not None:
         return _SettingsFile(_GENERATION_CONFIG, values)
-    values = read_json(folder / _GENAI_CONFIG)
+    values = read_json(folder / GENAI_CONFIG)
     if values is not None:
-        return _SettingsFile(_GENAI_CONFIG, values.get("model", {}))
+        return _SettingsFile(GENAI_CONFIG, values.get("model", {}))
     values = model_config(folder)
     if values is not None:
         return _SettingsFile(_MODEL_CONFIG, values)

@@ -21,19 +21,28 @@ _IMAGE_FORMS = (
 # The length in samples and the amplitude of sounds that get padded or cut, and are loud or near silence.
 _SOUND_FORMS = ((8_000, 0.5), (40_000, 0.001), (500_000, 0.1))
 
+# How many of the first samples make a batch.
+_BATCH = 2
+
 
 def processor_behaviour(processor: Any, input_name: str) -> Behaviour:
-    """Return the model input of that name, such as `pixel_values`, that the processor makes of each sample."""
+    """Return what the processor makes of each sample alone, and of a batch. `input_name` is such as `pixel_values`."""
     results: dict[str, object] = {}
     if hasattr(processor, "sampling_rate"):
         results["the rate that recordings are resampled to"] = processor.sampling_rate
         options = {"sampling_rate": processor.sampling_rate}
+        batch_options = {**options, "padding": True}
         samples = _noise_sounds()
     else:
-        options = {}
+        options = batch_options = {}
         samples = noise_images()
     for label, sample in samples.items():
-        results[f"{input_name} for {label}"] = _process(processor, sample, input_name, options)
+        results[f"{input_name} for {label}"] = _process(processor, [sample], options, input_name)[input_name]
+    # Padding, its value and its side act only where sizes differ.
+    batch = list(samples.values())[:_BATCH]
+    for name, value in _process(processor, batch, batch_options, input_name).items():
+        results[f"{name} for a batch of different sizes"] = value
+
     settings = without_exempt(json.loads(processor.to_json_string()))
     return {"processing": SampleResults(results, settings)}
 
@@ -61,13 +70,16 @@ def _noise_sounds() -> dict[str, Array]:
     return sounds
 
 
-def _process(processor: Any, sample: object, input_name: str, options: dict[str, int]) -> Array | Crash:
+def _process(processor: Any, samples: list[Any], options: dict[str, Any], input_name: str) -> dict[str, Array | Crash]:
+    """Return each tensor that the processor makes of some samples. If it raises, the main input is a `Crash`."""
+    import torch
     import transformers
 
     # A feature extractor may dither.
     transformers.set_seed(0)
     try:
-        inputs = processor([sample], return_tensors="pt", **options)
-        return np.asarray(inputs[input_name], np.float32)
+        made = processor(samples, return_tensors="pt", **options)
+        names = [input_name, *(name for name, value in made.items() if torch.is_tensor(value))]
+        return {name: np.asarray(made[name], np.float32) for name in names}
     except Exception as error:
-        return Crash.of(error)
+        return {input_name: Crash.of(error)}

@@ -18,7 +18,7 @@ from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.config_files import longest_input
 
 # The settings that may be named as the cause of a different encoding, or of a different text.
-_ENCODING_OPTIONS = ("do_lower_case", "add_prefix_space", "split_special_tokens")
+_ENCODING_OPTIONS = ("do_lower_case", "add_prefix_space", "split_special_tokens", "trim_offsets")
 _ENCODING_COMPONENTS = ("normalizer", "pre_tokenizer", "model", "post_processor", "added_tokens")
 _DECODING_COMPONENTS = ("decoder", "added_tokens")
 # A model_max_length from here up means no limit. transformers writes 1e30.
@@ -38,6 +38,8 @@ class _TokenizerUse:
     # False for a model whose input is an image or a sound, and which only decodes.
     reads_text: bool
     reads_token_types: bool
+    # Whether its answer is a span of the text, which is found by each token's character offsets.
+    reads_offsets: bool
     # How many tokens the model has positions for, or infinity.
     longest_input: float
     to_encode: TokenizerSamples
@@ -45,11 +47,13 @@ class _TokenizerUse:
     to_decode: TokenizerSamples
 
 
-def tokenizer_behaviour(folder: Path, source: Checkpoint, pipeline: Pipeline, segments: bool) -> Behaviour | None:
+def tokenizer_behaviour(
+    folder: Path, source: Checkpoint, pipeline: Pipeline, segments: bool, offsets: bool = False
+) -> Behaviour | None:
     """Return what the folder's tokenizer does with samples made from the source's vocabulary.
 
-    `segments` says whether the model reads token_type_ids. The result is None if the task has no text, or if either
-    side has no tokenizer.
+    `segments` says whether the model reads token_type_ids, and `offsets` whether its answers are spans of the text.
+    The result is None if the task has no text, or if either side has no tokenizer.
     """
     from exportgate.sources.pretrained import load_tokenizer
 
@@ -65,6 +69,7 @@ def tokenizer_behaviour(folder: Path, source: Checkpoint, pipeline: Pipeline, se
     use = _TokenizerUse(
         reads_text=has_text_encoder or not pipeline.encoder,
         reads_token_types=segments,
+        reads_offsets=offsets and hasattr(source_tokenizer, "backend_tokenizer"),
         longest_input=longest_input(source.folder) or math.inf,
         to_encode=to_encode,
         to_decode=samples_to_decode(source_tokenizer, to_encode) if pipeline.decoder else {},
@@ -178,7 +183,10 @@ def _encode_with_transformers(tokenizer: Any, use: _TokenizerUse) -> dict[str, o
         )
         return _as_result(encoded["input_ids"], encoded.get("token_type_ids"))
 
-    return _run_samples("the encoding", encode, use.to_encode)
+    def offsets(*texts: str) -> object:
+        return tokenizer(*texts, return_offsets_mapping=True, verbose=False)["offset_mapping"]
+
+    return _encodings_and_offsets(encode, offsets, use)
 
 
 def _encode_with_file(from_file: Any, use: _TokenizerUse) -> dict[str, object]:
@@ -186,7 +194,19 @@ def _encode_with_file(from_file: Any, use: _TokenizerUse) -> dict[str, object]:
         encoded = from_file.encode(*texts)
         return _as_result(encoded.ids, encoded.type_ids if use.reads_token_types else None)
 
-    return _run_samples("the encoding", encode, use.to_encode)
+    def offsets(*texts: str) -> object:
+        return from_file.encode(*texts).offsets
+
+    return _encodings_and_offsets(encode, offsets, use)
+
+
+def _encodings_and_offsets(
+    encode: Callable[..., object], offsets: Callable[..., object], use: _TokenizerUse
+) -> dict[str, object]:
+    results = _run_samples("the encoding", encode, use.to_encode)
+    if use.reads_offsets:
+        results |= _run_samples("the list of character offsets", offsets, use.to_encode)
+    return results
 
 
 def _as_result(ids: list[int], token_types: list[int] | None) -> object:

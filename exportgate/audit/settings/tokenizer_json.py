@@ -43,6 +43,14 @@ def tokenizer_components(backend: Any) -> dict[str, Any]:
     return components
 
 
+def merges_of(tokenizer: Any) -> list[str]:
+    """Return a BPE tokenizer's merges, as the lines of merges.txt. Any other tokenizer has none."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        return []
+    return [" ".join(pair) for pair in json.loads(backend.to_str())["model"].get("merges", ())]
+
+
 def replaced_phrases(components: Mapping[str, Any]) -> dict[str, object]:
     """Return each phrase that the normalizer replaces with its replacement, since the samples may not contain it."""
     replacements = {}

@@ -27,9 +27,10 @@ Matching says which stored lines hold which source lines, and how far apart they
 - `folds.py`: fits a scale or a norm that an exporter folded into a matrix.
 - `expert_stacks.py`: holds each expert in a stack against the source expert of the same number.
 
-Four things are built on that:
+Five things are built on that:
 
 - `weight_audit.py`: names the wrong rows, columns and experts.
+- `confirming.py`: runs the model, to clear a matrix that only looks wrong.
 - `coverage.py`: says whether the task needs the matrices that were not found.
 - `adapter_share.py`: measures how much of an adapter's change the artifact holds.
 - `exact_twin.py`: puts the artifact's dequantised weights into the PyTorch model.

@@ -5,7 +5,9 @@ adapter which is far fainter than one step of a quantised weight.
 """
 
 import math
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,12 +19,17 @@ from exportgate.audit.weights.reading import read_artifact, read_checkpoint
 from exportgate.audit.weights.rounding_error import ROUNDING_VARIANCE_DIVISOR, MatrixComparison
 from exportgate.audit.weights.search import match_matrices
 from exportgate.core.arrays import Array
-from exportgate.sources.checkpoint import Checkpoint
+from exportgate.sources.checkpoint import ADAPTER_WEIGHTS, Checkpoint
 
 # A change is missing if less than this share of it is there, and it is this many standard errors short of whole.
 _LEAST_SHARE = 0.3
 _STANDARD_ERRORS = 5
+# A change has the wrong scale if its share is further than this from 1, and at least this far from 0.
+_SCALE_TOLERANCE = 0.25
+_LEAST_SCALE = 0.05
 _ROWS_PER_BLOCK = 4096
+# The name that peft saves one of a module's two factors under.
+_FACTOR = re.compile(r"(.*)\.lora_(?:embedding_)?[AB](?:\.weight)?")
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,12 @@ class ShareEstimate:
     def is_missing(self) -> bool:
         """Whether the change is surely not there."""
         return self.value < min(_LEAST_SHARE, 1 - _STANDARD_ERRORS * self.standard_error)
+
+    @property
+    def is_misscaled(self) -> bool:
+        """Whether the change is surely there, and surely not at its own size."""
+        noise = _STANDARD_ERRORS * self.standard_error
+        return abs(self.value) > max(_LEAST_SCALE, noise) and abs(self.value - 1) > max(_SCALE_TOLERANCE, noise)
 
     @property
     def is_present(self) -> bool:
@@ -54,10 +67,18 @@ class AdapterShares:
     overall: ShareEstimate | None
     # Whether the artifact stores any of them in fewer than 32 bits.
     is_rounded: bool
+    # The matrices that are rightly the base's, since the graph holds the adapter's two factors beside each. They have
+    # no estimate.
+    branches: tuple[str, ...] = ()
 
     @property
     def fault(self) -> str | None:
-        """A clause that says where the adapter is missing and what to do, or None if it is missing nowhere."""
+        """A clause that says where the adapter is missing or misscaled and what to do, or None if it is neither."""
+        if self.overall and self.overall.is_misscaled and self._has_one_scale:
+            return (
+                f"the adapter is merged at {self.overall.value:.0%} of its scale. Merge it with the lora_alpha, r and "
+                "use_rslora of its adapter_config.json, and only once"
+            )
         cure = "Merge it before exporting"
         if self.is_rounded:
             cure += ", or use more bits if rounding lost it"
@@ -76,9 +97,19 @@ class AdapterShares:
         return f"the adapter is missing from {where}. {cure}"
 
     @property
+    def _has_one_scale(self) -> bool:
+        """Whether every matrix has about the overall share, as opposed to some having all of it and some none."""
+        assert self.overall
+        for share in self.by_matrix.values():
+            allowed = max(_SCALE_TOLERANCE * abs(self.overall.value), _STANDARD_ERRORS * share.standard_error)
+            if abs(share.value - self.overall.value) > allowed:
+                return False
+        return True
+
+    @property
     def settled(self) -> bool:
         """Whether the weights show, one way or the other, if the adapter is in them, or no matrix is changed."""
-        if not self.changed or self.fault:
+        if self.changed == len(self.branches) or self.fault:
             return True
         return self.overall is not None and self.overall.is_present
 
@@ -96,6 +127,11 @@ class _ChangedMatrix:
         if self.merged.layer is None:
             return self.merged.name
         return f"{self.merged.name}[{self.merged.layer}]"
+
+    def module_is_among(self, paths: Collection[str]) -> bool:
+        """Return whether its module has one of these paths, which begin with prefixes of peft's own."""
+        module = self.merged.name.removesuffix(".weight")
+        return any(path.endswith(f".{module}") for path in paths)
 
 
 @dataclass(frozen=True)
@@ -138,21 +174,41 @@ def adapter_shares(merged: Checkpoint, base: Checkpoint, graphs: Sequence[Path])
     as_merged = _unfolded_matches([matrix.merged for matrix in changed], stored)
     as_base = _unfolded_matches([matrix.base for matrix in changed], stored)
 
+    with_factors = _modules_with_factors(merged, stored)
+
     projections = {}
+    branches = []
     is_rounded = False
     for matrix in changed:
         versions = [found for found in (as_merged[matrix.merged], as_base[matrix.base]) if found]
         if not versions:
             continue
         nearer = min(versions, key=lambda found: min(comparison.distance for comparison in found))
-        projections[matrix.label] = _project(matrix, [comparison.pairing for comparison in nearer])
         if nearer[0].pairing.stored.precision != "fp32":
             is_rounded = True
+        lines = _project(matrix, [comparison.pairing for comparison in nearer])
+        estimate = lines.estimate()
+        is_the_base = bool(as_base[matrix.base]) and not any(found.wrong_share for found in as_base[matrix.base])
+        is_merged_too = estimate is not None and estimate.is_present
+        if is_the_base and not is_merged_too and matrix.module_is_among(with_factors):
+            branches.append(matrix.label)
+        else:
+            projections[matrix.label] = lines
 
     estimates = {label: lines.estimate() for label, lines in projections.items()}
     by_matrix = {label: estimate for label, estimate in estimates.items() if estimate}
     overall = _Projections.joined(list(projections.values())).estimate() if projections else None
-    return AdapterShares(len(changed), by_matrix, overall, is_rounded)
+    return AdapterShares(len(changed), by_matrix, overall, is_rounded, tuple(branches))
+
+
+def _modules_with_factors(merged: Checkpoint, stored: Sequence[WeightMatrix]) -> set[str]:
+    """Return the paths of the modules for which the graphs hold both of the adapter's low-rank factors."""
+    assert merged.adapter
+    files = [merged.adapter.folder / name for name in ADAPTER_WEIGHTS if (merged.adapter.folder / name).is_file()]
+    factors = [matrix for matrix in read_artifact(files[:1]).matrices if _FACTOR.fullmatch(matrix.name)]
+    found = {comparison.pairing.source.name for comparison in match_matrices(factors, stored)}
+    counts = Counter(match[1] for match in map(_FACTOR.fullmatch, found) if match)
+    return {module for module, count in counts.items() if count == 2}
 
 
 def _unfolded_matches(

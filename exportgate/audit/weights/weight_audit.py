@@ -36,6 +36,8 @@ class WeightFault:
     columns: tuple[int, ...]
     # What is wrong, in words.
     detail: str
+    # The artifact's name for the matrix whose values are wrong. Empty if the fault is not of that kind.
+    stored: str = ""
 
     def __str__(self) -> str:
         if self.expert is None:
@@ -76,6 +78,15 @@ class WeightCoverage:
     matrices: int
     values: int
     unmatched: tuple[Unmatched, ...] = ()
+
+
+@dataclass(frozen=True)
+class Cleared:
+    """A matrix that looks wrong, and that running the model has shown to do no harm. See `confirming.py`."""
+
+    # The artifact's name for it, and the loaded model's.
+    stored: str
+    parameter: str
 
 
 @dataclass(frozen=True)
@@ -121,6 +132,11 @@ def audit_weights(checkpoint: Checkpoint, graphs: Sequence[Path]) -> WeightAudit
         unmatched=tuple(dict.fromkeys(matrix.name for matrix in source.matrices if matrix not in compared)),
         unread=tuple(dict.fromkeys(unread.name for unread in (*source.unread, *artifact.unread))),
     )
+
+
+def stored_name(stored: WeightMatrix) -> str:
+    """Return the artifact's name for one of its matrices, with its place if it is one of a stack."""
+    return stored.name if stored.layer is None else f"{stored.name}[{stored.layer}]"
 
 
 def compared_value_counts(comparisons: Sequence[MatrixComparison]) -> dict[WeightMatrix, int]:
@@ -172,7 +188,7 @@ def _describe_fault(comparison: MatrixComparison) -> WeightFault:
         detail = (
             f"differs by {comparison.distance:.2%}, {comparison.error:.3g} times what {precision} rounding explains"
         )
-        return WeightFault(source.name, expert, (), (), detail)
+        return WeightFault(source.name, expert, (), (), detail, stored_name(pairing.stored))
 
     if comparison.by_line.wrong_share == comparison.wrong_share:
         axis = pairing.source_axis
@@ -191,8 +207,10 @@ def _describe_fault(comparison: MatrixComparison) -> WeightFault:
         f"{errors.max():.3g} times what {precision} rounding explains"
     )
     if axis == 0:
-        return WeightFault(source.name, expert, rows=indices, columns=(), detail=detail)
-    return WeightFault(source.name, expert, rows=(), columns=indices, detail=detail)
+        return WeightFault(
+            source.name, expert, rows=indices, columns=(), detail=detail, stored=stored_name(pairing.stored)
+        )
+    return WeightFault(source.name, expert, rows=(), columns=indices, detail=detail, stored=stored_name(pairing.stored))
 
 
 def _lost_experts(sources: Sequence[WeightMatrix], found: Collection[WeightMatrix]) -> list[WeightFault]:

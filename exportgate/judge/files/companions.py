@@ -1,14 +1,15 @@
 """The files beside an artifact's graphs against the source's, by what they do."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from exportgate.audit.settings.behaviour import Behaviour, compare
 from exportgate.audit.settings.tokenization import self_disagreement
 from exportgate.core.errors import GateError, NotApplicable
+from exportgate.core.findings import Findings
 from exportgate.judge.evidence import Evidence
 from exportgate.plan.answers import Answers
-from exportgate.plan.readings import ReadSettings
+from exportgate.plan.readings import CompareEngineFiles, CompareLoaderFiles, Reading, ReadSettings
 from exportgate.plan.setup import CellSetup
 
 # Nothing can be fed without these, so a folder that has other companions must have them. The source's files for each.
@@ -23,9 +24,64 @@ def behave_as_the_sources(setup: CellSetup, answers: Answers, aspects: tuple[str
     of_source = answers.get(ReadSettings(setup.source.checkpoint.folder, aspects))
     expected = {aspect: behaviour for aspect, behaviour in of_source.items() if behaviour is not None}
     evidence = compare_folder(answers, expected, setup.artifact.folder, setup.artifact.own, aspects)
+    for folder in setup.artifact.settings_folders[1:]:
+        evidence.merge(_compare_further_folder(answers, expected, folder))
     if (tokenizer := expected.get("tokenizer")) and (note := self_disagreement(tokenizer)):
         evidence.details["note"] = note
     return evidence
+
+
+def _compare_further_folder(answers: Answers, expected: Mapping[str, Behaviour], folder: Path) -> Evidence:
+    """Return how the settings beside the graphs differ, where the main ones are a level up. Any may be absent."""
+    try:
+        found = answers.get(ReadSettings(folder, tuple(expected)))
+    except GateError as error:
+        return Evidence(1, [f"The settings in {folder.name}/ cannot be used: {error}"])
+    compared = 0
+    problems = []
+    for aspect, behaviour in found.items():
+        if behaviour is not None:
+            differences = compare(behaviour, expected[aspect])
+            compared += differences.compared
+            problems += [f"{aspect.capitalize()} in {folder.name}/: {problem}" for problem in differences.problems]
+    return Evidence.of_problems(compared, problems)
+
+
+def preparation_agrees(setup: CellSetup, answers: Answers, aspects: tuple[str, ...]) -> Evidence:
+    """These aspects behave as the source's, and so do config.json and the copies of settings that only engines read."""
+    of_files = _of_each_file(setup, answers, CompareLoaderFiles)
+    try:
+        evidence = behave_as_the_sources(setup, answers, aspects)
+    except NotApplicable:
+        # A right config.json alone does not make a folder with no tokenizer pass.
+        if of_files.problems:
+            return of_files
+        raise
+    evidence.merge(of_files)
+    return evidence
+
+
+def engine_files_agree(setup: CellSetup, answers: Answers) -> Evidence:
+    """The generation settings that an engine reads from a file of its own are the source's."""
+    return _of_each_file(setup, answers, CompareEngineFiles)
+
+
+def _of_each_file(
+    setup: CellSetup, answers: Answers, request: Callable[[Path], Reading[Mapping[str, Findings]]]
+) -> Evidence:
+    """Return the evidence of some files in each folder from which an engine may load the artifact."""
+    compared = 0
+    problems = []
+    for folder in setup.artifact.settings_folders:
+        try:
+            by_file = answers.get(request(folder))
+        except GateError as error:
+            return Evidence(1, [f"The artifact's settings cannot be used: {error}"])
+        place = "" if folder == setup.artifact.folder else f"{folder.name}/"
+        for file, findings in by_file.items():
+            compared += findings.compared
+            problems += [f"{place}{file}: {problem}" for problem in findings.problems]
+    return Evidence.of_problems(compared, problems)
 
 
 def compare_folder(

@@ -11,7 +11,7 @@ from exportgate.judge.tolerances import Tolerances, all_hold, doubts_about, fp32
 from exportgate.matrix.schema import Cell, Foreign
 from exportgate.metrics.comparison import Comparison
 from exportgate.models.clients import openvino_genai
-from exportgate.models.graph.extra_graphs import is_equipped_with_graphs
+from exportgate.models.graph.extra_graphs import converted_tokenizers_in, is_equipped_with_graphs
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
 from exportgate.plan.probe_requests import Feed
@@ -24,7 +24,9 @@ from exportgate.tasks import TASKS
 
 def may_have_extra_graphs(cell: Cell) -> bool:
     """Return False if the matrix alone shows that the cell's folder has none."""
-    if isinstance(cell.target, Foreign) or not cell.target.suits_clients:
+    if isinstance(cell.target, Foreign):
+        return cell.target.path.is_dir() and converted_tokenizers_in([cell.target.path]) is not None
+    if not cell.target.suits_clients:
         return False
     tasks = [TASKS[cell.model.task]] if cell.model.task else TASKS.values()
     return any(is_equipped_with_graphs(cell.target.runtime.suffix, task.pipeline) for task in tasks)

@@ -1,6 +1,6 @@
 """An artifact's ports against what the source's config implies and its target promises."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from exportgate.graphs.ports import PAST, is_replaced
 from exportgate.graphs.signature import Port
@@ -8,7 +8,6 @@ from exportgate.judge.evidence import Evidence
 from exportgate.models.artifact import Artifact
 from exportgate.models.graph.decoder_wiring import DecoderWiring
 from exportgate.models.graph.encoder_wiring import EncoderWiring
-from exportgate.models.graph.ports import FixedSizes
 from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts
 from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.plan.answers import Answers
@@ -21,7 +20,7 @@ _BROKEN = "The signature is not as promised"
 def signature_as_promised(setup: CellSetup, answers: Answers) -> Evidence:
     """Its ports and opset are those that the source implies and the target promises."""
     artifact, facts = setup.artifact, setup.source.facts
-    for flaw in artifact.flaws:
+    for flaw in (*artifact.flaws, *_unmasked_filler(artifact)):
         return Evidence(problems=[f"It cannot be served: {flaw}."], ends_the_cell=True)
     for problem in _other_widths(artifact, facts):
         # Its outputs cannot be laid beside the source's, so no other check has anything to add.
@@ -44,6 +43,16 @@ def signature_as_promised(setup: CellSetup, answers: Answers) -> Evidence:
             problems.append(f"{graph.files[0].name} has opset {graph.opset}, and the target asks for {opset}.")
     ports = sum(len(graph.inputs) + len(graph.outputs) for graph in artifact.graphs.values())
     return Evidence.of_problems(ports, problems)
+
+
+def _unmasked_filler(artifact: Artifact) -> Iterator[str]:
+    """Yield a flaw for an encoder of text that has to be padded, and cannot be told where."""
+    encoder = artifact.wiring.encoder
+    if encoder and encoder.fixed.length and "attention_mask" not in encoder.ports.inputs:
+        yield (
+            f"it takes exactly {encoder.fixed.length} tokens and no attention_mask, so it reads the padding of any "
+            "shorter text. Export it with the mask"
+        )
 
 
 def _other_widths(artifact: Artifact, facts: Facts) -> Iterator[str]:
@@ -76,7 +85,8 @@ def _encoder_problems(wiring: EncoderWiring, facts: EncoderFacts, traits: Export
         # optimum gives images and recordings no mask. That is a limit, which the grid states.
         elif _is_promised(traits) and (facts.reads_tokens or not name.endswith("_mask")):
             yield f"it has no input {name}, which the source takes"
-    yield from _fixed_sizes(wiring.stage.inputs[0], inputs, wiring.fixed, traits)
+    fixed = (*wiring.fixed, *(size for _, size in wiring.limits.fixed_axes))
+    yield from _fixed_sizes(wiring.stage.inputs[0], inputs, fixed, traits)
 
 
 def _decoder_problems(
@@ -129,7 +139,7 @@ def _narrow_integers(inputs: Ports) -> Iterator[str]:
             yield f"{name} is {inputs[name].dtype}, which cannot hold every value"
 
 
-def _fixed_sizes(name: str, inputs: Ports, fixed: FixedSizes, traits: ExportTraits) -> Iterator[str]:
-    """Yield a problem if the graph fixes another batch size or length than the target promises."""
-    if _is_promised(traits) and fixed != (traits.static_shape or (None, None)):
+def _fixed_sizes(name: str, inputs: Ports, fixed: Sequence[int | None], traits: ExportTraits) -> Iterator[str]:
+    """Yield a problem if the graph fixes other sizes than the target promises. A free one is None."""
+    if _is_promised(traits) and tuple(filter(None, fixed)) != (traits.static_shape or ()):
         yield f"{name} is {inputs[name]}, and the target promises {traits.static_shape or 'any batch and length'}"

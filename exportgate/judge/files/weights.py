@@ -1,26 +1,32 @@
 """An artifact's weights: whether they are the checkpoint's, whether any is there twice, and how large they are."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
+from exportgate.audit.weights.adapter_share import AdapterShares
 from exportgate.audit.weights.reading import is_readable
-from exportgate.audit.weights.weight_audit import Unmatched, WeightAudit, WeightCoverage
-from exportgate.core.errors import Inconclusive, NotChecked
+from exportgate.audit.weights.weight_audit import Cleared, Unmatched, WeightAudit, WeightCoverage, WeightFault
+from exportgate.core.errors import CannotLoad, Inconclusive, NotChecked, Refused
 from exportgate.core.precision import BITS
 from exportgate.graphs.signature import Weight
 from exportgate.judge.evidence import Evidence
 from exportgate.judge.files.graphs import NOT_SHOWN, WEIGHTS_UNSEEN
+from exportgate.metrics.comparison import worst_error
 from exportgate.metrics.measure import Measure, Metric
 from exportgate.models.artifact import Artifact
 from exportgate.models.graph.wiring import REPEATING_ROLES
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
-from exportgate.plan.readings import AccountForWeights, AuditWeights, FindAdapter
+from exportgate.plan.readings import AccountForWeights, AuditWeights, FindAdapter, TryAccusedWeights
 from exportgate.plan.setup import CellSetup
 from exportgate.probes.groups import Probes
+from exportgate.probes.makers import probe_maker
 
 # With nothing tied, the share of the parameters that may look repeated.
 _UNTIED_SPARE = 0.25
+# How many of each matrix's wrong rows are fed as token ids.
+_MOST_ROWS_FED = 16
 _FAINT_ADAPTER = "Its weights do not show whether the adapter is in them. An export with more bits would settle it."
 
 
@@ -30,8 +36,12 @@ def weights_match(setup: CellSetup, answers: Answers) -> Evidence:
         raise NotChecked(f"its weights, {NOT_SHOWN}")
     audit = answers.get(AuditWeights())
     adapter = answers.get(FindAdapter())
-    problems = [str(fault) for fault in audit.faults]
-    if adapter and adapter.fault:
+    # A matrix with the adapter's factors beside it is rightly the base's.
+    faults = [fault for fault in audit.faults if not (adapter and fault.tensor in adapter.branches)]
+    cleared = _cleared_by_running(setup, answers, faults)
+    cleared_names = {each.stored for each in cleared}
+    problems = [str(fault) for fault in faults if fault.stored not in cleared_names]
+    if adapter and adapter.fault and not _is_elsewhere(adapter, faults, cleared_names):
         problems.insert(0, f"{adapter.fault[0].upper()}{adapter.fault[1:]}.")
 
     if problems:
@@ -42,11 +52,46 @@ def weights_match(setup: CellSetup, answers: Answers) -> Evidence:
         evidence = Evidence(audit.rows)
     else:
         coverage = answers.get(AccountForWeights(_reaching_every_part(setup.probes)))
-        evidence = of_unmatched_weights(coverage, audit, setup.is_built_in)
+        explained = [each.parameter for each in cleared] + list(adapter.branches if adapter else ())
+        unmatched = tuple(matrix for matrix in coverage.unmatched if matrix.name not in explained)
+        evidence = of_unmatched_weights(replace(coverage, unmatched=unmatched), audit, setup.is_built_in)
+    if adapter and adapter.branches and adapter.is_rounded:
+        evidence.not_checked.append("the scale of the adapter's branches, which rounding may hide")
     if adapter and not adapter.changed and not setup.artifact.own:
         evidence.not_checked.append("that the adapter is in its weights, since no matrix that it changes was found")
     evidence.record(matched_share=audit.share)
     return evidence
+
+
+def _cleared_by_running(setup: CellSetup, answers: Answers, faults: Sequence[WeightFault]) -> tuple[Cleared, ...]:
+    """Return the accused matrices that do no harm on inputs which depend on them."""
+    accused = tuple(fault.stored for fault in faults if fault.stored)
+    if not accused:
+        return ()
+    probes = (*_reaching_every_part(setup.probes), *_feeding_wrong_rows(setup, faults))
+    pairing = setup.original
+    try:
+        ours = answers.get_all(map(pairing.actual, probes))
+        error = worst_error(ours, answers.get_all(map(pairing.expected_in_own_pass, probes)))
+    except (Refused, CannotLoad):
+        # An artifact that gives no answer clears nothing.
+        return ()
+    return answers.get(TryAccusedWeights(accused, probes, error))
+
+
+def _feeding_wrong_rows(setup: CellSetup, faults: Sequence[WeightFault]) -> list[Probe]:
+    """Return probes whose token ids are the numbers of the wrong rows, which may be those of an embedding."""
+    rows = sorted({row for fault in faults for row in fault.rows[:_MOST_ROWS_FED]})
+    facts, limits = setup.source.facts, setup.capabilities.limits
+    maker = replace(probe_maker(facts, limits), reach=setup.probes.coverage.longest or 0, traits=setup.artifact.traits)
+    return [maker.for_artifact(probe) for probe in maker.with_ids(rows)]
+
+
+def _is_elsewhere(adapter: AdapterShares, faults: Sequence[WeightFault], cleared: Collection[str]) -> bool:
+    """Return whether each matrix that lacks the adapter has been cleared, so that the graph adds it in another way."""
+    cleared_tensors = {fault.tensor for fault in faults if fault.stored in cleared}
+    lacking = {name for name, share in adapter.by_matrix.items() if share.is_missing or share.is_misscaled}
+    return bool(lacking) and lacking <= cleared_tensors
 
 
 def of_unmatched_weights(coverage: WeightCoverage, audit: WeightAudit, is_built_in: bool) -> Evidence:

@@ -18,7 +18,14 @@ from exportgate.make.tracing.cache_ports import (
     split_inputs,
     total_length_axis,
 )
-from exportgate.make.tracing.traceable import EXAMPLE_BATCH, FreeAxes, Traceable, TraceRequest, make_traceable
+from exportgate.make.tracing.traceable import (
+    EXAMPLE_BATCH,
+    FreeAxes,
+    Traceable,
+    TraceRequest,
+    make_traceable,
+    static_sizes,
+)
 from exportgate.pipelines.calling import (
     Output,
     Tensors,
@@ -99,7 +106,8 @@ def prepare_causal_step(request: TraceRequest) -> tuple[CausalStep, dict[str, to
     if "hidden" in request.traits.outputs:
         hidden_layer = _hidden_layer(layers, request.traits.layer)
 
-    batch, length = request.traits.static_shape or (EXAMPLE_BATCH, request.length)
+    shape = request.traits.static_shape or (EXAMPLE_BATCH, request.length)
+    batch, length = static_sizes(shape, (BATCH, LENGTH)).values()
     past_length = length + EXTRA_PAST if has_cache(request) else 0
     example = {"input_ids": torch.ones(batch, length, dtype=torch.long)}
     # A graph that is to be split takes only the tokens.

@@ -1,5 +1,6 @@
 """The stage of an encoder: the whole of an encoder-only pipeline, and the first stage of an encoder-decoder."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +15,7 @@ from exportgate.make.tracing.traceable import (
     Traceable,
     TraceRequest,
     make_traceable,
+    static_sizes,
 )
 from exportgate.models.graph.encoding import plain_feeds
 from exportgate.pipelines.calling import Tensors, encode_all
@@ -38,6 +40,8 @@ def encoder_stages(request: TraceRequest) -> dict[str, Traceable]:
     # The task's head has added a sentence-transformers model's pooling and later modules under this name.
     if hasattr(request.model, "sentence"):
         encoder = _with_sentence_embedding(encoder, request.model)
+    if request.traits.static_shape:
+        encoder = replace(encoder, axes={})
     return {request.pipeline.encoder.role: encoder}
 
 
@@ -47,17 +51,19 @@ def encoder_stage(request: TraceRequest) -> tuple[Traceable, torch.Tensor]:
     facts = request.facts.encoder
     assert stage
     assert facts
-    example = encoder_example(request.facts, request.length + _EXTRA_LENGTH)
+    example = encoder_example(request.facts, request.length + _EXTRA_LENGTH, request.traits.static_shape)
     encode = partial(_encode, request.pipeline, (stage.output, *facts.beside))
     encoder, outputs = make_traceable(request.model, encode, example, partial(_free_axes, facts))
     return encoder, outputs[stage.output]
 
 
-def encoder_example(facts: Facts, length: int) -> dict[str, torch.Tensor]:
-    """Return small inputs to trace an encoder with, in which any text has `length` tokens."""
+def encoder_example(facts: Facts, length: int, static_shape: Sequence[int] | None = None) -> dict[str, torch.Tensor]:
+    """Return inputs to trace an encoder with: of the `static_shape`, or else small ones with `length` tokens."""
     assert facts.encoder
     sizes = {BATCH: EXAMPLE_BATCH, LENGTH: length, TEXTS: _EXAMPLE_TEXTS}
     sizes |= _media_sizes(facts.encoder, facts.samples)
+    if static_shape:
+        sizes |= static_sizes(static_shape, facts.encoder.free_axes)
     return {name: torch.from_numpy(value) for name, value in plain_feeds(facts.encoder, sizes).items()}
 
 

@@ -1,11 +1,12 @@
 """One stage of a pipeline, in the form that torch.export takes: a module with an example of its inputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from transformers import PreTrainedModel
 
+from exportgate.core.errors import GateError
 from exportgate.pipelines.calling import Function, Tensors
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.pipeline import ExportTraits, Pipeline
@@ -55,6 +56,13 @@ class StageModule(torch.nn.Module):
         """Return the stage's outputs, in the order in which its function names them."""
         inputs = dict(zip(self._input_names, tensors, strict=True))
         return tuple(self._function(self.model, inputs).values())
+
+
+def static_sizes(static_shape: Sequence[int], free_axes: Sequence[str]) -> dict[str, int]:
+    """Return the sizes that the option `static_shape` gives to a model's free axes, by their names."""
+    if len(static_shape) != len(free_axes):
+        raise GateError(f"for this model static_shape must be [{', '.join(free_axes)}], not {list(static_shape)}.")
+    return dict(zip(free_axes, static_shape, strict=True))
 
 
 def make_traceable(

@@ -11,6 +11,7 @@ from exportgate.metrics.answer import Answer
 from exportgate.models.graph import recording
 from exportgate.models.graph.decoder_wiring import DecoderWiring
 from exportgate.models.graph.loaded_graphs import Feeds, LoadedGraphs
+from exportgate.models.graph.state import cut_or_pad
 from exportgate.models.graph.stepper import Context, Stepper
 from exportgate.models.graph.vision_stages import VisionStages
 from exportgate.pipelines.facts import Facts
@@ -38,12 +39,28 @@ class DecoderStage:
     def context(self, states: Array, encoder_feeds: Feeds) -> Context:
         """Return the inputs that every step takes from an encoder's states. It runs the graphs that run once."""
         mask = encoder_feeds.get("attention_mask", np.ones(states.shape[:2], np.int64))
+        states, mask = self._at_fixed_sizes(states, mask)
         context: dict[str, DeviceArray] = {"encoder_hidden_states": states, "encoder_attention_mask": mask}
         for ports in self.wiring.once:
             returned = self.graphs.run(ports, context)
             for ours, named in ports.outputs.items():
                 context[ours.replace(PRESENT, PAST)] = returned[named.name]
         return context
+
+    def _at_fixed_sizes(self, states: Array, mask: Array) -> tuple[Array, Array]:
+        """Return an encoder's states and mask at the sizes that the decoder's graphs fix, if they fix any."""
+        first_graph = (*self.wiring.once, *self.wiring.prompt)[0]
+        if "encoder_hidden_states" not in first_graph.inputs:
+            return states, mask
+        batch, length = first_graph.fixed_sizes("encoder_hidden_states")
+        if batch:
+            # As in `Stepper`, added rows copy the first.
+            rows = np.where(np.arange(batch) < len(states), np.arange(batch), 0)
+            states, mask = states[rows], mask[rows]
+        if length and "encoder_attention_mask" in self.wiring.prompt[0].inputs:
+            states = cut_or_pad(states, length, axis=1, keep_end=False)
+            mask = cut_or_pad(mask, length, axis=1, keep_end=False)
+        return states, mask
 
     def stepper(self, batch: int, context: Context) -> Stepper:
         """Return a stepper that starts on an empty cache."""

@@ -8,7 +8,8 @@ from exportgate.core.limits import Limits
 from exportgate.graphs.signature import Graph
 from exportgate.models.graph.ports import FixedSizes, GraphPorts, with_output_recognised
 from exportgate.models.graph.required_ports import require_ports
-from exportgate.pipelines.facts import BATCH, EncoderFacts
+from exportgate.pipelines.facts import BATCH, LENGTH, TEXTS, EncoderFacts, Facts
+from exportgate.pipelines.items import size_of
 from exportgate.pipelines.pipeline import Stage
 
 # The sizes of some inputs after the batch, by their names.
@@ -32,10 +33,10 @@ class EncoderWiring:
     constant_masks: _Shapes
 
 
-def wire_encoder(
-    stage: Stage, ports: GraphPorts, graph: Graph, facts: EncoderFacts, has_decoder: bool
-) -> EncoderWiring:
+def wire_encoder(stage: Stage, ports: GraphPorts, graph: Graph, source: Facts) -> EncoderWiring:
     """Return the wiring of an encoder's graph. It raises a GateError if the graph cannot take the source's inputs."""
+    facts = source.encoder
+    assert facts
     # A name with a colon is a deliberately wrong variant, which no graph has. See `EncoderFacts.other_outputs`.
     known_outputs = [stage.output, *(name for name in facts.other_outputs if ":" not in name)]
     ports = _with_main_output(stage, ports, facts, known_outputs)
@@ -46,29 +47,24 @@ def wire_encoder(
         raise GateError(f"{graph.files[0].name} takes no input_ids, so it is one tower. Give the graph that has both.")
 
     fixed = ports.fixed_sizes(stage.inputs[0])
-    needlessly_fixed: _Shapes = {}
+    fixed_axes = {}
+    constant_masks: _Shapes = {}
     if not facts.reads_tokens:
-        # Text can be padded to a fixed length. An image or a recording cannot.
         fixed = FixedSizes(fixed.batch, None)
-        needlessly_fixed = _fixed_where_the_source_is_free(ports, facts)
-    constant_masks = {name: shape for name, shape in needlessly_fixed.items() if name.endswith("_mask")}
-    takes_padding = _takes_padding(ports, facts, constant_masks)
-
-    if (fixed.length and not takes_padding) or (fixed.batch and has_decoder):
-        fault = "a fixed batch and a decoder" if takes_padding else "a fixed length and no attention_mask"
-        raise GateError(f"{graph.files[0].name} has {fault}. Export it with free sizes.")
-    for name in needlessly_fixed:
-        if name not in constant_masks:
-            raise GateError(
-                f"{graph.files[0].name} takes {name} only as {ports.inputs[name].port}, and the source's processor "
-                f"makes {list(facts.axes[name])}. Export it with those sizes free."
-            )
+        fixed_axes = axes_fixed_by(ports, facts)
+        constant_masks = _constant_masks(ports, facts, fixed_axes)
+    if TEXTS in fixed_axes:
+        raise GateError(
+            f"{graph.files[0].name} takes exactly {fixed_axes[TEXTS]} texts. Export it with their number free."
+        )
 
     limits = Limits(
-        padding="any" if takes_padding else "none",
+        padding="any" if _takes_padding(ports, facts, constant_masks, fixed_axes) else "none",
         max_batch=fixed.batch,
-        max_length=fixed.length,
-        static=bool(fixed.batch or fixed.length),
+        max_length=fixed.length or fixed_axes.get(LENGTH),
+        static=bool(fixed.batch or fixed.length or fixed_axes),
+        fixed_axes=tuple(fixed_axes.items()),
+        max_size=_largest_item(source, fixed_axes),
     )
     return EncoderWiring(
         stage=stage,
@@ -96,21 +92,58 @@ def _with_main_output(stage: Stage, ports: GraphPorts, facts: EncoderFacts, know
     return ports
 
 
-def _fixed_where_the_source_is_free(ports: GraphPorts, facts: EncoderFacts) -> _Shapes:
-    """Return the inputs that fix a size, other than the batch, which the source leaves free."""
-    found = {}
-    for name, named in ports.inputs.items():
-        shape = named.port.shape
-        free_in_source = [axis for axis, label in facts.free(name).items() if label != BATCH]
-        if any(size for axis, size in enumerate(shape) if axis in free_in_source):
-            found[name] = tuple(size or 1 for size in shape[1:])
-    return found
+def axes_fixed_by(ports: GraphPorts, facts: EncoderFacts) -> dict[str, int]:
+    """Return the size of each axis beside the batch that the graph fixes and the source leaves free, by its name."""
+    free_in_graph = set()
+    fixed = {}
+    for name, (_, port) in ports.inputs.items():
+        for axis, label in facts.free(name).items():
+            size = port.shape[axis] if axis < len(port.shape) else None
+            if size is None:
+                free_in_graph.add(label)
+            else:
+                fixed[label] = size
+    return {label: size for label, size in fixed.items() if label != BATCH and label not in free_in_graph}
 
 
-def _takes_padding(ports: GraphPorts, facts: EncoderFacts, constant_masks: _Shapes) -> bool:
-    """Return whether any rows can share a batch: the graph takes a mask, or all inputs have one size."""
+def _constant_masks(ports: GraphPorts, facts: EncoderFacts, fixed_axes: Mapping[str, int]) -> _Shapes:
+    """Return the masks that have one size although the input which they belong to has any."""
+    masks = {}
+    for name, (_, port) in ports.inputs.items():
+        free = [axis for axis, label in facts.free(name).items() if label != BATCH and label not in fixed_axes]
+        if name.endswith("_mask") and any(size for axis, size in enumerate(port.shape) if axis in free):
+            masks[name] = tuple(size or 1 for size in port.shape[1:])
+    return masks
+
+
+def _largest_item(source: Facts, fixed_axes: Mapping[str, int]) -> tuple[int, ...]:
+    """Return the largest image or recording that fits the fixed axes, in pixels or samples."""
+    assert source.encoder
+    sample_size = size_of(source.samples.builtin[0])
+    if not sample_size or not fixed_axes:
+        return ()
+    main_input, sample_shape = next(iter(source.encoder.shapes.items()))
+    axes = [(axis, label) for axis, label in source.encoder.free(main_input).items() if label != BATCH]
+    largest = []
+    for side, (axis, label) in zip(sample_size, axes, strict=True):
+        # The sample's shape has no batch axis.
+        steps = sample_shape[axis - 1]
+        if label not in fixed_axes:
+            largest.append(0)
+        elif steps == side:
+            largest.append(fixed_axes[label])
+        else:
+            # The axis counts frames of a spectrum. One fewer leaves room for how the processor rounds.
+            largest.append((fixed_axes[label] - 1) * side // (steps + 1))
+    return tuple(largest)
+
+
+def _takes_padding(
+    ports: GraphPorts, facts: EncoderFacts, constant_masks: _Shapes, fixed_axes: Mapping[str, int]
+) -> bool:
+    """Return whether any rows can share a batch: the graph takes a mask, or every input gets one size anyway."""
     masks = [name for name in ports.inputs if name.endswith("_mask") and name in facts.shapes]
     if any(name not in constant_masks for name in masks):
         return True
     free_axes = [label for name in facts.shapes for label in facts.free(name).values()]
-    return all(label == BATCH for label in free_axes)
+    return all(label in (BATCH, *fixed_axes) for label in free_axes)

@@ -46,6 +46,21 @@ def plain_feeds(facts: EncoderFacts, sizes: Mapping[str, int]) -> dict[str, Arra
     return feeds
 
 
+def padded_to_fixed_axes(facts: Facts, fixed_axes: Mapping[str, int], feeds: Feeds) -> Feeds:
+    """Return images or recordings padded at their ends to some sizes, as processors pad them. Masks get zeros there."""
+    assert facts.encoder
+    padded = dict(feeds)
+    for name, value in feeds.items():
+        padding = [(0, 0)] * value.ndim
+        for axis, label in facts.encoder.free(name).items():
+            missing = fixed_axes.get(label, value.shape[axis]) - value.shape[axis]
+            if missing < 0:
+                raise Refused(f"the processor makes {name} of shape {list(value.shape)}, which the graph cannot hold")
+            padding[axis] = (0, missing)
+        padded[name] = np.pad(value, padding, constant_values=facts.pad_id if name == "input_ids" else 0)
+    return padded
+
+
 def padded_to_fixed_sizes(wiring: EncoderWiring, facts: Facts, feeds: Feeds) -> dict[str, Array]:
     """Return the inputs at a graph's fixed sizes. Added rows copy the last one, and added columns are masked."""
     assert facts.encoder

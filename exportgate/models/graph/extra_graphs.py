@@ -51,12 +51,17 @@ def find_extra_graphs(folder: Path, checked: Layout, pipeline: Pipeline) -> Extr
             layouts.append(layout)
             known.update(layout.values())
 
-    tokenizers = next((place for place in places if _all_exist(_tokenizer_files(place))), None)
+    tokenizers = converted_tokenizers_in(places)
     if tokenizers:
         known.update(_tokenizer_files(tokenizers))
 
     unknown = sorted(file for file in folder.rglob("*") if file.suffix in _GRAPH_SUFFIXES and file not in known)
     return ExtraGraphs(tuple(layouts), tokenizers, tuple(unknown))
+
+
+def converted_tokenizers_in(places: Sequence[Path]) -> Path | None:
+    """Return the first of some folders that has OpenVINO's tokenizer and detokenizer, if any has."""
+    return next((place for place in places if _all_exist(_tokenizer_files(place))), None)
 
 
 def _whole_layouts(places: Sequence[Path], pipeline: Pipeline, suffix: str) -> Iterator[Layout]:

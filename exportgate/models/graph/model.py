@@ -12,6 +12,7 @@ from exportgate.models.base import Features, Model
 from exportgate.models.graph import timed_request
 from exportgate.models.graph.decoder_stage import DecoderStage
 from exportgate.models.graph.encoder_stage import EncoderStage
+from exportgate.models.graph.encoding import padded_to_fixed_axes
 from exportgate.models.graph.loaded_graphs import Feeds, LoadedGraphs, Taps
 from exportgate.models.graph.stepper import Context
 from exportgate.models.graph.vision_stages import Memory, VisionStages
@@ -139,7 +140,10 @@ class GraphModel(Model):
         """Return the processor's output for a probe's items. Synthetic states need it only for a text's mask."""
         if not probe.items or (probe.synthetic and not probe.longest):
             return {}
-        return self.prepare(probe, self.wiring.folder if probe.served else None)
+        feeds = self.prepare(probe, self.wiring.folder if probe.served else None)
+        if probe.fixed_axes:
+            return padded_to_fixed_axes(self.facts, dict(probe.fixed_axes), feeds)
+        return feeds
 
     def _context(self, probe: Probe) -> Context:
         """Run whatever comes once before the decoder, and return what the decoder takes from that."""

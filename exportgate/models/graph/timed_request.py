@@ -14,7 +14,7 @@ from exportgate.models.graph.decoder_stage import DecoderStage
 from exportgate.models.graph.encoder_stage import EncoderStage
 from exportgate.models.graph.loaded_graphs import Feeds
 from exportgate.models.graph.stepper import Context, Embedding
-from exportgate.pipelines.facts import BATCH, LENGTH, TEXTS, Facts
+from exportgate.pipelines.facts import BATCH, LENGTH, TEXTS
 from exportgate.pipelines.items import TextItem
 from exportgate.pipelines.probe import Probe
 from exportgate.timing.workload import Workload
@@ -29,7 +29,7 @@ _PadTexts = Callable[[Probe], Feeds]
 
 def serve_encoder(encoder: EncoderStage, workload: Workload, pad_texts: _PadTexts) -> Iterator[str]:
     """Make a request of a model that answers in one call."""
-    encoder.encode(_encoder_feeds(encoder.facts, workload, pad_texts))
+    encoder.encode(_encoder_feeds(encoder, workload, pad_texts))
     yield "encode"
 
 
@@ -37,7 +37,7 @@ def serve_encoder_decoder(
     encoder: EncoderStage, decoder: DecoderStage, workload: Workload, pad_texts: _PadTexts
 ) -> Iterator[str]:
     """Make a request of a model whose encoder reads the prompt, and whose decoder then generates."""
-    feeds = _encoder_feeds(encoder.facts, workload, pad_texts)
+    feeds = _encoder_feeds(encoder, workload, pad_texts)
     context = decoder.context(encoder.encode(feeds), feeds)
     yield "encode"
     opening = encoder.facts.samples.builtin[0].opening
@@ -77,13 +77,14 @@ def _generate(
         yield "decode" if step else "prompt"
 
 
-def _encoder_feeds(facts: Facts, workload: Workload, pad_texts: _PadTexts) -> Feeds:
+def _encoder_feeds(encoder: EncoderStage, workload: Workload, pad_texts: _PadTexts) -> Feeds:
+    facts = encoder.facts
     assert facts.encoder
     if facts.encoder.reads_tokens:
         text = TextItem("", _ids(workload.prompt_tokens))
         return pad_texts(Probe("", (text,) * workload.batch))
     sizes = {BATCH: workload.batch, LENGTH: workload.prompt_tokens, TEXTS: _TEXTS_FOR_AN_IMAGE}
-    return encoding.plain_feeds(facts.encoder, sizes)
+    return encoding.plain_feeds(facts.encoder, sizes | dict(encoder.wiring.limits.fixed_axes))
 
 
 def _first_tokens(workload: Workload, length: int) -> Array:

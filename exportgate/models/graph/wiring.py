@@ -94,7 +94,7 @@ def wire(
         if pipeline.encoder.role not in unwired:
             unwired |= _as_encoder_and_decoder(unwired["model"], graphs["model"])
         ports = unwired.pop(pipeline.encoder.role)
-        encoder = wire_encoder(pipeline.encoder, ports, graphs[ports.role], facts.encoder, bool(pipeline.decoder))
+        encoder = wire_encoder(pipeline.encoder, ports, graphs[ports.role], facts)
 
     vision = None
     if facts.vision:

@@ -23,6 +23,7 @@ _MOST_ANSWER_TOKENS = 30
 class Span(Finder):
     """The likeliest span of the passage that does not end before it starts, and is not too long."""
 
+    reads_offsets = True
     metrics = (SPANS, MEAN_KL)
     label_budgets = ("min_f1", "min_accuracy", "max_score_drop", "max_changed")
 

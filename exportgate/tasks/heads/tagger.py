@@ -21,6 +21,7 @@ ENTITIES = Metric("entity_f1", 1, "min_entity_f1", (0.99, 0.98, 0.97, 0.95, 0.85
 class Tagger(Finder):
     """The entities in a text, as transformers' pipeline groups them with aggregation_strategy="simple"."""
 
+    reads_offsets = True
     metrics = (ENTITIES, MEAN_KL)
     label_budgets = ("min_f1", "max_score_drop", "max_changed")
     labels = (OUTSIDE, "B-PER", "I-PER", "B-LOC", "I-LOC")

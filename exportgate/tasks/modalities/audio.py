@@ -71,7 +71,8 @@ class Speech(Media[AudioItem]):
 
 def sound_of(item: AudioItem, own: Path | None, rate: int) -> Array:
     """Return the whole of an item's recording. `own` is the user's `inputs`."""
-    return read_sound(own_file(item, own if item.own else recordings.FOLDER), rate)
+    sound = read_sound(own_file(item, own if item.own else recordings.FOLDER), rate)
+    return sound if item.constant is None else np.full_like(sound, item.constant)
 
 
 def read_sound(file: Path, rate: int) -> Array:

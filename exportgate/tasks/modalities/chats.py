@@ -71,8 +71,10 @@ class Chats(Prompts):
         _, first_question, first_reply = _QUESTIONS[0]
         # Calibration gets an image that no score uses.
         unscored = reader.image(ImageItem("another picture", seed=CALIBRATION_SEED_OFFSET, size=_SIZES[0]))
+        black = reader.image(ImageItem("a black picture", seed=len(_SIZES), size=_SIZES[0], constant=0))
         return replace(
             plain,
+            blank=(reader.item([black], first_question),),
             builtin=(plain.builtin[0], *asked, *plain.builtin[1:]),
             own=own_items,
             calibration=(reader.item([unscored], first_question, first_reply), *plain.calibration),
@@ -121,6 +123,8 @@ def image_of(item: ImageItem, own: Path | None) -> "Image":
     if item.file:
         return image_files.open_image(own_file(item, own))
     width, height = item.size
+    if item.constant is not None:
+        return image_files.blank_image(item.constant, item.seed).resize((width, height))
     return image_files.draw_image(item.seed).resize((width, height))
 
 

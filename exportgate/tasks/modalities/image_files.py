@@ -71,6 +71,11 @@ def draw_image(seed: int) -> Image.Image:
     return _with_grain(image, rng.uniform(0, 10), seed)
 
 
+def blank_image(grey: int, seed: int) -> Image.Image:
+    """Return an image of one grey, as large as that which the seed draws."""
+    return Image.new("RGB", draw_image(seed).size, (grey, grey, grey))
+
+
 def _with_grain(image: Image.Image, deviation: float, seed: int) -> Image.Image:
     noise = np.random.RandomState(seed).normal(0, deviation, (image.height, image.width, 1))
     pixels = np.asarray(image) + noise

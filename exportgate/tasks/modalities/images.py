@@ -102,6 +102,8 @@ def image_of(item: ImageItem, own: Path | None) -> "Image":
     """Return an item's image, as it is before the processor. `own` is the user's `inputs`."""
     from exportgate.tasks.modalities import image_files
 
+    if item.constant is not None:
+        return image_files.blank_image(item.constant, item.seed)
     if item.file:
         return image_files.open_image(own_file(item, own))
     # Among the built-in images, only the lines of print have a transcript.

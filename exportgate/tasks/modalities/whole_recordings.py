@@ -142,6 +142,9 @@ def _text_of_every_token(tokenizer: "PreTrainedTokenizerBase") -> str:
 def _sound_as_fed(item: AudioItem, own: Path | None, rate: int) -> Array:
     """Return a recording at the size that a probe chose, or else within the least and the greatest length."""
     sound = sound_of(item, own, rate)
+    if item.resized and item.own and item.size[0] < len(sound):
+        # It is cut to fit a graph of one size.
+        return sound[: item.size[0]]
     if item.resized:
         # It starts past its opening silence, and repeats as often as it must.
         return np.resize(np.roll(sound, -len(sound) // 3), item.size)

@@ -10,6 +10,7 @@ from exportgate.graphs.signature import Port
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.facts import BATCH, LENGTH
 from exportgate.pipelines.items import size_of, texts_of
+from exportgate.pipelines.module_facts import ModuleFacts
 from exportgate.pipelines.probe import Probe
 
 Shape = tuple[int, ...]
@@ -108,6 +109,22 @@ def media_ranges(source: SourceModel) -> dict[tuple[str, int], AxisRange]:
         for axis, label in encoder.free(name).items():
             if label not in (BATCH, LENGTH):
                 ranges[name, axis] = AxisRange(*(feed[name].shape[axis] for feed in feeds))
+    return ranges
+
+
+def module_ranges(facts: ModuleFacts, max_length: int) -> dict[tuple[str, int], AxisRange]:
+    """Return the ranges of the free axes of a user's module: the sizes that it is known to take, up to `max_length`."""
+    by_name = {}
+    for free in facts.free_axes:
+        if free.sizes[0] > max_length:
+            raise GateError(f"the module takes no size up to max_length on {free.in_words}. Raise max_length.")
+        largest = min(free.sizes[-1], max_length)
+        by_name[free.name] = AxisRange(free.sizes[0], min(free.usual, largest), largest)
+    ranges = {}
+    for name, tensor in facts.inputs.items():
+        for axis, axis_name in tensor.free.items():
+            if axis_name != BATCH:
+                ranges[name, axis] = by_name[axis_name]
     return ranges
 
 

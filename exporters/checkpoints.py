@@ -6,6 +6,7 @@ from exportgate.core.errors import GateError
 from exportgate.core.precision import Precision, Rounding
 from exportgate.make.target import Job, Target
 from exportgate.models.pytorch.runtime import Safetensors, StateDict
+from exportgate.tasks import TRANSFORMERS_TASKS
 
 # No shard is larger than this, so there is only one.
 _UNLIMITED_BYTES = 2**62
@@ -40,6 +41,6 @@ def pth(job: Job) -> None:
 
 
 TARGETS = [
-    Target("safetensors", safetensors, Safetensors()),
-    Target("pth", pth, StateDict(), precision=Precision("fp16", Rounding("fp16"))),
+    Target("safetensors", safetensors, Safetensors(), tasks=tuple(TRANSFORMERS_TASKS)),
+    Target("pth", pth, StateDict(), precision=Precision("fp16", Rounding("fp16")), tasks=tuple(TRANSFORMERS_TASKS)),
 ]

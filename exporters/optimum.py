@@ -19,7 +19,7 @@ from exportgate.core.limits import Limits
 from exportgate.make.target import Job, Option, Target
 from exportgate.sources.config_files import read_json
 from exportgate.sources.older_transformers import TOKENIZER_CONFIG, respelled
-from exportgate.tasks import WITHOUT_VISION_LANGUAGE
+from exportgate.tasks import TRANSFORMERS_TASKS, WITHOUT_VISION_LANGUAGE
 
 from .onnx import ONNX
 from .onnx_dynamic import CPU_OPTION, DYNAMIC, serving_cpu
@@ -132,7 +132,7 @@ OPTIMUM = Target(
     environment=_versions,
     precondition=_obstacle,
     limits=_limits,
-    tasks=WITHOUT_VISION_LANGUAGE,
+    tasks=tuple(task for task in WITHOUT_VISION_LANGUAGE if task in TRANSFORMERS_TASKS),
 )
 TARGETS = [
     OPTIMUM,

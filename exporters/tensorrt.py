@@ -17,7 +17,7 @@ from exportgate.runtimes.tensorrt import DISTRIBUTIONS, TensorRt, import_tensorr
 from exportgate.tasks import WITHOUT_VISION_LANGUAGE
 
 from ._qdq import QDQ
-from ._tensorrt_profile import ShapeProfile, media_ranges, profile
+from ._tensorrt_profile import ShapeProfile, media_ranges, module_ranges, profile
 from .onnx import ONNX
 from .onnx_fp16 import FP16
 
@@ -41,10 +41,12 @@ def export(job: Job) -> None:
         # A table of positions that is shorter than the profile would fail the build.
         options["max_length"] = min(options["max_length"], job.source.facts.max_length)
 
+    module = job.source.facts.module
+    ranges = module_ranges(module, options["max_length"]) if module else media_ranges(job.source)
     for graph in graphs.values():
         file = graph.files[0]
         engine = job.folder / file.with_suffix(".engine").name
-        shapes = profile(graph.inputs, options, source_length, media_ranges(job.source))
+        shapes = profile(graph.inputs, options, source_length, ranges)
         with tempfile.TemporaryDirectory(dir=job.folder) as scratch:
             build(_with_fp32_sums(file, Path(scratch)), engine, shapes, options["workspace_mb"])
         write_signature(engine, graph, options["min_length"])

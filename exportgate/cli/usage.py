@@ -4,7 +4,7 @@ import argparse
 
 from exportgate.plugin.options import OPTIONS
 
-_OPTIONS_OF_LIST = ("matrix", "model", "adapter", "task", "artifact", "target", "large", "gpu")
+_OPTIONS_OF_LIST = ("matrix", "model", "module", "adapter", "task", "inputs", "artifact", "target", "large", "gpu")
 
 
 def usage(command: str, summary: str) -> str:

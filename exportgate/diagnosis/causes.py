@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from exportgate.models.graph.wiring import Wiring
 from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.module_facts import ModuleFacts
 from exportgate.pipelines.probe import Probe, Tampering
 from exportgate.pipelines.token_plan import left_padding
 from exportgate.pipelines.transforms import TRANSFORMS
@@ -65,6 +66,9 @@ def declare(key: str, value: str) -> str:
 
 def candidates(probe: Probe, wiring: Wiring, facts: Facts) -> Iterator[Candidate]:
     """Yield the common mistakes that could make this probe fail."""
+    if facts.module:
+        yield from _mistakes_in_a_module(probe, facts.module)
+        return
     for cause, tampering in _mistakes_in_ports(wiring):
         yield cause, replace(probe, tampering=tampering)
     output = _compared_output(probe, wiring)
@@ -73,6 +77,19 @@ def candidates(probe: Probe, wiring: Wiring, facts: Facts) -> Iterator[Candidate
     for name in facts.encoder.other_outputs if facts.encoder else ():
         if name.startswith(f"{output}: "):
             yield f"{output} is the reference's {name.partition(': ')[2]}", replace(probe, output=name)
+
+
+def _mistakes_in_a_module(probe: Probe, facts: ModuleFacts) -> Iterator[Candidate]:
+    """Yield each pair of a module's ports that its export may have crossed, and each function it may have added."""
+    for one, other in itertools.combinations(facts.inputs, 2):
+        if facts.inputs[one].dtype == facts.inputs[other].dtype:
+            crossed = replace(probe, tampering=Tampering(crossed=(one, other)))
+            yield f"the inputs {one} and {other} are in each other's place", crossed
+    for one, other in itertools.combinations(facts.outputs, 2):
+        swapped = replace(probe, tampering=Tampering(swapped=(one, other)))
+        yield f"the outputs {one} and {other} are in each other's place", swapped
+    for output in facts.scales:
+        yield from _baked_in_functions(probe, output)
 
 
 def _mistakes_in_ports(wiring: Wiring) -> Iterator[tuple[str, Tampering]]:

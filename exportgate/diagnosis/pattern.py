@@ -87,8 +87,7 @@ def _source_hints(probe: Probe) -> list[str]:
     if isinstance(first, MediaItem) and first.constant is not None:
         hints.append(f"for {first.label}, so look for a division by a spread of 0, as in a norm with no epsilon")
     elif isinstance(first, MediaItem) and first.size and not probe.padded and max(first.size) > first.least:
-        size = " x ".join(map(str, first.size))
-        hints.append(f"not at every size (here {size})")
+        hints.append(f"not at every size (here {first.size_in_words})")
 
     text_lengths = [len(text) for text in probe.texts]
     if len(set(text_lengths)) > 1:

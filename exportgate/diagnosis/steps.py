@@ -6,6 +6,7 @@ from functools import partial
 
 from exportgate.core.errors import GateError, Refused
 from exportgate.core.precision import EXACT
+from exportgate.diagnosis.baked_in import BakedInSearch
 from exportgate.diagnosis.causes import candidates, missing_inputs
 from exportgate.diagnosis.layers import first_wrong_layer
 from exportgate.diagnosis.pattern import Trials, pattern
@@ -17,10 +18,10 @@ from exportgate.metrics.comparison import by_layer, inner_errors
 from exportgate.metrics.measure import Measure
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
-from exportgate.plan.probe_requests import Feed, Trace
+from exportgate.plan.probe_requests import Feed, FollowCode, Trace
 from exportgate.plan.readings import FindAdapter
 from exportgate.plan.setup import CellSetup
-from exportgate.plan.sides import ReferenceSide
+from exportgate.plan.sides import REFERENCE, ReferenceSide
 from exportgate.probes.makers import probe_maker
 from exportgate.run.executor import Executor
 
@@ -66,7 +67,7 @@ class _Diagnosis:
             yield "cause", cause
             return
 
-        if cause := self._missing_input():
+        if cause := self._missing_input() or self._baked_in(wrong):
             yield "cause", cause
             return
 
@@ -112,6 +113,23 @@ class _Diagnosis:
             if fails and self._attempt(lack.allows_for_it, mismatch=against_reference) is None:
                 return lack.cause
         return None
+
+    def _baked_in(self, wrong: WrongAnswer) -> str | None:
+        """Return the branch or the size that a trace has baked into the export of a user's module, in words."""
+        facts, probes = self.setup.source.facts.module, self.setup.probes
+        if facts is None:
+            return None
+        search = BakedInSearch(
+            facts,
+            attempt=partial(self._attempt, mismatch=replace(self.mismatch, against_itself=False)),
+            path_of=lambda probe: self.executor.fetch_once(FollowCode(REFERENCE, probe)),
+        )
+        failing = self.mismatch.probe
+        if search.attempt(failing) is None:
+            return None
+        rows_alone = [row for probe in probes.natural for row in probe.rows_alone()]
+        others = [*probes.among(["edges", "drawn", "degenerate"]), *rows_alone]
+        return search.branch(failing, others) or search.size(failing, wrong)
 
     def _missing_adapter(self) -> str | None:
         """Return what is wrong with the adapter in the artifact, or None if nothing is or the source has none.

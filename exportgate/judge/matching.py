@@ -14,7 +14,7 @@ from exportgate.judge.router_ties import routed_like_artifact
 from exportgate.judge.tolerances import Tolerances, all_hold, doubts_about, fp32_measures, is_noise, largest_error
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import Comparison, compare
-from exportgate.metrics.measure import Measure
+from exportgate.metrics.measure import CHANGED_SHARE, Measure
 from exportgate.models.capabilities import Returns
 from exportgate.pipelines.probe import Position, Probe
 from exportgate.plan.answers import Answers
@@ -203,7 +203,8 @@ def _what_is_wrong(case: Mismatch, found: Comparison, measures: Sequence[Measure
         first_not_finite = found.first_over(math.nextafter(math.inf, 0))
         return WrongAnswer(f"there is NaN or infinity in {found.output}", first_not_finite)
     other = "its own when fed plainly" if case.against_itself else f"{case.pairing.reference.name}'s"
-    summary = f"the values of {found.output} differ from {other}: {over[0]}"
+    output = found.most_changed if over[0].metric == CHANGED_SHARE else found.output
+    summary = f"the values of {output} differ from {other}: {over[0]}"
     return WrongAnswer(summary, found.first_over(largest_error(measures)), over[0])
 
 

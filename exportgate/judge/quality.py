@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from exportgate.core.errors import Refused
+from exportgate.core.errors import NotApplicable, Refused
 from exportgate.core.precision import EXACT
 from exportgate.judge import quality_report
 from exportgate.judge.comparing import require_more_than_text
@@ -48,6 +48,8 @@ class JudgedSample:
 def within_budget(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Evidence:
     """The task's scores on the probes, which are its built-in inputs or the user's own, are within their budgets."""
     require_more_than_text(setup)
+    if not probes:
+        raise NotApplicable("a module of your own has no built-in inputs, so it is scored on its samples alone")
     is_builtin = tuple(probes) == setup.probes.scored
     sample = judge_sample(setup, answers, probes)
     by_twin = []

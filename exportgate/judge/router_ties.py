@@ -6,11 +6,11 @@ Both functions return the request for the answer that the reference could rightl
 import math
 from collections.abc import Sequence
 
+from exportgate.core.arrays import digest_arrays
 from exportgate.core.precision import Rounding
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import compare
 from exportgate.metrics.measure import MAX_ERROR, MEAN_ERROR, Measure
-from exportgate.models.base import digest_arrays
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
 from exportgate.plan.pairing import Pairing

@@ -12,7 +12,7 @@ from exportgate.judge.comparing import comparison
 from exportgate.judge.router_ties import routed_like_artifact, routed_like_twin
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import Comparison, chance_error
-from exportgate.metrics.measure import MAX_ERROR, MEAN_ERROR, MEAN_KL, Measure, Metric
+from exportgate.metrics.measure import CHANGED_SHARE, MAX_ERROR, MEAN_ERROR, MEAN_KL, Measure, Metric
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
 from exportgate.plan.pairing import Pairing
@@ -23,6 +23,8 @@ from exportgate.scoring.budget_measures import MANY_POSITIONS
 FP32_LIMITS = {MAX_ERROR: 1e-3, MEAN_ERROR: 2e-4, MEAN_KL: 1e-7}
 # How many times the predicted error an artifact with rounding may have.
 MARGINS = {MAX_ERROR: 4.0, MEAN_ERROR: 2.5, MEAN_KL: 6.0}
+# The share of a module's integer outputs that near-ties may change in fp32. That is none of a few hundred labels.
+FP32_CHANGED_SHARE = 1e-4
 # Under this many positions a mean is as unsteady as a maximum, and only the maximum is held to its margin.
 FEWEST_FOR_A_MEAN = 16
 # The margin that a mean of many positions always keeps.
@@ -129,7 +131,8 @@ class Tolerances:
 
     def _explained_by(self, twin_errors: Sequence[Errors], found: Comparison, rounding: Rounding) -> list[Measure]:
         """Return the measures whose limits follow from the worst of some twins' errors."""
-        predicted = {metric: max([0, *(errors.get(metric, 0) for errors in twin_errors)]) for metric in MARGINS}
+        metrics = {*MARGINS, *(metric for errors in twin_errors for metric in errors)}
+        predicted = {metric: max([0, *(errors.get(metric, 0) for errors in twin_errors)]) for metric in metrics}
         if rounding == EXACT:
             return _with_margins(found, predicted, "fp32")
         rounded_to = rounding.activations if rounding.weights == "fp32" else rounding.weights
@@ -227,7 +230,21 @@ def _with_margins(found: Comparison, predicted: Errors, basis: str) -> list[Meas
     if len(found.kl) >= FEWEST_FOR_A_MEAN:
         metrics.append(MEAN_KL)
     values = found.metrics()
-    return [
+    measures = [
         Measure(metric, values[metric], max(FP32_LIMITS[metric], MARGINS[metric] * predicted.get(metric, 0)), basis)
         for metric in metrics
     ]
+    if found.changed:
+        measures.append(Measure(CHANGED_SHARE, values[CHANGED_SHARE], _most_changed_share(found, predicted), basis))
+    return measures
+
+
+def _most_changed_share(found: Comparison, predicted: Errors) -> float:
+    """Return the share of an output of integers that may differ.
+
+    Rounding tips near-ties, and the twin's are not the artifact's. So among few values, any may change by chance.
+    """
+    if CHANGED_SHARE not in predicted:
+        return FP32_CHANGED_SHARE
+    by_chance = 2 / math.sqrt(found.changed[found.most_changed].size)
+    return MARGINS[MEAN_ERROR] * predicted[CHANGED_SHARE] + by_chance

@@ -12,6 +12,7 @@ from exportgate.matrix.artifact_tables import read_artifacts
 from exportgate.matrix.derived import derive_targets, find_target
 from exportgate.matrix.exports import Exports
 from exportgate.matrix.locating import locate, locate_adapter, resolve_path
+from exportgate.matrix.module_source import NEEDS_SAMPLES, module_source
 from exportgate.matrix.schema import Foreign, Matrix, ModelEntry, Source
 from exportgate.matrix.table import BACKSLASHES, Table
 from exportgate.matrix.target_settings import (
@@ -23,7 +24,7 @@ from exportgate.matrix.target_settings import (
     with_variants_budgets,
 )
 from exportgate.matrix.workload_table import read_workload
-from exportgate.tasks import MINIATURE_TASKS, TASKS
+from exportgate.tasks import MINIATURE_TASKS, TASKS, TENSORS
 
 # Anything larger is a mistake, which would otherwise show only as a run that never ends.
 _MOST_MODELS = 10_000
@@ -31,7 +32,7 @@ _LONGEST_PROBE = 131_072
 
 # The keys that [exportgate] sets for every model, and that a model may set for itself.
 _SHARED_KEYS = ("targets", "probe_length", "timeout", "workload", "clients")
-_SOURCE_KEYS = ("source", "miniature", "revision", "adapter", "trust_remote_code", "class")
+_SOURCE_KEYS = ("source", "miniature", "revision", "adapter", "trust_remote_code", "class", "module", "dynamic")
 _MODEL_KEYS = ("task", "inputs", "calibration", "prompts", "large", "budgets", "artifacts", *WAIVER_KEYS)
 # What tomllib says of a backslash that starts no valid escape.
 _BAD_ESCAPE = re.compile(r"hex value|Unescaped|Escaped character")
@@ -160,8 +161,14 @@ class _ModelReader:
 
 def _read_task(table: Table) -> str | None:
     """Return a model's task if it is known already. Otherwise it is inferred from the checkpoint."""
-    miniature = table.get("miniature", str) or ""
-    return table.get("task", str, TASKS) or MINIATURE_TASKS.get(miniature)
+    task = table.get("task", str, TASKS)
+    if "module" in table.values:
+        if task not in (None, TENSORS):
+            raise table.error(f"the task of a module is {TENSORS}. Remove task.")
+        return TENSORS
+    if task == TENSORS:
+        raise table.error(f'the task {TENSORS} is for a module of your own. Give module = "file:function".')
+    return task or MINIATURE_TASKS.get(table.get("miniature", str) or "")
 
 
 def _read_prompts(model: Table) -> dict[str, str]:
@@ -173,9 +180,15 @@ def _read_prompts(model: Table) -> dict[str, str]:
 
 
 def _read_source(table: Table, base: Path) -> Source:
+    if "module" in table.values:
+        return _read_module(table, base)
+    if "dynamic" in table.values:
+        raise table.error("dynamic is for a module of your own. Remove it: a checkpoint's free axes are known.")
     is_miniature = "miniature" in table.values
     if is_miniature == ("source" in table.values):
-        raise table.error('give either source = "a hub id or a folder", or miniature = "a model type".')
+        raise table.error(
+            'give either source = "a hub id or a folder", or miniature = "a model type", or module = "file:function".'
+        )
     if is_miniature:
         return _read_miniature(table)
     model_class = table.get("class", str)
@@ -192,6 +205,19 @@ def _read_source(table: Table, base: Path) -> Source:
     if source.folder and source.revision:
         raise table.error(f"{source.folder} is a folder, which has no revision. Remove revision.")
     return source
+
+
+def _read_module(table: Table, base: Path) -> Source:
+    for key in _SOURCE_KEYS:
+        if key not in ("module", "dynamic") and key in table.values:
+            raise table.error(f"a module takes no {key}, since its function loads it. Remove one of the two.")
+    if not table.get("inputs", str):
+        raise table.error(f'add inputs = "samples.npz". {NEEDS_SAMPLES}')
+    function, dynamic = table.text("module"), table.table("dynamic").values
+    try:
+        return module_source(function, base, dynamic)
+    except MatrixError as error:
+        raise table.error(str(error)) from None
 
 
 def _read_miniature(table: Table) -> Source:

@@ -8,6 +8,7 @@ from typing import Any
 from exportgate.core.limits import Limits
 from exportgate.make.target import Target
 from exportgate.models.clients.base import Client
+from exportgate.sources.checkpoint import UserModule
 from exportgate.sources.hub_exports import Address, Listing
 
 # A folder with one of these may have modules of sentence-transformers. An adapter's base may have them.
@@ -16,7 +17,7 @@ _SIGNS_OF_MODULES = ("modules.json", "1_Pooling", "adapter_config.json")
 
 @dataclass(frozen=True)
 class Source:
-    """Where a model's checkpoint comes from. Exactly one of `hub_id`, `folder` and `miniature` is set."""
+    """Where a model's checkpoint comes from. Exactly one of `hub_id`, `folder`, `miniature` and `module` is set."""
 
     hub_id: str | None = None
     folder: Path | None = None
@@ -28,10 +29,13 @@ class Source:
     model_class: str | None = None
     # An adapter to merge into it. A source may also be an adapter itself, which shows only in its files.
     adapter: "Source | None" = None
+    module: UserModule | None = None
 
     @property
     def name(self) -> str:
-        """Its hub id or its path, for messages."""
+        """Its hub id, its path or its function, for messages."""
+        if self.module:
+            return self.module.function
         return f"miniature of {self.miniature}" if self.miniature else str(self.hub_id or self.folder)
 
     @property
@@ -169,6 +173,9 @@ class Cell:
     @property
     def has_other_outputs(self) -> bool:
         """Whether it may have outputs beside the main one. No graph is opened, and nothing fetched, to find out."""
+        if self.model.source.module:
+            # All of a module's outputs are compared on every probe.
+            return False
         if isinstance(self.target, Foreign) or self.target.settings["outputs"]:
             return True
         # A model of sentence-transformers has its sentence embedding beside the hidden states.

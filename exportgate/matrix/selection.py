@@ -12,8 +12,9 @@ from exportgate.matrix.budget_keys import require_measurable_budgets
 from exportgate.matrix.derived import find_target
 from exportgate.matrix.exports import Exports
 from exportgate.matrix.locating import locate, locate_adapter, resolve_path
+from exportgate.matrix.module_source import NEEDS_SAMPLES, dynamic_from_options, module_source
 from exportgate.matrix.schema import Cell, Foreign, Matrix, ModelEntry
-from exportgate.tasks import TASKS
+from exportgate.tasks import TASKS, TENSORS
 
 # Why a cell is left out, where no option would add it.
 NOT_FOR_TASK = "not for its task"
@@ -26,6 +27,8 @@ def single_model(text: str, base: Path, adapter: str | None, task: str | None, i
     """Return the entry that `--model` and the options beside it stand for, as yet with no targets."""
     if task and task not in TASKS:
         raise MatrixError(f"--task cannot be {task!r}. {suggest(task, TASKS)}")
+    if task == TENSORS:
+        raise MatrixError(f"The task {TENSORS} is for a module of your own. Give --module=FILE:FUNCTION, not --model.")
     inputs_path = resolve_path(inputs, base) if inputs else None
     if inputs_path and not inputs_path.exists():
         raise MatrixError(
@@ -33,9 +36,23 @@ def single_model(text: str, base: Path, adapter: str | None, task: str | None, i
         )
     source = locate(text, base, adapter=locate_adapter(adapter, base) if adapter else None)
     last_part = source.folder.resolve().name if source.folder else text.rsplit("/", 1)[-1]
-    # The name becomes a folder.
-    name = re.sub(r"[^\w.+-]+", "-", last_part).lstrip(".+-") or "model"
-    return ModelEntry(name, source, targets=(), task=task, inputs=inputs_path)
+    return ModelEntry(_as_folder_name(last_part), source, targets=(), task=task, inputs=inputs_path)
+
+
+def single_module(text: str, base: Path, inputs: str | None, dynamic: Sequence[str]) -> ModelEntry:
+    """Return the entry that `--module`, `--inputs` and `--dynamic` stand for, as yet with no targets."""
+    if not inputs:
+        raise MatrixError(f"--module needs --inputs=samples.npz. {NEEDS_SAMPLES}")
+    inputs_path = resolve_path(inputs, base)
+    if not inputs_path.exists():
+        raise MatrixError(f"--inputs: there is no {inputs_path}. Name an .npz or .safetensors file.")
+    source = module_source(text, base, dynamic_from_options(dynamic))
+    name = _as_folder_name(source.name.partition(":")[0])
+    return ModelEntry(name, source, targets=(), task=TENSORS, inputs=inputs_path)
+
+
+def _as_folder_name(text: str) -> str:
+    return re.sub(r"[^\w.+-]+", "-", text).lstrip(".+-") or "model"
 
 
 def single_export(artifact: str, limits: Sequence[str], base: Path, exports: Exports) -> list[Foreign]:

@@ -12,7 +12,7 @@ from exportgate.core.files import replacing
 FORMAT = 1
 # The fields of an Answer, by how they are stored.
 _ARRAYS = ("where", "sketch", "kept", "logits", "labels", "tokens")
-_SCALARS = ("output", "least_scale", "text")
+_SCALARS = ("output", "least_scale", "is_standardised", "text")
 _EXTRA_PREFIX = "extra:"
 
 
@@ -36,12 +36,15 @@ class Answer:
     labels: Array
     # The tokens that were generated, if the probe asks for that. A last -1 says that the model stopped by itself.
     tokens: Array = field(default_factory=lambda: np.zeros(0, np.int64))
-    # Other outputs by name, with a row for each position, or else for each row of the probe.
+    # Other outputs by name, with a row for each position, or else for each row of the probe. Those that hold integers,
+    # such as labels, are either equal or not, and count apart from the errors.
     extras: Mapping[str, Array] = field(default_factory=dict)
     # The name of the main output.
     output: str = "logits"
     # Errors are relative to at least this, because a classifier's few logits can all be near 0.
     least_scale: float = 0.0
+    # Whether all its float outputs are in standard units, as a module's are, so that `least_scale` holds for each.
+    is_standardised: bool = False
     # What was generated, in words, where the model has a tokenizer.
     text: str = ""
     # Only for a model that gives its likeliest tokens alone: their ids. It then answers at the kept positions only,

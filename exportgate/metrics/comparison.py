@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError, Refused
 from exportgate.metrics.answer import Answer
-from exportgate.metrics.measure import MAX_ERROR, MEAN_ERROR, MEAN_KL, PERPLEXITY_RATIO, TOP1, Metric
+from exportgate.metrics.measure import CHANGED_SHARE, MAX_ERROR, MEAN_ERROR, MEAN_KL, PERPLEXITY_RATIO, TOP1, Metric
 
 # Where a module returns two results of one shape, the first is recorded under the module's name with this suffix.
 OTHER_RESULT = " (first)"
@@ -37,6 +37,8 @@ class Comparison:
     extra_loss: Array
     # The name of the output with the largest error.
     output: str = "logits"
+    # For each output of integers, by name: which of its values differ.
+    changed: Mapping[str, Array] = field(default_factory=dict)
 
     @classmethod
     def joined(cls, parts: Sequence["Comparison"]) -> "Comparison":
@@ -57,7 +59,14 @@ class Comparison:
             values[TOP1] = float(self.agree.mean())
         if self.extra_loss.size:
             values[PERPLEXITY_RATIO] = float(np.exp(min(self.extra_loss.mean(), _LARGEST_EXPONENT)))
+        if self.changed:
+            values[CHANGED_SHARE] = float(self.changed[self.most_changed].mean())
         return values
+
+    @property
+    def most_changed(self) -> str:
+        """The name of the output of integers in which the largest share of the values differs."""
+        return max(self.changed, key=lambda name: self.changed[name].mean())
 
     def by_position(self, most: int = 64) -> list[list[float]]:
         """Return up to `most` points for a plot: the start of each span of positions, and its largest error.
@@ -140,7 +149,14 @@ def compare(actual: Answer, expected: Answer) -> Comparison:
         agree=actual.logits.argmax(axis=-1) == expected.logits.argmax(axis=-1),
         extra_loss=extra_loss,
         output=max(errors, key=lambda name: errors[name].max()),
+        changed=changed_values(actual, expected),
     )
+
+
+def changed_values(actual: Answer, expected: Answer) -> dict[str, Array]:
+    """Return which values differ in each output of integers, by its name."""
+    integers = {name: values for name, values in expected.extras.items() if values.dtype.kind == "i"}
+    return {name: actual.extras[name] != values for name, values in integers.items()}
 
 
 def worst_error(actual: Sequence[Answer], expected: Sequence[Answer]) -> float:
@@ -178,9 +194,15 @@ def _extra_output_errors(actual: Answer, expected: Answer, main_scales: Array) -
             raise Refused(
                 f"{name} has shape {actual_values.shape[1:]}, and the reference's {expected_values.shape[1:]}"
             )
-        # A lone number per position is a log-probability, whose error follows that of the logits.
-        is_log_probability = expected_values.shape[1] <= 1
-        scales = main_scales if is_log_probability else _floored_scales(expected_values)
+        if expected_values.dtype.kind == "i":
+            continue
+        if expected.is_standardised:
+            scales = np.maximum(_floored_scales(expected_values), expected.least_scale)
+        elif expected_values.shape[1] <= 1:
+            # A lone number per position is a log-probability, whose error follows that of the logits.
+            scales = main_scales
+        else:
+            scales = _floored_scales(expected_values)
         errors = relative_errors(actual_values, expected_values, scales)
         if len(errors) != len(expected.where):
             # An output with one vector for a row counts at each of the row's positions.
@@ -244,6 +266,7 @@ def _concatenated(answers: Sequence[Answer]) -> Answer:
         labels=np.full_like(kept, -1),
         extras={name: np.concatenate([answer.extras[name] for answer in answers]) for name in answers[0].extras},
         least_scale=answers[0].least_scale,
+        is_standardised=answers[0].is_standardised,
     )
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from exportgate.core.arrays import Array
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.found import loaded, moved
+from exportgate.metrics.output_summary import summaries_drift
 
 _TOKENS_PER_STEP = 5
 # With more inputs than this, less is kept of each.
@@ -69,6 +70,8 @@ class OutputFingerprint:
     found: str = ""
     # For a transcript with no steps: its `word_digests`.
     transcript: str = ""
+    # For a module of the user's own: its outputs, as metrics/output_summary.py keeps them.
+    outputs: str = ""
     # For one of the user's inputs: what the task's grader scores against its label. See tasks/graders/.
     prediction: str = ""
 
@@ -186,10 +189,12 @@ def drift(old: OutputFingerprint, new: OutputFingerprint) -> float:
     """Return how far an answer has moved, from 0 to 1.
 
     That is the share of probability that has moved or could have. For embeddings it is 1 minus the cosine, and for
-    transcripts the share of words that changed.
+    transcripts the share of words that changed. A module's outputs move by a share of their spread.
     """
     if bool(old.vector) != bool(new.vector):
         return 1.0
+    if old.outputs or new.outputs:
+        return summaries_drift(old.outputs, new.outputs)
     if old.found or new.found:
         return moved(loaded(old.found or "[]"), loaded(new.found or "[]"))
     if old.transcript or new.transcript:

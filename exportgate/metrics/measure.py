@@ -39,6 +39,8 @@ MAX_ERROR = Metric("max_error")
 MEAN_ERROR = Metric("mean_error", noise=2e-4)
 MEAN_KL = Metric("mean_kl", budget="max_kl", defaults=(1e-6, 1e-3, 1e-2, 0.02, 0.25), noise=1e-6)
 TOP1 = Metric("top1", best=1, budget="min_top1", defaults=(0.99, 0.97, 0.93, 0.9, 0.7), noise=0.01, counted=True)
+# The share of the values of a module's integer and boolean outputs that differ.
+CHANGED_SHARE = Metric("changed_share")
 PERPLEXITY_RATIO = Metric("perplexity_ratio")
 # The 99th percentile of KL over positions.
 P99_KL = Metric("p99_kl", budget="max_p99_kl")

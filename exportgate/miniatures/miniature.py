@@ -18,7 +18,7 @@ from exportgate.miniatures.tokenizer import BOS, END_OF_TURN, EOS, VOCABULARY, m
 from exportgate.miniatures.tuning import Forward, causal_forward, encoder_forward, rounding_noise, vary_reply
 from exportgate.miniatures.vision_language import vision_language_config
 from exportgate.samples.texts import GREETING
-from exportgate.tasks import TASKS
+from exportgate.tasks import TRANSFORMERS_TASKS
 from exportgate.tasks.base import Task
 
 # The standard deviations of weights that are tried, in turn. At transformers' 0.02, a lost soft-cap moves logits by
@@ -56,7 +56,7 @@ def write_miniature(model_type: str, task_name: str | None, folder: Path, layers
 
 def _find_task(model_type: str, task_name: str | None) -> Task:
     """Return the first task, or variant of a task, for which transformers has a model of this type."""
-    tasks = [TASKS[task_name]] if task_name else list(TASKS.values())
+    tasks = [TRANSFORMERS_TASKS[task_name]] if task_name else list(TRANSFORMERS_TASKS.values())
     offered: list[str] = []
     for task in tasks:
         for candidate in (task, *task.variants):

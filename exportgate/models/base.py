@@ -3,13 +3,12 @@
 A serving library's Model runs in that library's own interpreter, so this file imports only numpy.
 """
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from exportgate.core.arrays import Array
+from exportgate.core.arrays import Array, digest_arrays
 from exportgate.core.errors import NotApplicable
 from exportgate.timing.workload import Workload
 
@@ -18,15 +17,6 @@ if TYPE_CHECKING:
     from exportgate.pipelines.probe import Probe
 
 Message = Mapping[str, str]
-
-
-def digest_arrays(*arrays: Array) -> str:
-    """Return a digest of the arrays' shapes and values, by which a value that holds them can be hashed."""
-    digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(repr(array.shape).encode())
-        digest.update(array.tobytes())
-    return digest.hexdigest()
 
 
 @dataclass(frozen=True, eq=False)

@@ -82,7 +82,7 @@ class SourceModel:
             sessions=sessions,
             wiring=wiring,
             facts=self.facts,
-            prepare=self._preprocess,
+            prepare=self.feeds,
             spell=self._detokenize,
             taps=taps or {},
             tell=partial(self.task.head.tell, self.facts, self.checkpoint),
@@ -129,7 +129,7 @@ class SourceModel:
             raise NotApplicable(f"a model for {self.task.name} does not go straight from token ids to logits")
         return Probe(name, (TextItem(name, tokens),))
 
-    def _preprocess(self, probe: Probe, processor_folder: Path | None) -> dict[str, Array]:
+    def feeds(self, probe: Probe, processor_folder: Path | None = None) -> dict[str, Array]:
         """Return an encoder's inputs for a probe, by the processor in a folder or else by the source's."""
         checkpoint = replace(self.checkpoint, folder=processor_folder or self.checkpoint.folder)
         return self.task.modality.feeds(probe, checkpoint, self.inputs, self.facts.pad_id)

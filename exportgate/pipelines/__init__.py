@@ -6,5 +6,6 @@
 - `image_tokens.py` puts images among a decoder's tokens.
 - `gold.py` has the right answers that may come with the user's inputs.
 - `transforms.py` has the functions that an export may have baked in after an output.
-- `calling.py` and `vision_calling.py` run each stage in PyTorch. They alone import torch.
+- `module_facts.py` is what is known of a user's own module, and `module_feeds.py` makes its inputs from its samples.
+- `calling.py`, `vision_calling.py` and `module_calling.py` run each stage in PyTorch. They alone import torch.
 """

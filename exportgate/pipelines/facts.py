@@ -9,13 +9,14 @@ from exportgate.core.arrays import Array
 from exportgate.core.limits import Limits
 from exportgate.pipelines.gold import Gold
 from exportgate.pipelines.items import ImageItem, Item
+from exportgate.pipelines.module_facts import BATCH as BATCH
+from exportgate.pipelines.module_facts import ModuleFacts
 
 # Token ids. The facts also use it for other rows of integers, such as shapes and counts.
 Tokens = tuple[int, ...]
 # A port's shape. A free axis has its name, and any other its size.
 Axes = tuple[int | str, ...]
-# The names of the free axes: rows, tokens, and the texts that an image is matched against.
-BATCH = "batch_size"
+# The names of the free axes beside BATCH: tokens, and the texts that an image is matched against.
 LENGTH = "sequence_length"
 TEXTS = "text_batch_size"
 
@@ -214,6 +215,8 @@ class Facts:
     preprocessing: str = ""
     notes: tuple[str, ...] = ()
     vision: VisionFacts | None = None
+    # For a module of the user's own, which has none of the stages above.
+    module: ModuleFacts | None = None
 
     @property
     def limits(self) -> Limits:

@@ -9,6 +9,7 @@
         AudioItem               a recording
         ImageItem               an image
           ZeroShotImageItem     an image, with the texts that it is matched against
+        RowItem                 a row of the arrays that a user's own module takes
 
 A modality or a head knows its own type, and narrows to it with `as_type`. Code that serves every modality calls the
 methods of `Item`, and the functions at the end of this file.
@@ -174,6 +175,11 @@ class MediaItem(Item):
     # If set, it holds this one value throughout: an image's grey from 0 to 255, or a recording's 0, which is silence.
     constant: int | None = None
 
+    @property
+    def size_in_words(self) -> str:
+        """Its size for a message, such as "64 x 48"."""
+        return " x ".join(map(str, self.size))
+
     def with_size(self, size: Iterable[int]) -> Self:
         wanted = tuple(max(side, self.least) for side in size)
         if wanted == self.size:
@@ -226,6 +232,31 @@ class ZeroShotImageItem(ImageItem):
 
     def with_texts(self, texts: tuple[tuple[int, ...], ...]) -> Self:
         return replace(self, texts=texts)
+
+
+@dataclass(frozen=True)
+class RowItem(MediaItem):
+    """A row of a module's samples. Its `size` has a side for each free axis, and its `constant` is for float arrays."""
+
+    kind: str = field(default="row", kw_only=True, repr=False)
+    row: int = field(kw_only=True)
+    # Each free axis in words, such as "axis 1 of events".
+    axes: tuple[str, ...] = field(default=(), kw_only=True)
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    @property
+    def size_in_words(self) -> str:
+        return " and ".join(f"{side} on {axis}" for side, axis in zip(self.size, self.axes, strict=True))
+
+    def cut(self, length: int | None) -> Self:
+        return self.with_size(min(side, length or side) for side in self.size)
+
+    def reworded(self) -> Self:
+        # Past the last row, the samples begin again.
+        return replace(self, row=self.row + 1)
 
 
 ItemT = TypeVar("ItemT", bound=Item)

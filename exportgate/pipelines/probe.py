@@ -19,7 +19,7 @@ Position = tuple[int, int]
 # An image or a recording costs about as much as this many tokens.
 _TOKENS_PER_MEDIUM = 1000
 # The fractions of an image's or a recording's size that a failure is tried at. The first gives the least size.
-_SIZE_FRACTIONS = (0, 0.5, 0.9)
+_SIZE_FRACTIONS = (0, 0.5, 0.9, 0.99)
 
 
 @dataclass(frozen=True)
@@ -138,8 +138,8 @@ class Probe:
         elif not self.synthetic:
             parts += [item.name for item in self.items[:2]]
         if self.items and size_of(self.items[0]):
-            sizes = [" x ".join(map(str, size_of(item))) for item in self.items]
-            parts.append("sizes " + ", ".join(sizes))
+            sizes = [item.size_in_words for item in self.items if isinstance(item, MediaItem)]
+            parts.append(f"size {sizes[0]}" if len(set(sizes)) == 1 else "sizes " + ", ".join(sizes))
         if self.fixed_axes:
             parts.append("fed at " + " x ".join(str(size) for _, size in self.fixed_axes))
         if self.texts:
@@ -253,9 +253,13 @@ class Probe:
                 yield self.rows([row for row in range(self.batch) if row != left_out])
 
     def _with_smaller_media(self) -> Iterator["Probe"]:
+        # A module of the user's own may refuse some sizes.
+        probe = replace(self, tentative=True)
         for fraction in _SIZE_FRACTIONS:
             for axis in range(len(size_of(self.items[0]))):
-                yield self._with_items(_scaled(item, axis, fraction) for item in self.items)
+                smaller = probe._with_items(_scaled(item, axis, fraction) for item in self.items)
+                if smaller.items != self.items:
+                    yield smaller
 
     def _with_simpler_texts(self) -> Iterator["Probe"]:
         texts = self.texts

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from exportgate.core.arrays import Array
+from exportgate.core.errors import Refused
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.odds import Losses, Odds
 from exportgate.models.base import Features, Model
 from exportgate.models.graph.model import GraphModel
+from exportgate.models.module.code_paths import CodePath, follow
 from exportgate.models.pytorch.reference import ReferenceModel
 from exportgate.pipelines.items import Item
 from exportgate.pipelines.probe import Probe
@@ -145,3 +147,14 @@ class RuntimeSettings(ModelRequest[Mapping[str, str]]):
 
     def ask(self, model: Model) -> Mapping[str, str]:
         return dict(model.settings())
+
+
+@dataclass(frozen=True)
+class FollowCode(ProbeRequest[CodePath | None]):
+    """The path that a probe takes through the Python of a user's module, or None if the module refuses the probe."""
+
+    def ask(self, model: Model) -> CodePath | None:
+        try:
+            return follow(lambda: model.answer(self.probe))
+        except Refused:
+            return None

@@ -80,7 +80,9 @@ class Workloads:
     def in_words(self, workload: Workload) -> str:
         """Return a workload as a report says it, such as "1 prompt of 128 tokens, then 32 new tokens, on 2 threads"."""
         facts = self.facts
-        if facts.encoder and not facts.encoder.reads_tokens:
+        if facts.module:
+            words = f"{_counted(workload.batch, 'row')} of your samples"
+        elif facts.encoder and not facts.encoder.reads_tokens:
             words = _counted(workload.batch, "input")
         else:
             words = f"{_counted(workload.batch, self._kind_of_text)} of {workload.prompt_tokens} tokens"

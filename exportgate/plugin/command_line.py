@@ -16,12 +16,12 @@ from exportgate.matrix.locating import resolve_path
 from exportgate.matrix.reader import read_matrix
 from exportgate.matrix.registry import known_targets
 from exportgate.matrix.schema import Matrix
-from exportgate.matrix.selection import MODEL_KEYS, select, single_export, single_matrix, single_model
+from exportgate.matrix.selection import MODEL_KEYS, select, single_export, single_matrix, single_model, single_module
 from exportgate.plugin.benchmarking import saves_times
 from exportgate.plugin.briefing import Briefing, received_briefing
 from exportgate.plugin.clients import with_clients
 from exportgate.plugin.devices import choose_gpu
-from exportgate.plugin.options import option, path_option, seed
+from exportgate.plugin.options import names_one_model, option, path_option, seed
 from exportgate.plugin.progress import Progress
 from exportgate.plugin.sharding import requested_shard
 from exportgate.plugin.state import State
@@ -30,6 +30,7 @@ from exportgate.reports.baseline import Entries, existing_entries, read_baseline
 from exportgate.run.run_config import RunConfig
 from exportgate.runtimes.base import threads
 from exportgate.store.objects import Store
+from exportgate.tasks import TENSORS
 from exportgate.timing.lock import TimingLock
 
 # pytest-benchmark's own defaults, for a run in which that plugin is not loaded.
@@ -112,13 +113,14 @@ def _make_state(config: pytest.Config) -> State:
 
 
 def _require_consistent_options(config: pytest.Config) -> None:
-    for name in (*PATH_OPTIONS, "task"):
+    for name in (*PATH_OPTIONS, "task", "module"):
         if option(config, name) == "":
             raise MatrixError(f"--{name} is empty. Give it a value, or leave it out.")
-    model = option(config, "model")
+    _require_consistent_module_options(config)
+    model = names_one_model(config)
     artifact = option(config, "artifact")
     if artifact and not model:
-        raise MatrixError("--artifact needs the model that it was made from. Add --model=SOURCE.")
+        raise MatrixError("--artifact needs the model that it was made from. Add --model=SOURCE or --module.")
     for key in MODEL_KEYS:
         if option(config, key) and not model:
             raise MatrixError(
@@ -136,6 +138,20 @@ def _require_consistent_options(config: pytest.Config) -> None:
     requested_shard(config)
 
 
+def _require_consistent_module_options(config: pytest.Config) -> None:
+    if not option(config, "module"):
+        if option(config, "dynamic"):
+            raise MatrixError("--dynamic goes with --module. Add that, or set `dynamic` for the model in the matrix.")
+        return
+    for name in ("model", "matrix", "adapter"):
+        if option(config, name):
+            raise MatrixError(
+                f"--module checks one module of your own, so it takes no --{name}. Remove one of the two."
+            )
+    if option(config, "task") not in (None, TENSORS):
+        raise MatrixError(f"The task of a module is {TENSORS}. Remove --task.")
+
+
 def _folder_to_read_from(config: pytest.Config, received: Briefing | None) -> Path:
     """Return the folder from which the relative paths of inputs start.
 
@@ -147,8 +163,8 @@ def _folder_to_read_from(config: pytest.Config, received: Briefing | None) -> Pa
 
 
 def _matrix_file(config: pytest.Config, folder: Path, received: Briefing | None) -> Path | None:
-    """Return the matrix file to read, or None under --model."""
-    if option(config, "model"):
+    """Return the matrix file to read, or None under --model or --module."""
+    if names_one_model(config):
         return None
     if received and received.matrix_file and Path(received.matrix_file).is_file():
         return Path(received.matrix_file)
@@ -157,10 +173,13 @@ def _matrix_file(config: pytest.Config, folder: Path, received: Briefing | None)
 
 
 def _matrix_of_one_model(config: pytest.Config, folder: Path, exports: Exports) -> Matrix:
-    """Return the matrix that --model and the options that go with it stand for."""
+    """Return the matrix that --model or --module, and the options that go with it, stand for."""
     targets = _known_targets(config)
-    settings = {key: option(config, key) for key in MODEL_KEYS}
-    model = single_model(option(config, "model"), folder, **settings)
+    if module := option(config, "module"):
+        model = single_module(module, folder, option(config, "inputs"), option(config, "dynamic") or ())
+    else:
+        settings = {key: option(config, key) for key in MODEL_KEYS}
+        model = single_model(option(config, "model"), folder, **settings)
     foreign = []
     if artifact := option(config, "artifact"):
         foreign = single_export(artifact, option(config, "limit") or (), folder, exports)

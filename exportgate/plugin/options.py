@@ -15,6 +15,7 @@ from exportgate.matrix.locating import resolve_path
 _SINGLE_VALUED = {
     "matrix": "Put the models in one file, or make one run for each.",
     "model": "List the models in a models.toml, or make one run for each.",
+    "module": "List the modules in a models.toml, or make one run for each.",
     "adapter": "List the fine-tunes in a models.toml, or make one run for each.",
     "task": "List the model once for each task in a models.toml, or make one run for each.",
     "inputs": "Put the inputs in one file or folder.",
@@ -26,13 +27,19 @@ _SINGLE_VALUED = {
 OPTIONS: Mapping[str, Mapping[str, Any]] = {
     "matrix": {"metavar": "FILE", "help": "the matrix, instead of ./models.toml"},
     "model": {"metavar": "SOURCE", "help": "check one hub id or folder, with no matrix file"},
+    "module": {"metavar": "FILE:FUNCTION", "help": "check the torch.nn.Module that a function returns, on --inputs"},
+    "dynamic": {
+        "metavar": "NAME=AXES",
+        "action": "append",
+        "help": "with --module: an input's free axes beside the batch, such as image=2,3; repeatable",
+    },
     "adapter": {"metavar": "SOURCE", "help": "with --model: a PEFT adapter to merge into it, a folder or a hub id"},
     "task": {"metavar": "NAME", "help": "with --model: the task to check, instead of the one that is inferred"},
-    "inputs": {"metavar": "PATH", "help": "with --model: your own inputs, a file of texts or a folder"},
+    "inputs": {"metavar": "PATH", "help": "your own inputs: texts or a folder for --model, arrays for --module"},
     "target": {"metavar": "NAME", "action": "append", "help": "use this target for every model; repeatable"},
     "artifact": {
         "metavar": "PATH",
-        "help": "with --model: check this existing export, which may be hf://OWNER/REPO/FILE",
+        "help": "with --model or --module: check this existing export, which may be hf://OWNER/REPO/FILE",
     },
     "limit": {
         "metavar": "KEY=VALUE",
@@ -95,7 +102,12 @@ def path_option(config: pytest.Config, name: str, default: str = "") -> Path:
 
 def asks_only_for_cells(config: pytest.Config) -> bool:
     """Return whether the command is about a matrix or a model, and so not about the project's other tests."""
-    return any(option(config, name) for name in ("command", "model", "matrix"))
+    return any(option(config, name) for name in ("command", "model", "module", "matrix"))
+
+
+def names_one_model(config: pytest.Config) -> bool:
+    """Return whether the command names one model itself, so that no matrix file is read."""
+    return bool(option(config, "model") or option(config, "module"))
 
 
 def seed(config: pytest.Config) -> int:
@@ -115,7 +127,7 @@ def replay_command(config: pytest.Config, check: str, target: str) -> str:
         if not value or name in _NOT_REPLAYED:
             continue
         spelling = f"--{name}" if f"--{name}" in typed else f"--exportgate-{name}"
-        if name in ("client", "limit"):
+        if name in ("client", "limit", "dynamic"):
             words.extend(f"{spelling}={each}" for each in value)
         elif name == "target":
             words.append(f"{spelling}={target}")

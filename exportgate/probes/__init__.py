@@ -9,6 +9,7 @@
         DecoderProbeMaker           decoder_probes.py          a causal language model
           VisionLanguageProbeMaker  vision_language_probes.py  the same, with images in its prompts
       EncoderDecoderProbeMaker      encoder_decoder_probes.py  an encoder and a decoder, with what both add
+      ModuleProbeMaker              module_probes.py           a module of the user's own
 
 A *group* is the probes that a claim asks for by one name, such as "padded". To add one, write its method in
 `ProbeMaker` and list it in `ProbeMaker.groups`. `groups.py` then fits its probes to the artifact's limits.

@@ -138,7 +138,7 @@ def _after_its_beginning(probe: Probe) -> tuple[Probe, ...]:
 
 
 def _is_cut(item: Item, limits: Limits) -> bool:
-    if size_of(item) and size_of(item.within(limits.max_size, fill=False)) != size_of(item):
+    if size_of(item.cut(limits.max_length).within(limits.max_size, fill=False)) != size_of(item):
         return True
     texts = texts_of(item) or [ids_of(item) or item.opening]
     return limits.max_length is not None and max(len(text) for text in texts) > limits.max_length

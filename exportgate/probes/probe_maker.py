@@ -365,6 +365,14 @@ class ProbeMaker(ABC):
         """Return whether two rows of about `size` are cheap enough to feed."""
         return size < self.reach or is_affordable(self.facts, 2 * size)
 
+    def few_rows(self) -> Probe:
+        """Return the short rows that a batch of any size is made of."""
+        return self.batch("", 6, [self.padded_by(pads) for pads in range(4)], steps=[1])
+
+    def affords_batch(self, count: int) -> bool:
+        """Return whether a batch of this many short rows is cheap enough to feed."""
+        return is_affordable(self.facts, count * self.few_rows().rows([0]).size)
+
     def around_length(self, size: int) -> dict[str, list[Probe]]:
         """Return probes just below, at and just above a length, by the name of the group that they join."""
         edges = []

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from exportgate.graphs.signature import SizeAxis, SizeThreshold
 from exportgate.pipelines.probe import Probe
-from exportgate.probes.probe_maker import ProbeMaker, is_affordable
+from exportgate.probes.probe_maker import ProbeMaker
 
 # A graph with more thresholds than this has only its smallest ones probed.
 _MOST_THRESHOLDS = 16
@@ -50,25 +50,19 @@ def _needs_probes(maker: ProbeMaker, threshold: SizeThreshold) -> bool:
 def _is_affordable(maker: ProbeMaker, threshold: SizeThreshold) -> bool:
     if threshold.axis is SizeAxis.LENGTH:
         return maker.affords_length(threshold.size)
-    row_size = _few_rows(maker).rows([0]).size
-    return threshold.size < _LARGE_BATCH or is_affordable(maker.facts, (threshold.size + 1) * row_size)
+    return threshold.size < _LARGE_BATCH or maker.affords_batch(threshold.size + 1)
 
 
 def _around(maker: ProbeMaker, threshold: SizeThreshold) -> dict[str, list[Probe]]:
     if threshold.axis is SizeAxis.LENGTH:
         return maker.around_length(threshold.size)
-    few = _few_rows(maker)
+    few = maker.few_rows()
     probes = []
     for count in (threshold.size - 1, threshold.size, threshold.size + 1):
         # Every row but the first is padded, and differs from the first and from its neighbours.
         rows = [0, *(1 + row % (few.batch - 1) for row in range(count - 1))]
         probes.append(replace(few.rows(rows), name=f"a batch of {count} rows"))
     return {"edges": probes}
-
-
-def _few_rows(maker: ProbeMaker) -> Probe:
-    """Return the short rows that a batch of any size is made of."""
-    return maker.batch("", 6, [maker.padded_by(pads) for pads in range(4)], steps=[1])
 
 
 def _ladder(maker: ProbeMaker) -> list[Probe]:

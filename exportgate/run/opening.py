@@ -110,11 +110,12 @@ def open_layout(artifact: Artifact, layout: Layout, source: SourceModel, launche
 
 def _as_wired(traits: ExportTraits, wiring: Wiring, facts: Facts, declared: Mapping[str, str]) -> ExportTraits:
     """Return the traits with what the ports show, and with the transforms that the matrix has `declared`."""
-    outputs = [wiring.output, *traits.outputs]
+    outputs = list(facts.module.scales) if facts.module else [wiring.output, *traits.outputs]
     for name in declared:
         if name not in outputs:
             raise GateError(f"`transforms` names {name}, and its checked outputs are {', '.join(outputs)}. Name one.")
-    transforms = {PROBABILITIES: facts.probabilities} if PROBABILITIES in outputs else {}
+    # A module's output is compared as it is, whatever its name.
+    transforms = {PROBABILITIES: facts.probabilities} if PROBABILITIES in outputs and not facts.module else {}
     transforms.update(declared)
     has_usual_output = wiring.output in ("logits", "last_hidden_state")
     return replace(

@@ -14,12 +14,14 @@ from exportgate.core.errors import GateError, MatrixError
 from exportgate.core.limits import Limits
 from exportgate.inputs.files import digest_inputs
 from exportgate.matrix.schema import ModelEntry
+from exportgate.models.module.source import ModuleSource
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.facts_json import from_json
 from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.probes.groups import Probes
 from exportgate.run.checkpoints import resolve, stored_folders
+from exportgate.run.module_checkpoint import resolve_module
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.free_space import placed
 from exportgate.sources.timm_checkpoints import is_timms, timm_obstacle
@@ -56,7 +58,10 @@ class PreparedModel:
 def prepare(entry: ModelEntry, store: Store, launcher: WorkerLauncher) -> PreparedModel:
     """Fetch a model's checkpoint, and find its task and its facts, unless the store has those."""
     inputs_digest = digest_inputs(entry.inputs) if entry.inputs else None
-    checkpoint = resolve(entry.source, entry.task, store, launcher)
+    if entry.source.module and entry.inputs:
+        checkpoint = resolve_module(entry.source.module, entry.inputs, store, launcher)
+    else:
+        checkpoint = resolve(entry.source, entry.task, store, launcher)
     if entry.prompts:
         inputs_digest = value_digest([inputs_digest, entry.prompts])
         checkpoint = replace(checkpoint, prompts=tuple(entry.prompts.items()))
@@ -88,7 +93,8 @@ def prepare(entry: ModelEntry, store: Store, launcher: WorkerLauncher) -> Prepar
     recipe = {**identity, "code": code, "inputs": inputs_digest}
     with explaining(checkpoint.folder, task.name):
         facts = remembered(store, "facts", Facts, recipe, study, needs)
-    source = SourceModel(task, checkpoint, facts, entry.inputs)
+    source_type = ModuleSource if facts.module else SourceModel
+    source = source_type(task, checkpoint, facts, entry.inputs)
     return PreparedModel(entry, source, identity, code, inputs_digest, tuple(needs))
 
 

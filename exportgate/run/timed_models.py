@@ -35,8 +35,4 @@ class TimedSource:
 
     def load(self) -> Model:
         loop = self.source.reference().loop
-        encoder = loop.wiring.encoder
-        if encoder is None:
-            return loop
-        encoder = replace(encoder, limits=replace(encoder.limits, fixed_axes=self.fixed_axes))
-        return replace(loop, wiring=replace(loop.wiring, encoder=encoder))
+        return replace(loop, wiring=loop.wiring.with_fixed_axes(self.fixed_axes))

@@ -31,7 +31,7 @@ _MODULE_FILE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors|pytorc
 _TOKENIZER_FILE = re.compile("token|vocab|merges|codes|piece|template|processor|normalizer")
 _QUOTED_FILE_NAME = re.compile(rb"""["'/]([\w-]+\.[\w.-]+)["']""")
 # A report shows the digests of parts, so they are short.
-_PART_DIGEST_LENGTH = 12
+PART_DIGEST_LENGTH = 12
 
 # Returns the bytes of one of a repository's files, by name.
 _ReadFile = Callable[[str], bytes]
@@ -48,6 +48,30 @@ class Adapter:
     base_name: str
     # The base that its config names, if that is not the one that it is put on.
     trained_on: str | None = None
+
+
+@dataclass(frozen=True)
+class UserModule:
+    """A `torch.nn.Module` of the user's own, before it is loaded."""
+
+    # The function that returns it, as "package.module:function".
+    function: str
+    # The folder from which that is imported, and in which it is called.
+    home: Path
+    # The axes beside the batch whose size is free, each as the name of an input and the axis's number.
+    dynamic: tuple[tuple[str, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class ModuleIdentity:
+    """Digests of what decides the answers of a user's module, with what the reports must say of it."""
+
+    weights: str
+    # Its code and its layers' settings.
+    definition: str
+    # The operators and constants of one call.
+    call: str
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -79,6 +103,8 @@ class Checkpoint:
     prompts: tuple[tuple[str, str], ...] = ()
     # The folder in which its fp32 weights are kept while it is loaded, if memory is too small. See streaming.py.
     spill: Path | None = None
+    # If set, this is what is loaded, and `folder` holds only a copy of its weights.
+    module: UserModule | None = None
 
 
 def has_model_weights(names: Iterable[str]) -> bool:
@@ -215,7 +241,7 @@ def digest_parts(digests: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
     by_part: dict[str, dict[str, str]] = {"weights": {}, "config": {}, "tokenizer": {}}
     for name, digest in digests.items():
         by_part.setdefault(_part_of(name), {})[name] = digest
-    return tuple((part, value_digest(files)[:_PART_DIGEST_LENGTH]) for part, files in by_part.items())
+    return tuple((part, value_digest(files)[:PART_DIGEST_LENGTH]) for part, files in by_part.items())
 
 
 def _part_of(name: str) -> str:

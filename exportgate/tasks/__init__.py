@@ -24,6 +24,7 @@ from exportgate.tasks import (
     object_detection,
     question_answering,
     speech_recognition,
+    tensors,
     text2text_generation,
     text_classification,
     text_generation,
@@ -34,7 +35,7 @@ from exportgate.tasks import (
 
 # The order matters: a miniature is for the first task whose auto class knows its model type. AutoModel knows every
 # type, so the tasks after feature-extraction get a miniature only where models.toml sets `task`.
-TASKS = {
+TRANSFORMERS_TASKS = {
     task.name: task
     for task in (
         text_generation.TASK,
@@ -54,11 +55,13 @@ TASKS = {
         zero_shot_image_classification.TASK,
     )
 }
+TASKS = {**TRANSFORMERS_TASKS, tensors.TASK.name: tensors.TASK}
 TEXT_GENERATION = text_generation.TASK.name
+TENSORS = tensors.TASK.name
 # The names of the tasks that have a decoder.
 GENERATIVE = tuple(name for name, task in TASKS.items() if task.pipeline.decoder)
 # The names of the tasks of transformers whose models answer in one call.
-IN_ONE_CALL = tuple(name for name in TASKS if name not in GENERATIVE)
+IN_ONE_CALL = tuple(name for name in TRANSFORMERS_TASKS if name not in GENERATIVE)
 # The names of the tasks that are not for vision-language models.
 WITHOUT_VISION_LANGUAGE = tuple(name for name, task in TASKS.items() if not task.pipeline.has_vision)
 # The task of a miniature, for each model type that a task names as its own.

@@ -9,7 +9,7 @@ from exportgate.core.errors import GateError
 from exportgate.inputs.files import read_texts
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.pretrained import load_config
-from exportgate.tasks import TASKS, TEXT_GENERATION
+from exportgate.tasks import TEXT_GENERATION, TRANSFORMERS_TASKS
 from exportgate.tasks.cross_encoders import is_cross_encoder
 from exportgate.tasks.heads.sentence_modules import has_pooling
 
@@ -44,7 +44,7 @@ def _task_of_class(config: transformers.PreTrainedConfig) -> str:
     task = _task_by_class_ending(class_name) or _task_by_auto_class(config, class_name)
     if task is None:
         raise GateError(
-            f"{class_name or config.model_type} is for none of the supported tasks ({', '.join(TASKS)}). "
+            f"{class_name or config.model_type} is for none of the supported tasks ({', '.join(TRANSFORMERS_TASKS)}). "
             "If one of them does suit it, set `task` in models.toml."
         )
     # A bare model, or one with a head for pretraining, embeds whatever it reads.
@@ -54,7 +54,7 @@ def _task_of_class(config: transformers.PreTrainedConfig) -> str:
 
 
 def _task_by_class_ending(class_name: str) -> str | None:
-    return next((task.name for task in TASKS.values() if class_name.endswith(task.class_endings)), None)
+    return next((task.name for task in TRANSFORMERS_TASKS.values() if class_name.endswith(task.class_endings)), None)
 
 
 def _task_by_auto_class(config: transformers.PreTrainedConfig, class_name: str) -> str | None:

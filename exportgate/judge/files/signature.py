@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from exportgate.graphs.ports import PAST, is_replaced
 from exportgate.graphs.signature import Port
 from exportgate.judge.evidence import Evidence
+from exportgate.judge.files.module_signature import module_flaws
 from exportgate.models.artifact import Artifact
 from exportgate.models.graph.decoder_wiring import DecoderWiring
 from exportgate.models.graph.encoder_wiring import EncoderWiring
@@ -20,7 +21,10 @@ _BROKEN = "The signature is not as promised"
 def signature_as_promised(setup: CellSetup, answers: Answers) -> Evidence:
     """Its ports and opset are those that the source implies and the target promises."""
     artifact, facts = setup.artifact, setup.source.facts
-    for flaw in (*artifact.flaws, *_unmasked_filler(artifact)):
+    flaws = [*artifact.flaws, *_unmasked_filler(artifact)]
+    if artifact.wiring.module and facts.module:
+        flaws += module_flaws(artifact.wiring.module, facts.module, artifact.traits)
+    for flaw in flaws:
         return Evidence(problems=[f"It cannot be served: {flaw}."], ends_the_cell=True)
     for problem in _other_widths(artifact, facts):
         # Its outputs cannot be laid beside the source's, so no other check has anything to add.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from exportgate.core.arrays import Array
+from exportgate.core.arrays import Array, digest_arrays
 from exportgate.core.errors import Refused
 from exportgate.judge.comparing import comparison
 from exportgate.judge.evidence import Evidence
@@ -19,7 +19,7 @@ from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import compare
 from exportgate.metrics.measure import MAX_ERROR, MEAN_ERROR
 from exportgate.metrics.token_choice import TokenChoice
-from exportgate.models.base import Features, Reply, digest_arrays
+from exportgate.models.base import Features, Reply
 from exportgate.models.graph.encoding import recorded
 from exportgate.models.pytorch.forced_replies import ILLEGIBLE, ForcedReply
 from exportgate.pipelines.items import ids_of

@@ -11,6 +11,7 @@ from exportgate.make.target import Job, Target
 from exportgate.models.clients import CLIENTS, onnxruntime_genai, openvino_genai, optimum, sentence_transformers
 from exportgate.models.graph.transformers_manifest import MANIFEST as TRANSFORMERS_MANIFEST
 from exportgate.pipelines.items import QuestionItem, TextPairItem
+from exportgate.pipelines.module_facts import BATCH, ModuleFacts
 from exportgate.sources.config_files import read_json
 from exportgate.tasks.cross_encoders import is_cross_encoder
 from exportgate.tasks.heads.sentence_modules import SentenceModules, settings_of
@@ -39,6 +40,15 @@ class _TextExample:
     cut: str
     # The name of the output to print.
     output: str
+
+
+@dataclass(frozen=True)
+class _ModuleExample:
+    """The ports of a user's own module, as the README's example uses them."""
+
+    # The shape and the type of each input, by its name.
+    example: Mapping[str, tuple[tuple[int, ...], str]]
+    outputs: list[str]
 
 
 def readme(target: Target, job: Job, graphs: Mapping[str, Path], why_no_openvino_genai: str) -> str:
@@ -80,9 +90,19 @@ def readme(target: Target, job: Job, graphs: Mapping[str, Path], why_no_openvino
         mending=_optimum_cache_correction(job, config),
         sentence_class=sentence_transformers.CLASSES.get(task.name),
         backend=sentence_transformers.BACKENDS.get(suffix),
-        auto_class=task.auto_classes[0],
+        auto_class=next(iter(task.auto_classes), None),
+        module=_module_example(facts.module, job) if facts.module else None,
         by_transformers=(folder / TRANSFORMERS_MANIFEST).is_file(),
     )
+
+
+def _module_example(facts: ModuleFacts, job: Job) -> _ModuleExample:
+    batch, *size = job.options.get("static_shape") or (1, *facts.usual_size)
+    sizes = {BATCH: batch, **facts.sizes_by_name(tuple(size))}
+    example = {}
+    for name, tensor in facts.inputs.items():
+        example[name] = tuple(sizes[side] if isinstance(side, str) else side for side in tensor.axes), tensor.dtype
+    return _ModuleExample(example, list(facts.outputs))
 
 
 def _has_usual_ports(job: Job) -> bool:

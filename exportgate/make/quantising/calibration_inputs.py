@@ -38,6 +38,8 @@ _SMALL_MODEL = 5_000_000
 _SMALL_AMOUNTS = _Amounts(inputs=48, input_tokens=96, reply_tokens=8, held_back_tokens=512)
 # What an image or a recording counts as among the tokens that are held back.
 _TOKENS_PER_FILE = 64
+# A module's rows must be enough to fit on, to search with and to confirm with.
+_FEWEST_HELD_OUT = 4
 # For a model that cannot read our text.
 _RANDOM_PROMPTS = 72
 _RANDOM_PROMPT_TOKENS = 96
@@ -134,6 +136,8 @@ def _read_inputs(
     """Return the model with the calibration inputs as its own inputs, and the kind of each that is built in."""
     if own:
         return _with_inputs(judged, own), ()
+    if judged.facts.module:
+        return _with_held_out_rows(judged), ()
     if _cannot_read_text(judged):
         return _with_random_prompts(judged), ()
     builtin = write_builtin_inputs(judged, scratch, amounts.inputs)
@@ -147,7 +151,23 @@ def _with_inputs(source: SourceModel, path: Path) -> SourceModel:
         facts = study(source.task, source.checkpoint, path)
     except GateError as error:
         raise GateError(str(error).replace("`inputs`", "`calibration`")) from None
+    if facts.module:
+        # No row of this file is scored, so none is held out. Errors keep the scale that the judged rows give them.
+        samples = replace(facts.samples, own=facts.samples.own + facts.samples.calibration, calibration=())
+        facts = replace(source.facts, samples=samples)
     return replace(source, facts=facts, inputs=path)
+
+
+def _with_held_out_rows(source: SourceModel) -> SourceModel:
+    """Return a module with those rows of its samples that are not scored as its own inputs."""
+    samples = source.facts.samples
+    if len(samples.calibration) < _FEWEST_HELD_OUT:
+        raise GateError(
+            f"calibration takes every fourth row of `inputs`, and needs {_FEWEST_HELD_OUT} of those. "
+            "Save more rows, or name a file of others as `calibration`."
+        )
+    samples = replace(samples, own=samples.calibration, calibration=())
+    return replace(source, facts=replace(source.facts, samples=samples))
 
 
 def _cannot_read_text(source: SourceModel) -> bool:

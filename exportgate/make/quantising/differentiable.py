@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from exportgate.core.errors import GateError
 from exportgate.make.patches import experts
 from exportgate.make.quantising.matrix_uses import MatrixFinder
 from exportgate.models.pytorch.loading import load_model
@@ -13,10 +14,15 @@ from exportgate.models.source import SourceModel
 from exportgate.pipelines import calling
 from exportgate.pipelines.image_tokens import grid_offsets
 from exportgate.pipelines.items import Item, ids_of
+from exportgate.pipelines.module_calling import ModuleCaller
+from exportgate.pipelines.module_facts import ModuleFacts
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD
 from exportgate.pipelines.vision_calling import VisionEncoder
 from exportgate.tasks.heads.sentence_modules import OUTPUT as SENTENCE_EMBEDDING
+
+# How the names of a module's outputs begin. Their loss is their mean squared error.
+STANDARDISED = "standardised"
 
 
 class DifferentiableModel:
@@ -30,7 +36,7 @@ class DifferentiableModel:
         # With this patch each expert is one product, as it is in the graph.
         experts.patch(self._model)
         self._vision_encoder = VisionEncoder(self._model) if source.facts.vision else None
-        encodes_media = self._pipeline.encoder is not None and not ids_of(source.facts.samples.builtin[0])
+        encodes_media = source.facts.encoder is not None and not ids_of(source.facts.samples.builtin[0])
         if self._vision_encoder or encodes_media:
             # For its gradient, eager attention keeps the scores of all pairs of patches, which are gigabytes.
             with suppress(ValueError, AttributeError):
@@ -38,6 +44,8 @@ class DifferentiableModel:
 
     def outputs(self, item: Item) -> dict[str, Tensor]:
         """Return the outputs that the task is scored on, for one input."""
+        if self._source.facts.module:
+            return self._module_outputs(item, self._source.facts.module)
         if self._pipeline.has_vision:
             return self._vision_language_outputs(item)
         if self._pipeline.encoder and self._pipeline.decoder:
@@ -45,6 +53,19 @@ class DifferentiableModel:
         if self._pipeline.encoder:
             return self._encoder_outputs(item)
         return {"logits": self._logits(_causal_feeds(item))}
+
+    def _module_outputs(self, item: Item, facts: ModuleFacts) -> dict[str, Tensor]:
+        """Return each float output of a user's module as one row, in units of its spread."""
+        returned = ModuleCaller(self._model, facts.inputs)(self._model, self._process(item))
+        outputs = {}
+        for number, (name, scale) in enumerate(facts.scales.items()):
+            values = returned[name].reshape(1, -1)
+            if scale.masked_below is not None:
+                values = values.masked_fill(values < scale.masked_below, 0)
+            outputs[f"{STANDARDISED} {number}"] = (values / torch.tensor(scale.spread)).float()
+        if not outputs:
+            raise GateError("calibration needs a float output, and the module has none. Set calibrate = false.")
+        return outputs
 
     def _encoder_outputs(self, item: Item) -> dict[str, Tensor]:
         stage = self._pipeline.stages[0]
@@ -92,8 +113,7 @@ class DifferentiableModel:
 
     def _process(self, item: Item) -> dict[str, Tensor]:
         """Return what the model's tokenizer or processor makes of one input."""
-        source = self._source
-        arrays = source.task.modality.feeds(Probe("", (item,)), source.checkpoint, source.inputs, source.facts.pad_id)
+        arrays = self._source.feeds(Probe("", (item,)))
         return {name: torch.from_numpy(np.ascontiguousarray(array)) for name, array in arrays.items()}
 
 

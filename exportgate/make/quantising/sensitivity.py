@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from exportgate.core.errors import GateError
 from exportgate.make.quantising.costs import ACTIVATION_BLOCKS, NARROWEST_BLOCK, STEP_VARIANCE_DIVISOR, Sensitivity
-from exportgate.make.quantising.differentiable import DifferentiableModel
+from exportgate.make.quantising.differentiable import STANDARDISED, DifferentiableModel
 from exportgate.make.quantising.matrix_uses import MatrixUse, MatrixWatcher, ParameterMatrix
 from exportgate.pipelines.items import Item
 
@@ -184,7 +184,7 @@ def _random_projection(outputs: Mapping[str, Tensor], generator: torch.Generator
     total = torch.zeros(())
     for name, values in outputs.items():
         # A single logit is a choice between itself and 0.
-        if values.shape[-1] == 1:
+        if values.shape[-1] == 1 and not name.startswith(STANDARDISED):
             values = functional.pad(values, (1, 0))
         # Each starts as 1 or -1.
         factors = torch.empty(values.shape).bernoulli_(generator=generator).mul_(2).sub_(1)
@@ -192,6 +192,8 @@ def _random_projection(outputs: Mapping[str, Tensor], generator: torch.Generator
             probabilities = values.detach().softmax(-1)
             factors *= probabilities.sqrt()
             factors -= probabilities * factors.sum(-1, keepdim=True)
+        elif name.startswith(STANDARDISED):
+            factors /= values.shape[-1] ** 0.5
         else:
             factors /= values.detach().norm(dim=-1, keepdim=True).clamp_min(1e-12)
         total = total + torch.dot(values.flatten(), factors.flatten())

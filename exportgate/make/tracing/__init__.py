@@ -4,6 +4,7 @@
 - `stages.py` traces a pipeline's stages. Each is a `Traceable` (`traceable.py`), made by the file for its kind:
   `trace_encoder.py`, `trace_decoder.py`, `trace_encoder_decoder.py` and `trace_vision_language.py`.
   `cache_ports.py` has what the decoders share.
+- `trace_module.py` traces a module of the user's own.
 - `to_onnx.py` turns one `Traceable` into an ONNX graph.
 - `shared_graphs.py` stores graphs with no weights for a whole architecture, and binds a checkpoint's weights to them.
   `stacks.py` finds the few layers that have to be traced for that, and `layer_repetition.py` copies them.

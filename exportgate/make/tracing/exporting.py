@@ -13,6 +13,7 @@ from exportgate.make.tracing.layer_repetition import IrregularLayer
 from exportgate.make.tracing.shared_graphs import bind_shared_graphs
 from exportgate.make.tracing.stacks import find_stacks
 from exportgate.make.tracing.stages import PipelineGraphs, trace_stages
+from exportgate.make.tracing.trace_module import trace_module
 from exportgate.models.pytorch.loading import load_model
 
 # The model types on which `python -m benchmarks.layer_repetition` shows that both ways give the same outputs.
@@ -40,6 +41,8 @@ def make_graphs(job: Job) -> PipelineGraphs:
     """Load the job's checkpoint, and return its graphs with their weights."""
     task = job.source.task
     model = load_model(task, job.checkpoint)
+    if job.checkpoint.module:
+        return trace_module(model, job)
     model = task.head.completed(model, job.checkpoint.folder)
     if job.options["dense_experts"]:
         keep_dense(model)

@@ -26,8 +26,30 @@ class TracedGraph:
 
 def trace(traceable: Traceable, opset: int, weights_as_inputs: bool = False) -> TracedGraph:
     """Return the stage's graph. With `weights_as_inputs` it holds no weights, and takes each by its name."""
+    return convert(capture(traceable), traceable, opset, weights_as_inputs)
+
+
+def capture(traceable: Traceable) -> Any:
+    """Return torch.export's program for the stage."""
     speed_up_tracing()
-    program = _export(traceable, opset)
+    dynamic_axes = []
+    for name in traceable.example:
+        dynamic_axes.append(dict.fromkeys(traceable.axes.get(name, ()), torch.export.Dim.DYNAMIC))
+    example = list(traceable.example.values())
+    with torch.no_grad():
+        return torch.export.export(traceable.module, (example,), dynamic_shapes=(dynamic_axes,))
+
+
+def convert(captured: Any, traceable: Traceable, opset: int, weights_as_inputs: bool = False) -> TracedGraph:
+    """Return the graph of a stage that has been captured."""
+    program: Any = torch.onnx.export(
+        captured,
+        input_names=list(traceable.example),
+        output_names=traceable.outputs,
+        opset_version=opset,
+        optimize=False,
+        verbose=False,
+    )
     # This comes first, since the optimiser would fold weights into constants.
     if weights_as_inputs:
         _turn_into_inputs(program.model.graph, traceable.module.state_dict())
@@ -68,24 +90,6 @@ def speed_up_tracing() -> None:
     torch.fx.config.do_not_emit_stack_traces = True
     # With free axes, keeping each operator's result for later costs more than working it out again.
     torch._dynamo.config.fake_tensor_cache_enabled = False
-
-
-def _export(traceable: Traceable, opset: int) -> Any:
-    """Return PyTorch's ONNX program for the stage, not yet optimised."""
-    dynamic_axes = []
-    for name in traceable.example:
-        dynamic_axes.append(dict.fromkeys(traceable.axes.get(name, ()), torch.export.Dim.DYNAMIC))
-    example = list(traceable.example.values())
-    with torch.no_grad():
-        exported = torch.export.export(traceable.module, (example,), dynamic_shapes=(dynamic_axes,))
-    return torch.onnx.export(
-        exported,
-        input_names=list(traceable.example),
-        output_names=traceable.outputs,
-        opset_version=opset,
-        optimize=False,
-        verbose=False,
-    )
 
 
 def _turn_into_inputs(graph: Any, weight_names: Iterable[str]) -> None:

@@ -12,6 +12,7 @@ from exportgate.models.graph.decoder_wiring import DecoderWiring, wire_decoder
 from exportgate.models.graph.encoder_wiring import EncoderWiring, wire_encoder
 from exportgate.models.graph.ports import GraphPorts, read_ports
 from exportgate.models.graph.vision_wiring import VisionWiring, wire_vision
+from exportgate.models.module.wiring import ModuleWiring
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.pipeline import Pipeline, decoder_only
 
@@ -30,10 +31,14 @@ class Wiring:
     # The folder with the export's own processor, if it has one.
     folder: Path | None
     vision: VisionWiring | None = None
+    # For a module of the user's own, which has none of the other stages.
+    module: ModuleWiring | None = None
 
     @property
     def limits(self) -> Limits:
         """What the signatures rule out."""
+        if self.module:
+            return self.module.limits
         if self.encoder and self.decoder:
             # The encoder decides the padding, since a decoder after it is only ever padded on the right.
             return self.encoder.limits.within(replace(self.decoder.limits, padding="any"))
@@ -41,19 +46,30 @@ class Wiring:
 
     @property
     def output(self) -> str:
-        """The output that probes compare, unless they name another."""
-        return self._last_stage.output
+        """The output that probes compare, unless they name another. All of a module's are compared."""
+        return "" if self.module else self._last_stage.output
 
     @property
     def other_outputs(self) -> tuple[str, ...]:
         """The further outputs whose names say what they mean. A foreign `hidden` does not say which layer's it is."""
-        return self._last_stage.other_outputs
+        return () if self.module else self._last_stage.other_outputs
+
+    def with_fixed_axes(self, fixed_axes: tuple[tuple[str, int], ...]) -> "Wiring":
+        """Return the wiring of a graph that takes any size, which is to be timed at these."""
+        if self.module:
+            return replace(self, module=replace(self.module, limits=replace(self.limits, fixed_axes=fixed_axes)))
+        if self.encoder:
+            limits = replace(self.encoder.limits, fixed_axes=fixed_axes)
+            return replace(self, encoder=replace(self.encoder, limits=limits))
+        return self
 
     def outputs_beside(self, checked: Sequence[str]) -> Iterator[str]:
         """Yield the graphs' own names for the outputs that no check reads.
 
         Those are all but the main ones, those compared with them, the cache, and the further ones in `checked`.
         """
+        if self.module:
+            yield from self.module.unknown_outputs
         used = {self.output, *checked}
         graphs: list[GraphPorts] = []
         if self.encoder:

@@ -19,7 +19,7 @@ from exportgate.pipelines.facts import Axes, EncoderFacts, Samples
 from exportgate.pipelines.items import Item, MediaItem, ids_of, size_of, texts_of
 from exportgate.pipelines.pipeline import PROBABILITIES, Pipeline
 from exportgate.sources.checkpoint import Checkpoint
-from exportgate.tasks import TASKS
+from exportgate.tasks import TRANSFORMERS_TASKS
 from exportgate.tasks.base import Task
 
 # Returns the encoder's inputs for some items.
@@ -210,7 +210,7 @@ def _note_on_head(saved_class: str, model_type: str) -> str:
     has_head = "For" in saved_class or "Head" in saved_class
     note = "its head is not exported" if has_head else "some of its weights are not exported"
     class_names = (saved_class, saved_class.replace("ForPreTraining", "ForMaskedLM"))
-    for task in TASKS.values():
+    for task in TRANSFORMERS_TASKS.values():
         # The inner mapping has the classes' names, so it imports none of them.
         class_name_by_type = getattr(transformers, task.auto_classes[-1])._model_mapping._model_mapping
         if class_name_by_type.get(model_type) in class_names:

@@ -9,6 +9,7 @@ from exportgate.models.pytorch.backbones import without_timm
 from exportgate.pipelines.calling import encoder_of
 from exportgate.sources import pretrained
 from exportgate.sources.checkpoint import Checkpoint
+from exportgate.sources.module_loading import load_module
 from exportgate.tasks.base import Task
 
 
@@ -17,6 +18,8 @@ def load_model(task: Task, checkpoint: Checkpoint, whole: bool = False) -> PreTr
 
     A `whole` encoder is as the task's head completes it. Any other lacks its pooler, unless the task reads that.
     """
+    if checkpoint.module:
+        return load_module(checkpoint.module)
     task = task.suiting(checkpoint)
     # A checkpoint that names a class of its own may have no config to choose by.
     auto_class = task.auto_classes[-1] if checkpoint.model_class else _auto_class(task, checkpoint)

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from exportgate.audit.settings import end_tokens
 from exportgate.core.errors import GateError
+from exportgate.models.module.study import study_module
 from exportgate.models.pytorch import config_lengths
 from exportgate.models.pytorch.decoder_study import study_causal_decoder, study_decoder_after_encoder
 from exportgate.models.pytorch.encoder_study import Prepare, notes_on_weights, other_outputs, study_encoder
@@ -31,6 +32,8 @@ from exportgate.tasks.modalities.chats import Chats
 @torch.no_grad()
 def study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
     """Return the facts of a checkpoint for a task. Their samples include the user's own `inputs`."""
+    if checkpoint.module and inputs:
+        return study_module(task, checkpoint, inputs)
     task = task.suiting(checkpoint)
     pipeline = task.pipeline
     model = load_model(task, checkpoint, whole=True)

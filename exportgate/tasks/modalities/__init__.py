@@ -11,6 +11,7 @@ media.py              what images and recordings share
   zero_shot_images.py   images with labels to choose from
   audio.py              recordings that are padded to one length
   whole_recordings.py   recordings at their own length
+array_rows.py         rows of arrays, for a module of the user's own
 
 An indented file builds on the one above it. A modality's `read` runs once for a checkpoint, and returns its `Samples`
 (pipelines/facts.py explains each field). Its `feeds` runs for each probe, and turns the probe's items into arrays.

@@ -14,8 +14,8 @@ from types import ModuleType
 
 import torch
 
-from exportgate.sources.quantised.copying import dequantised
 from exportgate.sources.quantised.layouts import layout_of
+from exportgate.sources.quantised.reading import dequantised
 
 
 def _part_of(name: str) -> ModuleType:
@@ -132,7 +132,8 @@ def main() -> None:
     worst = 0.0
     # Large enough for several blocks of bitsandbytes' scales.
     for name, settings, stored, meant in samples((160, 256)):
-        ours = dict(dequantised({f"layer.{key}": part for key, part in stored.items()}, layout_of(settings)))
+        tensors = dequantised({f"layer.{key}": part for key, part in stored.items()}, layout_of(settings))
+        ours = {tensor.name: tensor.values for tensor in tensors}
         error = float((ours.pop("layer.weight") - meant).abs().max() / meant.abs().max())
         print(f"{name:24} {error:.1e}", *ours)
         worst = max(worst, error)

@@ -145,7 +145,8 @@ def _kind_of_loss(setup: Setup, answers: Answers, score: Scored, over: Sequence[
     if precision.twin is None:
         return "Over budget (with no known recipe, broken cannot be told from lossy)", True
     is_finite = math.isfinite(values[MAX_ERROR] + values.get(MEAN_KL, 0))
-    if not is_finite or not all_hold(Tolerances(setup.original, answers).on_natural_input()):
+    is_beyond_noise = precision.twin == EXACT and values[MAX_ERROR] > FP32_LIMITS[MAX_ERROR]
+    if not is_finite or is_beyond_noise or not all_hold(Tolerances(setup.original, answers).on_natural_input()):
         return f"Broken ({precision.name} does not explain the error)", False
     # The head's first metric is against the source. Another with the same budget is against the user's transcripts.
     against_source = setup.source.task.head.metrics[0]

@@ -19,6 +19,8 @@ def _graph_stems() -> frozenset[str]:
 
 # The names that any task's graph files have, without a suffix or a variant's ending.
 GRAPH_STEMS = _graph_stems()
+# The `graphs` of a repository on the hub that has only weights, which must then be quantised.
+SAFETENSORS_VARIANT = ("*.safetensors",)
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Exports:
     def _variants_on_hub(self, entry: Foreign, address: Address) -> dict[str, Foreign]:
         listing = self._listing(address)
         variants = find_variants(listing["sizes"], address.path, GRAPH_STEMS)
+        has_weights = any(name.endswith(".safetensors") and "/" not in name for name in listing["sizes"])
+        if not variants and has_weights and not address.path:
+            return {"safetensors": replace(entry, hub=address, graphs=SAFETENSORS_VARIANT)}
         if not variants:
             raise not_there(address, listing)
         exports = {}

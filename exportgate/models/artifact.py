@@ -1,14 +1,14 @@
 """An export on disk, ours or anyone's, with what its files show before it is loaded."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from exportgate.audit.settings import end_tokens
 from exportgate.core.digests import file_digest, value_digest
 from exportgate.core.limits import Limits
-from exportgate.core.precision import Precision
+from exportgate.core.precision import BITS, Precision
 from exportgate.graphs.module_outputs import modules_of
 from exportgate.graphs.signature import Graph, Weight
 from exportgate.models.capabilities import Capabilities
@@ -21,6 +21,7 @@ from exportgate.sources.hub_exports import Address
 
 # Smaller matrices are tables and masks more often than weights.
 _SMALLEST_MATRIX = 1024
+_FAIR_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,11 @@ class Artifact:
         return any(graph.whole_model for graph in self.graphs.values())
 
     @property
+    def keeps_tensor_names(self) -> bool:
+        """Whether it is a folder of quantised safetensors, each of whose tensors has the name of the source's."""
+        return self.is_whole_model and not self.own
+
+    @property
     def unchecked(self) -> list[str]:
         """Other graphs in its folder, and other outputs of its own, of which the verdict says nothing."""
         outputs = [] if self.is_whole_model else self.wiring.outputs_beside(self.traits.outputs)
@@ -131,8 +137,22 @@ class Artifact:
 
 def stored_precision(graphs: Mapping[str, Graph], facts: Facts) -> str | None:
     """Return the precision of most of the matrices, or None if the graphs show none."""
+    if facts.module:
+        return _narrowest_precision([weight for graph in graphs.values() for weight in graph.weights or ()])
     smallest = min([_SMALLEST_MATRIX, *facts.parameters.matrices])
     counts = Counter(
         weight.precision for graph in graphs.values() for weight in graph.weights or () if weight.count >= smallest
     )
     return counts.most_common(1)[0][0] if counts else None
+
+
+def _narrowest_precision(weights: Sequence[Weight]) -> str | None:
+    """Return the precision with the fewest bits that a fair share of the values have.
+
+    A user's own module may have few matrices, of which quantisers leave the first, the last and the recurrent alone.
+    """
+    values = Counter[str]()
+    for weight in weights:
+        values[weight.precision] += weight.count
+    common = [name for name, count in values.items() if count >= _FAIR_SHARE * values.total()]
+    return min(common, key=lambda name: BITS[name], default=None)

@@ -54,8 +54,8 @@ def closest_pairings(original: Pairing, artifact: Artifact, answers: Answers) ->
     A quantised artifact is paired with its exact twin, which leaves only the rounding of activations between the two.
     Where there is no such twin, the `original` pairing is the closest.
     """
-    # Only weights of 8 bits or fewer, in one of our own runtimes, get an exact twin.
-    if BITS[artifact.precision.name] > 8 or not artifact.runtime.built_in:
+    # Only weights of 8 bits or fewer, in one of our own runtimes, get an exact twin. PyTorch would be its own.
+    if BITS[artifact.precision.name] > 8 or not artifact.runtime.built_in or artifact.is_whole_model:
         return (original,)
     # A twin would take in wrong weights, and so hide them.
     if answers.get(AuditWeights()).faults:

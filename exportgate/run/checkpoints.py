@@ -66,7 +66,7 @@ class _Resolver:
 
     def _folder(self, source: Source) -> Path:
         if source.hub_id:
-            return _fetch(source.hub_id, source, self.launcher, self.notes)
+            return fetch_checkpoint(source, self.launcher, self.notes)
         assert source.folder is not None
         if not source.folder.exists():
             raise GateError(
@@ -171,8 +171,10 @@ def _dequantised(
     return replace(source, folder=copy.path, digest=digest, dequantised=method_of(settings))
 
 
-def _fetch(repo: str, source: Source, launcher: WorkerLauncher, notes: list[str]) -> Path:
+def fetch_checkpoint(source: Source, launcher: WorkerLauncher, notes: list[str]) -> Path:
     """Return a repository's folder in the hub's cache, having downloaded what it lacks. It adds to `notes`."""
+    repo = source.hub_id
+    assert repo
     # A new interpreter is ready long before one that has PyTorch.
     launcher = replace(launcher, fresh=True)
     snapshot = launcher.run("asking the hub", hub.plan, repo, source.revision, source.trust_remote_code)

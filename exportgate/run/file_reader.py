@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from exportgate.audit.weights.adapter_share import AdapterShares, adapter_shares
-from exportgate.audit.weights.weight_audit import WeightCoverage, audit_weights
+from exportgate.audit.weights.weight_audit import WeightAudit, WeightCoverage, audit_weights
 from exportgate.core.digests import code_digest
 from exportgate.core.errors import GateError
 from exportgate.core.precision import Rounding
@@ -29,6 +29,7 @@ from exportgate.run.serving_libraries import launcher_for
 from exportgate.run.steps import Export
 from exportgate.run.weight_studies import account_for_weights, fit_exact_twin, try_accused_weights
 from exportgate.sources.checkpoint import Checkpoint
+from exportgate.sources.quantised.declared import UnpackingError
 
 T = TypeVar("T")
 
@@ -50,6 +51,8 @@ class FileReader:
         """Return a reading's result."""
         export, source, launcher = self._export, self._source, self._launcher
         match request:
+            case readings.AuditWeights() if export.artifact.keeps_tensor_names:
+                return launcher.run("reading the weights", _audit_by_name, source.checkpoint, self._graphs[0].parent)
             case readings.AuditWeights():
                 return launcher.run("reading the weights", audit_weights, source.checkpoint, self._graphs)
             case readings.FindAdapter():
@@ -94,7 +97,8 @@ class FileReader:
 
     def _find_adapter(self) -> AdapterShares | None:
         checkpoint = self._source.checkpoint
-        if checkpoint.adapter is None:
+        # An audit by name holds every matrix against the merged one.
+        if checkpoint.adapter is None or self._export.artifact.keeps_tensor_names:
             return None
         base = checkpoint.adapter.base
         return self._launcher.run("looking for the adapter", adapter_shares, checkpoint, base, self._graphs)
@@ -147,6 +151,15 @@ class FileReader:
             return self._launcher.run(doing, work)
 
         return remembered(self._export.context.store, name, kind, recipe, in_a_worker, self.needs)
+
+
+def _audit_by_name(checkpoint: Checkpoint, folder: Path) -> WeightAudit:
+    from exportgate.audit.weights.by_name import audit_by_name
+
+    try:
+        return audit_by_name(checkpoint, folder)
+    except UnpackingError as cause:
+        raise GateError(f"Its weights cannot be unpacked: {cause}.") from None
 
 
 def _predicted_costs(source: SourceModel, calibration: Path | None, rounding: Rounding) -> dict[str, float]:

@@ -5,17 +5,20 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from exportgate.core.errors import GateError
-from exportgate.matrix.exports import GRAPH_STEMS
-from exportgate.matrix.schema import Cell, Foreign
+from exportgate.matrix.exports import GRAPH_STEMS, SAFETENSORS_VARIANT
+from exportgate.matrix.schema import Cell, Foreign, Source
 from exportgate.models.artifact import Location
 from exportgate.models.graph.transformers_manifest import MANIFEST, require_checkable
+from exportgate.models.pytorch.quantised_runtime import QuantisedSafetensors
 from exportgate.pipelines.pipeline import Pipeline
+from exportgate.run.checkpoints import fetch_checkpoint
 from exportgate.runtimes.base import Loading, Runtime
 from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.runtimes.openvino import OpenVino
 from exportgate.sources.checkpoint import WEIGHT_SUFFIXES, needed_files
 from exportgate.sources.hub_exports import Address, copy_files, list_files, not_there
 from exportgate.sources.hub_listing import Listing
+from exportgate.sources.quantised.declared import declared, shards_in
 from exportgate.sources.variants import FORMAT_FOLDERS, is_graph, split_name, with_preprocessing
 from exportgate.store.objects import Store
 from exportgate.workers.worker import WorkerLauncher
@@ -34,7 +37,23 @@ def foreign_runtime(foreign: Foreign) -> Runtime:
             if obstacle := runtime.obstacle():
                 raise GateError(obstacle)
             return runtime
-    raise GateError(f"{foreign.path} holds no ONNX graph (.onnx) and no OpenVINO IR (.xml). Give a path that does.")
+    if _is_quantised_folder(foreign):
+        return QuantisedSafetensors()
+    raise GateError(
+        f"{foreign.path} holds no ONNX graph (.onnx), no OpenVINO IR (.xml), and no safetensors with a "
+        "quantization_config in config.json. Give a path that does."
+    )
+
+
+def _is_quantised_folder(foreign: Foreign) -> bool:
+    if foreign.hub:
+        return foreign.graphs == SAFETENSORS_VARIANT
+    folder = _folder_of_shards(foreign.path)
+    return folder.is_dir() and bool(declared(folder)) and bool(shards_in(folder))
+
+
+def _folder_of_shards(path: Path) -> Path:
+    return path.parent if path.suffix == QuantisedSafetensors.suffix and path.is_file() else path
 
 
 def _has_graph_for(foreign: Foreign, runtime: Runtime) -> bool:
@@ -60,6 +79,8 @@ def find_foreign(
 ) -> tuple[Location, dict[str, Path]]:
     """Return where an export is on this machine, and its graphs by role. One on the hub is fetched first."""
     runtime = foreign_runtime(foreign)
+    if isinstance(runtime, QuantisedSafetensors):
+        return _find_quantised(foreign, launcher)
     if foreign.hub:
         return _fetch(foreign, foreign.hub, pipeline, store, launcher)
     if foreign.graphs:
@@ -90,6 +111,21 @@ def find_in_folder(path: Path, runtime: Runtime, pipeline: Pipeline) -> tuple[Lo
     model_graphs = [name for name in names if "tokenizer" not in name]
     used = [file.name for file in files.values()]
     return Location(path, path, _unchecked_notes(model_graphs, used)), files
+
+
+def _find_quantised(foreign: Foreign, launcher: WorkerLauncher) -> tuple[Location, dict[str, Path]]:
+    """Return where a folder of quantised safetensors is, and its first shard. One on the hub is fetched first."""
+    location = Location(foreign.path, _folder_of_shards(foreign.path))
+    if foreign.hub:
+        notes: list[str] = []
+        folder = fetch_checkpoint(Source(foreign.hub.repo, revision=foreign.hub.revision), launcher, notes)
+        if not declared(folder):
+            raise GateError(
+                f"{foreign.hub.repo} has no graph, and its weights are not quantised. Give it as the source."
+            )
+        location = Location(folder, folder, tuple(notes), origin=Address(foreign.hub.repo, folder.name))
+    assert location.folder
+    return location, {"model": shards_in(location.folder)[0]}
 
 
 def _find_variant(folder: Path, graphs: Sequence[str], pipeline: Pipeline) -> tuple[Location, dict[str, Path]]:

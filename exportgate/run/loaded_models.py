@@ -155,7 +155,10 @@ def reference_failure(request: ProbeRequest[object], error: Refused) -> GateErro
 def _copied(artifact: Artifact, folder: Path) -> Artifact:
     """Copy the artifact into a folder. A file that is missing, or outside its own folder, is left behind."""
     home = artifact.files["model"].parent
-    files = home.rglob("*") if artifact.own else artifact.graph_files
+    files = list(home.rglob("*")) if artifact.own else artifact.graph_files
+    if artifact.is_whole_model and not artifact.own:
+        # Weights alone need their config, and any code that it names.
+        files += [*home.glob("*.json"), *home.glob("*.py")]
     for file in files:
         if file.is_file() and file.is_relative_to(home) and ".." not in file.relative_to(home).parts:
             copy = folder / file.relative_to(home)

@@ -81,10 +81,16 @@ def open_foreign(foreign: Foreign, source: SourceModel, store: Store, launcher: 
     """Return an export that was made elsewhere, which is fetched first if it is on the hub."""
     runtime = foreign_runtime(foreign)
     location, files = find_foreign(foreign, source.task.pipeline, store, launcher)
-    graphs = _inspect(runtime, files, Loading(source.task.name), launcher)
+    if runtime.stands_in_for and source.facts.module:
+        raise GateError(f"{foreign.path} holds a transformers model's weights. Give an ONNX or OpenVINO export.")
+    loading = Loading(source.task.name, source=source.checkpoint)
+    graphs = _inspect(runtime, files, loading, launcher)
     wiring = source.wire(graphs, foreign.names, location.folder)
     precision = foreign.precision or stored_precision(graphs, source.facts) or "fp32"
-    traits = _as_wired(ExportTraits(outputs=wiring.other_outputs), wiring, source.facts, foreign.transforms)
+    # A whole model in PyTorch can give any of its inner values, and none of those is served.
+    is_whole_model = graphs["model"].whole_model
+    outputs = () if is_whole_model else wiring.other_outputs
+    traits = _as_wired(ExportTraits(outputs=outputs), wiring, source.facts, foreign.transforms)
     return Artifact(
         location=location,
         runtime=runtime,
@@ -93,10 +99,10 @@ def open_foreign(foreign: Foreign, source: SourceModel, store: Store, launcher: 
         wiring=wiring,
         limits=wiring.limits.within(foreign.limits),
         precision=replace(Precision.claimed(precision), activations=_coarsest_activations(graphs)),
-        loading=Loading(source.task.name, precision),
+        loading=replace(loading, precision=precision),
         own=False,
         extra=ExtraGraphs(tokenizers=converted_tokenizers_in([location.path]) if source.facts.decoder else None),
-        flaws=read_decode_trace(files).flaws,
+        flaws=graphs["model"].problems if is_whole_model else read_decode_trace(files).flaws,
         traits=traits.with_thresholds_of(graphs),
     )
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from exportgate.core import hardware, libraries
-from exportgate.core.errors import GateError
+from exportgate.core.errors import GateError, NotApplicable
 from exportgate.matrix.budget_keys import TIME_BUDGETS
 from exportgate.models.artifact import Artifact
 from exportgate.models.clients.base import Client, Timed
@@ -70,6 +70,8 @@ class Timings:
 
     def measure(self, request: Measurement[Any]) -> object:
         """Return a measurement's result."""
+        if self.export.artifact.runtime.stands_in_for:
+            raise _cannot_be_timed(self.export)
         match request:
             case measurements.TimeLoad():
                 return self._time_load()
@@ -219,3 +221,11 @@ class Timings:
 def _without_builds(versions: dict[str, str | None]) -> dict[str, str | None]:
     """Return the versions without a suffix such as +cpu, in which a laptop's and a runner's differ."""
     return {name: version and version.partition("+")[0] for name, version in versions.items()}
+
+
+def _cannot_be_timed(export: Export) -> GateError | NotApplicable:
+    """Return the error for a measurement of an artifact that does not run in the engine which will serve it."""
+    why = "its weights run unpacked in PyTorch here, which says nothing of its speed or memory in an engine"
+    if budgets := [key for key in export.budgets if key in TIME_BUDGETS]:
+        return GateError(f"{budgets[0]} cannot be measured: {why}. Remove that budget.")
+    return NotApplicable(why)

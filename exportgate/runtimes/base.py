@@ -109,6 +109,8 @@ class Runtime(ABC):
     rounding_is_optional: bool = False
     # Whether `Loading.defaults` can change its answers.
     rounds_by_default: bool = False
+    # If it is not what will serve the files: the part of serving that it leaves unchecked. It is then never timed.
+    stands_in_for: str = ""
 
     @abstractmethod
     def inspect(self, file: Path, loading: Loading) -> Graph:

@@ -9,7 +9,7 @@ import pickle
 import re
 import shutil
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -121,10 +121,13 @@ def load_config(checkpoint: Checkpoint) -> Any:
     return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=checkpoint.trust_remote_code)
 
 
-def load_model(checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] = ()) -> Any:
+def load_model(
+    checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] = (), weights: Mapping[str, Any] | None = None
+) -> Any:
     """Return the model in eager PyTorch and fp32, and raise if any of its weights would be random.
 
     `unused` holds the prefixes of modules that the task never runs. One that the checkpoint lacks is removed.
+    `weights` take the place of those in the folder, whose config may then say that they were quantised.
     """
     if checkpoint.model_class:
         loader = user_class(checkpoint.model_class)
@@ -136,15 +139,17 @@ def load_model(checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] 
         loader = getattr(transformers, auto_class)
         options = {"config": load_config(checkpoint), "trust_remote_code": checkpoint.trust_remote_code}
     require_real_files(checkpoint.folder)
-    _require_not_quantised(checkpoint.folder)
+    if weights is None:
+        _require_not_quantised(checkpoint.folder)
 
     if checkpoint.state_dict:
+        weights = torch.load(checkpoint.state_dict, weights_only=True)
+    if weights is not None:
         if not checkpoint.model_class:
             # Only a model's own class, not an auto class, takes a state dict in place of a folder.
             with torch.device("meta"):
                 loader = type(loader.from_config(**options))
-        state_dict = torch.load(checkpoint.state_dict, weights_only=True)
-        options = {"config": load_config(checkpoint), "state_dict": state_dict}
+        options = {"config": _without_quantization(load_config(checkpoint)), "state_dict": weights}
     if auto_class == "AutoModelForCausalLM" and not checkpoint.model_class:
         key_mapping = _LANGUAGE_MODEL_KEY_MAPPINGS.get(options["config"].model_type)
         if key_mapping:
@@ -163,7 +168,7 @@ def load_model(checkpoint: Checkpoint, auto_class: str, unused: tuple[str, ...] 
 
 def _from_pretrained(loader: Any, checkpoint: Checkpoint, options: dict[str, Any]) -> tuple[Any, Any]:
     """Return the model, and transformers' report of the weights that were missing or unexpected."""
-    folder = None if checkpoint.state_dict else checkpoint.folder
+    folder = None if "state_dict" in options else checkpoint.folder
     try:
         with weights_on_disk(checkpoint.spill):
             model, report = loader.from_pretrained(
@@ -182,12 +187,22 @@ def _from_pretrained(loader: Any, checkpoint: Checkpoint, options: dict[str, Any
     return model, report
 
 
+def _without_quantization(config: Any) -> Any:
+    """Remove the quantization_config of a config and of its sub-models, and return the same config."""
+    for name in ("quantization_config", "compression_config"):
+        vars(config).pop(name, None)
+    for value in vars(config).values():
+        if isinstance(value, transformers.PreTrainedConfig):
+            _without_quantization(value)
+    return config
+
+
 def _require_not_quantised(folder: Path) -> None:
-    """Raise if the folder is stored quantised. A source is dequantised before it gets here, so this is an artifact."""
+    """Raise if the folder is stored quantised. A source is dequantised before it gets here, so this is an export."""
     if declared(folder):
         raise GateError(
-            f"{folder} has a quantization_config, and such weights can be a model's source but not an "
-            "artifact. Give it as the source, or remove that key if the weights are floats."
+            f"{folder} has a quantization_config, and its target promises floats. Remove that key, or check the "
+            "folder with --artifact."
         )
 
 

@@ -27,8 +27,9 @@ Matching says which stored lines hold which source lines, and how far apart they
 - `folds.py`: fits a scale or a norm that an exporter folded into a matrix.
 - `expert_stacks.py`: holds each expert in a stack against the source expert of the same number.
 
-Five things are built on that:
+Six things are built on that:
 
+- `by_name.py`: audits quantised safetensors, whose tensors keep their names. `unpacked_matrix.py` gives their steps.
 - `weight_audit.py`: names the wrong rows, columns and experts.
 - `confirming.py`: runs the model, to clear a matrix that only looks wrong.
 - `coverage.py`: says whether the task needs the matrices that were not found.

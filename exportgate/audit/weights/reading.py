@@ -48,6 +48,12 @@ def read_checkpoint(checkpoint: Checkpoint) -> WeightInventory:
     return _read_state_dicts(files, checkpoint.folder)
 
 
+def checkpoint_tensors(checkpoint: Checkpoint) -> dict[str, RawTensor]:
+    """Return the float tensors of a checkpoint's main model by name, vectors included."""
+    names = [name for name in files_in(checkpoint.folder) if name.endswith(WEIGHT_SUFFIXES) and "/" not in name]
+    return {tensor.name: tensor for name in names for tensor in _tensors_in_file(checkpoint.folder / name)}
+
+
 def torch_tensors(state: Mapping[str, Any], prefix: str = "") -> Iterator[RawTensor]:
     """Yield views of the float tensors in a state dict, or in a training checkpoint that has one inside."""
     import torch
@@ -82,13 +88,16 @@ def _read_state_dicts(files: Sequence[Path], top_folder: Path | None = None) -> 
 
 
 def _matrices_in_file(file: Path, prefix: str) -> list[WeightMatrix]:
-    tensors = _safetensors_tensors(file) if file.suffix == ".safetensors" else _pickled_tensors(file)
     found: list[WeightMatrix] = []
-    for tensor in tensors:
+    for tensor in _tensors_in_file(file):
         # A "bias" of several axes is an attention mask that an old checkpoint saved.
         if not tensor.name.endswith("bias"):
             found += matrices(replace(tensor, name=prefix + tensor.name))
     return found
+
+
+def _tensors_in_file(file: Path) -> Iterator[RawTensor]:
+    return _safetensors_tensors(file) if file.suffix == ".safetensors" else _pickled_tensors(file)
 
 
 def _safetensors_tensors(file: Path) -> Iterator[RawTensor]:

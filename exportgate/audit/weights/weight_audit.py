@@ -58,6 +58,8 @@ class WeightAudit:
     # The checkpoint's tensors that were not found, and the files or tensors that could not be read. Neither is a fault.
     unmatched: tuple[str, ...]
     unread: tuple[str, ...]
+    # Only in an audit by name: how many matrices have factors folded in, as AWQ and SmoothQuant leave them.
+    smoothed: int = 0
 
 
 @dataclass(frozen=True)
@@ -161,7 +163,7 @@ def _wrong_matrices(comparisons: Sequence[MatrixComparison], pad_id: object) -> 
     for comparison in comparisons:
         if not comparison.wrong_share:
             continue
-        fault = _describe_fault(comparison)
+        fault = describe_fault(comparison)
         if not _is_zeroed_padding_row(fault, comparison.pairing, pad_id):
             faults.append(fault)
     return faults
@@ -178,7 +180,7 @@ def _is_zeroed_padding_row(fault: WeightFault, pairing: LinePairing, pad_id: obj
     return not pairing.stored.lines(pairing.stored_axis, padding_line).any()
 
 
-def _describe_fault(comparison: MatrixComparison) -> WeightFault:
+def describe_fault(comparison: MatrixComparison) -> WeightFault:
     """Return the fault that a comparison shows: a whole matrix, some of its rows, or some of its columns."""
     pairing = comparison.pairing
     source = pairing.source

@@ -64,6 +64,8 @@ def has_claimed_precision(setup: CellSetup, answers: Answers) -> Evidence:
 
     compared = len(artifact.weights) + len(_computed_parts(settings)) + artifact.runtime.gpu
     evidence = Evidence.of_problems(compared, problems)
+    if artifact.runtime.stands_in_for:
+        evidence.not_checked.append(f"{artifact.runtime.stands_in_for}, since its weights ran unpacked in PyTorch")
     if stored:
         return evidence
     if not artifact.hides_weights:

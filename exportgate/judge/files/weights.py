@@ -35,6 +35,8 @@ def weights_match(setup: CellSetup, answers: Answers) -> Evidence:
     if not is_readable(list(setup.artifact.files.values())):
         raise NotChecked(f"its weights, {NOT_SHOWN}")
     audit = answers.get(AuditWeights())
+    if setup.artifact.keeps_tensor_names:
+        return _of_audit_by_name(audit)
     adapter = answers.get(FindAdapter())
     # A matrix with the adapter's factors beside it is rightly the base's.
     faults = [fault for fault in audit.faults if not (adapter and fault.tensor in adapter.branches)]
@@ -60,6 +62,25 @@ def weights_match(setup: CellSetup, answers: Answers) -> Evidence:
     if adapter and not adapter.changed and not setup.artifact.own:
         evidence.not_checked.append("that the adapter is in its weights, since no matrix that it changes was found")
     evidence.record(matched_share=audit.share)
+    return evidence
+
+
+def _of_audit_by_name(audit: WeightAudit) -> Evidence:
+    """Return the evidence on a folder of quantised safetensors."""
+    evidence = Evidence.of_problems(audit.rows, map(str, audit.faults))
+    evidence.record(matched_share=audit.share)
+    if audit.unmatched:
+        lacking = f"{len(audit.unmatched)} of the source's matrices, such as {audit.unmatched[0]}"
+        if audit.share < 0.5:
+            cure = "Give the checkpoint that it was quantised from, saved by the same release of transformers."
+            evidence.doubts.append(f"It has no tensor with the name of {lacking}, so most were not compared. {cure}")
+        else:
+            evidence.not_checked.append(f"{lacking}, for which it has no tensor of the same name")
+    if audit.smoothed:
+        evidence.not_checked.append(
+            f"that the factors which smoothing has put into {audit.smoothed} matrices and the norms cancel, beyond "
+            "what its score shows"
+        )
     return evidence
 
 

@@ -60,10 +60,11 @@ class _Trials:
         groups = []
         while places:
             group = list(places)
-            # The first axis needs another beside it only if it takes no new size without that.
+            together = self._taken_of_a_few(group)
+            # The first axis is free of another if it takes the same sizes without that.
             for other in places[1:]:
                 without = [place for place in group if place != other]
-                if self._takes_a_new_size(without):
+                if together <= self._taken_of_a_few(without):
                     group = without
             groups.append(group)
             places = [place for place in places if place not in group]
@@ -93,12 +94,12 @@ class _Trials:
             inputs[name] = TensorFacts(dtype, (BATCH, *axes[1:]))
         return inputs
 
-    def _takes_a_new_size(self, group: list[Place]) -> bool:
+    def _taken_of_a_few(self, group: list[Place]) -> set[int]:
+        """Return those of a few sizes, smaller and larger than the samples', that the module takes on a group."""
         name, axis = group[0]
         usual = self.arrays[name].shape[axis]
-        return any(
-            self._failure(group, size) is None for size in (usual + 1, 2 * usual, max(2, usual // 2)) if size != usual
-        )
+        sizes = {usual // 2, usual - 1, usual + 1, 2 * usual} - {0, 1}
+        return {size for size in sizes if self._failure(group, size) is None}
 
     def _new_sizes(self, group: list[Place]) -> list[int]:
         name, axis = group[0]

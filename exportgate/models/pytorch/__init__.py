@@ -5,6 +5,7 @@
     eager.py              a PyTorch model as one stateful graph, so that it is fed as an export is
     rows_alone.py         the same for a model with recurrent state, which padding would spoil
     runtime.py            the runtimes of artifacts that are only weights and a config
+    quantised_runtime.py  the same for quantised safetensors, which it unpacks
     twin.py               applies an artifact's rounding to the reference
 
 Further ways to ask the reference:

@@ -1,5 +1,7 @@
 """Loads a checkpoint's model for a task, in eager PyTorch and fp32. This runs in a worker."""
 
+from collections.abc import Mapping
+
 import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -13,10 +15,13 @@ from exportgate.sources.module_loading import load_module
 from exportgate.tasks.base import Task
 
 
-def load_model(task: Task, checkpoint: Checkpoint, whole: bool = False) -> PreTrainedModel:
+def load_model(
+    task: Task, checkpoint: Checkpoint, whole: bool = False, weights: Mapping[str, torch.Tensor] | None = None
+) -> PreTrainedModel:
     """Return the checkpoint's model for a task.
 
     A `whole` encoder is as the task's head completes it. Any other lacks its pooler, unless the task reads that.
+    `weights` take the place of those in the checkpoint's folder.
     """
     if checkpoint.module:
         return load_module(checkpoint.module)
@@ -24,7 +29,7 @@ def load_model(task: Task, checkpoint: Checkpoint, whole: bool = False) -> PreTr
     # A checkpoint that names a class of its own may have no config to choose by.
     auto_class = task.auto_classes[-1] if checkpoint.model_class else _auto_class(task, checkpoint)
     with without_timm(checkpoint) as loadable:
-        model = pretrained.load_model(loadable, auto_class, task.head.unused_weights)
+        model = pretrained.load_model(loadable, auto_class, task.head.unused_weights, weights)
 
     encoder = task.pipeline.encoder
     if encoder is None:

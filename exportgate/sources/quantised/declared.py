@@ -62,3 +62,12 @@ def cannot_dequantise(folder: Path, cause: object) -> GateError:
         f"{folder} is stored quantised, and cannot be dequantised: {cause}. Give the checkpoint that it was made from, "
         "or dequantise it with the library that wrote it and save that without a quantization_config."
     )
+
+
+def shards_in(folder: Path) -> list[Path]:
+    """Return the safetensors files that transformers would load from a folder, even any that are absent."""
+    if (folder / "model.safetensors").is_file():
+        return [folder / "model.safetensors"]
+    index = read_json(folder / "model.safetensors.index.json") or {}
+    indexed = sorted({str(name) for name in index.get("weight_map", {}).values()})
+    return [folder / name for name in indexed] or sorted(folder.glob("*.safetensors"))

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +35,14 @@ _INT8_MAX = 127
 _COMPRESSED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mxfp4-pack-quantized")
 
 
+class Unpacked(NamedTuple):
+    """A weight in fp32."""
+
+    matrix: Tensor
+    # For a format of integers: the scale of each value, which is the distance to the next one that it could hold.
+    steps: Tensor | None = None
+
+
 @dataclass(frozen=True)
 class PackedLayout:
     """How one quantisation method stores a weight."""
@@ -42,7 +50,7 @@ class PackedLayout:
     # A pattern for the names of packed tensors. Its group is the prefix that a weight shares with its scales.
     packed_name: str
     # Takes that prefix, the packed values, and the tensors that remain, from which it pops each one that it uses.
-    unpack: Callable[[str, Tensor, Tensors], Tensor]
+    unpack: Callable[[str, Tensor, Tensors], Unpacked]
     # The bits that each value is stored in.
     bits: int
     # Whether it stores GPT-2's Conv1D layers transposed, as if they were Linear.
@@ -107,10 +115,10 @@ def _fp8_layout(settings: Settings) -> PackedLayout:
     return PackedLayout(packed_name, partial(_unpack_fp8, block), bits=8)
 
 
-def _unpack_fp8(block: Sequence[int] | None, prefix: str, values: Tensor, remaining: Tensors) -> Tensor:
+def _unpack_fp8(block: Sequence[int] | None, prefix: str, values: Tensor, remaining: Tensors) -> Unpacked:
     for name in _FP8_SCALE_NAMES:
         if prefix + name in remaining:
-            return dequantise_small_floats(values, remaining.pop(prefix + name), block)
+            return Unpacked(dequantise_small_floats(values, remaining.pop(prefix + name), block))
     raise KeyError(prefix + _FP8_SCALE_NAMES[0])
 
 
@@ -118,13 +126,12 @@ def _mxfp4_layout(settings: Settings) -> PackedLayout:
     return PackedLayout(r"(.*_proj)_blocks", _unpack_mxfp4, bits=4)
 
 
-def _unpack_mxfp4(prefix: str, blocks: Tensor, remaining: Tensors) -> Tensor:
+def _unpack_mxfp4(prefix: str, blocks: Tensor, remaining: Tensors) -> Unpacked:
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     scales = remaining.pop(f"{prefix}_scales")
     _require_one_of("layout", (blocks.dim(), blocks.dtype, scales.dtype), (4, torch.uint8, torch.uint8))
-    experts: Tensor = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-    return experts
+    return Unpacked(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
 
 
 # GPTQ and AWQ
@@ -141,7 +148,7 @@ def _gptq_layout(settings: Settings) -> PackedLayout:
     return PackedLayout(r"(.*\.)qweight", partial(_unpack_gptq, settings, version), bits, transposes_conv1d=True)
 
 
-def _unpack_gptq(settings: Settings, version: str, prefix: str, words: Tensor, remaining: Tensors) -> Tensor:
+def _unpack_gptq(settings: Settings, version: str, prefix: str, words: Tensor, remaining: Tensors) -> Unpacked:
     bits = settings["bits"]
     values = unpack_integers(words.T, bits)
     scales = remaining.pop(f"{prefix}scales").float()
@@ -155,7 +162,8 @@ def _unpack_gptq(settings: Settings, version: str, prefix: str, words: Tensor, r
         groups = remaining.pop(f"{prefix}g_idx").long()
     else:
         groups = _group_of_each_input(values.shape[1], settings, len(scales))
-    return scales[groups].T.mul(values - zeros[groups].T)
+    steps = scales[groups].T
+    return Unpacked((values - zeros[groups].T) * steps, steps)
 
 
 def _awq_layout(settings: Settings) -> PackedLayout:
@@ -168,13 +176,14 @@ def _awq_layout(settings: Settings) -> PackedLayout:
     return PackedLayout(r"(.*\.)qweight", partial(_unpack_awq, settings), bits=4, transposes_conv1d=True)
 
 
-def _unpack_awq(settings: Settings, prefix: str, words: Tensor, remaining: Tensors) -> Tensor:
+def _unpack_awq(settings: Settings, prefix: str, words: Tensor, remaining: Tensors) -> Unpacked:
     packed_zeros = remaining.pop(f"{prefix}qzeros")
     values = _awq_integers(words)
     zeros = _awq_integers(packed_zeros)
     scales = remaining.pop(f"{prefix}scales").float()
     groups = _group_of_each_input(len(values), settings, len(scales))
-    return ((values - zeros[groups]) * scales[groups]).T
+    steps = scales[groups].T
+    return Unpacked((values - zeros[groups]).T * steps, steps)
 
 
 def _awq_integers(words: Tensor) -> Tensor:
@@ -193,14 +202,15 @@ def _bitsandbytes_layout(settings: Settings) -> PackedLayout:
     return PackedLayout(r"(.*\.)weight", _unpack_bitsandbytes_4bit, bits=4, transposes_conv1d=True)
 
 
-def _unpack_bitsandbytes_int8(prefix: str, values: Tensor, remaining: Tensors) -> Tensor:
+def _unpack_bitsandbytes_int8(prefix: str, values: Tensor, remaining: Tensors) -> Unpacked:
     _require_one_of("weight_format", int(remaining.pop(f"{prefix}weight_format", 0)), 0)
     _require_one_of("type", values.dtype, torch.int8)
     row_maxima = remaining.pop(f"{prefix}SCB").float()
-    return values * expand_blocks(row_maxima / _INT8_MAX, values.shape, None)
+    steps = expand_blocks(row_maxima / _INT8_MAX, values.shape, None)
+    return Unpacked(values * steps, steps)
 
 
-def _unpack_bitsandbytes_4bit(prefix: str, octets: Tensor, remaining: Tensors) -> Tensor:
+def _unpack_bitsandbytes_4bit(prefix: str, octets: Tensor, remaining: Tensors) -> Unpacked:
     def take(name: str) -> Tensor:
         return remaining.pop(f"{prefix}weight.{name}")
 
@@ -216,7 +226,7 @@ def _unpack_bitsandbytes_4bit(prefix: str, octets: Tensor, remaining: Tensors) -
     shape = torch.Size(state["shape"])
     # The first code of a byte is in its upper half.
     codes = torch.stack([octets >> 4, octets & 15], -1).flatten()[: shape.numel()]
-    return _look_up_codes(codes, take("quant_map"), maxima.float(), state["blocksize"]).reshape(shape)
+    return Unpacked(_look_up_codes(codes, take("quant_map"), maxima.float(), state["blocksize"]).reshape(shape))
 
 
 def _look_up_codes(codes: Tensor, code_book: Tensor, maxima: Tensor, block_size: int) -> Tensor:
@@ -238,7 +248,10 @@ def _compressed_tensors_layout(settings: Settings) -> PackedLayout:
     _require_one_of("num_bits", bits, 4, 8)
     group_size = scheme.get("group_size") or -1
     block = (1, group_size) if group_size > 0 else scheme.get("block_structure")
-    return PackedLayout(r"(.*\.)weight(?:_packed)?", partial(_unpack_compressed_tensors, bits, block), bits)
+    is_symmetric = scheme.get("symmetric", True)
+    return PackedLayout(
+        r"(.*\.)weight(?:_packed)?", partial(_unpack_compressed_tensors, bits, block, is_symmetric), bits
+    )
 
 
 def _only_weight_scheme(settings: Settings) -> Settings:
@@ -251,14 +264,15 @@ def _only_weight_scheme(settings: Settings) -> Settings:
 
 
 def _unpack_compressed_tensors(
-    bits: int, block: Sequence[int] | None, prefix: str, values: Tensor, remaining: Tensors
-) -> Tensor:
+    bits: int, block: Sequence[int] | None, is_symmetric: bool, prefix: str, values: Tensor, remaining: Tensors
+) -> Unpacked:
     scales = remaining.pop(f"{prefix}weight_scale")
-    zeros = remaining.pop(f"{prefix}weight_zero_point", torch.zeros(1))
+    zeros_name = f"{prefix}weight_zero_point"
+    zeros = remaining.pop(zeros_name, torch.zeros(1)) if is_symmetric else remaining.pop(zeros_name)
     if values.dtype in (*FP8_TYPES, torch.uint8):
         if zeros.float().any():
             raise UnpackingError("it has zero points for floats")
-        return dequantise_small_floats(values, scales, block)
+        return Unpacked(dequantise_small_floats(values, scales, block))
     if values.dtype != torch.int8:
         rows, columns = remaining.pop(f"{prefix}weight_shape").tolist()
         if values.shape != (rows, math.ceil(columns * bits / 32)):
@@ -268,8 +282,11 @@ def _unpack_compressed_tensors(
         values = unpack_integers(values, bits)[:, :columns] - offset
         if zeros.dtype == torch.int32:
             zeros = unpack_integers(zeros.T, bits).T[:rows] - offset
+    if is_symmetric and zeros.any():
+        raise UnpackingError("it has zero points, which engines do not read, since the config says it is symmetric")
     centred = values - expand_blocks(zeros.float(), values.shape, block)
-    return centred * expand_blocks(scales.float(), values.shape, block)
+    steps = expand_blocks(scales.float(), values.shape, block)
+    return Unpacked(centred * steps, steps)
 
 
 _LAYOUTS_BY_METHOD: dict[str, Callable[[Settings], PackedLayout]] = {

@@ -1,0 +1,209 @@
+"""Holds each tensor of a folder of quantised safetensors against the source's tensor of the same name.
+
+Names make this tighter than matching by value: norms and biases are compared too, and no matrix can pass for another.
+AWQ and SmoothQuant *smooth* a model: they multiply the columns of some matrices, and divide the norm before them alike.
+Such factors are excused only in a folder whose norms have changed too.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from exportgate.audit.weights.folds import apply_fold, find_fold
+from exportgate.audit.weights.line_pairing import LinePairing
+from exportgate.audit.weights.matrix import SHORTEST_LINE, WeightMatrix
+from exportgate.audit.weights.raw_tensor import RawTensor, decode
+from exportgate.audit.weights.reading import checkpoint_tensors
+from exportgate.audit.weights.rounding_error import PLAIN_ROUNDING_ERROR, MatrixComparison, measure_errors
+from exportgate.audit.weights.unpacked_matrix import UnpackedMatrix
+from exportgate.audit.weights.weight_audit import WeightAudit, WeightFault, describe_fault
+from exportgate.core.arrays import Array
+from exportgate.sources.checkpoint import Checkpoint
+from exportgate.sources.quantised.reading import StoredTensor, read_folder
+
+# A tensor that is not quantised may have been through bf16 or fp16, whatever it is stored in.
+_FLOAT_RELATIVE_ERROR = 2.0**-7
+_FLOAT_ABSOLUTE_ERROR = 2.0**-14
+# Rounding and calibration move a row's values both ways. A mean shift of this many steps is a wrong zero point.
+_LARGEST_SHIFT = 0.6
+# A mean of fewer values than this is too unsteady to show that.
+_FEWEST_FOR_A_SHIFT = 32
+# Clipping shrinks a matrix of 4 bits or more by less than this share. A larger change of size is a wrong scale.
+_LARGEST_GAIN_ERROR = 0.08
+_VALUES_AT_ONCE = 2**24
+
+
+@dataclass
+class _Findings:
+    """What the tensors so far have shown."""
+
+    # What is wrong with each matrix as it is, and what is still wrong if the folder turns out to be smoothed.
+    plain_faults: list[WeightFault] = field(default_factory=list)
+    smoothed_faults: list[WeightFault] = field(default_factory=list)
+    # How many matrices have a factor for each column, and the vectors that differ from the source's.
+    with_column_factors: int = 0
+    with_factors: int = 0
+    changed_vectors: list[WeightFault] = field(default_factory=list)
+
+    @property
+    def is_smoothed(self) -> bool:
+        return bool(self.with_column_factors and self.changed_vectors)
+
+    @property
+    def faults(self) -> list[WeightFault]:
+        return self.smoothed_faults if self.is_smoothed else [*self.plain_faults, *self.changed_vectors]
+
+
+def audit_by_name(checkpoint: Checkpoint, folder: Path) -> WeightAudit:
+    """Compare the folder's tensors with the checkpoint's, one at a time."""
+    sources = checkpoint_tensors(checkpoint)
+    layout, tensors = read_folder(folder)
+    findings = _Findings()
+    compared: dict[str, RawTensor] = {}
+    for stored in tensors:
+        source = _source_of(stored.name, sources)
+        if source is not None and stored.values.is_floating_point():
+            _compare(source, stored, layout.bits, findings)
+            compared[source.name] = source
+
+    matrices = {name: tensor for name, tensor in sources.items() if len(tensor.shape) > 1 and not name.endswith("bias")}
+    found = [tensor for name, tensor in matrices.items() if name in compared]
+    return WeightAudit(
+        share=sum(tensor.size for tensor in found) / max(1, sum(tensor.size for tensor in matrices.values())),
+        matrices=len(found),
+        rows=sum(tensor.shape[0] for tensor in found),
+        faults=tuple(findings.faults),
+        unmatched=tuple(name for name in matrices if name not in compared),
+        unread=(),
+        smoothed=findings.with_factors if findings.is_smoothed else 0,
+    )
+
+
+def _source_of(name: str, sources: Mapping[str, RawTensor]) -> RawTensor | None:
+    """Return the source's tensor of this name. One of the two may have been saved without its base model's prefix."""
+    if name in sources:
+        return sources[name]
+    return sources.get(name.partition(".")[2])
+
+
+def _compare(source: RawTensor, stored: StoredTensor, bits: int, findings: _Findings) -> None:
+    """Add to the findings how one tensor differs from the source's."""
+    if tuple(stored.values.shape) != source.shape:
+        detail = f"has shape {list(stored.values.shape)}, and the source's has {list(source.shape)}"
+        findings.plain_faults.append(_fault(source.name, detail))
+        findings.smoothed_faults.append(_fault(source.name, detail))
+        return
+    if not stored.was_packed and _is_same_float(source, stored):
+        return
+    if len(source.shape) < 2 or min(source.shape[-2:]) < SHORTEST_LINE:
+        if not stored.was_packed:
+            findings.changed_vectors.append(_fault(source.name, "is not quantised, and differs from the source's"))
+        return
+
+    for pairing in _pairings(source, stored, bits):
+        plain = _measured(pairing)
+        plain_faults = list(_faults(plain))
+        findings.plain_faults += plain_faults
+        fold = find_fold(pairing) if plain_faults or plain.error > PLAIN_ROUNDING_ERROR else None
+        # Smoothing gives columns or rows factors that differ. It adds nothing, and scales no matrix as a whole.
+        if fold is None or not (fold.per_line or np.ndim(fold.factor)):
+            findings.smoothed_faults += plain_faults
+            continue
+        findings.smoothed_faults += _faults(_measured(replace(pairing, fold=fold)))
+        findings.with_factors += 1
+        findings.with_column_factors += np.ndim(fold.factor)
+
+
+def _is_same_float(source: RawTensor, stored: StoredTensor) -> bool:
+    """Return whether a tensor that is not quantised has the source's values. A table is read in pieces."""
+    values = stored.values.reshape(-1)
+    flat = source.data.reshape(-1)
+    piece = _VALUES_AT_ONCE
+    for start in range(0, len(flat), piece):
+        expected = decode(flat[start : start + piece], source.dtype)
+        actual = values[start : start + piece].float().numpy()
+        if not np.allclose(actual, expected, rtol=_FLOAT_RELATIVE_ERROR, atol=_FLOAT_ABSOLUTE_ERROR):
+            return False
+    return True
+
+
+def _pairings(source: RawTensor, stored: StoredTensor, bits: int) -> Iterator[LinePairing]:
+    """Yield the pairing of a matrix with its source row for row, or one for each matrix of a stack."""
+    rows, columns = source.shape[-2:]
+    all_sources = source.data.reshape(-1, rows, columns)
+    all_values = stored.values.float().reshape(-1, rows, columns).numpy()
+    for index, (source_data, values) in enumerate(zip(all_sources, all_values, strict=True)):
+        layer = index if len(all_sources) > 1 else None
+        original = WeightMatrix(source.name, source.dtype, (rows, columns), source_data, layer=layer)
+        matrix: WeightMatrix
+        if stored.was_packed:
+            steps = None if stored.steps is None else stored.steps.reshape(-1, rows, columns)[index].numpy()
+            matrix = UnpackedMatrix.of(stored.name, values, steps, bits)
+        else:
+            # It is held to the rounding of bf16, whose bits are the upper half of an fp32's.
+            matrix = WeightMatrix(stored.name, "bf16", (rows, columns), _upper_halves(values))
+        yield LinePairing.in_order(original, 0, matrix, 0)
+
+
+def _upper_halves(values: Array) -> Array:
+    return np.asarray((np.ascontiguousarray(values).view(np.uint32) + 0x8000) >> 16, np.uint16)
+
+
+def _measured(pairing: LinePairing) -> MatrixComparison:
+    with np.errstate(all="ignore"):
+        comparison = measure_errors(pairing)
+        if comparison.wrong_share and pairing.stored.scale:
+            return measure_errors(pairing, excuse_clipping=True)
+    return comparison
+
+
+def _faults(comparison: MatrixComparison) -> Iterator[WeightFault]:
+    """Yield what is wrong with a matrix, if anything is: its zero points, its scales, or else its values."""
+    pairing = comparison.pairing
+    stored = pairing.stored
+    if isinstance(stored, UnpackedMatrix):
+        values, steps = stored.read_with_steps()
+        source = pairing.source.read()
+        if pairing.fold:
+            source = apply_fold(pairing.fold, source, values)
+        if detail := _wrong_scales(stored, values, source) or _wrong_zero_points(stored, (values - source) / steps):
+            yield _fault(pairing.source.name, detail)
+            return
+    if comparison.wrong_share:
+        yield describe_fault(comparison)
+
+
+def _wrong_scales(stored: UnpackedMatrix, values: Array, source: Array) -> str | None:
+    """Return how a matrix differs in words, if it is the source's at another size."""
+    source_square = float(np.square(source, dtype=np.float64).sum())
+    if not source_square or stored.bits < 4:
+        return None
+    gain = float((values * source).sum(dtype=np.float64)) / source_square
+    rest = float(np.square(values - gain * source, dtype=np.float64).sum())
+    is_the_sources = rest < gain**2 * source_square
+    if is_the_sources and abs(gain - 1) > _LARGEST_GAIN_ERROR:
+        return f"is {gain:.3g} times the source's, so its scales are wrong"
+    return None
+
+
+def _wrong_zero_points(stored: UnpackedMatrix, errors_in_steps: Array) -> str | None:
+    """Return how a matrix differs in words, if whole rows of it are shifted. `errors_in_steps` has each value's."""
+    if not stored.is_integer or errors_in_steps.shape[1] < _FEWEST_FOR_A_SHIFT:
+        return None
+    shifts = np.median(errors_in_steps, axis=1)
+    # In a row that is shifted, the errors about that shift are those of rounding.
+    spreads = np.median(np.abs(errors_in_steps - shifts[:, None]), axis=1)
+    shifted = np.abs(shifts) > np.maximum(_LARGEST_SHIFT, spreads)
+    if not shifted.any():
+        return None
+    steps = np.median(np.abs(shifts[shifted]))
+    return (
+        f"{shifted.sum():,} of {len(shifts):,} rows are shifted as a whole, by {steps:.2g} of their steps, so its zero "
+        "points are wrong"
+    )
+
+
+def _fault(name: str, detail: str) -> WeightFault:
+    return WeightFault(name, expert=None, rows=(), columns=(), detail=detail)

@@ -42,13 +42,16 @@ def auto(job: Job) -> None:
 
 def _round_to_nearest(job: Job, bits: int) -> None:
     from exportgate.make.deriving import apply_last_logits, edited
-    from exportgate.make.rewrites.blockwise import quantise_blockwise
+    from exportgate.make.rewrites.blockwise import quantise_blockwise, quantise_kernels
     from exportgate.make.rewrites.fusing import fuse
 
     with edited(job) as models:
         for model in models.values():
             fuse(model, job.options["opset"])
             quantise_blockwise(model, bits)
+            # A transformer's few convolutions are not worth slowing down. A user's own module may have little else.
+            if job.source.facts.module:
+                quantise_kernels(model)
     apply_last_logits(job)
 
 

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from peft.tuners.lora import Linear
 from safetensors.numpy import save_file
 
@@ -12,6 +13,7 @@ from exportgate.audit.weights.adapter_share import adapter_shares
 from exportgate.sources.checkpoint import Checkpoint
 from tests import gate
 from tests.test_adapter_merging import lora, resolved, train
+from tests.test_foreign import Bare
 
 MATRIX = """
 [models.strong]
@@ -133,3 +135,25 @@ def test_a_change_far_under_one_step_shows_matrix_by_matrix(tmp_path, size, merg
     shares = adapter_shares(*sides, [tmp_path / "stored" / "model.safetensors"])
     assert (fault in shares.fault) if fault else shares.fault is None
     assert shares.settled == (size > 1e-7)
+
+
+@pytest.mark.parametrize(("scale", "words"), [(0.25, "merged at 25% of its scale"), (2, "merged at 200% of its scale")])
+def test_an_adapter_at_the_wrong_scale_is_not_called_missing(tmp_path, scale, words):
+    base, change = np.random.default_rng(0).standard_normal((2, 256, 256), np.float32)
+    for name, share in {"base": 0, "merged": 1, "stored": scale}.items():
+        (tmp_path / name).mkdir()
+        save_file({"a": base + np.float32(0.01 * share) * change}, tmp_path / name / "model.safetensors")
+    sides = (Checkpoint(tmp_path / name, "") for name in ("merged", "base"))
+    assert words in adapter_shares(*sides, [tmp_path / "stored" / "model.safetensors"]).fault
+
+
+if gate.ALL:
+
+    def test_a_lora_that_is_kept_as_branches_passes(tmp_path, llama_checkpoint, store):
+        unmerged = train(llama_checkpoint, tmp_path / "tuned", lora(), size=0.2).eval()
+        unmerged.set_attn_implementation("eager")
+        ids = torch.ones(2, 8, dtype=torch.long)
+        torch.onnx.export(Bare(unmerged).eval(), (ids,), tmp_path / "branches.onnx", optimize=False)
+        arguments = "--model=tuned", "--artifact=branches.onnx", f"--store={store}"
+        outcome = gate.run(tmp_path, *arguments, "-k", "test_prompt or test_weights_match")
+        assert outcome.code == 0, outcome.output

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from exportgate.plugin.suites import all_checks
-from exportgate.tasks import TASKS
+from exportgate.tasks import TRANSFORMERS_TASKS
 from tests import gate, test_retrains, test_targets, test_upgrade
 from tests.catalogue import trial
 from tests.catalogue.backends import CATALOGUE
@@ -69,14 +69,16 @@ DIAGNOSES = {
     "llama/engine-end-token-lost": ["the fault is in the stop tokens"],
     "llama/engine-cache-rounded": ["openvino-genai: the fault is in the engine's precision"],
     "wav2vec2/silence-attended": ["only with padding"],
-    "detr/boxes-transposed": ["values of pred_boxes", "sizes 32 x 32", "every module agrees"],
+    "detr/boxes-transposed": ["values of pred_boxes", "size 32 x 32", "every module agrees"],
     "bert/padding-pooled": ["values of sentence_embedding", "only with padding"],
     "bert/mask-ends-early": ["only with padding", "padded on the right to 201"],
     "llama/mask-ends-early": ["only with left padding"],
     "bert/length-bucket-wrong": ["source lengths [320]"],
-    "llama/length-bucket-wrong": ["length 320"],
+    "llama/length-bucket-wrong": ["length 320", "up to 383 tokens"],
     "llama/cache-bucket-wrong": ["only through the cache", "length 401"],
     "llama/batch-bucket-wrong": ["batch 24"],
+    "llama/engine-stops-late": ["genai_config.json: model.eos_token_id"],
+    "wav2vec2/silence-gives-nan": ["NaN or infinity", "for silence"],
 }
 # CI has the same diagnosis of another model, or another of the same kind.
 ALIKE = (
@@ -149,12 +151,14 @@ def test_a_build_that_fails_one_check_is_not_published_and_a_sound_one_is(outcom
 
 
 def test_every_kind_has_a_fault():
-    assert {fault.kind for _, fault in PLANTED} == {*range(1, 28), 29}
+    assert {fault.kind for _, fault in PLANTED} == set(range(1, 31))
 
 
 def test_every_task_has_a_fault_in_ci():
     in_ci = list(chosen(everything=False))
-    assert {trial.task_of(model) for model, _ in in_ci} == set(TASKS)
+    assert {trial.task_of(model) for model, _ in in_ci} == set(TRANSFORMERS_TASKS), (
+        "tests/test_modules.py has those of the task tensors"
+    )
     assert set(FOR_THEIR_TASKS) <= {f"{model}/{fault.name}" for model, fault in in_ci}
 
 

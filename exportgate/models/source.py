@@ -103,7 +103,7 @@ class SourceModel:
         model = load_model(self.task, self.checkpoint, whole=True)
         if weights:
             load_exact_weights(model, weights)
-        return ReferenceModel(self, apply_rounding(model, rounding), taps)
+        return ReferenceModel(self, apply_rounding(model, rounding, bool(self.facts.module)), taps)
 
     def eager_model(self, model: Any, taps: bool = False) -> GraphModel:
         """Return a PyTorch model that has been loaded from the checkpoint, as a GraphModel of one graph."""

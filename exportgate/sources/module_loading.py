@@ -82,6 +82,6 @@ def _require_eager_module(user: UserModule, module: object) -> None:
         )
     if not isinstance(module, torch.nn.Module):
         raise GateError(
-            f"{user.function} returns a {type(module).__name__}, not a torch.nn.Module. Make the module there, load "
-            "its weights into it, and return it."
+            f"{user.function} returns a value of type {type(module).__name__}, not a torch.nn.Module. Make the "
+            "module there, load its weights into it, and return it."
         )

@@ -416,3 +416,13 @@ def repeats_wrong(p):
     )
     equal = p.op("Equal", p.op("ReduceMin", tail), p.op("ReduceMax", tail))
     p.wrap(p.port("logits"), lambda logits: p.when(p.op("And", equal, long), logits, 1.01))
+
+
+@graph(30, "test_degenerate_input", "llama")
+def repeats_give_nan(p):
+    """The logits are divided by the spread of the last 32 tokens and multiplied by it again, which is NaN for 0."""
+    tail = p.op("Cast", p.op("Slice", p.port("input_ids"), [-32], [2**62], [1]), to=1)
+    spread = p.op("Sub", p.op("ReduceMax", tail), p.op("ReduceMin", tail))
+    is_short = p.op("Cast", p.op("Less", p.size(p.port("input_ids"), 1), 32), to=1)
+    ratio = p.op("Div", p.op("Add", spread, is_short), p.op("Add", spread, is_short))
+    p.wrap(p.port("logits"), lambda logits: p.op("Mul", logits, ratio))

@@ -86,3 +86,14 @@ def boxes_transposed(p):
 def pixel_mask_ignored(p):
     """The padding around a smaller image is read as a part of it."""
     p.wrap(p.port("pixel_mask"), lambda mask: p.op("Max", mask, 1))
+
+
+@graph(30, "test_degenerate_input", "wav2vec2")
+def silence_gives_nan(p):
+    """The recording is divided by its peak and multiplied by it again."""
+
+    def renormalised(sound):
+        peak = p.op("ReduceMax", p.op("Abs", sound))
+        return p.op("Mul", p.op("Div", sound, peak), peak)
+
+    p.wrap(p.port("input_values"), renormalised)

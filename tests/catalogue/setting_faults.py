@@ -35,3 +35,21 @@ def tool_results_dropped(source, folder):
     surgery.copy(source, folder)
     file = next(filter(Path.exists, (folder / "chat_template.jinja", folder / "tokenizer_config.json")))
     file.write_text(file.read_text().replace(" in messages %}", " in messages if message.role != 'tool' %}"))
+
+
+@files(23, "test_tokenizer", "llama")
+def config_id_moved(source, folder):
+    """config.json has another bos_token_id."""
+    rewrite(source, folder, "config.json", lambda values: values.update(bos_token_id=200))
+
+
+@files(28, "test_generation_settings", "llama")
+def engine_stops_late(source, folder):
+    """genai_config.json lacks an end token that generation_config.json beside it has."""
+    rewrite(source, folder, "genai_config.json", lambda values: values["model"]["eos_token_id"].pop())
+
+
+@files(28, "test_generation_settings", "llama")
+def engine_context_short(source, folder):
+    """genai_config.json allows 20 tokens."""
+    rewrite(source, folder, "genai_config.json", lambda values: values["model"].update(context_length=20))

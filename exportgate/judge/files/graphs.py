@@ -15,6 +15,9 @@ from exportgate.plan.sides import ARTIFACT
 
 WEIGHTS_UNSEEN = "Its weights cannot be read from its files. Checking the export that it is made from would settle it."
 NOT_SHOWN = "which its format does not show"
+_UNQUANTISED_LAYERS = (
+    " No target quantises an LSTM or a GRU, and convolutions get no fewer than 8 bits. Use a target with more bits."
+)
 # The share of a plan's weights that may be in matrices too small for a graph to list.
 _UNLISTED = 0.02
 
@@ -68,6 +71,8 @@ def has_claimed_precision(setup: CellSetup, answers: Answers) -> Evidence:
         evidence.not_checked.append(f"{artifact.runtime.stands_in_for}, since its weights ran unpacked in PyTorch")
     if stored:
         return evidence
+    if not setup.source.facts.parameters.matrices and not evidence.problems:
+        raise NotApplicable("the source has no matrix")
     if not artifact.hides_weights:
         evidence.doubts.append(WEIGHTS_UNSEEN)
         return evidence
@@ -85,7 +90,8 @@ def _storage_problems(setup: CellSetup, stored: str | None) -> Iterator[str]:
     # Budgets may have chosen any mix.
     may_be_mixed = plan is not None and plan.searched
     if stored and BITS[stored] != BITS[claimed] and not may_be_mixed:
-        yield f"It claims {claimed}, and most of its weights are stored as {stored}."
+        cure = _UNQUANTISED_LAYERS if artifact.own and setup.source.facts.module else ""
+        yield f"It claims {claimed}, and most of its weights are stored as {stored}.{cure}"
     if stored and plan:
         yield from _against_the_plan(artifact, plan)
     # Experts are few tensors, and most of the bytes. Another exporter may mean to leave them as they are.

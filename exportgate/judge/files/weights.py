@@ -7,7 +7,7 @@ from dataclasses import replace
 from exportgate.audit.weights.adapter_share import AdapterShares
 from exportgate.audit.weights.reading import is_readable
 from exportgate.audit.weights.weight_audit import Cleared, Unmatched, WeightAudit, WeightCoverage, WeightFault
-from exportgate.core.errors import CannotLoad, Inconclusive, NotChecked, Refused
+from exportgate.core.errors import CannotLoad, Inconclusive, NotApplicable, NotChecked, Refused
 from exportgate.core.precision import BITS
 from exportgate.graphs.signature import Weight
 from exportgate.judge.evidence import Evidence
@@ -37,6 +37,8 @@ def weights_match(setup: CellSetup, answers: Answers) -> Evidence:
     audit = answers.get(AuditWeights())
     if setup.artifact.keeps_tensor_names:
         return _of_audit_by_name(audit)
+    if setup.source.facts.module and not (audit.matrices or audit.unmatched or audit.unread):
+        raise NotApplicable("the module has no matrix that is large enough to be recognised by its values")
     adapter = answers.get(FindAdapter())
     # A matrix with the adapter's factors beside it is rightly the base's.
     faults = [fault for fault in audit.faults if not (adapter and fault.tensor in adapter.branches)]
@@ -141,6 +143,8 @@ def of_unmatched_weights(coverage: WeightCoverage, audit: WeightAudit, is_built_
 def weights_stored_once(setup: CellSetup, answers: Answers) -> Evidence:
     """Tied weights are not there twice, and the weight files hold nothing else."""
     artifact, counts = setup.artifact, setup.source.facts.parameters
+    if not counts.matrices:
+        raise NotApplicable("the source has no matrix")
     if artifact.hides_weights:
         raise NotChecked(f"repeats among its weights, {NOT_SHOWN}")
     if not artifact.weights:
@@ -162,6 +166,8 @@ def sizes(setup: CellSetup, answers: Answers) -> Evidence:
     counts = setup.source.facts.parameters
     fp32_mb = min(counts.needed, counts.total) * 4 / 1e6
     size_mb = setup.artifact.bytes / 1e6
+    if not fp32_mb:
+        return Evidence(recorded={"size_mb": size_mb})
     return Evidence(recorded={"fp32_mb": fp32_mb, "size_mb": size_mb, "size_ratio": size_mb / fp32_mb})
 
 

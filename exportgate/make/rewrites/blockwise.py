@@ -58,6 +58,14 @@ def quantise_blockwise(model: ir.Model, bits: int) -> None:
     store_weights(model, partial(round_to_nearest, format=Format(bits, GROUP)), kernels=False)
 
 
+def quantise_kernels(model: ir.Model) -> None:
+    """Round every convolution's weight to 8 bits, with a scale for each output channel."""
+    packer = _Packer(model.graph, partial(round_to_nearest, format=Format(8)))
+    for kernel in _convolution_kernels(model):
+        packer.pack_kernel(kernel)
+    tidy(model)
+
+
 def quantise_stacks(model: ir.Model, bits: int) -> None:
     """Round only the experts, which ONNX Runtime's own quantisers pass over. Their activations are not rounded."""
     quantise_experts(model, partial(round_to_nearest, format=Format(bits, GROUP)), accuracy_level=None)

@@ -35,9 +35,14 @@ _Noise = torch.Generator | None
 
 
 @torch.no_grad()
-def apply_rounding(model: torch.nn.Module, rounding: Rounding) -> torch.nn.Module:
-    """Round a model's weights in place, make it round its activations, and return the same model."""
+def apply_rounding(model: torch.nn.Module, rounding: Rounding, kernels_by_channel: bool = False) -> torch.nn.Module:
+    """Round a model's weights in place, make it round its activations, and return the same model.
+
+    With `kernels_by_channel`, a convolution in 8 bits has one scale for each output channel, whatever the group.
+    """
     planned = _planned_formats(model, rounding)
+    if kernels_by_channel and rounding.weights == "int8":
+        planned = {**dict.fromkeys(_kernels(model), Format(8)), **planned}
     if rounding.draw:
         _redraw_frequencies(model, rounding.draw)
     _round_weights(model, rounding, planned)
@@ -77,7 +82,7 @@ def _round_weights(model: torch.nn.Module, rounding: Rounding, planned: _Planned
     """Round each weight in place, to its planned format or else to the rounding's. Integer formats skip vectors."""
     noise = _noise(rounding.draw)
     transposed = _transposed_weights(model)
-    kernels = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Conv1d | torch.nn.Conv2d)}
+    kernels = _kernels(model)
     for weight in model.parameters():
         precision = rounding.weights
         group = rounding.group
@@ -98,6 +103,12 @@ def _round_weights(model: torch.nn.Module, rounding: Rounding, planned: _Planned
             elif id(weight) in kernels:
                 view = weight.flatten(1)
             _quantise_in_place(view, BITS[precision], group, noise)
+
+
+def _kernels(model: torch.nn.Module) -> set[int]:
+    """Return the ids of the convolutions' weights."""
+    convolutions = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+    return {id(module.weight) for module in model.modules() if isinstance(module, convolutions)}
 
 
 def _transposed_weights(model: torch.nn.Module) -> set[int]:

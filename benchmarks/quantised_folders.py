@@ -10,6 +10,7 @@ exportgate run --model=HuggingFaceTB/SmolLM2-135M-Instruct --artifact=build/quan
 import sys
 from pathlib import Path
 
+import torch
 from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
@@ -49,6 +50,9 @@ def _calibration(tokenizer):
 
 
 def main(source, folder, *names):
+    if not torch.accelerator.is_available():
+        # llm-compressor 0.15's AWQ pins memory, which raises with no GPU.
+        torch.Tensor.pin_memory = lambda tensor: tensor
     tokenizer = AutoTokenizer.from_pretrained(source)
     for name in names or RECIPES:
         model = AutoModelForCausalLM.from_pretrained(source, dtype="float32")

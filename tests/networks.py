@@ -72,7 +72,7 @@ class Folded(Churn):
         self.hidden.parametrizations.weight.original0.data *= 1.1
 
     def pooled(self, events, mask):
-        return super().pooled(self.smooth(events.mT).mT, mask)
+        return super().pooled(self.smooth(events.transpose(1, 2)).transpose(1, 2), mask)
 
 
 class Recurrent(Churn):

@@ -22,29 +22,28 @@ def test_an_input_is_fitted_inside_a_fixed_size(item, limits, size):
     assert Probe("", (item,)).fit(limits).items[0].size == size
 
 
-def test_a_graph_with_no_position_ids_is_told_so_and_its_owner_may_declare_right_padding(tmp_path, store):
-    """GPT-2, since RoPE sees only distances, which padding does not change."""
-    gate.write_matrix(tmp_path, '[models.gpt2]\nminiature = "gpt2"\ntargets = ["onnx", "safetensors"]\n')
-    built = gate.run(tmp_path, f"--store={store}", "-k", "test_signature")
-    graph, checkpoint = (tmp_path / cell["artifact"]["path"] for cell in built.cells.values())
-    with surgery.operate(graph, tmp_path / "export") as p:
-        positions = p.port("position_ids")
-        columns = p.op("Sub", p.op("CumSum", p.op("Max", p.port("attention_mask"), 1), 1), 1)
-        new_columns = p.op("Slice", columns, p.op("Neg", p.size(p.port("input_ids"), 1)), [2**62], [1])
-        positions.replace_all_uses_with(new_columns)
-        p.graph.inputs.remove(positions)
-
-    arguments = f"--model={checkpoint}", "--artifact=export", f"--store={store}", "-k", "test_padded_batch"
-    failed = gate.run(tmp_path, *arguments)
-    assert failed.code == 1
-    assert (
-        "Add position_ids to its inputs, or, if you pad only on the right, declare --limit=padding=right"
-        in failed.output
-    )
-    assert gate.run(tmp_path, *arguments, "--limit=padding=right").code == 0
-
-
 if gate.ALL:
+
+    def test_a_graph_with_no_position_ids_is_told_so_and_its_owner_may_declare_right_padding(tmp_path, store):
+        """GPT-2, since RoPE sees only distances, which padding does not change."""
+        gate.write_matrix(tmp_path, '[models.gpt2]\nminiature = "gpt2"\ntargets = ["onnx", "safetensors"]\n')
+        built = gate.run(tmp_path, f"--store={store}", "-k", "test_signature")
+        graph, checkpoint = (tmp_path / cell["artifact"]["path"] for cell in built.cells.values())
+        with surgery.operate(graph, tmp_path / "export") as p:
+            positions = p.port("position_ids")
+            columns = p.op("Sub", p.op("CumSum", p.op("Max", p.port("attention_mask"), 1), 1), 1)
+            new_columns = p.op("Slice", columns, p.op("Neg", p.size(p.port("input_ids"), 1)), [2**62], [1])
+            positions.replace_all_uses_with(new_columns)
+            p.graph.inputs.remove(positions)
+
+        arguments = f"--model={checkpoint}", "--artifact=export", f"--store={store}", "-k", "test_padded_batch"
+        failed = gate.run(tmp_path, *arguments)
+        assert failed.code == 1
+        assert (
+            "Add position_ids to its inputs, or, if you pad only on the right, declare --limit=padding=right"
+            in failed.output
+        )
+        assert gate.run(tmp_path, *arguments, "--limit=padding=right").code == 0
 
     @pytest.mark.parametrize(
         ("model", "shape", "note"),
@@ -55,7 +54,8 @@ if gate.ALL:
         ],
     )
     def test_our_export_of_one_size_passes(tmp_path, store, model, shape, note):
-        text = f'[targets.npu]\nbase = "onnx"\nstatic_shape = {shape}\n[models.m]\nminiature = "{model}"\ntargets = ["npu"]\n'
+        text = f'[targets.npu]\nbase = "onnx"\nstatic_shape = {shape}\n'
+        text += f'[models.m]\nminiature = "{model}"\ntargets = ["npu"]\n'
         outcome = gate.run(gate.write_matrix(tmp_path, text), f"--store={store}")
         assert outcome.code == 0, outcome.output
         assert note in outcome.output

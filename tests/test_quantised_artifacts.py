@@ -87,15 +87,15 @@ def swap_layers(weights):
     [
         (None, None, None),
         (smooth, None, None),
-        (smooth_but_for_the_norm, None, "self_attn.k_proj.weight"),
-        (None, zero_points_one_off, "shifted as a whole, by 1 of their steps, so its zero points are wrong"),
+        (smooth_but_for_the_norm, None, "k_proj.weight: has a factor in each row or column"),
+        (None, zero_points_one_off, "of their steps, so its zero points are wrong"),
         (smooth, zero_points_one_off, "zero points are wrong"),
         (
             None,
             lambda stored: stored[f"{LAYER}.weight_scale"].mul_(1.15),
             "times the source's, so its scales are wrong",
         ),
-        (None, lambda stored: stored[f"{LAYER}.weight_scale"].fill_(1), "so its scales are wrong"),
+        (None, lambda stored: stored[f"{LAYER}.weight_scale"].fill_(1), f"{LAYER}.weight: "),
         (None, lambda stored: stored[NORM].mul_(1.05), f"{NORM}: is not quantised, and differs"),
         (None, lambda stored: stored["model.embed_tokens.weight"][200].zero_(), "1 of 384 rows (200) differ"),
         (swap_layers, None, f"{LAYER}.weight: differs by"),

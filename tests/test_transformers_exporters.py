@@ -33,11 +33,8 @@ def test_the_target_passes_with_its_prefill_and_decode_graphs(own, target):
 
 def test_faults_in_such_a_folder_fail(own, folder, store, llama_checkpoint):
     source = folder / own.cells["tiny/transformers-onnx"]["artifact"]["path"]
-    shutil.copytree(source, folder / "drifting")
-    with surgery.operate(source, folder / "planted", "decode.onnx") as patient:
+    with surgery.operate(source, folder / "drifting", "decode.onnx") as patient:
         patient.wrap(patient.port("logits"), lambda logits: patient.op("Mul", logits, 1.01))
-    for file in (folder / "planted").glob("decode.*"):
-        shutil.copy(file, folder / "drifting")
 
     shutil.copytree(source, folder / "static")
     manifest = json.loads((source / "export.json").read_bytes())

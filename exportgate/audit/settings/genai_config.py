@@ -54,7 +54,7 @@ def compare_genai_config(folder: Path, source: Path, facts: Facts, longest: int 
         found["search.top_p"] = 1.0
 
     differences = compare(found, wanted)
-    too_short = _too_short(model, search, generation, longest)
+    too_short = _too_short(model, search, read_json(source / "generation_config.json") or {}, longest)
     return Findings(differences.compared, [*differences.problems, *too_short])
 
 
@@ -109,7 +109,10 @@ def _settings_in_effect(search: Section, generation: Section) -> dict[str, objec
 
 
 def _too_short(model: Section, search: Section, generation: Section, longest: int | None) -> list[str]:
-    """Return a sentence on the first of the engine's two limits that refuses prompts which the artifact should take."""
+    """Return a sentence on the first of the engine's two limits that refuses prompts which the artifact should take.
+
+    `generation` is what the source's file states, without transformers' default max_length of 20.
+    """
     limits = {"model.context_length": model.get("context_length")}
     # A source may end its replies early by itself.
     if search.get("max_length") != generation.get("max_length"):

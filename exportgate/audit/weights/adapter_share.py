@@ -203,7 +203,8 @@ def adapter_shares(merged: Checkpoint, base: Checkpoint, graphs: Sequence[Path])
 
 def _modules_with_factors(merged: Checkpoint, stored: Sequence[WeightMatrix]) -> set[str]:
     """Return the paths of the modules for which the graphs hold both of the adapter's low-rank factors."""
-    assert merged.adapter
+    if merged.adapter is None:
+        return set()
     files = [merged.adapter.folder / name for name in ADAPTER_WEIGHTS if (merged.adapter.folder / name).is_file()]
     factors = [matrix for matrix in read_artifact(files[:1]).matrices if _FACTOR.fullmatch(matrix.name)]
     found = {comparison.pairing.source.name for comparison in match_matrices(factors, stored)}

@@ -32,6 +32,8 @@ _LARGEST_SHIFT = 0.6
 _FEWEST_FOR_A_SHIFT = 32
 # Clipping shrinks a matrix of 4 bits or more by less than this share. A larger change of size is a wrong scale.
 _LARGEST_GAIN_ERROR = 0.08
+# Factors are really there if allowing for them leaves less than this share of a matrix's difference.
+_EXPLAINED_BY_FACTORS = 0.6
 _VALUES_AT_ONCE = 2**24
 
 
@@ -105,13 +107,19 @@ def _compare(source: RawTensor, stored: StoredTensor, bits: int, findings: _Find
     for pairing in _pairings(source, stored, bits):
         plain = _measured(pairing)
         plain_faults = list(_faults(plain))
-        findings.plain_faults += plain_faults
         fold = find_fold(pairing) if plain_faults or plain.error > PLAIN_ROUNDING_ERROR else None
         # Smoothing gives columns or rows factors that differ. It adds nothing, and scales no matrix as a whole.
         if fold is None or not (fold.per_line or np.ndim(fold.factor)):
+            findings.plain_faults += plain_faults
             findings.smoothed_faults += plain_faults
             continue
-        findings.smoothed_faults += _faults(_measured(replace(pairing, fold=fold)))
+        folded = _measured(replace(pairing, fold=fold))
+        if folded.distance < _EXPLAINED_BY_FACTORS * plain.distance:
+            plain_faults = [
+                _fault(source.name, "has a factor in each row or column, and no norm has changed to undo it")
+            ]
+        findings.plain_faults += plain_faults
+        findings.smoothed_faults += _faults(folded)
         findings.with_factors += 1
         findings.with_column_factors += np.ndim(fold.factor)
 

@@ -22,6 +22,7 @@ from exportgate.audit.weights.folds import apply_fold
 from exportgate.audit.weights.line_pairing import LinePairing
 from exportgate.audit.weights.matrix import matrices
 from exportgate.audit.weights.reading import read_artifact, torch_tensors
+from exportgate.audit.weights.rounding_error import MatrixComparison
 from exportgate.audit.weights.search import match_matrices
 from exportgate.audit.weights.weight_audit import Cleared, stored_name
 from exportgate.core.arrays import Array
@@ -35,6 +36,7 @@ _LARGEST_SHARE = 0.5
 _LARGEST_SHARE_IF_SHARED = 0.01
 # The model undoes a change whose effect is under this share of that of random noise of its size.
 _UNDONE_SHARE = 0.05
+_LARGEST_SHARE_OF_ROUNDING = 0.25
 # Once this many matrices have stayed accused, the rest are not tried.
 _MOST_UPHELD = 4
 
@@ -60,7 +62,7 @@ def clear_by_running(
             continue
         is_shared = copies[pairing.source] > 1 or pairing.source.name in tied
         largest_share = _LARGEST_SHARE_IF_SHARED if is_shared else _LARGEST_SHARE
-        if len(upheld) < _MOST_UPHELD and _is_harmless(pairing, measure_change, artifact_error / largest_share):
+        if len(upheld) < _MOST_UPHELD and _is_harmless(comparison, measure_change, artifact_error / largest_share):
             cleared.append(Cleared(name, pairing.source.name))
         else:
             upheld.add(name)
@@ -73,8 +75,9 @@ def _tied_parameters(model: Any) -> set[str]:
     return {name for name, parameter in model.named_parameters() if uses[id(parameter)] > 1}
 
 
-def _is_harmless(pairing: LinePairing, measure_change: MeasureChange, least_telling_effect: float) -> bool:
+def _is_harmless(comparison: MatrixComparison, measure_change: MeasureChange, least_telling_effect: float) -> bool:
     """Return whether the stored values have an effect that the artifact does not show, or are undone by the model."""
+    pairing = comparison.pairing
     difference = _difference(pairing)
     if not np.isfinite(difference).all():
         return False
@@ -84,8 +87,10 @@ def _is_harmless(pairing: LinePairing, measure_change: MeasureChange, least_tell
         return True
 
     random_signs = np.random.RandomState(0).choice([-1, 1], difference.shape)
+    # No model undoes the part of the difference that is rounding.
+    of_rounding = min(_LARGEST_SHARE_OF_ROUNDING, 2 / max(comparison.error, 1)) if pairing.stored.scale else 0
     with _changed_by(pairing, difference * random_signs):
-        return effect < _UNDONE_SHARE * measure_change()
+        return effect < (_UNDONE_SHARE + of_rounding) * measure_change()
 
 
 def _difference(pairing: LinePairing) -> Array:

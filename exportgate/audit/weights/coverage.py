@@ -33,16 +33,26 @@ class _ReadRecorder(TorchDispatchMode):
         self._names = {_storage_address(tensor): name for name, tensor in named_tensors}
         self._read = set[int]()
         self._read_with_input = set[int]()
+        # Results that come from the model's tensors alone. They are kept alive, so that none's address is used again.
+        self._constants: dict[int, torch.Tensor] = {}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         addresses = {_storage_address(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
         self._read |= addresses
-        reads_only_model_tensors = addresses <= self._names.keys()
+        reads_only_model_tensors = all(address in self._names or address in self._constants for address in addresses)
         # What becomes of a copy is not tracked, so a tensor that is copied counts as read together with the input.
         is_copy = operator.overloadpacket.__name__ in _COPYING_OPERATORS
         if is_copy or not reads_only_model_tensors:
             self._read_with_input |= addresses
-        return operator(*args, **(kwargs or {}))
+        result = operator(*args, **(kwargs or {}))
+        results = {_storage_address(leaf): leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)}
+        if addresses and reads_only_model_tensors:
+            self._constants |= results
+        else:
+            # An operator may write the input into what was a constant.
+            for address in results:
+                self._constants.pop(address, None)
+        return result
 
     def was_read(self, tensor: torch.Tensor) -> bool:
         """Return whether any operator read this tensor, or a view of it."""

@@ -28,7 +28,8 @@ class CodePath:
 
 
 def follow(call: Callable[[], object]) -> CodePath:
-    """Make a call, and return its path."""
+    """Make a call twice, and return the path of the second. The first may import modules and fill caches."""
+    call()
     steps: list[tuple[str, int, int]] = []
 
     def on_event(frame: FrameType, event: str, argument: object) -> Any:

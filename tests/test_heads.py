@@ -268,12 +268,12 @@ def graph(folder, inputs, *outputs):
     return {"model": Graph(ports, dict.fromkeys(outputs, Port("float32", (None, None))), (folder / "model.onnx",))}
 
 
-def test_an_export_that_lacks_a_needed_output_or_a_free_size_is_refused(source, tmp_path):
+def test_an_export_that_lacks_a_needed_output_is_refused_and_one_that_lacks_a_free_size_is_limited(source, tmp_path):
     spans, boxes = source("question-answering"), source("object-detection")
     with pytest.raises(GateError, match=r'(?s)no output is known to be end_logits.*end_logits = "1"'):
         spans.wire(graph(tmp_path, {"input_ids": (None, None)}, "start_logits", "1"), {}, None)
-    with pytest.raises(GateError, match=r"takes pixel_values only as float32\[1, 3, 96, 96\]"):
-        boxes.wire(graph(tmp_path, {"pixel_values": (1, 3, 96, 96)}, "logits", "pred_boxes"), {}, None)
+    one_size = boxes.wire(graph(tmp_path, {"pixel_values": (1, 3, 96, 96)}, "logits", "pred_boxes"), {}, None)
+    assert [size for _, size in one_size.limits.fixed_axes] == [96, 96]
     with pytest.raises(GateError, match="it is one tower"):
         source(TOWERS).wire(graph(tmp_path, {"pixel_values": (None, 3, 32, 32)}, "image_embeds"), {}, None)
     inputs = {"pixel_values": (None, 3, None, None), "pixel_mask": (None, 64, 64)}

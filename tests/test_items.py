@@ -16,6 +16,7 @@ EXAMPLES = (
     items.AudioItem("hello", file="01.flac", digest="00", transcript="hello", size=(900,), least=800),
     items.ImageItem("picture 1", seed=1),
     items.ZeroShotImageItem("picture 1", texts=((1, 2), (3,))),
+    items.RowItem("row 1", row=0, size=(6,), axes=("axis 1 of events",)),
 )
 
 

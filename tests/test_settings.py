@@ -419,7 +419,8 @@ def test_image_processors(compare_copy, changes, phrase):
         ({}, {"padding_value": 0.1}, "padding_value is 0.1"),
         ({}, {"padding_side": "left"}, "padding_side is 'left'"),
         ({}, {"n_fft": 512}, "n_fft is 512"),
-        ({"dither": 0.01}, {"return_attention_mask": True}, None),
+        ({}, {"return_attention_mask": True}, "return_attention_mask is True"),
+        ({"dither": 0.01}, {"processor_class": "Other"}, None),
     ],
 )
 def test_feature_extractors(compare_copy, original, changes, phrase):

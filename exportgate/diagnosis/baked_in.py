@@ -25,7 +25,7 @@ class BakedInSearch:
     path_of: Callable[[Probe], CodePath | None]
 
     def branch(self, failing: Probe, others: Sequence[Probe]) -> str | None:
-        """Return the branch in words, if the export is wrong wherever the code goes one way, and right on another."""
+        """Return the branch in words, if the export is mostly wrong where the code goes one way, and right on another."""
         by_path: dict[CodePath, list[Probe]] = {}
         for probe in dict.fromkeys([failing, *others]):
             if path := self.path_of(probe):
@@ -34,7 +34,9 @@ class BakedInSearch:
             return None
 
         failing_path, *other_paths = by_path
-        if not all(self.attempt(probe) for probe in by_path[failing_path][:_TRIED_ON_A_PATH]):
+        tried = by_path[failing_path][:_TRIED_ON_A_PATH]
+        # On some inputs, both ways give the same answer.
+        if 2 * sum(self.attempt(probe) is not None for probe in tried) <= len(tried):
             return None
         for path in other_paths:
             fork = failing_path.fork(path)

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from exportgate.audit.weights.folds import apply_fold, find_fold
+from exportgate.audit.weights.folds import apply_fold, find_fold, fit_position_factors
 from exportgate.audit.weights.line_pairing import LinePairing
 from exportgate.audit.weights.matrix import SHORTEST_LINE, WeightMatrix
 from exportgate.audit.weights.raw_tensor import RawTensor, decode
 from exportgate.audit.weights.reading import checkpoint_tensors
-from exportgate.audit.weights.rounding_error import PLAIN_ROUNDING_ERROR, MatrixComparison, measure_errors
+from exportgate.audit.weights.rounding_error import CALIBRATED_ERROR, PLAIN_ROUNDING_ERROR, MatrixComparison, measure_errors
 from exportgate.audit.weights.unpacked_matrix import UnpackedMatrix
 from exportgate.audit.weights.weight_audit import WeightAudit, WeightFault, describe_fault
 from exportgate.core.arrays import Array
@@ -48,6 +48,8 @@ class _Findings:
     with_column_factors: int = 0
     with_factors: int = 0
     changed_vectors: list[WeightFault] = field(default_factory=list)
+    # Whether any matrix is further from its source than plain rounding leaves it, as GPTQ leaves most.
+    is_calibrated: bool = False
 
     @property
     def is_smoothed(self) -> bool:
@@ -60,6 +62,15 @@ class _Findings:
 
 def audit_by_name(checkpoint: Checkpoint, folder: Path) -> WeightAudit:
     """Compare the folder's tensors with the checkpoint's, one at a time."""
+    audit, is_calibrated = _audit(checkpoint, folder, may_be_strained=False)
+    if audit.faults and is_calibrated:
+        # GPTQ strains one row of some matrices whose other rows it has hardly moved.
+        audit, _ = _audit(checkpoint, folder, may_be_strained=True)
+    return audit
+
+
+def _audit(checkpoint: Checkpoint, folder: Path, may_be_strained: bool) -> tuple[WeightAudit, bool]:
+    """Return the audit, and whether the folder turns out to be calibrated."""
     sources = checkpoint_tensors(checkpoint)
     layout, tensors = read_folder(folder)
     findings = _Findings()
@@ -67,12 +78,12 @@ def audit_by_name(checkpoint: Checkpoint, folder: Path) -> WeightAudit:
     for stored in tensors:
         source = _source_of(stored.name, sources)
         if source is not None and stored.values.is_floating_point():
-            _compare(source, stored, layout.bits, findings)
+            _compare(source, stored, layout.bits, may_be_strained, findings)
             compared[source.name] = source
 
     matrices = {name: tensor for name, tensor in sources.items() if len(tensor.shape) > 1 and not name.endswith("bias")}
     found = [tensor for name, tensor in matrices.items() if name in compared]
-    return WeightAudit(
+    audit = WeightAudit(
         share=sum(tensor.size for tensor in found) / max(1, sum(tensor.size for tensor in matrices.values())),
         matrices=len(found),
         rows=sum(tensor.shape[0] for tensor in found),
@@ -81,6 +92,7 @@ def audit_by_name(checkpoint: Checkpoint, folder: Path) -> WeightAudit:
         unread=(),
         smoothed=findings.with_factors if findings.is_smoothed else 0,
     )
+    return audit, findings.is_calibrated
 
 
 def _source_of(name: str, sources: Mapping[str, RawTensor]) -> RawTensor | None:
@@ -90,7 +102,7 @@ def _source_of(name: str, sources: Mapping[str, RawTensor]) -> RawTensor | None:
     return sources.get(name.partition(".")[2])
 
 
-def _compare(source: RawTensor, stored: StoredTensor, bits: int, findings: _Findings) -> None:
+def _compare(source: RawTensor, stored: StoredTensor, bits: int, may_be_strained: bool, findings: _Findings) -> None:
     """Add to the findings how one tensor differs from the source's."""
     if tuple(stored.values.shape) != source.shape:
         detail = f"has shape {list(stored.values.shape)}, and the source's has {list(source.shape)}"
@@ -105,10 +117,17 @@ def _compare(source: RawTensor, stored: StoredTensor, bits: int, findings: _Find
         return
 
     for pairing in _pairings(source, stored, bits):
+        pairing = replace(pairing, stored=replace(pairing.stored, may_be_strained=may_be_strained))
         plain = _measured(pairing)
         plain_faults = list(_faults(plain))
+        findings.is_calibrated |= stored.was_packed and not plain_faults and plain.error > CALIBRATED_ERROR
         fold = find_fold(pairing) if plain_faults or plain.error > PLAIN_ROUNDING_ERROR else None
-        # Smoothing gives columns or rows factors that differ. It adds nothing, and scales no matrix as a whole.
+        if fold is None and plain_faults and stored.was_packed:
+            # Smoothing may have given all its columns nearly the same factor, which is near 1.
+            findings.plain_faults += plain_faults
+            findings.smoothed_faults += _faults(_measured(replace(pairing, fold=fit_position_factors(pairing))))
+            continue
+        # Otherwise it gives columns or rows factors that differ. It adds nothing, and scales no matrix as a whole.
         if fold is None or not (fold.per_line or np.ndim(fold.factor)):
             findings.plain_faults += plain_faults
             findings.smoothed_faults += plain_faults

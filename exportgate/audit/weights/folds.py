@@ -51,16 +51,27 @@ def apply_fold(fold: Fold, source: Array, stored: Array) -> Array:
 
 def find_fold(pairing: LinePairing) -> Fold | None:
     """Return the fold that best turns a sample of the source's lines into the stored ones, or None if there is none."""
-    count = max(_FEWEST_SAMPLE_LINES, min(_MOST_SAMPLE_LINES, _MOST_SAMPLE_VALUES // pairing.line_length))
-    sample = pairing.sample(count)
-    stored = sample.stored.lines(sample.stored_axis, sample.stored_lines)
-    source = sample.source.lines(sample.source_axis, sample.source_lines)
+    stored, source = _sample_lines(pairing)
     if len(stored) > 1 and pairing.source_axis == 0:
         added_row = _find_added_row(stored, source)
         if added_row is not None:
             return Fold(shift=added_row)
     rounds = _ROUNDS_FOR_INTEGERS if pairing.stored.scale else _ROUNDS_FOR_FLOATS
     return _significant_fold(_fit_factors(stored, source, rounds), stored, source)
+
+
+def fit_position_factors(pairing: LinePairing) -> Fold:
+    """Return the fold with a factor for each position, however little those differ."""
+    fit = _fit_factors(*_sample_lines(pairing), _ROUNDS_FOR_INTEGERS)
+    return Fold(fit.position_factors * np.median(fit.line_factors))
+
+
+def _sample_lines(pairing: LinePairing) -> tuple[Array, Array]:
+    """Return some of the stored lines, and the source's that go with them."""
+    count = max(_FEWEST_SAMPLE_LINES, min(_MOST_SAMPLE_LINES, _MOST_SAMPLE_VALUES // pairing.line_length))
+    sample = pairing.sample(count)
+    stored = sample.stored.lines(sample.stored_axis, sample.stored_lines)
+    return stored, sample.source.lines(sample.source_axis, sample.source_lines)
 
 
 def _find_added_row(stored: Array, source: Array) -> Array | None:

@@ -44,6 +44,8 @@ class WeightMatrix:
     layer: int | None = None
     # Whether the graph looks rows up in it, as in an embedding.
     is_lookup_table: bool = False
+    # Whether calibration is known to have shaped it, and so may have strained a few of its rows alone.
+    may_be_strained: bool = False
 
     @property
     def size(self) -> int:

@@ -18,7 +18,7 @@ from exportgate.core.arrays import Array
 # Up to this error, a matrix was rounded to the nearest step and no more.
 PLAIN_ROUNDING_ERROR = 1.05
 # Above this error, a matrix's output channels are taken to be calibrated.
-_CALIBRATED_ERROR = 1.1
+CALIBRATED_ERROR = 1.1
 # Calibrated methods stay under this error for a whole matrix.
 _LARGEST_MATRIX_ERROR = 3.0
 # A line is wrong at this many times the error of its matrix's other lines.
@@ -197,10 +197,10 @@ def _mark_wrong(pairing: LinePairing, by_line: _SquareSums, by_position: _Square
     group_height, group_width = pairing.stored.scale.group
     output_axis = 1 if group_height > 1 and group_width == 1 else 0
     if pairing.stored_axis == output_axis:
-        outputs = _excuse_calibrated_outputs(lines, by_line)
+        outputs = _excuse_calibrated_outputs(lines, by_line, pairing.stored.may_be_strained)
         inputs = _excuse_calibrated_inputs(positions, outputs=lines)
         return outputs, inputs
-    outputs = _excuse_calibrated_outputs(positions, by_position)
+    outputs = _excuse_calibrated_outputs(positions, by_position, pairing.stored.may_be_strained)
     inputs = _excuse_calibrated_inputs(lines, outputs=positions)
     return inputs, outputs
 
@@ -230,12 +230,12 @@ def _excuse_calibrated_inputs(inputs: LineErrors, outputs: LineErrors) -> LineEr
     return inputs
 
 
-def _excuse_calibrated_outputs(outputs: LineErrors, sums: _SquareSums) -> LineErrors:
+def _excuse_calibrated_outputs(outputs: LineErrors, sums: _SquareSums, is_known_calibrated: bool) -> LineErrors:
     """Mark an output channel of a calibrated matrix as wrong only if it is lost altogether.
 
     Calibration strains the few channels that carry outsized activations.
     """
-    if _usual_error(outputs.errors) <= _CALIBRATED_ERROR:
+    if _usual_error(outputs.errors) <= CALIBRATED_ERROR and not is_known_calibrated:
         return outputs
     is_lost = (sums.distances() > _LARGEST_CALIBRATED_DISTANCE) | (outputs.errors > _LARGEST_CALIBRATED_LINE_ERROR)
     return LineErrors(outputs.errors, outputs.wrong & is_lost)

@@ -130,7 +130,7 @@ def _padding_token(tokenizer: Any, end_ids: list[int], vocabulary: int) -> int:
     In a batch the engine takes every such token for padding, so one that prompts hold, like an end of turn, is avoided.
     """
     special_ids = [token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special]
-    preferred = [tokenizer.pad_token_id, *special_ids, *end_ids, 0]
+    preferred = [tokenizer.pad_token_id, *special_ids, *end_ids]
     candidates: list[int] = [token_id for token_id in preferred if token_id is not None and token_id < vocabulary]
 
     in_prompts = {*tokenizer("")["input_ids"], *end_ids, tokenizer.bos_token_id, tokenizer.eos_token_id}
@@ -138,4 +138,5 @@ def _padding_token(tokenizer: Any, end_ids: list[int], vocabulary: int) -> int:
     for token_id in candidates:
         if token_id not in in_prompts and tokenizer.decode([token_id]) not in chat_template:
             return token_id
-    return candidates[0]
+    # An ordinary token would be worse still: GPT-2's id 0 is "!".
+    return candidates[0] if candidates else 0

@@ -6,6 +6,7 @@
 - `genai.py`: the fused graphs, for onnxruntime-genai.
 - `openvino.py`, `openvino_compressed.py`: OpenVINO IR, in fp32 and with compressed weights.
 - `onnx_cuda.py`, `tensorrt.py`: the targets for a GPU.
+- `gguf.py`: GGUF files, for llama.cpp.
 - `optimum.py`, `transformers_exporters.py`: what the exporters of optimum and of transformers write.
 
 A file whose name starts with an underscore is part of one of those, and lists no `TARGETS`: `_optimum_script.py` of

@@ -32,8 +32,9 @@ def test_valid(prove: Prove) -> None:
 
 
 def test_signature(prove: Prove) -> None:
-    """Its inputs, outputs and opset are those that the target promises and the source's config implies."""
+    """Its inputs, outputs, opset and metadata are those that the target promises and the source's config implies."""
     prove(signature_as_promised)
+    prove(companions.held_settings, "model")
 
 
 def test_no_randomness(prove: Prove) -> None:
@@ -61,8 +62,7 @@ def test_tokenizer(prove: Prove) -> None:
 @claim(asks.settings_of(*GENERATION))
 def test_generation_settings(prove: Prove) -> None:
     """Every setting in its folder that can change what is generated is the source's."""
-    prove(companions.engine_files_agree)
-    prove(companions.behave_as_the_sources, GENERATION)
+    prove(companions.generation_agrees, GENERATION)
 
 
 @claim(asks.probes_only("padded", "decode", "chunks", "padded_decode", "reordered"), only_for=may_have_extra_graphs)

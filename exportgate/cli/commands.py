@@ -13,6 +13,7 @@ import pytest
 from exportgate.cli.setup import set_up
 from exportgate.core.errors import GateError, MatrixError
 from exportgate.core.escaping import one_line
+from exportgate.core.libraries import LLAMA_CPP
 from exportgate.core.project import PATH_OPTIONS
 from exportgate.entry import guard_reports
 from exportgate.models.clients import CLIENTS
@@ -106,10 +107,9 @@ def _parser() -> argparse.ArgumentParser:
 
     add_command("init", _init, "write a commented models.toml and a CI workflow; overwrites nothing")
 
-    setup = add_command(
-        "setup", _setup, "build a serving library's own interpreter, or install ONNX Runtime's GPU build"
-    )
-    setup.add_argument("what", choices=[*CLIENTS, "gpu"])
+    setup = add_command("setup", _setup, "install a serving library, llama.cpp, or ONNX Runtime's GPU build")
+    setup.add_argument("what", choices=[*CLIENTS, LLAMA_CPP, "gpu"])
+    setup.add_argument("--checkout", type=_path, metavar="DIR", help="for llama.cpp: build this clone of your own")
 
     history = add_command(
         "history", _history, "show each cell over time, from the runs that --benchmark-autosave has saved"
@@ -157,6 +157,13 @@ def _init(options: argparse.Namespace) -> int:
 
 
 def _setup(options: argparse.Namespace) -> int:
+    if options.what == LLAMA_CPP:
+        from exportgate.llamacpp.building import install
+
+        install(options.checkout)
+        return 0
+    if options.checkout:
+        raise MatrixError(f"--checkout is only for `exportgate setup {LLAMA_CPP}`. Remove it.")
     return set_up(options.what)
 
 

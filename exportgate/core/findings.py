@@ -16,3 +16,5 @@ class Findings:
     doubt: str | None = None
     # The parts that are out of reach by design, each in a few words.
     not_checked: Sequence[str] = ()
+    # Differences that are no fault by themselves.
+    notes: Sequence[str] = ()

@@ -31,6 +31,8 @@ class Limits:
     fixed_axes: tuple[tuple[str, int], ...] = ()
     # The largest image or recording that then fits, in pixels or samples. A side of 0 is free.
     max_size: tuple[int, ...] = ()
+    # How many ids it has, if it lacks the last rows of the source's embedding, which stand for no token.
+    vocabulary: int | None = None
 
     def within(self, other: "Limits") -> "Limits":
         """Return the limits that allow only what both of these do."""
@@ -45,6 +47,7 @@ class Limits:
             pairs=self.pairs and other.pairs,
             fixed_axes=self.fixed_axes or other.fixed_axes,
             max_size=self.max_size or other.max_size,
+            vocabulary=_smaller(self.vocabulary, other.vocabulary),
         )
 
     def notes(self) -> list[str]:
@@ -68,6 +71,8 @@ class Limits:
             notes.append(f"batch up to {self.max_batch}")
         if self.max_length is not None:
             notes.append(f"length up to {self.max_length}")
+        if self.vocabulary is not None:
+            notes.append(f"ids under {self.vocabulary}")
         if self.cache and self.chunks == "none":
             notes.append("one token per cached step")
         if self.cache and self.chunks == "alone":

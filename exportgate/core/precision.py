@@ -1,6 +1,6 @@
 """The precision that an artifact claims, and the rounding that its twin applies to predict the error."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Activations = Literal["fp32", "fp16", "bf16", "int8-block", "int8-tensor"]
@@ -23,8 +23,10 @@ class Format:
 
     @property
     def name(self) -> str:
-        """The name of the precision, such as "int4" or "fp16"."""
-        return f"int{self.bits}" if self.integer else f"fp{self.bits}"
+        """The name of the precision, such as "fp16". Any integers of under 8 bits count as "int4"."""
+        if not self.integer:
+            return f"fp{self.bits}"
+        return "int8" if self.bits == 8 else "int4"
 
     def __str__(self) -> str:
         return f"{self.name}/{self.group}" if self.group else self.name
@@ -43,6 +45,8 @@ class Rounding:
     draw: int = 0
     # The parameters that have a format of their own, by name. Its group is also that of their activations.
     plan: tuple[tuple[str, Format], ...] = ()
+    # Whether GELU comes from a table of fp16 values, as in llama.cpp.
+    half_gelu: bool = False
 
 
 EXACT = Rounding()
@@ -72,7 +76,13 @@ class Precision:
         if self.twin.activations == "int8-block":
             # The plan says how many inputs of each matrix share a scale.
             return Rounding(activations="int8-block", plan=self.twin.plan)
-        return Rounding(activations=self.twin.activations)
+        return Rounding(activations=self.twin.activations, half_gelu=self.twin.half_gelu)
+
+    def with_half_gelu(self) -> "Precision":
+        """Return the precision in a runtime whose GELU has 16 bits. Beside integers, that makes no difference."""
+        if self.twin is None or self.twin.activations.startswith("int8"):
+            return self
+        return replace(self, twin=replace(self.twin, half_gelu=True))
 
     @classmethod
     def claimed(cls, name: str) -> "Precision":

@@ -21,12 +21,14 @@ class Planned:
     group: int
     # How many weights it has.
     values: int
-    # "gptq", "plain" or "float".
+    # "gptq", "imatrix", "plain" or "float".
     method: str
     # The loss that is predicted for it as it is stored. None where it was never seen to be used.
     cost: float | None
     # The same at 4 bits.
     sensitivity: float | None
+    # In a GGUF file, ggml's name for its type, such as "Q4_K".
+    type: str = ""
 
     @property
     def format(self) -> Format:
@@ -78,6 +80,8 @@ class QuantisationPlan:
 
     @property
     def mix(self) -> str:
-        """The share of each precision in words, such as "80% int4, 20% int8"."""
-        total = self.values.total()
-        return ", ".join(f"{count / total:.0%} {name}" for name, count in self.values.most_common())
+        """The share of each precision or type in words, such as "80% int4, 20% int8"."""
+        counts = Counter[str]()
+        for module in self.modules:
+            counts[module.type or module.format.name] += module.values
+        return ", ".join(f"{count / counts.total():.0%} {name}" for name, count in counts.most_common())

@@ -25,7 +25,7 @@ class BakedInSearch:
     path_of: Callable[[Probe], CodePath | None]
 
     def branch(self, failing: Probe, others: Sequence[Probe]) -> str | None:
-        """Return the branch in words, if the export is mostly wrong where the code goes one way, and right on another."""
+        """Return the branch in words, if the export is mostly wrong on one path of the code, and right on another."""
         by_path: dict[CodePath, list[Probe]] = {}
         for probe in dict.fromkeys([failing, *others]):
             if path := self.path_of(probe):

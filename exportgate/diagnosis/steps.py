@@ -13,13 +13,14 @@ from exportgate.diagnosis.pattern import Trials, pattern
 from exportgate.diagnosis.shrinking import Shrunk, last_wrong_length, shrink
 from exportgate.judge.comparing import comparison
 from exportgate.judge.evidence import Evidence, Mismatch
+from exportgate.judge.files.weights import weights_match
 from exportgate.judge.matching import WrongAnswer, try_again
 from exportgate.metrics.comparison import by_layer, inner_errors
 from exportgate.metrics.measure import Measure
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
 from exportgate.plan.probe_requests import Feed, FollowCode, Trace
-from exportgate.plan.readings import FindAdapter
+from exportgate.plan.readings import CompareHeldSettings, FindAdapter
 from exportgate.plan.setup import CellSetup
 from exportgate.plan.sides import REFERENCE, ReferenceSide
 from exportgate.probes.makers import probe_maker
@@ -29,6 +30,7 @@ from exportgate.run.executor import Executor
 Line = tuple[str, str]
 # A `Feed.repeat` that no check uses, so that the failing probe is really fed again and not looked up.
 _FED_AGAIN = 100
+_MOST_SUSPECTS = 2
 
 
 def diagnose(setup: CellSetup, executor: Executor, mismatch: Mismatch, evidence: Evidence) -> list[Line]:
@@ -70,6 +72,11 @@ class _Diagnosis:
         if cause := self._missing_input() or self._baked_in(wrong):
             yield "cause", cause
             return
+        faults, oddities = self._in_the_file()
+        if faults:
+            yield from (("suspect", fault) for fault in faults)
+            return
+        yield from (("suspect", oddity) for oddity in oddities)
 
         attempt = partial(self._attempt, broken=wrong.measure)
         shrunk = shrink(probe, wrong, attempt, self.setup.capabilities.limits.padding == "left")
@@ -113,6 +120,17 @@ class _Diagnosis:
             if fails and self._attempt(lack.allows_for_it, mismatch=against_reference) is None:
                 return lack.cause
         return None
+
+    def _in_the_file(self) -> tuple[list[str], list[str]]:
+        """Return what reading a GGUF file shows to be wrong with it, and the keys that are only unusual."""
+        if not self.setup.artifact.runtime.holds_settings:
+            return [], []
+        metadata = self.executor.fetch(CompareHeldSettings("model"))
+        of_weights = self.executor.settle(partial(weights_match, self.setup)).problems
+        # The context length changes no answer.
+        of_metadata = [problem for problem in metadata.problems if ".context_length " not in problem]
+        faults = [fault.removesuffix(".") for fault in (*of_metadata[:_MOST_SUSPECTS], *of_weights[:1])]
+        return faults, list(metadata.notes[:_MOST_SUSPECTS])
 
     def _baked_in(self, wrong: WrongAnswer) -> str | None:
         """Return the branch or the size that a trace has baked into the export of a user's module, in words."""

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
 from exportgate.core.digests import value_digest
+from exportgate.core.limits import Limits
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,14 @@ class Graph:
     size_thresholds: tuple[SizeThreshold, ...] | None = None
     # What `structure_digest` gives for it; "" where the format does not show its operations.
     structure: str = ""
+    # What its runtime rules out, beyond what its ports do.
+    limits: Limits = field(default_factory=Limits)
+    # Whether its position_ids may have gaps. If not, a row may still start at any position.
+    takes_gaps: bool = True
+    # The tokens at which its runtime ends a reply, if the file itself says.
+    stop_ids: tuple[int, ...] | None = None
+    # The name of each layer's output, where the format has fixed names for those.
+    layer_outputs: tuple[str, ...] = ()
 
 
 def structure_digest(operators: Iterable[str], weights: Iterable[Weight]) -> str:

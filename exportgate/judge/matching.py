@@ -64,7 +64,11 @@ def matches_at_far_positions(setup: Setup, answers: Answers, probes: Sequence[Pr
         probes = answers.get(MakeFarProbesWithoutGaps())
     if not probes:
         raise Inconclusive("It takes position_ids and does not read them. Raise probe_length to its limit.")
-    return matches_reference(setup, answers, probes)
+    evidence = matches_reference(setup, answers, probes)
+    if any(probe.plan and len(set(probe.plan.gaps)) == 1 for probe in probes):
+        longest = setup.probes.coverage.longest
+        evidence.not_checked.append(f"attention over more than {longest} tokens, since a real input is too costly")
+    return evidence
 
 
 def survives_degenerate_input(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Evidence:

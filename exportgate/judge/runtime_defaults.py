@@ -1,4 +1,4 @@
-"""What it costs to leave the precision to a runtime that rounds by default, as OpenVINO does."""
+"""What it costs to leave the precision to a runtime that rounds by default, as OpenVINO and llama.cpp do."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD, TokenPlan
 from exportgate.plan.answers import Answers
 from exportgate.plan.probe_requests import Feed, RuntimeSettings
-from exportgate.plan.setup import Setup
+from exportgate.plan.setup import CellSetup, Setup
 from exportgate.plan.sides import ARTIFACT, ArtifactSide
 from exportgate.scoring.budget_measures import budget_measures
 from exportgate.scoring.scores import score_answers
@@ -19,13 +19,9 @@ _TOKENS = 64
 _STEPS = 24
 # A decoder after an encoder gives this many replies.
 _REPLIES = 4
-_CURE = (
-    "Set KV_CACHE_PRECISION and DYNAMIC_QUANTIZATION_GROUP_SIZE under runtime_options in the model's rt_info, and "
-    "INFERENCE_PRECISION_HINT when you load it."
-)
 
 
-def defaults_within_budget(setup: Setup, answers: Answers) -> Evidence:
+def defaults_within_budget(setup: CellSetup, answers: Answers) -> Evidence:
     """Loaded with the runtime's defaults, it has the same settings, or loses no more than its budgets.
 
     It is held against the same graph with the rounding off, so that the loss in its weights is not counted again.
@@ -52,8 +48,9 @@ def defaults_within_budget(setup: Setup, answers: Answers) -> Evidence:
     evidence.unjudged = "a miniature has no default budgets"
     if over := [str(measure) for measure in measures if not measure.holds]:
         settings = ", ".join(f"{name} {value}" for name, value in unlike.items())
+        cure = setup.artifact.runtime.defaults_cure
         evidence.problems.append(
-            f"The fault is in the engine's precision. With its defaults ({settings}), {'; '.join(over)}. {_CURE}"
+            f"The fault is in the engine's precision. With its defaults ({settings}), {'; '.join(over)}. {cure}"
         )
     return evidence
 

@@ -136,6 +136,8 @@ class Tolerances:
         if rounding == EXACT:
             return _with_margins(found, predicted, "fp32")
         rounded_to = rounding.activations if rounding.weights == "fp32" else rounding.weights
+        if rounded_to == "fp32" and rounding.half_gelu:
+            rounded_to = "the engine's fp16 GELU"
         return self._short_of_chance(found, predicted, f"what {rounded_to} rounding explains", is_of_this_probe=True)
 
     def _short_of_chance(

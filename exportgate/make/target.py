@@ -127,6 +127,8 @@ class Target:
     precondition: Callable[[Mapping[str, Any]], str | None] | None = None
     # Given the options, with the "task" among them, returns the limits that they put on inputs.
     limits: Callable[[Mapping[str, Any]], Limits] | None = None
+    # Given the options, returns the precision, for a target in which they decide it.
+    precision_of: Callable[[Mapping[str, Any]], Precision] | None = None
     # The only tasks that it makes sense for. Empty is all of them.
     tasks: tuple[str, ...] = ()
     # Whether it searches for the smallest artifact within the cell's quality budgets, which then shape it.
@@ -163,7 +165,8 @@ class Target:
             else:
                 for_parent[key] = value
         parent = self.parent.with_options(**for_parent) if self.parent else None
-        return replace(self, name=name or self.name, options=options, parent=parent)
+        changed = replace(self, name=name or self.name, options=options, parent=parent)
+        return replace(changed, precision=self.precision_of(changed.settings)) if self.precision_of else changed
 
     def misfit(self, task: str) -> str | None:
         """Return the message that says why this target makes no sense for a task, or None if it suits the task."""

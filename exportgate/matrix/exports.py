@@ -83,5 +83,5 @@ def _variants_on_disk(entry: Foreign) -> dict[str, Foreign]:
     file_names = [file.name for file in folder.glob("*")]
     variants = find_variants(file_names, entry.path.name, GRAPH_STEMS)
     if not variants:
-        raise GateError(f"No .onnx or .xml file matches {entry.path}. Mend the path; only a file's name may have a *.")
+        raise GateError(f"No .onnx, .xml or .gguf file matches {entry.path}. Only a file's name may have a *.")
     return {name: replace(entry, path=folder, graphs=variant.graphs) for name, variant in variants.items()}

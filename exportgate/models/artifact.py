@@ -118,12 +118,18 @@ class Artifact:
         digests = [known.get(file.name) or file_digest(file) for file in self.graph_files if file.is_file()]
         return value_digest(sorted(digests))[:12]
 
+    def module_outputs(self, role: str, facts: Facts) -> Mapping[str, str]:
+        """Return the name of each module's output in one of its graphs, by the source's name for the module."""
+        layers = enumerate(self.graphs[role].layer_outputs if facts.layer_stack else ())
+        return {f"{facts.layer_stack}.{layer}": name for layer, name in layers} or modules_of(self.files[role])
+
     def capabilities(self) -> Capabilities:
         """Return what it can be asked once it is loaded."""
         decoder = self.wiring.decoder
         stop_ids = None
         # A bare graph is run with the source's end tokens, so it has none of its own.
-        if decoder and self.folder and end_tokens(self.folder) is not None:
+        in_folder = end_tokens(self.folder) if self.folder else None
+        if decoder and (in_folder is not None or self.graphs["model"].stop_ids is not None):
             stop_ids = decoder.stop_ids
         return Capabilities(
             limits=self.limits,

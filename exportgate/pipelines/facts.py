@@ -214,6 +214,9 @@ class Facts:
     # A digest of what its tokenizer and processor do, which saving them again does not change.
     preprocessing: str = ""
     notes: tuple[str, ...] = ()
+    # The name of the list that holds its layers, such as "model.layers".
+    layer_stack: str = ""
+    has_gelu: bool = False
     vision: VisionFacts | None = None
     # For a module of the user's own, which has none of the stages above.
     module: ModuleFacts | None = None

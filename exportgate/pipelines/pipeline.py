@@ -102,11 +102,16 @@ class ExportTraits:
     transforms: tuple[tuple[str, str], ...] = ()
     # Whether its decoder has a port for position_ids.
     takes_positions: bool = False
+    # Whether those may have gaps. If not, a row may still start at any position.
+    takes_gaps: bool = True
     # The batch sizes and lengths that its graphs treat specially; None if they cannot be read.
     size_thresholds: tuple[SizeThreshold, ...] | None = ()
 
-    def with_thresholds_of(self, graphs: Mapping[str, Graph]) -> "ExportTraits":
-        """Return the traits with the size thresholds of an artifact's graphs, which are given by role."""
+    def with_those_of(self, graphs: Mapping[str, Graph]) -> "ExportTraits":
+        """Return the traits with what an artifact's graphs, which are given by role, say of gaps and of sizes."""
+        return replace(self._with_thresholds_of(graphs), takes_gaps=graphs["model"].takes_gaps)
+
+    def _with_thresholds_of(self, graphs: Mapping[str, Graph]) -> "ExportTraits":
         found: set[SizeThreshold] = set()
         for role, graph in graphs.items():
             # A vision encoder's sizes count tiles and patches, which the processor chooses and a probe cannot.

@@ -65,6 +65,8 @@ class Probe:
     left: bool = False
     # For an artifact of one size: the size to which both sides' inputs are padded, by the name of each axis.
     fixed_axes: tuple[tuple[str, int], ...] = ()
+    # For an artifact with fewer ids than the source: how many of both sides' logits are compared.
+    vocabulary: int | None = None
     # Whether the source itself may refuse it or give NaN, as it may for silence. It is then left out.
     tentative: bool = False
     # Whether the artifact's own processor prepares the input, as it would in service. If not, the source's does.
@@ -192,7 +194,7 @@ class Probe:
     def fit(self, limits: Limits) -> "Probe":
         """Return the nearest probe that is inside `limits`."""
         if not self.items:
-            return replace(self, plan=self.plan and self.plan.fit(limits))
+            return replace(self, plan=self.plan and self.plan.fit(limits), vocabulary=limits.vocabulary)
         # After an encoder, a decoder is padded on the right.
         plan = self.plan and self.plan.fit(replace(limits, padding="right"))
         rows = len(plan.rows) if plan else limits.max_batch

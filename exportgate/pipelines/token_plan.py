@@ -178,7 +178,7 @@ class TokenPlan:
 
     def fit(self, limits: Limits) -> "TokenPlan":
         """Return the nearest plan that is inside `limits`."""
-        return self._fit_batch(limits)._fit_padding(limits)._fit_length(limits)._fit_steps(limits)
+        return self._fit_batch(limits)._fit_padding(limits)._fit_length(limits)._fit_steps(limits)._fit_ids(limits)
 
     def _fit_batch(self, limits: Limits) -> "TokenPlan":
         if not limits.max_batch or len(self.rows) <= limits.max_batch:
@@ -221,6 +221,12 @@ class TokenPlan:
             return self
         singles = min(len(self.steps) - 1, _MOST_SINGLE_STEPS)
         return replace(self, steps=(self.width - singles, *[1] * singles))
+
+    def _fit_ids(self, limits: Limits) -> "TokenPlan":
+        size = limits.vocabulary
+        if size is None:
+            return self
+        return replace(self, rows=tuple(tuple(min(token, size - 1) for token in row) for row in self.rows))
 
     # Shrinking a failure.
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from exportgate.core.precision import BITS, EXACT, Precision, Rounding
+from exportgate.core.precision import BITS, EXACT, Activations, Precision, Rounding
 from exportgate.models.artifact import Artifact
 from exportgate.models.pytorch.shared_passes import can_share_passes
 from exportgate.pipelines.facts import Facts
@@ -11,6 +11,7 @@ from exportgate.plan.answers import Answers
 from exportgate.plan.probe_requests import Feed
 from exportgate.plan.readings import AuditWeights, FindAdapter, FitExactTwin
 from exportgate.plan.sides import ARTIFACT, REFERENCE, UNROUNDED_ARTIFACT, ArtifactSide, ReferenceSide
+from exportgate.runtimes.base import Runtime
 
 # Above this many parameters, a model is large: its sides take turns in memory, and it gets fewer extra passes.
 LARGE_MODEL = 300_000_000
@@ -54,8 +55,11 @@ def closest_pairings(original: Pairing, artifact: Artifact, answers: Answers) ->
     A quantised artifact is paired with its exact twin, which leaves only the rounding of activations between the two.
     Where there is no such twin, the `original` pairing is the closest.
     """
-    # Only weights of 8 bits or fewer, in one of our own runtimes, get an exact twin. PyTorch would be its own.
-    if BITS[artifact.precision.name] > 8 or not artifact.runtime.built_in or artifact.is_whole_model:
+    runtime = artifact.runtime
+    # Weights of 16 bits get an exact twin only if the runtime can compute with them in fp32.
+    widest = 16 if runtime.expands_weights else 8
+    # Only our own runtimes' weights can be read back, and PyTorch would be its own twin.
+    if BITS[artifact.precision.name] > widest or not runtime.built_in or artifact.is_whole_model:
         return (original,)
     # A twin would take in wrong weights, and so hide them.
     if answers.get(AuditWeights()).faults:
@@ -68,16 +72,18 @@ def closest_pairings(original: Pairing, artifact: Artifact, answers: Answers) ->
     if fit.activations is None:
         return (original,)
 
-    name = artifact.precision.name
-    as_served = replace(
-        original,
-        reference=ReferenceSide(exact_weights=True),
-        precision=Precision(name, Rounding(activations=fit.activations)),
-    )
-    if fit.activations != "int8-block" or not artifact.runtime.rounding_is_optional:
+    def with_rounded(activations: Activations) -> Precision:
+        precision = Precision(artifact.precision.name, Rounding(activations=activations))
+        return in_runtime(precision, runtime, original.facts)
+
+    as_served = replace(original, reference=ReferenceSide(exact_weights=True), precision=with_rounded(fit.activations))
+    can_stop_rounding = runtime.expands_weights or (fit.activations == "int8-block" and runtime.rounding_is_optional)
+    if not can_stop_rounding:
         return (as_served,)
     # With the rounding of activations turned off too, only floats set the two apart, which is tighter still.
-    unrounded = replace(
-        as_served, artifact=UNROUNDED_ARTIFACT, precision=Precision(name, Rounding(activations=fit.floats))
-    )
-    return as_served, unrounded
+    return as_served, replace(as_served, artifact=UNROUNDED_ARTIFACT, precision=with_rounded(fit.floats))
+
+
+def in_runtime(precision: Precision, runtime: Runtime, facts: Facts) -> Precision:
+    """Return a precision with the rounding that a runtime adds to it in any case, for this model."""
+    return precision.with_half_gelu() if runtime.has_half_gelu and facts.has_gelu else precision

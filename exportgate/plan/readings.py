@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from exportgate.audit.settings.behaviour import Behaviour
 from exportgate.audit.weights.adapter_share import AdapterShares
@@ -91,6 +92,13 @@ class CompareEngineFiles(Reading[Mapping[str, Findings]]):
     """How the generation settings that engines keep in a folder differ from the source's, by each file's name."""
 
     folder: Path
+
+
+@dataclass(frozen=True)
+class CompareHeldSettings(Reading[Findings]):
+    """How one part of the settings that the artifact's file holds itself, as a GGUF file does, differs."""
+
+    part: Literal["model", "tokenizer", "generation"]
 
 
 @dataclass(frozen=True)

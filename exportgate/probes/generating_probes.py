@@ -253,6 +253,8 @@ class GeneratingProbeMaker(ProbeMaker):
         """Gaps in position_ids reach the limit with few tokens, where both the artifact and the source read them."""
         if not (self.traits.takes_positions and self._decoder.takes_gaps):
             return super()._up_to(limit)
+        if not self.traits.takes_gaps:
+            return super()._up_to(limit) or [self._starting_late(limit)]
         # There are short runs, so that near and far pairs both occur. Half of the gaps double, and half grow evenly.
         runs = min(_GAPPED_WIDTH, self.reach) // _GAPLESS_RUN
         width = runs * _GAPLESS_RUN
@@ -262,3 +264,9 @@ class GeneratingProbeMaker(ProbeMaker):
         even = [largest * part // half for part in range(runs - half)]
         gaps = tuple(gap for gap in sorted(doubling + even) for _ in range(_GAPLESS_RUN))
         return [self.batch(f"positions up to {limit}", width, steps=[1, 1], keep=32).with_plan(gaps=gaps)]
+
+    def _starting_late(self, limit: int) -> Probe:
+        """Return a short row that ends at the limit. It shows far positions, but no far distances between them."""
+        width = min(_GAPPED_WIDTH, self.reach)
+        probe = self.batch(f"the last positions before {limit}", width, steps=[1, 1], keep=32)
+        return probe.with_plan(gaps=(limit - width,) * width)

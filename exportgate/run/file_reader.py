@@ -11,6 +11,8 @@ from exportgate.audit.weights.adapter_share import AdapterShares, adapter_shares
 from exportgate.audit.weights.weight_audit import WeightAudit, WeightCoverage, audit_weights
 from exportgate.core.digests import code_digest
 from exportgate.core.errors import GateError
+from exportgate.core.findings import Findings
+from exportgate.core.limits import Limits
 from exportgate.core.precision import Rounding
 from exportgate.models.clients import openvino_genai
 from exportgate.models.clients.interpreters import releases
@@ -53,6 +55,8 @@ class FileReader:
         match request:
             case readings.AuditWeights() if export.artifact.keeps_tensor_names:
                 return launcher.run("reading the weights", _audit_by_name, source.checkpoint, self._graphs[0].parent)
+            case readings.AuditWeights() if export.artifact.runtime.holds_settings:
+                return launcher.run("reading the weights", _audit_gguf, source.checkpoint, self._graphs[0])
             case readings.AuditWeights():
                 return launcher.run("reading the weights", audit_weights, source.checkpoint, self._graphs)
             case readings.FindAdapter():
@@ -75,6 +79,9 @@ class FileReader:
             case readings.CompareEngineFiles(folder):
                 limits = export.artifact.limits
                 return launcher.run("reading the engines' settings", compare_engine_files, source, folder, limits)
+            case readings.CompareHeldSettings(part):
+                held = part, self._graphs[0], source, export.artifact.limits
+                return launcher.run(f"reading the file's {part} settings", _compare_held_settings, *held)
             case readings.OpenLayout(layout):
                 return open_layout(export.artifact, export.artifact.extra.layouts[layout], source, launcher).limits
             case readings.RunSourceTokenizer(texts):
@@ -160,6 +167,18 @@ def _audit_by_name(checkpoint: Checkpoint, folder: Path) -> WeightAudit:
         return audit_by_name(checkpoint, folder)
     except UnpackingError as cause:
         raise GateError(f"Its weights cannot be unpacked: {cause}.") from None
+
+
+def _audit_gguf(checkpoint: Checkpoint, file: Path) -> WeightAudit:
+    from exportgate.audit.weights.gguf_layout import audit_gguf
+
+    return audit_gguf(checkpoint, file)
+
+
+def _compare_held_settings(part: str, file: Path, source: SourceModel, limits: Limits) -> Findings:
+    from exportgate.run.gguf_settings import compare_held_settings
+
+    return compare_held_settings(part, file, source, limits)
 
 
 def _predicted_costs(source: SourceModel, calibration: Path | None, rounding: Rounding) -> dict[str, float]:

@@ -23,7 +23,7 @@ from exportgate.run.steps import Export
 from exportgate.sources.checkpoint import WEIGHT_SUFFIXES
 from exportgate.store.objects import MANIFEST
 
-_GRAPH_SUFFIXES = (".onnx", ".onnx_data", ".data", ".xml", ".engine")
+_GRAPH_SUFFIXES = (".onnx", ".onnx_data", ".data", ".xml", ".engine", ".gguf")
 
 
 def read_settings(export: Export, folder: Path, aspects: Sequence[str]) -> dict[str, Behaviour | None]:

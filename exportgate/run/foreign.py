@@ -9,6 +9,7 @@ from exportgate.matrix.exports import GRAPH_STEMS, SAFETENSORS_VARIANT
 from exportgate.matrix.schema import Cell, Foreign, Source
 from exportgate.models.artifact import Location
 from exportgate.models.graph.transformers_manifest import MANIFEST, require_checkable
+from exportgate.models.llamacpp.runtime import LlamaCpp
 from exportgate.models.pytorch.quantised_runtime import QuantisedSafetensors
 from exportgate.pipelines.pipeline import Pipeline
 from exportgate.run.checkpoints import fetch_checkpoint
@@ -19,11 +20,12 @@ from exportgate.sources.checkpoint import WEIGHT_SUFFIXES, needed_files
 from exportgate.sources.hub_exports import Address, copy_files, list_files, not_there
 from exportgate.sources.hub_listing import Listing
 from exportgate.sources.quantised.declared import declared, shards_in
+from exportgate.sources.split_files import parts_of
 from exportgate.sources.variants import FORMAT_FOLDERS, is_graph, split_name, with_preprocessing
 from exportgate.store.objects import Store
 from exportgate.workers.worker import WorkerLauncher
 
-_RUNTIMES = (OnnxRuntime(), OpenVino())
+_RUNTIMES = (OnnxRuntime(), OpenVino(), LlamaCpp())
 
 
 def foreign_runtime(foreign: Foreign) -> Runtime:
@@ -31,7 +33,7 @@ def foreign_runtime(foreign: Foreign) -> Runtime:
     if foreign.problem:
         raise GateError(foreign.problem)
     if not foreign.hub and not foreign.path.exists():
-        raise GateError(f"There is no export at {foreign.path}. Give an .onnx or .xml file, or the folder it is in.")
+        raise GateError(f"There is no export at {foreign.path}. Give an .onnx, .xml or .gguf file, or its folder.")
     for runtime in _RUNTIMES:
         if _has_graph_for(foreign, runtime):
             if obstacle := runtime.obstacle():
@@ -40,7 +42,7 @@ def foreign_runtime(foreign: Foreign) -> Runtime:
     if _is_quantised_folder(foreign):
         return QuantisedSafetensors()
     raise GateError(
-        f"{foreign.path} holds no ONNX graph (.onnx), no OpenVINO IR (.xml), and no safetensors with a "
+        f"{foreign.path} holds no ONNX graph (.onnx), no OpenVINO IR (.xml), no GGUF file, and no safetensors with a "
         "quantization_config in config.json. Give a path that does."
     )
 
@@ -81,6 +83,8 @@ def find_foreign(
     runtime = foreign_runtime(foreign)
     if isinstance(runtime, QuantisedSafetensors):
         return _find_quantised(foreign, launcher)
+    if runtime.holds_settings:
+        return _find_gguf(foreign, runtime, store, launcher)
     if foreign.hub:
         return _fetch(foreign, foreign.hub, pipeline, store, launcher)
     if foreign.graphs:
@@ -126,6 +130,52 @@ def _find_quantised(foreign: Foreign, launcher: WorkerLauncher) -> tuple[Locatio
         location = Location(folder, folder, tuple(notes), origin=Address(foreign.hub.repo, folder.name))
     assert location.folder
     return location, {"model": shards_in(location.folder)[0]}
+
+
+def _find_gguf(
+    foreign: Foreign, runtime: Runtime, store: Store, launcher: WorkerLauncher
+) -> tuple[Location, dict[str, Path]]:
+    """Return where a GGUF file is, and its first part. The engine reads nothing beside it, so it has no folder."""
+    if foreign.hub:
+        return _fetch_gguf(foreign, foreign.hub, store, launcher)
+    file = foreign.path / foreign.graphs[0] if foreign.graphs else foreign.path
+    if file.is_dir():
+        files = [each for each in _graphs_at(file, runtime) if is_graph(each.name)]
+        if len(files) != 1:
+            names = ", ".join(each.name for each in files) or "none is a model"
+            raise GateError(
+                f"{file} holds several GGUF files ({names}). Name one, or check each with {file / '*.gguf'}."
+            )
+        file = files[0]
+    return Location(file, folder=None), {"model": file.with_name(parts_of(file.name)[0])}
+
+
+def _fetch_gguf(
+    foreign: Foreign, address: Address, store: Store, launcher: WorkerLauncher
+) -> tuple[Location, dict[str, Path]]:
+    """Copy a GGUF file, with all its parts, from the hub into the store. Return it as `_find_gguf` does."""
+    listing = _listing_with(foreign, address, launcher)
+    parts = parts_of(str(PurePosixPath(address.path, *foreign.graphs[:1])))
+
+    def build(folder: Path) -> None:
+        launcher.tell(f"fetching {parts[0]} of {address.repo}")
+        _download(address, listing, parts, folder, launcher)
+
+    present = [name for name in parts if name in listing["sizes"]]
+    recipe = {"export": address.repo, "commit": listing["commit"], "files": present}
+    file = store.obtain(recipe, build, launcher.tell).path / parts[0]
+    origin = Address(address.repo, listing["commit"], parts[0])
+    return Location(file, folder=None, unchecked=tuple(listing["notes"]), origin=origin), {"model": file}
+
+
+def _listing_with(foreign: Foreign, address: Address, launcher: WorkerLauncher) -> Listing:
+    """Return the files of an export's repository. It raises a GateError if the export is not among them."""
+    listing = foreign.listing or launcher.run("asking the hub", list_files, address)
+    if not foreign.graphs and address.path not in listing["sizes"]:
+        raise not_there(address, listing)
+    for note in listing["notes"]:
+        launcher.tell(note)
+    return listing
 
 
 def _find_variant(folder: Path, graphs: Sequence[str], pipeline: Pipeline) -> tuple[Location, dict[str, Path]]:
@@ -206,12 +256,7 @@ def _fetch(
     foreign: Foreign, address: Address, pipeline: Pipeline, store: Store, launcher: WorkerLauncher
 ) -> tuple[Location, dict[str, Path]]:
     """Copy an export from the hub into the store. Return where it is there, and its graphs by role."""
-    listing = foreign.listing or launcher.run("asking the hub", list_files, address)
-    if not foreign.graphs and address.path not in listing["sizes"]:
-        raise not_there(address, listing)
-    for note in listing["notes"]:
-        launcher.tell(note)
-
+    listing = _listing_with(foreign, address, launcher)
     path = PurePosixPath(address.path)
     graphs_folder = path if foreign.graphs else path.parent
     wanted = foreign.graphs or (path.name,)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TypeVar
 
 from exportgate.core.errors import CannotLoad, GateError, NotApplicable, Refused, WorkerLost, summarise
-from exportgate.graphs.module_outputs import modules_of
 from exportgate.models.artifact import Artifact
 from exportgate.models.graph.model import GraphModel
 from exportgate.models.pytorch.reference import ReferenceModel
@@ -130,8 +129,8 @@ class LoadedModels:
             artifact = _copied(artifact, Path(folder))
         tapped: set[str] = set()
         if side.taps:
-            for file in artifact.files.values():
-                tapped.update(modules_of(file).values())
+            for role in artifact.files:
+                tapped.update(artifact.module_outputs(role, source.facts).values())
         loading = replace(
             artifact.loading,
             optimise=side.optimised,
@@ -193,5 +192,6 @@ def _load_artifact(artifact: Artifact, source: SourceModel) -> GraphModel:
             reason = "; ".join(artifact.graphs[role].problems) or summarise(error)
             raise CannotLoad(f"The runtime cannot load {file.name}: {reason}") from None
         if artifact.loading.taps:
-            taps[role] = {f"module {module}": value for module, value in modules_of(file).items()}
+            outputs = artifact.module_outputs(role, source.facts)
+            taps[role] = {f"module {module}": value for module, value in outputs.items()}
     return source.graph_model(sessions, artifact.wiring, taps)

@@ -63,7 +63,7 @@ def open_own(target: Target, folder: Path, source: SourceModel, launcher: Worker
         precision=target.precision,
         loading=loading,
         own=True,
-        traits=_as_wired(traits, wiring, source.facts, {}).with_thresholds_of(graphs),
+        traits=_as_wired(traits, wiring, source.facts, {}).with_those_of(graphs),
         extra=extra,
     )
 
@@ -81,7 +81,7 @@ def open_foreign(foreign: Foreign, source: SourceModel, store: Store, launcher: 
     """Return an export that was made elsewhere, which is fetched first if it is on the hub."""
     runtime = foreign_runtime(foreign)
     location, files = find_foreign(foreign, source.task.pipeline, store, launcher)
-    if runtime.stands_in_for and source.facts.module:
+    if (runtime.stands_in_for or runtime.holds_settings) and source.facts.module:
         raise GateError(f"{foreign.path} holds a transformers model's weights. Give an ONNX or OpenVINO export.")
     loading = Loading(source.task.name, source=source.checkpoint)
     graphs = _inspect(runtime, files, loading, launcher)
@@ -98,12 +98,12 @@ def open_foreign(foreign: Foreign, source: SourceModel, store: Store, launcher: 
         graphs=graphs,
         wiring=wiring,
         limits=wiring.limits.within(foreign.limits),
-        precision=replace(Precision.claimed(precision), activations=_coarsest_activations(graphs)),
+        precision=replace(Precision.claimed(precision), activations=_coarsest_activations(graphs, runtime)),
         loading=replace(loading, precision=precision),
         own=False,
         extra=ExtraGraphs(tokenizers=converted_tokenizers_in([location.path]) if source.facts.decoder else None),
         flaws=graphs["model"].problems if is_whole_model else read_decode_trace(files).flaws,
-        traits=traits.with_thresholds_of(graphs),
+        traits=traits.with_those_of(graphs),
     )
 
 
@@ -132,12 +132,12 @@ def _as_wired(traits: ExportTraits, wiring: Wiring, facts: Facts, declared: Mapp
     )
 
 
-def _coarsest_activations(graphs: Mapping[str, Graph]) -> Activations | None:
+def _coarsest_activations(graphs: Mapping[str, Graph], runtime: Runtime) -> Activations | None:
     """Return the coarsest rounding that a quantised graph's operators may do. None if one scale covers a tensor."""
     operators = {operator for graph in graphs.values() for operator in graph.operators}
     if operators & _ROUNDING_BY_TENSOR:
         return None
-    return "int8-block" if operators & _ROUNDING_BY_BLOCK else "fp16"
+    return "int8-block" if operators & _ROUNDING_BY_BLOCK or runtime.expands_weights else "fp16"
 
 
 def _inspect(

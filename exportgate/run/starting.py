@@ -7,7 +7,7 @@ from functools import partial
 from exportgate.matrix.schema import Foreign
 from exportgate.metrics.comparison import require_responsive
 from exportgate.plan.claims import Claim
-from exportgate.plan.pairing import Pairing, closest_pairings
+from exportgate.plan.pairing import Pairing, closest_pairings, in_runtime
 from exportgate.plan.planning import Plan, make_plan
 from exportgate.plan.setup import CellSetup, Quantisation
 from exportgate.run.drawing import draw_probes
@@ -16,7 +16,7 @@ from exportgate.run.steps import Export, is_built_in
 from exportgate.run.timings import cell_workloads, timed_client
 
 # The target that searches for each matrix's precision, by the suffix of its graphs.
-_SEARCHING_TARGETS = {".onnx": "onnx-auto", ".xml": "openvino-auto"}
+_SEARCHING_TARGETS = {".onnx": "onnx-auto", ".xml": "openvino-auto", ".gguf": "gguf-auto"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ def _set_up(export: Export, executor: Executor, with_exact_twin: bool) -> CellSe
     cell, run_config = export.context.cell, export.context.run_config
     source, artifact = export.model.source, export.artifact
     probes = draw_probes(export.context, export.model, artifact.limits, artifact.traits)
-    original = Pairing(source.facts, artifact.precision, probes.natural, source.is_moe)
+    precision = in_runtime(artifact.precision, artifact.runtime, source.facts)
+    original = Pairing(source.facts, precision, probes.natural, source.is_moe)
     closest = executor.settle(partial(closest_pairings, original, artifact)) if with_exact_twin else (original,)
     client = timed_client(export)
     return CellSetup(

@@ -24,7 +24,7 @@ from exportgate.store.objects import MANIFEST, Stored
 # The libraries that take part in every verdict, whatever the runtime and the task.
 _JUDGING = (*libraries.CORE, "hypothesis", "numpy", "peft", "rapidfuzz", "safetensors", "scipy", "sentencepiece")
 # Our own code and sample inputs.
-_OUR_SUFFIXES = (".py", ".toml", ".flac")
+_OUR_SUFFIXES = (".py", ".toml", ".flac", ".cpp")
 
 
 def verdict_parts(built: BuiltCell) -> dict[str, str]:

@@ -107,8 +107,15 @@ class Runtime(ABC):
     hides_overflow: bool = False
     # Whether it can load a graph with `Loading.round_activations` off.
     rounding_is_optional: bool = False
-    # Whether `Loading.defaults` can change its answers.
+    # Whether it does that by expanding all the weights to fp32, which it can do with those of 16 bits too.
+    expands_weights: bool = False
+    # Whether it looks GELU up in a table of fp16 values, even in an fp32 model.
+    has_half_gelu: bool = False
+    # Whether its file holds the tokenizer and the config too, and it reads nothing that lies beside that.
+    holds_settings: bool = False
+    # Whether `Loading.defaults` can change its answers, and what to do if those defaults lose too much.
     rounds_by_default: bool = False
+    defaults_cure: str = ""
     # If it is not what will serve the files: the part of serving that it leaves unchecked. It is then never timed.
     stands_in_for: str = ""
 

@@ -33,6 +33,10 @@ class OpenVino(Runtime):
     extra = "openvino"
     modules = ("openvino",)
     rounds_by_default = True
+    defaults_cure = (
+        "Set KV_CACHE_PRECISION and DYNAMIC_QUANTIZATION_GROUP_SIZE under runtime_options in the model's rt_info, and "
+        "INFERENCE_PRECISION_HINT when you load it."
+    )
 
     def inspect(self, file: Path, loading: Loading) -> Graph:
         model = _read(file)

@@ -74,7 +74,7 @@ def not_there(address: Address, listing: Listing) -> GateError:
         return GateError(listing["unreached"])
     graphs = [name for name in listing["sizes"] if is_graph(name)]
     cure = suggest(address.path, graphs) if graphs else "The repository has none at all; name one that has."
-    return GateError(f"There is no ONNX graph (.onnx) and no OpenVINO IR (.xml) at {address}. {cure}")
+    return GateError(f"There is no ONNX graph (.onnx), OpenVINO IR (.xml) or GGUF file at {address}. {cure}")
 
 
 def copy_files(address: Address, commit: str, sizes: Mapping[str, int], folder: Path) -> None:

@@ -9,7 +9,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
-_GRAPH_SUFFIXES = (".onnx", ".xml")
+from exportgate.sources.split_files import parts_of, whole_name
+
+_GRAPH_SUFFIXES = (".onnx", ".xml", ".gguf")
+# OpenVINO's tokenizers are graphs too, and GGUF also holds vision encoders and importance matrices.
+_OF_NO_MODEL = re.compile(r"tokenizer\.\w+$|(^|[-_.])mmproj[^/]*\.gguf$|(^|[./])imatrix([-_][^/]*)?\.gguf$|/mmproj")
 # Repositories on the hub keep their graphs in a folder named after the format.
 FORMAT_FOLDERS = ("onnx", "openvino")
 _PREPROCESSING_FILE = re.compile(
@@ -31,8 +35,9 @@ def is_pattern(name: str) -> bool:
 
 
 def is_graph(name: str) -> bool:
-    """Return whether a file is one of a model's graphs. OpenVINO's tokenizers are graphs too, but not of the model."""
-    return name.lower().endswith(_GRAPH_SUFFIXES) and not re.search(r"tokenizer\.\w+$", name)
+    """Return whether a file is one of a model's graphs. Of a split file, only the first part counts."""
+    is_first_part = parts_of(name)[0] == name
+    return name.lower().endswith(_GRAPH_SUFFIXES) and is_first_part and not _OF_NO_MODEL.search(name)
 
 
 def split_name(file: str, stems: Collection[str]) -> tuple[str, str]:
@@ -40,7 +45,7 @@ def split_name(file: str, stems: Collection[str]) -> tuple[str, str]:
 
     `stems` are the usual names of graphs. For decoder_model_q4.onnx the result is `model_q4` and `_q4.onnx`.
     """
-    path = PurePosixPath(file)
+    path = PurePosixPath(whole_name(file))
     any_stem = "|".join(sorted(stems, key=len, reverse=True))
     match = re.fullmatch(rf"(openvino_)?(?:{any_stem})([_.-].+)?", path.stem)
     if not match:
@@ -81,6 +86,9 @@ def _graphs_at(files: Iterable[str], place: PurePosixPath) -> list[PurePosixPath
     found = []
     for folder in folders:
         found += [path for path in graphs if path.parent == folder and fnmatchcase(path.name, pattern)]
+    if not is_pattern(place.name):
+        # Repositories keep each large GGUF variant in a folder of its own.
+        found += [path for path in graphs if path.suffix == ".gguf" and path.parents[1:2] == (place,)]
     return found
 
 

@@ -21,6 +21,8 @@ Three more take a file that some loader reads by itself, and return how it diffe
 - `model_config.py`: config.json.
 - `genai_config.py`: onnxruntime-genai's genai_config.json.
 - `second_copies.py`: the files that transformers ignores beside a newer one, such as vocab.txt.
+
+A GGUF file holds all its settings itself. The three files named `gguf_*.py` compare those.
 """
 
 from exportgate.audit.settings.generation_settings import end_tokens

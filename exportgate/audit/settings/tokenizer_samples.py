@@ -36,9 +36,7 @@ _ENCODINGS_DECODED = 24
 
 def samples_to_encode(source_tokenizer: Any, with_pair: bool) -> TokenizerSamples:
     """Return texts that hold edge cases, every added token, many code points and every word of the vocabulary."""
-    samples: dict[str, tuple[str, ...]] = {}
-    for text in (*_EDGE_CASES, *texts.MULTILINGUAL, texts.PASSAGE):
-        samples[repr(text[:_LABEL_LENGTH])] = (text,)
+    samples = _labelled([*_EDGE_CASES, *texts.MULTILINGUAL, texts.PASSAGE])
     if with_pair:
         samples["a pair of texts"] = texts.OPENINGS
     for tokens in _chunks(sorted(source_tokenizer.get_added_vocab()), _ADDED_TOKENS_PER_SAMPLE):
@@ -52,6 +50,15 @@ def samples_to_encode(source_tokenizer: Any, with_pair: bool) -> TokenizerSample
     for ids in _runs_of_ids(source_tokenizer):
         samples[f"the words with ids {ids[0]} to {ids[-1]}"] = (source_tokenizer.decode(ids),)
     return samples
+
+
+def natural_samples() -> TokenizerSamples:
+    """Return those of the samples to encode that are ordinary text, and the empty one, which shows a BOS."""
+    return _labelled(["", texts.PASSAGE, *texts.MULTILINGUAL])
+
+
+def _labelled(sample_texts: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    return {repr(text[:_LABEL_LENGTH]): (text,) for text in sample_texts}
 
 
 def samples_to_decode(source_tokenizer: Any, text_samples: TokenizerSamples) -> TokenizerSamples:

@@ -12,6 +12,7 @@ Reading maps the files and loads no runtime:
 - `onnx_matrices.py`: the reader of ONNX. It uses `onnx_files.py` to open a file, `onnx_scopes.py` to find constants,
   `onnx_quantised.py` for the operators that take integer weights, and `onnx_activations.py` for their rounding.
 - `openvino_matrices.py`: the reader of OpenVINO IR.
+- `gguf_matrices.py`: the reader of GGUF.
 - `raw_tensor.py`, `scale_grid.py`, `matrix.py`: a tensor's bytes, its scales, and the matrix that they make together.
 
 To read another format, write a function from its files to a `WeightInventory`, and add it to `read_artifact` and
@@ -27,9 +28,10 @@ Matching says which stored lines hold which source lines, and how far apart they
 - `folds.py`: fits a scale or a norm that an exporter folded into a matrix.
 - `expert_stacks.py`: holds each expert in a stack against the source expert of the same number.
 
-Six things are built on that:
+These are built on that:
 
 - `by_name.py`: audits quantised safetensors, whose tensors keep their names. `unpacked_matrix.py` gives their steps.
+- `gguf_layout.py`: also holds a GGUF file's tensors, by name, against those that llama.cpp's converter makes.
 - `weight_audit.py`: names the wrong rows, columns and experts.
 - `confirming.py`: runs the model, to clear a matrix that only looks wrong.
 - `coverage.py`: says whether the task needs the matrices that were not found.

@@ -16,7 +16,12 @@ from exportgate.audit.weights.line_pairing import LinePairing
 from exportgate.audit.weights.matrix import SHORTEST_LINE, WeightMatrix
 from exportgate.audit.weights.raw_tensor import RawTensor, decode
 from exportgate.audit.weights.reading import checkpoint_tensors
-from exportgate.audit.weights.rounding_error import CALIBRATED_ERROR, PLAIN_ROUNDING_ERROR, MatrixComparison, measure_errors
+from exportgate.audit.weights.rounding_error import (
+    CALIBRATED_ERROR,
+    PLAIN_ROUNDING_ERROR,
+    MatrixComparison,
+    measure_errors,
+)
 from exportgate.audit.weights.unpacked_matrix import UnpackedMatrix
 from exportgate.audit.weights.weight_audit import WeightAudit, WeightFault, describe_fault
 from exportgate.core.arrays import Array

@@ -75,7 +75,11 @@ def weight_coverage(model: Any, run: RunModel, graphs: Sequence[Path]) -> Weight
     """
     parameters = dict(model.named_parameters())
     sources = _nonzero_matrices(parameters)
-    comparisons = match_matrices(sources, read_artifact(graphs).matrices)
+    stored_matrices = read_artifact(graphs).matrices
+    comparisons = match_matrices(sources, stored_matrices)
+    matched = {comparison.pairing.stored for comparison in comparisons}
+    unexplained_values = sum(stored.size for stored in stored_matrices if stored not in matched)
+    found = {comparison.pairing.source.name for comparison in comparisons}
     right_values = compared_value_counts([comparison for comparison in comparisons if not comparison.wrong_share])
     sizes = Counter[str]()
     lacking_values = Counter[str]()
@@ -91,7 +95,8 @@ def weight_coverage(model: Any, run: RunModel, graphs: Sequence[Path]) -> Weight
     unmatched = []
     for name in needed:
         if name in lacking:
-            unmatched.append(Unmatched(name, lacking_values[name], recorder.is_foldable(parameters[name])))
+            is_absent = name not in found and sizes[name] > unexplained_values
+            unmatched.append(Unmatched(name, lacking_values[name], recorder.is_foldable(parameters[name]), is_absent))
     return WeightCoverage(matrices=len(needed), values=sum(sizes[name] for name in needed), unmatched=tuple(unmatched))
 
 

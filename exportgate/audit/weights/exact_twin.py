@@ -72,7 +72,7 @@ def load_exact_weights(model: Any, graphs: Sequence[Path]) -> TwinLoad:
 
     unplaced = [(matrix.name, count) for matrix, count in _unplaced_value_counts(artifact.matrices, placed).items()]
     unplaced += [(unread.name, unread.size) for unread in artifact.unread]
-    total = sum(matrix.size for matrix in artifact.matrices if matrix.scale)
+    total = sum(matrix.size for matrix in _rounded(artifact.matrices))
     total += sum(unread.size for unread in artifact.unread)
     share = 1 - sum(count for _, count in unplaced) / total if total else 0.0
     unplaced_names = tuple(dict.fromkeys(name for name, count in unplaced if count))
@@ -146,7 +146,7 @@ def _pairings_for_module(module: Any, pairings: Sequence[LinePairing]) -> tuple[
 
 def _format_of(stored: WeightMatrix) -> Format:
     """Return a matrix's bits, with its group size if a kernel may round activations in such groups, or else 0."""
-    group = max(stored.scale.group) if stored.scale else 0
+    group = stored.activation_block
     return Format(stored.bits, group if group in _ACTIVATION_GROUPS else 0)
 
 
@@ -193,14 +193,19 @@ def _holds_values(data: Array, pairing: LinePairing) -> bool:
 
 
 def _unplaced_value_counts(
-    stored_matrices: Iterable[WeightMatrix], placed: Iterable[LinePairing]
+    stored_matrices: Sequence[WeightMatrix], placed: Iterable[LinePairing]
 ) -> dict[WeightMatrix, int]:
     """Return for each quantised matrix how many of its values the model does not hold."""
     placed_by_matrix: dict[WeightMatrix, list[LinePairing]] = {}
     for pairing in placed:
         placed_by_matrix.setdefault(pairing.stored, []).append(pairing)
+    return {stored: _count_unplaced(stored, placed_by_matrix.get(stored, [])) for stored in _rounded(stored_matrices)}
+
+
+def _rounded(stored_matrices: Sequence[WeightMatrix]) -> list[WeightMatrix]:
+    """Return the matrices that an exact twin must hold: the quantised ones, or if there are none, those of 16 bits."""
     quantised = [stored for stored in stored_matrices if stored.scale]
-    return {stored: _count_unplaced(stored, placed_by_matrix.get(stored, [])) for stored in quantised}
+    return quantised or [stored for stored in stored_matrices if stored.bits == 16]
 
 
 def _count_unplaced(stored: WeightMatrix, placed: Sequence[LinePairing]) -> int:

@@ -65,6 +65,11 @@ class WeightMatrix:
         return {"f16": "fp16", "bf16": "bf16"}.get(self.dtype, "fp32")
 
     @property
+    def activation_block(self) -> int:
+        """How many activations may share a scale in a product with it, which is how many of its own values do."""
+        return max(self.scale.group) if self.scale else 0
+
+    @property
     def line_axes(self) -> list[int]:
         """The axes whose lines are long enough to be recognised."""
         return [axis for axis in (0, 1) if self.line_length(axis) >= SHORTEST_LINE]

@@ -19,11 +19,11 @@ _TORCH_FLOAT_TYPES = {"torch.float64": "f64", "torch.float32": "f32", "torch.flo
 def is_readable(graphs: Sequence[Path]) -> bool:
     """Return whether the files are of a format whose weights can be read, which a TensorRT engine is not."""
     suffixes = {file.suffix.lower() for file in graphs}
-    return suffixes in ({".onnx"}, {".xml"}) or suffixes <= set(WEIGHT_SUFFIXES)
+    return suffixes in ({".onnx"}, {".xml"}, {".gguf"}) or suffixes <= set(WEIGHT_SUFFIXES)
 
 
 def read_artifact(graphs: Sequence[Path]) -> WeightInventory:
-    """Return the matrices in .onnx files, in .xml files or in files of weights alone. Any other format is unread."""
+    """Return the matrices in .onnx, .xml or .gguf files, or in files of weights alone. Any other format is unread."""
     suffixes = {file.suffix.lower() for file in graphs}
     if suffixes == {".onnx"}:
         from exportgate.audit.weights.onnx_matrices import read_onnx
@@ -33,6 +33,10 @@ def read_artifact(graphs: Sequence[Path]) -> WeightInventory:
         from exportgate.audit.weights.openvino_matrices import read_openvino
 
         return read_openvino(graphs)
+    if suffixes == {".gguf"}:
+        from exportgate.audit.weights.gguf_matrices import read_gguf_matrices
+
+        return read_gguf_matrices(graphs[0])
     if suffixes <= set(WEIGHT_SUFFIXES):
         return _read_state_dicts(graphs)
     return WeightInventory((), tuple(UnreadWeights(file.name) for file in graphs), activations=None)

@@ -60,6 +60,8 @@ class WeightAudit:
     unread: tuple[str, ...]
     # Only in an audit by name: how many matrices have factors folded in, as AWQ and SmoothQuant leave them.
     smoothed: int = 0
+    # What was out of its reach, each in a few words.
+    not_checked: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class Unmatched:
     values: int
     # Whether the model only makes a constant of it, which an exporter may store in its place.
     foldable: bool
+    # Whether none of it was found, and the artifact has too few other values to hold it in any form.
+    is_absent: bool = False
 
 
 @dataclass(frozen=True)

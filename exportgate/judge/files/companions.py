@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Literal
 
 from exportgate.audit.settings.behaviour import Behaviour, compare
 from exportgate.audit.settings.tokenization import self_disagreement
@@ -9,7 +10,7 @@ from exportgate.core.errors import GateError, NotApplicable
 from exportgate.core.findings import Findings
 from exportgate.judge.evidence import Evidence
 from exportgate.plan.answers import Answers
-from exportgate.plan.readings import CompareEngineFiles, CompareLoaderFiles, Reading, ReadSettings
+from exportgate.plan.readings import CompareEngineFiles, CompareHeldSettings, CompareLoaderFiles, Reading, ReadSettings
 from exportgate.plan.setup import CellSetup
 
 # Nothing can be fed without these, so a folder that has other companions must have them. The source's files for each.
@@ -19,7 +20,7 @@ _PREPROCESSING = {
 }
 
 
-def behave_as_the_sources(setup: CellSetup, answers: Answers, aspects: tuple[str, ...]) -> Evidence:
+def _behave_as_the_sources(setup: CellSetup, answers: Answers, aspects: tuple[str, ...]) -> Evidence:
     """Each of these aspects, such as the tokenizer, behaves in the artifact's folder as in the source's."""
     of_source = answers.get(ReadSettings(setup.source.checkpoint.folder, aspects))
     expected = {aspect: behaviour for aspect, behaviour in of_source.items() if behaviour is not None}
@@ -50,20 +51,44 @@ def _compare_further_folder(answers: Answers, expected: Mapping[str, Behaviour],
 def preparation_agrees(setup: CellSetup, answers: Answers, aspects: tuple[str, ...]) -> Evidence:
     """These aspects behave as the source's, and so do config.json and the copies of settings that only engines read."""
     of_files = _of_each_file(setup, answers, CompareLoaderFiles)
-    try:
-        evidence = behave_as_the_sources(setup, answers, aspects)
-    except NotApplicable:
-        # A right config.json alone does not make a folder with no tokenizer pass.
-        if of_files.problems:
-            return of_files
-        raise
-    evidence.merge(of_files)
+    of_file_itself = held_settings(setup, answers, "tokenizer")
+    return _with_behaviours(setup, answers, aspects, of_files, of_file_itself)
+
+
+def generation_agrees(setup: CellSetup, answers: Answers, aspects: tuple[str, ...]) -> Evidence:
+    """The generation settings are the source's: transformers' own, and those that an engine reads in their place."""
+    of_files = _of_each_file(setup, answers, CompareEngineFiles)
+    of_file_itself = held_settings(setup, answers, "generation")
+    return _with_behaviours(setup, answers, aspects, of_files, of_file_itself)
+
+
+def held_settings(setup: CellSetup, answers: Answers, part: Literal["model", "tokenizer", "generation"]) -> Evidence:
+    """Return the evidence of one part of the settings inside the artifact's file. Only GGUF has any there."""
+    if not setup.artifact.runtime.holds_settings:
+        return Evidence()
+    findings = answers.get(CompareHeldSettings(part))
+    evidence = Evidence.of_problems(findings.compared, findings.problems)
+    evidence.not_checked += findings.not_checked
+    # The notes on the model's keys are for the diagnosis.
+    if findings.notes and part != "model":
+        evidence.details["note"] = "; ".join(findings.notes)
     return evidence
 
 
-def engine_files_agree(setup: CellSetup, answers: Answers) -> Evidence:
-    """The generation settings that an engine reads from a file of its own are the source's."""
-    return _of_each_file(setup, answers, CompareEngineFiles)
+def _with_behaviours(
+    setup: CellSetup, answers: Answers, aspects: tuple[str, ...], of_files: Evidence, of_file_itself: Evidence
+) -> Evidence:
+    """Return the evidence of how the folder behaves, with that of its other files and of the artifact's own file."""
+    try:
+        evidence = _behave_as_the_sources(setup, answers, aspects)
+    except NotApplicable:
+        # A right config.json alone does not make a folder with no tokenizer pass.
+        if not of_files.problems and not of_file_itself.compared:
+            raise
+        evidence = Evidence()
+    evidence.merge(of_files)
+    evidence.merge(of_file_itself)
+    return evidence
 
 
 def _of_each_file(

@@ -87,8 +87,8 @@ def _storage_problems(setup: CellSetup, stored: str | None) -> Iterator[str]:
     """Yield what is wrong with how its weights are stored. `stored` is the precision of most of them, if known."""
     artifact, plan = setup.artifact, setup.quantisation_plan
     claimed = artifact.precision.name
-    # Budgets may have chosen any mix.
-    may_be_mixed = plan is not None and plan.searched
+    # Budgets, or a size, may have chosen any mix.
+    may_be_mixed = plan is not None and bool(plan.searched or artifact.loading.options.get("size_mb"))
     if stored and BITS[stored] != BITS[claimed] and not may_be_mixed:
         cure = _UNQUANTISED_LAYERS if artifact.own and setup.source.facts.module else ""
         yield f"It claims {claimed}, and most of its weights are stored as {stored}.{cure}"

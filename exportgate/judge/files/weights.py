@@ -58,7 +58,12 @@ def weights_match(setup: CellSetup, answers: Answers) -> Evidence:
         coverage = answers.get(AccountForWeights(_reaching_every_part(setup.probes)))
         explained = [each.parameter for each in cleared] + list(adapter.branches if adapter else ())
         unmatched = tuple(matrix for matrix in coverage.unmatched if matrix.name not in explained)
-        evidence = of_unmatched_weights(replace(coverage, unmatched=unmatched), audit, setup.is_built_in)
+        coverage = replace(coverage, unmatched=unmatched)
+        if setup.artifact.runtime.holds_settings:
+            evidence = _of_converted_weights(coverage, audit)
+        else:
+            evidence = of_unmatched_weights(coverage, audit, setup.is_built_in)
+    evidence.not_checked += audit.not_checked
     if adapter and adapter.branches and adapter.is_rounded:
         evidence.not_checked.append("the scale of the adapter's branches, which rounding may hide")
     if adapter and not adapter.changed and not setup.artifact.own:
@@ -115,6 +120,15 @@ def _is_elsewhere(adapter: AdapterShares, faults: Sequence[WeightFault], cleared
     cleared_tensors = {fault.tensor for fault in faults if fault.stored in cleared}
     lacking = {name for name, share in adapter.by_matrix.items() if share.is_missing or share.is_misscaled}
     return bool(lacking) and lacking <= cleared_tensors
+
+
+def _of_converted_weights(coverage: WeightCoverage, audit: WeightAudit) -> Evidence:
+    """Return the same as `of_unmatched_weights`, for llama.cpp's converter. That reshapes matrices, and merges none."""
+    absent = [matrix.name for matrix in coverage.unmatched if matrix.is_absent and not matrix.foldable]
+    if not absent:
+        return of_unmatched_weights(coverage, audit, is_built_in=False)
+    others = f" and {len(absent) - 1} more of its matrices" if len(absent) > 1 else ""
+    return Evidence(audit.rows, [f"The file lacks {absent[0]}{others}, which the source needs for its answers."])
 
 
 def of_unmatched_weights(coverage: WeightCoverage, audit: WeightAudit, is_built_in: bool) -> Evidence:

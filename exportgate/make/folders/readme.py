@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from exportgate.make.gguf.modelfile import MODELFILE
 from exportgate.make.target import Job, Target
 from exportgate.models.clients import CLIENTS, onnxruntime_genai, openvino_genai, optimum, sentence_transformers
 from exportgate.models.graph.transformers_manifest import MANIFEST as TRANSFORMERS_MANIFEST
@@ -92,8 +93,13 @@ def readme(target: Target, job: Job, graphs: Mapping[str, Path], why_no_openvino
         backend=sentence_transformers.BACKENDS.get(suffix),
         auto_class=next(iter(task.auto_classes), None),
         module=_module_example(facts.module, job) if facts.module else None,
+        modelfile=_text_of(folder / MODELFILE),
         by_transformers=(folder / TRANSFORMERS_MANIFEST).is_file(),
     )
+
+
+def _text_of(file: Path) -> str:
+    return file.read_text(encoding="utf-8") if file.is_file() else ""
 
 
 def _module_example(facts: ModuleFacts, job: Job) -> _ModuleExample:

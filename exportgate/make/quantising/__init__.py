@@ -7,8 +7,8 @@
    from that. `differentiable.py` runs the model for it, and `matrix_uses.py` sees each use of a matrix.
 3. Rounding. `calibrating.py` rounds each matrix in several formats with `gptq.py`. `hessians.py` gathers what GPTQ
    needs, a layer at a time by way of `lockstep.py`. `stored_calibration.py` keeps the results.
-4. Choosing. `format_choice.py` orders the mixes of formats from the smallest to fp32. `searching.py` picks those to
-   try, and `trials.py` runs and scores them.
+4. Choosing. `format_choice.py` knows what each format costs, and `mixes.py` orders the mixes from the smallest to
+   fp32. `mix_search.py` goes along those: `searching.py` picks the ones to try, and `trials.py` runs and scores them.
 5. Writing. `writers.py` stores the chosen mix in ONNX or OpenVINO graphs.
 
 `blame.py` uses steps 1 and 2 to name the matrices in which a fixed recipe loses most.

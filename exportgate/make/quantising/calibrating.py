@@ -51,20 +51,26 @@ def _round_and_write(
     """Round one matrix in each format that gains by GPTQ, write the results, and return what each would cost."""
     sums = measurement.sums[matrix]
     sensitivity = measurement.sensitivity(matrix)
-    height, width = matrix.rows.shape
+    width = matrix.rows.shape[1]
     as_product, as_table = _total_sensitivities(sensitivity)
     # A convolution's kernel is not rounded by GPTQ, and neither is a table that got no gradient.
     if not sums.multiplied and not as_table:
         write_matrix(file, sensitivity, [])
         return MatrixRecord(matrix.name, costs={}, calibrated=False)
 
-    regularised = _regularised_hessian(hessian, sensitivity, sums.vectors)
+    regularised = regularised_hessian(hessian, sensitivity, sums.vectors)
     results = gptq(matrix.rows, regularised, _formats_to_calibrate(width), symmetric or matrix.is_part)
     write_matrix(file, sensitivity, [result.rounded for result in results])
-    # A table's rows all count alike, and a product's by how much depends on their outputs.
-    row_weights = (torch.from_numpy(sensitivity.outputs) * as_product + as_table / height) / width
-    costs = {str(result.rounded.format): float(row_weights @ result.row_errors) for result in results}
+    costs = {str(result.rounded.format): float(row_weights(sensitivity) @ result.row_errors) for result in results}
     return MatrixRecord(matrix.name, costs, calibrated=bool(as_product or as_table))
+
+
+def row_weights(sensitivity: Sensitivity) -> Tensor:
+    """Return what each row's squared error under the regularised Hessian costs."""
+    height, width = len(sensitivity.outputs), len(sensitivity.inputs)
+    as_product, as_table = _total_sensitivities(sensitivity)
+    # A table's rows all count alike, and a product's by how much depends on their outputs.
+    return (torch.from_numpy(sensitivity.outputs) * as_product + as_table / height) / width
 
 
 def _total_sensitivities(sensitivity: Sensitivity) -> tuple[float, float]:
@@ -73,7 +79,7 @@ def _total_sensitivities(sensitivity: Sensitivity) -> tuple[float, float]:
     return float(sensitivity.inputs.sum()), float(sensitivity.columns.sum()) * height
 
 
-def _regularised_hessian(hessian: Tensor | None, sensitivity: Sensitivity, vectors: int) -> Tensor:
+def regularised_hessian(hessian: Tensor | None, sensitivity: Sensitivity, vectors: int) -> Tensor:
     """Return the Hessian that GPTQ is to use, with a diagonal whose mean is about 1.
 
     It is only that diagonal, as a vector, if no product of the matrix had any importance.

@@ -5,10 +5,11 @@ import random
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 
+from exportgate.core.digests import value_digest
 from exportgate.core.errors import GateError
 from exportgate.core.limits import Limits
 from exportgate.make.quantising.builtin import write_builtin_inputs
@@ -63,6 +64,10 @@ class CalibrationInputs:
     kinds: Mapping[str, str]
     longest_reply: int
     notes: tuple[str, ...]
+
+    def digest(self) -> str:
+        """Return a digest of the inputs by which the weights are rounded."""
+        return value_digest([asdict(item) for item in self.fitted])
 
     def with_replies(self, items: Sequence[Item]) -> Iterator[Item]:
         """Yield the items. Each that has to be answered gets the source's own reply, to be forced on the decoder."""

@@ -1,13 +1,13 @@
-"""Chooses each matrix's format. Changes of format are put in order by the predicted loss that each byte saves."""
+"""The formats that a graph's matrices can have in ONNX and OpenVINO, and what a mix of those takes and costs."""
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from exportgate.core.arrays import Array
 from exportgate.core.precision import Activations, Format
 from exportgate.core.quantisation_plan import FP32, Planned, QuantisationPlan
+from exportgate.make.quantising.mixes import MixChooser
 from exportgate.make.quantising.stored_calibration import StoredCalibration
 from exportgate.make.rewrites.packing import GROUP, Rounded, Rounder, WeightSlot, fingerprint
 
@@ -60,17 +60,7 @@ MatrixUnit = tuple[GraphMatrix, ...]
 FormatMix = Mapping[MatrixUnit, Format]
 
 
-@dataclass(frozen=True)
-class FormatUpgrade:
-    """A change of one unit to a larger format."""
-
-    unit: MatrixUnit
-    format: Format
-    # The predicted loss that each added byte saves.
-    gain: float
-
-
-class FormatChooser:
+class FormatChooser(MixChooser[MatrixUnit]):
     """Knows the size and the predicted loss of any mix of formats, and turns a mix into weights and a plan."""
 
     def __init__(
@@ -98,13 +88,6 @@ class FormatChooser:
     def cost(self, mix: FormatMix) -> float:
         """Return the loss that is predicted for the mix."""
         return sum(self._cost(matrix, format) for matrix, format in _by_matrix(mix).items())
-
-    def upgrades(self, offered: Mapping[MatrixUnit, Sequence[Format]]) -> list[FormatUpgrade]:
-        """Return the changes that lead from each unit's first format to its last, those with most gain first."""
-        upgrades = []
-        for unit, formats in offered.items():
-            upgrades += self._upgrades_of(unit, formats)
-        return sorted(upgrades, key=lambda upgrade: (-upgrade.gain, upgrade.format.bits))
 
     def rounder(self, mix: FormatMix) -> Rounder:
         """Return the function from which a writer gets each of the graphs' weights in its format."""
@@ -180,31 +163,6 @@ class FormatChooser:
         if not known:
             return 1.0
         return sorted(known)[len(known) // 2]
-
-    def _upgrades_of(self, unit: MatrixUnit, formats: Sequence[Format]) -> list[FormatUpgrade]:
-        """Return the changes that are worth making on the way from a unit's first format to its last.
-
-        They follow the convex hull of loss against size, so their gains never rise.
-        """
-        upgrades = []
-        current, *larger = formats
-        gain = math.inf
-        while larger:
-            gains = [self._gain(unit, current, format) for format in larger]
-            best = gains.index(max(gains))
-            gain = min(gain, gains[best])
-            current, *larger = larger[best:]
-            upgrades.append(FormatUpgrade(unit, current, gain))
-        return upgrades
-
-    def _gain(self, unit: MatrixUnit, old: Format, new: Format) -> float:
-        """Return the loss that each added byte saves, or -1 for a format that cannot hold the unit's values."""
-        new_cost = self.cost({unit: new})
-        if not new_cost < math.inf:
-            return -1
-        saved = max(0, self.cost({unit: old}) - new_cost)
-        added_bytes = max(1, self.bytes({unit: new}) - self.bytes({unit: old}))
-        return saved / added_bytes
 
 
 def _units(matrices: Sequence[GraphMatrix], keep_merged: bool) -> list[MatrixUnit]:

@@ -4,7 +4,7 @@ Columns go in order of importance and groups keep their places, so the result ne
 done on the transpose, in which each column's weights lie together.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,7 +21,7 @@ _WEIGHTS_IN_CACHE = 2**17
 # The shares of a group's range that are tried. What lies beyond is clipped, for a finer step.
 _RANGE_SHARES = (1.0, 0.96, 0.92, 0.88, 0.83)
 # No weight is moved by more steps than this before it is rounded. The audit of weights can then tell a wrong one.
-_FARTHEST_MOVE = 1.5
+FARTHEST_MOVE = 1.5
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def gptq(rows: Tensor, hessian: Tensor, formats: Sequence[Format], symmetric: bo
 
     A `symmetric` result has no zero points, and neither has one of 8 bits.
     """
-    schedule = _schedule(hessian)
+    schedule = schedule_of(hessian)
     by_block = [_round_rows(block, schedule, formats, symmetric) for block in torch.split(rows, _ROWS_AT_ONCE)]
     results = []
     for blocks in zip(*by_block, strict=True):
@@ -48,7 +48,7 @@ def gptq(rows: Tensor, hessian: Tensor, formats: Sequence[Format], symmetric: bo
 
 
 @dataclass(frozen=True)
-class _Schedule:
+class Schedule:
     """What GPTQ needs of a Hessian."""
 
     # The columns, in the order in which they are rounded.
@@ -60,9 +60,10 @@ class _Schedule:
     importance: Tensor
 
 
-def _schedule(hessian: Tensor) -> _Schedule:
+def schedule_of(hessian: Tensor) -> Schedule:
+    """Return the order and the feedback that follow from a Hessian. A diagonal one is given as a vector."""
     if hessian.dim() == 1:
-        return _Schedule(torch.arange(len(hessian)), None, hessian)
+        return Schedule(torch.arange(len(hessian)), None, hessian)
     order = hessian.diagonal().argsort(descending=True, stable=True)
     # hessian = factor @ factor.T with an upper factor, whose columns say what each error does to a later one.
     # Cholesky's is a lower factor, so it is taken of the Hessian in reverse.
@@ -70,7 +71,7 @@ def _schedule(hessian: Tensor) -> _Schedule:
     factor = torch.linalg.cholesky(hessian[reverse][:, reverse]).flip(0, 1)
     feedback = (factor / factor.diagonal()).T.contiguous()
     importance = factor.diagonal().square()[order.argsort()]
-    return _Schedule(order, feedback, importance)
+    return Schedule(order, feedback, importance)
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class _Grid:
     zeros: Tensor
 
 
-def _round_rows(rows: Tensor, schedule: _Schedule, formats: Sequence[Format], symmetric: bool) -> list[GptqResult]:
+def _round_rows(rows: Tensor, schedule: Schedule, formats: Sequence[Format], symmetric: bool) -> list[GptqResult]:
     """Round some rows in each format. The formats lie side by side, as [columns, formats * rows], to share one loop."""
     height = len(rows)
     order = schedule.order
@@ -103,9 +104,9 @@ def _round_rows(rows: Tensor, schedule: _Schedule, formats: Sequence[Format], sy
         steps = (weights / scales).round().clamp_(lowest, highest)
     else:
         unrounded = (weights / scales).clamp_(lowest, highest)
-        lowest = lowest.maximum(unrounded - _FARTHEST_MOVE)
-        highest = highest.minimum(unrounded + _FARTHEST_MOVE)
-        targets, steps = _round_in_turn(weights, scales, lowest, highest, schedule.feedback)
+        lowest = lowest.maximum(unrounded - FARTHEST_MOVE)
+        highest = highest.minimum(unrounded + FARTHEST_MOVE)
+        targets, steps = round_in_turn(weights, scales, lowest, highest, schedule.feedback)
 
     squared_errors = targets.addcmul(steps, scales, value=-1).square_()
     row_errors = schedule.importance[order] @ squared_errors
@@ -117,10 +118,18 @@ def _round_rows(rows: Tensor, schedule: _Schedule, formats: Sequence[Format], sy
     return results
 
 
-def _round_in_turn(
-    weights: Tensor, scales: Tensor, lowest: Tensor, highest: Tensor, feedback: Tensor
+def round_in_turn(
+    weights: Tensor,
+    scales: Tensor,
+    lowest: Tensor,
+    highest: Tensor,
+    feedback: Tensor,
+    snap: Callable[[Tensor], object] = Tensor.round_,
 ) -> tuple[Tensor, Tensor]:
-    """Return what each weight was to be, given the errors in the columns before it, and its whole number of steps."""
+    """Return what each weight was to be, given the errors in the columns before it, and its number of steps.
+
+    `snap` moves numbers of steps, in place, to the nearest that the format has.
+    """
     targets = weights.clone()
     steps = torch.empty_like(weights)
     errors = torch.zeros_like(weights)
@@ -135,7 +144,7 @@ def _round_in_turn(
         for target, step, error, weight, scale, low, high, shares in block_columns:
             target.addmv_(block_errors, shares)
             torch.div(target, scale, out=step)
-            step.clamp_(low, high).round_()
+            snap(step.clamp_(low, high))
             # error = weight - step * scale
             torch.addcmul(weight, step, scale, value=-1, out=error)
     return targets, steps

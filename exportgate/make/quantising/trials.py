@@ -74,7 +74,7 @@ class TrialRunner:
     def _load(self, folder: Path, precision: str) -> GraphModel:
         task = self._source.task
         files = task.pipeline.find_files(folder, self._runtime.suffix)
-        loading = Loading(task.name, precision)
+        loading = Loading(task.name, precision, source=self._source.checkpoint)
         graphs = {role: self._runtime.inspect(file, loading) for role, file in files.items()}
         wiring = self._source.wire(graphs, {}, None)
         sessions = {role: self._runtime.load(file, loading) for role, file in files.items()}

@@ -68,8 +68,7 @@ class DecoderStage:
 
     def for_timing(self) -> "DecoderStage":
         """Return the same decoder, in sessions that run as they would in service."""
-        sessions = {role: session.for_timing() for role, session in self.graphs.sessions.items()}
-        return replace(self, graphs=replace(self.graphs, sessions=sessions))
+        return replace(self, graphs=self.graphs.for_timing())
 
     def answer(self, probe: Probe, context: Context) -> Answer:
         """Return the answer to a probe that has a plan."""
@@ -163,7 +162,7 @@ class DecoderStage:
                 stepper.reorder(plan.reorder)
             end = start + size
             outputs = stepper.step(tokens[:, start:end], (name, *plan.outputs), plan.gaps[start:end], tampering)
-            logits = self.graphs.as_compared(probe, name, outputs.pop(name))
+            logits = self.graphs.as_compared(probe, name, outputs.pop(name))[..., : probe.vocabulary]
             yield {"logits": _with_favoured_token(logits, probe), **outputs}
             start = end
 

@@ -70,7 +70,7 @@ def wire_encoder(stage: Stage, ports: GraphPorts, graph: Graph, source: Facts) -
         stage=stage,
         ports=ports,
         fixed=fixed,
-        limits=limits,
+        limits=limits.within(graph.limits),
         output=output,
         other_outputs=tuple(present_outputs[1:]),
         beside=tuple(name for name in facts.beside if name in ports.outputs),

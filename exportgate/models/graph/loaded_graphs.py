@@ -1,7 +1,7 @@
 """The loaded graphs of an export, or of the reference, with what every stage does with them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -43,6 +43,10 @@ class LoadedGraphs:
         """Run a graph on those of the values that it takes."""
         feeds = {name: np.ascontiguousarray(values[ours], port.dtype) for ours, (name, port) in ports.inputs.items()}
         return run_session(self.sessions[ports.role], feeds)
+
+    def for_timing(self) -> "LoadedGraphs":
+        """Return the same graphs, in sessions that run as they would in service."""
+        return replace(self, sessions={role: session.for_timing() for role, session in self.sessions.items()})
 
     def module_outputs(self, role: str, returned: Returned) -> dict[str, Array]:
         """Return the output of each module that a graph was loaded to show, from what one call returned."""

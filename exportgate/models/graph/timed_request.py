@@ -5,6 +5,7 @@ function yields the kind of a step as soon as that step is done: "encode", "prom
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -29,6 +30,7 @@ _PadTexts = Callable[[Probe], Feeds]
 
 def serve_encoder(encoder: EncoderStage, workload: Workload, pad_texts: _PadTexts) -> Iterator[str]:
     """Make a request of a model that answers in one call."""
+    encoder = replace(encoder, graphs=encoder.graphs.for_timing())
     encoder.encode(_encoder_feeds(encoder, workload, pad_texts))
     yield "encode"
 

@@ -122,7 +122,7 @@ def wire(
     decoder = None
     if pipeline.decoder and facts.decoder:
         decoder = wire_decoder(pipeline.decoder, unwired, graphs, facts.decoder)
-        if stop_ids is not None:
+        if stop_ids is not None and graphs["model"].stop_ids is None:
             decoder = replace(decoder, stop_ids=tuple(stop_ids))
     return Wiring(encoder, decoder, folder, vision)
 

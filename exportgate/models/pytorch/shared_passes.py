@@ -27,7 +27,7 @@ def can_share_passes(facts: Facts, probe: Probe, rounding: Rounding) -> bool:
     # One scale for a whole call mixes the rows and the positions, and a redrawn twin's noise follows the call's shape.
     if rounding.activations == "int8-tensor" or rounding.draw:
         return False
-    if probe.items or probe.output or probe.transforms:
+    if probe.items or probe.output or probe.transforms or probe.vocabulary:
         return False
     if plan.images or plan.generate or plan.reorder or plan.outputs or any(plan.gaps):
         return False

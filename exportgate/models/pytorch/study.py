@@ -16,6 +16,7 @@ from exportgate.models.pytorch.encoder_study import Prepare, notes_on_weights, o
 from exportgate.models.pytorch.loading import load_model, without_pooler
 from exportgate.models.pytorch.parameter_counts import count_parameters
 from exportgate.models.pytorch.sample_replies import with_replies
+from exportgate.models.pytorch.twin import is_gelu
 from exportgate.models.pytorch.vision_study import notes_on_other_towers, study_vision
 from exportgate.pipelines import calling
 from exportgate.pipelines.facts import Facts, Samples, Tokens
@@ -53,6 +54,8 @@ def study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
         pad_id=_pad_id(pipeline, tokenizer, stop_ids, samples),
         preprocessing=preprocessing_digest(checkpoint.folder, tokenizer),
         notes=(*samples.notes, *weight_notes, *notes_on_other_towers(pipeline, checkpoint)),
+        layer_stack=_layer_stack(model),
+        has_gelu=any(map(is_gelu, model.modules())),
     )
 
     if pipeline.encoder:
@@ -69,6 +72,15 @@ def study(task: Task, checkpoint: Checkpoint, inputs: Path | None) -> Facts:
     if isinstance(task.modality, Chats):
         facts = replace(facts, vision=study_vision(model, task.modality.processor(checkpoint), samples))
     return _with_token_facts(facts, model, tokenizer, stop_ids)
+
+
+def _layer_stack(model: PreTrainedModel) -> str:
+    """Return the name of the list of modules that has the most parameters, or "" if there is no list."""
+    sizes = {}
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.ModuleList):
+            sizes[name] = sum(parameter.numel() for parameter in module.parameters())
+    return max(sizes, key=lambda name: sizes[name], default="")
 
 
 def _needs_tokenizer(pipeline: Pipeline) -> bool:

@@ -48,6 +48,8 @@ def apply_rounding(model: torch.nn.Module, rounding: Rounding, kernels_by_channe
     _round_weights(model, rounding, planned)
     for number, module in enumerate(model.modules()):
         seed = (rounding.draw << _MODULE_NUMBER_BITS) | number if rounding.draw else 0
+        if rounding.half_gelu and is_gelu(module):
+            module.register_forward_hook(partial(_gelu_from_table, seed))
         _round_activations(module, rounding.activations, planned, seed)
     return model
 
@@ -85,9 +87,10 @@ def _round_weights(model: torch.nn.Module, rounding: Rounding, planned: _Planned
     kernels = _kernels(model)
     for weight in model.parameters():
         precision = rounding.weights
-        group = rounding.group
+        bits, group = BITS[precision], rounding.group
         if precision != "fp32" and id(weight) in planned:
             precision = planned[id(weight)].name
+            bits = planned[id(weight)].bits
             group = planned[id(weight)].group
 
         if precision == "fp32":
@@ -102,7 +105,7 @@ def _round_weights(model: torch.nn.Module, rounding: Rounding, planned: _Planned
                 view = weight.mT
             elif id(weight) in kernels:
                 view = weight.flatten(1)
-            _quantise_in_place(view, BITS[precision], group, noise)
+            _quantise_in_place(view, bits, group, noise)
 
 
 def _kernels(model: torch.nn.Module) -> set[int]:
@@ -176,6 +179,19 @@ def _round_after_gate(experts: Any, block: int, seed: int) -> None:
         return _round_integer(apply_gate(values), _ACTIVATION_BITS, block, _noise(seed))
 
     experts._apply_gate = apply_gate_and_round
+
+
+def is_gelu(module: torch.nn.Module) -> bool:
+    """Return whether a module is GELU, in any of the forms that transformers has, such as GELUTanh and BloomGelu."""
+    name = type(module).__name__
+    return "gelu" in name.lower() and "Quick" not in name and not any(module.children())
+
+
+def _gelu_from_table(seed: int, module: torch.nn.Module, inputs: _Inputs, output: object) -> torch.Tensor:
+    """Return GELU as llama.cpp has it: the approximation by tanh, from one fp16 value to another."""
+    noise = _noise(seed)
+    rounded = _round_float(inputs[0], _MANTISSA_BITS["fp16"], noise)
+    return _round_float(torch.nn.functional.gelu(rounded, approximate="tanh"), _MANTISSA_BITS["fp16"], noise)
 
 
 def _round_output(bits: int, seed: int, module: torch.nn.Module, inputs: object, output: object) -> torch.Tensor | None:

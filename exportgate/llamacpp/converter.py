@@ -168,9 +168,11 @@ def _with_additions(theirs: Any, end_tokens: Sequence[int]) -> Any:
             if "tokenizer.ggml.merges" in metadata and metadata["tokenizer.ggml.model"].value == "gpt2":
                 return
             for key in list(metadata):
-                if key.startswith("tokenizer.") and key != "tokenizer.ggml.token_type_count":
+                if key.startswith("tokenizer."):
                     del metadata[key]
             self._set_vocab_gpt2()
+            if "type_vocab_size" in self.hparams:
+                self.gguf_writer.add_token_type_count(self.hparams["type_vocab_size"])
 
     return Converter
 

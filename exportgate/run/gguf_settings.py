@@ -17,6 +17,7 @@ from exportgate.tasks.heads.sentence_modules import SentenceModules
 
 # llama.cpp's pooling for each of sentence-transformers' that it has.
 _POOLINGS = {"mean": Pooling.MEAN, "cls": Pooling.CLS, "lasttoken": Pooling.LAST}
+_MOST_OWN_TEXTS = 500
 
 
 def compare_held_settings(part: str, file: Path, source: SourceModel, limits: Limits) -> Findings:
@@ -24,11 +25,16 @@ def compare_held_settings(part: str, file: Path, source: SourceModel, limits: Li
     gguf = read_gguf(file)
     generates = source.facts.decoder is not None
     if part == "tokenizer":
-        return compare_tokenizer(gguf, source.checkpoint, generates)
+        return compare_tokenizer(gguf, source.checkpoint, generates, _own_texts(source))
     if part == "generation":
         return compare_generation(gguf, source.checkpoint) if generates else Findings(0)
     findings = compare_metadata(gguf, source.checkpoint, limits.within(source.facts.limits).max_length)
     return replace(findings, problems=[*findings.problems, *_wrong_pooling(gguf, source), *_lost_segments(source)])
+
+
+def _own_texts(source: SourceModel) -> dict[str, str]:
+    """Return the first of the user's inputs, each under its file and line."""
+    return {item.origin: item.label for item in source.facts.samples.own[:_MOST_OWN_TEXTS] if item.origin}
 
 
 def _wrong_pooling(gguf: GgufFile, source: SourceModel) -> list[str]:

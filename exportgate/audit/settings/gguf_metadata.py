@@ -5,7 +5,7 @@ for the source, or if the source's config states it. Where the converter itself 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from exportgate.core.findings import Findings
@@ -29,6 +29,8 @@ _CONFIG_NAMES = {
 _ENGINE_DEFAULTS = {"rope.freq_base": 10000.0, "rope.scaling.factor": 1.0, "attention.sliding_window": 0}
 # These are compared elsewhere: with the artifact's limits, with the logits' width, and with the embedder's modules.
 _COMPARED_ELSEWHERE = ("context_length", "vocab_size", "pooling_type")
+# The engine takes the last of every so many layers to have no sliding window.
+_PERIODS_OF_GLOBAL_LAYERS = {"gemma2": 2, "gemma3": 6}
 # A float is stored in 32 bits.
 _RELATIVE_TOLERANCE = 1e-6
 
@@ -39,7 +41,8 @@ def compare_metadata(gguf: GgufFile, source: Checkpoint, longest: int | None) ->
     The notes name the keys that may or may not matter, for the diagnosis of a wrong answer.
     """
     found = _model_keys(gguf.metadata)
-    stated = _stated_in_config(source)
+    config = load_config(source).get_text_config()
+    stated = _stated_in_config(config)
     try:
         metadata = plan_conversion(source).metadata
     except ConversionError:
@@ -48,7 +51,7 @@ def compare_metadata(gguf: GgufFile, source: Checkpoint, longest: int | None) ->
     converted = _ENGINE_DEFAULTS | _model_keys(metadata) if is_converted_alike else {}
 
     problems = _too_short(gguf, longest)
-    notes = []
+    notes = list(_without_a_key(config, found, gguf.architecture))
     keys = [key for key in {**converted, **stated, **found} if key not in _COMPARED_ELSEWHERE]
     for key in keys:
         name = f"{gguf.architecture}.{key}"
@@ -79,9 +82,8 @@ def _model_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
 
 
-def _stated_in_config(source: Checkpoint) -> dict[str, Any]:
+def _stated_in_config(config: Any) -> dict[str, Any]:
     """Return the keys for which the source's config has a value under a usual name."""
-    config = load_config(source).get_text_config()
     stated = {}
     for key, names in _CONFIG_NAMES.items():
         for name in names:
@@ -95,6 +97,19 @@ def _stated_in_config(source: Checkpoint) -> dict[str, Any]:
     if rope.get("rope_type") in ("linear", "yarn"):
         stated["rope.scaling.factor"] = rope.get("factor")
     return {key: value for key, value in stated.items() if value is not None}
+
+
+def _without_a_key(config: Any, found: Mapping[str, Any], architecture: str) -> Iterator[str]:
+    """Yield each setting of the config that the converter is known to drop, where the engine assumes another value."""
+    scalar = getattr(config, "query_pre_attn_scalar", None)
+    if scalar and scalar != found.get("attention.key_length") and "attention.scale" not in found:
+        yield f"the source's query_pre_attn_scalar is {scalar}, and the file has no key for it"
+    layer_types = getattr(config, "layer_types", None) or []
+    period = _PERIODS_OF_GLOBAL_LAYERS.get(architecture)
+    if period and "attention.sliding_window_pattern" not in found:
+        is_global = [kind == "full_attention" for kind in layer_types]
+        if is_global != [number % period == 0 for number in range(1, len(layer_types) + 1)]:
+            yield f"the file has no key for the source's layer_types, and llama.cpp makes one layer in {period} global"
 
 
 def _too_short(gguf: GgufFile, longest: int | None) -> list[str]:

@@ -2,7 +2,7 @@
 
 llama.cpp has tokenizers of its own making, which differ from the source's on some rare characters whatever the file
 says. So where the two differ, the source is converted afresh. What differs with that file too is the engine's doing,
-and fails only on natural text.
+and fails only on the user's inputs, and on ordinary text in a script that the vocabulary is made for.
 """
 
 import copy
@@ -15,8 +15,9 @@ from typing import Any
 from exportgate.audit.settings.behaviour import AnyOf, Behaviour, Crash, compare
 from exportgate.audit.settings.chat import chat_behaviour
 from exportgate.audit.settings.tokenizer_json import open_tokenizer_json
-from exportgate.audit.settings.tokenizer_samples import natural_samples, samples_to_encode
+from exportgate.audit.settings.tokenizer_samples import ordinary_samples, samples_to_encode
 from exportgate.core.findings import Findings
+from exportgate.core.private import private
 from exportgate.llamacpp.converter import ConversionError, convert_vocabulary
 from exportgate.llamacpp.engine import EngineError, EngineModel
 from exportgate.llamacpp.header import GgufFile, read_gguf
@@ -33,15 +34,20 @@ class _Sample:
 
     ask: Callable[[EngineModel], object]
     expected: object
-    is_natural: bool
+    # Whether a difference is a fault even if it is the engine's own doing.
+    must_agree: bool
+    is_private: bool = False
 
 
-def compare_tokenizer(gguf: GgufFile, source: Checkpoint, generates: bool) -> Findings:
-    """Return how the file's tokenizer, and for a model that `generates` its chat template, differ from the source's."""
+def compare_tokenizer(gguf: GgufFile, source: Checkpoint, generates: bool, own_texts: Mapping[str, str]) -> Findings:
+    """Return how the file's tokenizer, and for a model that `generates` its chat template, differ from the source's.
+
+    `own_texts` are the user's inputs, each under its file and line.
+    """
     tokenizer = load_tokenizer(source.folder, source.trust_remote_code)
     if tokenizer is None:
         return Findings(0, not_checked=["its tokenizer, since the source has none"])
-    samples = dict(_samples(tokenizer, source, generates))
+    samples = dict(_samples(tokenizer, source, generates, own_texts))
     results = _results(EngineModel(gguf.parts[0], only_vocabulary=True), samples)
     differing = {name: sample for name, sample in samples.items() if _difference(name, results, sample)}
     problems, notes = _explain(differing, results, gguf, source) if differing else ([], [])
@@ -50,21 +56,36 @@ def compare_tokenizer(gguf: GgufFile, source: Checkpoint, generates: bool) -> Fi
     return Findings(len(samples) + of_chat.compared, [*problems, *of_chat.problems], notes=notes)
 
 
-def _samples(tokenizer: Any, source: Checkpoint, generates: bool) -> Iterator[tuple[str, _Sample]]:
-    """Yield each sample with its name, the natural ones first."""
+def _samples(
+    tokenizer: Any, source: Checkpoint, generates: bool, own_texts: Mapping[str, str]
+) -> Iterator[tuple[str, _Sample]]:
+    """Yield each sample with its name, the ordinary texts first."""
     from_file = open_tokenizer_json(source.folder, tokenizer, is_source=True)
     if from_file is not None:
         from_file.no_truncation()
         from_file.no_padding()
-    natural = natural_samples()
-    for label, (text,) in {**natural, **samples_to_encode(tokenizer, with_pair=False)}.items():
-        ids = tokenizer(text, verbose=False)["input_ids"]
+
+    def ids_of(text: str) -> AnyOf:
         # A source may disagree with its own tokenizer.json, and then either is right.
-        expected = AnyOf(ids, (from_file.encode(text).ids,)) if from_file is not None else ids
-        yield f"the encoding of {label}", _Sample(_encoding_of(text), expected, label in natural)
-        if generates and label in natural:
+        by_file = () if from_file is None else (from_file.encode(text).ids,)
+        return AnyOf(tokenizer(text, verbose=False)["input_ids"], by_file)
+
+    ordinary = ordinary_samples()
+    for label, (text,) in {**ordinary, **samples_to_encode(tokenizer, with_pair=False)}.items():
+        must_agree = label in ordinary and _is_made_for(tokenizer, text)
+        yield f"the encoding of {label}", _Sample(_encoding_of(text), ids_of(text), must_agree)
+        if generates and label in ordinary:
+            ids = tokenizer(text, verbose=False)["input_ids"]
             decoded = tokenizer.decode(ids, skip_special_tokens=True).strip()
-            yield f"the text of the ids of {label}", _Sample(_text_of(ids), decoded, is_natural=False)
+            yield f"the text of the ids of {label}", _Sample(_text_of(ids), decoded, must_agree=False)
+    for origin, text in own_texts.items():
+        yield f"the encoding of {origin}", _Sample(_encoding_of(text), ids_of(text), must_agree=True, is_private=True)
+
+
+def _is_made_for(tokenizer: Any, text: str) -> bool:
+    """Return whether a vocabulary has a text's script: it knows each character, and takes at most a token for each."""
+    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    return len(ids) <= len(text) and tokenizer.unk_token_id not in ids
 
 
 def _encoding_of(text: str) -> Callable[[EngineModel], object]:
@@ -87,7 +108,8 @@ def _results(engine: EngineModel, samples: Mapping[str, _Sample]) -> dict[str, o
 
 def _difference(name: str, results: Behaviour, sample: _Sample) -> str:
     """Return a sentence on how one result differs from the source's, or "" if it does not."""
-    return "".join(compare({name: results[name]}, {name: sample.expected}).problems)
+    sentence = "".join(compare({name: results[name]}, {name: sample.expected}).problems)
+    return private(sentence, instead=f"{name} differs.") if sentence and sample.is_private else sentence
 
 
 def _explain(
@@ -104,12 +126,11 @@ def _explain(
     if of_this_file := [name for name in differing if results[name] != fresh_results[name]]:
         keys = list(_differing_keys(gguf.metadata, fresh_metadata))[:_MOST_KEYS_NAMED]
         return [" ".join([*keys, first_of(of_this_file)])], []
-    if natural := [name for name, sample in differing.items() if sample.is_natural]:
+    if needed := [name for name, sample in differing.items() if sample.must_agree]:
         whose = " A fresh conversion does the same, so the fault is llama.cpp's or its converter's." if fresh else ""
-        return [first_of(natural) + whose], []
-    return [], [
-        f"llama.cpp differs from the source's tokenizer on {len(differing)} rare inputs: {next(iter(differing))}"
-    ]
+        return [first_of(needed) + whose], []
+    first = next(iter(differing))
+    return [], [f"llama.cpp's tokenizer differs on {len(differing)} rare or foreign inputs, such as {first}"]
 
 
 def _convert_afresh(source: Checkpoint, samples: Mapping[str, _Sample]) -> tuple[Mapping[str, Any], Behaviour] | None:

@@ -52,7 +52,7 @@ def samples_to_encode(source_tokenizer: Any, with_pair: bool) -> TokenizerSample
     return samples
 
 
-def natural_samples() -> TokenizerSamples:
+def ordinary_samples() -> TokenizerSamples:
     """Return those of the samples to encode that are ordinary text, and the empty one, which shows a BOS."""
     return _labelled(["", texts.PASSAGE, *texts.MULTILINGUAL])
 

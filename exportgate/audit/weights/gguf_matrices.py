@@ -1,7 +1,7 @@
 """Reads the matrices of a GGUF file, in any of ggml's types."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +77,13 @@ class GgufMatrix(WeightMatrix):
 
 def read_gguf_matrices(file: Path) -> WeightInventory:
     """Return the matrices in a file, with those of its other parts."""
-    tensors = [tensor for tensor in read_gguf(file).tensors.values() if tensor.is_matrix]
+    tensors = []
+    for tensor in read_gguf(file).tensors.values():
+        if tensor.is_matrix:
+            tensors.append(tensor)
+        elif tensor.type.is_float and tensor.name.endswith(".weight") and "norm" not in tensor.name:
+            # A matrix of one row, such as a reranker's head, cannot be told from a vector.
+            tensors.append(replace(tensor, shape=(1, *tensor.shape)))
     found = tuple(matrix for tensor in tensors for matrix in _matrices_in(tensor))
     return WeightInventory(found, unread=(), activations=_activations({tensor.type.precision for tensor in tensors}))
 

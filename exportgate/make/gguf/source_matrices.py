@@ -29,7 +29,8 @@ class FileMatrix:
     @property
     def rows(self) -> Array:
         """Its values, as [outputs, inputs]."""
-        return matrices_of(self.tensor)[self.index]
+        rows: Array = matrices_of(self.tensor)[self.index]
+        return rows
 
 
 def matrices_of(tensor: GgufTensor) -> Array:

@@ -69,6 +69,8 @@ class LlamaCpp(Runtime):
             files=gguf.parts,
             weights=weights,
             stray_bytes=gguf.stray_bytes,
+            # A file holds no operations, and so cannot treat any size specially.
+            size_thresholds=(),
             structure=structure_digest([gguf.architecture], weights),
             layer_outputs=tuple(map(layer_name, range(gguf.metadata.get(f"{gguf.architecture}.block_count", 0)))),
         )

@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-CLIENTS := sentence-transformers optimum openvino-genai onnxruntime-genai
+# What `exportgate setup` installs for the tests. llama.cpp takes longest, so it comes first.
+SETUPS := llama.cpp sentence-transformers optimum openvino-genai onnxruntime-genai
 VERDICT_MUTANTS := 'exportgate.verdict.*' 'exportgate.store.ledger.*' 'exportgate.reports.link.*' 'exportgate.reports.outcome_json.*' '*.x_verdict_sections__*' '*.x__proven_lines__*' '*.x_ranked__*' '*.x__by_size__*' '*.x__by_speed__*' '*.x_merge__*' '*CellCollector*snapshots__*'
 MUTANTS ?= 'exportgate.metrics.*' 'exportgate.scoring.*' 'exportgate.judge.*' $(VERDICT_MUTANTS)
 
@@ -19,7 +20,7 @@ test-fast: .venv/ready
 test-all:
 	EXPORTGATE_TEST_ALL=1 $(MAKE) test
 
-setup: .venv/ready $(CLIENTS:%=.venv/%/ready)
+setup: .venv/ready $(SETUPS:%=.venv/%/ready)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -2,14 +2,15 @@
 
     python -m benchmarks.gguf_race HuggingFaceTB/SmolLM2-135M-Instruct --programs DIR
 
-DIR holds llama.cpp's own llama-imatrix, llama-quantize and llama-bench, as conda-forge's `llama.cpp` has them. Both
+DIR holds llama.cpp's own llama-imatrix and llama-quantize, as conda-forge's `llama.cpp` has them. Both
 sides calibrate on our built-in text. They are scored on the language reference that comes with Python, which is English
-technical prose that neither has seen, with the engine's default settings. llama-bench times them.
+technical prose that neither has seen, and timed, in the engine that `exportgate setup` built, with its defaults.
 """
 
 import argparse
 import json
 import subprocess
+import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -25,7 +26,8 @@ from tests import gate
 TYPES = ("Q4_K_M", "Q4_0")
 _ROWS = 12
 _TOKENS = 512
-_TIMED_ROUNDS = 3
+_TIMED_TOKENS = 64
+_TIMED_ROUNDS = 9
 
 
 def export(source, work, targets, tables=""):
@@ -85,14 +87,21 @@ def mean_kl(expected, context, row):
     return float((expected.exp() * (expected - logits.log_softmax(-1))).sum(-1).mean())
 
 
-def tokens_per_second(programs, files):
+def tokens_per_second(files):
     """Return each file's speed of decoding: the median of rounds in which the files take turns."""
-    rounds = []
-    models = [argument for file in files for argument in ("-m", file)]
-    for _ in range(_TIMED_ROUNDS):
-        options = ("-p", 0, "-n", 64, "-r", 3, "-t", hardware.cores(), "-o", "json")
-        rounds.append([result["avg_ts"] for result in json.loads(run(programs / "llama-bench", *models, *options))])
+    options = ContextOptions(hardware.cores(), exact=False, serving=True)
+    contexts = [EngineContext(EngineModel(file), options, _TOKENS, sequences=1) for file in files]
+    rounds = [[_TIMED_TOKENS / seconds_to_decode(context) for context in contexts] for _ in range(_TIMED_ROUNDS)]
     return np.median(rounds, axis=0)
+
+
+def seconds_to_decode(context):
+    context.clear()
+    start = time.perf_counter()
+    for position in range(_TIMED_TOKENS):
+        context.decode(Batch(np.array([100 + position]), np.array([position]), np.zeros(1), np.ones(1)))
+        context.logits(0)
+    return time.perf_counter() - start
 
 
 def main():
@@ -114,7 +123,7 @@ def main():
 
     files = [file for pair in zip(theirs, ours, strict=True) for file in pair]
     kl = kl_by_row(options.source, files)
-    speeds = tokens_per_second(options.programs, files)
+    speeds = tokens_per_second(files)
     print("| Size of | Their MB | Our MB | Their KL | Our KL | Less KL | Their tokens/s | Our tokens/s |")
     print("|---" * 8 + "|")
     for number, name in enumerate(TYPES):

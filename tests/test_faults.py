@@ -151,7 +151,7 @@ def test_a_build_that_fails_one_check_is_not_published_and_a_sound_one_is(outcom
 
 
 def test_every_kind_has_a_fault():
-    assert {fault.kind for _, fault in PLANTED} == set(range(1, 31))
+    assert {fault.kind for _, fault in PLANTED} == set(range(1, 32))
 
 
 def test_every_task_has_a_fault_in_ci():

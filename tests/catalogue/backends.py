@@ -13,6 +13,7 @@ from exportgate.runtimes.openvino import OpenVino, OpenVinoSession
 from tests.catalogue import (  # noqa: F401
     encoder_faults,
     faults,
+    gguf_faults,
     head_faults,
     port_faults,
     serving_faults,
@@ -216,7 +217,10 @@ def as_target(fault):
 
 
 def is_foreign(fault):
-    return fault not in SPECIAL and BUILT_IN[fault.base].precision.name == "fp32"
+    """A GGUF file says all that its twin needs, so a rounded one is foreign too."""
+    if fault in SPECIAL:
+        return False
+    return fault.base.startswith("gguf") or BUILT_IN[fault.base].precision.name == "fp32"
 
 
 def pytest_exportgate_targets():

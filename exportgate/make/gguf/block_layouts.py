@@ -83,9 +83,7 @@ LAYOUTS = {
         # Blocks of 32 values.
         BlockLayout("Q4_0", (BitPlane(2, 4, 16),)),
         BlockLayout("IQ4_NL", (BitPlane(2, 4, 16),), _NON_LINEAR_LEVELS),
-        BlockLayout("Q4_1", (BitPlane(4, 4, 16),)),
         BlockLayout("Q5_0", (BitPlane(6, 4, 16), BitPlane(2, 1, 1))),
-        BlockLayout("Q5_1", (BitPlane(8, 4, 16), BitPlane(4, 1, 1))),
         BlockLayout("Q8_0", (BitPlane(2, 8, 32),), is_signed=True),
         # Blocks of 256.
         BlockLayout("Q3_K", (BitPlane(32, 2, 32), BitPlane(0, 1, 32))),

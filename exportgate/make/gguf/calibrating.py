@@ -29,7 +29,8 @@ from exportgate.make.target import Job
 _INDEX_FILE = "calibration.json"
 # The types that are tried, the smallest first. The K-quants need rows of whole blocks of 256.
 _TYPES_FOR_WIDE_ROWS = ("Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
-_TYPES_FOR_OTHER_ROWS = ("Q4_0", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
+# Q4_1 and Q5_1 would lose a little less, and make a file slower than llama.cpp's own of the same size.
+_TYPES_FOR_OTHER_ROWS = ("Q4_0", "IQ4_NL", "Q5_0", "Q8_0")
 
 
 @dataclass(frozen=True)

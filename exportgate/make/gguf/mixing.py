@@ -11,6 +11,7 @@ import numpy as np
 from exportgate.core.arrays import Array
 from exportgate.core.precision import Format
 from exportgate.core.quantisation_plan import Planned, QuantisationPlan
+from exportgate.llamacpp.converter import EMBEDDING
 from exportgate.llamacpp.header import GgufFile
 from exportgate.llamacpp.quantiser import file_type_named
 from exportgate.llamacpp.tensor_types import type_named
@@ -29,6 +30,8 @@ TypeMix = Mapping[str, Format]
 
 # F16 has some 4 bits more than Q8_0 where it counts, and each bit takes three quarters off the loss.
 _F16_SHARE_OF_Q8_COST = 4.0**-4
+# On x86 this type decodes no faster than Q8_0, and takes half as long again as Q4_0.
+_SLOW_TYPE = "Q5_0"
 # A file's own type is only a label. These are the labels for a file that is mostly of one K-quant.
 _FILE_TYPES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
@@ -54,7 +57,8 @@ def write_auto(job: Job) -> None:
             mix_search.require_held_back_inputs(job, inputs)
         key = calibration_key(job, inputs, calibrating.__file__)
         stored = job.of_this_model(key, lambda folder: calibrating.calibrate(job, inputs, original, folder))
-        chooser = TypeChooser(original, GgufCalibration(stored))
+        left_out = [_SLOW_TYPE] if megabytes and _is_size_of_4_bit_file(megabytes, original) else []
+        chooser = TypeChooser(original, GgufCalibration(stored), left_out)
         if megabytes:
             mix = mix_search.write_within_size(megabytes, chooser, chooser.write, job.folder)
             job.plans.append(chooser.plan(mix, inputs.notes))
@@ -63,17 +67,30 @@ def write_auto(job: Job) -> None:
             job.plans.append(mix_search.as_searched(chooser.plan(mix, inputs.notes), trials, job))
 
 
+def _is_size_of_4_bit_file(megabytes: float, original: GgufFile) -> bool:
+    """Return whether a size is nearer that of llama.cpp's own Q4_0 than of its Q5_0. Ours must be as fast as that."""
+    head = "output.weight" if "output.weight" in original.tensors else EMBEDDING
+    bits = 0.0
+    for name, tensor in original.tensors.items():
+        if tensor.is_matrix:
+            # With their scales, Q4_0 takes 4.5 bits a weight and Q5_0 5.5. Both files have the head in Q8_0.
+            bits += math.prod(tensor.shape) * (8.5 if name == head else 5.0)
+    return megabytes * 1e6 < bits / 8
+
+
 class TypeChooser(MixChooser[str]):
     """Knows the size and the predicted loss of any mix of types, and turns a mix into a file and a plan."""
 
-    def __init__(self, original: GgufFile, calibration: GgufCalibration) -> None:
+    def __init__(self, original: GgufFile, calibration: GgufCalibration, left_out: Sequence[str]) -> None:
         self._original = original
         self._calibration = calibration
+        self._left_out = left_out
         self.units = list(calibration.tensors)
 
     def formats(self, unit: str) -> list[Format]:
         """Return the types that a tensor can have, the smallest first. Of two with one size, the better counts."""
-        names = [*self._calibration.tensors[unit].costs, "F16", "F32"]
+        rounded = [name for name in self._calibration.tensors[unit].costs if name not in self._left_out]
+        names = [*rounded, "F16", "F32"]
         best_by_size: dict[float, Format] = {}
         for format in sorted(map(GgmlFormat.named, names), key=lambda format: self.cost({unit: format})):
             best_by_size.setdefault(self.bytes({unit: format}), format)

@@ -51,6 +51,13 @@ class BranchesOnLength(Churn):
         return super().pooled(events, mask)
 
 
+class TakesAShortCut(Churn):
+    def pooled(self, events, mask):
+        if events.shape[1] > 1:
+            events = events.flip(1).flip(1)
+        return super().pooled(events, mask)
+
+
 class FixesLength(Churn):
     def pooled(self, events, mask):
         return (events * mask[..., None]).sum(1) / int(events.shape[1])
@@ -127,6 +134,10 @@ def branches_on_values():
 
 def branches_on_length():
     return seeded(BranchesOnLength)
+
+
+def takes_a_short_cut():
+    return seeded(TakesAShortCut)
 
 
 def fixes_length():

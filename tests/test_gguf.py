@@ -4,9 +4,11 @@ import json
 import shutil
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from exportgate.llamacpp.header import read_gguf
 from exportgate.miniatures.miniature import write_miniature
+from exportgate.miniatures.sizes import HEAD_WIDTH
 from tests import gate
 from tests.catalogue.gguf_surgery import FILE, Patient
 from tests.test_adapter_merging import lora, train
@@ -76,10 +78,10 @@ def test_a_file_has_the_type_that_was_asked_for(files, target, type_name):
     assert read_gguf(files[target]).tensors["blk.0.ffn_up.weight"].type.name == type_name
 
 
-def test_an_unknown_type_is_an_error_that_names_known_ones(made):
+def test_an_unknown_type_is_an_error_that_suggests_a_known_one(made):
     cell = made.cells["llama/unheard-of"]
     assert cell["status"] == "error"
-    assert all(name in cell["checks"][0]["message"] for name in ("Q4_Z", "Q4_0"))
+    assert "has no type 'Q4_Z'. Did you mean" in cell["checks"][0]["message"]
 
 
 def test_gguf_auto_fills_its_size_with_a_mix_of_types(files):
@@ -162,7 +164,7 @@ miniature = "bert"
 task = "feature-extraction"
 
 [models.reranker]
-miniature = "xlm-roberta"
+source = "reranker"
 task = "text-ranking"
 
 [models.reranker-with-pooler]
@@ -172,6 +174,8 @@ task = "text-ranking"
 [models.gemma3]
 source = "gemma3"
 targets = ["gguf", "gguf-q4_0"]
+# With random weights, many tokens are nearly tied for first, so its loss is held by KL alone.
+budgets.gguf-q4_0.min_top1 = 0
 
 [models.gemma3-with-other-scale]
 miniature = "gemma3_text"
@@ -184,14 +188,29 @@ source = "adapted"
 def write_gemma3_as_released(folder):
     """Like the released ones, it has five sliding layers before a global one, and scales by the width of a head."""
     write_miniature("gemma3_text", None, folder, layers=6)
-    config = json.loads((folder / "config.json").read_bytes())
-    (folder / "config.json").write_text(json.dumps(config | {"query_pre_attn_scalar": config["head_dim"]}))
+    edit_json(folder / "config.json", query_pre_attn_scalar=HEAD_WIDTH)
+
+
+def write_reranker_as_released(folder):
+    """Like the released XLM-RoBERTa rerankers, it has one token type, and its tokenizer gives that to a whole pair."""
+    write_miniature("xlm-roberta", "text-ranking", folder)
+    edit_json(folder / "config.json", type_vocab_size=1)
+    tensors = load_file(folder / "model.safetensors")
+    name = "roberta.embeddings.token_type_embeddings.weight"
+    save_file(tensors | {name: tensors[name][:1]}, folder / "model.safetensors", {"format": "pt"})
+    tokenizer = folder / "tokenizer.json"
+    tokenizer.write_bytes(tokenizer.read_bytes().replace(b'"type_id": 1', b'"type_id": 0'))
+
+
+def edit_json(file, **values):
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | values))
 
 
 @pytest.fixture(scope="module")
 def others(tmp_path_factory, store, llama_checkpoint):
     folder = gate.write_matrix(tmp_path_factory.mktemp("others"), OTHER_MODELS)
     write_gemma3_as_released(folder / "gemma3")
+    write_reranker_as_released(folder / "reranker")
     train(llama_checkpoint, folder / "adapted", lora(), size=0.5)
     selection = () if gate.ALL else ("-k", f"{A_FEW_CHECKS} or test_padded_batch or test_across_windows")
     return gate.run(folder, f"--store={store}", *selection)

@@ -1,5 +1,6 @@
 """What is read from a user's module and its samples, and what is refused, without a run."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from safetensors.numpy import save_file
 from exportgate.core.errors import GateError, MatrixError
 from exportgate.graphs.signature import Graph, Port
 from exportgate.inputs.arrays import read_arrays
+from exportgate.judge.files.module_signature import module_flaws
 from exportgate.matrix.module_source import dynamic_from_options, module_source
 from exportgate.metrics.output_summary import OutputSummary
 from exportgate.models.module.output_scales import output_scale
@@ -17,6 +19,8 @@ from exportgate.models.module.study import study_module
 from exportgate.models.module.vetting import vet
 from exportgate.models.module.wiring import wire_module
 from exportgate.pipelines.module_calling import ModuleCaller
+from exportgate.pipelines.module_facts import BATCH, ModuleFacts, TensorFacts
+from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.sources.checkpoint import Checkpoint, UserModule
 from exportgate.sources.module_digests import call_digest
 from exportgate.tasks import TASKS
@@ -153,12 +157,41 @@ def test_ports_are_paired_by_name_and_then_by_order_and_kind(tmp_path):
 
 def test_each_of_a_few_columns_has_its_own_scale_and_a_mask_does_not_swamp_it():
     rows = np.random.default_rng(0).normal([1e5, 0.5, 0], [2e4, 0.1, 1], (200, 3))
-    assert output_scale(rows, has_columns=True).spread == pytest.approx([2e4, 0.1, 1], rel=0.15)
-    for fill in (-1e9, -np.inf):
+    assert output_scale(rows, [3]).spread == pytest.approx([2e4, 0.1, 1], rel=0.15)
+    for fill in (-1e4, -1e9, -np.inf):
         masked = np.where(np.arange(200)[:, None] % 2, rows[:, 2:], fill)
-        scale = output_scale(masked, has_columns=False)
+        scale = output_scale(masked, ["length"])
         assert scale.spread == pytest.approx([1], rel=0.2)
         assert np.abs(scale.standardised(masked)).max() <= 4
+
+
+@pytest.mark.parametrize(("row_axes", "axis"), [([20, "boxes"], 1), (["boxes", 20], 2), ([20, 30], 1)])
+def test_a_detectors_scores_do_not_hide_behind_its_coordinates(row_axes, axis):
+    random = np.random.default_rng(0)
+    sound = np.concatenate([random.uniform(0, 640, (5, 4, 30)), random.uniform(0, 1, (5, 16, 30))], axis=1)
+    wrong = np.concatenate([sound[:, :4], np.zeros((5, 16, 30))], axis=1)
+    sound, wrong = (np.moveaxis(each, 1, axis).reshape(5, -1) for each in (sound, wrong))
+    scale = output_scale(sound, row_axes)
+    assert np.abs(scale.standardised(sound) - scale.standardised(wrong)).max() > 0.9
+    np.testing.assert_allclose(scale.restored(scale.standardised(sound)), sound, atol=1e-3)
+
+
+def test_a_graph_may_lack_only_an_input_that_nothing_depends_on(tmp_path):
+    all_ones = np.ones((networks.ROWS, 6), bool)
+    facts = facts_of("churn", saved(tmp_path, mask=all_ones), dynamic=()).module
+    ports = {name: Port(each.dtype, (None, *each.axes[1:])) for name, each in (facts.inputs | facts.outputs).items()}
+    inputs = {name: ports[name] for name in facts.inputs if name != "mask"}
+    wiring = wire_module(Graph(inputs, {name: ports[name] for name in facts.outputs}, ()), facts, {})
+    (flaw,) = module_flaws(wiring, facts, ExportTraits())
+    assert "no input for the module's mask" in flaw
+    assert not list(module_flaws(wiring, replace(facts, unused_inputs=("mask",)), ExportTraits()))
+
+
+def test_outputs_that_are_counted_from_1_are_paired_in_order():
+    tensor, port = TensorFacts("float32", (BATCH, 3)), Port("float32", (None, 3))
+    facts = ModuleFacts({"x": tensor}, {"output_0": tensor, "output_1": tensor}, {})
+    wiring = wire_module(Graph({"x": port}, {"output_1": port, "output_2": port}, ()), facts, {})
+    assert [named.name for named in wiring.ports.outputs.values()] == ["output_1", "output_2"]
 
 
 @pytest.mark.parametrize("width", [3, 5000])

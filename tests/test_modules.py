@@ -32,7 +32,7 @@ CHECKS = {
 SOUND = ["churn/onnx", "churn/onnx-int8", "churn/theirs"]
 if gate.ALL:
     SOUND += [f"churn/{target}" for target in ("openvino", "openvino-int8", "onnx-fp16", "onnx-auto")]
-    SOUND += ["recurrent/onnx", "recurrent/openvino", "folded/onnx", "folded/onnx-int8"]
+    SOUND += ["recurrent/onnx", "recurrent/openvino", "folded/onnx", "folded/onnx-int8", "takes_a_short_cut/onnx"]
 
 
 class Traced(torch.nn.Module):

@@ -98,6 +98,7 @@ def swap_layers(weights):
         (None, lambda stored: stored[f"{LAYER}.weight_scale"].fill_(1), f"{LAYER}.weight: "),
         (None, lambda stored: stored[NORM].mul_(1.05), f"{NORM}: is not quantised, and differs"),
         (None, lambda stored: stored["model.embed_tokens.weight"][200].zero_(), "1 of 384 rows (200) differ"),
+        (smooth, lambda stored: stored["model.norm.weight"].mul_(1.05), "model.norm.weight: is not quantised"),
         (swap_layers, None, f"{LAYER}.weight: differs by"),
     ],
 )

@@ -123,7 +123,7 @@ class _Diagnosis:
 
     def _in_the_file(self) -> tuple[list[str], list[str]]:
         """Return what reading a GGUF file shows to be wrong with it, and the keys that are only unusual."""
-        if not self.setup.artifact.runtime.holds_settings:
+        if not self.setup.artifact.runtime.is_gguf:
             return [], []
         metadata = self.executor.fetch(CompareHeldSettings("model"))
         of_weights = self.executor.settle(partial(weights_match, self.setup)).problems

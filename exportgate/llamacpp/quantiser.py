@@ -21,11 +21,11 @@ def file_type_named(name: str) -> int:
     installation.make_converter_importable()
     from gguf import LlamaFileType
 
-    numbers = {each.name.removeprefix("MOSTLY_").removeprefix("ALL_").lower(): int(each) for each in LlamaFileType}
-    del numbers["guessed"]
-    if name.lower() not in numbers:
-        raise GateError(f"llama.cpp has no type {name!r}. {suggest(name, numbers)}")
-    return numbers[name.lower()]
+    numbers = {each.name.removeprefix("MOSTLY_").removeprefix("ALL_"): int(each) for each in LlamaFileType}
+    del numbers["GUESSED"]
+    if name.upper() not in numbers:
+        raise GateError(f"llama.cpp has no type {name!r}. {suggest(name.upper(), numbers)}")
+    return numbers[name.upper()]
 
 
 def quantise(source: Path, output: Path, file_type: int, threads: int, imatrix: Mapping[str, Array]) -> None:

@@ -34,8 +34,9 @@ class TensorType:
 
     @property
     def bits(self) -> int:
-        """The bits of each value's own code. The scales take less than one more."""
-        return 8 * self.block_bytes // self.block_values
+        """The bits of each value's own code. The scales take less than one more, but in two types."""
+        bits_with_scales = 8 * self.block_bytes // self.block_values
+        return bits_with_scales - 1 if self.name in ("Q4_1", "Q5_1") else bits_with_scales
 
     @property
     def is_float(self) -> bool:

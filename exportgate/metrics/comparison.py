@@ -124,6 +124,9 @@ def require_usable(expected: Answer) -> None:
 def require_responsive(expected: Answer) -> None:
     """Raise GateError unless the reference's answer to varied text differs between tokens and between positions."""
     require_usable(expected)
+    if expected.is_standardised:
+        # A module has been held to that as it was studied, on all its outputs together.
+        return
     spread_over_tokens = np.ptp(expected.sketch, axis=-1)
     if expected.sketch.shape[-1] > 1 and (spread_over_tokens == 0).all():
         raise GateError("The reference gives every token the same score. Check that the checkpoint has real weights.")

@@ -24,6 +24,8 @@ class OutputSummary:
     @classmethod
     def of_floats(cls, values: Array, spread: tuple[float, ...]) -> "OutputSummary":
         """Return the values themselves or, of many, sums with fixed random signs, which move as far as they do."""
+        if len(spread) != len(values) or len(values) > _MOST_FLOATS:
+            spread = (float(np.sqrt(np.mean(np.square(spread)))),)
         if len(values) > _MOST_FLOATS:
             # NumPy promises that this generator's stream will never change, which a stored baseline needs.
             signs = np.random.RandomState(0).choice([-1, 1], len(values))

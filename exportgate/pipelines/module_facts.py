@@ -46,18 +46,29 @@ class OutputScale:
     spread: tuple[float, ...]
     # For an output in which some places are masked with -inf or the like: values below this are those.
     masked_below: float | None = None
+    # Whether the columns are the first axis of a row, as in [batch, 84, boxes]. If not, they are the last.
+    columns_lead: bool = False
 
     def standardised(self, rows: Array) -> Array:
         """Return an output [row, value] in standard units."""
+        centres, spreads = self.by_value(rows.shape[-1])
         with np.errstate(all="ignore"):
-            values = (rows.astype(np.float64) - self.centre) / self.spread
+            values = (rows.astype(np.float64) - centres) / spreads
             if self.masked_below is not None:
                 values[rows < self.masked_below] = _MASKED
             return np.asarray(values, np.float32)
 
     def restored(self, standardised: Array) -> Array:
         """Return values in the output's own units again."""
-        return np.asarray(standardised * np.array(self.spread) + self.centre)
+        centres, spreads = self.by_value(standardised.shape[-1])
+        return np.asarray(standardised * spreads + centres)
+
+    def by_value(self, width: int) -> tuple[Array, Array]:
+        """Return the centre and the spread for each value of a flat row of this width."""
+        times = width // len(self.spread)
+        if self.columns_lead:
+            return np.repeat(self.centre, times), np.repeat(self.spread, times)
+        return np.tile(self.centre, times), np.tile(self.spread, times)
 
 
 @dataclass(frozen=True)
@@ -86,6 +97,8 @@ class ModuleFacts:
     row_values: int = 0
     # Whether a row's outputs depend on the other rows of its batch.
     mixes_rows: bool = False
+    # The inputs that no output depends on, which an exporter may therefore drop.
+    unused_inputs: tuple[str, ...] = ()
 
     @property
     def usual_size(self) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from exportgate.core.digests import value_digest
 from exportgate.core.errors import Refused
 from exportgate.core.limits import Limits
 from exportgate.pipelines.facts import Tokens
-from exportgate.pipelines.items import Item, MediaItem, ids_of, size_of, texts_of
+from exportgate.pipelines.items import Item, MediaItem, TextItem, as_type, ids_of, size_of, texts_of
 from exportgate.pipelines.pipeline import IMAGE_FEATURES
 from exportgate.pipelines.token_plan import TokenPlan, halvings
 
@@ -208,6 +208,8 @@ class Probe:
             extra = min(extra, limits.max_length - max(len(ids_of(item)) for item in items))
         if not limits.pairs:
             items = [item.without_token_types() for item in items]
+        if limits.only_as_padding is not None:
+            items = [as_type(item, TextItem).without_id(limits.only_as_padding) for item in items]
         left = self.left if limits.padding == "any" else limits.padding == "left"
         return replace(self, items=tuple(items), plan=plan, extra=extra, left=left, fixed_axes=limits.fixed_axes)
 

@@ -55,7 +55,7 @@ class FileReader:
         match request:
             case readings.AuditWeights() if export.artifact.keeps_tensor_names:
                 return launcher.run("reading the weights", _audit_by_name, source.checkpoint, self._graphs[0].parent)
-            case readings.AuditWeights() if export.artifact.runtime.holds_settings:
+            case readings.AuditWeights() if export.artifact.runtime.is_gguf:
                 return launcher.run("reading the weights", _audit_gguf, source.checkpoint, self._graphs[0])
             case readings.AuditWeights():
                 return launcher.run("reading the weights", audit_weights, source.checkpoint, self._graphs)

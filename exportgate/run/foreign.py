@@ -83,7 +83,7 @@ def find_foreign(
     runtime = foreign_runtime(foreign)
     if isinstance(runtime, QuantisedSafetensors):
         return _find_quantised(foreign, launcher)
-    if runtime.holds_settings:
+    if runtime.is_gguf:
         return _find_gguf(foreign, runtime, store, launcher)
     if foreign.hub:
         return _fetch(foreign, foreign.hub, pipeline, store, launcher)

@@ -25,7 +25,10 @@ def compare_held_settings(part: str, file: Path, source: SourceModel, limits: Li
     gguf = read_gguf(file)
     generates = source.facts.decoder is not None
     if part == "tokenizer":
-        return compare_tokenizer(gguf, source.checkpoint, generates, _own_texts(source))
+        findings = compare_tokenizer(gguf, source.checkpoint, generates, _own_texts(source))
+        if source.task.name == RERANKER:
+            return replace(findings, not_checked=[*findings.not_checked, "how a server joins a query and a passage"])
+        return findings
     if part == "generation":
         return compare_generation(gguf, source.checkpoint) if generates else Findings(0)
     findings = compare_metadata(gguf, source.checkpoint, limits.within(source.facts.limits).max_length)

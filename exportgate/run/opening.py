@@ -81,7 +81,7 @@ def open_foreign(foreign: Foreign, source: SourceModel, store: Store, launcher: 
     """Return an export that was made elsewhere, which is fetched first if it is on the hub."""
     runtime = foreign_runtime(foreign)
     location, files = find_foreign(foreign, source.task.pipeline, store, launcher)
-    if (runtime.stands_in_for or runtime.holds_settings) and source.facts.module:
+    if (runtime.stands_in_for or runtime.is_gguf) and source.facts.module:
         raise GateError(f"{foreign.path} holds a transformers model's weights. Give an ONNX or OpenVINO export.")
     loading = Loading(source.task.name, source=source.checkpoint)
     graphs = _inspect(runtime, files, loading, launcher)

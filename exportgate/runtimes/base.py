@@ -111,8 +111,8 @@ class Runtime(ABC):
     expands_weights: bool = False
     # Whether it looks GELU up in a table of fp16 values, even in an fp32 model.
     has_half_gelu: bool = False
-    # Whether its file holds the tokenizer and the config too, and it reads nothing that lies beside that.
-    holds_settings: bool = False
+    # Whether it runs GGUF files. Such a file holds the tokenizer and the config too, and has an audit of its own.
+    is_gguf: bool = False
     # Whether `Loading.defaults` can change its answers, and what to do if those defaults lose too much.
     rounds_by_default: bool = False
     defaults_cure: str = ""

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import sys
 import threading
@@ -23,6 +24,8 @@ T = TypeVar("T")
 _HEARTBEAT_SECONDS = 10
 # How long to wait for the exit code of a worker whose connection has broken.
 _EXIT_WAIT_SECONDS = 5
+# A line such as "/src/llama-vocab.cpp:4617: GGML_ASSERT(...) failed", with Python's own notice of the abort after it.
+_ABORT_IN_C = re.compile(r"(?P<reason>[\w.-]+\.(?:c|cc|cpp|h):\d+: .+)\s+Fatal Python error")
 _PRELOAD = ["exportgate.workers.preload"]
 # Shows the progress of a block: its name, how much of it is done, and of how much.
 Counting = Callable[[str, Callable[[], int], int], contextlib.AbstractContextManager[None]]
@@ -125,6 +128,8 @@ class Worker:
     def _request(self, doing: str, call: Call) -> Any:
         """Send a call, and return its result or raise its error. A crash or a time-out raises `WorkerLost`."""
         started = time.monotonic()
+        log = self._launcher.log
+        logged_before = log.stat().st_size if log.exists() else 0
         try:
             self._connection.send_bytes(encode(call))
             self._wait_for_reply(doing, started)
@@ -133,7 +138,8 @@ class Worker:
             if not self._connection.closed:
                 self._process.join(_EXIT_WAIT_SECONDS)
                 self._end_group()
-            raise WorkerLost(f"The worker {_fate(self._process.exitcode)} while {doing}.") from None
+            cause = f"The worker {_fate(self._process.exitcode)} while {doing}."
+            raise WorkerLost(cause + _last_words(log, logged_before)) from None
         finally:
             self._launcher.spent.append(time.monotonic() - started)
         if error is not None:
@@ -159,3 +165,10 @@ def _fate(code: int | None) -> str:
         return f"exited with code {code}"
     name = signal.Signals(-code).name
     return "was killed (SIGKILL: most often, memory ran out)" if name == "SIGKILL" else f"crashed ({name})"
+
+
+def _last_words(log: Path, start: int) -> str:
+    """Return a sentence with the place and the reason at which a C library gave up, if the log has one past `start`."""
+    written = log.read_bytes()[start:].decode(errors="replace") if log.exists() else ""
+    found = _ABORT_IN_C.search(written)
+    return f" It stopped at {found['reason']}" if found else ""

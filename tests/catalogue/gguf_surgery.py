@@ -1,4 +1,4 @@
-"""Edits to a copy of a GGUF file, by llama.cpp's Python reader and writer, which the product's own code does not use."""
+"""Edits to a copy of a GGUF file, by llama.cpp's Python reader and writer, which the product does not use."""
 
 from contextlib import contextmanager
 

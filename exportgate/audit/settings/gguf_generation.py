@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from typing import Any
 
 from exportgate.audit.settings.generation_settings import end_tokens, generation_behaviour, token_ids
 from exportgate.core.findings import Findings
@@ -32,9 +33,12 @@ def compare_generation(gguf: GgufFile, source: Checkpoint) -> Findings:
     declared = {key: gguf.metadata[key] for key in END_TOKEN_KEYS if key in gguf.metadata}
 
     problems = []
-    accepted = {*wanted, *_other_end_tokens(source)}
+    tokenizer = load_tokenizer(source.folder, source.trust_remote_code)
+    accepted = {*wanted, *_other_end_tokens(source, tokenizer)}
     for key, token in declared.items():
-        if token not in accepted:
+        # The converter adds a model's own mark for the end of a turn, such as Gemma's, which the source may lack.
+        is_further_mark = key != END_TOKEN_KEYS[0] and token in getattr(tokenizer, "added_tokens_decoder", ())
+        if token not in accepted and not is_further_mark:
             problems.append(f"{key} is {_spelt(gguf, [token])}, and the source ends a reply at {_spelt(gguf, wanted)}.")
     lacking = [token for token in wanted if token not in of_engine and 0 <= token < engine.vocabulary_size]
     if lacking and not problems:
@@ -56,9 +60,8 @@ def compare_generation(gguf: GgufFile, source: Checkpoint) -> Findings:
     return Findings(len({*wanted, *of_engine}) + len(sampling), problems, notes=notes)
 
 
-def _other_end_tokens(source: Checkpoint) -> set[int]:
+def _other_end_tokens(source: Checkpoint, tokenizer: Any) -> set[int]:
     """Return the end tokens that the source's tokenizer and config name, which is where converters take theirs from."""
-    tokenizer = load_tokenizer(source.folder, source.trust_remote_code)
     of_config = (model_config(source.folder) or {}).get("eos_token_id")
     return {*token_ids(getattr(tokenizer, "eos_token_id", None)), *token_ids(of_config)}
 

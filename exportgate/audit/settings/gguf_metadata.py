@@ -50,31 +50,47 @@ def compare_metadata(gguf: GgufFile, source: Checkpoint, longest: int | None) ->
     is_converted_alike = metadata.get("general.architecture") == gguf.architecture
     converted = _ENGINE_DEFAULTS | _model_keys(metadata) if is_converted_alike else {}
 
-    problems = _too_short(gguf, longest)
+    problems = [*_too_short(gguf, longest), *_lost_window(gguf, stated, longest)]
     notes = list(_without_a_key(config, found, gguf.architecture))
     keys = [key for key in {**converted, **stated, **found} if key not in _COMPARED_ELSEWHERE]
     for key in keys:
         name = f"{gguf.architecture}.{key}"
-        value = found.get(key, _ENGINE_DEFAULTS.get(key) if converted else None)
         right_values = [values[key] for values in (converted, stated) if key in values]
-        if value is None:
-            if key in converted:
-                notes.append(f"{name} is not in the file, and the converter writes {converted[key]!r}")
-        elif not right_values:
-            if converted:
-                notes.append(f"{name} is {value!r}, and the converter writes no such key")
-        elif not any(_is_same(value, right) for right in right_values):
+        value = found.get(key, _ENGINE_DEFAULTS.get(key) if is_converted_alike else None)
+        if value is not None and right_values and not any(_is_same(value, right) for right in right_values):
             in_file = repr(value) if key in found else f"not in the file, so llama.cpp takes {value!r}"
             problems.append(f"{name} is {in_file}, and the source's is {right_values[0]!r}.")
-        elif key in stated and not _is_same(value, stated[key]):
-            notes.append(f"{name} is {value!r}, as the converter has it, and the source's config has {stated[key]!r}")
-    if gguf.architecture != metadata.get("general.architecture", gguf.architecture):
-        notes.append(f"general.architecture is {gguf.architecture!r}, not {metadata['general.architecture']!r}")
+        elif is_converted_alike and (oddity := _oddity(value, converted.get(key), stated.get(key))):
+            notes.append(f"{name} {oddity}")
 
-    unchecked = (
-        [] if converted else ["most of its metadata, since the converter does not make such a file of the source"]
-    )
-    return Findings(len(keys), problems, not_checked=unchecked, notes=notes)
+    if is_converted_alike:
+        return Findings(len(keys), problems, notes=notes)
+    if metadata:
+        notes.append(f"general.architecture is {gguf.architecture!r}, not {metadata['general.architecture']!r}")
+    unchecked = "most of its metadata, since the converter does not make such a file of the source"
+    return Findings(len(keys), problems, not_checked=[unchecked], notes=notes)
+
+
+def _oddity(in_file: Any, of_converter: Any, of_config: Any) -> str | None:
+    """Return what is unusual about a key that is not plainly wrong. A value is None where its side lacks the key."""
+    if in_file is None:
+        return None if of_converter is None else f"is not in the file, and the converter writes {of_converter!r}"
+    if of_converter is None and of_config is None:
+        return f"is {in_file!r}, and the converter writes no such key"
+    if of_config is not None and not _is_same(in_file, of_config):
+        return f"is {in_file!r}, as the converter has it, and the source's config has {of_config!r}"
+    return None
+
+
+def _lost_window(gguf: GgufFile, stated: Mapping[str, Any], longest: int | None) -> list[str]:
+    """Return a sentence if a model such as Mistral 7B has become a Llama, and so lost a window that it can reach."""
+    window = stated.get("attention.sliding_window")
+    if gguf.architecture != "llama" or not window or window >= (longest or 0):
+        return []
+    return [
+        f"llama.cpp runs it as a Llama, with no sliding window, and the source's is {window}, so longer prompts get "
+        f"other answers. If you serve none, declare the limit max_length = {window}."
+    ]
 
 
 def _model_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -100,10 +116,12 @@ def _stated_in_config(config: Any) -> dict[str, Any]:
 
 
 def _without_a_key(config: Any, found: Mapping[str, Any], architecture: str) -> Iterator[str]:
-    """Yield each setting of the config that the converter is known to drop, where the engine assumes another value."""
+    """Yield each setting of the config that llama.cpp or its converter is known to treat otherwise than the source."""
     scalar = getattr(config, "query_pre_attn_scalar", None)
     if scalar and scalar != found.get("attention.key_length") and "attention.scale" not in found:
         yield f"the source's query_pre_attn_scalar is {scalar}, and the file has no key for it"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+        yield "llama.cpp chooses LongRoPE's factors by the size of its context, and the source by the prompt's length"
     layer_types = getattr(config, "layer_types", None) or []
     period = _PERIODS_OF_GLOBAL_LAYERS.get(architecture)
     if period and "attention.sliding_window_pattern" not in found:

@@ -8,7 +8,7 @@ and fails only on the user's inputs, and on ordinary text in a script that the v
 import copy
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +50,17 @@ def compare_tokenizer(gguf: GgufFile, source: Checkpoint, generates: bool, own_t
     samples = dict(_samples(tokenizer, source, generates, own_texts))
     results = _results(EngineModel(gguf.parts[0], only_vocabulary=True), samples)
     differing = {name: sample for name, sample in samples.items() if _difference(name, results, sample)}
-    problems, notes = _explain(differing, results, gguf, source) if differing else ([], [])
+    of_encoding = _explain(differing, results, gguf, source) if differing else Findings(0)
+    if not generates or not tokenizer.chat_template:
+        return replace(of_encoding, compared=len(samples))
 
-    of_chat = _compare_chat(gguf, tokenizer) if generates and tokenizer.chat_template else Findings(0)
-    return Findings(len(samples) + of_chat.compared, [*problems, *of_chat.problems], notes=notes)
+    of_chat = _compare_chat(gguf, tokenizer)
+    return replace(
+        of_encoding,
+        compared=len(samples) + of_chat.compared,
+        problems=[*of_encoding.problems, *of_chat.problems],
+        not_checked=["llama.cpp's own Jinja, since the file's chat template was rendered by transformers"],
+    )
 
 
 def _samples(
@@ -78,6 +85,8 @@ def _samples(
             ids = tokenizer(text, verbose=False)["input_ids"]
             decoded = tokenizer.decode(ids, skip_special_tokens=True).strip()
             yield f"the text of the ids of {label}", _Sample(_text_of(ids), decoded, must_agree=False)
+    for text, token in _marks_of_chat(tokenizer).items():
+        yield f"whether {text} is read as one token", _Sample(_has_token(text, token), True, must_agree=generates)
     for origin, text in own_texts.items():
         yield f"the encoding of {origin}", _Sample(_encoding_of(text), ids_of(text), must_agree=True, is_private=True)
 
@@ -86,6 +95,17 @@ def _is_made_for(tokenizer: Any, text: str) -> bool:
     """Return whether a vocabulary has a text's script: it knows each character, and takes at most a token for each."""
     ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
     return len(ids) <= len(text) and tokenizer.unk_token_id not in ids
+
+
+def _marks_of_chat(tokenizer: Any) -> dict[str, int]:
+    """Return the id of each special token that the chat template writes, such as <|im_start|>, by its text."""
+    template = str(tokenizer.chat_template or "")
+    added = tokenizer.added_tokens_decoder.items()
+    return {token.content: number for number, token in added if token.special and token.content in template}
+
+
+def _has_token(text: str, token: int) -> Callable[[EngineModel], object]:
+    return lambda engine: token in engine.tokenize(text)
 
 
 def _encoding_of(text: str) -> Callable[[EngineModel], object]:
@@ -112,25 +132,31 @@ def _difference(name: str, results: Behaviour, sample: _Sample) -> str:
     return private(sentence, instead=f"{name} differs.") if sentence and sample.is_private else sentence
 
 
-def _explain(
-    differing: Mapping[str, _Sample], results: Behaviour, gguf: GgufFile, source: Checkpoint
-) -> tuple[list[str], list[str]]:
-    """Return the problems and the notes that some differing samples make."""
-    fresh = _convert_afresh(source, differing)
-    fresh_metadata, fresh_results = fresh or (gguf.metadata, results)
+def _explain(differing: Mapping[str, _Sample], results: Behaviour, gguf: GgufFile, source: Checkpoint) -> Findings:
+    """Return whether some differing samples are a fault, and whose."""
 
     def first_of(names: list[str]) -> str:
         example = _difference(names[0], results, differing[names[0]])
         return f"In llama.cpp, {len(names)} of {len(results)} results differ: {example}"
 
+    needed = [name for name, sample in differing.items() if sample.must_agree]
+    fresh = _convert_afresh(source, differing)
+    if fresh is None:
+        if needed:
+            return Findings(len(differing), [first_of(needed)])
+        unknown = "These inputs are rare, and the converter cannot show whether any file of this source gets them."
+        cure = "Set up a llama.cpp that converts the source, or accept this check."
+        return Findings(len(differing), doubt=f"{first_of(list(differing))} {unknown} {cure}")
+
+    fresh_metadata, fresh_results = fresh
     if of_this_file := [name for name in differing if results[name] != fresh_results[name]]:
         keys = list(_differing_keys(gguf.metadata, fresh_metadata))[:_MOST_KEYS_NAMED]
-        return [" ".join([*keys, first_of(of_this_file)])], []
-    if needed := [name for name, sample in differing.items() if sample.must_agree]:
-        whose = " A fresh conversion does the same, so the fault is llama.cpp's or its converter's." if fresh else ""
-        return [first_of(needed) + whose], []
-    first = next(iter(differing))
-    return [], [f"llama.cpp's tokenizer differs on {len(differing)} rare or foreign inputs, such as {first}"]
+        return Findings(len(differing), [" ".join([*keys, first_of(of_this_file)])])
+    if needed:
+        whose = "A fresh conversion does the same, so the fault is llama.cpp's or its converter's."
+        return Findings(len(differing), [f"{first_of(needed)} {whose}"])
+    note = f"llama.cpp's tokenizer differs on {len(differing)} rare or foreign inputs, such as {next(iter(differing))}"
+    return Findings(len(differing), notes=[note])
 
 
 def _convert_afresh(source: Checkpoint, samples: Mapping[str, _Sample]) -> tuple[Mapping[str, Any], Behaviour] | None:

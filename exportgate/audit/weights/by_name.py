@@ -5,8 +5,8 @@ AWQ and SmoothQuant *smooth* a model: they multiply the columns of some matrices
 Such factors are excused only in a folder whose norms have changed too.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -39,37 +39,32 @@ _FEWEST_FOR_A_SHIFT = 32
 _LARGEST_GAIN_ERROR = 0.08
 # Factors are really there if allowing for them leaves less than this share of a matrix's difference.
 _EXPLAINED_BY_FACTORS = 0.6
+# Even 2 bits leave a matrix nearer to its source than this share of its size.
+_LARGEST_ERROR_OF_SMALL_MATRIX = 0.7
 _VALUES_AT_ONCE = 2**24
 
 
-@dataclass
-class _Findings:
-    """What the tensors so far have shown."""
+@dataclass(frozen=True)
+class _Finding:
+    """What one matrix or vector shows. Whether the folder is smoothed is known only once all have been seen."""
 
-    # What is wrong with each matrix as it is, and what is still wrong if the folder turns out to be smoothed.
-    plain_faults: list[WeightFault] = field(default_factory=list)
-    smoothed_faults: list[WeightFault] = field(default_factory=list)
-    # How many matrices have a factor for each column, and the vectors that differ from the source's.
-    with_column_factors: int = 0
-    with_factors: int = 0
-    changed_vectors: list[WeightFault] = field(default_factory=list)
-    # Whether any matrix is further from its source than plain rounding leaves it, as GPTQ leaves most.
+    # What is wrong with it as it is, and what is still wrong if the folder is smoothed.
+    faults: Sequence[WeightFault] = ()
+    faults_if_smoothed: Sequence[WeightFault] = ()
+    # Whether it is the source's but for factors that differ from row to row or from column to column.
+    has_factors: bool = False
+    has_column_factors: bool = False
+    is_changed_vector: bool = False
+    # Whether it is further from its source than plain rounding leaves it, as GPTQ leaves most matrices.
     is_calibrated: bool = False
-
-    @property
-    def is_smoothed(self) -> bool:
-        return bool(self.with_column_factors and self.changed_vectors)
-
-    @property
-    def faults(self) -> list[WeightFault]:
-        return self.smoothed_faults if self.is_smoothed else [*self.plain_faults, *self.changed_vectors]
 
 
 def audit_by_name(checkpoint: Checkpoint, folder: Path) -> WeightAudit:
     """Compare the folder's tensors with the checkpoint's, one at a time."""
     audit, is_calibrated = _audit(checkpoint, folder, may_be_strained=False)
     if audit.faults and is_calibrated:
-        # GPTQ strains one row of some matrices whose other rows it has hardly moved.
+        # GPTQ strains one row of some matrices whose other rows it has hardly moved. So in such a folder, every matrix
+        # gets the wider limits on rows that are otherwise only for a matrix that is itself seen to be calibrated.
         audit, _ = _audit(checkpoint, folder, may_be_strained=True)
     return audit
 
@@ -78,74 +73,99 @@ def _audit(checkpoint: Checkpoint, folder: Path, may_be_strained: bool) -> tuple
     """Return the audit, and whether the folder turns out to be calibrated."""
     sources = checkpoint_tensors(checkpoint)
     layout, tensors = read_folder(folder)
-    findings = _Findings()
-    compared: dict[str, RawTensor] = {}
+    findings: list[_Finding] = []
+    compared = set()
     for stored in tensors:
-        source = _source_of(stored.name, sources)
+        source = _source_of(stored, sources)
         if source is not None and stored.values.is_floating_point():
-            _compare(source, stored, layout.bits, may_be_strained, findings)
-            compared[source.name] = source
+            findings += _compare(source, stored, layout.bits, may_be_strained)
+            compared.add(source.name)
 
+    is_smoothed = any(each.has_column_factors for each in findings) and any(each.is_changed_vector for each in findings)
+    faults: list[WeightFault] = []
+    for finding in sorted(findings, key=lambda each: each.is_changed_vector):
+        faults += finding.faults_if_smoothed if is_smoothed else finding.faults
     matrices = {name: tensor for name, tensor in sources.items() if len(tensor.shape) > 1 and not name.endswith("bias")}
     found = [tensor for name, tensor in matrices.items() if name in compared]
     audit = WeightAudit(
         share=sum(tensor.size for tensor in found) / max(1, sum(tensor.size for tensor in matrices.values())),
         matrices=len(found),
         rows=sum(tensor.shape[0] for tensor in found),
-        faults=tuple(findings.faults),
+        faults=tuple(faults),
         unmatched=tuple(name for name in matrices if name not in compared),
         unread=(),
-        smoothed=findings.with_factors if findings.is_smoothed else 0,
+        smoothed=sum(each.has_factors for each in findings) if is_smoothed else 0,
     )
-    return audit, findings.is_calibrated
+    return audit, any(each.is_calibrated for each in findings)
 
 
-def _source_of(name: str, sources: Mapping[str, RawTensor]) -> RawTensor | None:
-    """Return the source's tensor of this name. One of the two may have been saved without its base model's prefix."""
-    if name in sources:
-        return sources[name]
-    return sources.get(name.partition(".")[2])
+def _source_of(stored: StoredTensor, sources: Mapping[str, RawTensor]) -> RawTensor | None:
+    """Return the source's tensor of the same name. The source may have been saved without its base model's prefix."""
+    for name in (stored.name, stored.name.partition(".")[2]):
+        if name in sources:
+            return sources[name]
+    if stored.name != "lm_head.weight":
+        return None
+    # A source that has no head of its own has it tied to the embedding.
+    embeddings = [tensor for tensor in sources.values() if tensor.shape == tuple(stored.values.shape)]
+    return embeddings[0] if len(embeddings) == 1 else None
 
 
-def _compare(source: RawTensor, stored: StoredTensor, bits: int, may_be_strained: bool, findings: _Findings) -> None:
-    """Add to the findings how one tensor differs from the source's."""
+def _compare(source: RawTensor, stored: StoredTensor, bits: int, may_be_strained: bool) -> Iterator[_Finding]:
+    """Yield how one tensor differs from the source's, or how each matrix of a stack does."""
     if tuple(stored.values.shape) != source.shape:
         detail = f"has shape {list(stored.values.shape)}, and the source's has {list(source.shape)}"
-        findings.plain_faults.append(_fault(source.name, detail))
-        findings.smoothed_faults.append(_fault(source.name, detail))
+        faults = [_fault(source.name, detail)]
+        yield _Finding(faults, faults)
+    elif not stored.was_packed and _is_same_float(source, stored):
         return
-    if not stored.was_packed and _is_same_float(source, stored):
-        return
-    if len(source.shape) < 2 or min(source.shape[-2:]) < SHORTEST_LINE:
-        if not stored.was_packed:
-            findings.changed_vectors.append(_fault(source.name, "is not quantised, and differs from the source's"))
-        return
+    elif len(source.shape) < 2 or min(source.shape[-2:]) < SHORTEST_LINE:
+        yield _compare_small(source, stored)
+    else:
+        for pairing in _pairings(source, stored, bits):
+            pairing = replace(pairing, stored=replace(pairing.stored, may_be_strained=may_be_strained))
+            yield _compare_matrix(pairing, stored.was_packed)
 
-    for pairing in _pairings(source, stored, bits):
-        pairing = replace(pairing, stored=replace(pairing.stored, may_be_strained=may_be_strained))
-        plain = _measured(pairing)
-        plain_faults = list(_faults(plain))
-        findings.is_calibrated |= stored.was_packed and not plain_faults and plain.error > CALIBRATED_ERROR
-        fold = find_fold(pairing) if plain_faults or plain.error > PLAIN_ROUNDING_ERROR else None
-        if fold is None and plain_faults and stored.was_packed:
-            # Smoothing may have given all its columns nearly the same factor, which is near 1.
-            findings.plain_faults += plain_faults
-            findings.smoothed_faults += _faults(_measured(replace(pairing, fold=fit_position_factors(pairing))))
-            continue
-        # Otherwise it gives columns or rows factors that differ. It adds nothing, and scales no matrix as a whole.
-        if fold is None or not (fold.per_line or np.ndim(fold.factor)):
-            findings.plain_faults += plain_faults
-            findings.smoothed_faults += plain_faults
-            continue
-        folded = _measured(replace(pairing, fold=fold))
-        if folded.distance < _EXPLAINED_BY_FACTORS * plain.distance:
-            plain_faults = [
-                _fault(source.name, "has a factor in each row or column, and no norm has changed to undo it")
-            ]
-        findings.plain_faults += plain_faults
-        findings.smoothed_faults += _faults(folded)
-        findings.with_factors += 1
-        findings.with_column_factors += np.ndim(fold.factor)
+
+def _compare_small(source: RawTensor, stored: StoredTensor) -> _Finding:
+    """Return the finding on a vector that differs, or on a matrix that is too small to be judged row by row."""
+    if stored.was_packed:
+        expected = decode(source.data, source.dtype).reshape(source.shape)
+        error = np.linalg.norm(stored.values.float().numpy() - expected)
+        is_near = error <= _LARGEST_ERROR_OF_SMALL_MATRIX * np.linalg.norm(expected)
+        return _Finding([] if is_near else [_fault(source.name, "is far from the source's")])
+    faults = [_fault(source.name, "is not quantised, and differs from the source's")]
+    # Smoothing works inside the numbered layers, and so leaves the final norm alone.
+    is_in_a_layer = any(part.isdecimal() for part in source.name.split("."))
+    return _Finding(faults, [] if is_in_a_layer else faults, is_changed_vector=True)
+
+
+def _compare_matrix(pairing: LinePairing, was_packed: bool) -> _Finding:
+    plain = _measured(pairing)
+    faults = list(_faults(plain))
+    finding = _Finding(faults, faults, is_calibrated=was_packed and not faults and plain.error > CALIBRATED_ERROR)
+
+    fold = find_fold(pairing) if faults or plain.error > PLAIN_ROUNDING_ERROR else None
+    if fold is None and faults and was_packed:
+        # Smoothing may have given all its columns nearly the same factor, which is near 1.
+        with_factors = _measured(replace(pairing, fold=fit_position_factors(pairing)))
+        return replace(finding, faults_if_smoothed=list(_faults(with_factors)))
+    has_column_factors = fold is not None and np.ndim(fold.factor) == 1
+    if fold is None or not (fold.per_line or has_column_factors):
+        # Smoothing neither adds a row to a matrix nor gives it one large factor, so no such fold excuses it.
+        return finding
+
+    folded = _measured(replace(pairing, fold=fold))
+    if folded.distance < _EXPLAINED_BY_FACTORS * plain.distance:
+        detail = "has a factor in each row or column, and no norm has changed to undo it"
+        faults = [_fault(pairing.source.name, detail)]
+    return _Finding(
+        faults,
+        list(_faults(folded)),
+        has_factors=True,
+        has_column_factors=has_column_factors,
+        is_calibrated=finding.is_calibrated,
+    )
 
 
 def _is_same_float(source: RawTensor, stored: StoredTensor) -> bool:

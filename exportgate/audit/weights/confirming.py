@@ -36,6 +36,7 @@ _LARGEST_SHARE = 0.5
 _LARGEST_SHARE_IF_SHARED = 0.01
 # The model undoes a change whose effect is under this share of that of random noise of its size.
 _UNDONE_SHARE = 0.05
+# No model undoes the part of a difference that is rounding, so up to this share is allowed on top of that.
 _LARGEST_SHARE_OF_ROUNDING = 0.25
 # Once this many matrices have stayed accused, the rest are not tried.
 _MOST_UPHELD = 4
@@ -87,10 +88,10 @@ def _is_harmless(comparison: MatrixComparison, measure_change: MeasureChange, le
         return True
 
     random_signs = np.random.RandomState(0).choice([-1, 1], difference.shape)
-    # No model undoes the part of the difference that is rounding.
+    # The error is in multiples of the rounding's, so about its inverse is rounding. Twice that is allowed.
     of_rounding = min(_LARGEST_SHARE_OF_ROUNDING, 2 / max(comparison.error, 1)) if pairing.stored.scale else 0
     with _changed_by(pairing, difference * random_signs):
-        return effect < (_UNDONE_SHARE + of_rounding) * measure_change()
+        return effect < (_UNDONE_SHARE + of_rounding) * measure_change() < np.inf
 
 
 def _difference(pairing: LinePairing) -> Array:

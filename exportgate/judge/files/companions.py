@@ -51,24 +51,26 @@ def _compare_further_folder(answers: Answers, expected: Mapping[str, Behaviour],
 def preparation_agrees(setup: CellSetup, answers: Answers, aspects: tuple[str, ...]) -> Evidence:
     """These aspects behave as the source's, and so do config.json and the copies of settings that only engines read."""
     of_files = _of_each_file(setup, answers, CompareLoaderFiles)
-    of_file_itself = held_settings(setup, answers, "tokenizer")
-    return _with_behaviours(setup, answers, aspects, of_files, of_file_itself)
+    inside_gguf = held_settings(setup, answers, "tokenizer")
+    return _with_behaviours(setup, answers, aspects, of_files, inside_gguf)
 
 
 def generation_agrees(setup: CellSetup, answers: Answers, aspects: tuple[str, ...]) -> Evidence:
     """The generation settings are the source's: transformers' own, and those that an engine reads in their place."""
     of_files = _of_each_file(setup, answers, CompareEngineFiles)
-    of_file_itself = held_settings(setup, answers, "generation")
-    return _with_behaviours(setup, answers, aspects, of_files, of_file_itself)
+    inside_gguf = held_settings(setup, answers, "generation")
+    return _with_behaviours(setup, answers, aspects, of_files, inside_gguf)
 
 
 def held_settings(setup: CellSetup, answers: Answers, part: Literal["model", "tokenizer", "generation"]) -> Evidence:
     """Return the evidence of one part of the settings inside the artifact's file. Only GGUF has any there."""
-    if not setup.artifact.runtime.holds_settings:
+    if not setup.artifact.runtime.is_gguf:
         return Evidence()
     findings = answers.get(CompareHeldSettings(part))
     evidence = Evidence.of_problems(findings.compared, findings.problems)
     evidence.not_checked += findings.not_checked
+    if findings.doubt:
+        evidence.doubts.append(findings.doubt)
     # The notes on the model's keys are for the diagnosis.
     if findings.notes and part != "model":
         evidence.details["note"] = "; ".join(findings.notes)
@@ -76,18 +78,18 @@ def held_settings(setup: CellSetup, answers: Answers, part: Literal["model", "to
 
 
 def _with_behaviours(
-    setup: CellSetup, answers: Answers, aspects: tuple[str, ...], of_files: Evidence, of_file_itself: Evidence
+    setup: CellSetup, answers: Answers, aspects: tuple[str, ...], of_files: Evidence, inside_gguf: Evidence
 ) -> Evidence:
     """Return the evidence of how the folder behaves, with that of its other files and of the artifact's own file."""
     try:
         evidence = _behave_as_the_sources(setup, answers, aspects)
     except NotApplicable:
         # A right config.json alone does not make a folder with no tokenizer pass.
-        if not of_files.problems and not of_file_itself.compared:
+        if not of_files.problems and not inside_gguf.compared:
             raise
         evidence = Evidence()
     evidence.merge(of_files)
-    evidence.merge(of_file_itself)
+    evidence.merge(inside_gguf)
     return evidence
 
 

@@ -11,6 +11,12 @@ from exportgate.pipelines.pipeline import ExportTraits
 
 def module_flaws(wiring: ModuleWiring, facts: ModuleFacts, traits: ExportTraits) -> Iterator[str]:
     """Yield each way in which the graph cannot stand in for the module, as a clause."""
+    for name, tensor in facts.inputs.items():
+        if name not in wiring.ports.inputs and name not in facts.unused_inputs:
+            yield (
+                f"it has no input for the module's {name} ({tensor}), on which the outputs depend. Export it with "
+                "that input, or leave it out of your samples"
+            )
     for name, tensor in facts.outputs.items():
         if name not in wiring.ports.outputs:
             yield f"it has no output for the module's {name} ({tensor}). Export that too, or do not return it"
@@ -36,5 +42,6 @@ def module_flaws(wiring: ModuleWiring, facts: ModuleFacts, traits: ExportTraits)
                 "Export it with that axis dynamic, or take it out of `dynamic`"
             )
     # An export that was made elsewhere promises nothing, so one batch size is only a limit of it.
-    if traits.cache is not None and BATCH in fixed:
+    is_our_target = traits.cache is not None
+    if is_our_target and BATCH in fixed:
         yield f"its trace has baked in a batch size of {fixed[BATCH]}, and the target promises any"

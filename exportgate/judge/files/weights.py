@@ -59,7 +59,7 @@ def weights_match(setup: CellSetup, answers: Answers) -> Evidence:
         explained = [each.parameter for each in cleared] + list(adapter.branches if adapter else ())
         unmatched = tuple(matrix for matrix in coverage.unmatched if matrix.name not in explained)
         coverage = replace(coverage, unmatched=unmatched)
-        if setup.artifact.runtime.holds_settings:
+        if setup.artifact.runtime.is_gguf:
             evidence = _of_converted_weights(coverage, audit)
         else:
             evidence = of_unmatched_weights(coverage, audit, setup.is_built_in)
@@ -85,8 +85,8 @@ def _of_audit_by_name(audit: WeightAudit) -> Evidence:
             evidence.not_checked.append(f"{lacking}, for which it has no tensor of the same name")
     if audit.smoothed:
         evidence.not_checked.append(
-            f"that the factors which smoothing has put into {audit.smoothed} matrices and the norms cancel, beyond "
-            "what its score shows"
+            f"that the factors which smoothing has put into {audit.smoothed} matrices and the norms cancel. A wrong "
+            "scale or norm in those layers would look like smoothing, and only its score would show it"
         )
     return evidence
 
@@ -126,9 +126,18 @@ def _of_converted_weights(coverage: WeightCoverage, audit: WeightAudit) -> Evide
     """Return the same as `of_unmatched_weights`, for llama.cpp's converter. That reshapes matrices, and merges none."""
     absent = [matrix.name for matrix in coverage.unmatched if matrix.is_absent and not matrix.foldable]
     if not absent:
-        return of_unmatched_weights(coverage, audit, is_built_in=False)
+        evidence = of_unmatched_weights(coverage, audit, is_built_in=False)
+        if evidence.not_checked and not any(matrix.is_absent for matrix in coverage.unmatched):
+            # The converter cuts the rows that stand for no token, and those for RoBERTa's first two positions.
+            names = " and ".join(matrix.name for matrix in coverage.unmatched[:2])
+            share = f"{100 * _share(coverage.unmatched, coverage):.2g}% of all the weights"
+            evidence.not_checked = [f"some rows of {names} that were not found in the file ({share})"]
+        return evidence
     others = f" and {len(absent) - 1} more of its matrices" if len(absent) > 1 else ""
-    return Evidence(audit.rows, [f"The file lacks {absent[0]}{others}, which the source needs for its answers."])
+    problem = f"The file lacks {absent[0]}{others}, which the source needs for its answers."
+    if "pooler" in absent[0]:
+        problem += " llama.cpp's converter drops a pooler, so converting again will not help."
+    return Evidence(audit.rows, [problem])
 
 
 def of_unmatched_weights(coverage: WeightCoverage, audit: WeightAudit, is_built_in: bool) -> Evidence:
@@ -165,8 +174,9 @@ def weights_stored_once(setup: CellSetup, answers: Answers) -> Evidence:
         raise Inconclusive(WEIGHTS_UNSEEN)
     parameters = counts.total if artifact.is_whole_model else counts.needed
     repeated = max(_repeated_values(group, counts.matrices, parameters) for group in _groups_of_weights(artifact))
-    # A quantised head and the embedding that it is tied to are rightly two different tensors.
-    copies_of_tied = 1.5 if BITS[artifact.precision.name] <= 8 else 0.5
+    # A quantised head and the embedding that it is tied to are rightly two different tensors. A GGUF file has both
+    # wherever the checkpoint's files do.
+    copies_of_tied = 1.5 if BITS[artifact.precision.name] <= 8 or artifact.runtime.is_gguf else 0.5
     limit = counts.tied * copies_of_tied / parameters if counts.tied else _UNTIED_SPARE
     basis = "a share of the parameters; are some there twice?"
     return Evidence.of_measures(

@@ -62,7 +62,8 @@ class DifferentiableModel:
             values = returned[name].reshape(1, -1)
             if scale.masked_below is not None:
                 values = values.masked_fill(values < scale.masked_below, 0)
-            outputs[f"{STANDARDISED} {number}"] = (values / torch.tensor(scale.spread)).float()
+            _, spreads = scale.by_value(values.shape[1])
+            outputs[f"{STANDARDISED} {number}"] = (values / torch.from_numpy(spreads)).float()
         if not outputs:
             raise GateError("calibration needs a float output, and the module has none. Set calibrate = false.")
         return outputs

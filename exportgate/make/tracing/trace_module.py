@@ -47,7 +47,7 @@ def trace_module(module: torch.nn.Module, job: Job) -> PipelineGraphs:
     with register_lstm_while_loop_decomposition(), register_gru_while_loop_decomposition():
         program = tracer.capture(traceable)
         if not static_shape:
-            tracer.require_no_branch_on_sizes(program, sizes)
+            tracer.require_no_branch_on_sizes(program, traceable, sizes)
         traced = convert(program, traceable, job.options["opset"])
     return PipelineGraphs({"model.onnx": traced.model}, {"model.onnx": traced.module_outputs})
 
@@ -104,7 +104,7 @@ class _ModuleTracer:
                 f"that size, as int(), len() and range() do, or compares it with one. Use the size as it is, or {cure}."
             ) from None
 
-    def require_no_branch_on_sizes(self, program: Any, sizes: Sizes) -> None:
+    def require_no_branch_on_sizes(self, program: Any, traceable: Traceable, sizes: Sizes) -> None:
         """Raise if the module goes another way just outside the range of sizes that the trace holds for.
 
         torch.export narrows that range in silence where the code compares a size, and an ONNX graph has no range.
@@ -113,12 +113,22 @@ class _ModuleTracer:
         for name, size in self._sizes_just_outside(program):
             path = self._path({**sizes, name: size})
             fork = traced_path.fork(path) if traced_path and path else None
-            if fork:
+            if fork and not self._answers_alike(program, traceable, {**sizes, name: size}):
                 raise GateError(
                     f"its forward branches on a size at {fork}, and a trace would bake in one branch: "
                     f"the one for {sizes[name]} on {self.words[name]}, which is wrong for {size}. Write that with "
                     "torch.where or torch.cond, or without the comparison."
                 )
+
+    @torch.no_grad()
+    def _answers_alike(self, program: Any, traceable: Traceable, sizes: Sizes) -> bool:
+        """Return whether the trace answers as the module does. A branch may only be a short cut for one size."""
+        try:
+            traced = program.module(check_guards=False)(list(self._inputs(sizes).values()))
+            torch.testing.assert_close(traced, traceable.module(list(self._inputs(sizes).values())))
+        except Exception:
+            return False
+        return True
 
     def _sizes_just_outside(self, program: Any) -> list[tuple[str, int]]:
         """Return the name of each free axis with the sizes on either side of its range, where that has an end."""

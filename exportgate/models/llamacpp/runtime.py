@@ -34,6 +34,7 @@ _ROWS = Port("int64", (None, None))
 # The value in tokenizer.ggml.token_type of a token that is no text, such as <|im_end|>.
 _CONTROL_TOKEN = 3
 _BYTES_PER_F32 = 4
+_SKIP_PADDING_IN_POSITIONS = ("roberta", "xlm-roberta", "camembert")
 
 
 class LlamaCpp(Runtime):
@@ -44,7 +45,7 @@ class LlamaCpp(Runtime):
     rounding_is_optional = True
     expands_weights = True
     has_half_gelu = True
-    holds_settings = True
+    is_gguf = True
     rounds_by_default = True
     defaults_cure = "Serve it with `--flash-attn off --cache-type-k f32 --cache-type-v f32`."
 
@@ -175,4 +176,8 @@ def _as_encoder(graph: Graph, gguf: GgufFile, source: Checkpoint, task: str) -> 
             outputs[EMBEDDING] = vector_for_each_row
     # The engine takes no token_type_ids. A reranker reads nothing but pairs, so there that is a fault and not a limit.
     # Its positions start at each text's first token, as the source's do only under padding on the right.
-    return replace(graph, outputs=outputs, limits=Limits(padding="right", pairs=task == RERANKER))
+    limits = Limits(padding="right", pairs=task == RERANKER)
+    config = model_config(source.folder) or {}
+    if config.get("model_type") in _SKIP_PADDING_IN_POSITIONS:
+        limits = replace(limits, only_as_padding=config.get("pad_token_id"))
+    return replace(graph, outputs=outputs, limits=limits)

@@ -1,5 +1,6 @@
 """The Model of a user's module or of its export. Both get the same rows through it."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -94,8 +95,8 @@ class ModuleModel(GraphModel):
 
     def _standardised(self, name: str, rows: Array) -> Array:
         scale = self._module.scales[name]
-        if len(scale.spread) not in (1, rows.shape[1]):
-            raise Refused(f"{name} has {rows.shape[1]} values in a row, and the source's has {len(scale.spread)}")
+        if rows.shape[1] % len(scale.spread):
+            raise Refused(f"{name} has {rows.shape[1]} values in a row, and the source's {len(scale.spread)} columns")
         return scale.standardised(rows)
 
 
@@ -126,16 +127,14 @@ def _free_sizes(module: ModuleFacts, feeds: Feeds) -> dict[str, int]:
 def _require_shape(name: str, values: Array, output: TensorFacts, free_sizes: Mapping[str, int]) -> None:
     """Raise Refused unless an output has a row for each row of the inputs, and the sizes that the module fixes."""
     expected = [free_sizes[BATCH] if size == BATCH else size for size in output.axes]
-    if values.ndim == len(expected):
-        is_right = all(
-            found == size for found, size in zip(values.shape, expected, strict=True) if isinstance(size, int)
-        )
-    else:
-        # squeeze() drops whichever axes happen to have a size of 1.
-        fixed = [size for size in expected if isinstance(size, int)]
-        is_right = values.ndim < len(expected) and values.size % int(np.prod(fixed)) == 0
-    if not is_right:
-        raise Refused(f"{name} has shape {list(values.shape)}, not [{', '.join(map(str, expected))}]")
+    # squeeze() drops whichever axes happen to have a size of 1.
+    for kept in itertools.combinations(range(len(expected)), values.ndim):
+        shape = [1] * len(expected)
+        for axis, size in zip(kept, values.shape, strict=True):
+            shape[axis] = size
+        if all(found == size for found, size in zip(shape, expected, strict=True) if isinstance(size, int)):
+            return
+    raise Refused(f"{name} has shape {list(values.shape)}, not [{', '.join(map(str, expected))}]")
 
 
 def _as_integers(name: str, rows: Array) -> Array:

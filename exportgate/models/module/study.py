@@ -1,6 +1,7 @@
 """Reads the facts of a user's module, by running it on its samples. This runs in a worker."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -59,9 +60,12 @@ def study_module(task: Task, checkpoint: Checkpoint, inputs: Path) -> Facts:
     scales = {}
     for name, output in outputs.items():
         if output.is_float:
-            scales[name] = output_scale(alone[name], has_columns=list(output.free.values()) == [BATCH])
+            row_axes = [axis for axis in output.axes if axis != BATCH] if BATCH in output.axes else ["all"]
+            scales[name] = output_scale(alone[name], row_axes)
     facts = ModuleFacts(input_facts, outputs, scales, free_axes, row_values)
-    facts = replace(facts, mixes_rows=_mixes_rows(runner, facts, rows, alone))
+    facts = replace(
+        facts, mixes_rows=_mixes_rows(runner, facts, rows, alone), unused_inputs=_unused_inputs(runner, rows)
+    )
     return Facts(
         _with_sizes(samples, facts), count_parameters(task.pipeline, module), notes=samples.notes, module=facts
     )
@@ -163,6 +167,24 @@ def _mixes_rows(runner: _Runner, facts: ModuleFacts, rows: Sequence[int], alone:
             if np.abs(standardised(values) - standardised(expected)).max() > _BATCH_NOISE:
                 return True
     return False
+
+
+def _unused_inputs(runner: _Runner, rows: Sequence[int]) -> tuple[str, ...]:
+    """Return the inputs that change no output when they are changed. The samples alone may not show that."""
+    feeds = resized_rows(runner.arrays, runner.inputs, rows[:_FEWEST_MEASURED_ROWS], {})
+    expected = runner.session.run(feeds)
+    unused = []
+    for name, values in feeds.items():
+        changed = values.copy()
+        later_half = changed[..., changed.shape[-1] // 2 :]
+        # 0 and 1 are valid in a mask, as indices and as numbers.
+        later_half[...] = later_half == 0
+        # An input that makes the module raise is one that it reads.
+        with suppress(Exception):
+            found = runner.session.run({**feeds, name: changed})
+            if all(np.array_equal(found[output], expected[output]) for output in expected):
+                unused.append(name)
+    return tuple(unused)
 
 
 def _with_sizes(samples: Samples, facts: ModuleFacts) -> Samples:

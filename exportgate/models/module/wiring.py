@@ -1,5 +1,6 @@
 """Works out which port of a graph stands for which input and output of a user's module, whoever made the graph."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -8,6 +9,8 @@ from exportgate.core.limits import Limits
 from exportgate.graphs.signature import Graph, Port
 from exportgate.models.graph.ports import GraphPorts, NamedPort, list_ports
 from exportgate.pipelines.module_facts import BATCH, ModuleFacts, TensorFacts
+
+_COUNTED_OUTPUT = re.compile(r"output_\d+")
 
 
 @dataclass(frozen=True)
@@ -24,13 +27,17 @@ class ModuleWiring:
 def wire_module(graph: Graph, facts: ModuleFacts, names: Mapping[str, str]) -> ModuleWiring:
     """Return the wiring of a graph. `names` is the user's map from the module's names to the graph's."""
     _require_known_names(graph, facts, names)
-    inputs = _paired(facts.inputs, graph.inputs, names)
+    # Exporters drop an input that nothing reads.
+    dropped = [name for name in facts.unused_inputs if name not in graph.inputs and name not in names]
+    read = {name: tensor for name, tensor in facts.inputs.items() if name not in dropped}
+    inputs = _paired(read if len(read) == len(graph.inputs) else facts.inputs, graph.inputs, names)
     outputs = _paired(facts.outputs, graph.outputs, names)
-    for name in _left_over(graph.inputs, inputs):
+    if name := next(_left_over(graph.inputs, inputs), None):
+        unpaired = next((ours for ours in facts.inputs if ours not in inputs), "NAME")
         expected = ", ".join(f"{ours} {tensor}" for ours, tensor in facts.inputs.items())
         raise GateError(
             f"The graph's input {name} ({graph.inputs[name]}) is none of the module's: {expected}. If it is one of "
-            f'them, say which with names = {{ {next(iter(facts.inputs))} = "{name}" }} in its entry in the matrix.'
+            f'them, say which with names = {{ {unpaired} = "{name}" }} in its entry in the matrix.'
         )
     ports = GraphPorts("model", inputs, outputs)
     return ModuleWiring(ports, _limits(ports, facts), tuple(_left_over(graph.outputs, outputs)))
@@ -51,13 +58,13 @@ def _require_known_names(graph: Graph, facts: ModuleFacts, names: Mapping[str, s
 def _paired(
     ours: Mapping[str, TensorFacts], theirs: Mapping[str, Port], names: Mapping[str, str]
 ) -> dict[str, NamedPort]:
-    """Return the graph's port for each of the module's: by `names`, by the same name, or else in order.
-
-    Exporters name ports as they like, keep their order, and drop an input that nothing reads.
-    """
+    """Return the graph's port for each of the module's: by `names`, by the same name, or else in order."""
     chosen = {name: names[name] for name in ours if name in names}
+    # A name such as output_1 only counts a tuple's members, and another exporter may count them from 1.
+    counts_alike = all(name in theirs for name in ours if _COUNTED_OUTPUT.fullmatch(name))
     for name in ours:
-        if name not in chosen and name in theirs and name not in chosen.values():
+        is_telling = counts_alike or not _COUNTED_OUTPUT.fullmatch(name)
+        if is_telling and name not in chosen and name in theirs and name not in chosen.values():
             chosen[name] = name
 
     unpaired = [name for name in ours if name not in chosen]

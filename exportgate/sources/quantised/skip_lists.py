@@ -16,7 +16,8 @@ _MOST_LISTED = 3
 
 def skip_list_flaws(settings: Settings, packed: Collection[str], unpacked_linear: Collection[str]) -> Iterator[str]:
     """Yield each disagreement as a clause. The arguments name the packed layers, and the other linear ones."""
-    key = next((key for key in _SKIP_KEYS if settings.get(key)), "ignore" if _has_targets(settings) else _SKIP_KEYS[1])
+    usual_key = "ignore" if _has_targets(settings) else "modules_to_not_convert"
+    key = next((key for key in (*_SKIP_KEYS, "dynamic") if settings.get(key)), usual_key)
     listed_but_packed = [layer for layer in packed if _is_skipped(settings, layer)]
     if listed_but_packed:
         yield (

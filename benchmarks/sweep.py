@@ -99,7 +99,8 @@ def _worded(check: dict[str, Any]) -> str:
     first = re.sub(r"\S*\.store/\S*", "the miniature", lines[0]).replace("|", "/")
     if check["status"] == "failed":
         patterns = [line.partition(":")[2].partition(" (if you")[0].strip() for line in lines if "pattern:" in line]
-        return "; ".join([f"exports wrongly: `{gate.name_of(check)}`: {first[:140]}", *patterns[:1]])
+        suspects = [line.partition(":")[2].strip() for line in lines if "suspect:" in line]
+        return "; ".join([f"exports wrongly: `{gate.name_of(check)}`: {first[:140]}", *(suspects or patterns)[:1]])
     if first.startswith("Cannot make a miniature"):
         return f"no miniature: {first.partition(': ')[2].removesuffix('. Use a checkpoint.')[:140]}"
     kind = "cannot be exported" if first.startswith("Cannot export") else "cannot be checked"

@@ -39,7 +39,7 @@ OPTIONS: Mapping[str, Mapping[str, Any]] = {
     "target": {"metavar": "NAME", "action": "append", "help": "use this target for every model; repeatable"},
     "artifact": {
         "metavar": "PATH",
-        "help": "with --model or --module: check this existing export, which may be hf://OWNER/REPO/FILE",
+        "help": "with --model or --module: check this export or GGUF file, which may be hf://OWNER/REPO/FILE",
     },
     "limit": {
         "metavar": "KEY=VALUE",

@@ -1,8 +1,13 @@
-"""Runs a miniature of every causal model type through transformers.exporters, and writes the page of results.
+"""Runs a miniature of every causal model type through somebody else's converter, and writes the page of results.
+
+    python -m benchmarks.converter_sweep transformers
+    python -m benchmarks.converter_sweep gguf
 
 Results are kept as each batch ends, so a sweep that is stopped goes on from there.
 """
 
+from dataclasses import dataclass
+from exportgate.core import libraries
 import argparse
 import json
 import random
@@ -11,7 +16,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
-from importlib import metadata
 from multiprocessing import Pool
 from pathlib import Path
 
@@ -20,26 +24,56 @@ from benchmarks.sweep_page import CAUSAL, PASSES
 from exportgate.core.files import write_json
 from tests import gate
 
-TARGETS = ("transformers-onnx", "transformers-openvino")
 _NOT_RUN = "not run"
 _BATCH = 4
 
 # Each target's verdict on each model type, in words.
 Results = Mapping[str, Mapping[str, str]]
 
-_PAGE = """\
-# What transformers.exporters exports rightly
 
-Each causal model type in transformers {transformers}, as a miniature with eager attention, through every check but
-timing (torch {torch}, ONNX Runtime {onnxruntime}, OpenVINO {openvino}). A miniature proves the graph, not any
-checkpoint. [Foreign exports](foreign.md#transformersexporters) has the settings and the exporter's pitfalls.
+@dataclass(frozen=True)
+class Converter:
+    """What is swept, and how its page begins."""
+
+    targets: tuple[str, ...]
+    page: Path
+    title: str
+    # The libraries whose releases the results depend on, beside transformers and torch.
+    libraries: tuple[str, ...]
+    further_reading: str
+
+
+CONVERTERS = {
+    "transformers": Converter(
+        ("transformers-onnx", "transformers-openvino"),
+        Path("docs/transformers-exporters.md"),
+        "What transformers.exporters exports rightly",
+        ("onnxruntime", "openvino"),
+        "[Foreign exports](foreign.md#transformersexporters) has the settings and the exporter's pitfalls.",
+    ),
+    "gguf": Converter(
+        ("gguf",),
+        Path("docs/gguf-architectures.md"),
+        "What llama.cpp converts rightly",
+        ("llama.cpp",),
+        "Its sizes and settings are unusual on purpose, so a type may fail here on a setting that llama.cpp takes for\n"
+        "granted, and that every released checkpoint happens to have. [GGUF](gguf.md) says how to check yours.",
+    ),
+}
+
+_PAGE = """\
+# {converter.title}
+
+Each causal model type in transformers, as a miniature with eager attention, through every check but timing. A miniature
+proves the graph, not any checkpoint.
+{converter.further_reading}
 
 ```sh
-python -m benchmarks.exporters_sweep  # runs the types that have no result yet, and writes this page
+python -m benchmarks.converter_sweep {name}  # runs the types that have no result yet, and writes this page
 ```
 
-| Result | `transformers-onnx` | `transformers-openvino` |
-|---|---|---|
+The releases are {versions}.
+
 {counts}
 
 {sections}
@@ -61,15 +95,22 @@ def sweep(work: Path, deadline: float, batch: tuple[str, Sequence[str]]) -> str:
     return "\n".join(f"{cell}: {verdict}" for cell, verdict in verdicts.items())
 
 
-def page(results: Results) -> str:
-    """Return the page: the counts, and each target's types under their verdicts."""
-    kinds = {target: Counter(verdict.partition(":")[0] for verdict in results[target].values()) for target in TARGETS}
-    rows = []
-    for kind, _ in sum(kinds.values(), Counter()).most_common():
-        rows.append(f"| {kind} | " + " | ".join(str(kinds[target][kind]) for target in TARGETS) + " |")
-    versions = {name: metadata.version(name) for name in ("transformers", "torch", "onnxruntime", "openvino")}
-    sections = [_section(target, results[target]) for target in TARGETS]
-    return _PAGE.format(counts="\n".join(rows), sections="\n\n".join(sections), **versions)
+def page(name: str, results: Results) -> str:
+    """Return a converter's page: the counts, and each target's types under their verdicts."""
+    converter = CONVERTERS[name]
+    kinds = [Counter(verdict.partition(":")[0] for verdict in verdicts.values()) for verdicts in results.values()]
+    rows = ["| Result | " + " | ".join(f"`{target}`" for target in results) + " |", "|---" * (1 + len(results)) + "|"]
+    for kind, _ in sum(kinds, Counter()).most_common():
+        rows.append(f"| {kind} | " + " | ".join(str(counts[kind]) for counts in kinds) + " |")
+    versions = [f"{each} {libraries.version(each)}" for each in ("transformers", "torch", *converter.libraries)]
+    sections = [_section(target, verdicts) for target, verdicts in results.items()]
+    return _PAGE.format(
+        name=name,
+        converter=converter,
+        versions=", ".join(versions),
+        counts="\n".join(rows),
+        sections="\n\n".join(sections),
+    )
 
 
 def _section(target: str, verdicts: Mapping[str, str]) -> str:
@@ -90,26 +131,27 @@ def _result_file(work: Path, model_type: str, target: str) -> Path:
     return work / "results" / target / f"{model_type}.json"
 
 
-def _kept(work: Path, types: Sequence[str]) -> Results:
+def _kept(work: Path, targets: Sequence[str], types: Sequence[str]) -> Results:
     def verdict(file: Path) -> str:
         return json.loads(file.read_bytes()) if file.exists() else _NOT_RUN
 
-    return {target: {name: verdict(_result_file(work, name, target)) for name in types} for target in TARGETS}
+    return {target: {name: verdict(_result_file(work, name, target)) for name in types} for target in targets}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("converter", choices=CONVERTERS)
     parser.add_argument("types", nargs="*", help="model types to run again")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="begin no batch after this long")
-    parser.add_argument("--work", type=Path, default=Path("build/exporters-sweep"), help="holds the results")
+    parser.add_argument("--work", type=Path, default=Path("build/converter-sweep"), help="holds the results")
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--page", type=Path, default=Path("docs/transformers-exporters.md"))
     options = parser.parse_args()
     work = options.work.resolve()
+    converter = CONVERTERS[options.converter]
     types = catalogue()[CAUSAL]
 
     batches = []
-    for target, verdicts in _kept(work, types).items():
+    for target, verdicts in _kept(work, converter.targets, types).items():
         waiting = options.types or [name for name, verdict in verdicts.items() if verdict == _NOT_RUN]
         # A sweep that is cut short has then run a fair sample.
         waiting = random.Random(0).sample(waiting, len(waiting))
@@ -118,7 +160,7 @@ def main() -> None:
         with Pool(options.jobs, warm_up) as pool:
             for lines in pool.imap_unordered(partial(sweep, work, time.monotonic() + 60 * options.minutes), batches):
                 print(lines, flush=True)
-    options.page.write_text(page(_kept(work, types)), encoding="utf-8")
+    converter.page.write_text(page(options.converter, _kept(work, converter.targets, types)), encoding="utf-8")
 
 
 if __name__ == "__main__":

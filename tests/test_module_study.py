@@ -1,5 +1,6 @@
 """What is read from a user's module and its samples, and what is refused, without a run."""
 
+import gc
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from exportgate.inputs.arrays import read_arrays
 from exportgate.judge.files.module_signature import module_flaws
 from exportgate.matrix.module_source import dynamic_from_options, module_source
 from exportgate.metrics.output_summary import OutputSummary
+from exportgate.models.module.code_paths import follow
 from exportgate.models.module.output_scales import output_scale
 from exportgate.models.module.study import study_module
 from exportgate.models.module.vetting import vet
@@ -185,6 +187,18 @@ def test_a_graph_may_lack_only_an_input_that_nothing_depends_on(tmp_path):
     (flaw,) = module_flaws(wiring, facts, ExportTraits())
     assert "no input for the module's mask" in flaw
     assert not list(module_flaws(wiring, replace(facts, unused_inputs=("mask",)), ExportTraits()))
+
+
+def test_the_garbage_collector_is_no_part_of_a_calls_path():
+    def on_collection(phase, details):
+        pass
+
+    gc.callbacks.append(on_collection)
+    try:
+        path = follow(lambda: [[] for _ in range(5000)])
+    finally:
+        gc.callbacks.remove(on_collection)
+    assert on_collection.__code__.co_firstlineno + 1 not in {line for _, line, _ in path.steps}
 
 
 def test_outputs_that_are_counted_from_1_are_paired_in_order():

@@ -59,7 +59,8 @@ def _probes(setup: Setup) -> Sequence[Probe]:
     """Return probes that show a rounded cache, which tells only in later steps, and most of all after padding."""
     facts = setup.source.facts
     if facts.decoder is None:
-        return setup.probes.scored
+        # A module of the user's own has no built-in inputs.
+        return setup.probes.scored or setup.probes.among(["own_scored"])
     if facts.encoder:
         return setup.probes.scored[:_REPLIES]
     text = facts.decoder.passage * _TOKENS

@@ -1,5 +1,6 @@
 """Follows a call through the Python of a user's module. A trace keeps only the way that its example went."""
 
+import gc
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,9 +45,12 @@ def follow(call: Callable[[], object]) -> CodePath:
     # Python 3.12 reports instructions only if some frame has asked for them before tracing starts.
     sys._getframe().f_trace_opcodes = True
     earlier = sys.gettrace()
+    # The garbage collector runs other libraries' code at any point, which would look like a branch.
+    gc.disable()
     sys.settrace(on_event)
     try:
         call()
     finally:
         sys.settrace(earlier)
+        gc.enable()
     return CodePath(tuple(steps))

@@ -61,6 +61,8 @@ def quantise(source, folder, before=None, after=None, **settings):
 
 def smooth(weights):
     factors = 0.5 + torch.rand(len(weights[NORM]), generator=torch.Generator().manual_seed(0))
+    # As in real models, one factor is so small that its column rounds to nothing, and one is large.
+    factors[3], factors[5] = 1e-4, 20
     weights[NORM] /= factors
     for part in "qkv":
         weights[f"model.layers.0.self_attn.{part}_proj.weight"] *= factors

@@ -1,9 +1,10 @@
 """Runs llama.cpp's own converter on a checkpoint, as `convert_hf_to_gguf.py` does. This runs in a worker.
 
-Three things are added to it, and the checks hold each against the source:
+Four things are added to it, and the checks hold each against the source:
 
 - It knows a BPE tokenizer only by a hash, and refuses a new one. One that splits text as GPT-2's does is taken.
 - It reads one end token from the tokenizer, and none from generation_config.json. Two more fit in other keys.
+- It fails on GPT-2: on the causal masks in the released checkpoints, and on a config with no `n_ctx`.
 - It would run a checkpoint's own code without asking. It does so only under `trust_remote_code`.
 """
 
@@ -28,6 +29,7 @@ from exportgate.sources.config_files import read_json
 # The engine ends a reply at the token in each of these keys.
 END_TOKEN_KEYS = ("tokenizer.ggml.eos_token_id", "tokenizer.ggml.eom_token_id", "tokenizer.ggml.eot_token_id")
 EMBEDDING = "token_embd.weight"
+_MASKS_OF_GPT2 = (".attn.bias", ".attn.masked_bias")
 
 
 class ConversionError(GateError):
@@ -137,10 +139,20 @@ def _model_name(folder: Path) -> str:
 
 
 def _with_additions(theirs: Any, end_tokens: Sequence[int]) -> Any:
-    """Return a subclass of one of the converter's classes, with our additions to how it writes a tokenizer."""
+    """Return a subclass of one of the converter's classes, with our additions."""
 
     class Converter(theirs):  # type: ignore[misc]
         model_arch = theirs.model_arch
+
+        def set_gguf_parameters(self) -> None:
+            if self.hparams.get("model_type") == "gpt2":
+                self.hparams.setdefault("n_ctx", self.hparams["n_positions"])
+            super().set_gguf_parameters()
+
+        def modify_tensors(self, tensor: Any, name: str, layer: int | None) -> Any:
+            if self.hparams.get("model_type") == "gpt2" and name.endswith(_MASKS_OF_GPT2):
+                return ()
+            return super().modify_tensors(tensor, name, layer)
 
         def get_vocab_base_pre(self, tokenizer: Any) -> Any:
             try:

@@ -145,24 +145,23 @@ def _compare_matrix(pairing: LinePairing, was_packed: bool) -> _Finding:
     faults = list(_faults(plain))
     finding = _Finding(faults, faults, is_calibrated=was_packed and not faults and plain.error > CALIBRATED_ERROR)
 
-    fold = find_fold(pairing) if faults or plain.error > PLAIN_ROUNDING_ERROR else None
-    if fold is None and faults and was_packed:
-        # Smoothing may have given all its columns nearly the same factor, which is near 1.
-        with_factors = _measured(replace(pairing, fold=fit_position_factors(pairing)))
-        return replace(finding, faults_if_smoothed=list(_faults(with_factors)))
-    has_column_factors = fold is not None and np.ndim(fold.factor) == 1
-    if fold is None or not (fold.per_line or has_column_factors):
-        # Smoothing neither adds a row to a matrix nor gives it one large factor, so no such fold excuses it.
+    if not faults and plain.error <= PLAIN_ROUNDING_ERROR:
         return finding
 
-    folded = _measured(replace(pairing, fold=fold))
-    if folded.distance < _EXPLAINED_BY_FACTORS * plain.distance:
+    # Smoothing may give all the columns nearly the same factor, so it is allowed for even where no fold shows.
+    with np.errstate(all="ignore"):
+        fold = find_fold(pairing)
+    has_row_factors = fold is not None and fold.per_line
+    has_column_factors = fold is not None and np.ndim(fold.factor) == 1
+    smoothed = _measured(replace(pairing, fold=fit_position_factors(pairing, has_row_factors)))
+    has_factors = has_row_factors or has_column_factors
+    if has_factors and smoothed.distance < _EXPLAINED_BY_FACTORS * plain.distance:
         detail = "has a factor in each row or column, and no norm has changed to undo it"
         faults = [_fault(pairing.source.name, detail)]
     return _Finding(
         faults,
-        list(_faults(folded)),
-        has_factors=True,
+        faults_if_smoothed=list(_faults(smoothed)) if has_factors or was_packed else faults,
+        has_factors=has_factors,
         has_column_factors=has_column_factors,
         is_calibrated=finding.is_calibrated,
     )

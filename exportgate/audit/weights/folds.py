@@ -60,10 +60,19 @@ def find_fold(pairing: LinePairing) -> Fold | None:
     return _significant_fold(_fit_factors(stored, source, rounds), stored, source)
 
 
-def fit_position_factors(pairing: LinePairing) -> Fold:
-    """Return the fold with a factor for each position, however little those differ."""
-    fit = _fit_factors(*_sample_lines(pairing), _ROUNDS_FOR_INTEGERS)
-    return Fold(fit.position_factors * np.median(fit.line_factors))
+def fit_position_factors(pairing: LinePairing, per_line: bool) -> Fold:
+    """Return the fold with a factor for each position, however little those differ, and if wanted one for each line.
+
+    Every line counts, since a position's factor may show only in one large value.
+    """
+    stored = pairing.stored.lines(pairing.stored_axis, pairing.stored_lines)
+    source = pairing.source.lines(pairing.source_axis, pairing.source_lines)
+    factors = _least_squares_factors(stored, source, axis=0)
+    for _ in range(_ROUNDS_FOR_INTEGERS if per_line else 0):
+        line_factors = _least_squares_factors(stored, source * factors, axis=1)
+        factors = _least_squares_factors(stored, source * line_factors[:, None], axis=0)
+    # A factor may be so small that its position rounds to zeros, and is never negative.
+    return Fold(np.maximum(factors, 0), per_line=per_line)
 
 
 def _sample_lines(pairing: LinePairing) -> tuple[Array, Array]:

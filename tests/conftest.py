@@ -1,5 +1,6 @@
 """The fixtures that all the tests share, and the hooks that set apart the tests that export."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -67,7 +68,8 @@ def store(tmp_path_factory, request):
 @pytest.fixture(scope="session")
 def llama_files(tmp_path_factory, store):
     """The Llama miniature's exports, by target."""
-    text = '[models.files]\nminiature = "llama"\ntargets = ["onnx", "openvino", "onnx-int8", "safetensors"]\n'
+    targets = ["onnx", "openvino", "onnx-int8", "safetensors", "gguf"]
+    text = f'[models.files]\nminiature = "llama"\ntargets = {json.dumps(targets)}\n'
     folder = gate.write_matrix(tmp_path_factory.mktemp("llama"), text)
     outcome = gate.run(folder, f"--store={store}", "-k", "test_signature")
     assert outcome.code == 0, outcome.output

@@ -78,6 +78,13 @@ DIAGNOSES = {
     "llama/cache-bucket-wrong": ["only through the cache", "length 401"],
     "llama/batch-bucket-wrong": ["batch 24"],
     "llama/engine-stops-late": ["genai_config.json: model.eos_token_id"],
+    "llama/epsilon-wrong-q4_0": ["llama.attention.layer_norm_rms_epsilon is 1e-05, and the source's is 1e-06"],
+    "llama/rope-base-wrong-q4_0": ["llama.rope.freq_base is 10100.0, and the source's is 10000.0"],
+    "llama/bos-not-added-q4_0": ["tokenizer.ggml.add_bos_token is False, and the source's is True"],
+    "llama/template-changed-q4_0": ["tokenizer.chat_template is"],
+    "llama/end-of-turn-lost-q4_0": ["does not end a reply at 3 ('<end>')"],
+    "llama/last-layer-dropped-q4_0": ["The file lacks model.layers.1.self_attn.q_proj.weight and 6 more"],
+    "llama/queries-not-permuted-q4_0": ["the rows of Q and K must be permuted"],
     "wav2vec2/silence-gives-nan": ["NaN or infinity", "for silence"],
 }
 # CI has the same diagnosis of another model, or another of the same kind.
@@ -90,6 +97,11 @@ ALIKE = (
     "llama/engine-graph-wrong",
     "llama/special-token-wrong",
     "gemma2/final-cap-lost",
+    "llama/cache-bucket-wrong",
+    "llama/length-bucket-wrong",
+    "llama/engine-batch-unmasked",
+    "bert/padding-pooled",
+    f"{GRID}/tower-attention-scale",
 )
 DIAGNOSES = {cell: words for cell, words in DIAGNOSES.items() if gate.ALL or cell not in ALIKE}
 

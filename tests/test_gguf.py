@@ -14,8 +14,8 @@ from tests.catalogue.gguf_surgery import FILE, Patient
 from tests.test_adapter_merging import lora, train
 
 TARGETS = ["gguf", "gguf-f16", "gguf-q8_0", "gguf-q4_0", "gguf-q4_k_m", "gguf-auto"]
-# The others differ from gguf-q4_0 only in the type that llama.cpp's quantiser is asked for.
-THROUGH_EVERY_CHECK = TARGETS if gate.ALL else ["gguf", "gguf-q4_0"]
+# The others differ from gguf-q4_0 only in their tensors' types.
+THROUGH_EVERY_CHECK = TARGETS if gate.ALL else ["gguf-q4_0"]
 A_FEW_CHECKS = "test_signature or test_prompt or test_weights_match or test_precision"
 SIZE_MB = 0.11
 
@@ -65,7 +65,7 @@ def test_each_target_passes(made, target, precision):
     assert (cell["status"], cell["precision"]) == ("passed", precision), made.output
 
 
-@pytest.mark.parametrize("target", ["gguf", "gguf-q4_0"])
+@pytest.mark.parametrize("target", THROUGH_EVERY_CHECK)
 @pytest.mark.parametrize(
     "check", ["test_padded_batch", "test_one_token_per_step", "test_reordered_rows", "test_far_positions"]
 )
@@ -212,7 +212,7 @@ def others(tmp_path_factory, store, llama_checkpoint):
     write_gemma3_as_released(folder / "gemma3")
     write_reranker_as_released(folder / "reranker")
     train(llama_checkpoint, folder / "adapted", lora(), size=0.5)
-    selection = () if gate.ALL else ("-k", f"{A_FEW_CHECKS} or test_padded_batch or test_across_windows")
+    selection = () if gate.ALL else ("-k", f"{A_FEW_CHECKS} or (reranker/ and test_special_tokens)")
     return gate.run(folder, f"--store={store}", *selection)
 
 

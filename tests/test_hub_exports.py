@@ -1,5 +1,6 @@
 """Exports on the hub, and folders of variants. The hub is a stand-in on loopback."""
 
+from tests.catalogue.gguf_surgery import Patient
 import hashlib
 import http.server
 import json
@@ -63,6 +64,13 @@ def test_graphs_are_grouped_into_variants():
     assert {name: [f"{each.folder}/{file}" for file in each.graphs] for name, each in found.items()} == graphs
     assert list(find_variants(files, "onnx/*_q4*", GRAPH_STEMS)) == ["model_q4", "model_q4f16"]
     assert len(find_variants(["model.onnx", "onnx/model.onnx"], "", GRAPH_STEMS)) == 2
+
+
+def test_gguf_files_are_variants_and_the_parts_of_one_stay_together():
+    parts = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
+    files = ["m-Q4_0.gguf", "m-Q4_K_M.gguf", "mmproj-m-f16.gguf", "README.md", *parts]
+    assert list(find_variants(files, "*Q4*.gguf", GRAPH_STEMS)) == ["m-Q4_0", "m-Q4_K_M"]
+    assert list(find_variants(files, "Q8_0", GRAPH_STEMS)) == ["m-Q8_0"]
 
 
 def touch(folder, names):
@@ -216,6 +224,8 @@ def hub(tmp_path_factory, llama_checkpoint, llama_files):
         shutil.copy(file, repo / "openvino")
     for target, name in (("onnx", "model"), ("onnx-int8", "model_quantized")):
         save(llama_files[target] / "model.onnx", repo / "onnx" / f"{name}.onnx", f"{target}.weights")
+    (repo / "gguf").mkdir()
+    Patient(llama_files["gguf"] / "model.gguf").save(repo / "gguf" / "tiny-F32.gguf", tensors_per_part=12)
     shutil.copytree(repo, root / NEW)
     save(llama_files["onnx"] / "model.onnx", root / NEW / "onnx" / "model.onnx", "renamed.weights")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
@@ -253,12 +263,13 @@ def run(hub, tmp_path_factory, store, llama_checkpoint):
 def online(run):
     paths = {"all": "all", "one": "one/onnx/model.onnx", "typo": "all/onnx/modle.onnx", "bare": "all/coreml"}
     paths |= {"absent": "absent", "gated": "gated/onnx/model.onnx", "future": "all@v9/onnx"}
+    paths["split"] = "split/gguf/*.gguf"
     return run(paths, "-n1", "-k", "test_self_contained or test_precision or test_tokenizer")
 
 
 @pytest.mark.parametrize(
     ("cell", "precision"),
-    [("one", "fp32"), ("all-model", "fp32"), ("all-model_quantized", "int8"), ("all-openvino_model", "fp32")],
+    [("one", "fp32"), ("all-model", "fp32"), ("all-model_quantized", "int8"), ("all-openvino_model", "fp32"), ("split-tiny-F32", "fp32")],
 )
 def test_each_variant_is_checked_with_the_tokenizer_above_it(online, cell, precision):
     found = online.cells[f"m/{cell}"]

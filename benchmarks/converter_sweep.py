@@ -6,8 +6,6 @@
 Results are kept as each batch ends, so a sweep that is stopped goes on from there.
 """
 
-from dataclasses import dataclass
-from exportgate.core import libraries
 import argparse
 import json
 import random
@@ -15,12 +13,14 @@ import shutil
 import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from multiprocessing import Pool
 from pathlib import Path
 
 from benchmarks.sweep import QUIET, catalogue, verdicts_of, warm_up
 from benchmarks.sweep_page import CAUSAL, PASSES
+from exportgate.core import libraries
 from exportgate.core.files import write_json
 from tests import gate
 

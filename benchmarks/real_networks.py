@@ -1,18 +1,18 @@
 """Checks two trained networks that are no transformers models, in fp32 and int8: ResNet-18, and MTCNN's last stage.
 
-    pip install --no-deps timm torchvision facenet-pytorch
+    pip install timm requests && pip install --no-deps facenet-pytorch
     python -m benchmarks.real_networks
 
 Their inputs are our drawn images, so the scores say how well an export agrees, and nothing of its accuracy.
 """
 
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 
 from exportgate.tasks.modalities.image_files import draw_image
-from tests import gate
 
 _IMAGES = 96
 # The side of each network's images, by the name of the function that loads it.
@@ -34,12 +34,13 @@ def onet():
 def main():
     folder = Path(sys.argv[1] if len(sys.argv) > 1 else "build/real-networks")
     folder.mkdir(parents=True, exist_ok=True)
-    matrix = 'targets = ["onnx", "onnx-int8"]\n'
+    matrix = '[exportgate]\ntargets = ["onnx", "onnx-int8"]\n'
     for name, side in _SIDES.items():
         images = np.stack([draw_image(seed).resize((side, side)) for seed in range(_IMAGES)])
         np.savez(folder / f"{name}.npz", images.transpose(0, 3, 1, 2).astype(np.float32) / 127.5 - 1)
         matrix += f"[models.{name}]\nmodule = '{Path(__file__).resolve()}:{name}'\ninputs = '{name}.npz'\n"
-    print(gate.run(gate.write_matrix(folder, matrix), "-q").output)
+    (folder / "models.toml").write_text(matrix, encoding="utf-8")
+    raise SystemExit(subprocess.call([sys.executable, "-m", "exportgate", "run", "-m", "not latency"], cwd=folder))
 
 
 if __name__ == "__main__":

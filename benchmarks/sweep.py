@@ -101,6 +101,9 @@ def _worded(check: dict[str, Any]) -> str:
         patterns = [line.partition(":")[2].partition(" (if you")[0].strip() for line in lines if "pattern:" in line]
         suspects = [line.partition(":")[2].strip() for line in lines if "suspect:" in line]
         return "; ".join([f"exports wrongly: `{gate.name_of(check)}`: {first[:140]}", *(suspects or patterns)[:1]])
+    if re.search(r"converter fails .*Architecture '\w+' not supported", first):
+        return "unknown to the converter"
+    first = first.partition(" A newer one may take it")[0]
     if first.startswith("Cannot make a miniature"):
         return f"no miniature: {first.partition(': ')[2].removesuffix('. Use a checkpoint.')[:140]}"
     kind = "cannot be exported" if first.startswith("Cannot export") else "cannot be checked"

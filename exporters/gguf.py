@@ -39,13 +39,16 @@ def auto(job: Job) -> None:
 
 def _add_modelfile(job: Job) -> None:
     from exportgate.make.gguf.modelfile import MODELFILE, modelfile
+    from exportgate.sources.config_files import read_json
     from exportgate.sources.pretrained import load_tokenizer
 
     # Ollama serves no model that gives scores.
     if job.source.facts.labels or job.source.task.name == RERANKER:
         return
     tokenizer = load_tokenizer(job.checkpoint.folder, job.checkpoint.trust_remote_code)
-    if text := modelfile(tokenizer, generates=job.source.facts.decoder is not None):
+    generation = read_json(job.checkpoint.folder / "generation_config.json") or {}
+    generates = job.source.facts.decoder is not None
+    if text := modelfile(tokenizer, generates, generation.get("repetition_penalty") or 1.0):
         write_text(job.folder / MODELFILE, text)
 
 

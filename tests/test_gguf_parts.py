@@ -70,6 +70,10 @@ def test_ollamas_template_keeps_the_default_system_message_and_leaves_the_bos_to
     assert '{{ "[system]Be brief.[user]" }}' in chat_format.go_template()
 
 
+def test_the_modelfile_turns_off_ollamas_own_repetition_penalty():
+    assert "PARAMETER repeat_penalty 1.0\n" in modelfile(with_template(TURNS), generates=True)
+
+
 @pytest.mark.parametrize(
     "template",
     [

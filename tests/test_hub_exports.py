@@ -1,6 +1,5 @@
 """Exports on the hub, and folders of variants. The hub is a stand-in on loopback."""
 
-from tests.catalogue.gguf_surgery import Patient
 import hashlib
 import http.server
 import json
@@ -26,6 +25,7 @@ from exportgate.run.foreign import find_foreign
 from exportgate.sources.hub_exports import Address, list_files
 from exportgate.sources.variants import find_variants
 from tests import gate
+from tests.catalogue.gguf_surgery import Patient
 
 OLD, NEW = "a" * 40, "b" * 40
 SEQ2SEQ = encoder_decoder(("input_ids",))
@@ -269,7 +269,13 @@ def online(run):
 
 @pytest.mark.parametrize(
     ("cell", "precision"),
-    [("one", "fp32"), ("all-model", "fp32"), ("all-model_quantized", "int8"), ("all-openvino_model", "fp32"), ("split-tiny-F32", "fp32")],
+    [
+        ("one", "fp32"),
+        ("all-model", "fp32"),
+        ("all-model_quantized", "int8"),
+        ("all-openvino_model", "fp32"),
+        ("split-tiny-F32", "fp32"),
+    ],
 )
 def test_each_variant_is_checked_with_the_tokenizer_above_it(online, cell, precision):
     found = online.cells[f"m/{cell}"]

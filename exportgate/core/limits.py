@@ -33,8 +33,8 @@ class Limits:
     max_size: tuple[int, ...] = ()
     # How many ids it has, if it lacks the last rows of the source's embedding, which stand for no token.
     vocabulary: int | None = None
-    # An id that is never inside a text. RoBERTa gives its padding token no position wherever it is, and llama.cpp does.
-    only_as_padding: int | None = None
+    # Ids that are never inside a text, and that the source treats specially there: its padding, or a place for an image.
+    unfed_ids: tuple[int, ...] = ()
 
     def within(self, other: "Limits") -> "Limits":
         """Return the limits that allow only what both of these do."""
@@ -50,7 +50,7 @@ class Limits:
             fixed_axes=self.fixed_axes or other.fixed_axes,
             max_size=self.max_size or other.max_size,
             vocabulary=_smaller(self.vocabulary, other.vocabulary),
-            only_as_padding=other.only_as_padding if self.only_as_padding is None else self.only_as_padding,
+            unfed_ids=self.unfed_ids or other.unfed_ids,
         )
 
     def notes(self) -> list[str]:
@@ -76,8 +76,8 @@ class Limits:
             notes.append(f"length up to {self.max_length}")
         if self.vocabulary is not None:
             notes.append(f"only the first {self.vocabulary:,} token ids")
-        if self.only_as_padding is not None:
-            notes.append("no padding token inside a text")
+        if self.unfed_ids:
+            notes.append("no placeholder token inside a text")
         if self.cache and self.chunks == "none":
             notes.append("one token per cached step")
         if self.cache and self.chunks == "alone":

@@ -103,9 +103,9 @@ class TextItem(Item):
         second = len(ids) // 2 if self.second else 0
         return TextItem(label, ids, second, own=self.own, origin=self.origin, opening=self.opening, reply=self.reply)
 
-    def without_id(self, token: int) -> Self:
-        """Return the text with its first token wherever it had this one."""
-        return replace(self, ids=tuple(self.ids[0] if each == token else each for each in self.ids))
+    def without_ids(self, unwanted: tuple[int, ...]) -> Self:
+        """Return the text with its first token wherever it had one of these."""
+        return replace(self, ids=tuple(self.ids[0] if token in unwanted else token for token in self.ids))
 
     def cut(self, length: int | None) -> Self:
         if length is None or len(self.ids) <= length:

@@ -208,8 +208,8 @@ class Probe:
             extra = min(extra, limits.max_length - max(len(ids_of(item)) for item in items))
         if not limits.pairs:
             items = [item.without_token_types() for item in items]
-        if limits.only_as_padding is not None:
-            items = [as_type(item, TextItem).without_id(limits.only_as_padding) for item in items]
+        if limits.unfed_ids:
+            items = [as_type(item, TextItem).without_ids(limits.unfed_ids) for item in items]
         left = self.left if limits.padding == "any" else limits.padding == "left"
         return replace(self, items=tuple(items), plan=plan, extra=extra, left=left, fixed_axes=limits.fixed_axes)
 

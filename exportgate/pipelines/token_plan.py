@@ -223,10 +223,16 @@ class TokenPlan:
         return replace(self, steps=(self.width - singles, *[1] * singles))
 
     def _fit_ids(self, limits: Limits) -> "TokenPlan":
-        size = limits.vocabulary
-        if size is None:
+        if limits.vocabulary is None and not limits.unfed_ids:
             return self
-        return replace(self, rows=tuple(tuple(min(token, size - 1) for token in row) for row in self.rows))
+
+        def fitted(token: int) -> int:
+            token = min(token, limits.vocabulary - 1) if limits.vocabulary else token
+            while token in limits.unfed_ids:
+                token -= 1
+            return token
+
+        return replace(self, rows=tuple(tuple(map(fitted, row)) for row in self.rows))
 
     # Shrinking a failure.
 

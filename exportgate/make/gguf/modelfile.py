@@ -57,17 +57,19 @@ class ChatFormat:
         )
 
 
-def modelfile(tokenizer: Any, generates: bool) -> str | None:
+def modelfile(tokenizer: Any, generates: bool, repetition_penalty: float = 1.0) -> str | None:
     """Return the Modelfile's text, or None if the source's chat template does more than a ChatFormat can."""
     first_line = f"FROM ./{FILE}\n"
     if not generates:
         return first_line
+    # Ollama's own default is 1.1, which changes even a greedy reply.
+    beginning = f"{first_line}PARAMETER repeat_penalty {repetition_penalty}\n"
     if tokenizer is None or not tokenizer.chat_template:
-        return first_line + "TEMPLATE {{ .Prompt }}\n"
+        return beginning + "TEMPLATE {{ .Prompt }}\n"
     chat_format = read_chat_format(tokenizer)
     if chat_format is None:
         return None
-    return f'{first_line}TEMPLATE """{chat_format.go_template()}"""\n'
+    return f'{beginning}TEMPLATE """{chat_format.go_template()}"""\n'
 
 
 def read_chat_format(tokenizer: Any) -> ChatFormat | None:

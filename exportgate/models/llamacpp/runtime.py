@@ -34,6 +34,7 @@ _ROWS = Port("int64", (None, None))
 # The value in tokenizer.ggml.token_type of a token that is no text, such as <|im_end|>.
 _CONTROL_TOKEN = 3
 _BYTES_PER_F32 = 4
+# These give their padding token no position, wherever it is, and llama.cpp does.
 _SKIP_PADDING_IN_POSITIONS = ("roberta", "xlm-roberta", "camembert")
 
 
@@ -131,10 +132,17 @@ def _as_decoder(graph: Graph, gguf: GgufFile, source: Checkpoint) -> Graph:
         inputs={**graph.inputs, "position_ids": _ROWS, "beam_idx": Port("int64", (None,))},
         outputs={"logits": Port("float32", (None, None, None if is_trimmed else size))},
         stateful=True,
-        limits=Limits(vocabulary=size if is_trimmed else None),
+        limits=Limits(vocabulary=size if is_trimmed else None, unfed_ids=_media_tokens(source)),
         takes_gaps=False,
         stop_ids=_stop_ids(vocabulary, gguf, source),
     )
+
+
+def _media_tokens(source: Checkpoint) -> tuple[int, ...]:
+    """Return the ids that only hold a place for an image, a video or a recording. The engine never embeds those."""
+    config = model_config(source.folder) or {}
+    keys = [f"{medium}_token_{word}" for medium in ("image", "video", "audio") for word in ("id", "index")]
+    return tuple(config[key] for key in keys if isinstance(config.get(key), int) and config[key] > 0)
 
 
 def _lacks_only_unused_ids(size: int, source: Checkpoint) -> bool:
@@ -179,5 +187,5 @@ def _as_encoder(graph: Graph, gguf: GgufFile, source: Checkpoint, task: str) -> 
     limits = Limits(padding="right", pairs=task == RERANKER)
     config = model_config(source.folder) or {}
     if config.get("model_type") in _SKIP_PADDING_IN_POSITIONS:
-        limits = replace(limits, only_as_padding=config.get("pad_token_id"))
+        limits = replace(limits, unfed_ids=(config.get("pad_token_id", 1),))
     return replace(graph, outputs=outputs, limits=limits)

@@ -150,12 +150,15 @@ def main() -> None:
     converter = CONVERTERS[options.converter]
     types = catalogue()[CAUSAL]
 
-    batches = []
+    # Each batch has the number of its target's types that are done before it, so that the targets keep in step.
+    queue = []
     for target, verdicts in _kept(work, converter.targets, types).items():
         waiting = options.types or [name for name, verdict in verdicts.items() if verdict == _NOT_RUN]
         # A sweep that is cut short has then run a fair sample.
         waiting = random.Random(0).sample(waiting, len(waiting))
-        batches += [(target, waiting[start : start + _BATCH]) for start in range(0, len(waiting), _BATCH)]
+        for start in range(0, len(waiting), _BATCH):
+            queue.append((len(types) - len(waiting) + start, target, waiting[start : start + _BATCH]))
+    batches = [(target, names) for _, target, names in sorted(queue)]
     if batches and options.minutes:
         with Pool(options.jobs, warm_up) as pool:
             for lines in pool.imap_unordered(partial(sweep, work, time.monotonic() + 60 * options.minutes), batches):

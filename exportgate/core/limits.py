@@ -33,7 +33,7 @@ class Limits:
     max_size: tuple[int, ...] = ()
     # How many ids it has, if it lacks the last rows of the source's embedding, which stand for no token.
     vocabulary: int | None = None
-    # Ids that are never inside a text, and that the source treats specially there: its padding, or a place for an image.
+    # Ids that no text holds, and that the source would treat specially there: its padding, or a place for an image.
     unfed_ids: tuple[int, ...] = ()
 
     def within(self, other: "Limits") -> "Limits":

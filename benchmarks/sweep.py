@@ -104,6 +104,8 @@ def _worded(check: dict[str, Any]) -> str:
     if re.search(r"converter fails .*Architecture '\w+' not supported", first):
         return "unknown to the converter"
     first = first.partition(" A newer one may take it")[0]
+    if refusal := re.search(r"llama\.cpp cannot load it: (.*)", first):
+        return f"the engine cannot load it: {refusal[1].removeprefix('check_tensor_dims: ')[:160]}"
     if first.startswith("Cannot make a miniature"):
         return f"no miniature: {first.partition(': ')[2].removesuffix('. Use a checkpoint.')[:140]}"
     kind = "cannot be exported" if first.startswith("Cannot export") else "cannot be checked"

@@ -1,10 +1,11 @@
 """Runs llama.cpp's own converter on a checkpoint, as `convert_hf_to_gguf.py` does. This runs in a worker.
 
-Four things are added to it, and the checks hold each against the source:
+These are added to it, and the checks hold each against the source:
 
 - It knows a BPE tokenizer only by a hash, and refuses a new one. One that splits text as GPT-2's does is taken.
 - It reads one end token from the tokenizer, and none from generation_config.json. Two more fit in other keys.
 - It fails on GPT-2: on the causal masks in the released checkpoints, and on a config with no `n_ctx`.
+- It fails on a Qwen3.5 that transformers has saved, without the layers that draft tokens. It then gets `--no-mtp`.
 - It would run a checkpoint's own code without asking. It does so only under `trust_remote_code`.
 """
 
@@ -17,6 +18,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+from safetensors import safe_open
 
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError, summarise
@@ -105,7 +107,7 @@ def _converter(checkpoint: Checkpoint, output: Path, file_type: int, end_tokens:
         with torch.inference_mode(), _own_code_only_if(checkpoint.trust_remote_code):
             config = ModelBase.load_hparams(checkpoint.folder, is_mistral_format=False)
             theirs = get_model_class(get_model_architecture(config, ModelType.TEXT))
-            yield _with_additions(theirs, end_tokens)(
+            yield _with_additions(theirs, checkpoint.folder, end_tokens)(
                 checkpoint.folder,
                 LlamaFileType(file_type),
                 output,
@@ -138,11 +140,13 @@ def _model_name(folder: Path) -> str:
     return folder.name
 
 
-def _with_additions(theirs: Any, end_tokens: Sequence[int]) -> Any:
+def _with_additions(theirs: Any, folder: Path, end_tokens: Sequence[int]) -> Any:
     """Return a subclass of one of the converter's classes, with our additions."""
 
     class Converter(theirs):  # type: ignore[misc]
         model_arch = theirs.model_arch
+        if hasattr(theirs, "opt_num_mtp_layers"):
+            no_mtp = not _has_draft_layers(folder)
 
         def set_gguf_parameters(self) -> None:
             if self.hparams.get("model_type") == "gpt2":
@@ -187,6 +191,15 @@ def _with_additions(theirs: Any, end_tokens: Sequence[int]) -> Any:
                 self.gguf_writer.add_token_type_count(self.hparams["type_vocab_size"])
 
     return Converter
+
+
+def _has_draft_layers(folder: Path) -> bool:
+    """Return whether a checkpoint has the layers for multi-token prediction, which transformers does not run."""
+    for file in folder.glob("*.safetensors"):
+        with safe_open(file, "numpy") as tensors:
+            if any("mtp." in name for name in tensors.keys()):  # noqa: SIM118 (it is no dict)
+                return True
+    return False
 
 
 def _splits_as_gpt2(folder: Path) -> bool:

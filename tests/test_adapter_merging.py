@@ -183,7 +183,7 @@ def test_the_base_is_found_wherever_it_is_named(bases, tmp_path, monkeypatch):
     assert (given.adapter.trained_on, dict(given.parts)["weights"]) == ("owner/base", dict(first.parts)["weights"])
     cached = {("owner/base", "v2"): bases / "untied", ("owner/tuned", "v1"): folder}
     monkeypatch.setattr(
-        "exportgate.run.checkpoints.fetch_checkpoint", lambda repo, source, *_: cached[repo, source.revision]
+        "exportgate.run.checkpoints.fetch_checkpoint", lambda source, *_: cached[source.hub_id, source.revision]
     )
     on_hub = resolve(locate_adapter("owner/tuned@v1", tmp_path), None, Store(tmp_path / "store"), Here())
     assert (on_hub.digest, on_hub.adapter.base_name) == (given.digest, "owner/base")

@@ -150,7 +150,8 @@ def test_variants_have_their_entrys_settings_and_their_own(tmp_path):
 
 def test_an_entry_that_cannot_be_listed_stands_in_for_its_variants(tmp_path):
     (cell,) = select(read(tmp_path, SETTINGS, "*.xml"), ["v-model_q4"], False, False)
-    assert (cell.id, cell.target.problem[:29]) == ("m/v", "No .onnx or .xml file matches")
+    assert cell.id == "m/v"
+    assert cell.target.problem.startswith("No .onnx, .xml or .gguf file matches")
 
 
 @pytest.mark.parametrize(
@@ -296,7 +297,7 @@ def test_nothing_unneeded_is_fetched(online, hub, llama_checkpoint):
     [
         ("all-model_withheld", "Cannot fetch onnx/model_withheld.onnx of a/all: it is withheld"),
         ("typo", "Did you mean 'onnx/model.onnx'?"),
-        ("bare", "no OpenVINO IR (.xml) at hf://a/all/coreml"),
+        ("bare", "OpenVINO IR (.xml) or GGUF file at hf://a/all/coreml"),
         ("absent", "there is no such repository"),
         ("gated", "it is gated. Accept its terms"),
         ("future", "it has no revision 'v9'"),

@@ -32,6 +32,8 @@ CELLS += ["own/onnx", *["mixtral/openvino", "llama/optimum-plain"] * gate.ALL]
 # For CI, another cell has each of these targets, or is made from it.
 AGAIN = {f"llama/{target}" for target in ("onnx-int4", "openvino-int8", "optimum", "genai")}
 AGAIN |= {"gpt2/onnx-fp16", "gpt2/onnx-int8", "gemma2/genai"}
+# CI has no time for these, which differ from others only in one step.
+AGAIN |= {"llama/from-optimum", "llama/openvino-fp16"}
 CELLS = [cell for cell in CELLS if gate.ALL or cell not in AGAIN]
 CACHE = {"test_one_token_per_step", "test_several_tokens_per_step", "test_from_empty_cache", "test_across_windows"}
 CACHE |= {"test_padded_decoding", "test_reordered_rows", "test_cached_matches_uncached"}

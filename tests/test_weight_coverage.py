@@ -42,10 +42,10 @@ class Model(torch.nn.Module):
     [
         ({}, []),
         ({"pooler.weight": 0, "tower.weight": 0, "zeros": 0}, []),
-        ({"layers.1.weight": 0}, [Unmatched("layers.1.weight", 1024, foldable=False)]),
-        ({"experts.1.weight": 0}, [Unmatched("experts.1.weight", 1024, foldable=False)]),
+        ({"layers.1.weight": 0}, [Unmatched("layers.1.weight", 1024, foldable=False, is_absent=True)]),
+        ({"experts.1.weight": 0}, [Unmatched("experts.1.weight", 1024, foldable=False, is_absent=True)]),
         ({"table.weight": 48}, [Unmatched("table.weight", 512, foldable=False)]),
-        ({"positions": 0}, [Unmatched("positions", 512, foldable=True)]),
+        ({"positions": 0}, [Unmatched("positions", 512, foldable=True, is_absent=True)]),
     ],
 )
 def test_only_what_the_task_needs_is_missed(tmp_path, changes, unmatched):

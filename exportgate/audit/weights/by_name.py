@@ -115,7 +115,7 @@ def _compare(source: RawTensor, stored: StoredTensor, bits: int, may_be_strained
     """Yield how one tensor differs from the source's, or how each matrix of a stack does."""
     if tuple(stored.values.shape) != source.shape:
         detail = f"has shape {list(stored.values.shape)}, and the source's has {list(source.shape)}"
-        faults = [_fault(source.name, detail)]
+        faults = [WeightFault.of_whole(source.name, detail)]
         yield _Finding(faults, faults)
     elif not stored.was_packed and _is_same_float(source, stored):
         return
@@ -133,8 +133,8 @@ def _compare_small(source: RawTensor, stored: StoredTensor) -> _Finding:
         expected = decode(source.data, source.dtype).reshape(source.shape)
         error = np.linalg.norm(stored.values.float().numpy() - expected)
         is_near = error <= _LARGEST_ERROR_OF_SMALL_MATRIX * np.linalg.norm(expected)
-        return _Finding([] if is_near else [_fault(source.name, "is far from the source's")])
-    faults = [_fault(source.name, "is not quantised, and differs from the source's")]
+        return _Finding([] if is_near else [WeightFault.of_whole(source.name, "is far from the source's")])
+    faults = [WeightFault.of_whole(source.name, "is not quantised, and differs from the source's")]
     # Smoothing works inside the numbered layers, and so leaves the final norm alone.
     is_in_a_layer = any(part.isdecimal() for part in source.name.split("."))
     return _Finding(faults, [] if is_in_a_layer else faults, is_changed_vector=True)
@@ -157,7 +157,7 @@ def _compare_matrix(pairing: LinePairing, was_packed: bool) -> _Finding:
     has_factors = has_row_factors or has_column_factors
     if has_factors and smoothed.distance < _EXPLAINED_BY_FACTORS * plain.distance:
         detail = "has a factor in each row or column, and no norm has changed to undo it"
-        faults = [_fault(pairing.source.name, detail)]
+        faults = [WeightFault.of_whole(pairing.source.name, detail)]
     return _Finding(
         faults,
         faults_if_smoothed=list(_faults(smoothed)) if has_factors or was_packed else faults,
@@ -220,7 +220,7 @@ def _faults(comparison: MatrixComparison) -> Iterator[WeightFault]:
         if pairing.fold:
             source = apply_fold(pairing.fold, source, values)
         if detail := _wrong_scales(stored, values, source) or _wrong_zero_points(stored, (values - source) / steps):
-            yield _fault(pairing.source.name, detail)
+            yield WeightFault.of_whole(pairing.source.name, detail)
             return
     if comparison.wrong_share:
         yield describe_fault(comparison)
@@ -254,7 +254,3 @@ def _wrong_zero_points(stored: UnpackedMatrix, errors_in_steps: Array) -> str | 
         f"{shifted.sum():,} of {len(shifts):,} rows are shifted as a whole, by {steps:.2g} of their steps, so its zero "
         "points are wrong"
     )
-
-
-def _fault(name: str, detail: str) -> WeightFault:
-    return WeightFault(name, expert=None, rows=(), columns=(), detail=detail)

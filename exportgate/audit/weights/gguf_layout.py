@@ -49,10 +49,10 @@ def _faults_by_name(gguf: GgufFile, conversion: Conversion) -> Iterator[WeightFa
         else:
             detail = "is not in the file" if _is_needed_vector(name, expected, gguf) else None
         if detail:
-            yield _fault(name, detail)
+            yield WeightFault.of_whole(name, detail)
     for name, tensor in gguf.tensors.items():
         if name.startswith("rope_") and name not in conversion.tensors and (tensor.values() != 1).any():
-            yield _fault(name, "scales RoPE's frequencies, and the source does not")
+            yield WeightFault.of_whole(name, "scales RoPE's frequencies, and the source does not")
 
 
 def _is_needed_vector(name: str, expected: Array, gguf: GgufFile) -> bool:
@@ -112,7 +112,3 @@ def _matrix_difference(tensor: GgufTensor, expected: Array) -> str | None:
 def _unit_rows(rows: Array) -> Array:
     with np.errstate(all="ignore"):
         return np.asarray(rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-30))
-
-
-def _fault(name: str, detail: str) -> WeightFault:
-    return WeightFault(name, expert=None, rows=(), columns=(), detail=detail)

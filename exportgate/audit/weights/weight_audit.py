@@ -39,6 +39,11 @@ class WeightFault:
     # The artifact's name for the matrix whose values are wrong. Empty if the fault is not of that kind.
     stored: str = ""
 
+    @classmethod
+    def of_whole(cls, tensor: str, detail: str) -> "WeightFault":
+        """Return the fault of a tensor as a whole, which names no expert, rows or columns."""
+        return cls(tensor, expert=None, rows=(), columns=(), detail=detail)
+
     def __str__(self) -> str:
         if self.expert is None:
             return f"{self.tensor}: {self.detail}"

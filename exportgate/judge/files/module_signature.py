@@ -11,6 +11,13 @@ from exportgate.pipelines.pipeline import ExportTraits
 
 def module_flaws(wiring: ModuleWiring, facts: ModuleFacts, traits: ExportTraits) -> Iterator[str]:
     """Yield each way in which the graph cannot stand in for the module, as a clause."""
+    yield from _missing_ports(wiring, facts)
+    yield from _unlike_ports(wiring, facts)
+    if not traits.static_shape:
+        yield from _baked_sizes(wiring, facts, traits)
+
+
+def _missing_ports(wiring: ModuleWiring, facts: ModuleFacts) -> Iterator[str]:
     for name, tensor in facts.inputs.items():
         if name not in wiring.ports.inputs and name not in facts.unused_inputs:
             yield (
@@ -21,6 +28,8 @@ def module_flaws(wiring: ModuleWiring, facts: ModuleFacts, traits: ExportTraits)
         if name not in wiring.ports.outputs:
             yield f"it has no output for the module's {name} ({tensor}). Export that too, or do not return it"
 
+
+def _unlike_ports(wiring: ModuleWiring, facts: ModuleFacts) -> Iterator[str]:
     ports = {**wiring.ports.inputs, **wiring.ports.outputs}
     for name, tensor in (facts.inputs | facts.outputs).items():
         if name not in ports:
@@ -32,9 +41,9 @@ def module_flaws(wiring: ModuleWiring, facts: ModuleFacts, traits: ExportTraits)
         if has_other_shape or loses_fractions:
             yield f"its {own_name} is {port}, and the module's {name} is {tensor}"
 
+
+def _baked_sizes(wiring: ModuleWiring, facts: ModuleFacts, traits: ExportTraits) -> Iterator[str]:
     fixed = dict(wiring.limits.fixed_axes)
-    if traits.static_shape:
-        return
     for axis in facts.free_axes:
         if axis.name in fixed:
             yield (

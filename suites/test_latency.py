@@ -11,7 +11,7 @@ from exportgate.verdict.roles import Role
 pytestmark = pytest.mark.latency
 
 
-@claim(asks.LOADS, role=Role.LATENCY)
+@claim(asks.LOADS, about="both", role=Role.LATENCY)
 def test_latency(prove: Prove) -> None:
     """Its load time, and its times to the first token and to each later one, or else its one latency."""
     prove(speed.latency_within_budget)

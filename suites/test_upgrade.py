@@ -2,6 +2,7 @@
 
 import pytest
 
+from exportgate.judge.endpoint.since_baseline import loses_no_more
 from exportgate.judge.evidence import Evidence
 from exportgate.judge.proving import Prove, require_no_problem
 from exportgate.judge.upgrade.drift import drift_within_budget
@@ -23,7 +24,7 @@ def is_timed_against_baseline(cell: Cell) -> bool:
     return bool(cell.recorded) and (not cell.model.source.miniature or "max_slowdown" in cell.budgets)
 
 
-@claim(only_for=lambda cell: cell.recorded, even_if_gone=True)
+@claim(about="both", only_for=lambda cell: cell.recorded, even_if_gone=True)
 def test_nothing_gone(exportgate_cell: Cell, present_checks: list[str], evidence: Evidence) -> None:
     """The matrix still has the cell, and each check that it passed."""
     require_no_problem(nothing_gone(exportgate_cell, present_checks), evidence)
@@ -53,7 +54,13 @@ def test_drift(probes: Probes, prove: Prove) -> None:
     prove(drift_within_budget, probes.watched)
 
 
-@claim(only_for=is_timed_against_baseline, role=Role.SLOWDOWN)
+@claim(about="endpoints", only_for=lambda cell: cell.recorded)
+def test_endpoint_no_worse(prove: Prove) -> None:
+    """The server is no further from its original than it was, by more than max_loss_growth."""
+    prove(loses_no_more)
+
+
+@claim(about="both", only_for=is_timed_against_baseline, role=Role.SLOWDOWN)
 def test_no_slowdown(prove: Prove) -> None:
     """It is no slower than the old artifact, by more than max_slowdown."""
     prove(no_slower)

@@ -199,7 +199,7 @@ def test_gc_keeps_what_a_rerun_needs_and_lets_go_of_a_cell_whose_link_was_delete
     cell.run("stale", a="passed")
     cell.run("linked", needs=[parent], a="passed")
     cell.run("linked", needs=[tokenizer], a="passed")
-    cell.ledger.record_foreign([theirs], "abc", Path("/exports/v1"))
+    cell.ledger.record_foreign([theirs], {"abc": Path("/exports/v1")})
     assert cell.after_gc() == ["parent", "tokenizer", "theirs", "linked"]
     assert (cell.ledger.foreign_path("abc"), cell.ledger.foreign_path("def")) == (Path("/exports/v1"), None)
     cell.ledger.link.unlink()

@@ -4,7 +4,19 @@ import argparse
 
 from exportgate.plugin.options import OPTIONS
 
-_OPTIONS_OF_LIST = ("matrix", "model", "module", "adapter", "task", "inputs", "artifact", "target", "large", "gpu")
+_OPTIONS_OF_LIST = (
+    "matrix",
+    "model",
+    "module",
+    "adapter",
+    "task",
+    "inputs",
+    "artifact",
+    "endpoint",
+    "target",
+    "large",
+    "gpu",
+)
 
 
 def usage(command: str, summary: str) -> str:

@@ -38,6 +38,10 @@ class WorkerLost(GateError):
     """A worker crashed or ran out of time."""
 
 
+class ServerLost(WorkerLost):
+    """A server cannot be reached, denies access, takes too long or does not speak the API, so nothing more is asked."""
+
+
 class CannotLoad(GateError):
     """A runtime or a serving library rejects the artifact, so nothing can be asked of it there."""
 
@@ -52,6 +56,10 @@ class NotApplicable(Exception):
 
 class NotChecked(Exception):
     """The whole check is out of reach by design, as a TensorRT engine's weights are. The message says what and why."""
+
+
+class NotRecorded(NotChecked):
+    """The check needs the source itself, and there is only a recording of it. The message says what is not checked."""
 
 
 class Inconclusive(Exception):

@@ -21,7 +21,7 @@ from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
 from exportgate.plan.probe_requests import Feed, FollowCode, Trace
 from exportgate.plan.readings import CompareHeldSettings, FindAdapter
-from exportgate.plan.setup import CellSetup
+from exportgate.plan.setup import ArtifactSetup
 from exportgate.plan.sides import REFERENCE, ReferenceSide
 from exportgate.probes.makers import probe_maker
 from exportgate.run.executor import Executor
@@ -33,7 +33,7 @@ _FED_AGAIN = 100
 _MOST_SUSPECTS = 2
 
 
-def diagnose(setup: CellSetup, executor: Executor, mismatch: Mismatch, evidence: Evidence) -> list[Line]:
+def diagnose(setup: ArtifactSetup, executor: Executor, mismatch: Mismatch, evidence: Evidence) -> list[Line]:
     """Return the lines to show below a failure, and add the error in each layer to its evidence.
 
     A diagnosis that breaks off does not hide the failure.
@@ -52,7 +52,7 @@ def diagnose(setup: CellSetup, executor: Executor, mismatch: Mismatch, evidence:
 class _Diagnosis:
     """The diagnosis of one wrongly answered probe."""
 
-    setup: CellSetup
+    setup: ArtifactSetup
     executor: Executor
     mismatch: Mismatch
     evidence: Evidence

@@ -27,5 +27,5 @@ The claims about answers, for any Model:
     labels.py            scores against the user's labels, with `score_drop.py` for how far one may fall
     runtime_defaults.py  the cost of a runtime's default rounding
 
-The other claims are in `files/`, `serving/`, `speed.py` and `upgrade/`.
+The other claims are in `files/`, `serving/`, `endpoint/`, `speed.py` and `upgrade/`.
 """

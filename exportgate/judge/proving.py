@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 from exportgate.judge.evidence import Evidence
 from exportgate.plan.answers import Answers, Settle
-from exportgate.plan.setup import CellSetup
 
 P = ParamSpec("P")
 
@@ -15,13 +14,14 @@ P = ParamSpec("P")
 class Prove:
     """Runs judging functions for one check, and gathers their evidence."""
 
-    setup: CellSetup
+    # An ArtifactSetup or an EndpointSetup, as the claim's `about` says.
+    setup: Any
     settle: Settle
     # The evidence of the whole check, which may prove several things.
     evidence: Evidence
 
     def __call__(
-        self, judge: Callable[Concatenate[CellSetup, Answers, P], Evidence], *arguments: P.args, **named: P.kwargs
+        self, judge: Callable[Concatenate[Any, Answers, P], Evidence], *arguments: P.args, **named: P.kwargs
     ) -> None:
         """Add what a judging function finds to the check's evidence, and fail if it finds a problem."""
         found = self.settle(lambda answers: judge(self.setup, answers, *arguments, **named))

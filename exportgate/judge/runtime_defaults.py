@@ -8,7 +8,7 @@ from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD, TokenPlan
 from exportgate.plan.answers import Answers
 from exportgate.plan.probe_requests import Feed, RuntimeSettings
-from exportgate.plan.setup import CellSetup, Setup
+from exportgate.plan.setup import ArtifactSetup, Setup
 from exportgate.plan.sides import ARTIFACT, ArtifactSide
 from exportgate.scoring.budget_measures import budget_measures
 from exportgate.scoring.scores import score_answers
@@ -21,7 +21,7 @@ _STEPS = 24
 _REPLIES = 4
 
 
-def defaults_within_budget(setup: CellSetup, answers: Answers) -> Evidence:
+def defaults_within_budget(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """Loaded with the runtime's defaults, it has the same settings, or loses no more than its budgets.
 
     It is held against the same graph with the rounding off, so that the loss in its weights is not counted again.

@@ -23,13 +23,13 @@ from exportgate.plan.measurements import (
     median_milliseconds,
     pooled_seconds,
 )
-from exportgate.plan.setup import CellSetup
+from exportgate.plan.setup import ArtifactSetup, CellSetup
 from exportgate.timing.speed_verdict import Decision
 from exportgate.timing.stopwatch import RequestTimes
 from exportgate.timing.workload import Workload
 
 SPEEDUP = Metric("speedup", math.inf)
-NO_DECODE = "decode_ms was not measured, as there is no room for a second token"
+NO_DECODE = "decode_ms was not measured, as no second token came by itself"
 _NO_BUDGET = "it has no budget"
 # A cached step may take this share of the time of working through the whole context again.
 _CACHED_SHARE = 0.5
@@ -43,9 +43,7 @@ def latency_within_budget(setup: CellSetup, answers: Answers) -> Evidence:
     budgets, workload = setup.budgets, _budgeted_workload(setup)
     loads = loads_to_settle(answers, budgets)
     times = median_milliseconds(loads)
-    basis = f"your budget; the median of {len(loads)} loads, at {workload}, on {workload.threads} threads"
-    if setup.timed_in:
-        basis += f", in {setup.timed_in}"
+    basis = f"your budget; {_how_it_was_timed(setup, loads)}"
     evidence = _measured(
         *(Measure(Metric(name), times[name], budgets[name], basis) for name in times if name in budgets)
     )
@@ -57,9 +55,10 @@ def latency_within_budget(setup: CellSetup, answers: Answers) -> Evidence:
     # History then says that the workload has changed when the client has.
     client = {"client": setup.timed_in} if setup.timed_in else {}
     series = pooled_seconds([request for load in loads for request in load.requests])
-    series["load_ms"] = [load.seconds for load in loads]
+    if load_seconds := [load.seconds for load in loads if load.seconds is not None]:
+        series["load_ms"] = load_seconds
     _record_series(evidence, series, workload, client=client)
-    if setup.times_are_saved and not setup.cell.gpu:
+    if setup.needs_yardsticks:
         yardsticks = answers.get(TimeInYardsticks())
         evidence.details["yardsticks"] = yardsticks
         for sample in evidence.samples:
@@ -69,7 +68,7 @@ def latency_within_budget(setup: CellSetup, answers: Answers) -> Evidence:
     return evidence
 
 
-def memory_within_budget(setup: CellSetup, answers: Answers) -> Evidence:
+def memory_within_budget(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """Its peak memory is within its budget, if it has one."""
     basis = f"your budget, at {_budgeted_workload(setup)}"
     peak = answers.get(PeakMemory()) / 1e6
@@ -78,7 +77,7 @@ def memory_within_budget(setup: CellSetup, answers: Answers) -> Evidence:
     return Evidence(unjudged=_NO_BUDGET, recorded={"memory_mb": peak})
 
 
-def serves_other_sizes(setup: CellSetup, answers: Answers) -> Evidence:
+def serves_other_sizes(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """Other context lengths and batch sizes are timed in our own loop, and have no budget."""
     timed = _other_sizes(setup, answers)
     if not timed:
@@ -89,7 +88,7 @@ def serves_other_sizes(setup: CellSetup, answers: Answers) -> Evidence:
     return evidence
 
 
-def cache_saves_time(setup: CellSetup, answers: Answers) -> Evidence:
+def cache_saves_time(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """A cached step is much quicker than a prompt of that length. Noise only adds, so the least times count."""
     if not setup.capabilities.limits.cache or not setup.source.facts.decoder:
         raise NotApplicable("it has no cache")
@@ -107,7 +106,7 @@ def cache_saves_time(setup: CellSetup, answers: Answers) -> Evidence:
     return _measured(Measure(Metric("cached_share"), step / long_prompt, _CACHED_SHARE, basis))
 
 
-def faster_than_pytorch(setup: CellSetup, answers: Answers) -> Evidence:
+def faster_than_pytorch(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """A whole request is quicker than PyTorch's by the budget, the two interleaved."""
     # This raises if the workload had to be cut to fit.
     _budgeted_workload(setup)
@@ -137,6 +136,14 @@ def doubts_about_timing(decision: Decision) -> list[str]:
     return [f"It is too noisy to tell: {decision}. {cure}"]
 
 
+def _how_it_was_timed(setup: CellSetup, loads: Sequence[TimedLoad]) -> str:
+    workload = setup.workloads.budgeted
+    if setup.cell.is_endpoint:
+        return f"the median of {sum(len(load.requests) for load in loads)} requests, at {workload}"
+    how = f"the median of {len(loads)} loads, at {workload}, on {workload.threads} threads"
+    return f"{how}, in {setup.timed_in}" if setup.timed_in else how
+
+
 def _measured(*measures: Measure) -> Evidence:
     """Return the evidence of some measures. With none, the check is only a measurement."""
     evidence = Evidence.of_measures(*measures)
@@ -155,7 +162,7 @@ def _budgeted_workload(setup: CellSetup) -> Workload:
     return workload
 
 
-def _other_sizes(setup: CellSetup, answers: Answers) -> dict[str, tuple[Workload, Sequence[RequestTimes]]]:
+def _other_sizes(setup: ArtifactSetup, answers: Answers) -> dict[str, tuple[Workload, Sequence[RequestTimes]]]:
     """Return each other workload with its times, by labels such as "context 16"."""
     timed = answers.get(TimeOtherSizes())
     return {label: (workload, timed[label]) for label, workload in setup.workloads.other_sizes.items()}

@@ -35,6 +35,12 @@ _WITHOUT_DECODER = ("latency_ms",)
 # The budgets that the latency suite measures.
 TIME_BUDGETS = (*_WITH_DECODER, *_WITHOUT_DECODER, "memory_mb", "min_speedup")
 BUDGET_KEYS = (*_QUALITY, *NEEDING_INPUTS, *_FOR_EVERY_TASK, *_WITH_DECODER, *_WITHOUT_DECODER)
+# The budgets that can be measured through a server's API, and the tasks that such an API has.
+_FOR_ENDPOINTS = (
+    *("max_kl", "min_top1", "min_cosine", "max_loss_growth"),
+    *("first_token_ms", "decode_ms", "latency_ms", "max_slowdown"),
+)
+_TASKS_OF_ENDPOINTS = ("text-generation", "feature-extraction")
 # The budgets whose values run from 0 to 1.
 SHARES = (*(key for key, metric in _QUALITY.items() if metric.best == 1), "max_drift", *NEEDING_INPUTS)
 
@@ -46,17 +52,21 @@ def budgets_of(task: Task) -> tuple[str, ...]:
     return (*quality, *task.head.label_budgets, *_FOR_EVERY_TASK, *times)
 
 
+def _budgets_in(cell: Cell, task: Task) -> list[str]:
+    """Return the keys of the budgets that are measured in a cell, if its model has this task."""
+    return [key for key in budgets_of(task) if not cell.is_endpoint or key in _FOR_ENDPOINTS]
+
+
 def require_measurable_budgets(cell: Cell, variants: Sequence[Task]) -> None:
     """Raise MatrixError if a model has a budget of its own that none of these variants of its task measures.
 
     A budget that is set for every model is no error here. It applies only to the models whose task measures it.
     """
-    measured = dict.fromkeys(key for variant in variants for key in budgets_of(variant))
+    measured = dict.fromkeys(key for variant in variants for key in _budgets_in(cell, variant))
+    subject = f"{'a server of ' if cell.is_endpoint else ''}the task {variants[0].name}"
     for key in cell.model.own_budgets.get(cell.target.name.lower(), {}):
         if key not in measured:
-            raise MatrixError(
-                f"{cell.id}: {key} is not measured for the task {variants[0].name}. Use one of: {', '.join(measured)}."
-            )
+            raise MatrixError(f"{cell.id}: {key} is not measured for {subject}. Use one of: {', '.join(measured)}.")
         if key in NEEDING_INPUTS and not cell.model.inputs:
             raise MatrixError(f"{cell.id}: {key} is measured on your own inputs. Add `inputs`, or remove it.")
 
@@ -69,12 +79,16 @@ def budgets_for(cell: Cell, task: Task) -> dict[str, float]:
     """
     _require_suitable_target(cell, task)
     require_measurable_budgets(cell, [task])
-    measured = [key for key in budgets_of(task) if cell.model.inputs or key not in NEEDING_INPUTS]
+    measured = [key for key in _budgets_in(cell, task) if cell.model.inputs or key not in NEEDING_INPUTS]
     return {key: value for key, value in cell.budgets.items() if key in measured}
 
 
 def _require_suitable_target(cell: Cell, task: Task) -> None:
     """Raise MatrixError if a target that was asked for does not suit the task, or LeftOut if it was a default."""
+    if cell.is_endpoint and task.name not in _TASKS_OF_ENDPOINTS:
+        tasks = " or ".join(_TASKS_OF_ENDPOINTS)
+        cure = "If it is served as one of those, set `task` or --task."
+        raise MatrixError(f"{cell.id}: a server is checked for {tasks}, and this model's task is {task.name}. {cure}")
     misfit = cell.misfit(task.name)
     needs_decoder = isinstance(cell.target, Target) and cell.target.tasks == GENERATIVE
     if not misfit and needs_decoder and not task.pipeline.decoder:

@@ -10,10 +10,11 @@ from exportgate.core.files import parsed_toml, read_text
 from exportgate.make.target import Target
 from exportgate.matrix.artifact_tables import read_artifacts
 from exportgate.matrix.derived import derive_targets, find_target
+from exportgate.matrix.endpoint_tables import read_endpoints
 from exportgate.matrix.exports import Exports
 from exportgate.matrix.locating import locate, locate_adapter, resolve_path
 from exportgate.matrix.module_source import NEEDS_SAMPLES, module_source
-from exportgate.matrix.schema import Foreign, Matrix, ModelEntry, Source
+from exportgate.matrix.schema import Endpoint, Foreign, Matrix, ModelEntry, Source
 from exportgate.matrix.table import BACKSLASHES, Table
 from exportgate.matrix.target_settings import (
     WAIVER_KEYS,
@@ -33,7 +34,9 @@ _LONGEST_PROBE = 131_072
 # The keys that [exportgate] sets for every model, and that a model may set for itself.
 _SHARED_KEYS = ("targets", "probe_length", "timeout", "workload", "clients")
 _SOURCE_KEYS = ("source", "miniature", "revision", "adapter", "trust_remote_code", "class", "module", "dynamic")
-_MODEL_KEYS = ("task", "inputs", "calibration", "prompts", "large", "budgets", "artifacts", *WAIVER_KEYS)
+_MODEL_KEYS = ("task", "inputs", "calibration", "prompts", "large", "budgets", *WAIVER_KEYS)
+# The tables of what a model is checked on beside our own targets.
+_ELSEWHERE_KEYS = ("artifacts", "endpoints")
 # What tomllib says of a backslash that starts no valid escape.
 _BAD_ESCAPE = re.compile(r"hex value|Unescaped|Escaped character")
 
@@ -102,12 +105,14 @@ class _ModelReader:
 
     def read(self, name: str, table: Table) -> ModelEntry:
         """Return the entry for one [models.NAME]."""
-        table.allow(*_SHARED_KEYS, *_SOURCE_KEYS, *_MODEL_KEYS)
+        table.allow(*_SHARED_KEYS, *_SOURCE_KEYS, *_MODEL_KEYS, *_ELSEWHERE_KEYS)
         foreign = read_artifacts(table, self.targets, self.base, self.exports)
-        # A model with exports made elsewhere does not take the shared targets.
-        lists_targets = "targets" in table.values or bool(foreign)
-        own_targets = self._listed_targets(table if lists_targets else self._shared, foreign)
-        nameable = {*self.targets, *nameable_targets(foreign, table)}
+        endpoints = read_endpoints(table, [*self.targets, *nameable_targets(foreign, table)])
+        elsewhere: list[Foreign | Endpoint] = [*foreign, *endpoints]
+        # A model with servers, or with exports made elsewhere, does not take the shared targets.
+        lists_targets = "targets" in table.values or bool(elsewhere)
+        own_targets = self._listed_targets(table if lists_targets else self._shared, elsewhere)
+        nameable = {*self.targets, *nameable_targets(elsewhere, table)}
         # The shared budgets' names are checked later, when every model's exports are known.
         shared_budgets = with_variants_budgets(read_budgets(self.top, None), foreign)
         own_budgets = with_variants_budgets(read_budgets(table, nameable), foreign)
@@ -118,7 +123,7 @@ class _ModelReader:
             prompts=_read_prompts(table),
             probe_length=self._probe_length(table),
             source=_read_source(table, self.base),
-            targets=(*own_targets, *foreign),
+            targets=(*own_targets, *elsewhere),
             task=_read_task(table),
             clients=table.texts("clients"),
             large=bool(table.get("large", bool)),
@@ -131,21 +136,21 @@ class _ModelReader:
             accepted=read_waivers(table.rows("accept_inconclusive"), nameable, self.checks, foreign),
         )
 
-    def _listed_targets(self, table: Table, foreign: Sequence[Foreign]) -> list[Target]:
-        """Return the targets in a table's list, each once. The list may also name the model's `foreign` exports."""
+    def _listed_targets(self, table: Table, elsewhere: Sequence[Foreign | Endpoint]) -> list[Target]:
+        """Return the targets in a table's list, each once. It may also name the model's exports and servers."""
         names = table.texts("targets")
         if names is None:
-            names = () if foreign else ("onnx",)
+            names = () if elsewhere else ("onnx",)
         targets = {}
         for name in names:
-            if any(export.answers_to(name) for export in foreign):
+            if any(each.answers_to(name) for each in elsewhere):
                 continue
             try:
                 target = find_target(name, self.targets)
             except MatrixError as error:
                 raise table.error(str(error)) from None
             targets[target.name] = target
-        if not targets and not foreign:
+        if not targets and not elsewhere:
             raise table.error('targets is empty, so nothing would be checked. Name one, such as "onnx".')
         return list(targets.values())
 

@@ -88,6 +88,29 @@ class Foreign:
 
 
 @dataclass(frozen=True)
+class Endpoint:
+    """A running server with the OpenAI API. It stands where a target would."""
+
+    name: str
+    # The API's base, such as http://127.0.0.1:8080/v1.
+    url: str
+    # What the server calls the model. None if that is to be found in its list.
+    served_name: str | None = None
+    # The environment variable that holds its key.
+    api_key_env: str | None = None
+    # The precision whose budgets it is held to. With None, any precision may pass.
+    precision: str | None = None
+
+    def answers_to(self, name: str) -> bool:
+        """Return whether a user who writes this name means this server."""
+        return name == self.name
+
+
+# What a model can be checked on: an export of ours, an export made elsewhere, or a server.
+AnyTarget = Target | Foreign | Endpoint
+
+
+@dataclass(frozen=True)
 class Waiver:
     """One check of one target that may fail, or may be inconclusive, and the user's reason for that."""
 
@@ -102,7 +125,7 @@ class ModelEntry:
 
     name: str
     source: Source
-    targets: tuple[Target | Foreign, ...]
+    targets: tuple[AnyTarget, ...]
     # None if it is to be inferred from the checkpoint.
     task: str | None = None
     # The user's own inputs: those to check on, and those to calibrate on.
@@ -147,7 +170,7 @@ class Cell:
     """One model on one target. It is the unit that is checked, and that gets a verdict."""
 
     model: ModelEntry
-    target: Target | Foreign
+    target: AnyTarget
     # If the run leaves this cell out: the option that would add it, or why none would.
     left_out: str | None = None
     # Whether this target was asked for with this model in mind. If so, one that does not suit the task is an error.
@@ -171,12 +194,17 @@ class Cell:
         return isinstance(self.target, Target) and self.target.runtime.gpu
 
     @property
+    def is_endpoint(self) -> bool:
+        """Whether it is a running server, and so has no files."""
+        return isinstance(self.target, Endpoint)
+
+    @property
     def has_other_outputs(self) -> bool:
         """Whether it may have outputs beside the main one. No graph is opened, and nothing fetched, to find out."""
         if self.model.source.module:
             # All of a module's outputs are compared on every probe.
             return False
-        if isinstance(self.target, Foreign) or self.target.settings["outputs"]:
+        if not isinstance(self.target, Target) or self.target.settings["outputs"]:
             return True
         # A model of sentence-transformers has its sentence embedding beside the hidden states.
         return self.model.task in (None, "feature-extraction") and self.model.source.may_have_modules

@@ -13,7 +13,7 @@ from exportgate.matrix.derived import find_target
 from exportgate.matrix.exports import Exports
 from exportgate.matrix.locating import locate, locate_adapter, resolve_path
 from exportgate.matrix.module_source import NEEDS_SAMPLES, dynamic_from_options, module_source
-from exportgate.matrix.schema import Cell, Foreign, Matrix, ModelEntry
+from exportgate.matrix.schema import AnyTarget, Cell, Endpoint, Foreign, Matrix, ModelEntry
 from exportgate.tasks import TASKS, TENSORS
 
 # Why a cell is left out, where no option would add it.
@@ -61,11 +61,13 @@ def single_export(artifact: str, limits: Sequence[str], base: Path, exports: Exp
     return exports.expand(entry, artifact)
 
 
-def single_matrix(model: ModelEntry, foreign: Sequence[Foreign], targets: Mapping[str, Target], gpu: bool) -> Matrix:
-    """Return the matrix for one model, whose targets are the `foreign` exports, or else the defaults."""
-    chosen: Sequence[Target | Foreign]
-    if foreign:
-        chosen = foreign
+def single_matrix(
+    model: ModelEntry, elsewhere: Sequence[Foreign | Endpoint], targets: Mapping[str, Target], gpu: bool
+) -> Matrix:
+    """Return the matrix for one model. Its targets are the exports and the server `elsewhere`, or else the defaults."""
+    chosen: Sequence[AnyTarget]
+    if elsewhere:
+        chosen = elsewhere
     elif gpu:
         chosen = [targets["onnx"], targets["onnx-cuda"], targets["tensorrt-fp16"]]
     else:
@@ -100,10 +102,10 @@ def select(matrix: Matrix, named: Sequence[str], large: bool, gpu: bool) -> list
 
 
 def _find_named_targets(matrix: Matrix, names: Sequence[str]) -> dict[str, Target]:
-    """Return the target for each name that is not that of some model's export made elsewhere."""
+    """Return the target for each name that is not that of some model's server, or export made elsewhere."""
     targets = {}
     for name in names:
-        if any(_exports_named(model, name) for model in matrix.models):
+        if any(_named_elsewhere(model, name) for model in matrix.models):
             continue
         try:
             targets[name] = find_target(name, matrix.targets)
@@ -112,18 +114,19 @@ def _find_named_targets(matrix: Matrix, names: Sequence[str]) -> dict[str, Targe
     return targets
 
 
-def _targets_named_for(model: ModelEntry, names: Sequence[str], known: Mapping[str, Target]) -> list[Target | Foreign]:
-    targets: list[Target | Foreign] = []
+def _targets_named_for(model: ModelEntry, names: Sequence[str], known: Mapping[str, Target]) -> list[AnyTarget]:
+    targets: list[AnyTarget] = []
     for name in names:
         if name in known:
             targets.append(known[name])
         else:
-            targets += _exports_named(model, name)
+            targets += _named_elsewhere(model, name)
     return targets
 
 
-def _exports_named(model: ModelEntry, name: str) -> list[Foreign]:
-    return [target for target in model.targets if isinstance(target, Foreign) and target.answers_to(name)]
+def _named_elsewhere(model: ModelEntry, name: str) -> list[Foreign | Endpoint]:
+    """Return the model's servers, and its exports made elsewhere, that have a name."""
+    return [target for target in model.targets if not isinstance(target, Target) and target.answers_to(name)]
 
 
 def _require_fit_for_task(cell: Cell) -> None:

@@ -3,9 +3,8 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from exportgate.core.errors import suggest
-from exportgate.make.target import Target
 from exportgate.matrix.budget_keys import BUDGET_KEYS, SHARES
-from exportgate.matrix.schema import Foreign, Waiver
+from exportgate.matrix.schema import AnyTarget, Foreign, Waiver
 from exportgate.matrix.table import Table
 
 WAIVER_KEYS = ("known_failures", "accept_inconclusive")
@@ -16,7 +15,7 @@ _LARGEST_BUDGET = 10**9
 BudgetsByTarget = dict[str, dict[str, float]]
 
 
-def nameable_targets(targets: Iterable[Target | Foreign], table: Table) -> set[str]:
+def nameable_targets(targets: Iterable[AnyTarget], table: Table) -> set[str]:
     """Return the names by which a budget or a waiver in `table` may refer to these targets."""
     named_in_table = list(table.table("budgets").values)
     for key in WAIVER_KEYS:

@@ -9,4 +9,5 @@ Which file does what:
     graph/           the Model of a set of graphs
     pytorch/         the reference and its twins, and the reading of a checkpoint's facts
     clients/         the Model of each serving library
+    http/            the Model of a running server
 """

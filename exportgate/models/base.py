@@ -30,6 +30,8 @@ class Query:
     # The second text of a pair, such as the passage that goes with a question.
     second: str = ""
     chat: tuple[Message, ...] = ()
+    # The tools that a chat may call. Only a server is sent any.
+    tools: tuple[Mapping[str, object], ...] = ()
     # One channel at the model's rate.
     sound: Array | None = None
     # Each is [height, width, RGB], in bytes.
@@ -38,7 +40,7 @@ class Query:
     @cached_property
     def _contents(self) -> tuple[str, ...]:
         media = self.images if self.sound is None else (self.sound, *self.images)
-        return self.text, self.second, repr(self.chat), digest_arrays(*media)
+        return self.text, self.second, repr((self.chat, self.tools)), digest_arrays(*media)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Query) and self._contents == other._contents

@@ -48,6 +48,11 @@ class SourceModel:
         object.__setattr__(self, "task", self.task.suiting(self.checkpoint))
 
     @property
+    def is_recorded(self) -> bool:
+        """Whether there is only a recording of its answers, and no weights to load."""
+        return self.checkpoint.is_recorded
+
+    @property
     def has_experts(self) -> bool:
         """Whether it has mixture-of-experts layers. Each architecture has its own name for how many there are."""
         return any("expert" in name for name in settings_in_use(self.checkpoint.folder))

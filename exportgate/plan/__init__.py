@@ -14,6 +14,7 @@ A request is a frozen value that names one piece of work. `request.py` has the b
     probe_requests.py     token ids and tensors, for any side
     query_requests.py     raw text, images and audio, for any side
     source_requests.py    what only the source can say of a serving library's answers
+    server_requests.py    text, for a running server
     readings.py           what is read from files, or worked out from the checkpoint
     measurements.py       time and memory, on the requests that `workloads.py` chooses
 """

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypedDict, TypeVar, Unpack
+from typing import Literal, TypedDict, TypeVar, Unpack
 
 from exportgate.matrix.schema import Cell
 from exportgate.plan.asks import Ask
 from exportgate.verdict.roles import Role
 
 Check = TypeVar("Check", bound=Callable[..., None])
+# The kinds of cell that a claim can be about.
+Subject = Literal["artifacts", "endpoints", "both"]
+
 _ATTRIBUTE = "exportgate_claim"
 
 
@@ -17,7 +20,8 @@ class Claim:
     """What `@claim` has declared about one check."""
 
     asks: tuple[Ask, ...] = ()
-    # Picks the cells that have the check: by default, all. For the others it is not even counted as skipped.
+    about: Subject = "artifacts"
+    # Picks those of them that have the check: by default, all. For the others it is not even counted as skipped.
     only_for: Callable[[Cell], object] = bool
     # Whether it is also for a baseline's cell which the matrix no longer has.
     even_if_gone: bool = False
@@ -44,12 +48,15 @@ class Claim:
         """Return whether a cell has this check."""
         if cell.gone and not self.even_if_gone:
             return False
+        if self.about not in ("both", "endpoints" if cell.is_endpoint else "artifacts"):
+            return False
         return bool(self.only_for(cell))
 
 
 class _Options(TypedDict, total=False):
     """The keywords of `claim`. Each is a field of `Claim`, which explains it."""
 
+    about: Subject
     only_for: Callable[[Cell], object]
     even_if_gone: bool
     is_seeded: bool
@@ -72,5 +79,5 @@ def claim(*asks: Ask, **options: Unpack[_Options]) -> Callable[[Check], Check]:
 
 
 def claim_of(check: object) -> Claim:
-    """Return what a check declares. One that declares nothing asks nothing in advance, and is for every cell."""
+    """Return what a check declares. One that declares nothing asks nothing in advance, and is for every artifact."""
     return getattr(check, _ATTRIBUTE, None) or Claim()

@@ -18,7 +18,8 @@ class Measurement(Request[T_co]):
 class TimedLoad:
     """One fresh load of a model, with the requests that it then served."""
 
-    seconds: float
+    # None for a server, which is not ours to load.
+    seconds: float | None
     requests: Sequence[RequestTimes]
 
 

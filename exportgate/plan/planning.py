@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import TypeGuard
 
 from exportgate.plan.claims import Claim
-from exportgate.plan.probe_requests import Feed, NextTokenOdds, TokenLosses, TraceLayers
+from exportgate.plan.probe_requests import Feed, NextTokenOdds, ReplyLogits, TokenLosses, TraceLayers
 from exportgate.plan.request import AnyRequest
 from exportgate.plan.setup import Setup
 from exportgate.plan.sides import ReferenceSide
 
-StoredRequest = Feed | NextTokenOdds | TokenLosses | TraceLayers
+StoredRequest = Feed | NextTokenOdds | ReplyLogits | TokenLosses | TraceLayers
 
 
 def is_stored(request: AnyRequest) -> TypeGuard[StoredRequest]:

@@ -4,10 +4,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from exportgate.core.arrays import Array
 from exportgate.core.errors import Refused
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.odds import Losses, Odds
+from exportgate.metrics.top_tokens import TopTokens
 from exportgate.models.base import Features, Model
 from exportgate.models.graph.model import GraphModel
 from exportgate.models.module.code_paths import CodePath, follow
@@ -96,6 +99,22 @@ class NextTokenOdds(ProbeRequest[Odds]):
 
     def ask(self, model: Model) -> Odds:
         return Odds.of(model.answer(self.probe))
+
+
+@dataclass(frozen=True)
+class ReplyLogits(ProbeRequest[TopTokens]):
+    """The reference's likeliest tokens at each step of a reply: its own, or else the probe's last `keep` tokens."""
+
+    def ask(self, model: Model) -> TopTokens:
+        plan = self.probe.plan
+        assert plan
+        assert isinstance(model, ReferenceModel)
+        if plan.generate:
+            generated = model.answer(self.probe)
+            return TopTokens.of(generated.labels, generated.logits)
+        (row,) = plan.rows
+        last = [piece[-plan.keep :].copy() for piece in model.loop.logits_in_pieces(row[:-1])]
+        return TopTokens.of(row[-plan.keep :], np.concatenate(last)[-plan.keep :])
 
 
 @dataclass(frozen=True)

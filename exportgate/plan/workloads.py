@@ -92,7 +92,8 @@ class Workloads:
             words += " and an image"
         if facts.decoder:
             words += f", then {workload.new_tokens} new tokens"
-        return f"{words}, on {_counted(workload.threads, 'thread')}"
+        # A server chooses its own threads.
+        return f"{words}, on {_counted(workload.threads, 'thread')}" if workload.threads else words
 
     @property
     def _kind_of_text(self) -> str:

@@ -118,7 +118,7 @@ def _look_up(listed: _ClientList, known: Mapping[str, Client]) -> list[Client]:
 
 def _suits(client: Client, cell: Cell) -> bool:
     """Return whether a client can serve a cell, as far as can be told before the checkpoint is read."""
-    if cell.gpu or (isinstance(cell.target, Target) and not cell.target.suits_clients):
+    if cell.gpu or cell.is_endpoint or (isinstance(cell.target, Target) and not cell.target.suits_clients):
         return False
     if cell.model.task and client.tasks and cell.model.task not in client.tasks:
         return False

@@ -11,11 +11,12 @@ from exportgate.core.errors import GateError, MatrixError
 from exportgate.core.files import read_text
 from exportgate.core.project import MATRIX, PATH_OPTIONS, find_matrix
 from exportgate.make.target import Target
+from exportgate.matrix.endpoint_tables import ENDPOINT_KEYS, endpoint_from_options
 from exportgate.matrix.exports import Exports
 from exportgate.matrix.locating import resolve_path
 from exportgate.matrix.reader import read_matrix
 from exportgate.matrix.registry import known_targets
-from exportgate.matrix.schema import Matrix
+from exportgate.matrix.schema import Endpoint, Foreign, Matrix
 from exportgate.matrix.selection import MODEL_KEYS, select, single_export, single_matrix, single_model, single_module
 from exportgate.plugin.benchmarking import saves_times
 from exportgate.plugin.briefing import Briefing, received_briefing
@@ -113,10 +114,11 @@ def _make_state(config: pytest.Config) -> State:
 
 
 def _require_consistent_options(config: pytest.Config) -> None:
-    for name in (*PATH_OPTIONS, "task", "module"):
+    for name in (*PATH_OPTIONS, "task", "module", "endpoint"):
         if option(config, name) == "":
             raise MatrixError(f"--{name} is empty. Give it a value, or leave it out.")
     _require_consistent_module_options(config)
+    _require_consistent_endpoint_options(config)
     model = names_one_model(config)
     artifact = option(config, "artifact")
     if artifact and not model:
@@ -152,6 +154,24 @@ def _require_consistent_module_options(config: pytest.Config) -> None:
         raise MatrixError(f"The task of a module is {TENSORS}. Remove --task.")
 
 
+def _require_consistent_endpoint_options(config: pytest.Config) -> None:
+    if not option(config, "endpoint"):
+        for key, value in _endpoint_options(config).items():
+            if value is not None:
+                name = key.replace("_", "-")
+                raise MatrixError(f"--{name} goes with --endpoint=URL. Add that, or set `{key}` in the matrix.")
+        return
+    if not option(config, "model"):
+        raise MatrixError("--endpoint needs the model that the server should answer as. Add --model=SOURCE.")
+    if option(config, "target"):
+        raise MatrixError("--endpoint checks a running server, so there is no --target to make. Remove one.")
+
+
+def _endpoint_options(config: pytest.Config) -> dict[str, str | None]:
+    """Return the values of the options that go with --endpoint, by their keys in a matrix."""
+    return {key: option(config, key.replace("_", "-")) for key in ENDPOINT_KEYS}
+
+
 def _folder_to_read_from(config: pytest.Config, received: Briefing | None) -> Path:
     """Return the folder from which the relative paths of inputs start.
 
@@ -180,10 +200,12 @@ def _matrix_of_one_model(config: pytest.Config, folder: Path, exports: Exports) 
     else:
         settings = {key: option(config, key) for key in MODEL_KEYS}
         model = single_model(option(config, "model"), folder, **settings)
-    foreign = []
+    elsewhere: list[Foreign | Endpoint] = []
     if artifact := option(config, "artifact"):
-        foreign = single_export(artifact, option(config, "limit") or (), folder, exports)
-    return single_matrix(model, foreign, targets, option(config, "gpu"))
+        elsewhere += single_export(artifact, option(config, "limit") or (), folder, exports)
+    if url := option(config, "endpoint"):
+        elsewhere.append(endpoint_from_options(url, _endpoint_options(config)))
+    return single_matrix(model, elsewhere, targets, option(config, "gpu"))
 
 
 def _known_targets(config: pytest.Config) -> dict[str, Target]:

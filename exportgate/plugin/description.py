@@ -5,11 +5,14 @@ from dataclasses import asdict
 from typing import Any
 
 from exportgate.matrix.budget_keys import NEEDING_INPUTS, UPGRADE_BUDGETS
+from exportgate.matrix.schema import Endpoint
 from exportgate.models.source import SourceModel
-from exportgate.plan.setup import CellSetup
+from exportgate.plan.provenance import Provenance
+from exportgate.plan.setup import ArtifactSetup
 from exportgate.plugin.open_cell import OpenCell
 from exportgate.reports.baseline import changes
-from exportgate.run.steps import Export
+from exportgate.run.connecting import Connection
+from exportgate.run.steps import BuiltCell, Export
 
 
 def describe(cell: OpenCell) -> dict[str, Any]:
@@ -36,7 +39,13 @@ def _as_far_as_it_came(cell: OpenCell) -> dict[str, Any]:
         "task": cell.model.source.task.name if cell.model else entry.task,
     }
     notes = ["miniature"] if entry.source.miniature else []
-    setup = cell.ready.setup if cell.ready else None
+    setup = cell.ready.setup if cell.ready and isinstance(cell.ready.setup, ArtifactSetup) else None
+    if isinstance(context.cell.target, Endpoint):
+        about["endpoint"] = {"url": context.cell.target.url}
+    if cell.built and cell.connection:
+        about["endpoint"] |= _of_connection(cell.connection)
+        about |= _of_source(cell.built.model.source, cell.connection.setup.provenance)
+        notes += [*_source_notes(cell.built.model.source), *_budget_notes(cell.built)]
     if cell.export:
         about |= _of_export(cell.export)
         notes += _export_notes(cell.export, setup)
@@ -53,21 +62,35 @@ def _as_far_as_it_came(cell: OpenCell) -> dict[str, Any]:
 
 
 def _of_export(export: Export) -> dict[str, Any]:
-    source = export.model.source
-    about: dict[str, Any] = {
-        "precision": export.artifact.precision.name,
-        "commit": source.checkpoint.commit,
-        "provenance": export.provenance,
-        "measures": [metric.name for metric in source.task.head.metrics],
-    }
+    about = {"precision": export.artifact.precision.name, **_of_source(export.model.source, export.provenance)}
     if plan := export.quantisation_plan:
         about["plan"] = asdict(plan)
+    return about
+
+
+def _of_connection(connection: Connection) -> dict[str, Any]:
+    transport, setup = connection.server.transport, connection.setup
+    return {
+        "served_name": setup.provenance["options"]["served_name"],
+        "precision": setup.precision,
+        "offers": asdict(setup.offers),
+        "requests": transport.sent,
+        "most_requests": transport.most_requests,
+    }
+
+
+def _of_source(source: SourceModel, provenance: Provenance) -> dict[str, Any]:
+    about: dict[str, Any] = {
+        "commit": source.checkpoint.commit,
+        "provenance": provenance,
+        "measures": [metric.name for metric in source.task.head.metrics],
+    }
     if adapter := source.checkpoint.adapter:
         about["adapter"] = {"source": adapter.name, "base": adapter.base_name}
     return about
 
 
-def _export_notes(export: Export, setup: CellSetup | None) -> Iterator[str]:
+def _export_notes(export: Export, setup: ArtifactSetup | None) -> Iterator[str]:
     artifact, source = export.artifact, export.model.source
     yield from (*artifact.limits.notes(), *artifact.unchecked, *source.facts.notes, *source.checkpoint.notes)
     if plan := export.quantisation_plan:
@@ -98,20 +121,20 @@ def _source_notes(source: SourceModel) -> Iterator[str]:
         yield "the model takes no attention_mask"
 
 
-def _budget_notes(export: Export) -> Iterator[str]:
-    cell = export.context.cell
+def _budget_notes(built: BuiltCell) -> Iterator[str]:
+    cell = built.context.cell
     for key, value in cell.budgets.items():
         note = f"budget {key} = {value:g}"
         if key in NEEDING_INPUTS and not cell.model.inputs:
             note += " (no inputs, so not measured)"
-        elif key not in export.budgets:
-            note += " (not for its task)"
+        elif key not in built.budgets:
+            note += " (not measured for this server)" if cell.is_endpoint else " (not for its task)"
         elif key in UPGRADE_BUDGETS and not cell.recorded:
             note += " (no baseline, so not measured)"
         yield note
 
 
-def _has_exact_twin(setup: CellSetup) -> bool:
+def _has_exact_twin(setup: ArtifactSetup) -> bool:
     return setup.closest[0].reference.exact_weights
 
 

@@ -7,6 +7,7 @@ from exportgate.judge.proving import Prove
 from exportgate.matrix.schema import Cell
 from exportgate.models.artifact import Artifact
 from exportgate.plan.claims import claim_of
+from exportgate.plan.setup import ArtifactSetup
 from exportgate.plan.sides import ARTIFACT, REFERENCE
 from exportgate.plugin.benchmarking import turned_off
 from exportgate.plugin.running import CHECK, started_cell
@@ -39,7 +40,7 @@ def cell(exportgate_cell: Cell) -> Cell:
 @pytest.fixture
 def artifact(exportgate_ready: ReadyCell) -> Artifact:
     """The cell's export on disk."""
-    return exportgate_ready.setup.artifact
+    return _artifact_setup(exportgate_ready).artifact
 
 
 @pytest.fixture
@@ -54,9 +55,15 @@ def reference(exportgate_ready: ReadyCell) -> ModelHandle:
     return ModelHandle(REFERENCE, exportgate_ready.setup.source, exportgate_ready.executor)
 
 
+def _artifact_setup(ready: ReadyCell) -> ArtifactSetup:
+    """Only a claim that says so is about servers, and none of those takes an artifact or probes."""
+    assert isinstance(ready.setup, ArtifactSetup)
+    return ready.setup
+
+
 def _probes(request: pytest.FixtureRequest, exportgate_ready: ReadyCell) -> Probes:
     """The groups of probes that the check's claim names."""
-    return exportgate_ready.setup.probes.only(claim_of(request.function).groups)
+    return _artifact_setup(exportgate_ready).probes.only(claim_of(request.function).groups)
 
 
 def _evidence(request: pytest.FixtureRequest) -> Evidence:

@@ -7,7 +7,8 @@ from exportgate.plan import asks
 from exportgate.plan.claims import Claim
 from exportgate.plugin.reuse import StoredPass
 from exportgate.plugin.suites import all_checks, checks_of
-from exportgate.run.executor import Executor
+from exportgate.run.connecting import Connection, connect, start_endpoint
+from exportgate.run.executor import ArtifactExecutor, Executor
 from exportgate.run.head_start import HeadStart
 from exportgate.run.prepared_model import PreparedModel
 from exportgate.run.starting import ReadyCell, start_cell
@@ -32,6 +33,8 @@ class OpenCell:
     model: PreparedModel | None = None
     built: BuiltCell | None = None
     export: Export | None = None
+    # A server has this in place of an export.
+    connection: Connection | None = None
     executor: Executor | None = None
     ready: ReadyCell | None = None
     # Of the checks so far, and of the user's own tests.
@@ -58,10 +61,20 @@ class OpenCell:
     def start(self) -> ReadyCell:
         """Open the cell, plan its checks and have the reference answer, unless that has been done."""
         if self.ready is None:
-            export = self.open()
-            self.executor = self.executor or Executor(export)
-            self.ready = start_cell(export, self._claims_to_plan(), self.executor)
+            self.ready = self._start_endpoint() if self.context.cell.is_endpoint else self._start_artifact()
         return self.ready
+
+    def _start_artifact(self) -> ReadyCell:
+        export = self.open()
+        self.executor = self.executor or ArtifactExecutor(export)
+        return start_cell(export, self._claims_to_plan(), self.executor)
+
+    def _start_endpoint(self) -> ReadyCell:
+        built = self.build()
+        self.connection = connect(built)
+        ready = start_endpoint(built, self.connection, self.selected)
+        self.executor = ready.executor
+        return ready
 
     def end_check(self) -> None:
         """Free the memory that only the checks so far needed."""

@@ -20,6 +20,7 @@ _SINGLE_VALUED = {
     "task": "List the model once for each task in a models.toml, or make one run for each.",
     "inputs": "Put the inputs in one file or folder.",
     "artifact": "List the exports under [models.NAME.artifacts] in a models.toml, or make one run for each.",
+    "endpoint": "List the servers under [models.NAME.endpoints] in a models.toml, or make one run for each.",
     "baseline": "Save the cells into one file, or make one run for each.",
     "shard": "Make one run for each.",
 }
@@ -45,6 +46,13 @@ OPTIONS: Mapping[str, Mapping[str, Any]] = {
         "metavar": "KEY=VALUE",
         "action": "append",
         "help": "with --artifact: what it is never fed, such as padding=right or max_length=512; repeatable",
+    },
+    "endpoint": {"metavar": "URL", "help": "with --model: check this running server, such as http://127.0.0.1:8080/v1"},
+    "served-name": {"metavar": "NAME", "help": "with --endpoint: what the server calls the model, if it has several"},
+    "api-key-env": {"metavar": "VARIABLE", "help": "with --endpoint: the environment variable that holds its key"},
+    "precision": {
+        "metavar": "NAME",
+        "help": "with --endpoint: hold it to the budgets of fp32, fp16, bf16, int8 or int4",
     },
     "client": {"metavar": "NAME", "action": "append", "help": "also check as this library serves it; repeatable"},
     "gpu": {"action": "store_true", "help": "add the GPU targets and the large models"},

@@ -16,8 +16,8 @@ from exportgate.store.ledger import RunSummary
 from exportgate.verdict.decision import decide
 from exportgate.verdict.outcome import USER_SUITE, Outcome, Status
 
-# What the model card says each suite proves. Its readers know nothing of a baseline, so the upgrade suite is left out.
-_CARD_CLAIMS = {name: suite.claim for name, suite in SUITES.items() if name != "upgrade"}
+# What the model card says each suite proves. Its readers know nothing of a baseline or of a server.
+_CARD_CLAIMS = {name: suite.claim for name, suite in SUITES.items() if name not in ("upgrade", "endpoint")}
 
 
 def add_outcome(cell: OpenCell, outcome: Outcome) -> None:
@@ -34,6 +34,8 @@ def close_cell(cell: OpenCell, finished: bool) -> None:
     if cell.executor:
         cell.executor.unload()
         cell.executor.forget(keep=())
+    if cell.connection:
+        cell.connection.server.transport.close()
     _record(cell, finished)
     if not finished:
         return
@@ -46,7 +48,7 @@ def close_cell(cell: OpenCell, finished: bool) -> None:
 
 
 def _record(cell: OpenCell, finished: bool) -> None:
-    """Write the cell's outcomes to its ledger and model card. For an export made elsewhere, note only what it used."""
+    """Write the cell's outcomes to its ledger and model card. If we built nothing, note only what it used."""
     context = cell.context
     if cell.built and cell.stored:
         summary = RunSummary(_for_the_ledger(cell), cell.needs, finished, partial(_is_outdated, cell))
@@ -55,7 +57,9 @@ def _record(cell: OpenCell, finished: bool) -> None:
         report = CellReport(model, target, cell.latest_outcomes, about=describe(cell))
         write_card(cell.export or cell.built, report, _CARD_CLAIMS)
     elif cell.export and not cell.reused:
-        context.ledger.record_foreign(cell.needs, cell.export.files_digest, cell.export.artifact.path)
+        context.ledger.record_foreign(cell.needs, {cell.export.files_digest: cell.export.artifact.path})
+    elif cell.connection:
+        context.ledger.record_foreign(cell.needs, {})
 
 
 def _for_the_ledger(cell: OpenCell) -> list[Outcome]:

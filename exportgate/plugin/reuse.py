@@ -45,7 +45,8 @@ class StoredPass:
 
 def has_pass(context: CellContext) -> bool:
     """Return whether the store holds a pass of the cell, which may or may not still stand."""
-    return _file(context).is_file() and not context.cell.gone
+    # Nothing shows whether a server has changed.
+    return _file(context).is_file() and not context.cell.gone and not context.cell.is_endpoint
 
 
 def find_pass(built: BuiltCell) -> StoredPass | None:

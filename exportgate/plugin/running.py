@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NoReturn
 
 import pytest
@@ -22,15 +23,18 @@ from exportgate.core.errors import (
     WorkerLost,
 )
 from exportgate.diagnosis.steps import diagnose
+from exportgate.judge.endpoint.since_baseline import endpoint_snapshot
 from exportgate.judge.evidence import Evidence
 from exportgate.judge.upgrade.snapshot import snapshot
 from exportgate.matrix.schema import Cell
+from exportgate.plan.setup import ArtifactSetup, EndpointSetup
 from exportgate.plugin.open_cell import OpenCell
 from exportgate.plugin.options import option, replay_command
 from exportgate.plugin.repeats import follows_from, with_same_cause
 from exportgate.plugin.reuse import replay
 from exportgate.plugin.state import STATE, EarlyEnd, State, cell_of, name_of, suite_of
 from exportgate.plugin.suites import all_checks
+from exportgate.run.executor import ArtifactExecutor
 from exportgate.run.racing import race_cells
 from exportgate.run.starting import ReadyCell
 from exportgate.run.steps import CellContext
@@ -209,7 +213,7 @@ def _explain(item: pytest.Item, suite: str, open_cell: OpenCell, error: Exceptio
     lines = []
     if check.repeats:
         lines = [("cause", f"most likely that of {check.repeats}, which has the diagnosis")]
-    elif ready and mismatch and wants_diagnosis:
+    elif ready and isinstance(ready.setup, ArtifactSetup) and mismatch and wants_diagnosis:
         open_cell.context.launcher.tell(f"diagnosing {name_of(item)}")
         lines = diagnose(ready.setup, ready.executor, mismatch, check.evidence)
         check.repeats = with_same_cause(dict(lines).get("cause"), open_cell.built_in_outcomes)
@@ -253,7 +257,11 @@ def _finish(state: State, open_cell: OpenCell, last_check: CheckState) -> None:
     has_passed = not open_cell.verdict.blocks
     try:
         try:
-            if state.run_config.recording and has_passed and (open_cell.export or open_cell.reused):
+            if (
+                state.run_config.recording
+                and has_passed
+                and (open_cell.export or open_cell.connection or open_cell.reused)
+            ):
                 last_check.snapshot = _snapshot(open_cell)
         finally:
             state.close(finished=True)
@@ -262,12 +270,20 @@ def _finish(state: State, open_cell: OpenCell, last_check: CheckState) -> None:
     latency = open_cell.built_in_outcomes.get(Role.LATENCY)
     was_timed = latency is not None and "workload" in latency.details
     # A miniature is not for shipping, so it is not raced.
-    if open_cell.executor and was_timed and has_passed and not cell.model.source.miniature:
+    if (
+        isinstance(open_cell.executor, ArtifactExecutor)
+        and was_timed
+        and has_passed
+        and not cell.model.source.miniature
+    ):
         state.timed.append(open_cell.executor.timings)
 
 
 def _snapshot(open_cell: OpenCell) -> dict[str, Any]:
     """Return the cell's entry for a baseline. A cell whose verdict was reused is started for it."""
     ready = open_cell.start()
+    setup = ready.setup
+    if isinstance(setup, EndpointSetup):
+        return ready.executor.settle(partial(endpoint_snapshot, setup))
     key = open_cell.stored.key if open_cell.stored else None
-    return ready.executor.settle(lambda answers: snapshot(ready.setup, answers, key, open_cell.context.run_config.home))
+    return ready.executor.settle(lambda answers: snapshot(setup, answers, key, open_cell.context.run_config.home))

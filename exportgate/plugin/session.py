@@ -91,7 +91,7 @@ def _runtime_modules(state: State) -> list[str]:
             continue
         if isinstance(cell.target, Target):
             modules.extend(cell.target.runtime.modules)
-        else:
+        elif not cell.is_endpoint:
             # Most exports that are made elsewhere are ONNX graphs.
             modules.extend(OnnxRuntime.modules)
     return modules

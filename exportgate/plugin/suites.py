@@ -29,6 +29,7 @@ SUITES = {
     "shapes": Suite("any batch, length and padding gives the original's outputs", compares_answers=True),
     "quality": Suite("the loss on natural text is within its budget", compares_answers=True),
     "serving": Suite("the libraries that serve it answer as transformers does"),
+    "endpoint": Suite("the server answers as the original does"),
     "latency": Suite("time and memory are within their budgets"),
     "upgrade": Suite("nothing has gone or become worse since the baseline"),
 }

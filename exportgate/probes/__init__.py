@@ -20,5 +20,6 @@ Two words have a narrow sense here. *Reach* is the length of the longest probes.
 - `thresholds.py` adds probes around the sizes that an artifact's graphs treat specially.
 - `shapes.py` draws batch sizes, lengths, paddings and steps from a seed.
 - `queries.py` makes what a serving library is sent.
+- `script.py` is what a running server is sent. `script_writer.py` makes it, and `vocabulary.py` spells its replies.
 - `judging_reader.py` and `further_inputs.py` make the inputs on which an artifact is scored.
 """

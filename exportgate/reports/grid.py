@@ -78,7 +78,7 @@ def row(cell: CellReport) -> GridRow:
         quality=key_figures.quality(cell),
         speed=key_figures.speed(cell),
         size=key_figures.size(cell) if artifact else "-",
-        files=artifact["path"] if artifact else "-",
+        files=artifact["path"] if artifact else cell.about.get("endpoint", {}).get("url", "-"),
         notes=", ".join(_notes(cell)),
     )
 
@@ -149,12 +149,25 @@ def recommendations(cells: Sequence[CellReport]) -> Iterator[str]:
 
 
 def score_lines(cells: Sequence[CellReport]) -> Iterator[str]:
-    """Yield the quality scores of each artifact that is not in fp32, unless its model is a miniature."""
+    """Yield the quality scores of each server, and of each real model's artifact that is not in fp32."""
     for cell in cells:
+        if "endpoint" in cell.about:
+            yield from _endpoint_lines(cell)
         if cell.precision == "fp32" or cell.is_miniature:
             continue
         for check in (Role.SCORE, Role.OWN_SCORE):
             yield from _lines_of_score(cell, check)
+
+
+def _endpoint_lines(cell: CellReport) -> Iterator[str]:
+    """Yield a server's scores, the evidence that they rest on, and how many requests it was sent."""
+    for check in (Role.SERVED_SCORE, Role.SERVED_OWN_SCORE):
+        yield from _lines_of_score(cell, check)
+        if details := cell.details(check):
+            yield f"  Evidence: {details['evidence']}. Its error looks like {details['looks_like']}."
+    endpoint = cell.about["endpoint"]
+    if "requests" in endpoint:
+        yield f"{cell.id} was sent {endpoint['requests']} requests. The limit is {endpoint['most_requests']}."
 
 
 def _lines_of_score(cell: CellReport, check: str) -> Iterator[str]:

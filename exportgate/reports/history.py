@@ -48,7 +48,8 @@ class _ExtraInfo(Provenance):
     label: str | None
     workload: dict[str, Any] | None
     parity: dict[str, float]
-    size_mb: _Amount
+    # A server has none.
+    size_mb: NotRequired[_Amount]
     status: NotRequired[str]
     failed: NotRequired[list[str]]
     drift: NotRequired[_Amount]
@@ -100,9 +101,10 @@ def entry_info(cell: CellReport, series: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("metric", "label", "workload", "yardsticks"):
         if name in series:
             info[name] = series[name]
-    scores = cell.metrics(Role.SCORE) or cell.metrics(Role.PLAIN_INPUT)
+    scores = cell.metrics(Role.SCORE) or cell.metrics(Role.PLAIN_INPUT) or cell.metrics(Role.SERVED_SCORE)
     info["parity"] = {name: scores[name] for name in _PARITY if name in scores and math.isfinite(scores[name])}
-    info["size_mb"] = cell.about["artifact"]["bytes"] / 1e6
+    if cell.about["artifact"]:
+        info["size_mb"] = cell.about["artifact"]["bytes"] / 1e6
     info.update(cell.about["provenance"])
     return info
 
@@ -151,9 +153,13 @@ def _values_in(entry: _Benchmark) -> dict[str, float]:
     # A generating model has two entries in each run. Its score, size and error are taken from the first alone.
     if info["metric"] != "decode_ms":
         values |= {word_for(metric): value for metric, value in info.get("score", {}).items()}
-        values["size_mb"] = msgspec.convert(info["size_mb"], _Amount)
+        if "size_mb" in info:
+            values["size_mb"] = msgspec.convert(info["size_mb"], _Amount)
         if "mean_error" in info["parity"]:
             values["mean_error"] = msgspec.convert(info["parity"]["mean_error"], _Amount)
+        elif "mean_kl" in info["parity"]:
+            # A server shows no logits to have an error in.
+            values["mean_kl"] = msgspec.convert(info["parity"]["mean_kl"], _Amount)
     return values
 
 

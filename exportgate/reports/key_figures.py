@@ -29,7 +29,7 @@ class MainScore:
 
 def main_score(cell: CellReport) -> MainScore | None:
     """Return a cell's score on the user's own inputs if it has one, or else that on the built-in inputs."""
-    for check in (Role.OWN_SCORE, Role.SCORE):
+    for check in (Role.OWN_SCORE, Role.SCORE, Role.SERVED_OWN_SCORE, Role.SERVED_SCORE):
         outcome = cell.outcome(check)
         if outcome is None:
             continue

@@ -1,11 +1,12 @@
 """`exportgate list`: the matrix, and what can run here."""
 
+import os
 from collections.abc import Sequence
 
 from exportgate.core import libraries
 from exportgate.core.errors import GateError
 from exportgate.core.escaping import one_line
-from exportgate.matrix.schema import Cell, Foreign, Source
+from exportgate.matrix.schema import Cell, Endpoint, Foreign, Source
 from exportgate.matrix.selection import NOT_FOR_TASK
 from exportgate.reports.formatting import in_columns
 from exportgate.run.foreign import foreign_runtime
@@ -41,6 +42,13 @@ def _availability(cell: Cell, lacks_gpu: bool) -> str:
 
 def _obstacle(cell: Cell) -> str | None:
     """Return the first thing that a cell needs and this machine lacks, in words."""
+    if isinstance(cell.target, Endpoint):
+        variable = cell.target.api_key_env
+        return (
+            f"{variable} is not set"
+            if variable and not os.environ.get(variable)
+            else _source_obstacle(cell.model.source)
+        )
     if not isinstance(cell.target, Foreign):
         return _source_obstacle(cell.model.source) or cell.target.obstacle()
     try:

@@ -69,6 +69,8 @@ def _published(cell: CellReport) -> CellReport:
     artifact = about["artifact"]
     if artifact:
         about["artifact"] = {**artifact, "path": public_path(artifact["path"])}
+    if "endpoint" in about:
+        about["endpoint"] = {**about["endpoint"], "url": "a server"}
     return replace(cell, outcomes=outcomes, about=about)
 
 

@@ -21,7 +21,8 @@ def ranked(cells: Sequence[CellReport]) -> list[CellReport]:
     If none was timed, the smallest is the best.
     """
     # An `unlinked` cell is left out, since artifacts/MODEL/TARGET does not hold the proven files of this run.
-    passed = [cell for cell in cells if cell.verdict.passed and not cell.unlinked and main_score(cell)]
+    artifacts = [cell for cell in cells if "endpoint" not in cell.about and not cell.unlinked]
+    passed = [cell for cell in artifacts if cell.verdict.passed and main_score(cell)]
     timed = [cell for cell in passed if request_ms(cell)]
     return _by_speed(timed) if timed else _by_size(passed)
 
@@ -48,9 +49,11 @@ def _by_speed(cells: Sequence[CellReport]) -> list[CellReport]:
 
 def recommendation(cells: Sequence[CellReport]) -> list[str]:
     """Return the lines that say which of one model's artifacts to ship. Those after the first are indented."""
-    model = cells[0].model
-    if cells[0].is_miniature:
+    # A server has been shipped already.
+    cells = [cell for cell in cells if "endpoint" not in cell.about]
+    if not cells or cells[0].is_miniature:
         return []
+    model = cells[0].model
     # These checks are of the model itself, so they speak for a target that the baseline lacks too.
     of_score, of_drift = (_statuses(cells, role) for role in (Role.SCORE_DROP, Role.DRIFT))
     if Status.FAILED in of_score:

@@ -30,6 +30,7 @@ class _StepRule(NamedTuple):
 _STEP_RULES = {
     "size_mb": _StepRule(least_ratio=1.02, floor=1e-9),
     "mean_error": _StepRule(least_ratio=2.0, floor=2e-4),
+    "mean_kl": _StepRule(least_ratio=2.0, floor=1e-4),
     **dict.fromkeys(TIMES, _StepRule(least_ratio=1.1, floor=1e-9)),
 }
 # For a score against the user's labels, whose name depends on the task.
@@ -135,7 +136,7 @@ class Series:
             size = _STEP_DOT if index in steps else 0
             points.append(Point(index + 1, level, title, size=size, marked=run.failed))
         x_name = f"run, {self.runs[0].when} to {self.runs[-1].when}"
-        return chart(self.name, x_name, points, log=self.name == "mean_error")
+        return chart(self.name, x_name, points, log=self.name in ("mean_error", "mean_kl"))
 
     def changes(self, index: int) -> list[str]:
         """Return what differs between a run and the one before it, in words."""

@@ -6,6 +6,8 @@ A cell goes through these steps:
     head_start.py       meanwhile, have the reference answer the probes that the target promises
     starting.py         draw the probes, make the plan, and have the reference answer its part of it
 
+A server's cell is not built or drawn for. `connecting.py` starts it, and `server_timing.py` times it.
+
 `executor.py` then runs every request, by handing it to one of:
 
     loaded_models.py    the reference, the artifact and the serving libraries, each in a worker

@@ -1,5 +1,6 @@
 """Runs a cell's requests, and keeps their results. All work that a check causes goes through here."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from exportgate.plan.request import AnyRequest, ModelRequest, Request
 from exportgate.plan.sides import Side, is_asked_once
 from exportgate.run.file_reader import FileReader
 from exportgate.run.loaded_models import LoadedModels
-from exportgate.run.steps import Export
+from exportgate.run.steps import BuiltCell, Export
 from exportgate.run.stored_answers import StoredAnswers
 from exportgate.run.timings import Timings
 
@@ -40,21 +41,23 @@ class CellResults:
         return self.in_memory[request]
 
 
-class Executor:
+class Executor(ABC):
     """Runs one cell's requests in rounds. A round is the requests that are asked for together, grouped by side."""
 
-    def __init__(self, export: Export) -> None:
-        self._models = LoadedModels(export)
-        self._stored = StoredAnswers(export.context, export.model, export.files_digest)
-        self._reader = FileReader(export, self._models.make_room)
-        self.timings = Timings(export, self._models.unload)
+    def __init__(self, cell: BuiltCell, files_digest: str | None) -> None:
+        self._models = LoadedModels(cell)
+        self._stored = StoredAnswers(cell.context, cell.model, files_digest)
         self._results = CellResults(self._stored)
         self._answers = Answers(self._results)
+
+    @abstractmethod
+    def _do(self, request: AnyRequest) -> object:
+        """Return the result of a request that no loaded side answers."""
 
     @property
     def needs(self) -> list[str]:
         """The entries of the store that it has used."""
-        return [*self._reader.needs, *self._stored.needs]
+        return self._stored.needs
 
     @property
     def runtime_settings(self) -> Mapping[str, str] | None:
@@ -133,12 +136,8 @@ class Executor:
                 continue
             if isinstance(request, ModelRequest):
                 by_side.setdefault(request.side, []).append(request)
-            elif isinstance(request, Reading):
-                self._keep_result(request, self._reader.read)
-            elif isinstance(request, Measurement):
-                self._keep_result(request, self.timings.measure)
             else:
-                raise TypeError(f"Nothing runs a {type(request).__name__}.")
+                self._keep_result(request, self._do)
         for side, of_side in by_side.items():
             self._ask_side(side, of_side)
             if not keep_loaded:
@@ -174,3 +173,23 @@ class Executor:
             raise
         except (GateError, NotApplicable, Refused) as error:
             self._results.in_memory[request] = error
+
+
+class ArtifactExecutor(Executor):
+    """The executor of a cell that has files, which it can also read and time."""
+
+    def __init__(self, export: Export) -> None:
+        super().__init__(export, export.files_digest)
+        self._reader = FileReader(export, self._models.make_room)
+        self.timings = Timings(export, self._models.unload)
+
+    @property
+    def needs(self) -> list[str]:
+        return [*self._reader.needs, *super().needs]
+
+    def _do(self, request: AnyRequest) -> object:
+        if isinstance(request, Reading):
+            return self._reader.read(request)
+        if isinstance(request, Measurement):
+            return self.timings.measure(request)
+        raise TypeError(f"Nothing runs a {type(request).__name__}.")

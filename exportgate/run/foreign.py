@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from exportgate.core.errors import GateError
 from exportgate.matrix.exports import GRAPH_STEMS, SAFETENSORS_VARIANT
-from exportgate.matrix.schema import Cell, Foreign, Source
+from exportgate.matrix.schema import Cell, Endpoint, Foreign, Source
 from exportgate.models.artifact import Location
 from exportgate.models.graph.transformers_manifest import MANIFEST, require_checkable
 from exportgate.models.llamacpp.runtime import LlamaCpp
@@ -67,7 +67,9 @@ def _has_graph_for(foreign: Foreign, runtime: Runtime) -> bool:
 
 
 def runtime_of(cell: Cell) -> Runtime | None:
-    """Return a cell's runtime, or None for an export that is missing, which the cell itself will report."""
+    """Return a cell's runtime, or None for a server, or for an export that is missing."""
+    if isinstance(cell.target, Endpoint):
+        return None
     if not isinstance(cell.target, Foreign):
         return cell.target.runtime
     try:

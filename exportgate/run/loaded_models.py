@@ -20,7 +20,7 @@ from exportgate.plan.request import ModelRequest
 from exportgate.plan.sides import ARTIFACT, UNROUNDED_ARTIFACT, ArtifactSide, ClientSide, ReferenceSide, Side
 from exportgate.run.opening import open_layout
 from exportgate.run.serving_libraries import launcher_for, serving_of
-from exportgate.run.steps import Export
+from exportgate.run.steps import BuiltCell, Export
 from exportgate.workers.worker import Worker
 
 T = TypeVar("T")
@@ -40,8 +40,9 @@ class _Loaded:
 class LoadedModels:
     """The sides of one cell that are in memory."""
 
-    def __init__(self, export: Export) -> None:
-        self._export = export
+    def __init__(self, cell: BuiltCell) -> None:
+        """Only a `cell` that is an Export has sides other than the reference."""
+        self._cell = cell
         self._loaded: dict[Side, _Loaded] = {}
         # Whether the sides of a large model leave memory for each other.
         self.take_turns = True
@@ -72,7 +73,7 @@ class LoadedModels:
 
         `entering` is the side that is about to load, or None for a reading. The resident sides stay for each other.
         """
-        if not self.take_turns or self._export.model.source.facts.parameters.needed <= LARGE_MODEL:
+        if not self.take_turns or self._cell.model.source.facts.parameters.needed <= LARGE_MODEL:
             return
         if entering in _RESIDENT:
             self.unload_extras()
@@ -95,9 +96,14 @@ class LoadedModels:
         if loaded := self._loaded.pop(side, None):
             loaded.cleanup.close()
 
+    @property
+    def _export(self) -> Export:
+        assert isinstance(self._cell, Export)
+        return self._cell
+
     def _load(self, side: Side, cleanup: ExitStack) -> Worker:
         """Return a new worker that holds a side. Files that are copied for it are deleted when `cleanup` closes."""
-        context, source = self._export.context, self._export.model.source
+        context, source = self._cell.context, self._cell.model.source
         if isinstance(side, ReferenceSide):
             weights = tuple(self._export.artifact.files.values()) if side.exact_weights else ()
             return Worker(context.launcher).hold("loading the reference", load_reference, source, side, weights)

@@ -4,7 +4,8 @@ from exportgate.core import hardware, libraries
 from exportgate.core.digests import value_digest
 from exportgate.core.escaping import map_texts
 from exportgate.core.private import public_path
-from exportgate.matrix.schema import Cell, Foreign
+from exportgate.make.target import Target
+from exportgate.matrix.schema import Cell
 from exportgate.models.artifact import Artifact
 from exportgate.plan.provenance import Provenance
 from exportgate.run.prepared_model import PreparedModel
@@ -19,10 +20,8 @@ def provenance(
     cell: Cell, model: PreparedModel, artifact: Artifact, stored: Stored | None, run_config: RunConfig
 ) -> Provenance:
     """Return the provenance of a cell's artifact. `stored` is its build, unless it was made elsewhere."""
-    source = cell.model.source
     checkpoint = model.source.checkpoint
-    chain = [] if isinstance(cell.target, Foreign) else cell.target.chain
-
+    chain = cell.target.chain if isinstance(cell.target, Target) else []
     used_libraries = list(libraries.CORE)
     for target in chain:
         used_libraries.extend(target.requires)
@@ -30,16 +29,9 @@ def provenance(
     if checkpoint.adapter:
         used_libraries.append("peft")
 
-    record: Provenance = {
-        "source": public_path(source.folder, run_config.home) if source.folder else source.name,
-        "revision": checkpoint.commit,
-    }
+    record = source_provenance(model, run_config)
     if artifact.location.origin:
         record["export"] = str(artifact.location.origin)
-    record.update(checkpoint.parts)
-    if model.source.facts.preprocessing:
-        record["preprocessing"] = model.source.facts.preprocessing
-    record["inputs"] = model.inputs_digest
     record["chain"] = [target.name for target in chain]
     record["options"] = _public_options(artifact) if chain else {}
     record["files"] = artifact.digest(stored.digests if stored else {})
@@ -47,6 +39,20 @@ def provenance(
         record["structure"] = value_digest(structures)[:_DIGEST_LENGTH]
     record["libraries"] = libraries.versions(used_libraries)
     record["hardware"] = _describe_hardware(cell)
+    return record
+
+
+def source_provenance(model: PreparedModel, run_config: RunConfig) -> Provenance:
+    """Return the part of a provenance that is about the source and the user's inputs."""
+    source, checkpoint = model.entry.source, model.source.checkpoint
+    record: Provenance = {
+        "source": public_path(source.folder, run_config.home) if source.folder else source.name,
+        "revision": checkpoint.commit,
+        **dict(checkpoint.parts),
+    }
+    if model.source.facts.preprocessing:
+        record["preprocessing"] = model.source.facts.preprocessing
+    record["inputs"] = model.inputs_digest
     return record
 
 

@@ -9,7 +9,7 @@ from exportgate.metrics.comparison import require_responsive
 from exportgate.plan.claims import Claim
 from exportgate.plan.pairing import Pairing, closest_pairings, in_runtime
 from exportgate.plan.planning import Plan, make_plan
-from exportgate.plan.setup import CellSetup, Quantisation
+from exportgate.plan.setup import ArtifactSetup, EndpointSetup, Quantisation
 from exportgate.run.drawing import draw_probes
 from exportgate.run.executor import Executor
 from exportgate.run.steps import Export, is_built_in
@@ -23,7 +23,7 @@ _SEARCHING_TARGETS = {".onnx": "onnx-auto", ".xml": "openvino-auto", ".gguf": "g
 class ReadyCell:
     """A cell whose checks can be judged."""
 
-    setup: CellSetup
+    setup: ArtifactSetup | EndpointSetup
     plan: Plan
     executor: Executor
 
@@ -43,7 +43,7 @@ def start_cell(export: Export, claims: Mapping[str, Claim], executor: Executor) 
     return ReadyCell(setup, plan, executor)
 
 
-def _set_up(export: Export, executor: Executor, with_exact_twin: bool) -> CellSetup:
+def _set_up(export: Export, executor: Executor, with_exact_twin: bool) -> ArtifactSetup:
     """Return what the cell's claims are planned from. Fitting an exact twin takes time, so it is done on request."""
     cell, run_config = export.context.cell, export.context.run_config
     source, artifact = export.model.source, export.artifact
@@ -52,7 +52,7 @@ def _set_up(export: Export, executor: Executor, with_exact_twin: bool) -> CellSe
     original = Pairing(source.facts, precision, probes.natural, source.is_moe)
     closest = executor.settle(partial(closest_pairings, original, artifact)) if with_exact_twin else (original,)
     client = timed_client(export)
-    return CellSetup(
+    return ArtifactSetup(
         source=source,
         capabilities=artifact.capabilities(),
         probes=probes,
@@ -68,7 +68,7 @@ def _set_up(export: Export, executor: Executor, with_exact_twin: bool) -> CellSe
         is_built_in=is_built_in(cell.target),
         workloads=cell_workloads(export),
         timed_in=client.name if client else None,
-        times_are_saved=run_config.for_history or run_config.recording,
+        needs_yardsticks=(run_config.for_history or run_config.recording) and not cell.gpu,
         needed_clients=frozenset(run_config.needed_clients.get(cell.model.name, ())),
     )
 

@@ -8,7 +8,7 @@ from exportgate.core.errors import GateError, OnlyBuilt
 from exportgate.core.quantisation_plan import QuantisationPlan
 from exportgate.make.target import Target
 from exportgate.matrix.budget_keys import budgets_for
-from exportgate.matrix.schema import Cell, Foreign
+from exportgate.matrix.schema import AnyTarget, Cell, Foreign
 from exportgate.models.artifact import Artifact
 from exportgate.plan.provenance import Provenance
 from exportgate.run.building import build, do_nothing
@@ -60,7 +60,7 @@ class BuiltCell:
     context: CellContext
     model: PreparedModel
     budgets: Mapping[str, float]
-    # None for an export that was made elsewhere.
+    # None for a server, and for an export that was made elsewhere.
     stored: Stored | None
 
     @property
@@ -85,7 +85,7 @@ def prepare_model(context: CellContext) -> PreparedModel:
     target = context.cell.target
     if isinstance(target, Foreign):
         foreign_runtime(target)
-    elif obstacle := target.obstacle():
+    elif isinstance(target, Target) and (obstacle := target.obstacle()):
         raise GateError(obstacle)
     return context.run_config.prepared(context.cell.model, context.launcher)
 
@@ -98,7 +98,7 @@ def build_cell(context: CellContext, model: PreparedModel, on_export: Callable[[
     target, source = context.cell.target, model.source
     # This raises if the target or a budget does not suit the task, so it comes before the export.
     budgets = budgets_for(context.cell, source.task)
-    if isinstance(target, Foreign):
+    if not isinstance(target, Target):
         return BuiltCell(context, model, budgets, None)
     context.ledger.require_free_link()
     # The known causes are those of our own tracing, and another exporter has others.
@@ -122,6 +122,7 @@ def _open_artifact(built: BuiltCell) -> Artifact:
     if isinstance(target, Foreign):
         return open_foreign(target, source, context.store, context.launcher)
     assert built.stored
+    assert isinstance(target, Target)
     if plan := built.quantisation_plan:
         target = replace(target, precision=plan.precision)
     if context.cell.gpu:
@@ -131,8 +132,8 @@ def _open_artifact(built: BuiltCell) -> Artifact:
     return open_own(target, built.stored.path, source, context.launcher)
 
 
-def is_built_in(target: Target | Foreign) -> bool:
+def is_built_in(target: AnyTarget) -> bool:
     """Return whether only exportgate's own exporters had a hand in a target's artifact."""
-    if isinstance(target, Foreign):
+    if not isinstance(target, Target):
         return False
     return all(link.export.__module__.startswith("exportgate.exporters.") for link in target.chain)

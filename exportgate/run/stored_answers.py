@@ -15,11 +15,12 @@ from exportgate.core.files import replacing
 from exportgate.core.precision import EXACT
 from exportgate.metrics.answer import FORMAT, Answer
 from exportgate.metrics.odds import Odds
+from exportgate.metrics.top_tokens import TopTokens
 from exportgate.models.pytorch.reference import ReferenceModel
 from exportgate.models.pytorch.shared_passes import answer_from_shared_passes
 from exportgate.pipelines.token_plan import LONGEST_STEP
 from exportgate.plan.planning import StoredRequest
-from exportgate.plan.probe_requests import Feed, NextTokenOdds, TokenLosses
+from exportgate.plan.probe_requests import Feed, NextTokenOdds, ReplyLogits, TokenLosses
 from exportgate.plan.request import AnyRequest
 from exportgate.plan.sides import ReferenceSide
 from exportgate.run.loaded_models import reference_failure
@@ -151,6 +152,8 @@ def _load(request: StoredRequest, path: Path) -> object:
         return Answer.load(path)
     if isinstance(request, NextTokenOdds):
         return Odds.load(path)
+    if isinstance(request, ReplyLogits):
+        return TopTokens.load(path)
     with np.load(path) as file:
         if isinstance(request, TokenLosses):
             return file["losses"]
@@ -171,7 +174,7 @@ def _store_one(reference: ReferenceModel, request: StoredRequest, path: Path) ->
     is_the_source = isinstance(request.side, ReferenceSide) and request.side.rounding == EXACT
     if request.probe.tentative and is_the_source and isinstance(result, Answer) and not result.is_finite:
         raise Refused("its output is not finite")
-    if isinstance(result, Answer | Odds):
+    if isinstance(result, Answer | Odds | TopTokens):
         result.save(path)
         return
     arrays = result if isinstance(result, dict) else {"losses": result}

@@ -9,6 +9,7 @@ from typing import Any
 
 from exportgate.core import hardware, libraries
 from exportgate.core.errors import GateError, NotApplicable
+from exportgate.core.limits import Limits
 from exportgate.matrix.budget_keys import TIME_BUDGETS
 from exportgate.models.artifact import Artifact
 from exportgate.models.clients.base import Client, Timed
@@ -25,7 +26,7 @@ from exportgate.plan.provenance import has_same_graphs, is_same
 from exportgate.plan.workloads import FEW_TOKENS, Workloads
 from exportgate.run.baseline_artifact import find_baseline_artifact
 from exportgate.run.serving_libraries import launcher_for, serving_of
-from exportgate.run.steps import Export, is_built_in
+from exportgate.run.steps import BuiltCell, Export, is_built_in
 from exportgate.run.timed_models import TimedArtifact, TimedSource
 from exportgate.runtimes.base import threads
 from exportgate.timing.interleaving import Side, compare_on_one_core, compare_sides
@@ -39,17 +40,20 @@ _FEW_ROUNDS = 3
 _MOST_DEFAULT_THREADS = 4
 
 
-def cell_workloads(export: Export) -> Workloads:
+def cell_workloads(built: BuiltCell) -> Workloads:
     """Return the requests that a cell is timed on."""
-    cell = export.context.cell
+    cell, facts = built.context.cell, built.model.source.facts
     # Budgets and a baseline's times are for a length that the user's inputs must not move.
-    if set(export.budgets) & set(TIME_BUDGETS):
+    if set(built.budgets) & set(TIME_BUDGETS):
         fixed_length = Workload().prompt_tokens
     else:
         fixed_length = (cell.recorded or {}).get("times", {}).get("workload", {}).get("prompt_tokens")
+    if not isinstance(built, Export):
+        # A server chooses its own threads.
+        given = {name: value for name, value in cell.model.workload.items() if name != "threads"}
+        return Workloads(facts, Limits(), given, 0, fixed_length)
     default_threads = threads() or min(_MOST_DEFAULT_THREADS, hardware.cores())
-    facts = export.model.source.facts
-    return Workloads(facts, export.artifact.limits, cell.model.workload, default_threads, fixed_length)
+    return Workloads(facts, built.artifact.limits, cell.model.workload, default_threads, fixed_length)
 
 
 def timed_client(export: Export) -> Client | None:

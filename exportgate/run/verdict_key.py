@@ -40,6 +40,7 @@ def verdict_parts(built: BuiltCell) -> dict[str, str]:
         files = _foreign_files(built)
     else:
         assert built.stored
+        assert isinstance(cell.target, Target)
         runtime = cell.target.runtime
         files = _own_files(built.stored)
 

@@ -4,6 +4,7 @@
     task_texts.py               text for the tasks that need names, questions or labels
     judging_texts.py            the text that a language model is scored on
     further_texts.py            names and questions for more inputs, where a score needs a larger sample
+    server_texts.py             what a running server is asked
     recordings.py               the speech that a model is scored on
     calibration_texts.py        the text that quantisers calibrate on
     calibration_recordings.py   the speech that they calibrate on

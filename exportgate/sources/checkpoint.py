@@ -105,6 +105,8 @@ class Checkpoint:
     spill: Path | None = None
     # If set, this is what is loaded, and `folder` holds only a copy of its weights.
     module: UserModule | None = None
+    # Whether it comes from a recording, so that `folder` has all its files but the weights.
+    is_recorded: bool = False
 
 
 def has_model_weights(names: Iterable[str]) -> bool:

@@ -72,11 +72,11 @@ class Ledger:
         with self._open() as record:
             self._point_at(choose_link(self._in_store(record), self.linked_key()))
 
-    def record_foreign(self, needs: Sequence[str], digest: str, path: Path) -> None:
-        """Note what checking an export made elsewhere took, and where the files with this digest lie."""
+    def record_foreign(self, needs: Sequence[str], paths: Mapping[str, Path]) -> None:
+        """Note what checking a server or an export made elsewhere took, and where any files lie, by their digest."""
         with self._open() as record:
             record.foreign_needs = sorted(needs)
-            record.foreign_paths[digest] = str(path)
+            record.foreign_paths.update({digest: str(path) for digest, path in paths.items()})
 
     def foreign_path(self, digest: str) -> Path | None:
         """Return where an export made elsewhere was last seen. A baseline holds no absolute path to find it by."""

@@ -9,6 +9,8 @@ class Role(StrEnum):
     PLAIN_INPUT = "test_prompt"
     SCORE = "test_within_budget"
     OWN_SCORE = "test_own_inputs_within_budget"
+    SERVED_SCORE = "test_same_model"
+    SERVED_OWN_SCORE = "test_same_model_on_own_inputs"
     CLIENTS = "test_client_loads"
     LATENCY = "test_latency"
     GROWTH = "test_no_worse"

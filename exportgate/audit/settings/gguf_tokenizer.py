@@ -15,7 +15,7 @@ from typing import Any
 from exportgate.audit.settings.behaviour import AnyOf, Behaviour, Crash, compare
 from exportgate.audit.settings.chat import chat_behaviour
 from exportgate.audit.settings.tokenizer_json import open_tokenizer_json
-from exportgate.audit.settings.tokenizer_samples import ordinary_samples, samples_to_encode
+from exportgate.audit.settings.tokenizer_samples import is_made_for, ordinary_samples, samples_to_encode
 from exportgate.core.findings import Findings
 from exportgate.core.private import private
 from exportgate.llamacpp.converter import ConversionError, convert_vocabulary
@@ -79,7 +79,7 @@ def _samples(
 
     ordinary = ordinary_samples()
     for label, (text,) in {**ordinary, **samples_to_encode(tokenizer, with_pair=False)}.items():
-        must_agree = label in ordinary and _is_made_for(tokenizer, text)
+        must_agree = label in ordinary and is_made_for(tokenizer, text)
         yield f"the encoding of {label}", _Sample(_encoding_of(text), ids_of(text), must_agree)
         if generates and label in ordinary:
             ids = tokenizer(text, verbose=False)["input_ids"]
@@ -89,12 +89,6 @@ def _samples(
         yield f"whether {text} is read as one token", _Sample(_has_token(text, token), True, must_agree=generates)
     for origin, text in own_texts.items():
         yield f"the encoding of {origin}", _Sample(_encoding_of(text), ids_of(text), must_agree=True, is_private=True)
-
-
-def _is_made_for(tokenizer: Any, text: str) -> bool:
-    """Return whether a vocabulary has a text's script: it knows each character, and takes at most a token for each."""
-    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    return len(ids) <= len(text) and tokenizer.unk_token_id not in ids
 
 
 def _marks_of_chat(tokenizer: Any) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Makes the inputs that both sides' tokenizers are given, from fixed texts and from the source's vocabulary."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -52,6 +53,10 @@ def samples_to_encode(source_tokenizer: Any, with_pair: bool) -> TokenizerSample
     return samples
 
 
+# A vocabulary has a script if this share of a text's tokens are longer than one letter.
+_LEAST_SHARE_OF_WORDS = 0.1
+
+
 def ordinary_samples() -> TokenizerSamples:
     """Return those of the samples to encode that are ordinary text, and the empty one, which shows a BOS."""
     return _labelled(["", texts.PASSAGE, *texts.MULTILINGUAL])
@@ -77,3 +82,18 @@ def _runs_of_ids(tokenizer: Any) -> list[Sequence[int]]:
 
 def _chunks(values: Sequence[Any], size: int) -> list[Sequence[Any]]:
     return [values[start : start + size] for start in range(0, len(values), size)]
+
+
+def is_made_for(tokenizer: Any, text: str) -> bool:
+    """Return whether a vocabulary has words of a text's script, and not only its letters or its bytes.
+
+    English BERT has Devanagari's letters and no word of Hindi. It spells such text out, and drops its vowel signs.
+    """
+    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    if len(ids) > len(text) or tokenizer.unk_token_id in ids:
+        return False
+    # In Chinese and Japanese, one character may well be a word.
+    if any(unicodedata.east_asian_width(character) == "W" for character in text):
+        return True
+    words = [tokenizer.decode([token]).removeprefix("##").strip() for token in ids]
+    return sum(len(word) > 1 for word in words) >= _LEAST_SHARE_OF_WORDS * len(words)

@@ -11,7 +11,7 @@ from exportgate.core.findings import Findings
 from exportgate.judge.evidence import Evidence
 from exportgate.plan.answers import Answers
 from exportgate.plan.readings import CompareEngineFiles, CompareHeldSettings, CompareLoaderFiles, Reading, ReadSettings
-from exportgate.plan.setup import CellSetup
+from exportgate.plan.setup import ArtifactSetup
 
 # Nothing can be fed without these, so a folder that has other companions must have them. The source's files for each.
 _PREPROCESSING = {
@@ -20,7 +20,7 @@ _PREPROCESSING = {
 }
 
 
-def _behave_as_the_sources(setup: CellSetup, answers: Answers, aspects: tuple[str, ...]) -> Evidence:
+def _behave_as_the_sources(setup: ArtifactSetup, answers: Answers, aspects: tuple[str, ...]) -> Evidence:
     """Each of these aspects, such as the tokenizer, behaves in the artifact's folder as in the source's."""
     of_source = answers.get(ReadSettings(setup.source.checkpoint.folder, aspects))
     expected = {aspect: behaviour for aspect, behaviour in of_source.items() if behaviour is not None}
@@ -48,21 +48,23 @@ def _compare_further_folder(answers: Answers, expected: Mapping[str, Behaviour],
     return Evidence.of_problems(compared, problems)
 
 
-def preparation_agrees(setup: CellSetup, answers: Answers, aspects: tuple[str, ...]) -> Evidence:
+def preparation_agrees(setup: ArtifactSetup, answers: Answers, aspects: tuple[str, ...]) -> Evidence:
     """These aspects behave as the source's, and so do config.json and the copies of settings that only engines read."""
     of_files = _of_each_file(setup, answers, CompareLoaderFiles)
     inside_gguf = held_settings(setup, answers, "tokenizer")
     return _with_behaviours(setup, answers, aspects, of_files, inside_gguf)
 
 
-def generation_agrees(setup: CellSetup, answers: Answers, aspects: tuple[str, ...]) -> Evidence:
+def generation_agrees(setup: ArtifactSetup, answers: Answers, aspects: tuple[str, ...]) -> Evidence:
     """The generation settings are the source's: transformers' own, and those that an engine reads in their place."""
     of_files = _of_each_file(setup, answers, CompareEngineFiles)
     inside_gguf = held_settings(setup, answers, "generation")
     return _with_behaviours(setup, answers, aspects, of_files, inside_gguf)
 
 
-def held_settings(setup: CellSetup, answers: Answers, part: Literal["model", "tokenizer", "generation"]) -> Evidence:
+def held_settings(
+    setup: ArtifactSetup, answers: Answers, part: Literal["model", "tokenizer", "generation"]
+) -> Evidence:
     """Return the evidence of one part of the settings inside the artifact's file. Only GGUF has any there."""
     if not setup.artifact.runtime.is_gguf:
         return Evidence()
@@ -78,7 +80,7 @@ def held_settings(setup: CellSetup, answers: Answers, part: Literal["model", "to
 
 
 def _with_behaviours(
-    setup: CellSetup, answers: Answers, aspects: tuple[str, ...], of_files: Evidence, inside_gguf: Evidence
+    setup: ArtifactSetup, answers: Answers, aspects: tuple[str, ...], of_files: Evidence, inside_gguf: Evidence
 ) -> Evidence:
     """Return the evidence of how the folder behaves, with that of its other files and of the artifact's own file."""
     try:
@@ -94,7 +96,7 @@ def _with_behaviours(
 
 
 def _of_each_file(
-    setup: CellSetup, answers: Answers, request: Callable[[Path], Reading[Mapping[str, Findings]]]
+    setup: ArtifactSetup, answers: Answers, request: Callable[[Path], Reading[Mapping[str, Findings]]]
 ) -> Evidence:
     """Return the evidence of some files in each folder from which an engine may load the artifact."""
     compared = 0

@@ -8,7 +8,7 @@ from exportgate.core.errors import CannotLoad, GateError, NotApplicable, NotChec
 from exportgate.judge.comparing import comparison
 from exportgate.judge.evidence import Evidence
 from exportgate.judge.tolerances import Tolerances, all_hold, doubts_about, fp32_measures
-from exportgate.matrix.schema import Cell, Foreign
+from exportgate.matrix.schema import Cell, Endpoint, Foreign
 from exportgate.metrics.comparison import Comparison
 from exportgate.models.clients import openvino_genai
 from exportgate.models.graph.extra_graphs import converted_tokenizers_in, is_equipped_with_graphs
@@ -16,7 +16,7 @@ from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
 from exportgate.plan.probe_requests import Feed
 from exportgate.plan.readings import OpenLayout, RunConvertedTokenizer, RunSourceTokenizer
-from exportgate.plan.setup import CellSetup
+from exportgate.plan.setup import ArtifactSetup
 from exportgate.plan.sides import ARTIFACT, ArtifactSide
 from exportgate.samples import texts
 from exportgate.tasks import TASKS
@@ -26,13 +26,13 @@ def may_have_extra_graphs(cell: Cell) -> bool:
     """Return False if the matrix alone shows that the cell's folder has none."""
     if isinstance(cell.target, Foreign):
         return cell.target.path.is_dir() and converted_tokenizers_in([cell.target.path]) is not None
-    if not cell.target.suits_clients:
+    if isinstance(cell.target, Endpoint) or not cell.target.suits_clients:
         return False
     tasks = [TASKS[cell.model.task]] if cell.model.task else TASKS.values()
     return any(is_equipped_with_graphs(cell.target.runtime.suffix, task.pipeline) for task in tasks)
 
 
-def extra_graphs_answer_alike(setup: CellSetup, answers: Answers, probes: Sequence[Probe]) -> Evidence:
+def extra_graphs_answer_alike(setup: ArtifactSetup, answers: Answers, probes: Sequence[Probe]) -> Evidence:
     """Each extra layout answers as the checked graphs do, and converted tokenizers as the source's tokenizer does."""
     extra = setup.artifact.extra
     evidence = Evidence()
@@ -50,7 +50,7 @@ def extra_graphs_answer_alike(setup: CellSetup, answers: Answers, probes: Sequen
     raise NotApplicable("its folder has no other graphs")
 
 
-def _judge_layout(setup: CellSetup, answers: Answers, layout: int, probes: Sequence[Probe]) -> Evidence:
+def _judge_layout(setup: ArtifactSetup, answers: Answers, layout: int, probes: Sequence[Probe]) -> Evidence:
     """Return the evidence of one layout, which is a set of graphs that can take the place of the checked ones."""
     checked = setup.artifact.files.values()
     files = [file for file in setup.artifact.extra.layouts[layout].values() if file not in checked]
@@ -77,7 +77,7 @@ def _judge_layout(setup: CellSetup, answers: Answers, layout: int, probes: Seque
     return evidence
 
 
-def _judge_difference(setup: CellSetup, answers: Answers, names: str, probe: Probe, found: Comparison) -> Evidence:
+def _judge_difference(setup: ArtifactSetup, answers: Answers, names: str, probe: Probe, found: Comparison) -> Evidence:
     """Return the evidence of one probe. The weights are the same, so only rounded activations excuse a difference."""
     measures = fp32_measures(found)
     if not all_hold(measures):
@@ -94,7 +94,7 @@ def _judge_difference(setup: CellSetup, answers: Answers, names: str, probe: Pro
     return evidence
 
 
-def _judge_tokenizers(setup: CellSetup, answers: Answers, folder: Path) -> Evidence:
+def _judge_tokenizers(setup: ArtifactSetup, answers: Answers, folder: Path) -> Evidence:
     """Return the evidence of OpenVINO's tokenizer and detokenizer graphs against the source's tokenizer."""
     tokenizer, detokenizer = (_name(setup, folder / f"{name}.xml") for name in openvino_genai.TOKENIZERS)
     samples = (*texts.SENTENCES[:4], *texts.MULTILINGUAL)
@@ -116,7 +116,7 @@ def _judge_tokenizers(setup: CellSetup, answers: Answers, folder: Path) -> Evide
     return Evidence(len(theirs.rows) + len(theirs.decoded), problems[:1])
 
 
-def _name(setup: CellSetup, file: Path) -> str:
+def _name(setup: ArtifactSetup, file: Path) -> str:
     return file.relative_to(setup.artifact.path).as_posix()
 
 

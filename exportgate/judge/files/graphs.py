@@ -10,7 +10,7 @@ from exportgate.judge.evidence import Evidence
 from exportgate.models.artifact import Artifact, stored_precision
 from exportgate.plan.answers import Answers
 from exportgate.plan.probe_requests import RuntimeSettings
-from exportgate.plan.setup import CellSetup
+from exportgate.plan.setup import ArtifactSetup
 from exportgate.plan.sides import ARTIFACT
 
 WEIGHTS_UNSEEN = "Its weights cannot be read from its files. Checking the export that it is made from would settle it."
@@ -22,7 +22,7 @@ _UNQUANTISED_LAYERS = (
 _UNLISTED = 0.02
 
 
-def files_in_place(setup: CellSetup, answers: Answers) -> Evidence:
+def files_in_place(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """Every file that a graph reads is there, inside the graph's own folder."""
     home = setup.artifact.files["model"].parent
     files = setup.artifact.graph_files
@@ -35,7 +35,7 @@ def files_in_place(setup: CellSetup, answers: Answers) -> Evidence:
     return Evidence.of_problems(len(files), problems)
 
 
-def is_valid(setup: CellSetup, answers: Answers) -> Evidence:
+def is_valid(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """The format's own validator accepts each graph, and the runtime loads them."""
     graphs, files = setup.artifact.graphs, setup.artifact.files
     problems = [f"{files[role].name}: {problem}." for role, graph in graphs.items() for problem in graph.problems]
@@ -45,7 +45,7 @@ def is_valid(setup: CellSetup, answers: Answers) -> Evidence:
     return Evidence.of_problems(len(graphs), problems)
 
 
-def draws_no_random_numbers(setup: CellSetup, answers: Answers) -> Evidence:
+def draws_no_random_numbers(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """No graph has a node that draws random numbers."""
     graphs = [graph for graph in setup.artifact.graphs.values() if graph.operators]
     if not graphs:
@@ -58,7 +58,7 @@ def draws_no_random_numbers(setup: CellSetup, answers: Answers) -> Evidence:
     return Evidence.of_problems(sum(len(graph.operators) for graph in graphs), problems)
 
 
-def has_claimed_precision(setup: CellSetup, answers: Answers) -> Evidence:
+def has_claimed_precision(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """Its weights are stored, and its runtime computes, in the precision that it claims, on its own device."""
     artifact = setup.artifact
     settings = answers.get(RuntimeSettings(ARTIFACT))
@@ -83,7 +83,7 @@ def has_claimed_precision(setup: CellSetup, answers: Answers) -> Evidence:
     return evidence
 
 
-def _storage_problems(setup: CellSetup, stored: str | None) -> Iterator[str]:
+def _storage_problems(setup: ArtifactSetup, stored: str | None) -> Iterator[str]:
     """Yield what is wrong with how its weights are stored. `stored` is the precision of most of them, if known."""
     artifact, plan = setup.artifact, setup.quantisation_plan
     claimed = artifact.precision.name

@@ -12,13 +12,13 @@ from exportgate.models.graph.encoder_wiring import EncoderWiring
 from exportgate.pipelines.facts import DecoderFacts, EncoderFacts, Facts
 from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.plan.answers import Answers
-from exportgate.plan.setup import CellSetup
+from exportgate.plan.setup import ArtifactSetup
 
 Ports = Mapping[str, Port]
 _BROKEN = "The signature is not as promised"
 
 
-def signature_as_promised(setup: CellSetup, answers: Answers) -> Evidence:
+def signature_as_promised(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """Its ports and opset are those that the source implies and the target promises."""
     artifact, facts = setup.artifact, setup.source.facts
     flaws = [*artifact.flaws, *_unmasked_filler(artifact)]

@@ -19,7 +19,7 @@ from exportgate.models.graph.wiring import REPEATING_ROLES
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
 from exportgate.plan.readings import AccountForWeights, AuditWeights, FindAdapter, TryAccusedWeights
-from exportgate.plan.setup import CellSetup
+from exportgate.plan.setup import ArtifactSetup
 from exportgate.probes.groups import Probes
 from exportgate.probes.makers import probe_maker
 
@@ -30,7 +30,7 @@ _MOST_ROWS_FED = 16
 _FAINT_ADAPTER = "Its weights do not show whether the adapter is in them. An export with more bits would settle it."
 
 
-def weights_match(setup: CellSetup, answers: Answers) -> Evidence:
+def weights_match(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """Each row is the checkpoint's, or a fair rounding of it, and the matrices that the task needs are there."""
     if not is_readable(list(setup.artifact.files.values())):
         raise NotChecked(f"its weights, {NOT_SHOWN}")
@@ -91,7 +91,7 @@ def _of_audit_by_name(audit: WeightAudit) -> Evidence:
     return evidence
 
 
-def _cleared_by_running(setup: CellSetup, answers: Answers, faults: Sequence[WeightFault]) -> tuple[Cleared, ...]:
+def _cleared_by_running(setup: ArtifactSetup, answers: Answers, faults: Sequence[WeightFault]) -> tuple[Cleared, ...]:
     """Return the accused matrices that do no harm on inputs which depend on them."""
     accused = tuple(fault.stored for fault in faults if fault.stored)
     if not accused:
@@ -107,7 +107,7 @@ def _cleared_by_running(setup: CellSetup, answers: Answers, faults: Sequence[Wei
     return answers.get(TryAccusedWeights(accused, probes, error))
 
 
-def _feeding_wrong_rows(setup: CellSetup, faults: Sequence[WeightFault]) -> list[Probe]:
+def _feeding_wrong_rows(setup: ArtifactSetup, faults: Sequence[WeightFault]) -> list[Probe]:
     """Return probes whose token ids are the numbers of the wrong rows, which may be those of an embedding."""
     rows = sorted({row for fault in faults for row in fault.rows[:_MOST_ROWS_FED]})
     facts, limits = setup.source.facts, setup.capabilities.limits
@@ -163,7 +163,7 @@ def of_unmatched_weights(coverage: WeightCoverage, audit: WeightAudit, is_built_
     return Evidence(compared, not_checked=[f"{described}, {why}"])
 
 
-def weights_stored_once(setup: CellSetup, answers: Answers) -> Evidence:
+def weights_stored_once(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """Tied weights are not there twice, and the weight files hold nothing else."""
     artifact, counts = setup.artifact, setup.source.facts.parameters
     if not counts.matrices:
@@ -185,7 +185,7 @@ def weights_stored_once(setup: CellSetup, answers: Answers) -> Evidence:
     )
 
 
-def sizes(setup: CellSetup, answers: Answers) -> Evidence:
+def sizes(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """Return its size beside that of the source in fp32, for the report. It is not judged."""
     counts = setup.source.facts.parameters
     fp32_mb = min(counts.needed, counts.total) * 4 / 1e6
@@ -195,7 +195,7 @@ def sizes(setup: CellSetup, answers: Answers) -> Evidence:
     return Evidence(recorded={"fp32_mb": fp32_mb, "size_mb": size_mb, "size_ratio": size_mb / fp32_mb})
 
 
-def size_within_budget(setup: CellSetup, answers: Answers) -> Evidence:
+def size_within_budget(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """Its graphs and weights are no larger than the budget size_mb."""
     size_mb = setup.artifact.bytes / 1e6
     return Evidence.of_measures(Measure(Metric("size_mb"), size_mb, setup.budgets["size_mb"], "your budget size_mb"))

@@ -20,7 +20,7 @@ from exportgate.models.clients.base import Client
 from exportgate.plan.answers import Answers
 from exportgate.plan.query_requests import StopIds, Tokenize
 from exportgate.plan.readings import ClientReleases
-from exportgate.plan.setup import CellSetup
+from exportgate.plan.setup import ArtifactSetup
 from exportgate.plan.sides import REFERENCE, ClientSide
 from exportgate.probes.probe_maker import is_affordable
 from exportgate.probes.queries import Case
@@ -31,14 +31,14 @@ PartOf = Callable[[Transcript], Part[Served]]
 Differences = list[tuple[Case, Difference]]
 
 
-def load_the_folder(setup: CellSetup, answers: Answers) -> Evidence:
+def load_the_folder(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """Each client loads the artifact's folder as it is."""
     review = _Review(setup, answers)
     review.evidence.compared = len(list(review.loaded_clients()))
     return review.conclude()
 
 
-def prepare_the_same_inputs(setup: CellSetup, answers: Answers) -> Evidence:
+def prepare_the_same_inputs(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """Each client's tokenizer and chat template make the source's ids, and its preprocessing the source's features."""
     review = _Review(setup, answers)
     for client, transcript in review.loaded_clients():
@@ -51,22 +51,22 @@ def prepare_the_same_inputs(setup: CellSetup, answers: Answers) -> Evidence:
     return review.conclude()
 
 
-def answer_alone(setup: CellSetup, answers: Answers) -> Evidence:
+def answer_alone(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """Each client answers as the source does to one input at a time."""
     return _answer_alike(setup, answers, lambda transcript: transcript.alone, like=())
 
 
-def answer_in_a_batch(setup: CellSetup, answers: Answers) -> Evidence:
+def answer_in_a_batch(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """Each client answers as the source does in each row of a batch that it pads itself."""
     return _answer_alike(setup, answers, lambda transcript: transcript.batch, like=("padded", "padded_decode"))
 
 
-def answer_a_second_turn(setup: CellSetup, answers: Answers) -> Evidence:
+def answer_a_second_turn(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """Each client answers a second turn as the source does, on the cache that it kept from the first."""
     return _answer_alike(setup, answers, lambda transcript: transcript.second_turn, like=("chunks",))
 
 
-def stop_alike(setup: CellSetup, answers: Answers) -> Evidence:
+def stop_alike(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """Each client has the source's end tokens, and ends its replies where the source does."""
     if not setup.source.task.pipeline.decoder:
         raise NotApplicable("it generates nothing")
@@ -88,7 +88,7 @@ def stop_alike(setup: CellSetup, answers: Answers) -> Evidence:
     return review.conclude()
 
 
-def _answer_alike(setup: CellSetup, answers: Answers, part_of: PartOf, like: Sequence[str]) -> Evidence:
+def _answer_alike(setup: ArtifactSetup, answers: Answers, part_of: PartOf, like: Sequence[str]) -> Evidence:
     """Return the evidence of each client's answers in one way of serving.
 
     Before an engine is blamed, the graph is tried on the groups of probes that are `like` that way.
@@ -114,7 +114,7 @@ def _answer_alike(setup: CellSetup, answers: Answers, part_of: PartOf, like: Seq
 class _Review:
     """Gathers what one claim finds in all of a cell's clients."""
 
-    setup: CellSetup
+    setup: ArtifactSetup
     answers: Answers
     evidence: Evidence = field(default_factory=Evidence)
     # The calls that a client does not have, and other remarks for the grid.

@@ -28,7 +28,7 @@ from exportgate.pipelines.token_plan import PAD, TokenPlan
 from exportgate.plan.answers import Answers
 from exportgate.plan.probe_requests import Feed, FeedWithFeatures
 from exportgate.plan.query_requests import StopIds
-from exportgate.plan.setup import CellSetup
+from exportgate.plan.setup import ArtifactSetup
 from exportgate.plan.sides import ARTIFACT, REFERENCE
 from exportgate.plan.source_requests import DecodeEach, ForceReply, RescoreReply
 from exportgate.probes.queries import Case
@@ -46,7 +46,7 @@ _IMPOSSIBLE_GAP = 20
 class ServedCase:
     """One input that a client has answered."""
 
-    setup: CellSetup
+    setup: ArtifactSetup
     answers: Answers
     case: Case
     # The client's own features of the case's images or recording, if it shows them. They have been held to the
@@ -166,7 +166,7 @@ class ServedCase:
         return self.answers.get(FeedWithFeatures(ARTIFACT, probe, features, digest))
 
 
-def require_sound_graph(setup: CellSetup, answers: Answers, probes: Iterable[Probe]) -> None:
+def require_sound_graph(setup: ArtifactSetup, answers: Answers, probes: Iterable[Probe]) -> None:
     """Raise `GraphFault` if the artifact answers one of these probes wrongly in our own loop."""
     transformed = [replace(probe, transforms=setup.artifact.traits.transforms) for probe in probes]
     found = matches_reference(setup, answers, transformed)

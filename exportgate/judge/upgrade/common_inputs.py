@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from exportgate.judge.labels import predictions_of
 from exportgate.judge.upgrade import snapshot
 from exportgate.plan.answers import Answers
-from exportgate.plan.setup import CellSetup
+from exportgate.plan.setup import ArtifactSetup
 from exportgate.plan.sides import REFERENCE
 from exportgate.tasks.graders.base import Grader, Predictions
 
@@ -30,7 +30,7 @@ def _stand_for_today(in_common: int, now: int) -> bool:
     return in_common > 0 and (in_common >= _PLENTY or 2 * in_common >= now)
 
 
-def stored_answers(setup: CellSetup) -> dict[int, Mapping[str, str]]:
+def stored_answers(setup: ArtifactSetup) -> dict[int, Mapping[str, str]]:
     """Return the baseline's answer to each watched probe that it has one for, by the probe's index."""
     stored: Sequence[Mapping[str, str]] = setup.baseline["answers"]
     probes = setup.probes.watched
@@ -80,7 +80,7 @@ class CommonPredictions:
         return most_remain and _stand_for_today(len(self.labelled), len(self.all_labelled))
 
 
-def common_predictions(setup: CellSetup, answers: Answers) -> CommonPredictions | None:
+def common_predictions(setup: ArtifactSetup, answers: Answers) -> CommonPredictions | None:
     """Return both models' predictions, or None if there are no inputs of the user's that a grader reads."""
     grader = setup.source.grader()
     if grader is None:

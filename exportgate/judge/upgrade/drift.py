@@ -31,7 +31,7 @@ from exportgate.metrics.measure import Measure, Metric
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
 from exportgate.plan.provenance import is_same_source
-from exportgate.plan.setup import CellSetup
+from exportgate.plan.setup import ArtifactSetup
 from exportgate.reports.baseline_answers import read_fingerprint
 from exportgate.sources.hub_listing import UNREACHED
 from exportgate.tasks.graders.base import FEWEST_UNITS
@@ -70,7 +70,7 @@ class _ThenAndNow:
         return bool(self.before.logits or not self.now.logits)
 
 
-def drift_within_budget(setup: CellSetup, answers: Answers, probes: Sequence[Probe]) -> Evidence:
+def drift_within_budget(setup: ArtifactSetup, answers: Answers, probes: Sequence[Probe]) -> Evidence:
     """The source's answers to the probes are near enough to those that the baseline keeps."""
     refuse_another_miniature(setup)
     compared = _pair_with_baseline(setup, answers, probes)
@@ -106,7 +106,7 @@ def drift_within_budget(setup: CellSetup, answers: Answers, probes: Sequence[Pro
     return evidence
 
 
-def refuse_another_miniature(setup: CellSetup) -> None:
+def refuse_another_miniature(setup: ArtifactSetup) -> None:
     """Raise NotApplicable if a miniature has changed though neither the matrix nor any library has."""
     old, now = setup.baseline["provenance"], setup.provenance
     if not setup.is_miniature or is_same_source(old, now):
@@ -165,7 +165,7 @@ def _hold_drift(evidence: Evidence, measure: Measure, moved: Sequence[Example]) 
     evidence.problems.append("\n".join(lines))
 
 
-def _hold_to_max_changed(setup: CellSetup, evidence: Evidence, changes: ChangedAnswers | None) -> None:
+def _hold_to_max_changed(setup: ArtifactSetup, evidence: Evidence, changes: ChangedAnswers | None) -> None:
     if changes:
         _hold_changes(evidence, changes, setup.budgets["max_changed"], "your budget max_changed")
     elif not is_same_source(setup.baseline["provenance"], setup.provenance):
@@ -188,7 +188,7 @@ def _hold_changes(evidence: Evidence, changes: ChangedAnswers, limit: float, bas
         evidence.problems.append(f"{cure}{ACCEPT} To allow so many changes for good, raise max_changed.")
 
 
-def _covers(setup: CellSetup, probes: Sequence[Probe], compared: Sequence[_ThenAndNow]) -> str:
+def _covers(setup: ArtifactSetup, probes: Sequence[Probe], compared: Sequence[_ThenAndNow]) -> str:
     """Return which inputs were compared, in words."""
     own_count = sum(bool(probe.origin) for probe in probes)
     own_compared = sum(bool(each.probe.origin) for each in compared)
@@ -203,7 +203,7 @@ def _covers(setup: CellSetup, probes: Sequence[Probe], compared: Sequence[_ThenA
     return " and ".join(parts) + (f" ({gone:,} of the baseline's have gone)" if gone > 0 else "")
 
 
-def _pair_with_baseline(setup: CellSetup, answers: Answers, probes: Sequence[Probe]) -> list[_ThenAndNow]:
+def _pair_with_baseline(setup: ArtifactSetup, answers: Answers, probes: Sequence[Probe]) -> list[_ThenAndNow]:
     """Return the inputs that the baseline has an answer to, of the kind that the model gives now."""
     now = snapshot.fingerprints(setup, answers, probes)
     # If the number of inputs has changed much, one side has kept less of each answer.
@@ -215,7 +215,7 @@ def _pair_with_baseline(setup: CellSetup, answers: Answers, probes: Sequence[Pro
     return [each for each in compared if _kind(each.before) == _kind(each.now)]
 
 
-def _what_is_unknown(setup: CellSetup, probes: Sequence[Probe], compared: Sequence[_ThenAndNow]) -> Evidence:
+def _what_is_unknown(setup: ArtifactSetup, probes: Sequence[Probe], compared: Sequence[_ThenAndNow]) -> Evidence:
     """Return what the inputs that could not be compared leave in doubt."""
     evidence = Evidence()
     for note in setup.source.checkpoint.notes:
@@ -256,7 +256,7 @@ def _drift_in_order(compared: Sequence[_ThenAndNow]) -> float | None:
     return misordered(queries, [float(each.before.score) for each in pairs], [float(each.now.score) for each in pairs])
 
 
-def _moved_most(setup: CellSetup, answers: Answers, compared: Sequence[_ThenAndNow]) -> list[Example]:
+def _moved_most(setup: ArtifactSetup, answers: Answers, compared: Sequence[_ThenAndNow]) -> list[Example]:
     order = sorted(range(len(compared)), key=lambda index: -compared[index].drift)
     shown = [index for index in order[:_MOST_EXAMPLES] if compared[index].drift > _LEAST_DRIFT_SHOWN]
     probes = [each.probe for each in compared]

@@ -13,7 +13,7 @@ from exportgate.metrics.measure import Measure, Metric
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
 from exportgate.plan.provenance import is_same_source
-from exportgate.plan.setup import CellSetup
+from exportgate.plan.setup import ArtifactSetup
 from exportgate.reports.baseline_answers import BUILTIN, OWN
 
 # Where there is no budget on the value itself: by what share of the baseline's a size, and a loss, may grow.
@@ -26,7 +26,7 @@ _INPUTS = {BUILTIN: "the built-in inputs", OWN: "your inputs"}
 _CURE = "Save the baseline again from the export as it was, with today's inputs, and then make the change."
 
 
-def no_worse(setup: CellSetup, answers: Answers) -> Evidence:
+def no_worse(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """Each value is within its limit. A budget on the value itself takes the place of the default growth."""
     growth = _Growth(setup, answers)
     measures = growth.size_measures()
@@ -45,7 +45,7 @@ def no_worse(setup: CellSetup, answers: Answers) -> Evidence:
 class _Growth:
     """Gathers a cell's sizes and losses with the limits that its baseline sets."""
 
-    setup: CellSetup
+    setup: ArtifactSetup
     answers: Answers
     # What could not be compared, and why.
     evidence: Evidence = field(default_factory=Evidence)

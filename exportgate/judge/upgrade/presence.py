@@ -6,7 +6,7 @@ from exportgate.judge.evidence import Evidence
 from exportgate.judge.upgrade import snapshot
 from exportgate.matrix.schema import Cell
 from exportgate.plan.answers import Answers
-from exportgate.plan.setup import CellSetup
+from exportgate.plan.setup import ArtifactSetup
 
 _ACCEPT = "If that is meant, save the baseline again from a run of the whole matrix."
 
@@ -25,7 +25,7 @@ def nothing_gone(cell: Cell, checks: Collection[str]) -> Evidence:
     return Evidence(1 + len(passed), problems[:1])
 
 
-def same_signature(setup: CellSetup, answers: Answers) -> Evidence:
+def same_signature(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """The artifact has the graphs, ports and labels that it had, and no new limit."""
     old: Mapping[str, Sequence[str]] = setup.baseline["signature"]
     new = snapshot.signature(setup)

@@ -8,7 +8,7 @@ from exportgate.judge.upgrade.common_inputs import SAVE_AGAIN, CommonPredictions
 from exportgate.judge.upgrade.drift import ACCEPT, refuse_another_miniature
 from exportgate.plan.answers import Answers
 from exportgate.plan.provenance import is_same_source
-from exportgate.plan.setup import CellSetup
+from exportgate.plan.setup import ArtifactSetup
 from exportgate.tasks.graders.classes import ClassGrader
 
 # Trainings that differ only in their seed lie up to this far apart in benchmarks/retrains.py.
@@ -16,7 +16,7 @@ DEFAULT_MAX_SCORE_DROP = 0.02
 _CLASSES_NAMED = 5
 
 
-def no_score_drop(setup: CellSetup, answers: Answers) -> Evidence:
+def no_score_drop(setup: ArtifactSetup, answers: Answers) -> Evidence:
     """On the labelled inputs that the baseline has too, neither the score nor any class's recall has really fallen."""
     refuse_another_miniature(setup)
     common = common_predictions(setup, answers)
@@ -42,7 +42,7 @@ def no_score_drop(setup: CellSetup, answers: Answers) -> Evidence:
     return evidence
 
 
-def _what_is_unknown(setup: CellSetup, common: CommonPredictions) -> Evidence:
+def _what_is_unknown(setup: ArtifactSetup, common: CommonPredictions) -> Evidence:
     """Return what the labelled inputs that the baseline lacks leave in doubt."""
     if is_same_source(setup.baseline["provenance"], setup.provenance):
         # What the baseline cannot answer has not fallen, since the source's digest has not changed.
@@ -57,7 +57,7 @@ def _what_is_unknown(setup: CellSetup, common: CommonPredictions) -> Evidence:
     return Evidence()
 
 
-def _classes_that_lost_their_inputs(setup: CellSetup, comparison: ScoreComparison) -> list[str]:
+def _classes_that_lost_their_inputs(setup: ArtifactSetup, comparison: ScoreComparison) -> list[str]:
     """Return a doubt for each class of which most inputs have gone, along with the model that got them right."""
     if is_same_source(setup.baseline["provenance"], setup.provenance):
         return []
@@ -70,7 +70,7 @@ def _classes_that_lost_their_inputs(setup: CellSetup, comparison: ScoreCompariso
     return doubts
 
 
-def _classes_without_labels(setup: CellSetup, comparison: ScoreComparison) -> list[str]:
+def _classes_without_labels(setup: ArtifactSetup, comparison: ScoreComparison) -> list[str]:
     """Return a line for a classifier's classes that no compared input has, and that could therefore collapse unseen."""
     if not isinstance(comparison.grader, ClassGrader):
         return []

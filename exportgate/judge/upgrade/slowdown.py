@@ -35,7 +35,8 @@ def no_slower(setup: CellSetup, answers: Answers) -> Evidence:
         return _side_by_side(timed, allowed)
     if isinstance(timed, SameAsBaseline):
         evidence = _of_changes("same", f"{timed.why}, so there is nothing to time", {}, allowed)
-        evidence.compared = len(setup.artifact.graph_files)
+        # The two artifacts were compared in place of their times.
+        evidence.compared = 1
         return evidence
     stored = _stored_times(setup, timed)
     if stored["hardware"] == setup.provenance["hardware"]:

@@ -18,7 +18,7 @@ from exportgate.metrics.measure import MEAN_ERROR, Metric
 from exportgate.pipelines.items import digest_of, query_of
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
-from exportgate.plan.setup import CellSetup, Setup
+from exportgate.plan.setup import ArtifactSetup, Setup
 from exportgate.plan.sides import REFERENCE
 from exportgate.reports.baseline_answers import BUILTIN, OWN, stored_answer
 from exportgate.scoring.labelled import label_score
@@ -32,7 +32,7 @@ _MOST_RECALLS = 100
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
-def snapshot(setup: CellSetup, answers: Answers, key: str | None, home: Path) -> dict[str, Any]:
+def snapshot(setup: ArtifactSetup, answers: Answers, key: str | None, home: Path) -> dict[str, Any]:
     """Return a cell's entry for a baseline. `key` is its build's in the store, and its path is relative to `home`."""
     artifact, cell, watched = setup.artifact, setup.cell, setup.probes.watched
     found = fingerprints(setup, answers, watched)
@@ -68,19 +68,19 @@ def _label_summary(grader: Grader, predictions: Predictions) -> dict[str, Any]:
     return summary
 
 
-def labelled_by_class(setup: CellSetup) -> dict[str, int]:
+def labelled_by_class(setup: ArtifactSetup) -> dict[str, int]:
     """Return how many labels of each class the baseline was saved with, if it lists their recalls."""
     recalls = setup.baseline.get("labels", {}).get("recall", {})
     return {name: int(recall.partition(" of ")[2]) for name, recall in recalls.items()}
 
 
-def prediction_in(setup: CellSetup, grader: Grader, answer: Mapping[str, str]) -> str:
+def prediction_in(setup: ArtifactSetup, grader: Grader, answer: Mapping[str, str]) -> str:
     """Return the prediction in one of the baseline's answers, or "" if it has none that this grader can read."""
     is_readable = setup.baseline.get("labels", {}).get("graded_by") == grader.name
     return answer.get("prediction", "") if is_readable else ""
 
 
-def signature(setup: CellSetup) -> dict[str, list[str]]:
+def signature(setup: ArtifactSetup) -> dict[str, list[str]]:
     """Return an artifact's limits, labels and ports as lines. Ports that differ only in a layer's number share one."""
     labels = list(setup.source.facts.labels)
     found = {"limits": setup.artifact.limits.notes()}
@@ -95,7 +95,7 @@ def signature(setup: CellSetup) -> dict[str, list[str]]:
     return found
 
 
-def has_same_inputs(setup: CellSetup) -> bool:
+def has_same_inputs(setup: ArtifactSetup) -> bool:
     """Return whether the user's `inputs` are, byte for byte, those that the baseline was saved with."""
     return bool(setup.baseline["provenance"].get("inputs") == setup.provenance["inputs"])
 

@@ -82,8 +82,8 @@ class Timed:
         return self.server(self.serving)
 
 
-def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """Return for how many tokens two rows begin alike."""
+def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Return for how many tokens two rows begin alike, or for how many characters two texts do."""
     for index, (one, other) in enumerate(zip(first, second, strict=False)):
         if one != other:
             return index

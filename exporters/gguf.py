@@ -70,7 +70,6 @@ GGUF = Target(
     requires=LlamaCpp.requires,
     calibrated=True,
     tasks=GGUF_TASKS,
-    suits_clients=False,
 )
 Q4_0 = GGUF.with_options("gguf-q4_0", type="Q4_0")
 

@@ -10,7 +10,7 @@ from _pytest.config import ConftestImportFailure
 from exportgate.core.project import PATH_OPTIONS, find_matrix
 
 # The short options that ask for the plugin in a folder with no matrix.
-_OPTIONS_THAT_ASK = {"--matrix", "--model", "--module"}
+_OPTIONS_THAT_ASK = {"--matrix", "--model", "--module", "--reference"}
 
 
 @pytest.hookimpl(wrapper=True)
@@ -26,7 +26,7 @@ def pytest_load_initial_conftests(
 
     result = yield
 
-    # The conftest files have added their options, so it is known whether --matrix, --model and --module are theirs.
+    # The conftest files have added their options, so it is known whether those that ask for us are theirs.
     if is_certain or _has_short_option(parser, args):
         from exportgate.plugin import install
 
@@ -57,7 +57,7 @@ def _has_matrix(config: pytest.Config) -> bool:
 
 
 def _has_short_option(parser: pytest.Parser, args: list[str]) -> bool:
-    """Return whether --matrix, --model or --module is given, and is nobody else's option so far."""
+    """Return whether an option that asks for the plugin is given, and is nobody else's option so far."""
     given = {arg.partition("=")[0] for arg in args}
     ours = _OPTIONS_THAT_ASK - _taken_options(parser)
     return not given.isdisjoint(ours)

@@ -108,8 +108,17 @@ def _parser() -> argparse.ArgumentParser:
     add_command("init", _init, "write a commented models.toml and a CI workflow; overwrites nothing")
 
     setup = add_command("setup", _setup, "install a serving library, llama.cpp, or ONNX Runtime's GPU build")
-    setup.add_argument("what", choices=[*CLIENTS, LLAMA_CPP, "gpu"])
+    setup.add_argument(
+        "what", choices=[*(name for name, client in CLIENTS.items() if client.packages), LLAMA_CPP, "gpu"]
+    )
     setup.add_argument("--checkout", type=_path, metavar="DIR", help="for llama.cpp: build this clone of your own")
+
+    record = add_command("record", _record, "run a source once, and save what --reference needs of it")
+    record.add_argument("--model", required=True, metavar="SOURCE", help="a hub id or a folder")
+    record.add_argument("--output", required=True, type=_path, metavar="FILE", help="where the recording goes")
+    record.add_argument("--inputs", metavar="PATH", help="your own inputs, which the recording will hold")
+    record.add_argument("--task", metavar="NAME", help="the task to record, instead of the one that is inferred")
+    record.add_argument("--gpu", action="store_true", help="run the source on the GPU, in fp32")
 
     history = add_command(
         "history", _history, "show each cell over time, from the runs that --benchmark-autosave has saved"
@@ -165,6 +174,13 @@ def _setup(options: argparse.Namespace) -> int:
     if options.checkout:
         raise MatrixError(f"--checkout is only for `exportgate setup {LLAMA_CPP}`. Remove it.")
     return set_up(options.what)
+
+
+def _record(options: argparse.Namespace) -> int:
+    from exportgate.cli.record import record_model
+
+    print(*record_model(options.model, options.output, options.inputs, options.task, options.gpu), sep="\n")
+    return 0
 
 
 def _history(options: argparse.Namespace) -> int:

@@ -8,6 +8,7 @@ _OPTIONS_OF_LIST = (
     "matrix",
     "model",
     "module",
+    "reference",
     "adapter",
     "task",
     "inputs",

@@ -8,6 +8,7 @@ MATRIX = "models.toml"
 PATH_OPTIONS = (
     "matrix",
     "model",
+    "reference",
     "adapter",
     "inputs",
     "artifact",

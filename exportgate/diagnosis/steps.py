@@ -1,10 +1,11 @@
 """The questions of a diagnosis, in order. Each is a further round of requests, which the one before it chooses."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from exportgate.core.errors import GateError, Refused
+from exportgate.core.errors import GateError, NotRecorded, Refused
 from exportgate.core.precision import EXACT
 from exportgate.diagnosis.baked_in import BakedInSearch
 from exportgate.diagnosis.causes import candidates, missing_inputs
@@ -42,6 +43,8 @@ def diagnose(setup: ArtifactSetup, executor: Executor, mismatch: Mismatch, evide
     try:
         for line in _Diagnosis(setup, executor, mismatch, evidence).lines():
             lines.append(line)
+    except NotRecorded:
+        lines.append(("stopped", "the rest of the diagnosis needs the source itself, and not a recording of it"))
     except (GateError, Refused) as error:
         lines.append(("stopped", f"the diagnosis could not go on: {error}"))
         executor.unload()
@@ -126,7 +129,9 @@ class _Diagnosis:
         if not self.setup.artifact.runtime.is_gguf:
             return [], []
         metadata = self.executor.fetch(CompareHeldSettings("model"))
-        of_weights = self.executor.settle(partial(weights_match, self.setup)).problems
+        of_weights: list[str] = []
+        with suppress(NotRecorded):
+            of_weights = self.executor.settle(partial(weights_match, self.setup)).problems
         # The context length changes no answer.
         of_metadata = [problem for problem in metadata.problems if ".context_length " not in problem]
         faults = [fault.removesuffix(".") for fault in (*of_metadata[:_MOST_SUSPECTS], *of_weights[:1])]
@@ -184,8 +189,9 @@ class _Diagnosis:
         """Return the first common mistake that explains the failure, in words."""
         setup = self.setup
         for cause, changed in candidates(self.mismatch.probe, setup.artifact.wiring, setup.source.facts):
-            if self._attempt(changed) is None and self._fits_natural_input(changed):
-                return cause
+            with suppress(NotRecorded):
+                if self._attempt(changed) is None and self._fits_natural_input(changed):
+                    return cause
         return None
 
     def _fits_natural_input(self, changed: Probe) -> bool:

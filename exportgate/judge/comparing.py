@@ -24,6 +24,9 @@ def comparison(answers: Answers, actual: Request[Answer], expected: Request[Answ
 
     def compute() -> Comparison:
         theirs, ours = answers.get_all([expected, actual])
+        if ours.top_ids is None:
+            # A recording has whole logits at few positions.
+            ours = ours.keeping(theirs.kept)
         return compare(ours, as_much_as(ours, theirs))
 
     return answers.derived(("comparison", actual, expected), compute)

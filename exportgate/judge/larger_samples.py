@@ -3,27 +3,24 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from exportgate.core.limits import Limits
 from exportgate.core.precision import EXACT
-from exportgate.judge.comparing import as_much_as
+from exportgate.judge.comparing import as_much_as, comparison
 from exportgate.judge.tolerances import FP32_LIMITS, Tolerances
 from exportgate.metrics.answer import Answer
-from exportgate.metrics.comparison import compare
-from exportgate.metrics.measure import MEAN_KL
+from exportgate.metrics.comparison import Comparison, compare
+from exportgate.metrics.measure import MAX_ERROR, MEAN_ERROR, MEAN_KL
 from exportgate.metrics.odds import Losses
 from exportgate.models.capabilities import Returns
-from exportgate.pipelines.items import query_of
 from exportgate.pipelines.probe import Probe
-from exportgate.pipelines.token_plan import TokenPlan
 from exportgate.plan.answers import Answers
 from exportgate.plan.pairing import Pairing
 from exportgate.plan.probe_requests import LossesAgainst, NextTokenOdds
 from exportgate.plan.readings import MakeFurtherInputs, ReadJudgingTexts
 from exportgate.plan.setup import Setup
-from exportgate.probes.judging_reader import first_sample
-from exportgate.probes.makers import probe_maker
+from exportgate.probes.groups import further_probes
+from exportgate.probes.judging_reader import first_sample, judging_pieces
 from exportgate.probes.probe_maker import MOST_KEPT_VALUES
-from exportgate.scoring.scores import Passage, Scored, score_answers, score_passages
+from exportgate.scoring.scores import Passage, Scored, passage_of, score_answers, score_passages
 
 # At how many positions of the user's own texts a language model is scored, at most.
 _MOST_POSITIONS = 20_000
@@ -37,6 +34,8 @@ def score_on(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Scored:
 
     def compute() -> Scored:
         answers.need([*map(pairing.expected, probes), *map(pairing.actual, probes)])
+        if pairing.is_recorded and setup.source.task.head.reads_on:
+            return _score_from_odds(pairing, answers, probes)
         ours = answers.get_all(map(pairing.actual, probes))
         theirs = [
             as_much_as(actual, _expected(pairing, answers, probe)) for probe, actual in zip(probes, ours, strict=True)
@@ -56,7 +55,8 @@ def growing_samples(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> 
     is_builtin = tuple(probes) == setup.probes.scored
     if not setup.source.task.head.reads_on:
         yield first
-        if is_builtin and (more := _further_probes(setup, answers, probes[0])):
+        items = answers.get(MakeFurtherInputs()) if is_builtin else ()
+        if more := further_probes(setup.source.facts, setup.capabilities.limits, items, like=probes[0]):
             yield score_on(setup, answers, [*probes, *more])
     elif setup.capabilities.returns is not Returns.VALUES:
         yield first
@@ -67,6 +67,14 @@ def growing_samples(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> 
         yield first
         if fuller := _at_more_positions(setup, answers, probes, first):
             yield _with_errors_of(first, fuller)
+
+
+def _score_from_odds(pairing: Pairing, answers: Answers, probes: Sequence[Probe]) -> Scored:
+    """Return a language model's score against a recording, which has samples of the source's logits and not all."""
+    found = Comparison.joined([comparison(answers, pairing.actual(probe), pairing.expected(probe)) for probe in probes])
+    errors = {metric: found.metrics()[metric] for metric in (MAX_ERROR, MEAN_ERROR)}
+    score = score_passages(list(map(passage_of, probes, _losses(pairing, answers, probes))))
+    return replace(score, values={**errors, **score.values})
 
 
 def _expected(pairing: Pairing, answers: Answers, probe: Probe) -> Answer:
@@ -83,7 +91,7 @@ def _router_ties_are_free(pairing: Pairing) -> bool:
 
     That is so only in fp32. In a lossy artifact, a token that goes to another expert is part of the loss.
     """
-    return pairing.is_moe and pairing.precision.twin == EXACT
+    return pairing.is_moe and pairing.precision.twin == EXACT and not pairing.is_recorded
 
 
 def _with_errors_of(first: Scored, score: Scored) -> Scored:
@@ -92,22 +100,15 @@ def _with_errors_of(first: Scored, score: Scored) -> Scored:
 
 
 def _on_judging_texts(setup: Setup, answers: Answers, natural: Probe, first: Scored) -> Iterator[Scored]:
-    """Yield the score on some of the judging texts, and then on all of them.
-
-    The `natural` passage is as long as the artifact takes, or longer than any of the texts.
-    """
-    assert natural.plan
+    """Yield the score on some of the judging texts, and then on all of them."""
     every_text = answers.get(ReadJudgingTexts())
     replies_to_images = [passage for passage in first.passages if passage.kind == "pictures"]
     for texts in dict.fromkeys([tuple(first_sample(every_text)), every_text]):
-        pieces = [(text, ids, start) for text in texts for ids, start in text.pieces(natural.plan.width)]
-        probes = [
-            replace(natural, name=f"the text {text.label[:40]!r}", plan=TokenPlan.of(ids, keep=len(ids)))
-            for text, ids, _ in pieces
-        ]
+        pieces = judging_pieces(texts, natural)
+        probes = [probe for _, probe, _ in pieces]
         passages = [
-            Passage(text.kind, text.label, ids, losses.since(start))
-            for (text, ids, start), losses in zip(pieces, _losses(setup.original, answers, probes), strict=True)
+            Passage(text.kind, text.label, probe.plan.rows[0] if probe.plan else (), losses.since(start))
+            for (text, probe, start), losses in zip(pieces, _losses(setup.original, answers, probes), strict=True)
         ]
         yield score_passages([*passages, *replies_to_images])
 
@@ -139,13 +140,3 @@ def _losses(pairing: Pairing, answers: Answers, probes: Sequence[Probe]) -> list
         theirs = _expected(pairing, answers, probes[index])
         losses[index] = Losses.exact(ours, theirs, compare(ours, theirs))
     return losses
-
-
-def _further_probes(setup: Setup, answers: Answers, like: Probe) -> list[Probe]:
-    """Return probes of more built-in inputs, which ask for the same output as the one that they are `like`."""
-    facts = setup.source.facts
-    has_cache = facts.decoder is None or facts.decoder.incremental
-    limits = setup.capabilities.limits.within(Limits(max_length=facts.max_length, cache=has_cache))
-    items = [item for item in answers.get(MakeFurtherInputs()) if limits.pairs or not query_of(item)]
-    probes = probe_maker(facts, limits).answered(items)
-    return [replace(probe.fit(limits), output=like.output, transforms=like.transforms) for probe in probes]

@@ -6,15 +6,24 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from exportgate.core.errors import Inconclusive, NotApplicable, NotChecked, Refused
+from exportgate.core.errors import Inconclusive, NotApplicable, NotChecked, NotRecorded, Refused
 from exportgate.core.precision import EXACT
-from exportgate.judge.comparing import require_more_than_text
+from exportgate.judge.comparing import comparison, require_more_than_text
 from exportgate.judge.evidence import BY_POSITION, Evidence, Mismatch
 from exportgate.judge.router_ties import routed_like_artifact
-from exportgate.judge.tolerances import Tolerances, all_hold, doubts_about, fp32_measures, is_noise, largest_error
+from exportgate.judge.tolerances import (
+    FP32_LIMITS,
+    NEAR_MISS,
+    Tolerances,
+    all_hold,
+    doubts_about,
+    fp32_measures,
+    is_noise,
+    largest_error,
+)
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import Comparison, compare
-from exportgate.metrics.measure import CHANGED_SHARE, Measure
+from exportgate.metrics.measure import CHANGED_SHARE, MAX_ERROR, Measure
 from exportgate.models.capabilities import Returns
 from exportgate.pipelines.probe import Position, Probe
 from exportgate.plan.answers import Answers
@@ -88,6 +97,8 @@ def survives_degenerate_input(setup: Setup, answers: Answers, probes: Sequence[P
         if not answer.is_finite:
             return of_mismatch(case, f"there is NaN or infinity in {answer.output}")
         evidence.compared += len(answer.where)
+    if not evidence.compared and pairing.is_recorded:
+        raise NotRecorded("degenerate input, to which the recording has no answer")
     if not evidence.compared:
         raise NotApplicable("the original has no finite answer to such input")
     evidence.merge(
@@ -157,6 +168,9 @@ def _match_all(
     """Return the evidence up to the first probe that is answered wrongly."""
     evidence = Evidence(recorded={"cases": len(probes)})
     for pairing in pairings:
+        if unrecorded := [probe for probe in probes if not _is_recorded(pairing, answers, probe, against_itself)]:
+            others = f" and {len(unrecorded) - 1} more" if len(unrecorded) > 1 else ""
+            evidence.not_checked.append(f"{unrecorded[0].name}{others}, to which the recording has no answer")
         for probe in _taken_by_the_source(pairing, answers, probes, alone_too=against_itself):
             evidence.merge(_match(answers, Mismatch(probe, pairing, against_itself)))
             if evidence.problems:
@@ -176,7 +190,16 @@ def _taken_by_the_source(
         except NotApplicable:
             return False
 
-    return [probe for probe in probes if not probe.tentative or is_taken(probe)]
+    recorded = [probe for probe in probes if _is_recorded(pairing, answers, probe, alone_too)]
+    return [probe for probe in recorded if not probe.tentative or is_taken(probe)]
+
+
+def _is_recorded(pairing: Pairing, answers: Answers, probe: Probe, alone_too: bool) -> bool:
+    """Return False if the reference is a recording with no answer to a probe, or (`alone_too`) to a row of it."""
+    if not pairing.is_recorded:
+        return True
+    parts = [probe, *probe.rows_alone()] if alone_too else [probe]
+    return not any(isinstance(answers.value_or_error(pairing.expected(part)), NotRecorded) for part in parts)
 
 
 def _match(answers: Answers, case: Mismatch) -> Evidence:
@@ -190,12 +213,26 @@ def _match(answers: Answers, case: Mismatch) -> Evidence:
             found, measures = judged.found, judged.measures
     except Refused as error:
         return of_mismatch(case, str(error))
+    except NotRecorded:
+        return _unconfirmed(answers, case)
     wrong = _what_is_wrong(case, found, measures)
     evidence = of_mismatch(case, wrong.summary) if wrong else Evidence(doubts=doubts_about(probe, measures))
     evidence.add(len(found.errors), found.metrics(), measures)
     curve = {"probe": probe.name, "limit": largest_error(measures), "points": found.by_position()}
     evidence.details[BY_POSITION] = curve
     return evidence
+
+
+def _unconfirmed(answers: Answers, case: Mismatch) -> Evidence:
+    """Return the evidence of a probe that is over its limit, where twins or the routers' ties might explain that."""
+    pairing, probe = case.pairing, case.probe
+    found = comparison(answers, pairing.actual(probe), pairing.expected(probe))
+    # A tie changes nothing before its own position.
+    if pairing.is_moe and found.errors.min() > NEAR_MISS * FP32_LIMITS[MAX_ERROR]:
+        return of_mismatch(case, f"the values of {found.output} differ from the reference's at every position")
+    why = "a near-tie among its experts" if pairing.is_moe else "the last bits of its weights"
+    over = f"On {probe.name}, its error of {found.errors.max():.2g} is over the limit, and {why} may be the cause."
+    return Evidence(doubts=[f"{over} A recording cannot tell, and the source itself would."])
 
 
 def _what_is_wrong(case: Mismatch, found: Comparison, measures: Sequence[Measure]) -> WrongAnswer | None:

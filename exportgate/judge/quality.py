@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from exportgate.core.errors import NotApplicable, Refused
+from exportgate.core.errors import Inconclusive, NotApplicable, NotRecorded, Refused
 from exportgate.core.precision import EXACT
 from exportgate.judge import quality_report
 from exportgate.judge.comparing import require_more_than_text
@@ -50,6 +50,14 @@ def within_budget(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Ev
     require_more_than_text(setup)
     if not probes:
         raise NotApplicable("a module of your own has no built-in inputs, so it is scored on its samples alone")
+    try:
+        return _within_budget(setup, answers, probes)
+    except NotRecorded:
+        # Without its score, a rounded artifact has been held to nothing but its own error.
+        raise Inconclusive("The recording lacks answers that its score needs. The source itself would tell.") from None
+
+
+def _within_budget(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Evidence:
     is_builtin = tuple(probes) == setup.probes.scored
     sample = judge_sample(setup, answers, probes)
     by_twin = []
@@ -84,10 +92,12 @@ def judge_sample(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Jud
         return sample
     if tuple(probes) == setup.probes.scored and _has_only_noise(setup, sample):
         return sample
-    for number, score in enumerate(growing_samples(setup, answers, probes)):
-        sample = replace(_with_budgets(setup, probes, score), drew_more=number > 0)
-        if sample.over or not sample.unsettled:
-            break
+    # A recording may not have the larger samples.
+    with suppress(NotRecorded):
+        for number, score in enumerate(growing_samples(setup, answers, probes)):
+            sample = replace(_with_budgets(setup, probes, score), drew_more=number > 0)
+            if sample.over or not sample.unsettled:
+                break
     return sample
 
 
@@ -95,7 +105,7 @@ def errors_by_layer(setup: Setup, answers: Answers) -> Evidence:
     """Return the error in each layer, for the report. It is not judged, and an artifact that raises has none."""
     evidence = Evidence()
     ours, theirs = layer_requests(setup)
-    with suppress(Refused):
+    with suppress(Refused, NotRecorded):
         evidence.details["by_layer"] = by_layer(inner_errors(answers.get(ours), answers.get(theirs)))
     return evidence
 
@@ -143,7 +153,8 @@ def _kind_of_loss(setup: Setup, answers: Answers, score: Scored, over: Sequence[
     """Return what kind of failure it is, in words, and whether more bits could mend it."""
     precision, values = setup.original.precision, score.values
     if precision.twin is None:
-        return "Over budget (with no known recipe, broken cannot be told from lossy)", True
+        lack = "only a recording" if setup.source.is_recorded else "no known recipe"
+        return f"Over budget (with {lack}, broken cannot be told from lossy)", True
     is_finite = math.isfinite(values[MAX_ERROR] + values.get(MEAN_KL, 0))
     is_beyond_noise = precision.twin == EXACT and values[MAX_ERROR] > FP32_LIMITS[MAX_ERROR]
     if not is_finite or is_beyond_noise or not all_hold(Tolerances(setup.original, answers).on_natural_input()):

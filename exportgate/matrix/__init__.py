@@ -14,6 +14,7 @@ endpoint_tables.py  [models.NAME.endpoints.NAME], which are running servers
 exports.py          the variants that the path of such an export stands for
 target_settings.py  budgets, known_failures and accept_inconclusive, each of which names a target
 workload_table.py   workload
+recorded_source.py  reference, which is a recording in place of a source
 locating.py         whether a source is a folder or a hub id
 
 An export made elsewhere is a `Foreign`. Its path may stand for several *variants*, such as model.onnx and

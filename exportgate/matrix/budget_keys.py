@@ -40,7 +40,7 @@ _FOR_ENDPOINTS = (
     *("max_kl", "min_top1", "min_cosine", "max_loss_growth"),
     *("first_token_ms", "decode_ms", "latency_ms", "max_slowdown"),
 )
-_TASKS_OF_ENDPOINTS = ("text-generation", "feature-extraction")
+TASKS_OF_ENDPOINTS = ("text-generation", "feature-extraction")
 # The budgets whose values run from 0 to 1.
 SHARES = (*(key for key, metric in _QUALITY.items() if metric.best == 1), "max_drift", *NEEDING_INPUTS)
 
@@ -85,8 +85,8 @@ def budgets_for(cell: Cell, task: Task) -> dict[str, float]:
 
 def _require_suitable_target(cell: Cell, task: Task) -> None:
     """Raise MatrixError if a target that was asked for does not suit the task, or LeftOut if it was a default."""
-    if cell.is_endpoint and task.name not in _TASKS_OF_ENDPOINTS:
-        tasks = " or ".join(_TASKS_OF_ENDPOINTS)
+    if cell.is_endpoint and task.name not in TASKS_OF_ENDPOINTS:
+        tasks = " or ".join(TASKS_OF_ENDPOINTS)
         cure = "If it is served as one of those, set `task` or --task."
         raise MatrixError(f"{cell.id}: a server is checked for {tasks}, and this model's task is {task.name}. {cure}")
     misfit = cell.misfit(task.name)

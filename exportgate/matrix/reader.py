@@ -14,6 +14,7 @@ from exportgate.matrix.endpoint_tables import read_endpoints
 from exportgate.matrix.exports import Exports
 from exportgate.matrix.locating import locate, locate_adapter, resolve_path
 from exportgate.matrix.module_source import NEEDS_SAMPLES, module_source
+from exportgate.matrix.recorded_source import SETTLED_BY_RECORDING, with_recording
 from exportgate.matrix.schema import Endpoint, Foreign, Matrix, ModelEntry, Source
 from exportgate.matrix.table import BACKSLASHES, Table
 from exportgate.matrix.target_settings import (
@@ -105,7 +106,7 @@ class _ModelReader:
 
     def read(self, name: str, table: Table) -> ModelEntry:
         """Return the entry for one [models.NAME]."""
-        table.allow(*_SHARED_KEYS, *_SOURCE_KEYS, *_MODEL_KEYS, *_ELSEWHERE_KEYS)
+        table.allow(*_SHARED_KEYS, *_SOURCE_KEYS, *_MODEL_KEYS, *_ELSEWHERE_KEYS, "reference")
         foreign = read_artifacts(table, self.targets, self.base, self.exports)
         endpoints = read_endpoints(table, [*self.targets, *nameable_targets(foreign, table)])
         elsewhere: list[Foreign | Endpoint] = [*foreign, *endpoints]
@@ -116,7 +117,7 @@ class _ModelReader:
         # The shared budgets' names are checked later, when every model's exports are known.
         shared_budgets = with_variants_budgets(read_budgets(self.top, None), foreign)
         own_budgets = with_variants_budgets(read_budgets(table, nameable), foreign)
-        return ModelEntry(
+        model = ModelEntry(
             name=name,
             inputs=self._path(table, "inputs"),
             calibration=self._path(table, "calibration"),
@@ -135,6 +136,7 @@ class _ModelReader:
             known_failures=read_waivers(table.rows("known_failures"), nameable, self.checks, foreign),
             accepted=read_waivers(table.rows("accept_inconclusive"), nameable, self.checks, foreign),
         )
+        return with_recording(model, model.source.recording) if model.source.recording else model
 
     def _listed_targets(self, table: Table, elsewhere: Sequence[Foreign | Endpoint]) -> list[Target]:
         """Return the targets in a table's list, each once. It may also name the model's exports and servers."""
@@ -185,6 +187,8 @@ def _read_prompts(model: Table) -> dict[str, str]:
 
 
 def _read_source(table: Table, base: Path) -> Source:
+    if "reference" in table.values:
+        return _read_reference(table, base)
     if "module" in table.values:
         return _read_module(table, base)
     if "dynamic" in table.values:
@@ -210,6 +214,13 @@ def _read_source(table: Table, base: Path) -> Source:
     if source.folder and source.revision:
         raise table.error(f"{source.folder} is a folder, which has no revision. Remove revision.")
     return source
+
+
+def _read_reference(table: Table, base: Path) -> Source:
+    for key in SETTLED_BY_RECORDING:
+        if key in table.values:
+            raise table.error(f"reference takes the place of the source and its settings. Remove it, or remove {key}.")
+    return Source(recording=resolve_path(table.text("reference"), base))
 
 
 def _read_module(table: Table, base: Path) -> Source:

@@ -17,7 +17,7 @@ _SIGNS_OF_MODULES = ("modules.json", "1_Pooling", "adapter_config.json")
 
 @dataclass(frozen=True)
 class Source:
-    """Where a model's checkpoint comes from. Exactly one of `hub_id`, `folder`, `miniature` and `module` is set."""
+    """Where a model's checkpoint comes from: one of `hub_id`, `folder`, `miniature`, `module` and `recording`."""
 
     hub_id: str | None = None
     folder: Path | None = None
@@ -30,12 +30,17 @@ class Source:
     # An adapter to merge into it. A source may also be an adapter itself, which shows only in its files.
     adapter: "Source | None" = None
     module: UserModule | None = None
+    # A file that `exportgate record` wrote, and the name of the source in it, if it can be read.
+    recording: Path | None = None
+    recorded_name: str | None = None
 
     @property
     def name(self) -> str:
         """Its hub id, its path or its function, for messages."""
         if self.module:
             return self.module.function
+        if self.recording:
+            return self.recorded_name or self.recording.name
         return f"miniature of {self.miniature}" if self.miniature else str(self.hub_id or self.folder)
 
     @property
@@ -46,7 +51,7 @@ class Source:
     @property
     def may_have_modules(self) -> bool:
         """Whether it, or its base, may have modules of sentence-transformers. Nothing is fetched to find out."""
-        if self.hub_id or self.adapter:
+        if self.hub_id or self.adapter or self.recording:
             return True
         if self.folder is None:
             return False

@@ -13,7 +13,8 @@ from exportgate.matrix.derived import find_target
 from exportgate.matrix.exports import Exports
 from exportgate.matrix.locating import locate, locate_adapter, resolve_path
 from exportgate.matrix.module_source import NEEDS_SAMPLES, dynamic_from_options, module_source
-from exportgate.matrix.schema import AnyTarget, Cell, Endpoint, Foreign, Matrix, ModelEntry
+from exportgate.matrix.recorded_source import require_no_source, with_recording
+from exportgate.matrix.schema import AnyTarget, Cell, Endpoint, Foreign, Matrix, ModelEntry, Source
 from exportgate.tasks import TASKS, TENSORS
 
 # Why a cell is left out, where no option would add it.
@@ -49,6 +50,12 @@ def single_module(text: str, base: Path, inputs: str | None, dynamic: Sequence[s
     source = module_source(text, base, dynamic_from_options(dynamic))
     name = _as_folder_name(source.name.partition(":")[0])
     return ModelEntry(name, source, targets=(), task=TENSORS, inputs=inputs_path)
+
+
+def single_recording(text: str, base: Path) -> ModelEntry:
+    """Return the entry that `--reference` stands for, as yet with no targets. It has the name that --model gave it."""
+    model = with_recording(ModelEntry("", Source(), targets=()), resolve_path(text, base))
+    return replace(model, name=_as_folder_name(model.source.name.rsplit("/", 1)[-1]))
 
 
 def _as_folder_name(text: str) -> str:
@@ -89,12 +96,15 @@ def select(matrix: Matrix, named: Sequence[str], large: bool, gpu: bool) -> list
             targets = _targets_named_for(model, named, named_targets)
             # With several models, --target is like a default: it may not suit them all.
             is_meant_for_model = len(matrix.models) == 1
+            if model.source.recording and not is_meant_for_model:
+                targets = [target for target in targets if not isinstance(target, Target)]
         else:
             targets = list(model.targets)
             is_meant_for_model = model.lists_targets
         each_once = {target.name: target for target in targets}
         for target in each_once.values():
             cell = Cell(model, target, named=is_meant_for_model)
+            require_no_source(cell)
             _require_fit_for_task(cell)
             left_out = _left_out(cell, wants_large=large or gpu, wants_gpu=gpu or bool(named))
             cells.append(replace(cell, left_out=left_out))

@@ -10,7 +10,7 @@ from exportgate.core.errors import MatrixError, suggest
 T = TypeVar("T")
 
 BACKSLASHES = "In double quotes a backslash starts an escape: write a path as 'C:\\Users\\me', or with /."
-_PATH_KEYS = ("source", "adapter", "inputs", "calibration", "path")
+_PATH_KEYS = ("source", "adapter", "inputs", "calibration", "path", "reference")
 _TYPES_IN_WORDS = {
     str: "text in quotes",
     bool: "true or false",

@@ -65,6 +65,19 @@ class Answer:
         """Return a copy in which no position has whole logits."""
         return replace(self, kept=self.kept[:0], logits=self.logits[:0])
 
+    def thinned(self, most: int | None) -> "Answer":
+        """Return a copy in which at most so many positions, spread evenly, have whole logits. None keeps them all."""
+        if most is None or most >= len(self.kept):
+            return self
+        return self.keeping(self.kept[np.linspace(len(self.kept) - 1, 0, most).astype(np.int64)])
+
+    def keeping(self, positions: Array) -> "Answer":
+        """Return a copy that has whole logits only at those of its positions which have these indices."""
+        stays = np.isin(self.kept, positions)
+        if stays.all():
+            return self
+        return replace(self, kept=self.kept[stays], logits=self.logits[stays], labels=self.labels[stays])
+
     def save(self, path: Path) -> None:
         """Write the answer to an .npz file."""
         arrays = {name: getattr(self, name) for name in (*_ARRAYS, *_SCALARS)}

@@ -29,6 +29,8 @@ class Pairing:
     is_moe: bool = False
     reference: ReferenceSide = REFERENCE
     artifact: ArtifactSide = ARTIFACT
+    # Whether the reference is only a recording, which has no twins and does not answer every probe.
+    is_recorded: bool = False
 
     @property
     def is_large(self) -> bool:
@@ -82,6 +84,17 @@ def closest_pairings(original: Pairing, artifact: Artifact, answers: Answers) ->
         return (as_served,)
     # With the rounding of activations turned off too, only floats set the two apart, which is tighter still.
     return as_served, replace(as_served, artifact=UNROUNDED_ARTIFACT, precision=with_rounded(fit.floats))
+
+
+def with_a_recording(pairing: Pairing) -> Pairing:
+    """Return a pairing whose reference is a recording.
+
+    With no twin, a rounded artifact is judged as one of unknown recipe: by the budgets, and on each probe by its own
+    error on natural input. That error includes what its routers' near-ties cost.
+    """
+    if pairing.precision.twin == EXACT:
+        return replace(pairing, is_recorded=True)
+    return replace(pairing, precision=Precision(pairing.precision.name, twin=None), is_moe=False, is_recorded=True)
 
 
 def in_runtime(precision: Precision, runtime: Runtime, facts: Facts) -> Precision:

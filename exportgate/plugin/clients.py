@@ -32,6 +32,9 @@ def with_clients(config: pytest.Config, matrix: Matrix, cells: Sequence[Cell]) -
     for cell in cells:
         wanted = _ClientList("--client", named) if named else _listed_for(cell, matrix)
         suitable = tuple(client for client in _look_up(wanted, known) if _suits(client, cell))
+        if suitable and cell.model.source.recording:
+            cause = f"{suitable[0].name} is held against the source itself, and {cell.id} has only a recording"
+            raise MatrixError(f"{wanted.place}: {cause}. Give the model's source, or remove the client.")
         result.append(replace(cell, clients=suitable) if suitable else cell)
     return result
 

@@ -17,7 +17,15 @@ from exportgate.matrix.locating import resolve_path
 from exportgate.matrix.reader import read_matrix
 from exportgate.matrix.registry import known_targets
 from exportgate.matrix.schema import Endpoint, Foreign, Matrix
-from exportgate.matrix.selection import MODEL_KEYS, select, single_export, single_matrix, single_model, single_module
+from exportgate.matrix.selection import (
+    MODEL_KEYS,
+    select,
+    single_export,
+    single_matrix,
+    single_model,
+    single_module,
+    single_recording,
+)
 from exportgate.plugin.benchmarking import saves_times
 from exportgate.plugin.briefing import Briefing, received_briefing
 from exportgate.plugin.clients import with_clients
@@ -96,7 +104,7 @@ def _make_state(config: pytest.Config) -> State:
         threads=_share_of_cores(briefing.workers_on_machine),
         rounds=config.getoption("benchmark_min_rounds", _DEFAULT_ROUNDS),
         seconds=float(config.getoption("benchmark_max_time", _DEFAULT_SECONDS)),
-        recording=bool(option(config, "save-baseline")),
+        saves_baseline=bool(option(config, "save-baseline")),
         baseline_python=_baseline_python(config, folder),
         counting=progress.counting,
         for_history=saves_times(config),
@@ -119,6 +127,9 @@ def _require_consistent_options(config: pytest.Config) -> None:
             raise MatrixError(f"--{name} is empty. Give it a value, or leave it out.")
     _require_consistent_module_options(config)
     _require_consistent_endpoint_options(config)
+    for name in ("model", "module", "matrix", *MODEL_KEYS):
+        if option(config, "reference") and option(config, name):
+            raise MatrixError(f"--reference takes the place of the source and its settings. Remove it or --{name}.")
     model = names_one_model(config)
     artifact = option(config, "artifact")
     if artifact and not model:
@@ -161,8 +172,10 @@ def _require_consistent_endpoint_options(config: pytest.Config) -> None:
                 name = key.replace("_", "-")
                 raise MatrixError(f"--{name} goes with --endpoint=URL. Add that, or set `{key}` in the matrix.")
         return
-    if not option(config, "model"):
-        raise MatrixError("--endpoint needs the model that the server should answer as. Add --model=SOURCE.")
+    if not option(config, "model") and not option(config, "reference"):
+        raise MatrixError(
+            "--endpoint needs the model that it should answer as. Add --model=SOURCE or --reference=FILE."
+        )
     if option(config, "target"):
         raise MatrixError("--endpoint checks a running server, so there is no --target to make. Remove one.")
 
@@ -183,7 +196,7 @@ def _folder_to_read_from(config: pytest.Config, received: Briefing | None) -> Pa
 
 
 def _matrix_file(config: pytest.Config, folder: Path, received: Briefing | None) -> Path | None:
-    """Return the matrix file to read, or None under --model or --module."""
+    """Return the matrix file to read, or None under --model, --module or --reference."""
     if names_one_model(config):
         return None
     if received and received.matrix_file and Path(received.matrix_file).is_file():
@@ -193,10 +206,12 @@ def _matrix_file(config: pytest.Config, folder: Path, received: Briefing | None)
 
 
 def _matrix_of_one_model(config: pytest.Config, folder: Path, exports: Exports) -> Matrix:
-    """Return the matrix that --model or --module, and the options that go with it, stand for."""
+    """Return the matrix that --model, --module or --reference stands for, with the options that go with it."""
     targets = _known_targets(config)
     if module := option(config, "module"):
         model = single_module(module, folder, option(config, "inputs"), option(config, "dynamic") or ())
+    elif reference := option(config, "reference"):
+        model = single_recording(reference, folder)
     else:
         settings = {key: option(config, key) for key in MODEL_KEYS}
         model = single_model(option(config, "model"), folder, **settings)

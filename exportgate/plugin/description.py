@@ -102,7 +102,7 @@ def _export_notes(export: Export, setup: ArtifactSetup | None) -> Iterator[str]:
     if not artifact.own and precision.name != "fp32":
         if setup and _has_exact_twin(setup):
             yield f"judged as {precision.name}, with an exact twin"
-        elif precision.twin:
+        elif precision.twin and not source.is_recorded:
             yield f"judged as {precision.name}"
         else:
             yield f"judged as {precision.name}, by budgets"
@@ -112,6 +112,9 @@ def _export_notes(export: Export, setup: ArtifactSetup | None) -> Iterator[str]:
 
 
 def _source_notes(source: SourceModel) -> Iterator[str]:
+    if source.is_recorded:
+        commit = source.checkpoint.commit
+        yield f"against a recording of revision {commit[:10]}" if commit else "against a recording"
     if adapter := source.checkpoint.adapter:
         elsewhere = f" (trained on {adapter.trained_on})" if adapter.trained_on else ""
         yield f"adapter {adapter.name}{elsewhere} on {adapter.base_name}"

@@ -127,6 +127,6 @@ class OpenCell:
         """Return the claims of the selected checks that are not reused, and that of a baseline being saved."""
         reused = self.reused.outcomes if self.reused else {}
         claims = {name: claim for name, claim in all_checks().items() if name in self.selected and name not in reused}
-        if self.context.run_config.recording:
+        if self.context.run_config.saves_baseline:
             claims[_SNAPSHOT] = _SNAPSHOT_CLAIM
         return claims

@@ -16,6 +16,7 @@ _SINGLE_VALUED = {
     "matrix": "Put the models in one file, or make one run for each.",
     "model": "List the models in a models.toml, or make one run for each.",
     "module": "List the modules in a models.toml, or make one run for each.",
+    "reference": "List the recordings in a models.toml, or make one run for each.",
     "adapter": "List the fine-tunes in a models.toml, or make one run for each.",
     "task": "List the model once for each task in a models.toml, or make one run for each.",
     "inputs": "Put the inputs in one file or folder.",
@@ -29,6 +30,7 @@ OPTIONS: Mapping[str, Mapping[str, Any]] = {
     "matrix": {"metavar": "FILE", "help": "the matrix, instead of ./models.toml"},
     "model": {"metavar": "SOURCE", "help": "check one hub id or folder, with no matrix file"},
     "module": {"metavar": "FILE:FUNCTION", "help": "check the torch.nn.Module that a function returns, on --inputs"},
+    "reference": {"metavar": "FILE", "help": "in place of --model: what `exportgate record` saved of it"},
     "dynamic": {
         "metavar": "NAME=AXES",
         "action": "append",
@@ -110,12 +112,12 @@ def path_option(config: pytest.Config, name: str, default: str = "") -> Path:
 
 def asks_only_for_cells(config: pytest.Config) -> bool:
     """Return whether the command is about a matrix or a model, and so not about the project's other tests."""
-    return any(option(config, name) for name in ("command", "model", "module", "matrix"))
+    return any(option(config, name) for name in ("command", "model", "module", "reference", "matrix"))
 
 
 def names_one_model(config: pytest.Config) -> bool:
     """Return whether the command names one model itself, so that no matrix file is read."""
-    return bool(option(config, "model") or option(config, "module"))
+    return bool(option(config, "model") or option(config, "module") or option(config, "reference"))
 
 
 def seed(config: pytest.Config) -> int:

@@ -93,5 +93,5 @@ def _is_outdated(cell: OpenCell, earlier: Outcome) -> bool:
     is_gone = earlier.check in all_checks() and earlier.check not in checks_of(cell.context.cell)
     if earlier.suite == "upgrade":
         # It was against a baseline that is being replaced. A run with no baseline says nothing of it.
-        return run_config.recording or (is_gone and bool(cell.context.cell.recorded))
+        return run_config.saves_baseline or (is_gone and bool(cell.context.cell.recorded))
     return is_gone

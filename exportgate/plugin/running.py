@@ -258,7 +258,7 @@ def _finish(state: State, open_cell: OpenCell, last_check: CheckState) -> None:
     try:
         try:
             if (
-                state.run_config.recording
+                state.run_config.saves_baseline
                 and has_passed
                 and (open_cell.export or open_cell.connection or open_cell.reused)
             ):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from exportgate.core.errors import NotApplicable
 from exportgate.core.limits import Limits
 from exportgate.pipelines.facts import Facts
-from exportgate.pipelines.items import Item, ids_of, size_of, texts_of
+from exportgate.pipelines.items import Item, ids_of, query_of, size_of, texts_of
 from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import is_image
@@ -106,6 +106,13 @@ def calibration_probes(facts: Facts, limits: Limits) -> list[Probe]:
     maker = probe_maker(facts, limits)
     items = facts.samples.own or facts.samples.calibration
     return [maker.whole("typical input", [_shortened(item)]).fit(limits) for item in items[:_CALIBRATION_INPUTS]]
+
+
+def further_probes(facts: Facts, limits: Limits, items: Iterable[Item], like: Probe) -> list[Probe]:
+    """Return probes of more inputs to score, which ask for the same output as the one that they are `like`."""
+    limits = limits.within(facts.limits)
+    probes = probe_maker(facts, limits).answered([item for item in items if limits.pairs or not query_of(item)])
+    return [replace(probe.fit(limits), output=like.output, transforms=like.transforms) for probe in probes]
 
 
 def _fitted_group(maker: ProbeMaker, name: str, further: list[Probe]) -> Group:

@@ -7,11 +7,13 @@ import itertools
 import random
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from exportgate.metrics.intervals import FEWEST_INPUTS
 from exportgate.pipelines.facts import DecoderFacts, Tokens
+from exportgate.pipelines.probe import Probe
+from exportgate.pipelines.token_plan import TokenPlan
 from exportgate.samples import texts
 from exportgate.samples.judging_texts import CONVERSATIONS, KINDS
 from exportgate.sources.checkpoint import Checkpoint
@@ -92,6 +94,20 @@ def first_sample(judging: Sequence[JudgingText]) -> list[JudgingText]:
         chosen.add(text)
         tokens[kind] += len(text.ids) - text.skipped
         counts[kind] += 1
+
+
+def judging_pieces(judging: Sequence[JudgingText], natural: Probe) -> list[tuple[JudgingText, Probe, int]]:
+    """Return a probe for each piece of each text, with that text and the column from which the piece is scored.
+
+    No piece is longer than the `natural` passage, which is as long as the artifact takes, or longer than any text.
+    """
+    assert natural.plan
+    pieces = []
+    for text in judging:
+        for ids, start in text.pieces(natural.plan.width):
+            probe = replace(natural, name=f"the text {text.label[:40]!r}", plan=TokenPlan.of(ids, keep=len(ids)))
+            pieces.append((text, probe, start))
+    return pieces
 
 
 def spelled(checkpoint: Checkpoint, rows: Sequence[Tokens]) -> list[str]:

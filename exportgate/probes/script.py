@@ -12,6 +12,9 @@ from exportgate.pipelines.token_plan import TokenPlan
 from exportgate.probes.generating_probes import plan_in_steps
 from exportgate.tasks.heads.sentence_modules import OUTPUT
 
+# On so many of an embedder's first texts, the usual mistakes of pooling are tried.
+TEXTS_FOR_MISTAKES = 4
+
 
 @dataclass(frozen=True, eq=False)
 class Prompt:

@@ -59,6 +59,8 @@ def _obstacle(cell: Cell) -> str | None:
 
 
 def _source_obstacle(source: Source) -> str | None:
+    if source.recording and not source.recorded_name:
+        return f"there is no whole recording at {source.recording}"
     folders = [each.folder for each in (source, source.adapter) if each and each.folder]
     for folder in folders:
         if not folder.is_dir():

@@ -33,6 +33,11 @@ Parts of running a request
     timed_models.py        what a timing worker loads
     baseline_artifact.py   finds or rebuilds a baseline's artifact, to time it
 
+With a recording in place of the source
+    recorder.py            `exportgate record`, which asks the source what `recorded_requests.py` lists
+    recorded_model.py      unpacks a recording, in place of preparing a model
+    recorded_answers.py    the answers in it, in place of the stored ones
+
 Beside the checks
     handles.py             the `runner` and `reference` of a user's own test
     racing.py              times a model's artifacts against each other, after its last cell

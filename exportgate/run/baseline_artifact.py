@@ -36,7 +36,7 @@ def find_baseline_artifact(export: Export, unload: Callable[[], None]) -> Artifa
                 return artifact
 
     target = export.context.cell.target
-    if isinstance(target, Foreign) or not entry["artifact"]["key"] or not _can_rebuild(export, old):
+    if not isinstance(target, Target) or not entry["artifact"]["key"] or not _can_rebuild(export, old):
         return None
     unload()
     rebuilt = _rebuilt(export, target, old)
@@ -64,6 +64,7 @@ def _opened(export: Export, path: Path, old: Mapping[str, Any]) -> Artifact | No
     try:
         if isinstance(target, Target):
             return open_own(target, path, source, context.launcher)
+        assert isinstance(target, Foreign)
         hub = Address.parse(old["export"]) if old.get("export") else None
         graphs = target.graphs if path.is_dir() and not hub else ()
         earlier = replace(target, path=path, hub=hub, listing=None, graphs=graphs)

@@ -15,9 +15,10 @@ from exportgate.plan.request import AnyRequest
 from exportgate.plan.server_requests import ServerRequest
 from exportgate.plan.setup import EndpointSetup
 from exportgate.probes.script import Script
-from exportgate.probes.vocabulary import Vocabulary
+from exportgate.probes.vocabulary import Vocabulary, read_vocabulary
 from exportgate.run.executor import Executor
 from exportgate.run.provenance import source_provenance
+from exportgate.run.recorded_model import recorded_script
 from exportgate.run.server_timing import time_server
 from exportgate.run.starting import ReadyCell
 from exportgate.run.steps import BuiltCell
@@ -51,13 +52,17 @@ def connect(built: BuiltCell) -> Connection:
     transport = Transport(endpoint.url, endpoint.api_key_env, entry.timeout)
     server = ServerModel(transport, endpoint.served_name or find_served_name(transport, entry.source.name))
 
-    script, vocabulary = context.launcher.run("writing the prompts", script_and_vocabulary, source, entry.probe_length)
+    if recording := built.model.recording:
+        script = recorded_script(recording)
+    else:
+        script = context.launcher.run("writing the prompts", script_for, source, entry.probe_length)
     context.launcher.tell(f"asking {endpoint.url} what it offers")
     first = script.scored[0]
     if script.embeds:
         require_embeddings(server, first.text)
-        offers = Offers()
+        offers, vocabulary = Offers(), Vocabulary()
     else:
+        vocabulary = context.launcher.run("reading the tokenizer", read_vocabulary, source.checkpoint)
         offers = find_offers(server, first.query(as_chat=True) if first.messages else None, first.query(as_chat=False))
 
     setup = EndpointSetup(
@@ -102,13 +107,11 @@ class EndpointExecutor(Executor):
         raise TypeError(f"Nothing runs a {type(request).__name__} for a server.")
 
 
-def script_and_vocabulary(source: SourceModel, probe_length: int) -> tuple[Script, Vocabulary]:
-    """Return what a server is asked, and how the source's tokens are spelt. This runs in a worker."""
+def script_for(source: SourceModel, probe_length: int) -> Script:
+    """Return what a server is asked. This runs in a worker."""
     from exportgate.probes.script_writer import write_script
-    from exportgate.probes.vocabulary import read_vocabulary
 
-    script = write_script(source, probe_length)
-    return script, Vocabulary() if script.embeds else read_vocabulary(source.checkpoint)
+    return write_script(source, probe_length)
 
 
 def _provenance(built: BuiltCell, server: "ServerModel") -> Provenance:

@@ -3,8 +3,12 @@
 from dataclasses import replace
 
 from exportgate.core.limits import Limits
+from exportgate.core.precision import Precision
+from exportgate.models.capabilities import Capabilities
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.pipeline import ExportTraits
+from exportgate.plan.pairing import Pairing
+from exportgate.plan.setup import Setup
 from exportgate.probes.groups import Probes, make_probes
 from exportgate.run.prepared_model import PreparedModel
 from exportgate.run.steps import CellContext
@@ -21,6 +25,17 @@ def draw_probes(context: CellContext, model: PreparedModel, limits: Limits, trai
             probes = _on_the_embedding(probes, traits)
         model.probes[limits, traits] = probes
     return model.probes[limits, traits]
+
+
+def plain_setup(context: CellContext, model: PreparedModel, limits: Limits, traits: ExportTraits) -> Setup:
+    """Return the setup of an fp32 artifact that does not exist yet, from which to plan what the source is asked."""
+    source = model.source
+    probes = draw_probes(context, model, limits, traits)
+    pairing = Pairing(source.facts, Precision(), probes.natural, source.is_moe)
+    capabilities = Capabilities(limits, stop_ids=source.facts.decoder.stop_ids if source.facts.decoder else None)
+    return Setup(
+        source=source, capabilities=capabilities, probes=probes, original=pairing, closest=(pairing,), budgets={}
+    )
 
 
 def has_sentence_modules(source: SourceModel) -> bool:

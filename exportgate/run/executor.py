@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from exportgate.core.errors import GateError, NotApplicable, Refused, WorkerLost
+from exportgate.core.errors import GateError, NotApplicable, NotRecorded, Refused, WorkerLost
 from exportgate.plan.answers import Answers, Unanswered
 from exportgate.plan.measurements import Measurement
 from exportgate.plan.planning import is_stored
@@ -15,9 +15,11 @@ from exportgate.plan.request import AnyRequest, ModelRequest, Request
 from exportgate.plan.sides import Side, is_asked_once
 from exportgate.run.file_reader import FileReader
 from exportgate.run.loaded_models import LoadedModels
+from exportgate.run.recorded_answers import RecordedAnswers
 from exportgate.run.steps import BuiltCell, Export
 from exportgate.run.stored_answers import StoredAnswers
 from exportgate.run.timings import Timings
+from exportgate.sources.recording_file import ANSWERS
 
 T = TypeVar("T")
 # Their results hold whole logits or inner values, so they are kept only while a check needs them.
@@ -27,7 +29,7 @@ _BULKY = (Feed, FeedWithFeatures, LastLogits, Reroute, Trace)
 class CellResults:
     """Each request's value or error. The reference's answers stay on disk until they are read."""
 
-    def __init__(self, stored: StoredAnswers) -> None:
+    def __init__(self, stored: StoredAnswers | RecordedAnswers) -> None:
         self.in_memory: dict[AnyRequest, Any] = {}
         self._stored = stored
 
@@ -46,7 +48,11 @@ class Executor(ABC):
 
     def __init__(self, cell: BuiltCell, files_digest: str | None) -> None:
         self._models = LoadedModels(cell)
-        self._stored = StoredAnswers(cell.context, cell.model, files_digest)
+        self._stored: StoredAnswers | RecordedAnswers
+        if recording := cell.model.recording:
+            self._stored = RecordedAnswers(recording.file, recording.folder / ANSWERS, cell.model.source.facts)
+        else:
+            self._stored = StoredAnswers(cell.context, cell.model, files_digest)
         self._results = CellResults(self._stored)
         self._answers = Answers(self._results)
 
@@ -90,10 +96,10 @@ class Executor(ABC):
             self._results.in_memory.pop(request, None)
 
     def require_answers(self, requests: Iterable[AnyRequest]) -> None:
-        """Raise the first error that any of these requests has ended in. A tentative probe may not apply."""
+        """Raise the first error among these requests' results. But a probe may not apply, or not be recorded."""
         for request in requests:
             result = self._results.in_memory.get(request)
-            if isinstance(result, Exception) and not isinstance(result, NotApplicable):
+            if isinstance(result, Exception) and not isinstance(result, NotApplicable | NotRecorded):
                 raise result
 
     @contextmanager
@@ -151,11 +157,12 @@ class Executor(ABC):
             worker = self._models.worker(side)
         except WorkerLost:
             raise
-        except (GateError, NotApplicable) as error:
+        except (GateError, NotApplicable, NotRecorded) as error:
             self._results.in_memory.update(dict.fromkeys(requests, error))
             return
         to_store = [request for request in requests if is_stored(request)]
         if to_store:
+            assert isinstance(self._stored, StoredAnswers)
             errors = self._stored.fill(worker, to_store)
             self._results.in_memory.update(errors)
         for request in requests:
@@ -171,7 +178,7 @@ class Executor(ABC):
             self._results.in_memory[request] = work(request)
         except WorkerLost:
             raise
-        except (GateError, NotApplicable, Refused) as error:
+        except (GateError, NotApplicable, NotRecorded, Refused) as error:
             self._results.in_memory[request] = error
 
 

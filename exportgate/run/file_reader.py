@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from exportgate.audit.weights.adapter_share import AdapterShares, adapter_shares
 from exportgate.audit.weights.weight_audit import WeightAudit, WeightCoverage, audit_weights
 from exportgate.core.digests import code_digest
-from exportgate.core.errors import GateError
+from exportgate.core.errors import GateError, NotRecorded
 from exportgate.core.findings import Findings
 from exportgate.core.limits import Limits
 from exportgate.core.precision import Rounding
@@ -53,6 +53,8 @@ class FileReader:
         """Return a reading's result."""
         export, source, launcher = self._export, self._source, self._launcher
         match request:
+            case readings.AuditWeights() if source.is_recorded:
+                raise NotRecorded("its weights, since a recording has none to hold them against")
             case readings.AuditWeights() if export.artifact.keeps_tensor_names:
                 return launcher.run("reading the weights", _audit_by_name, source.checkpoint, self._graphs[0].parent)
             case readings.AuditWeights() if export.artifact.runtime.is_gguf:

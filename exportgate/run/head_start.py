@@ -14,15 +14,13 @@ from typing import Self
 
 from exportgate.core import hardware
 from exportgate.core.errors import GateError, NotApplicable, Refused
-from exportgate.core.precision import BITS, Precision
+from exportgate.core.precision import BITS
 from exportgate.make.target import Target, traits_of
-from exportgate.models.capabilities import Capabilities
 from exportgate.plan.claims import Claim
-from exportgate.plan.pairing import LARGE_MODEL, Pairing
+from exportgate.plan.pairing import LARGE_MODEL
 from exportgate.plan.planning import StoredRequest, make_plan
-from exportgate.plan.setup import Setup
 from exportgate.plan.sides import REFERENCE
-from exportgate.run.drawing import draw_probes, has_sentence_modules
+from exportgate.run.drawing import has_sentence_modules, plain_setup
 from exportgate.run.loaded_models import load_reference
 from exportgate.run.opening import promised_limits
 from exportgate.run.prepared_model import PreparedModel
@@ -97,12 +95,7 @@ class HeadStart:
             # Only its graphs say what limits it then has.
             return []
 
-        probes = draw_probes(self._context, self._model, limits, traits)
-        pairing = Pairing(source.facts, Precision(), probes.natural, source.is_moe)
-        capabilities = Capabilities(limits, stop_ids=source.facts.decoder.stop_ids if source.facts.decoder else None)
-        setup = Setup(
-            source=source, capabilities=capabilities, probes=probes, original=pairing, closest=(pairing,), budgets={}
-        )
+        setup = plain_setup(self._context, self._model, limits, traits)
         claims = self._claims
         if BITS[target.precision.name] <= 8:
             # On a quantised artifact, those claims ask the exact twin, which needs the artifact's weights.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from exportgate.core.errors import CannotLoad, GateError, NotApplicable, Refused, WorkerLost, summarise
+from exportgate.core.errors import CannotLoad, GateError, NotApplicable, NotRecorded, Refused, WorkerLost, summarise
 from exportgate.models.artifact import Artifact
 from exportgate.models.graph.model import GraphModel
 from exportgate.models.pytorch.reference import ReferenceModel
@@ -50,6 +50,8 @@ class LoadedModels:
 
     def worker(self, side: Side) -> Worker:
         """Return the worker that holds a side, which is loaded if it is not yet."""
+        if isinstance(side, ReferenceSide) and self._cell.model.recording:
+            raise NotRecorded("some answers that the recording lacks, since they need the source itself")
         if side not in self._loaded:
             self.make_room(side)
             with ExitStack() as cleanup:

@@ -83,6 +83,9 @@ def open_foreign(foreign: Foreign, source: SourceModel, store: Store, launcher: 
     location, files = find_foreign(foreign, source.task.pipeline, store, launcher)
     if (runtime.stands_in_for or runtime.is_gguf) and source.facts.module:
         raise GateError(f"{foreign.path} holds a transformers model's weights. Give an ONNX or OpenVINO export.")
+    if runtime.stands_in_for and source.is_recorded:
+        cure = "Give --model or `source`, or check it in its server with --endpoint."
+        raise GateError(f"{foreign.path} is unpacked into the source's own model, and a recording has none. {cure}")
     loading = Loading(source.task.name, source=source.checkpoint)
     graphs = _inspect(runtime, files, loading, launcher)
     wiring = source.wire(graphs, foreign.names, location.folder)

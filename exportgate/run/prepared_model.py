@@ -37,6 +37,14 @@ _FORMAT = 1
 
 
 @dataclass(frozen=True)
+class Recording:
+    """A file that `exportgate record` wrote, and the folder in the store that it is unpacked in."""
+
+    file: Path
+    folder: Path
+
+
+@dataclass(frozen=True)
 class PreparedModel:
     """What all of a model's cells share."""
 
@@ -50,6 +58,8 @@ class PreparedModel:
     inputs_digest: str | None
     # The entries of the store that it was made from.
     needs: tuple[str, ...]
+    # Set if the source's answers come from there, and the source is never loaded.
+    recording: Recording | None = None
     # What one of its cells has worked out, and the next can use. Behaviours are by aspect and the files' digest.
     probes: dict[tuple[Limits, ExportTraits], Probes] = field(default_factory=dict)
     behaviours: dict[tuple[str, str], Behaviour | None] = field(default_factory=dict)

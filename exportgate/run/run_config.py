@@ -8,6 +8,7 @@ from pathlib import Path
 from exportgate.core.errors import GateError
 from exportgate.matrix.schema import ModelEntry
 from exportgate.run.prepared_model import PreparedModel, prepare
+from exportgate.run.recorded_model import prepare_recorded
 from exportgate.store.objects import Store
 from exportgate.timing.lock import TimingLock
 from exportgate.workers.worker import Counting, WorkerLauncher, uncounted
@@ -33,7 +34,7 @@ class RunConfig:
     rounds: int
     seconds: float
     # Whether a baseline is being saved, and the interpreter in which an old one's artifacts run.
-    recording: bool
+    saves_baseline: bool
     baseline_python: str | None
     # Shows the user how much of some work is done.
     counting: Counting = uncounted
@@ -54,7 +55,8 @@ class RunConfig:
         if entry.name not in self._models:
             self._models.clear()
             try:
-                self._models[entry.name] = prepare(entry, self.store, launcher)
+                make = prepare_recorded if entry.source.recording else prepare
+                self._models[entry.name] = make(entry, self.store, launcher)
             except GateError as error:
                 self._models[entry.name] = error
         model = self._models[entry.name]

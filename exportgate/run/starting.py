@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from exportgate.core.errors import GateError, NotRecorded
 from exportgate.matrix.schema import Foreign
 from exportgate.metrics.comparison import require_responsive
 from exportgate.plan.claims import Claim
-from exportgate.plan.pairing import Pairing, closest_pairings, in_runtime
+from exportgate.plan.pairing import Pairing, closest_pairings, in_runtime, with_a_recording
 from exportgate.plan.planning import Plan, make_plan
 from exportgate.plan.setup import ArtifactSetup, EndpointSetup, Quantisation
 from exportgate.run.drawing import draw_probes
@@ -50,7 +51,12 @@ def _set_up(export: Export, executor: Executor, with_exact_twin: bool) -> Artifa
     probes = draw_probes(export.context, export.model, artifact.limits, artifact.traits)
     precision = in_runtime(artifact.precision, artifact.runtime, source.facts)
     original = Pairing(source.facts, precision, probes.natural, source.is_moe)
-    closest = executor.settle(partial(closest_pairings, original, artifact)) if with_exact_twin else (original,)
+    if source.is_recorded:
+        original = with_a_recording(original)
+        _require_natural_answers(export, executor, original)
+    closest: tuple[Pairing, ...] = (original,)
+    if with_exact_twin and not source.is_recorded:
+        closest = executor.settle(partial(closest_pairings, original, artifact))
     client = timed_client(export)
     return ArtifactSetup(
         source=source,
@@ -68,9 +74,20 @@ def _set_up(export: Export, executor: Executor, with_exact_twin: bool) -> Artifa
         is_built_in=is_built_in(cell.target),
         workloads=cell_workloads(export),
         timed_in=client.name if client else None,
-        needs_yardsticks=(run_config.for_history or run_config.recording) and not cell.gpu,
+        needs_yardsticks=(run_config.for_history or run_config.saves_baseline) and not cell.gpu,
         needed_clients=frozenset(run_config.needed_clients.get(cell.model.name, ())),
     )
+
+
+def _require_natural_answers(export: Export, executor: Executor, pairing: Pairing) -> None:
+    """Raise a GateError unless the recording answers the natural input on which every limit rests."""
+    try:
+        for probe in pairing.natural:
+            executor.fetch(pairing.expected(probe))
+    except NotRecorded:
+        limits = ", ".join(export.artifact.limits.notes()) or "outputs of its own"
+        cure = "Check it against the source itself, with --model or `source`."
+        raise GateError(f"The recording has no answers for an artifact like this one ({limits}). {cure}") from None
 
 
 def _quantisation(export: Export) -> Quantisation | None:

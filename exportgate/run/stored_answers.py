@@ -65,7 +65,7 @@ class StoredAnswers:
             return self._largest[1]
         path = self._path(request)
         try:
-            result = _load(request, path)
+            result = load_result(request, path)
         except _UNREADABLE:
             path.unlink(missing_ok=True)
             raise KeyError(request) from None
@@ -147,7 +147,8 @@ def _attempt(worker: Worker, store: Any, *arguments: object) -> GateError | Refu
     return None
 
 
-def _load(request: StoredRequest, path: Path) -> object:
+def load_result(request: StoredRequest, path: Path) -> Any:
+    """Return what `save_result` wrote for a request."""
     if isinstance(request, Feed):
         return Answer.load(path)
     if isinstance(request, NextTokenOdds):
@@ -158,6 +159,16 @@ def _load(request: StoredRequest, path: Path) -> object:
         if isinstance(request, TokenLosses):
             return file["losses"]
         return {name: file[name] for name in file if name != "format"}
+
+
+def save_result(result: Any, path: Path) -> None:
+    """Write the result of a stored request to an .npz file."""
+    if isinstance(result, Answer | Odds | TopTokens):
+        result.save(path)
+        return
+    arrays = result if isinstance(result, dict) else {"losses": result}
+    with replacing(path) as temporary:
+        np.savez(temporary, allow_pickle=False, format=FORMAT, **arrays)
 
 
 @cache
@@ -174,12 +185,7 @@ def _store_one(reference: ReferenceModel, request: StoredRequest, path: Path) ->
     is_the_source = isinstance(request.side, ReferenceSide) and request.side.rounding == EXACT
     if request.probe.tentative and is_the_source and isinstance(result, Answer) and not result.is_finite:
         raise Refused("its output is not finite")
-    if isinstance(result, Answer | Odds | TopTokens):
-        result.save(path)
-        return
-    arrays = result if isinstance(result, dict) else {"losses": result}
-    with replacing(path) as temporary:
-        np.savez(temporary, allow_pickle=False, format=FORMAT, **arrays)
+    save_result(result, path)
 
 
 def _store_side_by_side(reference: ReferenceModel, paths: Mapping[StoredRequest, Path]) -> None:

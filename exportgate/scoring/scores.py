@@ -67,8 +67,7 @@ def score_answers(source: SourceModel, probes: Sequence[Probe], ours: list[Answe
         # A language model is scored on the next token at each position of a text.
         passages = []
         for probe, actual, expected, found in zip(probes, ours, theirs, comparisons, strict=True):
-            ids = probe.plan.rows[0] if probe.plan else ()
-            passages.append(Passage(_kind(probe), probe.name, ids, Losses.exact(actual, expected, found), probe.origin))
+            passages.append(passage_of(probe, Losses.exact(actual, expected, found)))
         scored = score_passages(passages)
         return replace(scored, values={**scored.values, **overall.metrics()})
 
@@ -87,6 +86,11 @@ def score_answers(source: SourceModel, probes: Sequence[Probe], ours: list[Answe
         statistics[metric] = ratio(np.array(tally, float))
     count = score.count or len(overall.kl) or len(probes)
     return Scored(values, count, len(set(units)), _intervals(bootstrap, statistics, values), examples)
+
+
+def passage_of(probe: Probe, losses: Losses) -> Passage:
+    """Return the text that a probe feeds, with the losses on it."""
+    return Passage(_kind(probe), probe.name, probe.plan.rows[0] if probe.plan else (), losses, probe.origin)
 
 
 def score_passages(passages: Sequence[Passage]) -> Scored:

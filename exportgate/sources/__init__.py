@@ -9,6 +9,7 @@ A checkpoint and its files:
 - `contents.py`: digests of what those files hold, which saving them again does not change.
 - `config_files.py`, `tensor_files.py`, `licences.py`: readers of JSON files, safetensors files and model cards.
 - `timm_checkpoints.py`: recognises a checkpoint that timm saved.
+- `recording_file.py`: the archive that `exportgate record` writes, which stands in for a checkpoint.
 - `free_space.py`: checks that memory and disk will suffice.
 
 The Hugging Face hub:

@@ -21,7 +21,8 @@ def attempt_in_copies(jobs: Sequence[Callable[[], None]]) -> None:
     import torch
 
     count = torch.get_num_threads()
-    if not SAFE or not 2 <= count <= min(_MOST_COPIES, len(jobs)):
+    # CUDA does not survive a fork.
+    if not SAFE or torch.get_default_device().type != "cpu" or not 2 <= count <= min(_MOST_COPIES, len(jobs)):
         return
     counter = _SharedCounter()
     copies = []

@@ -20,7 +20,7 @@ from exportgate.plan.probe_requests import Feed
 from exportgate.plan.server_requests import Embed, EmbedTogether
 from exportgate.plan.setup import EndpointSetup
 from exportgate.plan.sides import REFERENCE
-from exportgate.probes.script import Prompt
+from exportgate.probes.script import TEXTS_FOR_MISTAKES, Prompt
 from exportgate.scoring.budget_measures import budget_measures
 from exportgate.tasks.heads.embedding import COSINE, cosines_of_rows
 from exportgate.tasks.heads.sentence_modules import OUTPUT
@@ -34,9 +34,8 @@ _TIMES_THE_USUAL = 4
 _FLOOR = 1e-3
 # A vector's length may differ from the source's by this share.
 _LENGTH_TOLERANCE = 0.1
-# How many texts are sent at once, and on how many the usual mistakes of pooling are tried.
+# How many texts are sent at once.
 _AT_ONCE = 8
-TEXTS_FOR_MISTAKES = 4
 
 
 @dataclass(frozen=True)

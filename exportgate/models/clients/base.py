@@ -62,6 +62,8 @@ class Client:
     python: str | None = None
     # What `exportgate setup` installs for it.
     packages: tuple[str, ...] = ()
+    # The program that its server starts, if it is no Python library.
+    program: str | None = None
 
     @property
     def scope(self) -> str:

@@ -1,6 +1,7 @@
 """Which Python runs a client. Their pins clash with ours and with each other's, so each may have its own."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -27,6 +28,8 @@ def interpreter(client: Client) -> str:
 
 def releases(client: Client) -> dict[str, str]:
     """Return the version of each distribution that a client needs. It raises a GateError if one is missing."""
+    if client.program:
+        return {client.program: _version_of(program_of(client))}
     python = interpreter(client)
     versions = _installed_versions(python, client.requires)
     if versions is not None:
@@ -38,6 +41,25 @@ def releases(client: Client) -> dict[str, str]:
         f"The client {client.name} is missing: {lack} {needed}. "
         f"{cure}, or set {_environment_variable(client)} to a Python that has it."
     )
+
+
+def program_of(client: Client) -> str:
+    """Return the path of a client's program: the one that the user has named, or else the one on PATH."""
+    variable = _environment_variable(client).removesuffix("_PYTHON")
+    wanted = os.environ.get(variable) or str(client.program)
+    found = shutil.which(os.path.expanduser(wanted))  # noqa: PTH111
+    if found is None:
+        raise GateError(
+            f"The client {client.name} is missing: there is no {wanted}. Put it on PATH, or set {variable}."
+        )
+    return found
+
+
+@cache
+def _version_of(program: str) -> str:
+    result = subprocess.run([program, "--version"], capture_output=True, text=True, errors="replace", check=False)
+    stated = re.search(r"version:? *(.+)", result.stdout + result.stderr)
+    return stated[1].strip() if stated else "unknown"
 
 
 def _environment_variable(client: Client) -> str:

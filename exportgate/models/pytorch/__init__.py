@@ -6,6 +6,7 @@
     rows_alone.py         the same for a model with recurrent state, which padding would spoil
     runtime.py            the runtimes of artifacts that are only weights and a config
     quantised_runtime.py  the same for quantised safetensors, which it unpacks
+    on_gpu.py             moves the reference to the GPU
     twin.py               applies an artifact's rounding to the reference
 
 Further ways to ask the reference:

@@ -96,7 +96,7 @@ class EagerSession(Session):
     @torch.no_grad()
     def run(self, feeds: Mapping[str, Array]) -> Mapping[str, Array]:
         """Run the stage that the inputs are for, and return its outputs."""
-        inputs = {name.removeprefix(ENCODER_PREFIX): torch.from_numpy(value) for name, value in feeds.items()}
+        inputs = {name.removeprefix(ENCODER_PREFIX): torch.as_tensor(value) for name, value in feeds.items()}
         self._module_outputs.clear()
         if self._vision_encoder and IMAGE_TOKEN in inputs:
             token = int(inputs.pop(IMAGE_TOKEN))
@@ -113,7 +113,7 @@ class EagerSession(Session):
 
     def state(self) -> Mapping[str, Array]:
         """Return the cache's tensors, by names such as "0.key"."""
-        return {name: tensor.numpy() for name, tensor in cached_tensors(self._cache).items()}
+        return {name: tensor.numpy(force=True) for name, tensor in cached_tensors(self._cache).items()}
 
     def settings(self) -> Mapping[str, str]:
         """Return the device and the precision, which are always the same."""
@@ -121,14 +121,14 @@ class EagerSession(Session):
 
     def _encode_image(self, vision_encoder: VisionEncoder, token: int, pixels: Tensors) -> dict[str, Array]:
         encoded = vision_encoder.see(token, pixels)
-        outputs = {name: value.numpy() for name, value in features_of(encoded).items()}
+        outputs = {name: value.numpy(force=True) for name, value in features_of(encoded).items()}
         # The decoder knows the image for as long as the caller keeps this.
         outputs[IMAGE_TOKEN] = encoded
         return outputs | self._module_outputs
 
     def _encode(self, inputs: Tensors, mask: Array | None) -> dict[str, Array]:
         returned = encode_all(self._pipeline, self._model, inputs)
-        outputs = {name: value.numpy() for name, value in returned.items() if torch.is_tensor(value)}
+        outputs = {name: value.numpy(force=True) for name, value in returned.items() if torch.is_tensor(value)}
         main = outputs[self._pipeline.stages[0].output]
         if mask is None:
             mask = np.ones(main.shape[:2])
@@ -154,16 +154,16 @@ class EagerSession(Session):
             return
         # An attention module also returns its weights. Where two results are alike (cos, sin), a graph may show either.
         alike = [tensor for tensor in tensors if tensor.shape == tensors[0].shape]
-        self._module_outputs[name] = alike[-1].clone().numpy()
+        self._module_outputs[name] = alike[-1].clone().numpy(force=True)
         if len(alike) > 1:
-            self._module_outputs[name + OTHER_RESULT] = alike[-2].clone().numpy()
+            self._module_outputs[name + OTHER_RESULT] = alike[-2].clone().numpy(force=True)
 
 
 class _StepOutputs(dict[str, Array]):
     """A decoder's outputs for one step. The costly ones are made only when they are asked for."""
 
     def __init__(self, ids: torch.Tensor, output: Output, module_outputs: Mapping[str, Array]) -> None:
-        super().__init__(module_outputs, logits=output.logits.numpy())
+        super().__init__(module_outputs, logits=output.logits.numpy(force=True))
         self._ids = ids
         self._output = output
 
@@ -174,6 +174,6 @@ class _StepOutputs(dict[str, Array]):
         if name == "token_logprobs":
             logprobs = self._output.logits[:, :-1].log_softmax(-1)
             next_ids = self._ids[:, 1:, None]
-            return logprobs.gather(-1, next_ids)[..., 0].numpy()
+            return logprobs.gather(-1, next_ids)[..., 0].numpy(force=True)
         index = -1 if name == "full_hidden" else int(name.partition(".")[2])
-        return self._output.hidden_states[index].numpy()
+        return self._output.hidden_states[index].numpy(force=True)

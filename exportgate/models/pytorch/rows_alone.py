@@ -55,7 +55,7 @@ class RowsAlone(EagerSession):
         if len(mask) != 1 or not mask[0, -1]:
             return {}
         cache = self.run_row(0, 1, use_cache=True).cache
-        return {name: tensor.numpy() for name, tensor in cached_tensors(cache).items()}
+        return {name: tensor.numpy(force=True) for name, tensor in cached_tensors(cache).items()}
 
     def columns(self, row: int) -> list[int]:
         """Return the columns that hold a row's tokens. A row that is all padding has its first."""
@@ -88,10 +88,10 @@ class RowsAlone(EagerSession):
                     hidden_states.put(str(layer), row, states[0])
             for module, value in self._module_outputs.items():
                 if value.shape[:2] == (1, length) or value.shape[:-1] == (length,):
-                    modules.put(module, row, torch.from_numpy(np.reshape(value, (length, -1))))
+                    modules.put(module, row, torch.as_tensor(np.reshape(value, (length, -1))))
 
         self._module_outputs.clear()
-        self._module_outputs.update({name: value.numpy() for name, value in modules.tensors.items()})
+        self._module_outputs.update({name: value.numpy(force=True) for name, value in modules.tensors.items()})
         return Output(logits.tensors["logits"], None, tuple(hidden_states.tensors.values()))
 
     def _extend_history(self, inputs: Tensors, beams: torch.Tensor) -> None:

@@ -1,0 +1,139 @@
+"""`exportgate record`: asks the source all that the checks may ask of it, and writes that to one file."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from exportgate.core import libraries
+from exportgate.core.errors import GateError, NotApplicable, WorkerLost
+from exportgate.inputs.folders import list_files
+from exportgate.inputs.image_questions import named_images
+from exportgate.matrix.budget_keys import TASKS_OF_ENDPOINTS
+from exportgate.metrics.comparison import require_responsive
+from exportgate.plan.claims import Claim
+from exportgate.plan.planning import StoredRequest
+from exportgate.plan.probe_requests import Feed
+from exportgate.plan.sides import REFERENCE
+from exportgate.probes.script import Script
+from exportgate.run.connecting import script_for
+from exportgate.run.loaded_models import load_reference
+from exportgate.run.prepared_model import PreparedModel
+from exportgate.run.recorded_answers import write_answers
+from exportgate.run.recorded_requests import requests_of_artifacts, requests_of_servers
+from exportgate.run.steps import CellContext
+from exportgate.run.stored_answers import StoredAnswers
+from exportgate.sources import recording_file
+from exportgate.sources.checkpoint import WEIGHT_SUFFIXES, Checkpoint, files_in
+from exportgate.sources.recording_file import Header
+from exportgate.workers.worker import Worker
+
+
+def record(context: CellContext, claims: Mapping[str, Claim], output: Path, gpu: bool) -> Header:
+    """Write the recording of a context's model for these claims, and return its header."""
+    model = context.run_config.prepared(context.cell.model, context.launcher)
+    source = model.source
+    with tempfile.TemporaryDirectory(dir=context.store.area("drafts")) as draft:
+        folder = Path(draft)
+        context.launcher.run("copying the settings", _copy_settings, source.checkpoint, folder / recording_file.SOURCE)
+        if source.inputs:
+            _copy_inputs(source.inputs, folder / recording_file.INPUTS)
+        (folder / recording_file.FACTS).write_bytes(msgspec.json.encode(source.facts))
+
+        wanted = requests_of_artifacts(context, model, claims)
+        requests = list(wanted.requests)
+        if script := _script(context, model):
+            (folder / recording_file.SCRIPT).write_bytes(msgspec.json.encode(script))
+            requests += requests_of_servers(script, source.facts)
+        results = _answered(context, model, list(dict.fromkeys(requests)), wanted.natural, gpu)
+        write_answers(folder / recording_file.ANSWERS, source.facts, results, wanted.whole_logits)
+
+        header = _header(model, gpu)
+        context.launcher.tell(f"writing {output.name}")
+        recording_file.pack(folder, header, output)
+    return header
+
+
+def _script(context: CellContext, model: PreparedModel) -> Script | None:
+    """Return the prompts for a server, or None for a model that no server could be checked against."""
+    if model.source.task.name not in TASKS_OF_ENDPOINTS:
+        return None
+    try:
+        return context.launcher.run("writing the prompts", script_for, model.source, model.entry.probe_length)
+    except WorkerLost:
+        raise
+    except GateError as error:
+        context.launcher.tell(f"it will not serve for --endpoint. {error}")
+        return None
+
+
+def _answered(
+    context: CellContext, model: PreparedModel, requests: Sequence[StoredRequest], natural: Feed, gpu: bool
+) -> Iterator[tuple[StoredRequest, object]]:
+    """Yield each request with the source's answer, one at a time, since together they may be larger than memory."""
+    stored = StoredAnswers(context, model, files_digest=None)
+    source = replace(model.source, on_gpu=gpu)
+    worker = Worker(replace(context.launcher, fresh=gpu))
+    with closing(worker.hold("loading the source", load_reference, source, REFERENCE, ())):
+        errors = stored.fill(worker, requests)
+    for error in errors.values():
+        # The source may refuse a tentative probe, which then has no answer.
+        if not isinstance(error, NotApplicable):
+            raise error
+    require_responsive(stored.read(natural))
+    for request in requests:
+        if request not in errors:
+            yield request, stored.read(request)
+
+
+def _header(model: PreparedModel, gpu: bool) -> Header:
+    source, checkpoint = model.source, model.source.checkpoint
+    return Header(
+        source=model.entry.source.public_name or model.entry.name,
+        revision=checkpoint.commit,
+        task=source.task.name,
+        digest=checkpoint.digest,
+        parts=dict(checkpoint.parts),
+        inputs=source.inputs.name if source.inputs else None,
+        inputs_digest=model.inputs_digest,
+        probe_length=model.entry.probe_length,
+        libraries=libraries.versions(libraries.CORE),
+        device="gpu" if gpu else "cpu",
+    )
+
+
+def _copy_settings(checkpoint: Checkpoint, folder: Path) -> None:
+    """Copy a checkpoint's files but for its weights. This runs in a worker.
+
+    The small layers that sentence-transformers puts after a model count as settings. They are copied as safetensors.
+    """
+    import safetensors.torch
+    import torch
+
+    folder.mkdir()
+    for name in files_in(checkpoint.folder):
+        file, copy = checkpoint.folder / name, folder / name
+        is_weights = name.endswith((*WEIGHT_SUFFIXES, ".index.json"))
+        if is_weights and "/" not in name:
+            continue
+        copy.parent.mkdir(exist_ok=True)
+        if is_weights and file.suffix != ".safetensors":
+            safetensors.torch.save_file(torch.load(file, "cpu", weights_only=True), copy.with_name("model.safetensors"))
+        else:
+            shutil.copyfile(file, copy)
+
+
+def _copy_inputs(inputs: Path, folder: Path) -> None:
+    """Copy the user's file or folder of inputs into a folder, with any images that its rows name."""
+    places = {file: file.relative_to(inputs.parent) for file in list_files(inputs).files}
+    for name, image in named_images(inputs).items():
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise GateError(f"{inputs} names the image {name}, which lies outside its folder. Move the image there.")
+        places[image] = image.relative_to(inputs.parent)
+    for file, place in places.items():
+        (folder / place).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / place)

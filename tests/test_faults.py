@@ -6,8 +6,8 @@ import pytest
 
 from exportgate.plugin.suites import all_checks
 from exportgate.tasks import TRANSFORMERS_TASKS
-from tests import gate, test_retrains, test_targets, test_upgrade
-from tests.catalogue import trial
+from tests import gate, test_endpoints, test_retrains, test_targets, test_upgrade
+from tests.catalogue import server_faults, trial
 from tests.catalogue.backends import CATALOGUE
 from tests.catalogue.head_faults import GAPS, RANKER, SPANS, TAGGER, TOWERS, VECTORS
 from tests.catalogue.vision_faults import GEMMA, GRID
@@ -163,7 +163,7 @@ def test_a_build_that_fails_one_check_is_not_published_and_a_sound_one_is(outcom
 
 
 def test_every_kind_has_a_fault():
-    assert {fault.kind for _, fault in PLANTED} == set(range(1, 32))
+    assert {fault.kind for _, fault in PLANTED} | {server_faults.KIND} == set(range(1, 33))
 
 
 def test_every_task_has_a_fault_in_ci():
@@ -179,4 +179,5 @@ def test_every_claim_has_an_artifact_that_fails_it():
     refuted = {fault.check for _, fault in PLANTED} | test_targets.OVER_BUDGET
     refuted |= {check for _, check, _ in test_upgrade.REGRESSIONS}.union(*test_upgrade.TOO_SLOW.values())
     refuted = refuted.union(*(failing for *_, failing in test_retrains.RETRAINS.values()))
+    refuted |= {fault.check for fault in server_faults.SERVER_FAULTS} | test_endpoints.REFUTED
     assert refuted == set(all_checks())

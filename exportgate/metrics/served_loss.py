@@ -14,7 +14,7 @@ from exportgate.core.arrays import Array
 from exportgate.metrics.intervals import Bootstrap, ratio
 
 # The sizes of noise among which that of a server is looked for, in nats.
-_NOISE_SCALES = np.geomspace(1e-5, 100, 281)
+_NOISE_SCALES = np.geomspace(1e-5, 100, 100)
 # How far the log-likelihood falls at the ends of the interval. With no differing token, 95% takes 3 and not 1.92.
 _LIKELIHOOD_DROP = 3.0
 # The variance of Gumbel noise of scale 1.
@@ -25,6 +25,8 @@ _GUMBEL_VARIANCE = math.pi**2 / 6
 class Choice:
     """One token that a server chose, as the source sees it."""
 
+    # Its place in the reply, from 0, and its id.
+    step: int
     token: int
     # How far the source's logit for it is under that of its likeliest token.
     gap: float
@@ -77,15 +79,20 @@ def kl_from_choices(choices: Sequence[Choice]) -> Estimate:
     """
     gaps = np.stack([choice.gaps for choice in choices])
     chosen = sum(choice.gap for choice in choices)
-    likelihood = np.array(
-        [-chosen / scale - np.log(np.exp(-gaps / scale).sum(axis=1)).sum() for scale in _NOISE_SCALES]
-    )
-    plausible = _NOISE_SCALES[likelihood >= likelihood.max() - _LIKELIHOOD_DROP]
+
+    # The second search is a finer one, among the scales that the first has left.
+    scales = _NOISE_SCALES
+    for _ in range(2):
+        likelihood = np.array([-chosen / scale - np.log(np.exp(-gaps / scale).sum(axis=1)).sum() for scale in scales])
+        plausible = scales[likelihood >= likelihood.max() - _LIKELIHOOD_DROP]
+        likeliest = float(scales[likelihood.argmax()])
+        step = scales[1] / scales[0]
+        scales = np.geomspace(plausible[0] / step, plausible[-1] * step, len(scales))
+
     per_variance = _kl_per_squared_scale(choices)
     high = per_variance * float(plausible[-1]) ** 2
     if not chosen:
         return Estimate(0.0, 0.0, high)
-    likeliest = float(_NOISE_SCALES[likelihood.argmax()])
     return Estimate(per_variance * likeliest**2, per_variance * float(plausible[0]) ** 2, high)
 
 

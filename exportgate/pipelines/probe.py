@@ -76,6 +76,8 @@ class Probe:
     # Pairs of an output's name and the function of `transforms.py` that the artifact has baked in after it.
     transforms: tuple[tuple[str, str], ...] = ()
     tampering: Tampering | None = None
+    # A setting that the reference gets wrong on purpose, for a server to be held against: see pytorch/mistakes.py.
+    mistake: str = ""
     # The input in words, where it is one of the samples; and its file and line, where it is the user's.
     label: str = field(default="", compare=False)
     origin: str = field(default="", compare=False)

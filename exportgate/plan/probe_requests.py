@@ -14,6 +14,7 @@ from exportgate.metrics.top_tokens import TopTokens
 from exportgate.models.base import Features, Model
 from exportgate.models.graph.model import GraphModel
 from exportgate.models.module.code_paths import CodePath, follow
+from exportgate.models.pytorch.mistakes import making
 from exportgate.models.pytorch.reference import ReferenceModel
 from exportgate.pipelines.items import Item
 from exportgate.pipelines.probe import Probe
@@ -113,7 +114,8 @@ class ReplyLogits(ProbeRequest[TopTokens]):
             generated = model.answer(self.probe)
             return TopTokens.of(generated.labels, generated.logits)
         (row,) = plan.rows
-        last = [piece[-plan.keep :].copy() for piece in model.loop.logits_in_pieces(row[:-1])]
+        with making(model.model, self.probe.mistake):
+            last = [piece[-plan.keep :].copy() for piece in model.loop.logits_in_pieces(row[:-1])]
         return TopTokens.of(row[-plan.keep :], np.concatenate(last)[-plan.keep :])
 
 

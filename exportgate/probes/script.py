@@ -54,9 +54,9 @@ class Prompt:
         """Return the probe of the source's own greedy reply."""
         return Probe(self.name, plan=plan_in_steps([self.ids])).with_plan(generate=tokens)
 
-    def followed_by(self, reply: Tokens) -> Probe:
+    def followed_by(self, reply: Tokens, mistake: str = "") -> Probe:
         """Return the probe that forces a reply on the source. Its plan's `keep` is the reply's length."""
-        return Probe(self.name, plan=TokenPlan.of(self.ids + reply, keep=len(reply)))
+        return Probe(self.name, plan=TokenPlan.of(self.ids + reply, keep=len(reply)), mistake=mistake)
 
     def embedding(self, output: str = OUTPUT) -> Probe:
         """Return the probe of the source's vector."""

@@ -1,9 +1,11 @@
 """What a recording asks of the source. The artifact is not known yet, so it is planned for each usual kind of one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from exportgate.core.limits import Limits
+from exportgate.metrics.top_tokens import TopTokens
+from exportgate.models.pytorch.mistakes import possible_mistakes
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.pipeline import ExportTraits
@@ -77,6 +79,19 @@ def requests_of_servers(script: Script, facts: Facts) -> list[StoredRequest]:
         if output.startswith(f"{OUTPUT}: "):
             probes += [prompt.embedding(output) for prompt in script.scored[:TEXTS_FOR_MISTAKES]]
     return [Feed(REFERENCE, probe) for probe in probes]
+
+
+def requests_with_mistakes(
+    script: Script, source: SourceModel, read: Callable[[StoredRequest], TopTokens]
+) -> list[StoredRequest]:
+    """Return the requests that feed the source its own long replies again, with each mistake that a server may make."""
+    requests: list[StoredRequest] = []
+    for long in () if script.embeds else script.at_length:
+        for prompt in long.prompts:
+            own = tuple(read(ReplyLogits(REFERENCE, prompt.generating(script.reply_tokens))).tokens.tolist())
+            for mistake in possible_mistakes(source.checkpoint.folder, source.facts, long.length):
+                requests.append(ReplyLogits(REFERENCE, prompt.followed_by(own, mistake)))
+    return requests
 
 
 def _usual_artifacts(source: SourceModel) -> Iterator[tuple[Limits, ExportTraits]]:

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -17,14 +17,14 @@ from exportgate.matrix.budget_keys import TASKS_OF_ENDPOINTS
 from exportgate.metrics.comparison import require_responsive
 from exportgate.plan.claims import Claim
 from exportgate.plan.planning import StoredRequest
-from exportgate.plan.probe_requests import Feed
+from exportgate.plan.request import AnyRequest
 from exportgate.plan.sides import REFERENCE
 from exportgate.probes.script import Script
 from exportgate.run.connecting import script_for
 from exportgate.run.loaded_models import load_reference
 from exportgate.run.prepared_model import PreparedModel
 from exportgate.run.recorded_answers import write_answers
-from exportgate.run.recorded_requests import requests_of_artifacts, requests_of_servers
+from exportgate.run.recorded_requests import Wanted, requests_of_artifacts, requests_of_servers, requests_with_mistakes
 from exportgate.run.steps import CellContext
 from exportgate.run.stored_answers import StoredAnswers
 from exportgate.sources import recording_file
@@ -45,11 +45,10 @@ def record(context: CellContext, claims: Mapping[str, Claim], output: Path, gpu:
         (folder / recording_file.FACTS).write_bytes(msgspec.json.encode(source.facts))
 
         wanted = requests_of_artifacts(context, model, claims)
-        requests = list(wanted.requests)
         if script := _script(context, model):
             (folder / recording_file.SCRIPT).write_bytes(msgspec.json.encode(script))
-            requests += requests_of_servers(script, source.facts)
-        results = _answered(context, model, list(dict.fromkeys(requests)), wanted.natural, gpu)
+            wanted.requests += requests_of_servers(script, source.facts)
+        results = _answered(context, model, wanted, script, gpu)
         write_answers(folder / recording_file.ANSWERS, source.facts, results, wanted.whole_logits)
 
         header = _header(model, gpu)
@@ -72,22 +71,30 @@ def _script(context: CellContext, model: PreparedModel) -> Script | None:
 
 
 def _answered(
-    context: CellContext, model: PreparedModel, requests: Sequence[StoredRequest], natural: Feed, gpu: bool
+    context: CellContext, model: PreparedModel, wanted: Wanted, script: Script | None, gpu: bool
 ) -> Iterator[tuple[StoredRequest, object]]:
     """Yield each request with the source's answer, one at a time, since together they may be larger than memory."""
     stored = StoredAnswers(context, model, files_digest=None)
     source = replace(model.source, on_gpu=gpu)
     worker = Worker(replace(context.launcher, fresh=gpu))
+    requests = list(dict.fromkeys(wanted.requests))
     with closing(worker.hold("loading the source", load_reference, source, REFERENCE, ())):
-        errors = stored.fill(worker, requests)
-    for error in errors.values():
-        # The source may refuse a tentative probe, which then has no answer.
-        if not isinstance(error, NotApplicable):
-            raise error
-    require_responsive(stored.read(natural))
+        errors = _without_failures(stored.fill(worker, requests))
+        require_responsive(stored.read(wanted.natural))
+        if script and (with_mistakes := requests_with_mistakes(script, source, stored.read)):
+            _without_failures(stored.fill(worker, with_mistakes))
+            requests += with_mistakes
     for request in requests:
         if request not in errors:
             yield request, stored.read(request)
+
+
+def _without_failures(errors: dict[AnyRequest, Exception]) -> dict[AnyRequest, Exception]:
+    """Return the errors of the tentative probes that the source refuses, and raise any other."""
+    for error in errors.values():
+        if not isinstance(error, NotApplicable):
+            raise error
+    return errors
 
 
 def _header(model: PreparedModel, gpu: bool) -> Header:

@@ -23,10 +23,9 @@ FP32_KL = 1e-4
 _SHARE_OF_CHANCE = 0.1
 _TOKENS_FOR_CHANCE = 20
 
-# On other prompts, or under load, a server may lose this many times what it usually does. A loss under the floor is
-# never held against it.
-_TIMES_THE_USUAL = 4
-_FLOOR = 1e-3
+# On other prompts, or under load, a server may lose this many times what it usually does, or a negligible amount.
+_TIMES_THE_USUAL = 3
+NEGLIGIBLE_KL = 1e-3
 
 # What an error looks like when it is over the budget of every precision.
 NO_PRECISION = "more than rounding"
@@ -103,7 +102,7 @@ def with_budgets(setup: EndpointSetup, loss: Loss) -> list[Measure]:
 
 def against_the_usual(loss: Loss, usual: Loss, what_is_usual: str) -> Measure:
     """Return a loss with the limit that the same server's `usual` loss sets."""
-    limit = max(_FLOOR, _TIMES_THE_USUAL * usual.kl.high)
+    limit = max(NEGLIGIBLE_KL, _TIMES_THE_USUAL * usual.kl.high)
     basis = f"{what_is_usual} it is {usual.kl.value:.2g}"
     return Measure(MEAN_KL, loss.kl.value, limit, basis, interval=(loss.kl.low, loss.kl.high))
 

@@ -5,10 +5,19 @@ from collections.abc import Sequence
 from exportgate.core.errors import Inconclusive, NotApplicable
 from exportgate.judge.endpoint import embeddings
 from exportgate.judge.endpoint.asking import accepted, arrived_unchanged, request_for, scoring_route
-from exportgate.judge.endpoint.loss import Loss, against_the_usual, looks_like, loss_of, loss_on, with_budgets
+from exportgate.judge.endpoint.loss import (
+    NEGLIGIBLE_KL,
+    Loss,
+    against_the_usual,
+    looks_like,
+    loss_of,
+    loss_on,
+    with_budgets,
+)
 from exportgate.judge.endpoint.reading import UNLIKELY
 from exportgate.judge.endpoint.scoring import where
 from exportgate.judge.endpoint.verdicts import of_comparison, of_score, own_inputs_left_out
+from exportgate.judge.endpoint.wrong_settings import wrong_setting
 from exportgate.judge.evidence import Evidence
 from exportgate.metrics.measure import MEAN_KL
 from exportgate.models.http.replies import Completion
@@ -19,6 +28,8 @@ from exportgate.probes.script import LongPrompts, Prompt
 
 # How many requests are sent at the same time.
 _AT_ONCE = 8
+# It takes this many scored tokens for a pass.
+_FEWEST_TOKENS = 100
 
 
 def within_budget(setup: EndpointSetup, answers: Answers) -> Evidence:
@@ -26,11 +37,11 @@ def within_budget(setup: EndpointSetup, answers: Answers) -> Evidence:
     if setup.script.embeds:
         return embeddings.within_budget(setup, answers)
     loss = usual_loss(setup, answers)
-    measures = with_budgets(setup, loss)
-    is_over = any(measure.settled and not measure.holds for measure in measures)
-    if not is_over and not all(measure.settled for measure in measures):
+    evidence = _of_builtin_loss(setup, loss)
+    if evidence.doubts:
         loss = loss_on(setup, answers, loss.route, [*setup.script.scored, *setup.script.further]) or loss
-    return _of_loss(setup, loss, f"{len(loss.replies)} built-in prompts")
+        return _of_builtin_loss(setup, loss)
+    return evidence
 
 
 def own_inputs_within_budget(setup: EndpointSetup, answers: Answers) -> Evidence:
@@ -60,13 +71,12 @@ def holds_at_length(setup: EndpointSetup, answers: Answers) -> Evidence:
     if loss is None:
         raise Inconclusive("No token of its replies to the long prompts could be read as one of the source's.")
 
-    evidence = of_comparison(
-        against_the_usual(loss, usual, "on short prompts"),
-        compared=len(loss.choices),
-        opening=f"Weights: on prompts of {long.length:,} tokens",
-        advice="Compare its RoPE base, RoPE scaling and sliding window with the source's config, and see that it "
-        f"does not cut the prompt.\n{_worst_place(setup, loss)}",
-    )
+    opening = f"Weights: on prompts of {long.length:,} tokens"
+    cure = "Compare its RoPE base, RoPE scaling and sliding window with the source's config"
+    advice = f"{cure}, and see that it does not cut the prompt.\n{_worst_place(setup, loss)}"
+    evidence = of_comparison(against_the_usual(loss, usual, "on short prompts"), len(loss.choices), opening, advice)
+    if loss.kl.value > NEGLIGIBLE_KL and (mistake := wrong_setting(setup, answers, loss, long.length)):
+        evidence.problems, evidence.doubts = [f"{opening}, {mistake}. {cure}."], []
     evidence.not_checked += _lengths_not_reached(setup, long)
     return evidence
 
@@ -100,6 +110,14 @@ def usual_loss(setup: EndpointSetup, answers: Answers) -> Loss:
     return loss
 
 
+def _of_builtin_loss(setup: EndpointSetup, loss: Loss) -> Evidence:
+    evidence = _of_loss(setup, loss, f"{len(loss.replies)} built-in prompts")
+    if not evidence.problems and len(loss.choices) < _FEWEST_TOKENS:
+        cure = "Its replies are very short, or are not the source's tokens. Turn on its log-probabilities."
+        evidence.doubts.insert(0, f"Only {len(loss.choices)} tokens could be compared, which proves little. {cure}")
+    return evidence
+
+
 def _of_loss(setup: EndpointSetup, loss: Loss, covers: str) -> Evidence:
     return of_score(
         setup,
@@ -114,14 +132,16 @@ def _of_loss(setup: EndpointSetup, loss: Loss, covers: str) -> Evidence:
 
 def _worst_place(setup: EndpointSetup, loss: Loss) -> str:
     """Return a line that shows the token on which the two sides differ most."""
-    places = [(reply, step, choice) for reply in loss.replies for step, choice in enumerate(reply.choices)]
-    reply, step, choice = max(places, key=lambda place: (place[2].gap, place[2].kl or 0))
-    line = f"  worst:     {where(setup, reply, step)}"
+    places = [(reply, choice) for reply in loss.replies for choice in reply.choices]
+    reply, choice = max(places, key=lambda place: (place[1].gap, place[1].kl or 0))
+    line = f"  worst:     {where(setup, reply, choice.step)}"
     if not choice.gap:
         return line
     word = setup.vocabulary.word
     said = "a token that the source all but rules out" if choice.token == UNLIKELY else repr(word(choice.token))
-    return line + reply.prompt.quoting(f": it says {said}, and the source {word(int(reply.source.ids[step, 0]))!r}")
+    return line + reply.prompt.quoting(
+        f": it says {said}, and the source {word(int(reply.source.ids[choice.step, 0]))!r}"
+    )
 
 
 def _longest_taken(setup: EndpointSetup, answers: Answers, usual: Loss) -> LongPrompts:

@@ -36,6 +36,7 @@ class ScoredReply:
     """A server's reply, for as long as the source has been fed the same tokens."""
 
     prompt: Prompt
+    completion: Completion
     tokens: Tokens
     source: TopTokens
     # One for each step, but for a last one at which only one side ends. That says more of stop rules than of weights.
@@ -49,7 +50,21 @@ def score_replies(
     """Return each reply as the source rates it."""
     requests = [_source_request(setup, prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]
     sources = answers.get_all(requests)
-    return [_score(setup, *each) for each in zip(prompts, replies, sources, strict=True)]
+    scored = []
+    for prompt, reply, source in zip(prompts, replies, sources, strict=True):
+        tokens = shown_tokens(setup, reply) if reply.steps else tokens_in_text(setup, reply, source)
+        scored.append(_score(setup, prompt, reply, tokens, source))
+    return scored
+
+
+def score_with_mistake(
+    setup: EndpointSetup, answers: Answers, replies: Sequence[ScoredReply], mistake: str
+) -> list[ScoredReply]:
+    """Return the same replies as the source rates them when it makes a mistake."""
+    probes = [reply.prompt.followed_by(tuple(reply.source.tokens.tolist()), mistake) for reply in replies]
+    sources = answers.get_all(ReplyLogits(REFERENCE, probe) for probe in probes)
+    pairs = zip(replies, sources, strict=True)
+    return [_score(setup, reply.prompt, reply.completion, reply.tokens, source) for reply, source in pairs]
 
 
 def _source_request(setup: EndpointSetup, prompt: Prompt, reply: Completion) -> ReplyLogits:
@@ -60,8 +75,7 @@ def _source_request(setup: EndpointSetup, prompt: Prompt, reply: Completion) -> 
     return ReplyLogits(REFERENCE, prompt.generating(setup.script.reply_tokens))
 
 
-def _score(setup: EndpointSetup, prompt: Prompt, reply: Completion, source: TopTokens) -> ScoredReply:
-    tokens = shown_tokens(setup, reply) if reply.steps else tokens_in_text(setup, reply, source)
+def _score(setup: EndpointSetup, prompt: Prompt, reply: Completion, tokens: Tokens, source: TopTokens) -> ScoredReply:
     choices = []
     ending = None
     for step, (token, fed_to_source) in enumerate(zip(tokens, source.tokens, strict=False)):
@@ -70,14 +84,14 @@ def _score(setup: EndpointSetup, prompt: Prompt, reply: Completion, source: TopT
         if ending and ending.who != "both":
             break
         if step < len(reply.steps):
-            choices.append(_shown_choice(setup, logprobs, reply.steps[step], token))
+            choices.append(_choice(step, logprobs, *_likeliest_and_kl(setup, logprobs, reply.steps[step], token)))
         elif ending:
-            choices.append(_choice(logprobs, next(iter(logprobs))))
-        elif not _may_be_penalised(setup, logprobs, token, (*prompt.ids, *tokens[:step])):
-            choices.append(_choice(logprobs, token))
+            choices.append(_choice(step, logprobs, next(iter(logprobs))))
+        elif _text_shows(setup, logprobs, token, (*prompt.ids, *tokens[:step])):
+            choices.append(_choice(step, logprobs, token))
         if token != fed_to_source:
             break
-    return ScoredReply(prompt, tokens, source, tuple(choices), ending)
+    return ScoredReply(prompt, reply, tokens, source, tuple(choices), ending)
 
 
 def _ending(setup: EndpointSetup, logprobs: dict[int, float], tokens: Tokens, step: int) -> Ending | None:
@@ -92,31 +106,37 @@ def _ending(setup: EndpointSetup, logprobs: dict[int, float], tokens: Tokens, st
     return Ending("source", step, _gap(logprobs, token)) if best in setup.stop_ids else None
 
 
-def _shown_choice(setup: EndpointSetup, logprobs: dict[int, float], step: ShownStep, chosen: int) -> Choice:
-    """Return the choice of the server's likeliest token, with the KL divergence over all those that it shows."""
+def _likeliest_and_kl(
+    setup: EndpointSetup, logprobs: dict[int, float], step: ShownStep, chosen: int
+) -> tuple[int, float | None]:
+    """Return the server's likeliest token at a step, and the KL divergence over all those that it shows."""
     vocabulary = setup.vocabulary
     identified = [(identify(vocabulary, shown), shown.logprob) for shown in step.top]
     of_server = {token: logprob for token, logprob in reversed(identified) if token is not None}
     if not of_server:
-        return _choice(logprobs, chosen)
+        return chosen, None
     # A token that the source expects counts though it is not shown, unless the server has no way to name it.
     has_ids = step.chosen.id is not None
     expected = [token for token in list(logprobs)[: len(step.top)] if has_ids or vocabulary.is_legible(token)]
     kl = kl_over_shown(logprobs, of_server, {*of_server, *expected})
     of_server.setdefault(chosen, step.chosen.logprob)
-    return _choice(logprobs, max(of_server, key=lambda token: (of_server[token], token == chosen)), kl)
+    return max(of_server, key=lambda token: (of_server[token], token == chosen)), kl
 
 
-def _may_be_penalised(setup: EndpointSetup, logprobs: dict[int, float], token: int, context: Tokens) -> bool:
-    """Return whether the source's own repetition_penalty may be why the server has passed over the best token."""
+def _text_shows(setup: EndpointSetup, logprobs: dict[int, float], token: int, context: Tokens) -> bool:
+    """Return whether a token that was read from a reply's text shows what the server found likeliest."""
     best = next(iter(logprobs))
-    return token != best and best in context and setup.script.repetition_penalty != 1
+    if token == best:
+        # Any text agrees with a token that adds nothing to it.
+        return bool(setup.vocabulary.visible(token))
+    may_be_penalised = best in context and setup.script.repetition_penalty != 1
+    return not may_be_penalised
 
 
-def _choice(logprobs: dict[int, float], token: int, kl: float | None = None) -> Choice:
+def _choice(step: int, logprobs: dict[int, float], token: int, kl: float | None = None) -> Choice:
     values = np.array(list(logprobs.values()))
     uncertainty = 1 - float(np.exp(2 * values).sum())
-    return Choice(token, _gap(logprobs, token), values[0] - values, uncertainty, kl)
+    return Choice(step, token, _gap(logprobs, token), values[0] - values, uncertainty, kl)
 
 
 def _gap(logprobs: dict[int, float], token: int) -> float:

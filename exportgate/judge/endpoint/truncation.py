@@ -16,6 +16,8 @@ _SHARE_OF_ROOM = 0.03
 _TOKENS_OF_ROOM = 40
 # A few tokens show whether two prompts get the same answer, and take little time after a long one.
 _REPLY_TOKENS = 4
+# Each layer carries a fact one window further. After more layers than this, it may have faded.
+_MOST_HOPS = 4
 _CURE = "Give it a longer context, or have it refuse what does not fit."
 
 
@@ -79,7 +81,10 @@ def _would_show_a_change(setup: EndpointSetup, result: Completion | Embeddings, 
     decoder = setup.source.facts.decoder
     assert decoder
     # A model with windows or recurrent state may rightly have forgotten it, and a text alone often stays the same.
-    may_forget = decoder.replaces_state or any(kind == "window" and size < length for size, kind in decoder.boundaries)
+    hops = min(decoder.layers, _MOST_HOPS)
+    may_forget = decoder.replaces_state or any(
+        kind == "window" and hops * size < length for size, kind in decoder.boundaries
+    )
     return bool(result.steps) and not may_forget
 
 

@@ -81,9 +81,10 @@ class _Diagnosis:
             return
         yield from (("suspect", oddity) for oddity in oddities)
 
-        attempt = partial(self._attempt, broken=wrong.measure)
+        is_recorded = self.setup.source.is_recorded
+        attempt = partial(self._attempt_if_recorded, broken=wrong.measure)
         shrunk = shrink(probe, wrong, attempt, self.setup.capabilities.limits.padding == "left")
-        if shrunk.is_smallest:
+        if shrunk.is_smallest and not is_recorded:
             yield "smallest", shrunk.probe.describe()
             yield "pattern", "; ".join(pattern(shrunk.probe, self.setup.source.facts, self._trials(shrunk, attempt)))
         else:
@@ -102,6 +103,12 @@ class _Diagnosis:
         judged_as = mismatch or self.mismatch
         with self.executor.interleaving(), self.executor.forgetting():
             return self.executor.settle(lambda answers: try_again(answers, judged_as, probe, repeat, broken))
+
+    def _attempt_if_recorded(self, probe: Probe, broken: Measure | None) -> WrongAnswer | None:
+        """Return the same as `_attempt`, and None for a probe that a recording has no answer to."""
+        with suppress(NotRecorded):
+            return self._attempt(probe, broken=broken)
+        return None
 
     def _trials(self, shrunk: Shrunk, attempt: Callable[[Probe], WrongAnswer | None]) -> Trials:
         """Return what further probes show of the smallest one that fails, so that no hint rests on its shape alone."""

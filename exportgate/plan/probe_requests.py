@@ -4,8 +4,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from exportgate.core.arrays import Array
 from exportgate.core.errors import Refused
 from exportgate.metrics.answer import Answer
@@ -14,7 +12,6 @@ from exportgate.metrics.top_tokens import TopTokens
 from exportgate.models.base import Features, Model
 from exportgate.models.graph.model import GraphModel
 from exportgate.models.module.code_paths import CodePath, follow
-from exportgate.models.pytorch.mistakes import making
 from exportgate.models.pytorch.reference import ReferenceModel
 from exportgate.pipelines.items import Item
 from exportgate.pipelines.probe import Probe
@@ -113,10 +110,7 @@ class ReplyLogits(ProbeRequest[TopTokens]):
         if plan.generate:
             generated = model.answer(self.probe)
             return TopTokens.of(generated.labels, generated.logits)
-        (row,) = plan.rows
-        with making(model.model, self.probe.mistake):
-            last = [piece[-plan.keep :].copy() for piece in model.loop.logits_in_pieces(row[:-1])]
-        return TopTokens.of(row[-plan.keep :], np.concatenate(last)[-plan.keep :])
+        return TopTokens.of(plan.rows[0][-plan.keep :], model.forced_logits(self.probe))
 
 
 @dataclass(frozen=True)

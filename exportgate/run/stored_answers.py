@@ -108,6 +108,9 @@ class StoredAnswers:
         """Return whether a request takes so little memory that several may be answered at once."""
         facts = self._model.source.facts
         size = request.probe.size
+        if isinstance(request, ReplyLogits) and request.probe.plan and not request.probe.plan.generate:
+            # Long ones are quicker one after another, on the cache of their common start.
+            return size <= _FEW_TOKENS
         if facts.decoder and not facts.encoder and not facts.vision and size <= LONGEST_STEP:
             return size <= _FEW_TOKENS or LONGEST_STEP * facts.decoder.vocabulary <= _FEW_LOGITS
         return size <= _FEW_TOKENS

@@ -39,7 +39,7 @@ class ScoredReply:
     completion: Completion
     tokens: Tokens
     source: TopTokens
-    # One for each step, but for a last one at which only one side ends. That says more of stop rules than of weights.
+    # One for each step that shows what the server found likeliest. An ending alone does not: it may be a stop rule's.
     choices: tuple[Choice, ...]
     ending: Ending | None
 
@@ -81,15 +81,14 @@ def _score(setup: EndpointSetup, prompt: Prompt, reply: Completion, tokens: Toke
     for step, (token, fed_to_source) in enumerate(zip(tokens, source.tokens, strict=False)):
         logprobs = source.logprobs(step)
         ending = _ending(setup, logprobs, tokens, step)
-        if ending and ending.who != "both":
-            break
+        ends_apart = ending is not None and ending.who != "both"
         if step < len(reply.steps):
             choices.append(_choice(step, logprobs, *_likeliest_and_kl(setup, logprobs, reply.steps[step], token)))
-        elif ending:
+        elif ending and not ends_apart:
             choices.append(_choice(step, logprobs, next(iter(logprobs))))
-        elif _text_shows(setup, logprobs, token, (*prompt.ids, *tokens[:step])):
+        elif not ending and _text_shows(setup, logprobs, token, (*prompt.ids, *tokens[:step])):
             choices.append(_choice(step, logprobs, token))
-        if token != fed_to_source:
+        if ends_apart or token != fed_to_source:
             break
     return ScoredReply(prompt, reply, tokens, source, tuple(choices), ending)
 

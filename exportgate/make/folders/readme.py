@@ -130,8 +130,8 @@ def _clients_that_load(job: Job, suffix: str) -> list[str]:
         "sentence-transformers": is_reranker or not is_classifier,
     }
     names = []
-    for name, client in CLIENTS.items():
-        if suffix in client.suffixes and task in client.tasks and loads[name]:
+    for name, loads_it in loads.items():
+        if suffix in CLIENTS[name].suffixes and task in CLIENTS[name].tasks and loads_it:
             names.append(name)
     return names
 

@@ -12,6 +12,7 @@
 Further ways to ask the reference:
 
     shared_passes.py      answers many probes from a few passes
+    forced_logits.py      its logits along the reply of a server
     mistakes.py           makes it get a setting wrong, as a server might
     forced_replies.py     scores the reply of a serving library
     rerouting.py          breaks its routers' near-ties as an artifact did; routers.py watches and changes each choice

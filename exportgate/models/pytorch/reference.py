@@ -13,6 +13,7 @@ from exportgate.metrics.answer import Answer
 from exportgate.models.base import Features, Query
 from exportgate.models.clients.base import Serving
 from exportgate.models.clients.like_transformers import LikeTransformers
+from exportgate.models.pytorch.forced_logits import ForcedLogits
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.probe import Probe
 from exportgate.timing.workload import Workload
@@ -31,6 +32,7 @@ class ReferenceModel(LikeTransformers):
         self.source = source
         self.model = model
         self.loop = source.eager_model(model, taps)
+        self.forced_logits = ForcedLogits(self)
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -55,6 +55,12 @@ def test_greedy_choice(prove: Prove) -> None:
 
 
 @endpoint_claim
+def test_reply_text(prove: Prove) -> None:
+    """The text of a reply is that of the tokens which it chose."""
+    prove(replies.spells_its_tokens)
+
+
+@endpoint_claim
 def test_stop_rules(prove: Prove) -> None:
     """It ends a reply where the original does."""
     prove(replies.stops_alike)

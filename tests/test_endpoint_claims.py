@@ -28,7 +28,7 @@ def having(status, endings):
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_server_passes(chat, name):
     endings = chat.run(SOUND[name])
-    without_logprobs = set() if SOUND[name].logprobs else {"test_greedy_choice"}
+    without_logprobs = set() if SOUND[name].logprobs else {"test_greedy_choice", "test_reply_text"}
     assert set(having("passed", endings)) == set(endpoints.CHECKS) - without_logprobs, endings
 
 
@@ -36,7 +36,7 @@ def test_a_sound_server_passes(chat, name):
 def test_a_sound_embedder_passes(embedder, noise):
     endings = embedder.run(Deployment(noise=noise))
     assert len(having("passed", endings)) == 5, endings
-    assert len(having("n/a", endings)) == 4
+    assert len(having("n/a", endings)) == 5
 
 
 @pytest.mark.parametrize("fault", SERVER_FAULTS, ids=[fault.summary for fault in SERVER_FAULTS])

@@ -36,7 +36,7 @@ def history(tmp_path_factory, store):
     folder = tmp_path_factory.mktemp("endpoint")
     checkpoint = endpoints.write_chat_model(folder / "chat")
     (folder / "prompts.txt").write_text(f"{SECRET_INPUT}\nHello.\n")
-    sound = Deployment(key=KEY)
+    sound = Deployment(key=KEY, seconds_per_token=0.002)
 
     def run(*options):
         arguments = f"--store={store}", "--benchmark-autosave", "--junitxml=reports/junit.xml", *options
@@ -108,3 +108,14 @@ def test_a_wrong_endpoint_is_refused_without_repeating_a_secret(url, options, wo
     with pytest.raises(MatrixError, match=words) as error:
         endpoint_from_options(url, options)
     assert KEY not in str(error.value)
+
+
+def test_a_server_that_is_down_is_an_error_that_publishes_no_url(tmp_path, store):
+    endpoints.write_embedder(tmp_path / "bert")
+    with listening(None) as stopped:
+        pass
+    outcome = gate.run(
+        tmp_path, "--model=bert", f"--endpoint={stopped.url}", f"--store={store}", "--junitxml=junit.xml"
+    )
+    assert (outcome.code, f"Cannot connect to {stopped.url}" in outcome.output) == (1, True), outcome.output
+    assert not any("127.0.0.1" in (tmp_path / name).read_text() for name in ("junit.xml", "reports/summary.md"))

@@ -23,6 +23,7 @@ def recorded(tmp_path_factory, llama_checkpoint):
     """A folder with the recording of the Llama miniature, and with neither its checkpoint nor its inputs."""
     folder = tmp_path_factory.mktemp("recorded")
     shutil.copytree(llama_checkpoint, folder / "tiny")
+    (folder / "tiny" / "customers.txt").write_text("Not for anyone else.")
     (folder / "prompts.txt").write_text(f"{INPUT}\n")
     outcome = gate.run(folder, "--model=tiny", "--output=tiny.zip", "--inputs=prompts.txt", command=RECORD)
     assert outcome.code == 0, outcome.output
@@ -39,6 +40,7 @@ def test_the_file_names_its_source_and_holds_no_weights_and_no_pickle(recorded, 
     unpack(recorded / "tiny.zip", tmp_path)
     files = [file for file in tmp_path.rglob("*") if file.is_file()]
     assert {file.suffix for file in files} == {".json", ".jinja", ".txt", ".npz"}
+    assert "customers.txt" not in {file.name for file in files}
     for file in tmp_path.rglob("*.npz"):
         with np.load(file, allow_pickle=False) as arrays:
             assert all(array.dtype != object for array in arrays.values())

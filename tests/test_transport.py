@@ -139,7 +139,7 @@ def test_the_number_of_requests_is_bounded():
 
 
 def test_a_variable_that_is_not_set_is_named():
-    with pytest.raises(ServerLost, match="NO_SUCH_KEY is not set"):
+    with pytest.raises(ServerLost, match=r"NO_SUCH_KEY.* is not set"):
         Transport("http://127.0.0.1/v1", "NO_SUCH_KEY", 600)
 
 

@@ -29,7 +29,7 @@ from exportgate.timing.stopwatch import RequestTimes
 from exportgate.timing.workload import Workload
 
 SPEEDUP = Metric("speedup", math.inf)
-NO_DECODE = "decode_ms was not measured, as no second token came by itself"
+NO_DECODE = "decode_ms was not measured, as no later token could be timed by itself"
 _NO_BUDGET = "it has no budget"
 # A cached step may take this share of the time of working through the whole context again.
 _CACHED_SHARE = 0.5

@@ -63,7 +63,7 @@ def _read_url(table: Table) -> str:
         raise malformed
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise table.error(
-            "the URL has a user, a password or a query, and reports show the URL. Remove that. "
+            "the URL has a user, a password or a query, and the terminal shows the URL. Remove that. "
             "For a key, name its variable with api_key_env or --api-key-env."
         )
     return f"{parts.scheme}://{parts.netloc}{_ONE_CALL.sub('', parts.path.rstrip('/'))}"

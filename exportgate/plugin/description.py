@@ -73,7 +73,7 @@ def _of_connection(connection: Connection) -> dict[str, Any]:
     return {
         "served_name": setup.provenance["options"]["served_name"],
         "precision": setup.precision,
-        "offers": asdict(setup.offers),
+        "top_logprobs": {str(route): route.top_logprobs for route in setup.offers.routes},
         "requests": transport.sent,
         "most_requests": transport.most_requests,
     }

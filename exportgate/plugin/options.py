@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 
+from exportgate.core.private import private
 from exportgate.matrix.locating import resolve_path
 
 # The options for which a second value would silently leave something unchecked, and what to do instead.
@@ -145,4 +146,12 @@ def replay_command(config: pytest.Config, check: str, target: str) -> str:
             words.append(spelling)
         else:
             words.append(f"{spelling}={value}")
-    return shlex.join(words)
+    return " ".join(map(_quoted, words))
+
+
+def _quoted(word: str) -> str:
+    """Return a word for the shell. A published file does not get a server's address, nor the name of its key."""
+    name = word.partition("=")[0]
+    if name.endswith(("-endpoint", "-api-key-env")):
+        return private(shlex.quote(word), instead=f"{name}=...")
+    return shlex.quote(word)

@@ -265,7 +265,7 @@ def _finish(state: State, open_cell: OpenCell, last_check: CheckState) -> None:
                 last_check.snapshot = _snapshot(open_cell)
         finally:
             state.close(finished=True)
-    except (GateError, Refused, OSError) as error:
+    except (GateError, Inconclusive, NotChecked, Refused, OSError) as error:
         raise pytest.fail.Exception(f"Cannot record {cell.id}: {error}", pytrace=False) from None
     latency = open_cell.built_in_outcomes.get(Role.LATENCY)
     was_timed = latency is not None and "workload" in latency.details

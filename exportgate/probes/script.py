@@ -1,6 +1,7 @@
 """The script: all that a server is asked, with the tokens that the source makes of each prompt."""
 
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 from exportgate.core.private import name_input, private
@@ -105,6 +106,13 @@ class Script:
     repetition_penalty: float = 1.0
     # The text of the BOS token, if the tokenizer adds one to a text.
     bos: str = ""
+    # The day on which its chats were rendered, if the chat template writes the date into them.
+    day: date | None = None
+
+    @property
+    def is_out_of_date(self) -> bool:
+        """Whether a server that renders its chats today gives them another date."""
+        return self.day is not None and self.day != date.today()
 
     @property
     def embeds(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import date
 from typing import Any
 
 from exportgate.audit.settings.chat_samples import TOOLS, sample_conversations
@@ -69,7 +70,7 @@ class _Writer:
         return Prompt(label or repr(text[:60]), text, ids, other_ids=() if other_ids == ids else other_ids)
 
     def tokenizer_samples(self) -> list[str]:
-        """Return awkward texts, and some in each script that the vocabulary is made for."""
+        """Return awkward texts, and some in each language that the vocabulary is made for."""
         return [*server_texts.TOKENIZED, *(text for text in texts.MULTILINGUAL if is_made_for(self.tokenizer, text))]
 
     def filler(self, tokens: int) -> str:
@@ -141,7 +142,10 @@ class _GenerationWriter(_Writer):
 
         short = fitting(prompt for prompt in self._short_prompts() if not prompt.other_ids)
         if len(short) < _SCORED_PROMPTS:
-            raise GateError(f"The source has positions for {positions} tokens, too few for the prompts of a server.")
+            raise GateError(
+                "Too few of the prompts for a server suit the source: it has too few positions for them, or its "
+                "tokenizer.json and transformers make other tokens of them."
+            )
         samples = self.tokenizer_samples()
         at_length = [self._long_prompts(length) for length in _long_lengths(self._reach(probe_length, longest))]
         generation_config = read_json(self.source.checkpoint.folder / "generation_config.json") or {}
@@ -158,6 +162,7 @@ class _GenerationWriter(_Writer):
             reply_tokens=reply_tokens,
             repetition_penalty=generation_config.get("repetition_penalty") or 1.0,
             bos=self._bos,
+            day=date.today() if "strftime_now" in str(self.tokenizer.chat_template) else None,
         )
         own = [
             replace(self._asking(text), label=text, origin=origin)

@@ -163,7 +163,7 @@ def _endpoint_lines(cell: CellReport) -> Iterator[str]:
     """Yield a server's scores, the evidence that they rest on, and how many requests it was sent."""
     for check in (Role.SERVED_SCORE, Role.SERVED_OWN_SCORE):
         yield from _lines_of_score(cell, check)
-        if details := cell.details(check):
+        if "evidence" in (details := cell.details(check)):
             yield f"  Evidence: {details['evidence']}. Its error looks like {details['looks_like']}."
     endpoint = cell.about["endpoint"]
     if "requests" in endpoint:

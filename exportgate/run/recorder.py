@@ -14,6 +14,7 @@ from exportgate.core.errors import GateError, NotApplicable, WorkerLost
 from exportgate.inputs.folders import list_files
 from exportgate.inputs.image_questions import named_images
 from exportgate.matrix.budget_keys import TASKS_OF_ENDPOINTS
+from exportgate.matrix.schema import ModelEntry
 from exportgate.metrics.comparison import require_responsive
 from exportgate.plan.claims import Claim
 from exportgate.plan.planning import StoredRequest
@@ -28,7 +29,7 @@ from exportgate.run.recorded_requests import Wanted, requests_of_artifacts, requ
 from exportgate.run.steps import CellContext
 from exportgate.run.stored_answers import StoredAnswers
 from exportgate.sources import recording_file
-from exportgate.sources.checkpoint import WEIGHT_SUFFIXES, Checkpoint, files_in
+from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.recording_file import Header
 from exportgate.workers.worker import Worker
 
@@ -55,6 +56,11 @@ def record(context: CellContext, claims: Mapping[str, Claim], output: Path, gpu:
         context.launcher.tell(f"writing {output.name}")
         recording_file.pack(folder, header, output)
     return header
+
+
+def recorded_name(model: ModelEntry) -> str:
+    """Return what a recording calls its source: the hub id, or the folder's own name."""
+    return model.source.hub_id or model.name
 
 
 def _script(context: CellContext, model: PreparedModel) -> Script | None:
@@ -100,7 +106,7 @@ def _without_failures(errors: dict[AnyRequest, Exception]) -> dict[AnyRequest, E
 def _header(model: PreparedModel, gpu: bool) -> Header:
     source, checkpoint = model.source, model.source.checkpoint
     return Header(
-        source=model.entry.source.public_name or model.entry.name,
+        source=recorded_name(model.entry),
         revision=checkpoint.commit,
         task=source.task.name,
         digest=checkpoint.digest,
@@ -114,24 +120,22 @@ def _header(model: PreparedModel, gpu: bool) -> Header:
 
 
 def _copy_settings(checkpoint: Checkpoint, folder: Path) -> None:
-    """Copy a checkpoint's files but for its weights. This runs in a worker.
+    """Copy the files that go beside an export: no weights, and nothing that only lies in the checkpoint's folder.
 
-    The small layers that sentence-transformers puts after a model count as settings. They are copied as safetensors.
+    This runs in a worker. The small layers of sentence-transformers count as settings, and are copied as safetensors.
     """
     import safetensors.torch
     import torch
 
+    from exportgate.sources.pretrained import copy_companions
+
     folder.mkdir()
-    for name in files_in(checkpoint.folder):
-        file, copy = checkpoint.folder / name, folder / name
-        is_weights = name.endswith((*WEIGHT_SUFFIXES, ".index.json"))
-        if is_weights and "/" not in name:
-            continue
-        copy.parent.mkdir(exist_ok=True)
-        if is_weights and file.suffix != ".safetensors":
-            safetensors.torch.save_file(torch.load(file, "cpu", weights_only=True), copy.with_name("model.safetensors"))
-        else:
-            shutil.copyfile(file, copy)
+    copy_companions(checkpoint, folder)
+    for pickled in folder.glob("*/pytorch_model.bin"):
+        safetensors.torch.save_file(
+            torch.load(pickled, "cpu", weights_only=True), pickled.with_name("model.safetensors")
+        )
+        pickled.unlink()
 
 
 def _copy_inputs(inputs: Path, folder: Path) -> None:

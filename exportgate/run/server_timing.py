@@ -7,7 +7,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from exportgate.core.errors import GateError
+from exportgate.core.errors import GateError, NotApplicable
+from exportgate.matrix.budget_keys import TIME_BUDGETS
 from exportgate.models.base import Query
 from exportgate.models.http.replies import Completion, Refusal
 from exportgate.plan.asks import TIMED_LOADS
@@ -19,6 +20,9 @@ from exportgate.timing.workload import Workload
 
 if TYPE_CHECKING:
     from exportgate.models.http.server import ServerModel
+
+# Pieces that come quicker than this, in seconds, have been held back by a proxy and let go together.
+_QUICKEST_TOKEN = 0.0002
 
 
 def time_server(server: "ServerModel", setup: EndpointSetup, rounds: int) -> TimedLoad:
@@ -33,7 +37,7 @@ def _time_embeddings(server: "ServerModel", setup: EndpointSetup, workload: Work
     started = time.perf_counter()
     reply = server.embed(texts)
     if isinstance(reply, Refusal):
-        raise _cannot_be_timed(reply)
+        raise _cannot_be_timed(setup, f"it answers the timed request with {reply}")
     return RequestTimes(encode=time.perf_counter() - started, prompt=0, steps=())
 
 
@@ -45,13 +49,13 @@ def _time_replies(server: "ServerModel", setup: EndpointSetup, workload: Workloa
     replies = []
     for result in results:
         if isinstance(result, Refusal):
-            raise _cannot_be_timed(result)
+            raise _cannot_be_timed(setup, f"it answers the timed stream with {result}")
         if not result.arrivals:
-            raise GateError("The server streamed no text for the timed prompt, so it could not be timed.")
+            raise _cannot_be_timed(setup, "it streams no text for the timed prompt")
         replies.append(result)
 
     per_token = [_seconds_per_token(reply) for reply in replies if len(reply.arrivals) > 1]
-    steps = (statistics.mean(per_token),) if per_token else ()
+    steps = (statistics.mean(per_token),) if per_token and min(per_token) > _QUICKEST_TOKEN else ()
     return RequestTimes(encode=0, prompt=max(reply.arrivals[0] for reply in replies), steps=steps)
 
 
@@ -78,5 +82,7 @@ def _fresh_text(setup: EndpointSetup, tokens: int) -> str:
     return (number + repeated)[: max(characters, len(number))]
 
 
-def _cannot_be_timed(refusal: Refusal) -> GateError:
-    return GateError(f"The server answers the timed request with {refusal}. Lower the model's `workload`.")
+def _cannot_be_timed(setup: EndpointSetup, why: str) -> GateError | NotApplicable:
+    if budgets := [key for key in setup.budgets if key in TIME_BUDGETS]:
+        return GateError(f"{budgets[0]} cannot be measured, since {why}. Lower `workload`, or remove that budget.")
+    return NotApplicable(why)

@@ -82,9 +82,12 @@ class StoredAnswers:
         if len(requests) > 2:
             launcher.tell(doing)
         with launcher.counting(doing, lambda: sum(path.exists() for path in paths.values()), len(paths)):
-            shared = {request: path for request, path in paths.items() if isinstance(request, Feed) and request.shared}
+            missing = {request: path for request, path in paths.items() if not path.exists()}
+            shared = {
+                request: path for request, path in missing.items() if isinstance(request, Feed) and request.shared
+            }
             small = {
-                request: path for request, path in paths.items() if request not in shared and self._is_small(request)
+                request: path for request, path in missing.items() if request not in shared and self._is_small(request)
             }
             # A group's error is dropped. What it leaves undone is tried alone, which shows the probe at fault.
             if small:

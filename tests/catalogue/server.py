@@ -41,6 +41,7 @@ class Deployment:
     lost_end_token: int | None = None
     stop_string: str | None = None
     repeat_penalty: float = 1
+    writes_end_token: bool = False
     stream_drops_a_piece: bool = False
     mixes_up_requests: bool = False
     seconds_per_token: float = 0
@@ -165,7 +166,8 @@ class Api:
         if deployment.logprobs and body.get("logprobs"):
             count = body["top_logprobs"] if is_chat else body["logprobs"]
             choice["logprobs"] = {"content": [self._step(token, logprobs, count) for token, logprobs in steps]}
-        return {"choices": [choice | saying(self._text(tokens), "message")], "usage": usage}
+        leaked = "<end>" if deployment.writes_end_token and choice["finish_reason"] == "stop" else ""
+        return {"choices": [choice | saying(self._text(tokens) + leaked, "message")], "usage": usage}
 
     def _the_first_waiting(self, prompt):
         self._waiting.append(prompt)

@@ -104,6 +104,9 @@ SERVER_FAULTS = [
     ServerFault(
         "It applies a repetition penalty by default.", Deployment(repeat_penalty=1.3), "test_greedy_choice", "Sampling"
     ),
+    ServerFault(
+        "It writes the end token into the text.", Deployment(writes_end_token=True), "test_reply_text", "Tokenizer"
+    ),
     ServerFault("A stream loses a piece.", Deployment(stream_drops_a_piece=True), "test_streaming", "Streaming"),
     ServerFault(
         "Requests at once get each other's replies.",

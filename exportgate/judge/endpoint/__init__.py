@@ -4,7 +4,7 @@
     same_model.py       its weights answer as the source's: on short prompts, on long ones, and under load
     wrong_settings.py   and are no nearer to the source with a wrong RoPE base or window
     truncation.py       it reads the whole prompt, or refuses it
-    replies.py          it picks the likeliest token, ends where the source does, and streams the same text
+    replies.py          it picks and spells its likeliest token, ends where the source does, and streams alike
     embeddings.py       the same claims for an embedder
     since_baseline.py   it loses no more than it did
 

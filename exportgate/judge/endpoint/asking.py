@@ -14,6 +14,9 @@ T = TypeVar("T")
 
 # The loss is measured on a route only if this many of the built-in prompts arrive there unchanged.
 _FEWEST_UNCHANGED = 8
+# A template or a tokenizer of its own makes a count differ by up to this share and so many tokens.
+_SHARE_OF_ROOM = 0.03
+_TOKENS_OF_ROOM = 40
 
 
 def request_for(setup: EndpointSetup, route: Route, prompt: Prompt) -> Complete:
@@ -37,19 +40,41 @@ def accepted(result: T | Refusal, prompt: Prompt) -> T:
 
 def arrived_unchanged(prompt: Prompt, counted: int | None) -> bool:
     """Return whether a server was fed the tokens that the source is, as far as its count of them shows."""
-    if prompt.other_ids:
-        return counted == len(prompt.ids) != len(prompt.other_ids)
-    return counted in (None, len(prompt.ids))
+    if counted is not None and counted != len(prompt.ids):
+        return False
+    if not prompt.other_ids:
+        return True
+    # The source tokenizes it in two ways, and only a count can show which of them the server took.
+    return counted is not None and counted != len(prompt.other_ids)
+
+
+def was_cut(prompt: Prompt, counted: int | None) -> bool:
+    """Return whether a server's count of a prompt is shorter than another template or tokenizer could make it."""
+    return counted is not None and counted < (1 - _SHARE_OF_ROOM) * len(prompt.ids) - _TOKENS_OF_ROOM
+
+
+def answered(
+    setup: EndpointSetup, answers: Answers, route: Route, prompts: Sequence[Prompt]
+) -> dict[Prompt, Completion]:
+    """Return the server's reply to each of the prompts that it does not refuse."""
+    results = answers.get_all(request_for(setup, route, prompt) for prompt in prompts)
+    return {prompt: result for prompt, result in zip(prompts, results, strict=True) if isinstance(result, Completion)}
 
 
 def scoring_route(setup: EndpointSetup, answers: Answers) -> Route:
     """Return the route with the strongest evidence, among those on which the source's prompts arrive unchanged."""
     prompts = setup.script.scored
     for route in setup.offers.routes:
+        if route.is_chat and setup.script.is_out_of_date:
+            continue
         replies = replies_to(setup, answers, route, prompts)
         counts = [reply.prompt_tokens for reply in replies]
         if sum(map(arrived_unchanged, prompts, counts)) >= _FEWEST_UNCHANGED:
             return route
+    if setup.script.is_out_of_date:
+        raise Inconclusive(
+            "The chat template has the date in it, and the recording is of another day. Record it again."
+        )
     raise Inconclusive(
         "The server makes other tokens of the prompts than the source does, so its replies cannot be compared. "
         "Mend what test_same_tokens or test_same_template reports."

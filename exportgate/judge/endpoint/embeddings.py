@@ -8,7 +8,7 @@ import numpy as np
 from exportgate.core.arrays import Array
 from exportgate.core.errors import Inconclusive, Refused
 from exportgate.judge.endpoint.asking import accepted
-from exportgate.judge.endpoint.loss import looks_like
+from exportgate.judge.endpoint.loss import looks_like, require_rounding_only
 from exportgate.judge.endpoint.verdicts import of_comparison, of_score, own_inputs_left_out
 from exportgate.judge.evidence import Evidence
 from exportgate.metrics.measure import Measure
@@ -180,6 +180,7 @@ def _of_vectors(setup: EndpointSetup, vectors: Vectors, covers: str) -> Evidence
 
 def _against_the_usual(setup: EndpointSetup, answers: Answers, vectors: Vectors, opening: str, advice: str) -> Evidence:
     usual = usual_vectors(setup, answers).distance
+    require_rounding_only(COSINE, 1 - usual.low)
     limit = 1 - max(_FLOOR, _TIMES_THE_USUAL * usual.high)
     # Vectors have no chance in them as tokens have, so one wrong text among right ones is enough.
     measure = Measure(COSINE, float(vectors.cosines.min()), limit, f"short texts alone have {1 - usual.value:.6g}")

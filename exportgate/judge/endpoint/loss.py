@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from exportgate.core.errors import Inconclusive
 from exportgate.core.precision import PRECISIONS
 from exportgate.judge.endpoint.asking import arrived_unchanged, replies_to
 from exportgate.judge.endpoint.scoring import ScoredReply, score_replies
+from exportgate.metrics.intervals import FEWEST_INPUTS
 from exportgate.metrics.measure import MEAN_KL, TOP1, Measure, Metric
 from exportgate.metrics.served_loss import Choice, Estimate, kl_from_choices, kl_over_shown, mean_over_inputs
 from exportgate.models.http.replies import Completion, Route
@@ -94,7 +96,8 @@ def with_budgets(setup: EndpointSetup, loss: Loss) -> list[Measure]:
     measures = []
     for measure in budget_measures(list(values), values, len(loss.choices), setup.budgets, setup.precision or "int4"):
         estimate = estimates[measure.metric]
-        measure = replace(measure, interval=(estimate.low, estimate.high))
+        if len(loss.replies) >= FEWEST_INPUTS:
+            measure = replace(measure, interval=(estimate.low, estimate.high))
         is_default_kl = measure.metric == MEAN_KL and MEAN_KL.budget not in setup.budgets
         measures.append(_for_a_server(measure, loss) if is_default_kl else measure)
     return measures
@@ -102,9 +105,16 @@ def with_budgets(setup: EndpointSetup, loss: Loss) -> list[Measure]:
 
 def against_the_usual(loss: Loss, usual: Loss, what_is_usual: str) -> Measure:
     """Return a loss with the limit that the same server's `usual` loss sets."""
+    require_rounding_only(MEAN_KL, usual.kl.low)
     limit = max(NEGLIGIBLE_KL, _TIMES_THE_USUAL * usual.kl.high)
     basis = f"{what_is_usual} it is {usual.kl.value:.2g}"
     return Measure(MEAN_KL, loss.kl.value, limit, basis, interval=(loss.kl.low, loss.kl.high))
+
+
+def require_rounding_only(metric: Metric, usual: float) -> None:
+    """Raise Inconclusive if a server's usual loss is so large that a limit made from it would pass anything."""
+    if metric.loss(usual) > _TIMES_THE_USUAL * metric.loss(metric.defaults[-1]):
+        raise Inconclusive("It is far from the source on any prompt. Mend what test_same_model reports.")
 
 
 def looks_like(metric: Metric, value: float) -> str:

@@ -1,10 +1,10 @@
 """Whether a server makes the source's tokens of a text, and the source's prompt of a chat."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from exportgate.core.errors import NotApplicable, NotChecked
-from exportgate.judge.endpoint.asking import accepted, replies_to, request_for
+from exportgate.judge.endpoint.asking import accepted, answered, request_for, was_cut
 from exportgate.judge.endpoint.loss import against_the_usual, loss_on
 from exportgate.judge.endpoint.verdicts import of_comparison
 from exportgate.judge.evidence import Evidence
@@ -18,6 +18,7 @@ from exportgate.probes.script import Prompt
 _NO_COUNTS = "since it neither counts a prompt's tokens nor shows them"
 _QUOTED_CHARACTERS = 60
 _QUOTED_IDS = 6
+_NO_SUCH_PAGE = (404, 405)
 _CHATS_SENT_AS_TEXT = 12
 
 
@@ -31,7 +32,9 @@ def same_tokens(setup: EndpointSetup, answers: Answers) -> Evidence:
         texts = [*script.texts, *script.own]
         results = answers.get_all(Embed((prompt.text,)) for prompt in texts)
         counts = [accepted(result, prompt).prompt_tokens for result, prompt in zip(results, texts, strict=True)]
-        evidence.merge(_of_counts(_extra_tokens(texts, counts), route=None, is_chat_model=False))
+        evidence.merge(
+            _of_counts(_extra_tokens(dict(zip(texts, counts, strict=True))), route=None, is_chat_model=False)
+        )
     if offers.raw:
         own = () if script.chats else script.own
         extra = _counted_on(setup, answers, offers.raw, script.texts, own)
@@ -52,7 +55,14 @@ def same_template(setup: EndpointSetup, answers: Answers) -> Evidence:
     if not script.chats:
         raise NotApplicable("the source has no chat template")
     if route is None:
-        raise NotChecked("its chat template, since it does not answer on /chat/completions")
+        refusal = setup.offers.chat_refusal
+        if refusal and refusal.status not in _NO_SUCH_PAGE:
+            return Evidence(
+                1, [f"Template: it refuses every chat, with {refusal}. Give it the source's chat template."]
+            )
+        raise NotChecked("its chat template, since it has no /chat/completions")
+    if script.is_out_of_date:
+        raise NotChecked("its chat template, which has the date in it, since the recording is of another day")
     evidence = Evidence()
     for chat in script.chats:
         evidence.merge(_of_chat(setup, answers, route, chat))
@@ -77,9 +87,9 @@ def _of_shown_ids(setup: EndpointSetup, answers: Answers) -> Evidence:
     for prompt, shown in zip(texts, answers.get_all(ShowTokens(prompt.text) for prompt in texts), strict=True):
         if shown is not None and tuple(shown) not in (prompt.ids, prompt.other_ids):
             same = common_prefix_length(shown, prompt.ids)
-            ours, theirs = shown[same : same + _QUOTED_IDS], list(prompt.ids[same : same + _QUOTED_IDS])
+            served, source = shown[same : same + _QUOTED_IDS], list(prompt.ids[same : same + _QUOTED_IDS])
             problem = (
-                f"Tokenizer: from token {same + 1} of {prompt.name}, it has the ids {ours}, and the source {theirs}."
+                f"Tokenizer: from token {same + 1} of {prompt.name}, it has the ids {served}, and the source {source}."
             )
             return Evidence(len(texts), [problem])
     return Evidence(len(texts))
@@ -91,18 +101,24 @@ def _counted_on(
     """Return how many more tokens than the source the server counts in each sample, and each of the user's inputs."""
     results = answers.get_all(Complete(prompt.query(route.is_chat), 1) for prompt in samples)
     replies = [accepted(result, prompt) for result, prompt in zip(results, samples, strict=True)]
-    # The score asks for these whole replies too, so they cost no further request.
-    replies += replies_to(setup, answers, route, own)
-    return _extra_tokens([*samples, *own], [reply.prompt_tokens for reply in replies])
+    counts = {prompt: reply.prompt_tokens for prompt, reply in zip(samples, replies, strict=True)}
+    # The score asks for these whole replies too, and reports those that are refused or cut.
+    for prompt, reply in answered(setup, answers, route, own).items():
+        if not was_cut(prompt, reply.prompt_tokens):
+            counts[prompt] = reply.prompt_tokens
+    return _extra_tokens(counts)
 
 
-def _extra_tokens(prompts: Sequence[Prompt], counts: Sequence[int | None]) -> dict[Prompt, int]:
+def _extra_tokens(counts: Mapping[Prompt, int | None]) -> dict[Prompt, int]:
     """Return how many more tokens than the source a server has counted, for each prompt that it has counted."""
-    pairs = [(prompt, count) for prompt, count in zip(prompts, counts, strict=True) if count is not None]
-    extra = {prompt: count - len(prompt.ids) for prompt, count in pairs}
-    # Where the source has two ways to tokenize a text, the server may take either.
+    counted = {prompt: count for prompt, count in counts.items() if count is not None}
+    extra = {prompt: count - len(prompt.ids) for prompt, count in counted.items()}
     usual = _commonest([tokens for prompt, tokens in extra.items() if not prompt.other_ids] or [0])
-    return {prompt: usual if count - usual == len(prompt.other_ids) else extra[prompt] for prompt, count in pairs}
+    for prompt, count in counted.items():
+        # Where the source has two ways to tokenize a text, the server may take either.
+        if prompt.other_ids and count - len(prompt.other_ids) == usual:
+            extra[prompt] = usual
+    return extra
 
 
 def _of_counts(extra: dict[Prompt, int], route: Route | None, is_chat_model: bool) -> Evidence:
@@ -137,6 +153,9 @@ def _of_chat(setup: EndpointSetup, answers: Answers, route: Route, chat: Prompt)
     """Return the evidence of one chat's rendered text, if the server shows that, and of its count."""
     query = chat.query(as_chat=True)
     reply, rendered = answers.get(request_for(setup, route, chat)), answers.get(ShowPrompt(query))
+    if isinstance(reply, Refusal) and chat.tools:
+        # vLLM takes tools only if it is started for them.
+        return Evidence(not_checked=[f"a chat with tools, which it refuses with HTTP {reply.status}"])
     if isinstance(reply, Refusal):
         return Evidence(1, [f"Template: it refuses {chat.name}, which the source's template renders: {reply}."])
     if rendered is not None and rendered.removeprefix(setup.script.bos) != chat.text:
@@ -157,8 +176,8 @@ def _of_chat(setup: EndpointSetup, answers: Answers, route: Route, chat: Prompt)
 
 def _other_text(chat: Prompt, rendered: str) -> str:
     same = common_prefix_length(rendered, chat.text)
-    ours, theirs = (text[same : same + _QUOTED_CHARACTERS] for text in (rendered, chat.text))
-    return f"Template: from character {same + 1} of {chat.name}, it renders {ours!r}, and the source {theirs!r}."
+    served, source = (text[same : same + _QUOTED_CHARACTERS] for text in (rendered, chat.text))
+    return f"Template: from character {same + 1} of {chat.name}, it renders {served!r}, and the source {source!r}."
 
 
 def _against_rendered_text(setup: EndpointSetup, answers: Answers, route: Route) -> Evidence:

@@ -47,14 +47,40 @@ def picks_its_likeliest_token(setup: EndpointSetup, answers: Answers) -> Evidenc
     return Evidence(steps, [problem])
 
 
+def spells_its_tokens(setup: EndpointSetup, answers: Answers) -> Evidence:
+    """The text of each reply is that of the tokens whose log-probabilities come with it."""
+    _require_replies(setup)
+    route = setup.offers.routes[0]
+    if not route.top_logprobs:
+        raise NotApplicable("it shows only text, which test_same_model reads")
+    evidence = Evidence()
+    for prompt, reply in zip(setup.script.scored, replies_to(setup, answers, route, setup.script.scored), strict=True):
+        tokens = shown_tokens(setup, reply)
+        spelt = b"".join(map(setup.vocabulary.visible, tokens)).decode(errors="ignore")
+        # Servers trim the text on both sides of a mark such as <think>, and may or may not write the mark.
+        marks = [
+            setup.vocabulary.word(token)
+            for token in tokens
+            if token in setup.vocabulary.marks and token not in setup.stop_ids
+        ]
+        said, spelt = _comparable(reply.text, marks), _comparable(spelt, marks)
+        is_read_in_part = len(tokens) < len(reply.steps) or not reply.steps
+        # A stop string is left out of the text. test_stop_rules reports that.
+        lacks_stop_string = reply.ended and bool(said) and spelt.startswith(said)
+        evidence.compared += 1
+        if said != spelt and not lacks_stop_string and not (is_read_in_part and said.startswith(spelt)):
+            same = common_prefix_length(said, spelt)
+            said, spelt = (text[same : same + _QUOTED_CHARACTERS] for text in (said, spelt))
+            problem = f"Tokenizer: in its reply to {prompt.name}, it writes {said!r} where its tokens spell {spelt!r}."
+            return Evidence(evidence.compared, [problem])
+    return evidence
+
+
 def stops_alike(setup: EndpointSetup, answers: Answers) -> Evidence:
     """It ends a reply at each of the source's end tokens, and nowhere else but at the limit."""
     _require_replies(setup)
     loss = usual_loss(setup, answers)
-    endings = [(reply, reply.ending) for reply in loss.replies if reply.ending]
-    by_both, by_server, by_source = (
-        [each for each in endings if each[1].who == who] for who in ("both", "server", "source")
-    )
+    by_both, by_server, by_source = _ended_by(loss, "both"), _ended_by(loss, "server"), _ended_by(loss, "source")
 
     evidence = Evidence(len(loss.replies), _over_the_limit(setup, answers, loss))
     if _is_beyond_rounding(loss, by_server, occasions=len(loss.choices) + len(by_server)):
@@ -82,7 +108,7 @@ def streams_alike(setup: EndpointSetup, answers: Answers) -> Evidence:
     """A streamed reply has the text of an unstreamed one, and ends for the same reason."""
     _require_replies(setup)
     script, route = setup.script, usual_route(setup)
-    # The last of the tokenizer's samples are in other scripts, whose characters a stream may split.
+    # The last of the tokenizer's samples are in other languages, whose characters a stream may split.
     samples = script.texts_in_chats if route.is_chat else script.texts
     evidence = Evidence()
     for prompt in (*script.scored[:_STREAMED_PROMPTS], *samples[-2:]):
@@ -97,6 +123,13 @@ def streams_alike(setup: EndpointSetup, answers: Answers) -> Evidence:
 def _require_replies(setup: EndpointSetup) -> None:
     if setup.script.embeds:
         raise NotApplicable("an embedder generates nothing")
+
+
+def _comparable(text: str, marks: Sequence[str]) -> str:
+    """Return a text without what servers differ on: some marks, the whitespace beside them, and broken characters."""
+    for mark in marks:
+        text = "".join(text.replace(mark, "").split())
+    return text.replace(ILLEGIBLE, "").strip()
 
 
 def _passed_over(setup: EndpointSetup, prompt: Prompt, reply: Completion) -> list[str]:
@@ -121,6 +154,10 @@ def _over_the_limit(setup: EndpointSetup, answers: Answers, loss: Loss) -> list[
         if reply.tokens and (reply.tokens > limit + 1 or (not reply.ended and reply.tokens < limit - 1)):
             return [f"Stop rules: with max_tokens = {limit}, it cuts a reply at {reply.tokens} tokens."]
     return []
+
+
+def _ended_by(loss: Loss, who: str) -> list[tuple[ScoredReply, Ending]]:
+    return [(reply, reply.ending) for reply in loss.replies if reply.ending and reply.ending.who == who]
 
 
 def _is_beyond_rounding(loss: Loss, endings: Sequence[tuple[ScoredReply, Ending]], occasions: int) -> bool:
@@ -195,7 +232,5 @@ def _other_stream(prompt: Prompt, streamed: Completion, whole: Completion) -> st
     if streamed_text == whole_text:
         return f"Streaming: its reply to {prompt.name} has another finish_reason when it is streamed."
     same = common_prefix_length(streamed_text, whole_text)
-    ours, theirs = (text[same : same + _QUOTED_CHARACTERS] for text in (streamed_text, whole_text))
-    return (
-        f"Streaming: from character {same + 1} of its reply to {prompt.name}, it streams {ours!r}, and not {theirs!r}."
-    )
+    said, right = (text[same : same + _QUOTED_CHARACTERS] for text in (streamed_text, whole_text))
+    return f"Streaming: from character {same + 1} of its reply to {prompt.name}, it streams {said!r} for {right!r}."

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from exportgate.core.errors import Inconclusive, NotApplicable
 from exportgate.judge.endpoint import embeddings
-from exportgate.judge.endpoint.asking import accepted, arrived_unchanged, request_for, scoring_route
+from exportgate.judge.endpoint.asking import accepted, answered, arrived_unchanged, request_for, scoring_route, was_cut
 from exportgate.judge.endpoint.loss import (
     NEGLIGIBLE_KL,
     Loss,
@@ -19,6 +19,7 @@ from exportgate.judge.endpoint.scoring import where
 from exportgate.judge.endpoint.verdicts import of_comparison, of_score, own_inputs_left_out
 from exportgate.judge.endpoint.wrong_settings import wrong_setting
 from exportgate.judge.evidence import Evidence
+from exportgate.metrics.intervals import FEWEST_INPUTS
 from exportgate.metrics.measure import MEAN_KL
 from exportgate.models.http.replies import Completion
 from exportgate.plan.answers import Answers
@@ -48,11 +49,17 @@ def own_inputs_within_budget(setup: EndpointSetup, answers: Answers) -> Evidence
     """Its loss on the user's own inputs is within the budgets."""
     if setup.script.embeds:
         return embeddings.own_inputs_within_budget(setup, answers)
-    loss = loss_on(setup, answers, scoring_route(setup, answers), setup.script.own)
-    if loss is None:
+    route = scoring_route(setup, answers)
+    replies = answered(setup, answers, route, setup.script.own)
+    for prompt, reply in replies.items():
+        if was_cut(prompt, reply.prompt_tokens):
+            counts = f"only {reply.prompt_tokens:,} of the {len(prompt.ids):,} tokens of {prompt.name}"
+            return Evidence(1, [f"Truncation: it reads {counts}, and gives no error. Give it a longer context."])
+    loss = loss_of(setup, answers, route, list(replies), list(replies.values()))
+    if loss is None or 2 * len(loss.replies) < len(setup.script.own):
         raise Inconclusive(
-            "None of your inputs could be compared: each is too long for the source, or the server makes other tokens "
-            "of it. Shorten them, or mend what test_same_tokens or test_same_template reports."
+            "Most of your inputs could not be compared: they are too long, or the server makes other tokens of them. "
+            "Give it a longer context, or mend what test_same_tokens or test_same_template reports."
         )
     evidence = _of_loss(setup, loss, f"{len(loss.replies)} of your inputs")
     evidence.not_checked += own_inputs_left_out(setup, compared=len(loss.replies))
@@ -76,7 +83,9 @@ def holds_at_length(setup: EndpointSetup, answers: Answers) -> Evidence:
     advice = f"{cure}, and see that it does not cut the prompt.\n{_worst_place(setup, loss)}"
     evidence = of_comparison(against_the_usual(loss, usual, "on short prompts"), len(loss.choices), opening, advice)
     if loss.kl.value > NEGLIGIBLE_KL and (mistake := wrong_setting(setup, answers, loss, long.length)):
-        evidence.problems, evidence.doubts = [f"{opening}, {mistake}. {cure}."], []
+        return Evidence(len(loss.choices), [f"{opening}, {mistake}. {cure}."])
+    if sum(bool(reply.choices) for reply in loss.replies) < FEWEST_INPUTS:
+        evidence.doubts.append(f"{opening}, too few of its replies could be read as the source's tokens to tell.")
     evidence.not_checked += _lengths_not_reached(setup, long)
     return evidence
 
@@ -153,7 +162,7 @@ def _longest_taken(setup: EndpointSetup, answers: Answers, usual: Loss) -> LongP
             return long
     raise Inconclusive(
         f"It refuses or changes a prompt of {setup.script.at_length[-1].length:,} tokens, so a wrong RoPE base or "
-        "window would not show. Start it with a longer context, or lower `probe_length`."
+        "window would not show. Start it with a longer context."
     )
 
 

@@ -83,11 +83,17 @@ def _score(setup: EndpointSetup, prompt: Prompt, reply: Completion, tokens: Toke
         ending = _ending(setup, logprobs, tokens, step)
         ends_apart = ending is not None and ending.who != "both"
         if step < len(reply.steps):
-            choices.append(_choice(step, logprobs, *_likeliest_and_kl(setup, logprobs, reply.steps[step], token)))
+            # The log-probabilities show what its weights say, whatever it then did.
+            likeliest, kl = _likeliest_and_kl(setup, logprobs, reply.steps[step], token)
+            choices.append(_choice(step, logprobs, likeliest, kl))
+            if ends_apart and likeliest != token:
+                # A penalty has made it end, or go on. That is no stop rule.
+                ending = None
         elif ending and not ends_apart:
-            choices.append(_choice(step, logprobs, next(iter(logprobs))))
+            choices.append(_choice(step, logprobs, token=next(iter(logprobs))))
         elif not ending and _text_shows(setup, logprobs, token, (*prompt.ids, *tokens[:step])):
             choices.append(_choice(step, logprobs, token))
+        # Past a token that the source was not fed, as when it made its own reply, the two have other contexts.
         if ends_apart or token != fed_to_source:
             break
     return ScoredReply(prompt, reply, tokens, source, tuple(choices), ending)

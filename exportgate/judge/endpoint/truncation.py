@@ -3,7 +3,7 @@
 import numpy as np
 
 from exportgate.core.errors import NotApplicable
-from exportgate.judge.endpoint.asking import usual_route
+from exportgate.judge.endpoint.asking import usual_route, was_cut
 from exportgate.judge.evidence import Evidence
 from exportgate.models.http.replies import Completion, Embeddings, Refusal
 from exportgate.plan.answers import Answers
@@ -11,9 +11,8 @@ from exportgate.plan.server_requests import Complete, Embed
 from exportgate.plan.setup import EndpointSetup
 from exportgate.probes.script import Prompt
 
-# A template or a tokenizer of its own makes a count differ by up to this share and so many tokens. That is no cut.
-_SHARE_OF_ROOM = 0.03
-_TOKENS_OF_ROOM = 40
+# Log-probabilities that are all this near are those of the same prompt.
+_SAME_LOGPROB = 1e-4
 # A few tokens show whether two prompts get the same answer, and take little time after a long one.
 _REPLY_TOKENS = 4
 # Each layer carries a fact one window further. After more layers than this, it may have faded.
@@ -37,6 +36,8 @@ def reads_whole_prompt(setup: EndpointSetup, answers: Answers) -> Evidence:
         if isinstance(result, Refusal):
             evidence.compared += 1
             evidence.record(shortest_refused=len(prompt.ids))
+            if prompt is not script.too_long:
+                evidence.details["note"] = f"it refuses {len(prompt.ids):,} tokens (HTTP {result.status})"
             # It would refuse the longer ones too.
             break
         evidence.merge(_of_answered(setup, answers, prompt, variant, result))
@@ -47,11 +48,11 @@ def reads_whole_prompt(setup: EndpointSetup, answers: Answers) -> Evidence:
     return evidence
 
 
-def _send(setup: EndpointSetup, answers: Answers, prompt: Prompt) -> Completion | Embeddings | Refusal:
+def _send(setup: EndpointSetup, answers: Answers, prompt: Prompt, repeat: int = 0) -> Completion | Embeddings | Refusal:
     if setup.script.embeds:
         return answers.get(Embed((prompt.text,)))
     route = usual_route(setup)
-    return answers.get(Complete(prompt.query(route.is_chat), _REPLY_TOKENS, route.top_logprobs))
+    return answers.get(Complete(prompt.query(route.is_chat), _REPLY_TOKENS, route.top_logprobs, repeat=repeat))
 
 
 def _of_answered(
@@ -60,18 +61,20 @@ def _of_answered(
     """Return the evidence of a prompt that was answered. Its `variant` has another fact at the end that gets cut."""
     length, counted = len(prompt.ids), result.prompt_tokens
     opening = f"Truncation: it answers a prompt of {length:,} tokens with no error"
-    if counted is not None and counted < (1 - _SHARE_OF_ROOM) * length - _TOKENS_OF_ROOM:
+    if was_cut(prompt, counted):
         return Evidence(1, [f"{opening}, and reads only {counted:,} of them. {_CURE}"])
-
-    evidence = Evidence(compared=int(counted is not None))
     if variant and _would_show_a_change(setup, result, length):
-        evidence.compared += 1
-        if _is_the_same(result, _send(setup, answers, variant)):
+        of_variant = _send(setup, answers, variant)
+        # To a server that cuts, the variant is the same prompt again, which it may answer from its cache.
+        if _is_the_same(of_variant, result) or _is_the_same(of_variant, _send(setup, answers, prompt, repeat=1)):
             part = "last" if setup.script.embeds else "first"
-            evidence.problems.append(f"{opening}, and exactly alike when the prompt's {part} sentence changes. {_CURE}")
-    if not evidence.compared:
-        evidence.not_checked.append(f"whether it cuts a prompt of {length:,} tokens, since it does not count tokens")
-    return evidence
+            return Evidence(1, [f"{opening}, and just the same when the prompt's {part} sentence changes. {_CURE}"])
+        return Evidence(1)
+    if counted is None:
+        return Evidence(not_checked=[f"whether it cuts a prompt of {length:,} tokens, since it does not count tokens"])
+    return Evidence(
+        1, not_checked=[f"whether it reads all {length:,} tokens of a prompt, beyond its own count of them"]
+    )
 
 
 def _would_show_a_change(setup: EndpointSetup, result: Completion | Embeddings, length: int) -> bool:
@@ -88,7 +91,10 @@ def _would_show_a_change(setup: EndpointSetup, result: Completion | Embeddings, 
     return bool(result.steps) and not may_forget
 
 
-def _is_the_same(one: Completion | Embeddings, other: Completion | Embeddings | Refusal) -> bool:
-    if isinstance(one, Embeddings):
-        return isinstance(other, Embeddings) and np.array_equal(one.vectors, other.vectors)
-    return isinstance(other, Completion) and one.steps == other.steps
+def _is_the_same(one: Completion | Embeddings | Refusal, other: Completion | Embeddings | Refusal) -> bool:
+    if isinstance(one, Embeddings) and isinstance(other, Embeddings):
+        return np.array_equal(one.vectors, other.vectors)
+    if isinstance(one, Completion) and isinstance(other, Completion):
+        first, second = ([shown.logprob for step in reply.steps for shown in step.top] for reply in (one, other))
+        return len(first) == len(second) and np.allclose(first, second, rtol=0, atol=_SAME_LOGPROB)
+    return False

@@ -48,9 +48,7 @@ def of_comparison(measure: Measure, compared: int, opening: str, advice: str) ->
     if not measure.holds and measure.settled:
         evidence.problems.append(f"{opening}, {measure}. {advice}")
     elif not measure.holds:
-        evidence.doubts.append(
-            f"{opening}, {measure}. Serving it with more bits, or with log-probabilities, would tell."
-        )
+        evidence.doubts.append(f"{opening}, {measure}. Serving it with more bits would tell.")
     return evidence
 
 
@@ -61,7 +59,7 @@ def own_inputs_left_out(setup: EndpointSetup, compared: int) -> list[str]:
     if script.own_left_out:
         phrases.append(f"{script.own_left_out:,} of your inputs, which are too many to send or too long for the source")
     if changed := len(script.own) - compared:
-        phrases.append(f"{changed:,} of your inputs, which the server may not tokenize as the source does")
+        phrases.append(f"{changed:,} of your inputs, which the server refuses, or may not tokenize as the source does")
     return phrases
 
 

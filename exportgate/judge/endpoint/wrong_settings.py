@@ -31,9 +31,9 @@ def wrong_setting(setup: EndpointSetup, answers: Answers, loss: Loss, length: in
         gain = mean_over_inputs([[right - mistaken for right, mistaken in costs] for costs in by_reply] or [[0]])
         if len(by_reply) >= FEWEST_INPUTS and gain.value > 0 and gain.low > 0:
             right, mistaken = _means([pair for costs in by_reply for pair in costs])
-            return (
-                f"it is nearer to the source with {mistake} than to the source itself ({mistaken:.2g} and {right:.2g})"
-            )
+            unit = "mean KL" if loss.route.top_logprobs else "mean gap to the best logit"
+            distances = f"its {unit} is {mistaken:.2g} against that, and {right:.2g} against the source"
+            return f"it answers as the source would with {mistake}: {distances}"
     return None
 
 

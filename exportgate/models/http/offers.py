@@ -5,7 +5,7 @@ import re
 from exportgate.core.errors import ServerLost
 from exportgate.models.base import Query
 from exportgate.models.http import wire
-from exportgate.models.http.replies import Completion, Offers, Refusal, Route
+from exportgate.models.http.replies import Completion, Offers, Refusal, Route, address
 from exportgate.models.http.server import ServerModel
 from exportgate.models.http.transport import Transport
 
@@ -25,14 +25,14 @@ def find_served_name(transport: Transport, source_name: str) -> str:
     cure = "Name the model with `served_name` or --served-name."
     reply = transport.ask(url, None, wire.Models)
     if isinstance(reply, Refusal):
-        raise ServerLost(f"{url} answers {reply}. {_url_advice(transport)} {cure}")
+        raise ServerLost(f"{address(url)} answers {reply}. {_url_advice(transport)} {cure}")
     names = [model.id for model in reply.data or ()]
     if len(names) == 1:
         return names[0]
     if source_name in names:
         return source_name
     listed = ", ".join(names[:_MOST_NAMES_LISTED]) + (", ..." if len(names) > _MOST_NAMES_LISTED else "")
-    raise ServerLost(f"{url} lists {len(names)} models ({transport.without_key(listed) or 'none'}). {cure}")
+    raise ServerLost(f"{address(url)} lists {len(names)} models ({transport.without_key(listed) or 'none'}). {cure}")
 
 
 def find_offers(server: ServerModel, chat: Query | None, raw: Query) -> Offers:
@@ -40,20 +40,21 @@ def find_offers(server: ServerModel, chat: Query | None, raw: Query) -> Offers:
     by_chat = _try_route(server, chat) if chat else None
     by_text = _try_route(server, raw)
     offers = Offers(
-        chat=by_chat if isinstance(by_chat, Route) else None, raw=by_text if isinstance(by_text, Route) else None
+        chat=by_chat if isinstance(by_chat, Route) else None,
+        raw=by_text if isinstance(by_text, Route) else None,
+        chat_refusal=by_chat if isinstance(by_chat, Refusal) else None,
     )
-    if offers.chat or offers.raw:
+    if offers.routes:
         return offers
-    url = server.transport.url
-    refusal = f"{url}/chat/completions answers {by_chat}" if chat else f"{url}/completions answers {by_text}"
-    raise ServerLost(f"{refusal}. {_advice(server)}")
+    page, refusal = ("chat/completions", by_chat) if chat else ("completions", by_text)
+    raise ServerLost(f"{address(f'{server.transport.url}/{page}')} answers {refusal}. {_advice(server)}")
 
 
 def require_embeddings(server: ServerModel, text: str) -> None:
     """Raise ServerLost unless a server embeds a text."""
     reply = server.embed([text])
     if isinstance(reply, Refusal):
-        raise ServerLost(f"{server.transport.url}/embeddings answers {reply}. {_advice(server)}")
+        raise ServerLost(f"{address(f'{server.transport.url}/embeddings')} answers {reply}. {_advice(server)}")
 
 
 def _try_route(server: ServerModel, query: Query) -> Route | Refusal:
@@ -90,4 +91,4 @@ def _advice(server: ServerModel) -> str:
 def _url_advice(transport: Transport) -> str:
     if transport.url.endswith("/v1"):
         return "Check the URL."
-    return f"Most servers have their API under /v1, so try {transport.url}/v1."
+    return "Most servers have their API under /v1, so add that to the URL."

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from exportgate.core.arrays import Array
+from exportgate.core.private import private
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,16 @@ class Offers:
 
     chat: Route | None = None
     raw: Route | None = None
+    # What it answered to a chat, if it has no route for one.
+    chat_refusal: Refusal | None = None
 
     @property
     def routes(self) -> list[Route]:
         """Those that it has, with the strongest evidence first. Of two alike, that is the chat, which users send."""
         routes = [route for route in (self.chat, self.raw) if route]
         return sorted(routes, key=lambda route: not route.top_logprobs)
+
+
+def address(url: str) -> str:
+    """Return a URL for a message. A published file has "the server" in its place."""
+    return private(url, instead="the server")

@@ -10,7 +10,7 @@ import numpy as np
 from exportgate.core.errors import ServerLost
 from exportgate.models.base import Model, Query
 from exportgate.models.http import wire
-from exportgate.models.http.replies import Completion, Embeddings, Refusal
+from exportgate.models.http.replies import Completion, Embeddings, Refusal, address
 from exportgate.models.http.transport import Body, Transport
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class ServerModel(Model):
         try:
             return wire.completion_of([reply], limit)
         except ValueError as error:
-            raise ServerLost(f"{url} gave log-probabilities of the wrong shape ({error}).") from None
+            raise ServerLost(f"{address(url)} gave log-probabilities of the wrong shape ({error}).") from None
 
     def complete_together(self, queries: Sequence[Query], limit: int, top_logprobs: int) -> list[Completion | Refusal]:
         """Return its replies to some queries, which are all sent at the same time."""
@@ -74,7 +74,9 @@ class ServerModel(Model):
         widths = {len(vector) for vector in vectors}
         if len(vectors) != len(texts) or len(widths) != 1:
             found = f"{len(vectors)} vectors of widths {sorted(widths)} for {len(texts)} texts"
-            raise ServerLost(f"{url} gave a reply of the wrong shape: {found}. Check that it serves an embedder.")
+            raise ServerLost(
+                f"{address(url)} gave a reply of the wrong shape: {found}. Check that it serves an embedder."
+            )
         return Embeddings(np.array(vectors), (reply.usage and reply.usage.prompt_tokens) or None)
 
     def embed_together(self, texts: Sequence[str]) -> list[Embeddings | Refusal]:

@@ -20,7 +20,7 @@ import tenacity
 
 from exportgate.core.errors import ServerLost
 from exportgate.core.private import private
-from exportgate.models.http.replies import Refusal
+from exportgate.models.http.replies import Refusal, address
 
 T = TypeVar("T")
 Body = Mapping[str, object]
@@ -66,7 +66,11 @@ class Transport:
         self._seconds_left = float(timeout)
         self._counting = threading.Lock()
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        self._client = httpx2.Client(headers=headers, follow_redirects=False, trust_env=url.startswith("https:"))
+        try:
+            self._client = httpx2.Client(headers=headers, follow_redirects=False, trust_env=url.startswith("https:"))
+        except (ImportError, ValueError, OSError) as error:
+            cure = "Check the variables HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE."
+            raise ServerLost(f"Cannot set up a connection ({self._described(error)}). {cure}") from None
 
     def close(self) -> None:
         """Close its connections."""
@@ -121,7 +125,9 @@ class Transport:
             if failure.refusal and failure.refusal.status == httpx2.codes.INTERNAL_SERVER_ERROR:
                 return failure.refusal
             cure = "Check that it is up and has room for more requests, and run again."
-            raise ServerLost(f"{url} failed {_ATTEMPTS} times in a row, the last with {failure}. {cure}") from None
+            raise ServerLost(
+                f"{address(url)} failed {_ATTEMPTS} times in a row, the last with {failure}. {cure}"
+            ) from None
         finally:
             self._seconds_left -= time.perf_counter() - started
 
@@ -139,10 +145,12 @@ class Transport:
             if self.sent > 1:
                 raise _Transient(self._described(error)) from None
             cure = "Check that the server is running, and the URL's host and port."
-            raise ServerLost(f"Cannot connect to {self.url} ({self._described(error)}). {cure}") from None
+            raise ServerLost(f"Cannot connect to {address(self.url)} ({self._described(error)}). {cure}") from None
         except (httpx2.TimeoutException, TimeoutError):
             cure = "If the server is only slow, raise the model's `timeout` in models.toml."
-            raise ServerLost(f"{url} timed out: it gave no whole reply within {patience:.0f} s. {cure}") from None
+            raise ServerLost(
+                f"{address(url)} timed out: it gave no whole reply within {patience:.0f} s. {cure}"
+            ) from None
         except httpx2.HTTPError as error:
             raise _Transient(self._described(error)) from None
 
@@ -152,10 +160,12 @@ class Transport:
                 cure = (
                     "If it is busy, so that many were retries, run again later. Otherwise lower the workload's `batch`."
                 )
-                raise ServerLost(f"Stopped at the limit of {self.most_requests} requests to {self.url}. {cure}")
+                raise ServerLost(
+                    f"Stopped at the limit of {self.most_requests} requests to {address(self.url)}. {cure}"
+                )
             self.sent += 1
         if self._seconds_left <= 0:
-            cause = f"Stopped waiting for {self.url}, at the cell's limit of {self._timeout} s."
+            cause = f"Stopped waiting for {address(self.url)}, at the cell's limit of {self._timeout} s."
             raise ServerLost(f"{cause} If it needs longer, raise `timeout`.")
 
     def _patience(self, body: Body | None) -> float:
@@ -171,16 +181,18 @@ class Transport:
             cure = "Name the variable that holds your key, with `api_key_env` or --api-key-env."
             if self._api_key_env:
                 cure = f"Check the key in {self._api_key_env}, and that it may use this model."
-            raise ServerLost(f"{url} denies access: {refusal}. {cure}")
+            raise ServerLost(f"{address(url)} denies access: {refusal}. {cure}")
         if response.is_redirect:
             elsewhere = self._quoted(response.headers.get("location", ""))
             cure = "Redirects are not followed. If you trust that address, give it as the URL."
-            raise ServerLost(f"{url} redirects to another address{elsewhere}. {cure}")
+            raise ServerLost(f"{address(url)} redirects to another address{elsewhere}. {cure}")
         if status not in _TRANSIENT_STATUSES:
             return refusal
         retry_after = _retry_after(response.headers.get("retry-after", ""))
         if retry_after is not None and retry_after > min(_LONGEST_RETRY_AFTER, self._seconds_left):
-            raise ServerLost(f"{url} answers {refusal}, and asks to wait {retry_after:.0f} s. Run again after that.")
+            raise ServerLost(
+                f"{address(url)} answers {refusal}, and asks to wait {retry_after:.0f} s. Run again after that."
+            )
         raise _Transient(str(refusal), refusal, retry_after)
 
     def _decoded(self, url: str, content: bytes, shape: type[T]) -> T:
@@ -188,11 +200,12 @@ class Transport:
             return msgspec.json.decode(content, type=shape)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             begins = self._quoted(content.decode(errors="replace"))
-            cause = f"{url} gave a reply of the wrong shape ({self.without_key(str(error))}){begins}."
+            cause = f"{address(url)} gave a reply of the wrong shape ({self.without_key(str(error))}){begins}."
             raise ServerLost(f"{cause} Check that the URL is that of an OpenAI-compatible API.") from None
 
     def _described(self, error: Exception) -> str:
-        return self.without_key(str(error)) or type(error).__name__
+        # It may name the host.
+        return private(self.without_key(str(error)) or type(error).__name__, instead=type(error).__name__)
 
     def _quoted(self, text: str) -> str:
         """Return the start of a server's text, to follow a clause. It may quote an input, so it is private."""
@@ -203,7 +216,9 @@ class Transport:
 def _key_in(variable: str) -> str:
     key = os.environ.get(variable, "").strip()
     if not key:
-        raise ServerLost(f"The variable {variable} is not set, and `api_key_env` names it. Set it to the server's key.")
+        # Somebody may have given the key itself for its name.
+        name = private(f" {variable}")
+        raise ServerLost(f"The variable{name} that `api_key_env` names is not set. Set it to the server's key.")
     if not re.fullmatch(r"[!-~]+", key):
         raise ServerLost(f"The variable {variable} has a space or an unusual character in it. Set it to the key alone.")
     return key
@@ -214,9 +229,7 @@ def _read(response: httpx2.Response, deadline: float) -> bytes:
     for piece in _until(deadline, response.iter_bytes()):
         content += piece
         if len(content) > _LARGEST_REPLY_BYTES:
-            raise ServerLost(
-                f"{response.url} sent over {_LARGEST_REPLY_BYTES / 1e6:.0f} MB in one reply. Check the URL."
-            )
+            raise ServerLost(f"The server sent over {_LARGEST_REPLY_BYTES / 1e6:.0f} MB in one reply. Check the URL.")
     return bytes(content)
 
 

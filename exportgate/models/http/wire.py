@@ -6,6 +6,9 @@ import msgspec
 
 from exportgate.models.http.replies import Completion, ShownStep, ShownToken
 
+# The values of finish_reason that are neither the model's doing nor the limit's.
+_BROKEN_OFF = ("error", "abort", "content_filter")
+
 
 class _Token(msgspec.Struct):
     token: str = ""
@@ -71,8 +74,15 @@ class _Usage(msgspec.Struct):
 class Chunk(msgspec.Struct):
     """One event of a stream."""
 
-    choices: list[_Choice]
+    choices: list[_Choice] = []
     usage: _Usage | None = None
+    # A server that fails in the middle of a stream has already sent its status.
+    error: object = None
+
+    def __post_init__(self) -> None:
+        reasons = {choice.finish_reason for choice in self.choices}
+        if self.error or not reasons.isdisjoint(_BROKEN_OFF):
+            raise ValueError("it says that it broke off")
 
     @property
     def said(self) -> str:
@@ -84,6 +94,7 @@ class Whole(Chunk):
     """A reply that is not streamed."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not self.choices or (self.choices[0].text is None and self.choices[0].message is None):
             raise ValueError("`choices` holds neither a `message` nor a `text`")
 

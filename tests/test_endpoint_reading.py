@@ -5,10 +5,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from exportgate.judge.endpoint import prompts
 from exportgate.judge.endpoint.reading import UNLIKELY, shown_tokens, tokens_in_text
 from exportgate.metrics.served_loss import Choice, kl_from_choices, kl_over_shown
 from exportgate.metrics.top_tokens import TopTokens
 from exportgate.models.http.replies import Completion, ShownStep, ShownToken
+from exportgate.probes.script import Prompt
 from exportgate.probes.vocabulary import Vocabulary
 
 SPELLINGS = (b"<end>", b"<think>", b" the", b" there", b" cat", b" dog", b"\n", b"\xc3", b"\xa9")
@@ -78,3 +80,9 @@ def test_the_loss_that_is_estimated_from_greedy_choices_is_the_true_one(noise):
     estimate = kl_from_choices(choices)
     assert estimate.low < estimate.value < estimate.high
     assert estimate.value == pytest.approx(true, rel=0.3)
+
+
+def test_whitespace_that_joins_a_template_around_a_text_is_no_fault_of_the_tokenizer():
+    plain, other, spaced = (Prompt(text, text, ids=(1, 2)) for text in ("a b", "c d", " e f"))
+    assert prompts._uneven_counts({plain: 30, other: 30, spaced: 29}) == []
+    assert len(prompts._uneven_counts({plain: 0, other: 0, spaced: -1})) == 1

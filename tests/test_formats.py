@@ -4,15 +4,24 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from exportgate.cli.gc import prune
 from exportgate.core.errors import GateError, MatrixError
+from exportgate.core.limits import Limits
+from exportgate.matrix.selection import single_recording
+from exportgate.pipelines.pipeline import ExportTraits
+from exportgate.plan.probe_requests import Feed
+from exportgate.plan.sides import REFERENCE
+from exportgate.probes.groups import make_probes
 from exportgate.reports.baseline import read_baseline, save_baseline
 from exportgate.reports.history import read_history
 from exportgate.reports.report_json import read_report
 from exportgate.reports.writing import write_reports
+from exportgate.run.recorded_answers import RecordedAnswers
+from exportgate.run.recorded_model import prepare_recorded
 from exportgate.store.ledger import Ledger, RunSummary
 from exportgate.store.objects import Store
 
@@ -117,3 +126,17 @@ def test_a_newer_format_is_refused_with_the_cure(samples):
         (samples / name).write_text('{"format": 999}')
         with pytest.raises(MatrixError, match="Upgrade exportgate"):
             read(samples / name)
+
+
+@pytest.mark.parametrize("file", sorted(Path(__file__).with_name("recordings").iterdir()), ids=lambda file: file.name)
+def test_a_recording_opens_and_still_answers_todays_probes(file, tmp_path):
+    """If this fails, the probes have changed. Older recordings must then be checked with the probes that they have."""
+    entry = single_recording(str(file), tmp_path)
+    model = prepare_recorded(entry, Store(tmp_path), Mock())
+    facts = model.source.facts
+    assert (entry.name, model.source.task.name) == ("bert", "text-classification")
+
+    recorded = RecordedAnswers(file, model.recording.folder / "answers", facts)
+    probes = make_probes(facts, Limits(), ExportTraits(), entry.probe_length, seed=0)
+    for probe in probes.among(["natural", "text", "scored", "edges", "padded", "long"]):
+        assert recorded.read(Feed(REFERENCE, probe)).is_finite

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 
+from exportgate.audit.settings.tokenizer_samples import is_made_for
 from exportgate.core.errors import GateError
 from exportgate.llamacpp import building
 from exportgate.make.gguf.block_layouts import LAYOUTS
@@ -102,3 +104,11 @@ def test_setup_names_a_missing_compiler(checkout, monkeypatch):
 def test_setup_refuses_a_folder_that_is_no_checkout(tmp_path):
     with pytest.raises(GateError, match=r"has no include/llama\.h"):
         building.install(tmp_path)
+
+
+def test_a_vocabulary_is_made_for_a_script_only_if_it_has_words_in_it():
+    hindi = "कल घर"
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "ferry", "क", "##ल", "घ", "##र"]
+    for words, has_hindi in (([], False), (hindi.split(), True)):
+        tokenizer = transformers.BertTokenizer(vocab={token: number for number, token in enumerate(tokens + words)})
+        assert (is_made_for(tokenizer, "ferry"), is_made_for(tokenizer, hindi)) == (True, has_hindi)

@@ -25,6 +25,8 @@ class Deployment:
     shows_ids: bool = True
     shows_prompts: bool = True
     counts: bool = True
+    # Whether /completions puts a text into the chat template.
+    wraps_texts: bool = False
     key: str | None = None
     # Its weights: noise as a share of each matrix's spread, and settings that replace the config's.
     noise: float = 0
@@ -141,6 +143,8 @@ class Api:
         deployment, model, is_chat = self.deployment, self._model("AutoModelForCausalLM"), "messages" in body
         if is_chat:
             ids = self._encoded(self._rendered(body["messages"]), special_tokens=deployment.second_bos)
+        elif deployment.wraps_texts:
+            ids = self._encoded(self._rendered([{"role": "user", "content": body["prompt"]}]), special_tokens=False)
         else:
             ids = self._encoded(body["prompt"], special_tokens=True)
         prompt, count = self._fitted(ids, model, keeps_end=True)

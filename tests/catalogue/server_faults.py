@@ -14,7 +14,7 @@ ROUNDED = 0.02
 
 SOUND = {
     "like llama-server": Deployment(),
-    "like Ollama": NO_IDS,
+    "like Ollama": replace(NO_IDS, wraps_texts=True),
     "text only": TEXT_ONLY,
     "rounded": Deployment(noise=ROUNDED),
     "rounded, text only": replace(TEXT_ONLY, noise=ROUNDED),

@@ -125,7 +125,7 @@ def _of_counts(extra: dict[Prompt, int], route: Route | None, is_chat_model: boo
     """Return the evidence of the counts of plain texts, to which a server should add nothing."""
     if problems := _uneven_counts(extra):
         return Evidence.of_problems(len(extra), problems)
-    added = next(iter(extra.values()), 0)
+    added = _commonest(list(extra.values()) or [0])
     if not added:
         return Evidence(len(extra))
     if added > 2 and route and is_chat_model:
@@ -142,11 +142,16 @@ def _of_counts(extra: dict[Prompt, int], route: Route | None, is_chat_model: boo
 def _uneven_counts(extra: dict[Prompt, int]) -> list[str]:
     """Return a problem for each prompt whose count is off by another number than most are."""
     usual = _commonest(list(extra.values()) or [0])
-    return [
-        f"Tokenizer: it makes {_more_or_fewer(tokens - usual)} of {prompt.name} than the source does."
-        for prompt, tokens in extra.items()
-        if tokens != usual
-    ]
+    problems = []
+    for prompt, tokens in extra.items():
+        text = prompt.messages[-1]["content"] if prompt.messages else prompt.text
+        # Whitespace at its ends may have joined that of a template which the server has put around it.
+        may_have_joined = usual != 0 and text != text.strip()
+        if tokens != usual and not may_have_joined:
+            problems.append(
+                f"Tokenizer: it makes {_more_or_fewer(tokens - usual)} of {prompt.name} than the source does."
+            )
+    return problems
 
 
 def _of_chat(setup: EndpointSetup, answers: Answers, route: Route, chat: Prompt) -> Evidence:

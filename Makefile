@@ -5,10 +5,15 @@ SETUPS := llama.cpp sentence-transformers optimum openvino-genai onnxruntime-gen
 VERDICT_MUTANTS := 'exportgate.verdict.*' 'exportgate.store.ledger.*' 'exportgate.reports.link.*' 'exportgate.reports.outcome_json.*' '*.x_verdict_sections__*' '*.x__proven_lines__*' '*.x_ranked__*' '*.x__by_size__*' '*.x__by_speed__*' '*.x_merge__*' '*CellCollector*snapshots__*'
 MUTANTS ?= 'exportgate.metrics.*' 'exportgate.scoring.*' 'exportgate.judge.*' $(VERDICT_MUTANTS)
 
-.PHONY: run test test-fast test-all setup lint mutants
+.PHONY: run gpu test test-fast test-all setup lint mutants
 
 run: .venv/ready
 	$(BIN)/pytest -k "llama-mini or gemma4-mini"
+
+# Installs the TensorRT and the ONNX Runtime that suit this machine's GPU, and checks every Gemma that fits it.
+gpu: .venv/ready
+	$(BIN)/exportgate setup gpu
+	$(BIN)/pytest -k gemma --gpu
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests -n 2 --dist loadfile --durations=25

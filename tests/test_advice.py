@@ -220,4 +220,4 @@ def test_the_listing_says_when_a_checkpoint_needs_timm(tmp_path):
     (tmp_path / "net").mkdir()
     (tmp_path / "net" / "config.json").write_text('{"architecture": "resnet18", "pretrained_cfg": {}}')
     gate.write_matrix(tmp_path, '[models.a]\nsource = "net"\n[models.b]\nsource = "timm/resnet18.a1_in1k"\n')
-    assert gate.run(tmp_path, command=("exportgate", "list")).output.count('pip install "exportgate[timm]"') == 2
+    assert gate.run(tmp_path, command=("exportgate", "list")).output.count("pip install 'timm") == 2

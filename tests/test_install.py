@@ -47,7 +47,7 @@ def test_init_overwrites_nothing(project, python):
 
 def test_another_backend_names_its_extra(project, python):
     outcome = gate.run(project, "--target=openvino", python=python)
-    assert (outcome.code, 'pip install "exportgate[openvino]"' in outcome.output) == (1, True)
+    assert (outcome.code, "'openvino<2028,>=2026.5'" in outcome.output) == (1, True)
 
 
 def test_gc_keeps_all_that_the_last_run_used(project, python):

@@ -126,7 +126,7 @@ def troubled(tmp_path_factory, store, llama_checkpoint):
         ("unfetched/safetensors", "Cannot fetch nobody/nothing: it is not cached"),
         ("misspelt/safetensors", "Did you mean 'llama'"),
         ("backends/crashing", "crashed (SIGABRT) while exporting crashing"),
-        ("backends/absent", 'needs no-such-library. Run: pip install "exportgate[onnx]"'),
+        ("backends/absent", "needs no-such-library. Run: pip install 'onnx"),
     ],
 )
 def test_a_cell_that_cannot_run_is_one_error_with_its_cure(troubled, cell, message):

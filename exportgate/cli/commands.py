@@ -107,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add_command("init", _init, "write a commented models.toml and a CI workflow; overwrites nothing")
 
-    setup = add_command("setup", _setup, "install a serving library, llama.cpp, or ONNX Runtime's GPU build")
+    setup = add_command("setup", _setup, "install a serving library, llama.cpp, or what this machine's GPU needs")
     setup.add_argument(
         "what", choices=[*(name for name, client in CLIENTS.items() if client.packages), LLAMA_CPP, "gpu"]
     )

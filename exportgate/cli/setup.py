@@ -6,6 +6,7 @@ import site
 import subprocess
 import sys
 
+from exportgate.cli.gpu_setup import gpu_commands
 from exportgate.core import libraries
 from exportgate.models.clients import CLIENTS
 
@@ -20,7 +21,7 @@ _ADD_TO_PATH = (
 
 def set_up(what: str) -> int:
     """Set up a client, or "gpu", and return the exit code."""
-    commands = _client_commands(what) if what in CLIENTS else _gpu_commands()
+    commands = _client_commands(what) if what in CLIENTS else gpu_commands()
     _python, _dash_m, _pip, *install_arguments = commands[-1]
     print(f"Setting up {what}: {shlex.join(install_arguments)}", flush=True)
     for command in commands:
@@ -42,18 +43,3 @@ def _client_commands(client: str) -> list[Command]:
     borrow_ours = [str(python), "-c", _ADD_TO_PATH, os.pathsep.join(site.getsitepackages())]
     install = [str(python), "-m", "pip", "install", "--no-warn-conflicts", *CLIENTS[client].packages]
     return [create, borrow_ours, install]
-
-
-def _gpu_commands() -> list[Command]:
-    """Return the commands that replace ONNX Runtime with its GPU build of the same release."""
-    pip = [sys.executable, "-m", "pip"]
-    requirement = "onnxruntime-gpu[cuda,cudnn]"
-    release = libraries.version("onnxruntime|onnxruntime-gpu")
-    if release:
-        requirement += f"=={release}"
-    install = [*pip, "install", requirement]
-    # Nothing is removed until pip has found what will replace it.
-    try_first = [*install, "--dry-run"]
-    # The two builds write the same files, so removing one after the fact would break the other.
-    uninstall = [*pip, "uninstall", "--yes", "onnxruntime", "onnxruntime-gpu"]
-    return [try_first, uninstall, install]

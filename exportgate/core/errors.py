@@ -42,6 +42,10 @@ class ServerLost(WorkerLost):
     """A server cannot be reached, denies access, takes too long or does not speak the API, so nothing more is asked."""
 
 
+class NoRoom(GateError):
+    """One target of a model cannot fit this machine. The model's other targets may."""
+
+
 class CannotLoad(GateError):
     """A runtime or a serving library rejects the artifact, so nothing can be asked of it there."""
 

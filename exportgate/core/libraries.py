@@ -3,11 +3,16 @@
 A requirement here is the name of a distribution, or `a|b` where either of two will do.
 """
 
+import shlex
 import sys
 from collections.abc import Iterable
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
 
 # The libraries on which the reference's answers depend.
 CORE = ("torch", "transformers", "tokenizers")
@@ -45,8 +50,32 @@ def advice(who: str, requirements: Iterable[str], extra: str | None) -> str | No
         return None
     if LLAMA_CPP in absent:
         return f"{who} needs {LLAMA_CPP}. Run `exportgate setup {LLAMA_CPP}`, which compiles it in a few minutes."
-    to_install = f'"exportgate[{extra}]"' if extra else " ".join(absent)
-    return f"{who} needs {', '.join(absent)}. Run: pip install {to_install}"
+    command = pip_install(extra) if extra else shlex.join(["pip", "install", *absent])
+    return f"{who} needs {', '.join(absent)}. Run: {command}"
+
+
+def pip_install(extra: str) -> str:
+    """Return the command that installs the libraries of one of our extras.
+
+    It names them, and not the extra: exportgate is not on PyPI, where that name could fetch a stranger's package.
+    """
+    base = {each.name for each in _requirements(extra="")}
+    wanted = [f"{each.name}{each.specifier}" for each in _requirements(extra) if each.name not in base]
+    return shlex.join(["pip", "install", *wanted])
+
+
+def requirement_of(name: str) -> str:
+    """Return the releases of a library that exportgate needs, as pip takes them."""
+    return next(f"{name}{each.specifier}" for each in _requirements(extra="") if each.name == name)
+
+
+def _requirements(extra: str) -> list["Requirement"]:
+    """Return what exportgate needs on this machine with an extra."""
+    # A serving library's interpreter imports this file, and may not have that.
+    from packaging.requirements import Requirement
+
+    stated = [Requirement(text) for text in metadata.requires("exportgate") or ()]
+    return [each for each in stated if each.marker is None or each.marker.evaluate({"extra": extra})]
 
 
 def own_folder(name: str) -> Path:

@@ -129,6 +129,7 @@ class _ModelReader:
             clients=table.texts("clients"),
             large=bool(table.get("large", bool)),
             timeout=table.count("timeout") or self._shared.count("timeout") or ModelEntry.timeout,
+            sets_timeout="timeout" in table.values or "timeout" in self._shared.values,
             budgets=merge_budgets(shared_budgets, own_budgets),
             own_budgets=own_budgets,
             lists_targets=lists_targets,

@@ -144,8 +144,9 @@ class ModelEntry:
     large: bool = False
     # How long the long probes are, in tokens.
     probe_length: int = 1024
-    # In seconds, for each cell.
+    # In seconds, for each cell. A large model gets more, unless the matrix sets it.
     timeout: int = 3600
+    sets_timeout: bool = False
     # Both are by target name in lower case. `budgets` includes those for every model, and `own_budgets` does not.
     budgets: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     own_budgets: Mapping[str, Mapping[str, float]] = field(default_factory=dict)

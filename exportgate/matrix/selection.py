@@ -91,7 +91,8 @@ def select(matrix: Matrix, named: Sequence[str], large: bool, gpu: bool) -> list
     """
     named_targets = _find_named_targets(matrix, named)
     cells = []
-    for model in matrix.models:
+    # What is wrong with the machine shows on the others within minutes, and not after a large model's hours.
+    for model in sorted(matrix.models, key=lambda model: model.large):
         if named:
             targets = _targets_named_for(model, named, named_targets)
             # With several models, --target is like a default: it may not suit them all.

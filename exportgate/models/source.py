@@ -42,8 +42,6 @@ class SourceModel:
     facts: Facts
     # The file or folder of the user's own inputs.
     inputs: Path | None = None
-    # Whether the reference and its twins run on the GPU.
-    on_gpu: bool = False
 
     def __post_init__(self) -> None:
         # One task's name may cover several kinds of model, as for speech. The checkpoint says which this is.
@@ -104,17 +102,13 @@ class SourceModel:
         """
         from exportgate.audit.weights.exact_twin import load_exact_weights
         from exportgate.models.pytorch.loading import load_model
-        from exportgate.models.pytorch.on_gpu import reference_on_gpu
         from exportgate.models.pytorch.reference import ReferenceModel
         from exportgate.models.pytorch.twin import apply_rounding
 
         model = load_model(self.task, self.checkpoint, whole=True)
         if weights:
             load_exact_weights(model, weights)
-        model = apply_rounding(model, rounding, bool(self.facts.module))
-        if self.on_gpu:
-            return reference_on_gpu(self, model, taps)
-        return ReferenceModel(self, model, taps)
+        return ReferenceModel(self, apply_rounding(model, rounding, bool(self.facts.module)), taps)
 
     def eager_model(self, model: Any, taps: bool = False) -> GraphModel:
         """Return a PyTorch model that has been loaded from the checkpoint, as a GraphModel of one graph."""

@@ -106,6 +106,7 @@ def _make_state(config: pytest.Config) -> State:
         seconds=float(config.getoption("benchmark_max_time", _DEFAULT_SECONDS)),
         saves_baseline=bool(option(config, "save-baseline")),
         baseline_python=_baseline_python(config, folder),
+        gpu=option(config, "gpu"),
         counting=progress.counting,
         for_history=saves_times(config),
     )

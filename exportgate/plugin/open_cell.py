@@ -48,6 +48,7 @@ class OpenCell:
         """Prepare the model and export it, unless that has been done."""
         if self.built is None:
             self.model = prepare_model(self.context)
+            self.context = self.context.with_time_for(self.model.source.facts.parameters.needed)
             with HeadStart(self.context, self.model, self._claims_to_plan()) as head_start:
                 self.built = build_cell(self.context, self.model, on_export=head_start.begin)
         return self.built

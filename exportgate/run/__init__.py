@@ -17,6 +17,7 @@ A server's cell is not built or drawn for. `connecting.py` starts it, and `serve
 
 Parts of the steps
     run_config.py          what all the cells of a run share
+    room.py                whether a target fits this machine's memory, GPU and disk
     checkpoints.py         from a source to a checkpoint on this machine
     adapters.py            merges a PEFT adapter into its base
     prepared_model.py      a checkpoint's task and facts

@@ -1,5 +1,6 @@
 """Turns a source into a checkpoint on this machine: it downloads it, makes its miniature, dequantises or merges it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -23,10 +24,15 @@ from exportgate.workers.worker import WorkerLauncher
 # A file of more bytes than this is downloaded by itself, with a line of progress.
 _LARGE_FILE_BYTES = 10_000_000
 
+# Is told how many parameters a model has before it is downloaded, and raises if it should not be.
+VetDownload = Callable[[int], None]
 
-def resolve(source: Source, task: str | None, store: Store, launcher: WorkerLauncher) -> Checkpoint:
+
+def resolve(
+    source: Source, task: str | None, store: Store, launcher: WorkerLauncher, vet: VetDownload | None = None
+) -> Checkpoint:
     """Return the checkpoint that a source names, in a folder that transformers can load as it is."""
-    resolver = _Resolver(task, store, launcher)
+    resolver = _Resolver(task, store, launcher, vet)
     checkpoint = resolver.resolve(source)
     return replace(checkpoint, notes=tuple(dict.fromkeys(resolver.notes)))
 
@@ -48,6 +54,7 @@ class _Resolver:
     task: str | None
     store: Store
     launcher: WorkerLauncher
+    vet: VetDownload | None
     # What the report must say of the downloads so far, such as that a cached copy is unconfirmed.
     notes: list[str] = field(default_factory=list)
 
@@ -66,7 +73,7 @@ class _Resolver:
 
     def _folder(self, source: Source) -> Path:
         if source.hub_id:
-            return fetch_checkpoint(source, self.launcher, self.notes)
+            return fetch_checkpoint(source, self.launcher, self.notes, self.vet)
         assert source.folder is not None
         if not source.folder.exists():
             raise GateError(
@@ -171,7 +178,9 @@ def _dequantised(
     return replace(source, folder=copy.path, digest=digest, dequantised=method_of(settings))
 
 
-def fetch_checkpoint(source: Source, launcher: WorkerLauncher, notes: list[str]) -> Path:
+def fetch_checkpoint(
+    source: Source, launcher: WorkerLauncher, notes: list[str], vet: VetDownload | None = None
+) -> Path:
     """Return a repository's folder in the hub's cache, having downloaded what it lacks. It adds to `notes`."""
     repo = source.hub_id
     assert repo
@@ -185,6 +194,8 @@ def fetch_checkpoint(source: Source, launcher: WorkerLauncher, notes: list[str])
         # Nothing is left to download, so it needs no worker.
         return hub.download(snapshot)
 
+    if vet:
+        vet(snapshot.parameters)
     total_bytes = sum(snapshot.absent.values())
     done_bytes = 0
     for name, size in snapshot.absent.items():

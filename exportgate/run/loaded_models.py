@@ -17,7 +17,8 @@ from exportgate.models.source import SourceModel
 from exportgate.plan.pairing import LARGE_MODEL
 from exportgate.plan.probe_requests import ProbeRequest, RuntimeSettings
 from exportgate.plan.request import ModelRequest
-from exportgate.plan.sides import ARTIFACT, UNROUNDED_ARTIFACT, ArtifactSide, ClientSide, ReferenceSide, Side
+from exportgate.plan.sides import ARTIFACT, REFERENCE, UNROUNDED_ARTIFACT, ArtifactSide, ClientSide, ReferenceSide, Side
+from exportgate.probes.makers import probe_maker
 from exportgate.run.opening import open_layout
 from exportgate.run.serving_libraries import launcher_for, serving_of
 from exportgate.run.steps import BuiltCell, Export
@@ -28,6 +29,8 @@ T = TypeVar("T")
 _RESIDENT = (ARTIFACT, UNROUNDED_ARTIFACT)
 # Above this many parameters, a runtime is told to spare memory at some cost in time.
 _VERY_LARGE = 1_000_000_000
+# Above this many, the reference runs on the GPU under --gpu.
+_WORTH_A_GPU = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ class LoadedModels:
         # Whether the sides of a large model leave memory for each other.
         self.take_turns = True
         self.runtime_settings: Mapping[str, str] | None = None
+        # A small model is answered sooner than CUDA starts. A client's queries and a user's module stay on the CPU.
+        facts, context = cell.model.source.facts, cell.context
+        can_move = not context.cell.clients and not facts.module
+        self._tries_gpu = context.run_config.gpu and can_move and facts.parameters.needed > _WORTH_A_GPU
 
     def worker(self, side: Side) -> Worker:
         """Return the worker that holds a side, which is loaded if it is not yet."""
@@ -107,12 +114,26 @@ class LoadedModels:
         """Return a new worker that holds a side. Files that are copied for it are deleted when `cleanup` closes."""
         context, source = self._cell.context, self._cell.model.source
         if isinstance(side, ReferenceSide):
-            weights = tuple(self._export.artifact.files.values()) if side.exact_weights else ()
-            return Worker(context.launcher).hold("loading the reference", load_reference, source, side, weights)
+            return self._load_reference(side)
         if isinstance(side, ArtifactSide):
             artifact = self._artifact_as(side, cleanup)
             return Worker(context.device_launcher).hold("loading the artifact", _load_artifact, artifact, source)
         return self._load_client(side)
+
+    def _load_reference(self, side: ReferenceSide) -> Worker:
+        """Return a worker that holds a reference: under --gpu on the GPU, if it fits and answers rightly there."""
+        launcher, source = self._cell.context.launcher, self._cell.model.source
+        weights = tuple(self._export.artifact.files.values()) if side.exact_weights else ()
+        if self._tries_gpu:
+            try:
+                worker = Worker(replace(launcher, fresh=True))
+                return worker.hold("loading the reference on the GPU", load_reference_on_gpu, source, side, weights)
+            except WorkerLost:
+                raise
+            except GateError as error:
+                launcher.tell(f"the reference runs on the CPU. {error}")
+                self._tries_gpu = False
+        return Worker(launcher).hold("loading the reference", load_reference, source, side, weights)
 
     def _load_client(self, side: ClientSide) -> Worker:
         context = self._export.context
@@ -187,6 +208,21 @@ def load_reference(source: SourceModel, side: ReferenceSide, weights: tuple[Path
         # Only an exact twin has its adapter merged, since an artifact's weights must find their places in it.
         checkpoint = replace(checkpoint, unmerged=not side.exact_weights)
     return replace(source, checkpoint=checkpoint).reference(side.rounding, side.taps, weights)
+
+
+def load_reference_on_gpu(
+    source: SourceModel, side: ReferenceSide, weights: tuple[Path, ...], device: str = "cuda"
+) -> ReferenceModel:
+    """Load a reference side onto the GPU, or raise a GateError that says why not. This runs in a new interpreter."""
+    from exportgate.models.pytorch.on_gpu import move, require_room_on_gpu
+
+    if device == "cuda":
+        require_room_on_gpu(source.facts.parameters.total)
+    reference = load_reference(source, side, weights)
+    # A twin's rounding magnifies the last bit, so it may rightly answer otherwise on the two.
+    probe = probe_maker(source.facts, source.facts.limits).smallest() if side == REFERENCE else None
+    move(reference, device, probe)
+    return reference
 
 
 def _load_artifact(artifact: Artifact, source: SourceModel) -> GraphModel:

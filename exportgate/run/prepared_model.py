@@ -20,7 +20,7 @@ from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.facts_json import from_json
 from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.probes.groups import Probes
-from exportgate.run.checkpoints import resolve, stored_folders
+from exportgate.run.checkpoints import VetDownload, resolve, stored_folders
 from exportgate.run.module_checkpoint import resolve_module
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.free_space import placed
@@ -65,13 +65,13 @@ class PreparedModel:
     behaviours: dict[tuple[str, str], Behaviour | None] = field(default_factory=dict)
 
 
-def prepare(entry: ModelEntry, store: Store, launcher: WorkerLauncher) -> PreparedModel:
+def prepare(entry: ModelEntry, store: Store, launcher: WorkerLauncher, vet: VetDownload | None = None) -> PreparedModel:
     """Fetch a model's checkpoint, and find its task and its facts, unless the store has those."""
     inputs_digest = digest_inputs(entry.inputs) if entry.inputs else None
     if entry.source.module and entry.inputs:
         checkpoint = resolve_module(entry.source.module, entry.inputs, store, launcher)
     else:
-        checkpoint = resolve(entry.source, entry.task, store, launcher)
+        checkpoint = resolve(entry.source, entry.task, store, launcher, vet)
     if entry.prompts:
         inputs_digest = value_digest([inputs_digest, entry.prompts])
         checkpoint = replace(checkpoint, prompts=tuple(entry.prompts.items()))

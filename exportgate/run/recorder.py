@@ -22,7 +22,7 @@ from exportgate.plan.request import AnyRequest
 from exportgate.plan.sides import REFERENCE
 from exportgate.probes.script import Script
 from exportgate.run.connecting import script_for
-from exportgate.run.loaded_models import load_reference
+from exportgate.run.loaded_models import load_reference, load_reference_on_gpu
 from exportgate.run.prepared_model import PreparedModel
 from exportgate.run.recorded_answers import write_answers
 from exportgate.run.recorded_requests import Wanted, requests_of_artifacts, requests_of_servers, requests_with_mistakes
@@ -81,10 +81,10 @@ def _answered(
 ) -> Iterator[tuple[StoredRequest, object]]:
     """Yield each request with the source's answer, one at a time, since together they may be larger than memory."""
     stored = StoredAnswers(context, model, files_digest=None)
-    source = replace(model.source, on_gpu=gpu)
+    source, load = model.source, load_reference_on_gpu if gpu else load_reference
     worker = Worker(replace(context.launcher, fresh=gpu))
     requests = list(dict.fromkeys(wanted.requests))
-    with closing(worker.hold("loading the source", load_reference, source, REFERENCE, ())):
+    with closing(worker.hold("loading the source", load, source, REFERENCE, ())):
         errors = _without_failures(stored.fill(worker, requests))
         require_responsive(stored.read(wanted.natural))
         if script and (with_mistakes := requests_with_mistakes(script, source, stored.read)):

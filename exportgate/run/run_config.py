@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from exportgate.core.errors import GateError
+from exportgate.core.errors import GateError, NoRoom
 from exportgate.matrix.schema import ModelEntry
+from exportgate.run.checkpoints import VetDownload
 from exportgate.run.prepared_model import PreparedModel, prepare
 from exportgate.run.recorded_model import prepare_recorded
 from exportgate.store.objects import Store
@@ -36,6 +37,8 @@ class RunConfig:
     # Whether a baseline is being saved, and the interpreter in which an old one's artifacts run.
     saves_baseline: bool
     baseline_python: str | None
+    # Whether --gpu is given.
+    gpu: bool = False
     # Shows the user how much of some work is done.
     counting: Counting = uncounted
     # Whether this run's times are saved for `exportgate history`.
@@ -47,7 +50,7 @@ class RunConfig:
     # By model: the clients that would run nowhere if they did not suit it.
     needed_clients: dict[str, set[str]] = field(default_factory=dict)
 
-    def prepared(self, entry: ModelEntry, launcher: WorkerLauncher) -> PreparedModel:
+    def prepared(self, entry: ModelEntry, launcher: WorkerLauncher, vet: VetDownload | None = None) -> PreparedModel:
         """Return a model, which is prepared once for all its cells. If that failed, raise the same error for each.
 
         A model's cells come one after another, so only the last model is kept.
@@ -55,8 +58,13 @@ class RunConfig:
         if entry.name not in self._models:
             self._models.clear()
             try:
-                make = prepare_recorded if entry.source.recording else prepare
-                self._models[entry.name] = make(entry, self.store, launcher)
+                if entry.source.recording:
+                    self._models[entry.name] = prepare_recorded(entry, self.store, launcher)
+                else:
+                    self._models[entry.name] = prepare(entry, self.store, launcher, vet)
+            except NoRoom:
+                # That is of this cell alone.
+                raise
             except GateError as error:
                 self._models[entry.name] = error
         model = self._models[entry.name]

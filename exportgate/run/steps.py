@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 from exportgate.core.errors import GateError, OnlyBuilt
 from exportgate.core.quantisation_plan import QuantisationPlan
@@ -16,11 +17,15 @@ from exportgate.run.foreign import foreign_runtime
 from exportgate.run.opening import open_foreign, open_own
 from exportgate.run.prepared_model import PreparedModel
 from exportgate.run.provenance import provenance
+from exportgate.run.room import require_room
 from exportgate.run.run_config import RunConfig
 from exportgate.store.ledger import Ledger
 from exportgate.store.objects import Store, Stored
 from exportgate.tasks.unsupported import explaining
 from exportgate.workers.worker import WorkerLauncher
+
+# The default time-out for each billion parameters, where that is more than the usual one.
+_SECONDS_PER_BILLION = 1800
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,13 @@ class CellContext:
             counting=lambda what, done, total: run_config.counting(f"{cell.id}: {what}", done, total),
         )
         return cls(cell, run_config, launcher, Ledger(run_config.store, cell.model.name, cell.target.name))
+
+    def with_time_for(self, parameters: int) -> "CellContext":
+        """Return the context with a time-out that suits a model's size, unless the matrix sets one."""
+        if self.cell.model.sets_timeout:
+            return self
+        timeout = max(self.launcher.timeout, round(_SECONDS_PER_BILLION * parameters / 1e9))
+        return replace(self, launcher=replace(self.launcher, timeout=timeout))
 
     @property
     def store(self) -> Store:
@@ -85,9 +97,14 @@ def prepare_model(context: CellContext) -> PreparedModel:
     target = context.cell.target
     if isinstance(target, Foreign):
         foreign_runtime(target)
-    elif isinstance(target, Target) and (obstacle := target.obstacle()):
+    if not isinstance(target, Target):
+        return context.run_config.prepared(context.cell.model, context.launcher)
+    if obstacle := target.obstacle():
         raise GateError(obstacle)
-    return context.run_config.prepared(context.cell.model, context.launcher)
+    vet = partial(require_room, target, context.store.root, is_downloaded=False)
+    model = context.run_config.prepared(context.cell.model, context.launcher, vet)
+    require_room(target, context.store.root, model.source.facts.parameters.needed, is_downloaded=True)
+    return model
 
 
 def build_cell(context: CellContext, model: PreparedModel, on_export: Callable[[], None] = do_nothing) -> BuiltCell:

@@ -49,15 +49,26 @@ def driver_obstacle() -> str | None:
     return None
 
 
+def driver_version() -> tuple[int, int]:
+    """Return the major and the minor version of CUDA that the driver is for."""
+    # CUDA 12.8 is 12080.
+    version = _call("cuDriverGetVersion")
+    return version // 1000, version % 1000 // 10
+
+
+def device_memory() -> int | None:
+    """Return the bytes of memory that the GPU has in all, or None if there is no GPU."""
+    if driver_obstacle():
+        return None
+    return int(_call("cuDeviceTotalMem", _call("cuDeviceGet", 0)))
+
+
 def version_obstacle(who: str, major: int | None) -> str | None:
     """Return a sentence that says that the driver is too old for a build for CUDA `major`, or None if it is not.
 
     A driver runs what was built for any CUDA of its own major version, or of an earlier one.
     """
-    # CUDA 12.8 is 12080.
-    version = _call("cuDriverGetVersion")
-    driver_major = version // 1000
-    driver_minor = version % 1000 // 10
+    driver_major, driver_minor = driver_version()
     if major is None or driver_major >= major:
         return None
     return (

@@ -24,8 +24,7 @@ from exportgate.runtimes.on_device import DeviceSession, OnDevice
 DISTRIBUTIONS = (
     "tensorrt|tensorrt-cu13|tensorrt-cu12|tensorrt-rtx|tensorrt-rtx-cu13-bindings|tensorrt-rtx-cu12-bindings"
 )
-_INSTALL = 'Run: pip install "exportgate[tensorrt]"'
-_INSTALL_STANDARD = 'pip install "exportgate[tensorrt-standard]"'
+_INSTALL = "Run `exportgate setup gpu`, which installs the TensorRT that suits this GPU."
 # An engine cannot be opened without a GPU, so its signature is kept beside it.
 _SIGNATURE = ".signature.json"
 _FORMAT = 1
@@ -81,12 +80,12 @@ class TensorRt(Runtime):
         if obstacle:
             return obstacle
         if not libraries.version(DISTRIBUTIONS):
-            return f"trtexec can only build engines. To run them: {_INSTALL}"
+            return f"trtexec can only build engines, and not run them. {_INSTALL}"
         # Only TensorRT for RTX has this list, and data-centre GPUs such as the H100 are not on it.
         supported = getattr(import_tensorrt(), "ComputeCapability", None)
         capability = str(cuda.compute_capability())
         if supported and not hasattr(supported, capability):
-            return f"TensorRT for RTX does not support this GPU ({capability}). Run: {_INSTALL_STANDARD}"
+            return f"TensorRT for RTX does not support this GPU ({capability}). {_INSTALL}"
         bindings = next(filter(libraries.version, _CUDA_OF_BINDINGS), "")
         return cuda.version_obstacle(bindings, _CUDA_OF_BINDINGS.get(bindings))
 

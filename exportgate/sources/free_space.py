@@ -28,12 +28,15 @@ def placed(checkpoint: Checkpoint, scratch: Path) -> Checkpoint:
     It raises if they fit neither there nor in memory.
     """
     needed = _model_bytes_in_fp32(checkpoint)
-    is_tight = needed > _LARGEST_SHARE_OF_MEMORY * hardware.free_memory()
-    is_forced = os.environ.get(STREAM) == "1"
-    if (is_tight or is_forced) and needed < shutil.disk_usage(scratch).free:
+    if would_be_streamed(needed) and needed < shutil.disk_usage(scratch).free:
         return replace(checkpoint, spill=scratch)
     require_fp32(needed, " With as much free in the store, its layers would be read from disk.")
     return checkpoint
+
+
+def would_be_streamed(bytes_in_fp32: int) -> bool:
+    """Return whether a model's fp32 weights are to be kept on disk: memory would be tight, or the user asks for it."""
+    return bytes_in_fp32 > _LARGEST_SHARE_OF_MEMORY * hardware.free_memory() or os.environ.get(STREAM) == "1"
 
 
 def require_memory(checkpoint: Checkpoint) -> None:

@@ -1,5 +1,6 @@
 """Downloads a checkpoint from the Hugging Face hub into the hub's cache. This runs in a worker."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from exportgate.sources.checkpoint import WEIGHT_SUFFIXES, needed_files
 from exportgate.sources.free_space import require_disk
 from exportgate.sources.hub_errors import explain_hub_error
 from exportgate.sources.hub_listing import Listing, cache_of, is_commit, list_revision, short_commit
+
+_16_BITS = re.compile(rb'dtype": *"b?float16"')
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class CheckpointDownload:
     absent: dict[str, int]
     # Notes for the terminal's report, if it is a cached copy that the hub has not confirmed.
     notes: tuple[str, ...]
+    # About how many parameters it has, by the size of its weights.
+    parameters: int = 0
 
 
 def plan(repo: str, revision: str | None, code: bool) -> CheckpointDownload:
@@ -52,7 +57,11 @@ def plan(repo: str, revision: str | None, code: bool) -> CheckpointDownload:
     if not files:
         raise GateError(f"{repo} holds no weights and no config. Give the id of a transformers checkpoint.")
     require_cache_space(repo, sum(absent.values()))
-    return CheckpointDownload(repo, revision, commit, tuple(files), absent, tuple(listing["notes"]))
+    weight_bytes = sum(sizes.get(name, 0) for name in files if name.endswith(WEIGHT_SUFFIXES))
+    # Half as many as bytes is right only for 16 bits. A quarter is never too many.
+    has_16_bits = "config.json" in files and bool(_16_BITS.search(read("config.json")))
+    parameters = weight_bytes // (2 if has_16_bits else 4)
+    return CheckpointDownload(repo, revision, commit, tuple(files), absent, tuple(listing["notes"]), parameters)
 
 
 def _not_cached(listing: Listing, what: str) -> GateError:

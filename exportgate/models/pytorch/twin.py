@@ -224,7 +224,7 @@ def _round(values: torch.Tensor, noise: _Noise) -> torch.Tensor:
     """Return the nearest integers, or the values with a random error of the size that rounding would give."""
     if noise is None:
         return values.round()
-    return values + (torch.rand(values.shape, generator=noise) - 0.5)
+    return values + (torch.rand(values.shape, generator=noise, device="cpu").to(values.device) - 0.5)
 
 
 def _round_float(values: torch.Tensor, bits: int, noise: _Noise) -> torch.Tensor:

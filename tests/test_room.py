@@ -1,0 +1,57 @@
+"""Whether a cell fits the machine, how long it may take, and what is installed for a GPU."""
+
+import pytest
+
+from exportgate import builtin_target
+from exportgate.cli.gpu_setup import tensorrt_for
+from exportgate.core import hardware, libraries
+from exportgate.core.errors import NoRoom
+from exportgate.run import room
+from exportgate.runtimes import cuda
+
+E4B = 7_500_000_000
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """Return a function that says what is wrong with a target of E4B on a machine of so many gigabytes."""
+
+    def refusal(target, memory, gpu=None, disk=1000, is_downloaded=False):
+        monkeypatch.setattr(hardware, "free_memory", lambda: memory * 1e9)
+        monkeypatch.setattr(cuda, "device_memory", lambda: gpu and gpu * 1e9)
+        monkeypatch.setattr("shutil.disk_usage", lambda path: type("Usage", (), {"free": disk * 1e9}))
+        try:
+            room.require_room(builtin_target(target), tmp_path, E4B, is_downloaded)
+        except NoRoom as error:
+            return str(error)
+        return None
+
+    return refusal
+
+
+def test_a_cell_that_cannot_fit_says_what_it_needs_and_which_target_would(machine):
+    assert machine("onnx-cuda", memory=128, gpu=80) is None
+    assert machine("onnx-cuda", memory=128, gpu=24) == (
+        "With 7.5 billion parameters, onnx-cuda needs at least 31.0 GB on the GPU (there is 24.0). "
+        "The target onnx-cuda-fp16 would fit."
+    )
+    assert "32.0 GB of memory (there is 16.0). The target onnx-int8 would fit" in machine("onnx", memory=16)
+    assert "No target would fit" in machine("onnx", memory=4)
+
+
+def test_the_disk_counts_the_whole_chain_and_a_streamed_reference_until_the_model_is_downloaded(machine):
+    assert machine("onnx-int8", memory=64, disk=40) is None
+    assert "67.5 GB of disk" in machine("onnx-int8", memory=16, disk=40)
+    assert machine("onnx-int8", memory=16, disk=40, is_downloaded=True) is None
+
+
+@pytest.mark.parametrize(
+    ("capability", "driver", "distribution"),
+    [("SM90", 13, "tensorrt-cu13"), ("SM89", 13, "tensorrt-rtx-cu13-bindings"), ("SM89", 12, "tensorrt-cu12")],
+)
+def test_the_tensorrt_that_is_installed_suits_the_gpu(capability, driver, distribution):
+    assert tensorrt_for(capability, driver)[0].startswith(f"{distribution}>=")
+
+
+def test_advice_names_an_extras_libraries_and_never_exportgate_itself():
+    assert libraries.pip_install("peft") == "pip install 'peft<1,>=0.22'"

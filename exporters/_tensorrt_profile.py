@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from exportgate.core.errors import GateError
 from exportgate.graphs.ports import PAST, is_cross
-from exportgate.graphs.signature import Port
+from exportgate.graphs.signature import Graph, Port
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.facts import BATCH, LENGTH
 from exportgate.pipelines.items import size_of, texts_of
@@ -48,6 +48,28 @@ class _TokenRanges:
         return self.new
 
 
+def profiles_of(
+    graphs: Mapping[str, Graph], source: SourceModel, options: Mapping[str, Any]
+) -> dict[str, ShapeProfile]:
+    """Return the profile of each of a model's graphs, by its role."""
+    facts = source.facts
+    if facts.max_length:
+        # A table of positions that is shorter than the profile would fail the build.
+        options = {**options, "max_length": min(options["max_length"], facts.max_length)}
+    source_length = None
+    if "encoder" in graphs:
+        encoder_states = next(iter(graphs["encoder"].outputs.values()))
+        source_length = encoder_states.shape[1]
+
+    if facts.module:
+        ranges = _module_ranges(facts.module, options["max_length"])
+    elif facts.vision:
+        ranges = _vision_ranges(source)
+    else:
+        ranges = _media_ranges(source)
+    return {role: profile(graph.inputs, options, source_length, ranges) for role, graph in graphs.items()}
+
+
 def profile(
     inputs: Mapping[str, Port],
     options: Mapping[str, Any],
@@ -69,7 +91,9 @@ def profile(
             return AxisRange(size, size, size)
         if (name, axis) in ranges:
             return ranges[name, axis]
-        if axis == 0:
+        # Positions on a grid have their three axes before the batch.
+        has_grid_first = name == "position_ids" and len(inputs[name].shape) == 3
+        if axis == int(has_grid_first):
             return AxisRange(1, 1, options["max_batch"])
         return tokens.of_input(name)
 
@@ -82,7 +106,7 @@ def profile(
     return shapes
 
 
-def media_ranges(source: SourceModel) -> dict[tuple[str, int], AxisRange]:
+def _media_ranges(source: SourceModel) -> dict[tuple[str, int], AxisRange]:
     """Return the ranges of the axes that count neither tokens nor rows: an image's sides, a recording, the labels."""
     encoder = source.facts.encoder
     samples = source.facts.samples
@@ -112,7 +136,20 @@ def media_ranges(source: SourceModel) -> dict[tuple[str, int], AxisRange]:
     return ranges
 
 
-def module_ranges(facts: ModuleFacts, max_length: int) -> dict[tuple[str, int], AxisRange]:
+def _vision_ranges(source: SourceModel) -> dict[tuple[str, int], AxisRange]:
+    """Return the ranges of a vision encoder's free axes, such as its patches: those of our images and the user's."""
+    vision = source.facts.vision
+    assert vision
+    feeds = [source.feeds(Probe("", (image.item,), served=False)) for image in vision.images]
+    ranges = {}
+    for name, each in vision.inputs.items():
+        for axis in each.free:
+            sizes = [feed[name].shape[axis] for feed in feeds]
+            ranges[name, axis] = AxisRange(min(sizes), sizes[0], max(sizes))
+    return ranges
+
+
+def _module_ranges(facts: ModuleFacts, max_length: int) -> dict[tuple[str, int], AxisRange]:
     """Return the ranges of the free axes of a user's module: the sizes that it is known to take, up to `max_length`."""
     by_name = {}
     for free in facts.free_axes:

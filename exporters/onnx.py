@@ -27,6 +27,8 @@ ONNX = Target(
         "trace_whole": Option(False, bool),
         # Whether every expert runs for every token, so that the graph has no control flow.
         "dense_experts": Option(None, bool),
+        # Whether a vision encoder that would drop the features of its padding keeps them, so that its shapes are fixed.
+        "pad_image_features": Option(None, bool),
         "cache": Option(True, bool),
         # For a graph of one shape, with no cache: the batch size, and then each other free size, such as the length.
         "static_shape": Option(None, list),

@@ -14,10 +14,10 @@ from exportgate.core.limits import Limits
 from exportgate.make.target import Job, Option, Target
 from exportgate.runtimes import cuda
 from exportgate.runtimes.tensorrt import DISTRIBUTIONS, TensorRt, import_tensorrt, write_signature
-from exportgate.tasks import WITHOUT_VISION_LANGUAGE
+from exportgate.runtimes.tensorrt_rtx import is_for_rtx
 
 from ._qdq import QDQ
-from ._tensorrt_profile import ShapeProfile, media_ranges, module_ranges, profile
+from ._tensorrt_profile import ShapeProfile, profiles_of
 from .onnx import ONNX
 from .onnx_fp16 import FP16
 
@@ -27,29 +27,23 @@ _LONGEST_ERROR = 400
 
 
 def export(job: Job) -> None:
-    """Build an engine from each of the parent's graphs, with TensorRT's Python package or else with trtexec."""
+    """Build an engine from each of the parent's graphs."""
     from exportgate.graphs.onnx_reader import read_graph
 
-    build = _build if libraries.version(DISTRIBUTIONS) else _build_with_trtexec
     graphs = {role: read_graph(file) for role, file in job.parent_graphs(".onnx").items()}
-    source_length = None
-    if "encoder" in graphs:
-        encoder_states = next(iter(graphs["encoder"].outputs.values()))
-        source_length = encoder_states.shape[1]
-    options = dict(job.options)
-    if job.source.facts.max_length:
-        # A table of positions that is shorter than the profile would fail the build.
-        options["max_length"] = min(options["max_length"], job.source.facts.max_length)
-
-    module = job.source.facts.module
-    ranges = module_ranges(module, options["max_length"]) if module else media_ranges(job.source)
-    for graph in graphs.values():
+    profiles = profiles_of(graphs, job.source, job.options)
+    for role, graph in graphs.items():
         file = graph.files[0]
         engine = job.folder / file.with_suffix(".engine").name
-        shapes = profile(graph.inputs, options, source_length, ranges)
-        with tempfile.TemporaryDirectory(dir=job.folder) as scratch:
-            build(_with_fp32_sums(file, Path(scratch)), engine, shapes, options["workspace_mb"])
-        write_signature(engine, graph, options["min_length"])
+        build_engine(file, engine, profiles[role], job.options["workspace_mb"])
+        write_signature(engine, graph, job.options["min_length"])
+
+
+def build_engine(source: Path, engine: Path, shapes: ShapeProfile, workspace_mb: int | None) -> None:
+    """Build the ONNX graph in `source` into the file `engine`, with TensorRT's Python package or else with trtexec."""
+    build = _build if libraries.version(DISTRIBUTIONS) else _build_with_trtexec
+    with tempfile.TemporaryDirectory(dir=engine.parent) as scratch:
+        build(_with_fp32_sums(source, Path(scratch)), engine, shapes, workspace_mb)
 
 
 def _with_fp32_sums(source: Path, folder: Path) -> Path:
@@ -79,7 +73,7 @@ def _with_fp32_sums(source: Path, folder: Path) -> Path:
 def _build(source: Path, engine: Path, shapes: ShapeProfile, workspace_mb: int | None) -> None:
     """Build the ONNX graph in `source` into the file `engine`, with TensorRT's Python package."""
     trt = import_tensorrt()
-    if not _is_for_rtx(trt) and (obstacle := cuda.driver_obstacle()):
+    if not is_for_rtx(trt) and (obstacle := cuda.driver_obstacle()):
         raise GateError(f"standard TensorRT builds only on a GPU, and {obstacle}")
     errors: list[str] = []
     logger = _logger(trt, errors)
@@ -100,11 +94,6 @@ def _build(source: Path, engine: Path, shapes: ShapeProfile, workspace_mb: int |
     engine.write_bytes(memoryview(built))
 
 
-def _is_for_rtx(trt: Any) -> bool:
-    """Return whether the module is TensorRT for RTX, as opposed to standard TensorRT."""
-    return hasattr(trt, "ComputeCapability")
-
-
 def _logger(trt: Any, errors: list[str]) -> Any:
     """Return a logger that prints TensorRT's warnings and errors, and appends the errors to a list."""
 
@@ -123,7 +112,7 @@ def _builder_config(trt: Any, builder: Any, workspace_mb: int | None) -> Any:
     config.clear_flag(trt.BuilderFlag.TF32)
     if workspace_mb:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace_mb * _MEGABYTE)
-    if _is_for_rtx(trt) and cuda.compute_capability() == "SM75":
+    if is_for_rtx(trt) and cuda.compute_capability() == "SM75":
         # TensorRT for RTX leaves Turing out unless it is asked for.
         config.num_compute_capabilities = 1
         config.set_compute_capability(trt.ComputeCapability.SM75, 0)
@@ -174,8 +163,9 @@ def _engine_target(name: str, parent: Target, extra: str) -> Target:
         name=name,
         export=export,
         runtime=TensorRt(),
-        # An engine's inner shapes must follow from those of its inputs. Sparse experts' follow from the router.
-        parent=parent.with_options(dense_experts=True),
+        # An engine's inner shapes must follow from those of its inputs. Sparse experts' follow from the router,
+        # and the number of Gemma 4's image features from the values of its positions.
+        parent=parent.with_options(dense_experts=True, pad_image_features=True),
         options={
             "workspace_mb": Option(None, int),
             "max_batch": Option(2, int),
@@ -187,7 +177,6 @@ def _engine_target(name: str, parent: Target, extra: str) -> Target:
         extra=extra,
         environment=_environment,
         limits=_limits,
-        tasks=WITHOUT_VISION_LANGUAGE,
     )
 
 

@@ -1,17 +1,19 @@
 """Targets that drive the GPU sessions on the CPU, so that their binding and cache handling are tested."""
 
 import ctypes
+import json
 from dataclasses import replace
 from enum import IntEnum
 from types import SimpleNamespace
 
 import numpy as np
 from exportgate.exporters._qdq import QDQ
-from exportgate.exporters._tensorrt_profile import profile
+from exportgate.exporters._tensorrt_profile import profile, profiles_of
 from exportgate.exporters.onnx import ONNX
 from exportgate.exporters.onnx_fp16 import FP16
 from exportgate.exporters.tensorrt import TARGETS
 
+from exportgate.graphs.onnx_reader import read_graph
 from exportgate.runtimes import cuda
 from exportgate.runtimes.onnxruntime import OnnxRuntime, open_session
 from exportgate.runtimes.onnxruntime_cuda import BoundSession
@@ -63,8 +65,10 @@ class Engine:
     def __init__(self, file, loading, driver):
         self.graph, self.session = OnnxRuntime().inspect(file, loading), OnnxRuntime().load(file, loading)
         self.ports, self.driver = {**self.graph.inputs, **self.graph.outputs}, driver
-        self.ranges, self.num_io_tensors = profile(self.graph.inputs, loading.options), len(self.ports)
-        self.shapes, self.addresses = {}, {}
+        self.num_io_tensors = len(self.ports)
+        stored = file.with_suffix(".profile")
+        self.ranges = json.loads(stored.read_text()) if stored.exists() else profile(self.graph.inputs, loading.options)
+        self.shapes, self.addresses, self.output_shapes = {}, {}, {}
 
     def create_execution_context(self):
         return self
@@ -80,13 +84,18 @@ class Engine:
 
     def set_input_shape(self, name, shape):
         self.shapes[name] = shape
-        least, _, largest = self.ranges[name]
+        least, _, largest = self.ranges.get(name, [self.ports[name].shape] * 3)
         return all(low <= size <= high for low, size, high in zip(least, shape, largest, strict=True))
 
     def get_tensor_shape(self, name):
-        batch, length = self.shapes["input_ids"]
-        free = length if name == "logits" else self.shapes["attention_mask"][1]
-        return (batch, *(size or free for size in self.ports[name].shape[1:]))
+        """An output's shape follows from the inputs' shapes alone, so it is that of a call on ones."""
+        shapes = tuple(self.shapes.values())
+        if shapes not in self.output_shapes:
+            outputs = self.session.run(
+                {key: np.ones(shape, self.ports[key].dtype) for key, shape in self.shapes.items()}
+            )
+            self.output_shapes[shapes] = {key: value.shape for key, value in outputs.items()}
+        return self.output_shapes[shapes][name]
 
     def set_tensor_address(self, name, address):
         self.addresses[name] = address
@@ -98,8 +107,18 @@ class Engine:
     def execute_async_v3(self, stream):
         outputs = self.session.run({name: self.view(name, self.shapes[name]) for name in self.graph.inputs})
         for name, value in outputs.items():
+            assert value.shape == self.get_tensor_shape(name), f"the shape of {name} depends on the inputs' values"
             self.view(name, value.shape)[...] = value
         return len(set(self.addresses.values())) == len(self.ports)
+
+
+def installed_driver():
+    """Put a stand-in in the driver's place, unless one is there: the sessions of a model's graphs share it."""
+    if not hasattr(cuda._driver, "stand_in"):
+        driver = Driver()
+        cuda._driver = lambda: driver
+        cuda._driver.stand_in = True
+    return cuda._driver()
 
 
 class StandInTensorRt(OnnxRuntime):
@@ -109,15 +128,13 @@ class StandInTensorRt(OnnxRuntime):
         return replace(super().inspect(file, loading), shortest=loading.options["min_length"])
 
     def load(self, file, loading):
-        driver = Driver()
-        cuda._driver = lambda: driver
+        driver = installed_driver()
         return EngineSession(TRT, Engine(file, loading, driver), cuda.Device())
 
 
 class BoundOnCpu(OnnxRuntime):
     def load(self, file, loading):
-        driver = Driver()
-        cuda._driver = lambda: driver
+        installed_driver()
         return BoundSession(open_session(file, loading, ["CPUExecutionProvider"]), "cpu", cuda.Device())
 
 
@@ -130,6 +147,9 @@ def same_graph(job):
 
     with edited(job):
         pass
+    graphs = {role: read_graph(file) for role, file in job.parent_graphs(".onnx").items()}
+    for role, shapes in profiles_of(graphs, job.source, job.options).items():
+        (job.folder / graphs[role].files[0].name).with_suffix(".profile").write_text(json.dumps(shapes))
 
 
 def pytest_exportgate_targets():

@@ -3,12 +3,14 @@
 import os
 import sys
 import weakref
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
 import onnx
 import pytest
 from exportgate.exporters import tensorrt
+from exportgate.exporters._tensorrt_profile import profile
 
 from exportgate import builtin_target
 from exportgate.core import libraries
@@ -21,6 +23,7 @@ from exportgate.plugin.devices import choose_gpu
 from exportgate.runtimes import cuda
 from exportgate.runtimes.base import Loading
 from exportgate.runtimes.tensorrt import DISTRIBUTIONS, EngineSession
+from exportgate.runtimes.tensorrt_rtx import Kernels
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
 from tests import gate
@@ -76,13 +79,36 @@ def test_counting_gpus_does_not_start_the_driver_before_one_is_chosen(tmp_path, 
     assert os.environ == {"CUDA_VISIBLE_DEVICES": "1"}
 
 
-def test_an_engine_runs_the_kernels_that_it_would_serve_with_from_its_first_call(monkeypatch):
+def test_specialised_and_fallback_kernels_are_each_run_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(cuda, "_driver", Driver)
-    trt, engine = Mock(), Mock(num_io_tensors=0)
-    EngineSession(trt, engine, cuda.Device())
-    (settings,) = engine.create_execution_context.call_args.args
+    trt = Mock()
     strategies = trt.DynamicShapesKernelSpecializationStrategy
-    assert settings.dynamic_shapes_kernel_specialization_strategy is strategies.EAGER
+    for defaults, strategy, kind in [(False, strategies.EAGER, "specialised"), (True, strategies.NONE, "fallback")]:
+        engine = Mock(num_io_tensors=0)
+        kernels = Kernels(trt, engine, Path("model.engine"), Loading("", defaults=defaults, kernels=tmp_path))
+        assert EngineSession(trt, engine, cuda.Device(), kernels).settings()["kernels"] == kind
+        (config,) = engine.create_execution_context.call_args.args
+        assert config.dynamic_shapes_kernel_specialization_strategy is strategy
+        # Kept kernels would take the place of the fallback.
+        assert config.set_runtime_cache.called is not defaults
+
+
+def test_compiled_kernels_are_kept_for_the_next_load(tmp_path, monkeypatch):
+    monkeypatch.setattr(cuda, "_driver", Driver)
+
+    def load_and_run_twice():
+        engine = Mock(num_io_tensors=0)
+        cache = engine.create_runtime_config().create_runtime_cache()
+        cache.serialize.return_value = b"compiled"
+        kernels = Kernels(Mock(), engine, Path("model.engine"), Loading("", kernels=tmp_path / "new"))
+        session = EngineSession(Mock(), engine, cuda.Device(), kernels)
+        session.run({})
+        session.run({})
+        return cache
+
+    first, second = load_and_run_twice(), load_and_run_twice()
+    assert (first.deserialize.call_count, first.serialize.call_count) == (0, 1)
+    second.deserialize.assert_called_once_with(b"compiled")
 
 
 @pytest.mark.parametrize("runtime", [BoundOnCpu(), StandInTensorRt()], ids=["ONNX Runtime", "TensorRT"])
@@ -125,13 +151,13 @@ def test_spare_buffers_are_freed_before_memory_runs_out(monkeypatch):
 
 
 def test_profiles_cover_the_cache_and_the_mask():
-    assert tensorrt.profile(INPUTS, OPTIONS) == {
+    assert profile(INPUTS, OPTIONS) == {
         "input_ids": ((1, 1), (1, 32), (2, 2048)),
         "attention_mask": ((1, 1), (1, 64), (2, 4095)),
         "past_key_values.0.key": ((1, 2, 0, 16), (1, 2, 32, 16), (2, 2, 2047, 16)),
     }
     with pytest.raises(GateError, match="Set min_length = 1, or cache = false"):
-        tensorrt.profile(INPUTS, OPTIONS | {"min_length": 8})
+        profile(INPUTS, OPTIONS | {"min_length": 8})
 
 
 def test_trtexec_gets_the_profile(tmp_path, monkeypatch):
@@ -141,7 +167,7 @@ def test_trtexec_gets_the_profile(tmp_path, monkeypatch):
     )
     script.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    tensorrt._build_with_trtexec(tmp_path / "a.onnx", tmp_path / "a.engine", tensorrt.profile(INPUTS, OPTIONS), 512)
+    tensorrt._build_with_trtexec(tmp_path / "a.onnx", tmp_path / "a.engine", profile(INPUTS, OPTIONS), 512)
     words = (tmp_path / "a.engine").read_text().split()
     assert "--minShapes=input_ids:1x1,attention_mask:1x1,past_key_values.0.key:1x2x0x16" in words
     assert "--optShapes=input_ids:1x32,attention_mask:1x64,past_key_values.0.key:1x2x32x16" in words
@@ -159,6 +185,28 @@ def test_real_engines_build(tmp_path, store):
     code, status = (5, "built") if cuda.driver_obstacle() else (0, "passed")
     assert (outcome.code, list(outcome.statuses().values())) == (code, [status] * len(names)), outcome.output
     assert all(cell["artifact"]["files"]["model.engine"] > 100_000 for cell in outcome.cells.values())
+
+
+@pytest.mark.skipif(not libraries.version(DISTRIBUTIONS), reason="TensorRT does not install on this platform")
+@pytest.mark.skipif(not gate.ALL, reason="only in make test-all")
+def test_an_engine_builds_for_each_gemma_miniature(tmp_path, store):
+    text = "".join(f'[models.{name}]\nminiature = "{name}"\n' for name in ("gemma", "gemma2", "gemma3", "gemma4"))
+    for name in ("gemma3", "gemma4"):
+        text += f'[models.{name}-vision]\nminiature = "{name}"\ntask = "image-text-to-text"\n'
+    outcome = gate.run(gate.write_matrix(tmp_path, text), f"--store={store}", "--target=tensorrt-fp16")
+    assert list(outcome.statuses().values()) == ["built" if cuda.driver_obstacle() else "passed"] * 6, outcome.output
+
+
+@pytest.mark.skipif(not gate.ALL, reason="only in make test-all")
+@pytest.mark.parametrize(
+    ("miniature", "task"),
+    [("gemma4", "image-text-to-text"), ("qwen2_5_vl", "image-text-to-text"), ("t5", "text2text-generation")],
+)
+def test_the_gpu_sessions_drive_a_model_of_several_graphs(miniature, task, tmp_path, store):
+    text = f'[models.m]\nminiature = "{miniature}"\ntask = "{task}"\ntargets = ["stand-in", "bound"]\n'
+    gate.use_backends(gate.write_matrix(tmp_path, text), "tests.stand_ins")
+    outcome = gate.run(tmp_path, f"--store={store}")
+    assert list(outcome.statuses().values()) == ["passed"] * 2, outcome.output
 
 
 def test_the_gpu_sessions_pass_every_suite_on_stand_ins(tmp_path, store):

@@ -80,7 +80,7 @@ def _prune_while_locked(store: Store, baselines: Sequence[Path], dry_run: bool) 
 
 def _our_entries(store: Store) -> list[Path]:
     entries = []
-    for area in ("objects", "answers"):
+    for area in ("objects", "answers", "kernels"):
         # A name that is no key is not ours.
         entries += [path for path in store.area(area).iterdir() if _KEY.fullmatch(path.name)]
     # A draft is left by a run that was killed.
@@ -161,6 +161,8 @@ def _kind_in_words(entry: Path) -> str:
     area = entry.parent.name
     if area == "answers":
         return "the reference's answers"
+    if area == "kernels":
+        return "kernels that TensorRT compiled"
     if area != "objects":
         return "what a killed run left"
     if (entry / README).exists() or any(entry.glob("*.onnx_data")):

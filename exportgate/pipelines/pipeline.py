@@ -17,6 +17,8 @@ IMAGE_FEATURES = "image_features"
 EMBEDS = "inputs_embeds"
 PER_LAYER = "per_layer_inputs"
 DEEPSTACK = "deepstack_features"
+# A vision encoder whose features end in padding says by this output how many of the rows are the image's.
+IMAGE_TOKEN_COUNT = "image_token_count"
 # optimum's layouts of a decoder: one graph for every step, or one for the prompt and one for the steps after it.
 _OPTIMUM_DECODERS = ({"model": "decoder_model_merged"}, {"model": "decoder_model", "decode": "decoder_with_past_model"})
 # What `export_for_generation` of transformers.exporters writes.

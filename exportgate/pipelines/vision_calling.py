@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils import ModelOutput
 
-from exportgate.pipelines.pipeline import DEEPSTACK, EMBEDS, IMAGE_FEATURES, PER_LAYER
+from exportgate.pipelines.pipeline import DEEPSTACK, EMBEDS, IMAGE_FEATURES, IMAGE_TOKEN_COUNT, PER_LAYER
 from exportgate.pipelines.token_plan import PAD
 
 Tensors = Mapping[str, torch.Tensor]
@@ -45,6 +45,8 @@ def features_of(output: ModelOutput) -> dict[str, torch.Tensor]:
     layers = output.get("deepstack_features")
     if layers:
         features[DEEPSTACK] = torch.cat([_as_rows(layer) for layer in layers], dim=1)
+    if IMAGE_TOKEN_COUNT in output:
+        features[IMAGE_TOKEN_COUNT] = output[IMAGE_TOKEN_COUNT]
     return features
 
 

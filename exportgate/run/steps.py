@@ -146,7 +146,11 @@ def _open_artifact(built: BuiltCell) -> Artifact:
         obstacle = context.device_launcher.run("looking for a GPU", target.runtime.device_obstacle)
         if obstacle:
             raise OnlyBuilt(obstacle)
-    return open_own(target, built.stored.path, source, context.launcher)
+    artifact = open_own(target, built.stored.path, source, context.launcher)
+    if context.cell.gpu:
+        kernels = context.store.area("kernels") / built.stored.key
+        return replace(artifact, loading=replace(artifact.loading, kernels=kernels))
+    return artifact
 
 
 def is_built_in(target: AnyTarget) -> bool:

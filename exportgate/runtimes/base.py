@@ -39,6 +39,8 @@ class Loading:
     every_position: bool = False
     # Whether to spare memory at some cost in time, which the checks of a very large model do.
     frugal: bool = False
+    # A folder in which the runtime may keep the kernels that it compiles, for the next load of this artifact.
+    kernels: Path | None = None
 
 
 def threads() -> int:

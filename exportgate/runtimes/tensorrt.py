@@ -20,6 +20,7 @@ from exportgate.graphs.signature import Graph, Port
 from exportgate.runtimes import cuda
 from exportgate.runtimes.base import Loading, Runtime, Session
 from exportgate.runtimes.on_device import DeviceSession, OnDevice
+from exportgate.runtimes.tensorrt_rtx import Kernels, is_for_rtx
 
 DISTRIBUTIONS = (
     "tensorrt|tensorrt-cu13|tensorrt-cu12|tensorrt-rtx|tensorrt-rtx-cu13-bindings|tensorrt-rtx-cu12-bindings"
@@ -48,6 +49,11 @@ def import_tensorrt() -> Any:
     raise GateError(f"TensorRT's Python API is not installed. {_INSTALL}")
 
 
+def _installed_bindings() -> str:
+    """Return the distribution whose bindings would be imported, or "" if none is installed."""
+    return next(filter(libraries.version, _CUDA_OF_BINDINGS), "")
+
+
 def write_signature(engine: Path, graph: Graph, shortest: int) -> None:
     """Write an engine's ports beside it, with the length of the shortest input that it takes."""
     signature = {
@@ -69,6 +75,11 @@ class TensorRt(Runtime):
     suffix = ".engine"
     requires = (DISTRIBUTIONS,)
     gpu = True
+    defaults_cure = "Serve it with dynamic_shapes_kernel_specialization_strategy set to EAGER."
+
+    def __init__(self) -> None:
+        # Standard TensorRT has one set of kernels, which it chose when it built the engine.
+        self.rounds_by_default = "rtx" in _installed_bindings()
 
     def obstacle(self) -> str | None:
         if libraries.version(DISTRIBUTIONS) or shutil.which("trtexec"):
@@ -86,7 +97,7 @@ class TensorRt(Runtime):
         capability = str(cuda.compute_capability())
         if supported and not hasattr(supported, capability):
             return f"TensorRT for RTX does not support this GPU ({capability}). {_INSTALL}"
-        bindings = next(filter(libraries.version, _CUDA_OF_BINDINGS), "")
+        bindings = _installed_bindings()
         return cuda.version_obstacle(bindings, _CUDA_OF_BINDINGS.get(bindings))
 
     def inspect(self, file: Path, loading: Loading) -> Graph:
@@ -105,19 +116,8 @@ class TensorRt(Runtime):
             raise GateError(
                 "TensorRT rejects the engine. It runs only on the release and the GPUs that it was built for."
             )
-        return EngineSession(trt, engine, device, owners=(logger, runtime))
-
-
-def _runtime_config(trt: Any, engine: Any) -> Any:
-    """Return the configuration that TensorRT for RTX needs, or None for standard TensorRT."""
-    strategies = getattr(trt, "DynamicShapesKernelSpecializationStrategy", None)
-    if not strategies:
-        return None
-    # Left alone, TensorRT for RTX runs slow fallback kernels until it has compiled those for a shape.
-    # This way the first call waits, so a call repeats, and the kernels that serve are checked and timed.
-    config = engine.create_runtime_config()
-    config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
-    return config
+        kernels = Kernels(trt, engine, file, loading) if is_for_rtx(trt) else None
+        return EngineSession(trt, engine, device, kernels, owners=(logger, runtime))
 
 
 class EngineSession(DeviceSession):
@@ -126,16 +126,18 @@ class EngineSession(DeviceSession):
     Every call gets fresh outputs, so a cache that is fed back is never also the buffer being written.
     """
 
-    def __init__(self, trt: Any, engine: Any, device: cuda.Device, owners: tuple[Any, ...] = ()) -> None:
+    def __init__(
+        self, trt: Any, engine: Any, device: cuda.Device, kernels: Kernels | None = None, owners: tuple[Any, ...] = ()
+    ) -> None:
         self.device = device
         # These three are held so that they live as long as the context does.
         self._engine = engine
         self._owners = owners
-        self._config = _runtime_config(trt, engine)
-        if self._config is None:
+        self._kernels = kernels
+        if kernels is None:
             self._context = engine.create_execution_context()
         else:
-            self._context = engine.create_execution_context(self._config)
+            self._context = engine.create_execution_context(kernels.config)
         if self._context is None:
             raise GateError("TensorRT made no context; see the log. If memory ran out, lower max_length or max_batch.")
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
@@ -155,6 +157,8 @@ class EngineSession(DeviceSession):
         if not self._context.execute_async_v3(self.device.stream):
             raise RuntimeError("TensorRT could not run the engine; its reason is in the log")
         self.device.synchronise()
+        if self._kernels:
+            self._kernels.keep(tuple(value.shape for value in inputs.values()))
         return outputs
 
     def to_host(self, value: Any) -> Array:
@@ -168,6 +172,8 @@ class EngineSession(DeviceSession):
         return value
 
     def settings(self) -> Mapping[str, str]:
+        if self._kernels:
+            return {"device": self.device.name, "kernels": self._kernels.kind}
         return {"device": self.device.name}
 
     def _allocate(self, name: str, shape: tuple[int, ...]) -> OnDevice:

@@ -8,6 +8,7 @@ shared too, since the next adapter on its base differs only in weights. Any othe
 from typing import Any
 
 from exportgate.make.patches.experts import keep_dense
+from exportgate.make.patches.padded_features import keep_padding
 from exportgate.make.target import Job
 from exportgate.make.tracing.layer_repetition import IrregularLayer
 from exportgate.make.tracing.shared_graphs import bind_shared_graphs
@@ -46,6 +47,8 @@ def make_graphs(job: Job) -> PipelineGraphs:
     model = task.head.completed(model, job.checkpoint.folder)
     if job.options["dense_experts"]:
         keep_dense(model)
+    if job.options["pad_image_features"]:
+        keep_padding(model)
 
     architecture = _architecture(model)
     if job.options["trace_whole"] or not architecture:

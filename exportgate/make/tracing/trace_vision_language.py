@@ -1,5 +1,6 @@
 """The stages of a vision-language pipeline: a vision encoder, a token embedding, and a decoder of embeddings."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,7 +12,7 @@ from exportgate.make.tracing.traceable import EXAMPLE_BATCH, FreeAxes, Traceable
 from exportgate.pipelines import vision_calling
 from exportgate.pipelines.calling import Tensors
 from exportgate.pipelines.facts import BATCH, LENGTH, VisionFacts
-from exportgate.pipelines.pipeline import DEEPSTACK, EMBEDS
+from exportgate.pipelines.pipeline import DEEPSTACK, EMBEDS, IMAGE_TOKEN_COUNT
 
 _EMBEDDING_EXAMPLE_LENGTH = 3
 # A position on a grid has a frame, a row and a column.
@@ -50,7 +51,10 @@ def _vision_encoder_stage(model: PreTrainedModel, facts: VisionFacts) -> Traceab
         return {}
 
     example = {name: torch.from_numpy(each.example()) for name, each in facts.inputs.items()}
-    stage, _outputs = make_traceable(model, _image_features, example, free_axes)
+    stage, outputs = make_traceable(model, _image_features, example, free_axes)
+    if IMAGE_TOKEN_COUNT in outputs:
+        # Its features are padded to one number of rows.
+        return replace(stage, axes={**stage.axes, **{name: {} for name in outputs}})
     return stage
 
 

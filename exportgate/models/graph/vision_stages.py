@@ -17,7 +17,7 @@ from exportgate.models.graph.stepper import Embedding
 from exportgate.models.graph.vision_wiring import IMAGE_TOKEN, VisionWiring
 from exportgate.pipelines.facts import PromptImage, VisionFacts
 from exportgate.pipelines.image_tokens import grid_offsets, with_features
-from exportgate.pipelines.pipeline import DEEPSTACK, EMBEDS, IMAGE_FEATURES
+from exportgate.pipelines.pipeline import DEEPSTACK, EMBEDS, IMAGE_FEATURES, IMAGE_TOKEN_COUNT
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD
 
@@ -127,6 +127,8 @@ class VisionStages:
             raise Refused(f"the vision encoder has no output {DEEPSTACK}, which the source adds to its first layers")
         width = self.facts.width
         main = outputs[IMAGE_FEATURES]
+        if IMAGE_TOKEN_COUNT in outputs:
+            main = main[: outputs[IMAGE_TOKEN_COUNT].item()]
         if main.shape[-1] != width or main.size != image.count * width:
             places = f"{image.count} places of width {width}"
             raise Refused(

@@ -150,6 +150,10 @@ def same_graph(job):
     graphs = {role: read_graph(file) for role, file in job.parent_graphs(".onnx").items()}
     for role, shapes in profiles_of(graphs, job.source, job.options).items():
         (job.folder / graphs[role].files[0].name).with_suffix(".profile").write_text(json.dumps(shapes))
+    # A graph that is there only for other libraries, such as a merged decoder, gets no engine.
+    for file in job.folder.glob("*.onnx"):
+        if not file.with_suffix(".profile").exists():
+            file.unlink()
 
 
 def pytest_exportgate_targets():

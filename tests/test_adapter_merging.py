@@ -260,10 +260,10 @@ def test_what_cannot_be_merged_is_refused(bases, tmp_path, config, message):
         resolved(tmp_path / "adapter")
 
 
-def test_without_peft_the_error_names_the_extra(bases, tmp_path, monkeypatch):
+def test_without_peft_the_error_says_what_to_install(bases, tmp_path, monkeypatch):
     train(bases / "untied", tmp_path / "adapter", lora())
     monkeypatch.setattr(libraries, "version", lambda name: None)
-    with pytest.raises(GateError, match=r'pip install "exportgate\[peft\]"'):
+    with pytest.raises(GateError, match="pip install 'peft"):
         resolved(tmp_path / "adapter")
 
 

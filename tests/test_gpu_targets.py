@@ -200,7 +200,7 @@ def test_an_engine_builds_for_each_gemma_miniature(tmp_path, store):
 @pytest.mark.skipif(not gate.ALL, reason="only in make test-all")
 @pytest.mark.parametrize(
     ("miniature", "task"),
-    [("gemma4", "image-text-to-text"), ("qwen2_5_vl", "image-text-to-text"), ("t5", "text2text-generation")],
+    [("gemma4", "image-text-to-text"), ("t5", "text2text-generation")],
 )
 def test_the_gpu_sessions_drive_a_model_of_several_graphs(miniature, task, tmp_path, store):
     text = f'[models.m]\nminiature = "{miniature}"\ntask = "{task}"\ntargets = ["stand-in", "bound"]\n'

@@ -3,12 +3,15 @@
 import json
 import shutil
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from exportgate.core.errors import GateError
+from exportgate.run.recorded_requests import _usual_artifacts
 from exportgate.sources.recording_file import read_header, unpack
+from exportgate.tasks import TASKS
 from tests import gate
 from tests.catalogue import faults
 from tests.catalogue.handler import listening
@@ -121,3 +124,9 @@ def test_another_file_is_never_written_over(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     outcome = gate.run(tmp_path, "--model=tiny", "--output=notes.txt", command=RECORD)
     assert (outcome.code, (tmp_path / "notes.txt").read_text()) == (4, "mine")
+
+
+def test_a_task_whose_main_output_has_a_name_of_its_own_is_recorded_under_it():
+    facts = SimpleNamespace(encoder=SimpleNamespace(other_outputs=(), reads_tokens=False), decoder=None)
+    source = SimpleNamespace(facts=facts, task=TASKS["question-answering"])
+    assert [traits.main for _, traits in _usual_artifacts(source)] == ["start_logits"]

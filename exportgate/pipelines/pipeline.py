@@ -83,6 +83,11 @@ class Pipeline:
         return {}
 
 
+def main_trait(output: str) -> str:
+    """Return `ExportTraits.main` for an export whose first checked output has this name."""
+    return "" if output in ("logits", "last_hidden_state") else output
+
+
 @dataclass(frozen=True)
 class ExportTraits:
     """What an export's graphs are meant to be.

@@ -51,8 +51,8 @@ OPTIONS: Mapping[str, Mapping[str, Any]] = {
         "help": "with --artifact: what it is never fed, such as padding=right or max_length=512; repeatable",
     },
     "endpoint": {"metavar": "URL", "help": "with --model: check this running server, such as http://127.0.0.1:8080/v1"},
-    "served-name": {"metavar": "NAME", "help": "with --endpoint: what the server calls the model, if it has several"},
-    "api-key-env": {"metavar": "VARIABLE", "help": "with --endpoint: the environment variable that holds its key"},
+    "served-name": {"metavar": "NAME", "help": "with --endpoint: what the server calls the model"},
+    "api-key-env": {"metavar": "VARIABLE", "help": "with --endpoint: the variable that holds its key"},
     "precision": {
         "metavar": "NAME",
         "help": "with --endpoint: hold it to the budgets of fp32, fp16, bf16, int8 or int4",

@@ -16,7 +16,7 @@ from exportgate.models.graph.transformers_manifest import read_decode_trace
 from exportgate.models.graph.wiring import Wiring
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.facts import Facts
-from exportgate.pipelines.pipeline import PROBABILITIES, ExportTraits
+from exportgate.pipelines.pipeline import PROBABILITIES, ExportTraits, main_trait
 from exportgate.run.foreign import find_foreign, find_in_folder, foreign_runtime
 from exportgate.runtimes.base import Loading, Runtime
 from exportgate.store.objects import Store
@@ -126,10 +126,9 @@ def _as_wired(traits: ExportTraits, wiring: Wiring, facts: Facts, declared: Mapp
     # A module's output is compared as it is, whatever its name.
     transforms = {PROBABILITIES: facts.probabilities} if PROBABILITIES in outputs and not facts.module else {}
     transforms.update(declared)
-    has_usual_output = wiring.output in ("logits", "last_hidden_state")
     return replace(
         traits,
-        main="" if has_usual_output else wiring.output,
+        main=main_trait(wiring.output),
         transforms=tuple(transforms.items()),
         takes_positions=bool(wiring.decoder and "position_ids" in wiring.decoder.prompt[0].inputs),
     )

@@ -1,14 +1,14 @@
 """What a recording asks of the source. The artifact is not known yet, so it is planned for each usual kind of one."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from exportgate.core.limits import Limits
 from exportgate.metrics.top_tokens import TopTokens
 from exportgate.models.pytorch.mistakes import possible_mistakes
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.facts import Facts
-from exportgate.pipelines.pipeline import ExportTraits
+from exportgate.pipelines.pipeline import ExportTraits, main_trait
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.claims import Claim
 from exportgate.plan.planning import StoredRequest, make_plan
@@ -103,12 +103,13 @@ def _usual_artifacts(source: SourceModel) -> Iterator[tuple[Limits, ExportTraits
         yield Limits(), ExportTraits(takes_positions=True, takes_gaps=False)
         yield Limits(), ExportTraits()
         return
-    yield Limits(), ExportTraits()
+    plain = ExportTraits(main=main_trait(source.task.pipeline.stages[-1].output))
+    yield Limits(), plain
     if source.facts.decoder:
         return
     other_outputs = tuple(name for name in encoder.other_outputs if ": " not in name)
     for output in other_outputs:
-        yield Limits(), ExportTraits(outputs=(output,))
+        yield Limits(), replace(plain, outputs=(output,))
     if encoder.reads_tokens:
         # A GGUF file.
         yield Limits(padding="right", pairs=False), ExportTraits(outputs=(OUTPUT,) if OUTPUT in other_outputs else ())

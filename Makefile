@@ -10,7 +10,7 @@ MUTANTS ?= 'exportgate.metrics.*' 'exportgate.scoring.*' 'exportgate.judge.*' $(
 run: .venv/ready
 	$(BIN)/pytest -k "llama-mini or gemma4-mini"
 
-# Installs the TensorRT and the ONNX Runtime that suit this machine's GPU, and checks every Gemma that fits it.
+# Installs the TensorRT and the ONNX Runtime that suit this machine's GPU, and checks every Gemma.
 gpu: .venv/ready
 	$(BIN)/exportgate setup gpu
 	$(BIN)/pytest -k gemma --gpu

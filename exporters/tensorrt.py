@@ -182,7 +182,7 @@ def _engine_target(name: str, parent: Target, extra: str) -> Target:
 
 TARGETS = [
     _engine_target("tensorrt", ONNX, extra="tensorrt"),
-    # What these two may lack is ONNX Runtime, to calibrate with, which the tensorrt extras leave out.
+    # These two are calibrated in ONNX Runtime, which only the onnx extra installs.
     _engine_target("tensorrt-fp16", FP16, extra="onnx"),
     _engine_target("tensorrt-int8", QDQ, extra="onnx"),
 ]

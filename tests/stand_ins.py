@@ -128,8 +128,27 @@ class StandInTensorRt(OnnxRuntime):
         return replace(super().inspect(file, loading), shortest=loading.options["min_length"])
 
     def load(self, file, loading):
+        # A folder of ONNX graphs gets a merged decoder for other libraries, and a folder of engines does not.
+        if file.stem.endswith("_merged"):
+            return super().load(file, loading)
         driver = installed_driver()
         return EngineSession(TRT, Engine(file, loading, driver), cuda.Device())
+
+
+class WithFallback(OnnxRuntime):
+    """Has other kernels by default, as TensorRT for RTX does. They scale the logits by `error`."""
+
+    rounds_by_default = defaults_keep_precision = True
+
+    def __init__(self, error):
+        self.error = error
+
+    def load(self, file, loading):
+        session = super().load(file, loading)
+        run, scale = session.run, np.float32(self.error if loading.defaults else 1)
+        session.run = lambda feeds: (outputs := dict(run(feeds))) | {"logits": outputs["logits"] * scale}
+        session.settings = lambda: {"kernels": "fallback" if loading.defaults else "specialised"}
+        return session
 
 
 class BoundOnCpu(OnnxRuntime):
@@ -150,10 +169,6 @@ def same_graph(job):
     graphs = {role: read_graph(file) for role, file in job.parent_graphs(".onnx").items()}
     for role, shapes in profiles_of(graphs, job.source, job.options).items():
         (job.folder / graphs[role].files[0].name).with_suffix(".profile").write_text(json.dumps(shapes))
-    # A graph that is there only for other libraries, such as a merged decoder, gets no engine.
-    for file in job.folder.glob("*.onnx"):
-        if not file.with_suffix(".profile").exists():
-            file.unlink()
 
 
 def pytest_exportgate_targets():
@@ -162,5 +177,7 @@ def pytest_exportgate_targets():
         *(replace(target, name=target.name.replace("tensorrt", "stand-in"), **stand_in) for target in TARGETS[:2]),
         replace(FP16, name="bound", runtime=BoundOnCpu()),
         replace(ONNX, name="falls-back", runtime=FallsBack()),
+        replace(ONNX, name="right-fallback", runtime=WithFallback(1)),
+        replace(ONNX, name="wrong-fallback", runtime=WithFallback(1.01)),
         QDQ,
     ]

@@ -15,11 +15,14 @@ from exportgate.exporters._tensorrt_profile import profile
 from exportgate import builtin_target
 from exportgate.core import libraries
 from exportgate.core.errors import GateError
+from exportgate.core.precision import Rounding
 from exportgate.graphs.signature import Port
 from exportgate.models.graph.stepper import Stepper
 from exportgate.models.pytorch.study import study
 from exportgate.models.source import SourceModel
+from exportgate.plan.sides import REFERENCE, ReferenceSide
 from exportgate.plugin.devices import choose_gpu
+from exportgate.run import loaded_models
 from exportgate.runtimes import cuda
 from exportgate.runtimes.base import Loading
 from exportgate.runtimes.tensorrt import DISTRIBUTIONS, EngineSession
@@ -219,6 +222,32 @@ def test_the_gpu_sessions_pass_every_suite_on_stand_ins(tmp_path, store):
     assert list(outcome.statuses().values()) == ["passed"] * 5, outcome.output
     fallen = gate.run(tmp_path, f"--store={store}", "--target=falls-back", "-k", "lost and test_precision")
     assert "fell back to the CPU" in fallen.check("lost/falls-back", "test_precision")["message"]
+
+
+def test_fallback_kernels_are_held_to_the_usual_limits_even_in_a_miniature(tmp_path, store):
+    text = LLAMA + 'targets = ["right-fallback", "wrong-fallback"]\n'
+    gate.use_backends(gate.write_matrix(tmp_path, text), "tests.stand_ins")
+    outcome = gate.run(tmp_path, f"--store={store}", "--no-diagnosis", "-k", "test_runtime_defaults")
+    assert outcome.statuses() == {"gpu/right-fallback": "passed", "gpu/wrong-fallback": "failed"}, outcome.output
+    assert "with the runtime's defaults" in outcome.output
+
+
+def test_no_twin_moves_to_a_gpu_on_which_the_reference_answers_wrongly(monkeypatch):
+    asked = []
+
+    def hold(doing, load, source, side, weights):
+        asked.append((load.__name__, side))
+        if load is loaded_models.load_reference_on_gpu:
+            raise GateError("The source's answer on the GPU differs")
+
+    monkeypatch.setattr(loaded_models, "Worker", lambda launcher: Mock(hold=hold))
+    monkeypatch.setattr(loaded_models, "replace", lambda launcher, fresh: launcher)
+    cell = Mock()
+    cell.context.cell.clients, cell.model.recording = (), None
+    cell.model.source.facts = Mock(module=None, parameters=Mock(needed=10**8))
+    twin = ReferenceSide(rounding=Rounding(activations="fp16"))
+    loaded_models.LoadedModels(cell)._load_reference(twin)
+    assert asked == [("load_reference_on_gpu", REFERENCE), ("load_reference", twin)]
 
 
 def test_a_bound_session_does_not_keep_earlier_steps_alive(llama_onnx, monkeypatch):

@@ -1,9 +1,11 @@
 """What it costs to leave the precision to a runtime that rounds by default, as OpenVINO and llama.cpp do."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from exportgate.core.precision import BITS
 from exportgate.judge.evidence import Evidence
+from exportgate.judge.matching import matches_reference
 from exportgate.pipelines.probe import Probe
 from exportgate.pipelines.token_plan import PAD, TokenPlan
 from exportgate.plan.answers import Answers
@@ -34,6 +36,9 @@ def defaults_within_budget(setup: ArtifactSetup, answers: Answers) -> Evidence:
         return evidence
 
     probes = _probes(setup)
+    if setup.artifact.runtime.defaults_keep_precision:
+        return _within_usual_limits(setup, answers, [*setup.probes.natural, *probes])
+
     ours = answers.get_all(Feed(_WITH_DEFAULTS, probe) for probe in probes)
     theirs = answers.get_all(Feed(ARTIFACT, probe) for probe in probes)
     score = score_answers(setup.source, probes, ours, theirs)
@@ -52,6 +57,15 @@ def defaults_within_budget(setup: ArtifactSetup, answers: Answers) -> Evidence:
         evidence.problems.append(
             f"The fault is in the engine's precision. With its defaults ({settings}), {'; '.join(over)}. {cure}"
         )
+    return evidence
+
+
+def _within_usual_limits(setup: ArtifactSetup, answers: Answers, probes: Sequence[Probe]) -> Evidence:
+    """Loaded with the runtime's defaults, it answers as the reference does, within the limits of every other check."""
+    with_defaults = replace(setup.closest[0], artifact=_WITH_DEFAULTS)
+    evidence = matches_reference(replace(setup, closest=(with_defaults,)), answers, probes)
+    if evidence.problems:
+        evidence.problems.append(f"That is with the runtime's defaults. {setup.artifact.runtime.defaults_cure}")
     return evidence
 
 

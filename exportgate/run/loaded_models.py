@@ -54,6 +54,7 @@ class LoadedModels:
         facts, context = cell.model.source.facts, cell.context
         can_move = not context.cell.clients and not facts.module
         self._tries_gpu = context.run_config.gpu and can_move and facts.parameters.needed > _WORTH_A_GPU
+        self._gpu_matches_cpu = False
 
     def worker(self, side: Side) -> Worker:
         """Return the worker that holds a side, which is loaded if it is not yet."""
@@ -126,14 +127,22 @@ class LoadedModels:
         weights = tuple(self._export.artifact.files.values()) if side.exact_weights else ()
         if self._tries_gpu:
             try:
-                worker = Worker(replace(launcher, fresh=True))
-                return worker.hold("loading the reference on the GPU", load_reference_on_gpu, source, side, weights)
+                # Only the plain reference can be held against the CPU, so no twin moves before it has.
+                if side != REFERENCE and not self._gpu_matches_cpu:
+                    self._load_on_gpu(REFERENCE, ()).close()
+                return self._load_on_gpu(side, weights)
             except WorkerLost:
                 raise
             except GateError as error:
                 launcher.tell(f"the reference runs on the CPU. {error}")
                 self._tries_gpu = False
         return Worker(launcher).hold("loading the reference", load_reference, source, side, weights)
+
+    def _load_on_gpu(self, side: ReferenceSide, weights: tuple[Path, ...]) -> Worker:
+        worker = Worker(replace(self._cell.context.launcher, fresh=True))
+        worker.hold("loading the reference on the GPU", load_reference_on_gpu, self._cell.model.source, side, weights)
+        self._gpu_matches_cpu = True
+        return worker
 
     def _load_client(self, side: ClientSide) -> Worker:
         context = self._export.context

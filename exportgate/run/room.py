@@ -1,6 +1,7 @@
 """Whether a cell can fit this machine at all. It is asked before the download, so that nobody waits for one in vain.
 
-The needs are the least that a cell can do with, so one that is refused could not have run.
+The needs are the least that so many parameters can do with. Before the download the count is the whole checkpoint's,
+with any part that the task leaves out, such as an audio tower.
 """
 
 import shutil

@@ -118,6 +118,8 @@ class Runtime(ABC):
     # Whether `Loading.defaults` can change its answers, and what to do if those defaults lose too much.
     rounds_by_default: bool = False
     defaults_cure: str = ""
+    # Whether its defaults choose other kernels of the same precision, which are then held to the usual limits.
+    defaults_keep_precision: bool = False
     # If it is not what will serve the files: the part of serving that it leaves unchecked. It is then never timed.
     stands_in_for: str = ""
 

@@ -75,6 +75,7 @@ class TensorRt(Runtime):
     suffix = ".engine"
     requires = (DISTRIBUTIONS,)
     gpu = True
+    defaults_keep_precision = True
     defaults_cure = "Serve it with dynamic_shapes_kernel_specialization_strategy set to EAGER."
 
     def __init__(self) -> None:

@@ -93,7 +93,8 @@ def profile(
             return ranges[name, axis]
         # Positions on a grid have their three axes before the batch.
         has_grid_first = name == "position_ids" and len(inputs[name].shape) == 3
-        if axis == int(has_grid_first):
+        batch_axis = 1 if has_grid_first else 0
+        if axis == batch_axis:
             return AxisRange(1, 1, options["max_batch"])
         return tokens.of_input(name)
 

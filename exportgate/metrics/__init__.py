@@ -5,6 +5,7 @@ comparison.py    the errors of one answer against another, position by position
 odds.py          KL divergence over long texts, from a sample of the reference's next-token distribution
 token_choice.py  how far a generated token's score is under the best one's
 top_tokens.py    the reference's likeliest tokens at each step of a reply
+array_file.py    stores `Odds` and `TopTokens` in .npz files
 served_loss.py   KL divergence from the little that a server shows
 measure.py       `Metric`, the common metrics with their default budgets, and `Measure`: a value beside its limit
 intervals.py     confidence intervals

@@ -5,15 +5,15 @@ and "any of the tail", which is exact, plus the tail's probability times the KL 
 estimated, with no bias, from tokens that are drawn from the tail by the reference's own probabilities.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from exportgate.core.arrays import Array
 from exportgate.core.errors import Refused
-from exportgate.core.files import replacing
-from exportgate.metrics.answer import FORMAT, Answer
+from exportgate.metrics.answer import Answer
+from exportgate.metrics.array_file import load_arrays, save_arrays
 from exportgate.metrics.comparison import Comparison, require_usable
 
 _TOP_TOKENS = 128
@@ -60,14 +60,12 @@ class Odds:
 
     def save(self, path: Path) -> None:
         """Write the sample to an .npz file."""
-        with replacing(path) as temporary:
-            np.savez(temporary, allow_pickle=False, format=FORMAT, **vars(self))
+        save_arrays(path, self)
 
     @classmethod
     def load(cls, path: Path) -> "Odds":
         """Return the sample that `save` wrote to a file."""
-        with np.load(path) as file:
-            return cls(**{each.name: file[each.name] for each in fields(cls)})
+        return load_arrays(path, cls)
 
 
 @dataclass(frozen=True)

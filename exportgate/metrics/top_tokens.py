@@ -1,14 +1,13 @@
 """The reference's likeliest tokens at each step of a reply, which is all that a server's reply is held against."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from exportgate.core.arrays import Array
-from exportgate.core.files import replacing
-from exportgate.metrics.answer import FORMAT
+from exportgate.metrics.array_file import load_arrays, save_arrays
 
 _KEPT = 128
 
@@ -44,11 +43,9 @@ class TopTokens:
 
     def save(self, path: Path) -> None:
         """Write them to an .npz file."""
-        with replacing(path) as temporary:
-            np.savez(temporary, allow_pickle=False, format=FORMAT, **vars(self))
+        save_arrays(path, self)
 
     @classmethod
     def load(cls, path: Path) -> "TopTokens":
         """Return what `save` wrote to a file."""
-        with np.load(path) as file:
-            return cls(**{each.name: file[each.name] for each in fields(cls)})
+        return load_arrays(path, cls)

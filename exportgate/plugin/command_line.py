@@ -128,9 +128,7 @@ def _require_consistent_options(config: pytest.Config) -> None:
             raise MatrixError(f"--{name} is empty. Give it a value, or leave it out.")
     _require_consistent_module_options(config)
     _require_consistent_endpoint_options(config)
-    for name in ("model", "module", "matrix", *MODEL_KEYS):
-        if option(config, "reference") and option(config, name):
-            raise MatrixError(f"--reference takes the place of the source and its settings. Remove it or --{name}.")
+    _require_consistent_reference_options(config)
     model = names_one_model(config)
     artifact = option(config, "artifact")
     if artifact and not model:
@@ -179,6 +177,14 @@ def _require_consistent_endpoint_options(config: pytest.Config) -> None:
         )
     if option(config, "target"):
         raise MatrixError("--endpoint checks a running server, so there is no --target to make. Remove one.")
+
+
+def _require_consistent_reference_options(config: pytest.Config) -> None:
+    if not option(config, "reference"):
+        return
+    for name in ("model", "module", "matrix", *MODEL_KEYS):
+        if option(config, name):
+            raise MatrixError(f"--reference takes the place of the source and its settings. Remove it or --{name}.")
 
 
 def _endpoint_options(config: pytest.Config) -> dict[str, str | None]:

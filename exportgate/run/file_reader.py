@@ -53,14 +53,8 @@ class FileReader:
         """Return a reading's result."""
         export, source, launcher = self._export, self._source, self._launcher
         match request:
-            case readings.AuditWeights() if source.is_recorded:
-                raise NotRecorded("its weights, since a recording has none to hold them against")
-            case readings.AuditWeights() if export.artifact.keeps_tensor_names:
-                return launcher.run("reading the weights", _audit_by_name, source.checkpoint, self._graphs[0].parent)
-            case readings.AuditWeights() if export.artifact.runtime.is_gguf:
-                return launcher.run("reading the weights", _audit_gguf, source.checkpoint, self._graphs[0])
             case readings.AuditWeights():
-                return launcher.run("reading the weights", audit_weights, source.checkpoint, self._graphs)
+                return self._audit_weights()
             case readings.FindAdapter():
                 return self._find_adapter()
             case readings.AccountForWeights():
@@ -103,6 +97,17 @@ class FileReader:
             case readings.ClientReleases(name):
                 return releases(next(client for client in export.context.cell.clients if client.name == name))
         raise TypeError(f"Nothing reads a {type(request).__name__}.")
+
+    def _audit_weights(self) -> WeightAudit:
+        if self._source.is_recorded:
+            raise NotRecorded("its weights, since a recording has none to hold them against")
+        artifact, checkpoint = self._export.artifact, self._source.checkpoint
+        doing = "reading the weights"
+        if artifact.keeps_tensor_names:
+            return self._launcher.run(doing, _audit_by_name, checkpoint, self._graphs[0].parent)
+        if artifact.runtime.is_gguf:
+            return self._launcher.run(doing, _audit_gguf, checkpoint, self._graphs[0])
+        return self._launcher.run(doing, audit_weights, checkpoint, self._graphs)
 
     def _find_adapter(self) -> AdapterShares | None:
         checkpoint = self._source.checkpoint

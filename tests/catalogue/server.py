@@ -136,7 +136,12 @@ class Api:
         cuts_at = self.deployment.cuts_at
         if cuts_at is None and len(ids) > model.config.max_position_embeddings:
             raise TooLong
-        kept = ids if cuts_at is None else ids[-cuts_at:] if keeps_end else ids[:cuts_at]
+        if cuts_at is None:
+            kept = ids
+        elif keeps_end:
+            kept = ids[-cuts_at:]
+        else:
+            kept = ids[:cuts_at]
         return tuple(kept), len(ids if self.deployment.counts_before_cut else kept)
 
     def _completion(self, body):

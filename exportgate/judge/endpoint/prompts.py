@@ -203,4 +203,7 @@ def _commonest(numbers: Sequence[int]) -> int:
 
 
 def _more_or_fewer(tokens: int) -> str:
-    return f"{abs(tokens)} {'more' if tokens > 0 else 'fewer'} {'token' if abs(tokens) == 1 else 'tokens'}"
+    count = abs(tokens)
+    direction = "more" if tokens > 0 else "fewer"
+    noun = "token" if count == 1 else "tokens"
+    return f"{count} {direction} {noun}"

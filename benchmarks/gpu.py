@@ -1,16 +1,19 @@
 """Runs what this machine's libraries allow on its GPU, offline and on miniatures, and says what it lacked.
 
-The reference and its twins need only PyTorch. Each GPU target is then run through the whole gate, if its runtime finds
-the GPU. With `--device lazy`, the first part runs on PyTorch's lazy device, which needs no GPU.
+The reference and its twins need only PyTorch, and the code that moves an engine's buffers needs only NVIDIA's driver.
+Each GPU target is then run through the whole gate, if its runtime finds the GPU. With `--device lazy`, the first part
+runs on PyTorch's lazy device, which needs no GPU.
 """
 
 import argparse
 import os
+import shutil
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
+from benchmarks.growth import write_checkpoint
 from exportgate import builtin_target
 from exportgate.core.errors import GateError, Refused, summarise
 from exportgate.core.limits import Limits
@@ -21,6 +24,7 @@ from exportgate.pipelines.pipeline import ExportTraits
 from exportgate.plan.sides import REFERENCE, ReferenceSide
 from exportgate.probes.groups import make_probes
 from exportgate.run.loaded_models import load_reference, load_reference_on_gpu
+from exportgate.runtimes import cuda
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
 from tests import gate
@@ -89,17 +93,45 @@ def reference_lines(device: str, model_types: list[str]) -> list[tuple[str, str]
     return lines
 
 
+def gate_line(what: str, folder: Path, matrix: str, *arguments: str, says: str = "") -> tuple[str, str]:
+    """Return the same for a run of the gate under --gpu, which must pass, and must print what it `says`."""
+    gate.use_backends(gate.write_matrix(folder, matrix), "tests.stand_ins")
+    outcome = gate.run(folder, "--gpu", "--no-diagnosis", *arguments)
+    (folder / "output.log").write_text(outcome.output)
+    if outcome.code or says not in outcome.output:
+        return "failed", f"{what}: exit code {outcome.code}. See {folder / 'output.log'}"
+    return "verified", what
+
+
 def target_line(name: str, work: Path) -> tuple[str, str]:
     """Return the same for one target, which is run on Gemma 4's miniature."""
     target = builtin_target(name)
     if obstacle := target.obstacle() or target.runtime.device_obstacle():
         return "lacked", f"{name}: {obstacle}"
-    gate.write_matrix(work, f'[models.gemma4]\nminiature = "gemma4"\ntargets = ["{name}"]\n')
-    outcome = gate.run(work, "--gpu", "--no-diagnosis", f"--report={work / 'reports'}")
-    (work / f"{name}.log").write_text(outcome.output)
-    if outcome.code:
-        return "failed", f"{name}: exit code {outcome.code}. See {work / name}.log"
-    return "verified", f"{name}, through every suite but latency"
+    matrix = f'[models.gemma4]\nminiature = "gemma4"\ntargets = ["{name}"]\n'
+    return gate_line(f"{name}, through every suite but latency", work / name, matrix)
+
+
+def buffers_line(work: Path) -> tuple[str, str]:
+    """Return the same for TensorRT's session, with its buffers on the GPU and a stand-in for the engine."""
+    what = "TensorRT's session around a stand-in engine"
+    if obstacle := cuda.driver_obstacle():
+        return "lacked", f"{what}: {obstacle}"
+    matrix = '[models.gemma4]\nminiature = "gemma4"\ntargets = ["stand-in-on-gpu"]\n'
+    return gate_line(f"{what}, on {cuda.device_name()}", work / "buffers", matrix)
+
+
+def verdict_line(work: Path) -> tuple[str, str]:
+    """Return the same for a CPU target's verdict, on a random model that is large enough to be moved to the GPU."""
+    what = "onnx-int8 of 135 million parameters, judged by a reference and twins on the GPU"
+    if obstacle := cuda.pytorch_obstacle():
+        return "lacked", f"{what}: {obstacle}"
+    folder = work / "verdict"
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        process.submit(write_checkpoint, "135m", folder / "source").result()
+    # Random weights have near-ties everywhere.
+    matrix = '[models.m]\nsource = "source"\nbudgets.onnx-int8.min_top1 = 0\n'
+    return gate_line(what, folder, matrix, "--target=onnx-int8", says="the reference runs on the GPU")
 
 
 def main() -> int:
@@ -110,8 +142,11 @@ def main() -> int:
     options = parser.parse_args()
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
+    work = options.work.resolve()
+    shutil.rmtree(work / "verdict", ignore_errors=True)
     lines = reference_lines(options.device, options.models)
-    lines += [target_line(name, options.work.resolve()) for name in TARGETS]
+    lines += [buffers_line(work), verdict_line(work)]
+    lines += [target_line(name, work) for name in TARGETS]
     for result, what in lines:
         print(f"{result:<9} {what}")
     results = {result for result, _ in lines}

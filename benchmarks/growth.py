@@ -13,15 +13,29 @@ from exportgate.workers.worker import WorkerLauncher
 from tests import gate
 
 _FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_GEMMA4_E2B = {
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "hidden_size_per_layer_input": 256,
+    "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+    "sliding_window": 512,
+    "num_kv_shared_layers": 20,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 30.0,
+    "max_position_embeddings": 131072,
+}
 # The dimensions of SmolLM2-135M and Qwen2.5-0.5B, and a decoder of two billion parameters with Gemma 3's vocabulary.
 MODELS = {
     "135m": ("llama", (49152, 576, 1536, 30, 9), {"num_key_value_heads": 3}),
     "0.5b": ("qwen2", (151936, 896, 4864, 24, 14), {"num_key_value_heads": 2}),
     "2b": ("gemma", (262144, 2048, 8192, 24, 8), {"num_key_value_heads": 2, "head_dim": 256}),
-    # As Llama 2 7B and Llama 3.1 8B, with the head tied. They need 70 and 80 GB of disk, and run only when named.
+    # As Gemma 4 E2B's text model, Llama 2 7B and Llama 3.1 8B, with the head tied. They need 50 to 80 GB of disk.
+    "e2b": ("gemma4_text", (262144, 1536, 6144, 35, 8), _GEMMA4_E2B),
     "7b": ("llama", (32000, 4096, 11008, 32, 32), {}),
     "8b": ("llama", (128256, 4096, 14336, 32, 32), {"num_key_value_heads": 8}),
 }
+_RUN_BY_DEFAULT = ("135m", "0.5b", "2b")
 _TARGETS = ("onnx", "onnx-int8", "openvino")
 # Those with the largest inputs, and one of each kind of work.
 _HEAVIEST = "artifact or test_long_prompt or test_not_broken or test_from_empty_cache"
@@ -34,14 +48,16 @@ def write_checkpoint(name: str, folder: Path) -> None:
     from exportgate.miniatures.tokenizer import make_tokenizer
 
     model_type, sizes, others = MODELS[name]
-    settings = {**dict(zip(_FIELDS, sizes, strict=True)), **others, "tie_word_embeddings": True}
+    usual = {"tie_word_embeddings": True, "max_position_embeddings": 8192}
+    config = transformers.AutoConfig.for_model(model_type, **dict(zip(_FIELDS, sizes, strict=True)), **(usual | others))
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **settings, max_position_embeddings=8192)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    # The weights are drawn on a GPU if there is one, since that takes seconds and not minutes.
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
 
 
-def model_rows(work: Path, names: list[str], targets: list[str], selection: str) -> Iterator[str]:
+def model_rows(work: Path, names: list[str], targets: list[str], arguments: list[str]) -> Iterator[str]:
     yield "| Model | fp32 weights | Target | Verdict | Time | Peak memory | Not mapped files | 1.5 x weights + 2 GB |"
     yield "|---" * 8 + "|"
     for name in names:
@@ -57,8 +73,8 @@ def model_rows(work: Path, names: list[str], targets: list[str], selection: str)
         gate.write_matrix(folder, plain + model)
         for target in targets:
             shutil.rmtree(folder / "artifacts", ignore_errors=True)
-            command = [*EXPORTGATE, f"--target={target}", "-k", selection]
-            cost = measure(command, folder, codes=(0, 1), every=3 if weights > 20 else 0.5)
+            command = [*EXPORTGATE, f"--target={target}", *arguments]
+            cost = measure(command, folder, codes=(0, 1, 5), every=3 if weights > 20 else 0.5)
             verdict = (folder / "reports" / "summary.md").read_text().partition("\n")[0].rpartition(" ")[2]
             sizes = " | ".join(f"{size:.1f} GB" for size in (cost.gigabytes, cost.anonymous, 1.5 * weights + 2))
             yield f"| {name} | {weights:.1f} GB | `{target}` | {verdict} | {cost.seconds:.0f} s | {sizes} |"
@@ -102,16 +118,22 @@ def main() -> None:
     others = {"matrix": matrix_rows, "inputs": inputs_rows}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", default=[*[*MODELS][:-2], *others], help=f"of {', '.join([*MODELS, *others])}"
+        "parts", nargs="*", default=[*_RUN_BY_DEFAULT, *others], help=f"of {', '.join([*MODELS, *others])}"
     )
     parser.add_argument("-k", dest="selection", default=_HEAVIEST, help="the checks, as pytest takes them")
     parser.add_argument("--targets", nargs="+", default=_TARGETS)
+    parser.add_argument("--gpu", action="store_true", help="run the reference on the GPU")
     parser.add_argument("--work", type=Path, default=Path("build/growth"))
     options = parser.parse_args()
     work, names = options.work.resolve(), [part for part in options.parts if part not in others]
-    tables = [model_rows(work, names, options.targets, options.selection)] * bool(names)
+    arguments = ["-k", options.selection]
+    if options.gpu:
+        arguments.append("--gpu")
+    tables = [rows(work / part) for part, rows in others.items() if part in options.parts]
+    if names:
+        tables.insert(0, model_rows(work, names, options.targets, arguments))
     print(hardware.describe_cpu())
-    for table in tables + [rows(work / part) for part, rows in others.items() if part in options.parts]:
+    for table in tables:
         print()
         for row in table:
             print(row, flush=True)

@@ -62,9 +62,9 @@ class Driver:
 class Engine:
     """An engine and its context. It enforces the profile, and that no output is written over an input."""
 
-    def __init__(self, file, loading, driver):
+    def __init__(self, file, loading, device):
         self.graph, self.session = OnnxRuntime().inspect(file, loading), OnnxRuntime().load(file, loading)
-        self.ports, self.driver = {**self.graph.inputs, **self.graph.outputs}, driver
+        self.ports, self.device = {**self.graph.inputs, **self.graph.outputs}, device
         self.num_io_tensors = len(self.ports)
         stored = file.with_suffix(".profile")
         self.ranges = json.loads(stored.read_text()) if stored.exists() else profile(self.graph.inputs, loading.options)
@@ -101,14 +101,20 @@ class Engine:
         self.addresses[name] = address
         return bool(address)
 
-    def view(self, name, shape):
-        return np.ndarray(shape, self.ports[name].dtype, self.driver.blocks[self.addresses[name]])
+    def read(self, address, array):
+        """What an engine reads on the device is no copy to the host, so the stand-in driver must not count it."""
+        if hasattr(cuda._driver, "stand_in"):
+            ctypes.memmove(array.ctypes.data, address, array.nbytes)
+        else:
+            self.device.download(address, array)
 
     def execute_async_v3(self, stream):
-        outputs = self.session.run({name: self.view(name, self.shapes[name]) for name in self.graph.inputs})
-        for name, value in outputs.items():
+        inputs = {name: np.empty(self.shapes[name], self.ports[name].dtype) for name in self.graph.inputs}
+        for name, value in inputs.items():
+            self.read(self.addresses[name], value)
+        for name, value in self.session.run(inputs).items():
             assert value.shape == self.get_tensor_shape(name), f"the shape of {name} depends on the inputs' values"
-            self.view(name, value.shape)[...] = value
+            self.device.upload(self.addresses[name], np.ascontiguousarray(value))
         return len(set(self.addresses.values())) == len(self.ports)
 
 
@@ -131,8 +137,19 @@ class StandInTensorRt(OnnxRuntime):
         # A folder of ONNX graphs gets a merged decoder for other libraries, and a folder of engines does not.
         if file.stem.endswith("_merged"):
             return super().load(file, loading)
-        driver = installed_driver()
-        return EngineSession(TRT, Engine(file, loading, driver), cuda.Device())
+        if not self.gpu:
+            installed_driver()
+        device = cuda.Device()
+        return EngineSession(TRT, Engine(file, loading, device), device)
+
+
+class StandInOnGpu(StandInTensorRt):
+    """The same engine, with NVIDIA's own driver and its buffers in a real GPU's memory. benchmarks/gpu.py runs it."""
+
+    gpu = True
+
+    def device_obstacle(self):
+        return cuda.driver_obstacle()
 
 
 class WithFallback(OnnxRuntime):
@@ -175,6 +192,7 @@ def pytest_exportgate_targets():
     stand_in = {"export": same_graph, "runtime": StandInTensorRt(), "environment": None}
     return [
         *(replace(target, name=target.name.replace("tensorrt", "stand-in"), **stand_in) for target in TARGETS[:2]),
+        replace(TARGETS[1], name="stand-in-on-gpu", **(stand_in | {"runtime": StandInOnGpu()})),
         replace(FP16, name="bound", runtime=BoundOnCpu()),
         replace(ONNX, name="falls-back", runtime=FallsBack()),
         replace(ONNX, name="right-fallback", runtime=WithFallback(1)),

@@ -124,7 +124,8 @@ def test_a_selection_that_is_all_left_out_is_exit_5_and_names_the_option(project
         (["--baseline=absent.json"], "Make one with --save-baseline"),
         (["--baseline=models.toml"], "is not a whole baseline"),
         (["--save-baseline=models.toml"], "is not a whole baseline"),
-        (["--gpu", "--target=onnx"], "no selected cell has a GPU target"),
+        (["--gpu", "-k", "not cuda and not tensorrt"], "no selected cell has a GPU target"),
+        pytest.param(["--gpu", "--target=onnx"], "no usable GPU", marks=no_gpu),
         pytest.param(["--gpu"], "no usable GPU", marks=no_gpu),
     ],
 )

@@ -117,7 +117,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             _expect_known_failure(item, cell)
     if option(config, "gpu") and not is_xdist_worker(config):
         selected = [cell for cell in state.cells if cell.id in state.checks]
-        require_gpu(selected, state.run_config)
+        require_gpu(selected, state.run_config, targets_are_named=bool(option(config, "target")))
     return result
 
 

@@ -1,7 +1,7 @@
 """Chooses the GPU, and makes `--gpu` fail at once unless one will really be used."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import pytest
 
@@ -13,8 +13,8 @@ from exportgate.runtimes import cuda
 from exportgate.workers.worker import WorkerLauncher
 
 NO_GPU_TARGET = (
-    "--gpu: no selected cell has a GPU target. Add onnx-cuda or tensorrt-fp16 to the model's targets, "
-    "or use --large for large models on the CPU."
+    "--gpu: no selected cell has a GPU target. Add onnx-cuda or tensorrt-fp16 to the model's targets. "
+    "To check a CPU target with the reference on the GPU, name it with --target. For large models alone, use --large."
 )
 # For all the runtimes together to load their libraries and find a device.
 _TIMEOUT_SECONDS = 120
@@ -33,21 +33,31 @@ def choose_gpu(named: str | None, place_on_machine: int, workers_on_machine: int
             os.environ["CUDA_VISIBLE_DEVICES"] = devices[place_on_machine % len(devices)]
 
 
-def require_gpu(cells: Sequence[Cell], run_config: RunConfig) -> None:
-    """Raise a usage error unless some of the cells have a GPU target, and each of their runtimes finds a GPU."""
+def require_gpu(cells: Sequence[Cell], run_config: RunConfig, targets_are_named: bool) -> None:
+    """Raise a usage error unless the cells will use a GPU, and each library that is to use it finds one.
+
+    A user who names only CPU targets wants the GPU for the reference. Anyone else expects a GPU target to be checked.
+    """
     targets = [cell.target for cell in cells if cell.gpu and isinstance(cell.target, Target)]
-    if not targets:
+    if not targets and not targets_are_named:
         raise pytest.UsageError(NO_GPU_TARGET)
 
-    runtimes_by_type = {type(target.runtime): target.runtime for target in targets}
     launcher = WorkerLauncher(run_config.logs / "gpu.log", _TIMEOUT_SECONDS, run_config.tell, fresh=True)
-    obstacles = []
-    for runtime in runtimes_by_type.values():
-        try:
-            obstacle = runtime.obstacle() or launcher.run("looking for a GPU", runtime.device_obstacle)
-        except GateError as error:
-            obstacle = str(error)
-        if obstacle and obstacle not in obstacles:
-            obstacles.append(obstacle)
-    if obstacles:
-        raise pytest.UsageError("--gpu: " + "\n".join(obstacles))
+    runtimes_by_type = {type(target.runtime): target.runtime for target in targets}
+    obstacles = [
+        runtime.obstacle() or _asked_in_worker(launcher, runtime.device_obstacle)
+        for runtime in runtimes_by_type.values()
+    ]
+    if not targets:
+        obstacles.append(_asked_in_worker(launcher, cuda.pytorch_obstacle))
+    found = dict.fromkeys(obstacle for obstacle in obstacles if obstacle)
+    if found:
+        raise pytest.UsageError("--gpu: " + "\n".join(found))
+
+
+def _asked_in_worker(launcher: WorkerLauncher, find_obstacle: Callable[[], str | None]) -> str | None:
+    """Return why a library cannot use the GPU, if it cannot. It is asked in a worker, which it may crash."""
+    try:
+        return launcher.run("looking for a GPU", find_obstacle)
+    except GateError as error:
+        return str(error)

@@ -53,7 +53,7 @@ def pytest_configure(config: pytest.Config) -> None:
     # Under xdist this process collects nothing, and so cannot wait for the selection.
     is_distributed = config.getoption("dist", "no") != "no"
     if option(config, "gpu") and is_distributed and is_local(config):
-        require_gpu(state.cells, state.run_config)
+        require_gpu(state.cells, state.run_config, targets_are_named=bool(option(config, "target")))
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -146,6 +146,8 @@ class Executor(ABC):
                 self._keep_result(request, self._do)
         for side, of_side in by_side.items():
             self._ask_side(side, of_side)
+            if self._models.is_on_gpu(side):
+                self._retry_on_cpu(side, of_side)
             if not keep_loaded:
                 self._models.unload_extras()
             elif is_asked_once(side):
@@ -168,6 +170,20 @@ class Executor(ABC):
         for request in requests:
             if not is_stored(request):
                 self._keep_result(request, self._models.ask)
+
+    def _retry_on_cpu(self, side: Side, requests: Sequence[ModelRequest[Any]]) -> None:
+        """Ask a reference again, on the CPU, for what it could not answer on the GPU.
+
+        The GPU may have run out of memory. And after one bad index, CUDA refuses every later call of that process.
+        """
+        results = self._results.in_memory
+        failed = [request for request in requests if isinstance(results.get(request), GateError | NotApplicable)]
+        if not failed:
+            return
+        self._models.leave_gpu(reason=results[failed[0]])
+        for request in failed:
+            del results[request]
+        self._ask_side(side, failed)
 
     def _keep_result(self, request: Any, work: Callable[[Any], object]) -> None:
         """Keep what `work` returns for a request, or the error that it raises, which judging reads.

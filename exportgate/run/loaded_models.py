@@ -56,6 +56,18 @@ class LoadedModels:
         self._tries_gpu = context.run_config.gpu and can_move and facts.parameters.needed > _WORTH_A_GPU
         self._gpu_matches_cpu = False
 
+    def is_on_gpu(self, side: Side) -> bool:
+        """Return whether a side is a reference that is loaded on the GPU."""
+        return isinstance(side, ReferenceSide) and self._tries_gpu and side in self._loaded
+
+    def leave_gpu(self, reason: Exception) -> None:
+        """Take the references off the GPU, and load them on the CPU from now on."""
+        self._cell.context.launcher.tell(f"the reference runs on the CPU from here on. On the GPU: {reason}")
+        self._tries_gpu = False
+        for side in list(self._loaded):
+            if isinstance(side, ReferenceSide):
+                self.unload_side(side)
+
     def worker(self, side: Side) -> Worker:
         """Return the worker that holds a side, which is loaded if it is not yet."""
         if isinstance(side, ReferenceSide) and self._cell.model.recording:
@@ -134,13 +146,14 @@ class LoadedModels:
             except WorkerLost:
                 raise
             except GateError as error:
-                launcher.tell(f"the reference runs on the CPU. {error}")
-                self._tries_gpu = False
+                self.leave_gpu(error)
         return Worker(launcher).hold("loading the reference", load_reference, source, side, weights)
 
     def _load_on_gpu(self, side: ReferenceSide, weights: tuple[Path, ...]) -> Worker:
         worker = Worker(replace(self._cell.context.launcher, fresh=True))
         worker.hold("loading the reference on the GPU", load_reference_on_gpu, self._cell.model.source, side, weights)
+        if not self._gpu_matches_cpu:
+            self._cell.context.launcher.tell("the reference runs on the GPU, where it answers as on the CPU")
         self._gpu_matches_cpu = True
         return worker
 

@@ -49,6 +49,15 @@ def driver_obstacle() -> str | None:
     return None
 
 
+def pytorch_obstacle() -> str | None:
+    """Return a sentence that says why PyTorch cannot use a GPU, or None if it can."""
+    import torch
+
+    if torch.cuda.is_available():
+        return None
+    return driver_obstacle() or f"PyTorch {torch.__version__} finds no GPU. Install a build for this driver's CUDA."
+
+
 def driver_version() -> tuple[int, int]:
     """Return the major and the minor version of CUDA that the driver is for."""
     # CUDA 12.8 is 12080.

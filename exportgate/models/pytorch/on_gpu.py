@@ -9,6 +9,7 @@ from exportgate.core.errors import GateError, Refused, summarise
 from exportgate.metrics.comparison import compare
 from exportgate.models.pytorch.reference import ReferenceModel
 from exportgate.pipelines.probe import Probe
+from exportgate.runtimes import cuda
 
 # A tenth of what an fp32 artifact may differ by, so that the reference's own error leaves it room.
 _LARGEST_ERROR = 1e-4
@@ -19,8 +20,8 @@ _SPARE_BYTES = 4e9
 
 def require_room_on_gpu(parameters: int) -> None:
     """Raise a GateError unless PyTorch finds a GPU with room for a model in fp32."""
-    if not torch.cuda.is_available():
-        raise GateError(f"PyTorch {torch.__version__} finds no GPU. Install a build of it for this driver's CUDA.")
+    if obstacle := cuda.pytorch_obstacle():
+        raise GateError(obstacle)
     needed = (1 + _SPARE_SHARE) * 4 * parameters + _SPARE_BYTES
     free, _ = torch.cuda.mem_get_info()
     if needed > free:

@@ -69,8 +69,9 @@ def model_rows(work: Path, names: list[str], targets: list[str], arguments: list
         weights = 2 * sum(file.stat().st_size for file in (folder / "source").glob("*.safetensors")) / 1e9
         # Random weights have no quality to lose, and near-ties everywhere. The twin still judges the rounding.
         plain = '[targets.plain-int4]\nbase = "onnx-int4"\ncalibrate = false\n'
-        model = '[models.m]\nsource = "source"\nbudgets.onnx-int8.min_top1 = 0\ntimeout = 20000\n'
-        gate.write_matrix(folder, plain + model)
+        model = '[models.m]\nsource = "source"\ntimeout = 20000\n'
+        budgets = "".join(f"budgets.{target}.min_top1 = 0\n" for target in targets if "int" in target)
+        gate.write_matrix(folder, plain + model + budgets)
         for target in targets:
             shutil.rmtree(folder / "artifacts", ignore_errors=True)
             command = [*EXPORTGATE, f"--target={target}", *arguments]

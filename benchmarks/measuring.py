@@ -15,7 +15,7 @@ import psutil
 from exportgate.workers import telemetry  # noqa: F401
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EXPORTGATE = [sys.executable, "-m", "exportgate", "run", "-q", "--no-diagnosis"]
+EXPORTGATE = [sys.executable, "-m", "exportgate", "run", "--no-diagnosis"]
 
 
 @dataclass(frozen=True)

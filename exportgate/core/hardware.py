@@ -38,8 +38,23 @@ def _visible_cores() -> int:
 def free_memory() -> int:
     """Return the bytes of memory and swap that are available, within a container's limit."""
     free = psutil.virtual_memory().available + psutil.swap_memory().free
+    limit = _container_memory()
+    if limit is None:
+        return free
+    # The rest of what a container uses is cached files, which the kernel takes back.
+    used = re.search(r"^anon (\d+)", _read_if_present("/sys/fs/cgroup/memory.stat"), re.MULTILINE)
+    return min(free, limit - int(used[1]) if used else limit)
+
+
+def total_memory() -> int:
+    """Return the bytes of memory that this machine has, within a container's limit."""
+    total = psutil.virtual_memory().total
+    return min(total, _container_memory() or total)
+
+
+def _container_memory() -> int | None:
     limit = _read_if_present("/sys/fs/cgroup/memory.max").strip()
-    return min(free, int(limit)) if limit.isdecimal() else free
+    return int(limit) if limit.isdecimal() else None
 
 
 def kind_of_cpu() -> str:

@@ -17,6 +17,8 @@ from exportgate.sources.tensor_files import HEADER_LENGTH_BYTES
 STREAM = "EXPORTGATE_STREAM"
 # A model that would take more than this share of the free memory leaves too little to run it.
 _LARGEST_SHARE_OF_MEMORY = 0.7
+# A streamed model leaves this share of all memory for activations, and for the artifact during a diagnosis.
+_SHARE_LEFT_FREE = 0.35
 # safetensors refuses a longer header, so a file that claims one is of another format.
 _LONGEST_HEADER_BYTES = 100_000_000
 _BYTES_PER_FP32 = 4
@@ -37,6 +39,13 @@ def placed(checkpoint: Checkpoint, scratch: Path) -> Checkpoint:
 def would_be_streamed(bytes_in_fp32: int) -> bool:
     """Return whether a model's fp32 weights are to be kept on disk: memory would be tight, or the user asks for it."""
     return bytes_in_fp32 > _LARGEST_SHARE_OF_MEMORY * hardware.free_memory() or os.environ.get(STREAM) == "1"
+
+
+def streamed_bytes_in_memory() -> int:
+    """Return how much of a streamed model may stay in memory, and so is not read from the disk on every pass."""
+    if os.environ.get(STREAM) == "1":
+        return 0
+    return max(0, hardware.free_memory() - int(_SHARE_LEFT_FREE * hardware.total_memory()))
 
 
 def require_memory(checkpoint: Checkpoint) -> None:

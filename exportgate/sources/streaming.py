@@ -1,4 +1,4 @@
-"""Keeps a model's weights in mapped files, so that the operating system reads each layer in as it is needed.
+"""Keeps the weights that do not fit in memory in mapped files, which the operating system reads in as they are needed.
 
 Unlike hooks that offload layers, that leaves ordinary tensors, which the tracer can bind and a twin can round in place.
 """
@@ -13,6 +13,8 @@ from unittest import mock
 
 import torch
 
+from exportgate.sources.free_space import streamed_bytes_in_memory
+
 # Smaller tensors would each cost a file for little gain.
 _FEWEST_VALUES_ON_DISK = 2**16
 # A tensor is widened to fp32 in pieces of this many values, so that it is never in memory whole.
@@ -21,7 +23,10 @@ _VALUES_PER_WRITE = 2**20
 
 @contextmanager
 def weights_on_disk(folder: Path | None) -> Iterator[None]:
-    """Make `from_pretrained` put large fp32 weights in files under `folder`. With no folder, do nothing."""
+    """Make `from_pretrained` put large fp32 weights in files under `folder`, once memory has no room for more.
+
+    With no folder, do nothing.
+    """
     if folder is None:
         yield
         return
@@ -29,10 +34,17 @@ def weights_on_disk(folder: Path | None) -> Iterator[None]:
 
     # transformers 5 makes every weight through this function.
     copy_into_memory = core_model_loading._materialize_copy
+    # Every pass reads the layers in one order, so the kernel's cache drops each just before it is needed again.
+    # Holding the first ones in memory spares their reading.
+    room = streamed_bytes_in_memory()
 
     def copy_onto_disk(tensor: Any, device: object = None, dtype: torch.dtype | None = None) -> Any:
+        nonlocal room
         stored = tensor[...]
         if stored.numel() < _FEWEST_VALUES_ON_DISK or dtype != torch.float32:
+            return copy_into_memory(stored, device, dtype)
+        room -= stored.numel() * dtype.itemsize
+        if room >= 0:
             return copy_into_memory(stored, device, dtype)
         return _mapped_fp32_copy(stored, folder)
 

@@ -113,7 +113,8 @@ class Summary:
             return session.exitstatus
         if comparison_fails(session.config):
             return pytest.ExitCode.TESTS_FAILED
-        if option(session.config, "gpu") and not self._has_selected_a_gpu_cell(cells):
+        wants_gpu_cell = option(session.config, "gpu") and not option(session.config, "target")
+        if wants_gpu_cell and not self._has_selected_a_gpu_cell(cells):
             # This happens only under xdist, where the selection is not known at the start.
             self._closing_lines.append(NO_GPU_TARGET)
             return pytest.ExitCode.USAGE_ERROR

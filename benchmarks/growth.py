@@ -1,6 +1,7 @@
 """How time and memory grow with the model, on random checkpoints of real sizes, with the matrix, and with inputs."""
 
 import argparse
+import json
 import os
 import shutil
 import sys
@@ -76,7 +77,7 @@ def model_rows(work: Path, names: list[str], targets: list[str], arguments: list
             shutil.rmtree(folder / "artifacts", ignore_errors=True)
             command = [*EXPORTGATE, f"--target={target}", *arguments]
             cost = measure(command, folder, codes=(0, 1, 5), every=3 if weights > 20 else 0.5)
-            verdict = (folder / "reports" / "summary.md").read_text().partition("\n")[0].rpartition(" ")[2]
+            verdict = json.loads((folder / "reports" / "report.json").read_bytes())["cells"][0]["verdict"]
             sizes = " | ".join(f"{size:.1f} GB" for size in (cost.gigabytes, cost.anonymous, 1.5 * weights + 2))
             yield f"| {name} | {weights:.1f} GB | `{target}` | {verdict} | {cost.seconds:.0f} s | {sizes} |"
         shutil.rmtree(folder / "artifacts")

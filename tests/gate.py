@@ -44,9 +44,10 @@ def run(folder, *arguments, command=("pytest",), environment=None, timed=False, 
         arguments = (*arguments, "-m", "not latency")
     report = Path(folder, "reports", "report.json")
     report.unlink(missing_ok=True)
+    # The terminal is so wide that no message is wrapped.
     words, variables = (
         [*command, *map(str, arguments)],
-        {"COLUMNS": "200", "GITHUB_STEP_SUMMARY": "", **(environment or {})},
+        {"COLUMNS": "600", "GITHUB_STEP_SUMMARY": "", **(environment or {})},
     )
     with tempfile.NamedTemporaryFile("w+", errors="replace") as output:
         if WARM and environment is None and python == sys.executable:

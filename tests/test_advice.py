@@ -41,7 +41,7 @@ def test_slow(cell, request):
 def test_the_fastest_that_passed_is_named_with_the_runner_ups_trade():
     cells = [cell("a", "fp32", 90, [20, 21, 20]), cell("b", "int8", 25, [10, 10.4, 10.1])]
     lines = recommendation([*cells, cell("c", "int8", 25, [1, 1, 1], "failed")])
-    assert lines[0] == "m: ship b (cosine 0.9993, 25.0 MB, 10.2 ms, 2.00x PyTorch)."
+    assert lines[0] == "m: ship b (cosine 0.9993, 25.0 MB, 10.2 ms a request, 2.00x PyTorch's speed)."
     assert all(words in lines[1] for words in ("Runner-up: a", "100% slower", "3.6 times the size"))
 
 
@@ -78,9 +78,8 @@ def test_labels_of_points_that_coincide_do_not_cover_each_other():
     assert heights["onnx-int8"] == heights["onnx"] > heights["openvino"] + 11
 
 
-def test_the_grid_has_the_tasks_own_measure_and_the_check_that_failed():
-    shown = row(cell("b", "int8", 25, status="failed"))
-    assert (shown[2], shown[5]) == ("failed (test_within_budget)", "cosine 0.9993")
+def test_the_grid_has_the_tasks_own_measure():
+    assert row(cell("b", "int8", 25, status="failed")) == ("m", "b", "failed", "cosine 0.9993", "-", "25.0 MB")
 
 
 def test_an_answer_is_shown_by_its_neighbours_or_its_rank():
@@ -173,6 +172,8 @@ def test_drift_shows_neighbours_says_how_to_accept_it_and_gc_says_what_stays(pro
     assert all(words in message for words in ("before: 'nearest to: ", "--save-baseline=FILE")), outcome.output
     page = (folder / "reports" / "index.html").read_text()
     assert all(words in page for words in ("drift: the source", "cosine: the export against its own source"))
+    assert page.index("The model answers differently") < page.index("has drifted since") < page.index('id="grid"')
+    assert "Largest error by position" not in page
     shown = gate.run(folder, "--dry-run", command=("exportgate", "gc")).output
     assert all(words in shown for words in ("stays  the build behind m/onnx", "unproven build of m/onnx", "answers"))
 
@@ -189,7 +190,7 @@ def test_one_cause_is_reported_once(tmp_path, store, llama_onnx):
     outcome = gate.run(gate.write_matrix(tmp_path, text), f"--store={store}")
     assert (outcome.failed("once/other"), len(outcome.failed("once/bent")) > 9) == ({"test_signature"}, True)
     assert (outcome.output.count("\nFAILED "), outcome.output.count("diagnosing")) == (2, 1), outcome.output
-    assert "what is wrong in test_prompt also fails test_whole_vocabulary" in outcome.output
+    assert "Failing in the same way: test_whole_vocabulary" in outcome.output
     assert (tmp_path / "reports" / "summary.md").read_text().count("###") == 2
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 from exportgate.core.errors import GateError
 from exportgate.inputs.files import digest_inputs, read_texts
 from exportgate.inputs.folders import read_folder
-from exportgate.inputs.rows import MOST_INPUTS
+from exportgate.inputs.rows import MOST_INPUTS, TEXT_FIELDS, read_rows
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
 from exportgate.tasks.modalities.audio import read_sound
@@ -238,3 +238,20 @@ def test_a_file_that_a_table_of_texts_names_is_no_input(tmp_path):
     before = digest_inputs(tmp_path / "a.csv", with_images=False)
     fill(tmp_path, {"b.txt": "two"})
     assert digest_inputs(tmp_path / "a.csv", with_images=False) == before != digest_inputs(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    "title", ["Support tickets\n", "Support tickets\nMarch 2026\n\n", "Support tickets,\n,\n", '"Support tickets"\r\n']
+)
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+def test_a_title_above_the_header_changes_nothing_but_the_line_numbers(tmp_path, title, delimiter):
+    (file := tmp_path / "a.csv").write_text(f"{title}text{delimiter}label\nHello{delimiter}greeting\n", newline="")
+    (row,) = read_rows(file)
+    assert (row.values, row.line) == ({"text": "Hello", "label": "greeting"}, title.count("\n") + 2)
+
+
+@pytest.mark.parametrize("text", ["Tickets, March\ntext,label\nHello,a\n", "Tickets\ntext\nHello\n", "Tickets\na,b\n"])
+def test_a_title_that_could_be_a_header_is_named_as_the_cause(tmp_path, text):
+    (file := tmp_path / "a.csv").write_text(text)
+    with pytest.raises(GateError, match="remove any title above it"):
+        read_rows(file)[0].take(TEXT_FIELDS)

@@ -65,7 +65,7 @@ def test_it_is_listed_in_the_grid_the_manifest_and_the_card(outcome, store, cell
 def test_a_cell_with_no_other_evidence_is_not_proven_and_another_cannot_make_up_for_it(outcome, store):
     verdicts = [cell["verdict"] for cell in outcome.cells.values()]
     assert (outcome.code, verdicts) == (5, ["passed", "passed", "passed", "not proven"])
-    assert all(words in outcome.output for words in ("1/1 (2 not checked)", "0/0 (1 not checked)"))
+    assert "3 out of reach" in outcome.output
     assert "the model takes no attention_mask" in outcome.cells["maskless/onnx"]["notes"]
     manifest = json.loads((store / "unseen/opaque/manifest.json").read_bytes())
     assert manifest["verdicts"]["unseen/opaque"]["passed"] is False

@@ -141,10 +141,18 @@ def test_list_says_what_can_run(project):
     lines = gate.run(project, command=("exportgate", "list")).output.splitlines()
     assert [line.split("  ")[-1].strip() for line in lines[1:]] == [
         "runs",
-        "cannot run: no usable GPU (needs --gpu)",
+        "cannot run: no usable GPU",
         "runs with --large",
-        "cannot run: no usable GPU (needs --gpu)",
+        "cannot run: no usable GPU",
     ]
+
+
+def test_list_obeys_k_and_knows_which_miniatures_there_are(tmp_path):
+    gate.write_matrix(tmp_path, '[models.good]\nminiature = "llama"\n[models.typo]\nminiature = "lama"\n')
+    _header, line = gate.run(tmp_path, "-k", "not good", command=("exportgate", "list")).output.splitlines()
+    assert line.startswith("typo ")
+    assert "cannot run: There is no miniature of the model type 'lama'. Did you mean 'llama'?" in line
+    assert gate.run(tmp_path, "-k", "gemma", command=("exportgate", "list")).code == 5
 
 
 def test_one_model_takes_a_task_and_inputs_and_every_report_names_the_task(tmp_path, store, llama_checkpoint):
@@ -155,10 +163,9 @@ def test_one_model_takes_a_task_and_inputs_and_every_report_names_the_task(tmp_p
     cell = outcome.cells["tiny/safetensors"]
     assert cell["task"] == "feature-extraction"
     assert any("topic" in note for note in cell["notes"])
-    (line,) = (line for line in outcome.output.splitlines() if line.startswith("tiny  "))
-    assert all(text in line for text in ("  feature-extraction  ", *cell["notes"]))
-    assert "| feature-extraction |" in (tmp_path / "reports" / "summary.md").read_text()
-    assert "<td>feature-extraction</td>" in (tmp_path / "reports" / "index.html").read_text()
+    assert all(note in outcome.output for note in cell["notes"])
+    reports = [(tmp_path / "reports" / name).read_text() for name in ("summary.md", "index.html")]
+    assert all("task feature-extraction" in text for text in (outcome.output, *reports))
 
 
 def test_a_failure_can_be_replayed_and_accepted(tmp_path, store, llama_checkpoint, llama_onnx):

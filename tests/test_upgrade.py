@@ -215,4 +215,5 @@ def test_decoding_needs_room_for_a_second_token(tmp_path, store, llama_onnx):
     check = outcome.check("m/a", "test_latency")
     assert (check["status"], "decode_ms was not measured" in check["message"]) == ("error", True)
     (row,) = (line for line in outcome.output.splitlines() if line.startswith("free "))
-    assert all(words in row for words in ("measured (partial)", "0/0 (1 measured)", "decode_ms was not measured"))
+    assert "measured (partial)" in row
+    assert "free/a: decode_ms was not measured" in outcome.output

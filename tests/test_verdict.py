@@ -10,9 +10,11 @@ import pytest
 from hypothesis import strategies
 
 from exportgate.reports.card import verdict_sections
+from exportgate.reports.causes import undecided_lines
 from exportgate.reports.cell import CellReport, Report, Shard
-from exportgate.reports.grid import row, verdict_lines
-from exportgate.reports.markdown import headline
+from exportgate.reports.grid import row
+from exportgate.reports.headline import headline
+from exportgate.reports.notes import notes
 from exportgate.reports.outcome_json import outcome_from_json, outcome_to_json
 from exportgate.reports.recommendation import ranked, recommendation
 from exportgate.reports.report_json import report_to_json
@@ -94,13 +96,13 @@ def test_timing_and_what_is_open_are_never_reused(drift, kept):
 @pytest.mark.parametrize(
     ("statuses", "line"),
     [
-        ({"a": "passed", "b": "inconclusive"}, "Not proven: 1 not proven; 1 check inconclusive"),
-        ({"a": "passed", "b": "accepted", "c": "accepted"}, "Passed: 1 passed; 2 checks accepted"),
-        ({"a": "measured"}, "Nothing judged: 1 measured"),
-        ({"a": "known failure"}, "Nothing judged: 1 waived"),
-        ({"a": "n/a"}, "Not proven: 1 skipped"),
-        ({"a": "no device"}, "Not proven: 1 built"),
-        ({"a": "passed", "b": "failed"}, "Failed: 1 failed"),
+        ({"a": "passed", "b": "inconclusive"}, "Not proven: 1 artifact left in doubt"),
+        ({"a": "passed", "b": "accepted", "c": "accepted"}, "Passed: 1 artifact passed"),
+        ({"a": "measured"}, "Nothing judged: 1 artifact only measured"),
+        ({"a": "known failure"}, "Nothing judged: 1 artifact waived in models.toml"),
+        ({"a": "n/a"}, "Not proven: 1 artifact had no check that applies"),
+        ({"a": "no device"}, "Not proven: 1 artifact built but not run"),
+        ({"a": "passed", "b": "failed"}, "Failed: 1 artifact failed"),
     ],
 )
 def test_the_headline(statuses, line):
@@ -115,8 +117,9 @@ def test_the_grid_and_the_card_list_what_was_not_checked_and_what_was_accepted()
         outcome("test_c", "accepted", reason="We have few inputs"),
     ]
     cell = CellReport("m", "t", found, about={"artifact": None})
-    assert row(cell)[2:4] == ("passed", "1/1 (1 accepted, 1 not checked)")
-    assert list(verdict_lines([cell])) == [
+    assert row(cell).verdict == "passed"
+    assert list(notes(Report("", 0, {}, [cell]))) == [
+        "3 checks: 1 passed, 1 inconclusive and accepted, 1 out of reach.",
         "Accepted, though inconclusive: test_c in m/t. We have few inputs",
         "Not checked in m/t: an engine's weights",
     ]
@@ -147,7 +150,7 @@ def test_the_card_claims_a_suite_only_if_all_of_it_was_proven(statuses, verdict,
 
 def test_a_selected_check_that_an_interrupted_run_never_reached_is_no_pass():
     (cell,) = gathered(outcomes(a="passed", b="not selected"), selected=["a", "b"]).cells()
-    assert (cell.verdict.result, list(verdict_lines([cell]))) == ("not proven", ["Selected, and not run: b in m/t."])
+    assert (cell.verdict.result, list(undecided_lines([cell]))) == ("not proven", ["Selected, and not run: b in m/t."])
 
 
 def test_a_build_that_did_not_get_the_link_is_not_recommended():

@@ -12,7 +12,7 @@ import pytest
 
 from exportgate.cli.setup import set_up
 from exportgate.core.errors import GateError, MatrixError
-from exportgate.core.escaping import one_line
+from exportgate.core.escaping import escaped
 from exportgate.core.libraries import LLAMA_CPP
 from exportgate.core.project import PATH_OPTIONS
 from exportgate.entry import guard_reports
@@ -52,7 +52,7 @@ def _run_pytest(command: str, arguments: Sequence[str]) -> int:
         print(usage(command, _PYTEST_COMMANDS[command]))
         return int(pytest.main(["--help"])) if "--help-all" in arguments else 0
     # Named outright, the plugin loads even where PYTEST_DISABLE_PLUGIN_AUTOLOAD is set.
-    pytest_arguments = ["-p", "exportgate", f"--exportgate-command={command}", *_attach_paths(arguments)]
+    pytest_arguments = ["-p", "exportgate", "--no-header", f"--exportgate-command={command}", *_attach_paths(arguments)]
     return int(pytest.main(pytest_arguments, plugins=[_EarlyReportGuard()]))
 
 
@@ -194,17 +194,16 @@ def _history(options: argparse.Namespace) -> int:
 
 
 def _merge(options: argparse.Namespace) -> int:
-    from exportgate.reports.grid import grid, recommendations
-    from exportgate.reports.markdown import headline
+    from exportgate.reports.screen import Screen
     from exportgate.reports.shards import merge
+    from exportgate.reports.terminal import show_run
     from exportgate.reports.writing import write_reports
 
     report = merge(options.shards, options.report / "report.json")
     write_reports(options.report, report)
-    grid_lines = [line for line, _ in grid(report.cells)]
-    for line in [*grid_lines, *recommendations(report.cells), *report.problems]:
-        print(one_line(line))
-    print(headline(report))
+    screen = Screen.for_stdout()
+    show_run(screen, escaped(report), advice=(), files=[f"Report: {options.report / 'index.html'}"])
+    print(screen.text, end="")
     return report.exit_code
 
 

@@ -30,6 +30,8 @@ def usage(command: str, summary: str) -> str:
         parser.add_argument(f"--{name}", **OPTIONS[name])
     if command == "run":
         _add_pytest_options(parser)
+    else:
+        parser.add_argument("-k", metavar="WORDS", help="only the models and targets that match, as for `run`")
     return parser.format_help()
 
 

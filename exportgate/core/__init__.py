@@ -12,6 +12,7 @@ locks.py              repairing a read-write lock's file
 digests.py            digests of files, values and code
 escaping.py           making users' text safe to show
 private.py            keeping users' inputs and paths out of what is published
+quantities.py         sizes and counts in words
 hardware.py           this machine's cores, memory and CPU
 libraries.py          which libraries are installed
 project.py            recognising a project that has our models.toml

@@ -11,7 +11,7 @@ from pathlib import Path
 from exportgate.core.errors import GateError
 from exportgate.core.files import parsed, read_text
 from exportgate.inputs.cells import parsed_cell
-from exportgate.inputs.tables import MOST_TEXT_BYTES, is_table, read_records
+from exportgate.inputs.tables import MOST_TEXT_BYTES, is_table, read_records, without_title
 
 MOST_INPUTS = 10_000
 MOST_CHARACTERS = 1_000_000
@@ -19,6 +19,13 @@ MOST_CHARACTERS = 1_000_000
 TEXT_FIELDS = ("text", "prompt", "sentence")
 QUERY_FIELDS = ("query", "question")
 FILE_FIELDS = ("file_name", "file", "filename", "path")
+# A table's header has one of these names, whatever the task.
+_SIGNS_OF_A_HEADER = (
+    *(*TEXT_FIELDS, *QUERY_FIELDS, *FILE_FIELDS),
+    *("sentence1", "text1", "text_a", "question1", "premise", "anchor", "tokens", "words"),
+    *("image", "images", "image_path", "file_names"),
+)
+_ABOUT_TITLES = "The first line must be the header, so remove any title above it."
 # Some rows may hold no input, so a file may have this many rows for each input that is allowed.
 _ROWS_PER_INPUT = 10
 _MOST_FIELDS_IN_A_NOTE = 20
@@ -61,7 +68,8 @@ class Row:
             self.used.add(key)
             return self.checked(value)
         if is_table(self.path):
-            raise GateError(f"{self.path}: no column is named {' or '.join(names[:2])}. Add a header with one.{advice}")
+            lack = f"no column is named {' or '.join(names[:2])}"
+            raise GateError(f"{self.path}: {lack}. Add a header with one.{advice} {_ABOUT_TITLES}")
         raise self.error(f'there is no {names[0]}. Write {{"{names[0]}": "..."}}.{advice}')
 
     def structure(self, names: Sequence[str]) -> object:
@@ -163,7 +171,7 @@ def _parsed_as_json(row: Row) -> Row:
 
 
 def _table_rows(path: Path, text: str) -> Iterator[Row]:
-    records = read_records(path, text)
+    records = read_records(path, without_title(text, _SIGNS_OF_A_HEADER))
     header = next(records, None)
     columns = _column_names(header.cells) if header else []
     for line, cells in records:
@@ -171,7 +179,9 @@ def _table_rows(path: Path, text: str) -> Iterator[Row]:
         values = dict.fromkeys(columns, "") | dict(zip(columns, cells, strict=False))
         row = Row(path, line, values)
         if any(cell.strip() for cell in cells[len(columns) :]):
-            raise row.error("more fields than the header. Put the text in double quotes.")
+            has_header = any(name.lower() in _SIGNS_OF_A_HEADER for name in columns)
+            cure = "Put the text in double quotes." if has_header else _ABOUT_TITLES
+            raise row.error(f"more fields than the header. {cure}")
         yield row
 
 

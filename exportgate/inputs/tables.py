@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from exportgate.core.errors import GateError
 MOST_TEXT_BYTES = 64_000_000
 # Excel may name its separator in a first line, such as "sep=;".
 _DECLARATION = "sep="
+# The header is looked for in this many lines, blank ones included.
+_MOST_TITLE_LINES = 10
 
 
 class Record(NamedTuple):
@@ -24,6 +27,26 @@ class Record(NamedTuple):
 def is_table(path: Path) -> bool:
     """Return whether a file is named as a CSV or TSV file is."""
     return path.suffix.lower() in (".csv", ".tsv")
+
+
+def without_title(text: str, column_names: Collection[str]) -> str:
+    """Return a table's text with any title above its header blanked, so that the rows keep their line numbers.
+
+    The header is the first line that has one of the `column_names`. A title has fewer cells than that.
+    """
+    lines = text.split("\n", _MOST_TITLE_LINES)
+    widest_above = 0
+    for number, line in enumerate(lines[:_MOST_TITLE_LINES]):
+        if line.lower().startswith(_DECLARATION):
+            continue
+        cells = [cell.strip(' "').lower() for cell in re.split("[,;\t]", line) if cell.strip(' "')]
+        if any(cell in column_names for cell in cells):
+            if widest_above >= len(cells):
+                break
+            kept = [above if above.lower().startswith(_DECLARATION) else "" for above in lines[:number]]
+            return "\n".join([*kept, *lines[number:]])
+        widest_above = max(widest_above, len(cells))
+    return text
 
 
 def read_records(path: Path, text: str) -> Iterator[Record]:

@@ -243,7 +243,12 @@ def _what_is_wrong(case: Mismatch, found: Comparison, measures: Sequence[Measure
     if not np.isfinite(found.errors).all():
         first_not_finite = found.first_over(math.nextafter(math.inf, 0))
         return WrongAnswer(f"there is NaN or infinity in {found.output}", first_not_finite)
-    other = "its own when fed plainly" if case.against_itself else f"{case.pairing.reference.name}'s"
+    if case.against_itself:
+        other = "its own for each row alone, unpadded and in one step"
+    elif case.pairing.reference.exact_weights:
+        other = "the reference's, even with the artifact's own weights in it"
+    else:
+        other = "the reference's"
     output = found.most_changed if over[0].metric == CHANGED_SHARE else found.output
     summary = f"the values of {output} differ from {other}: {over[0]}"
     return WrongAnswer(summary, found.first_over(largest_error(measures)), over[0])

@@ -140,7 +140,7 @@ def _how_it_was_timed(setup: CellSetup, loads: Sequence[TimedLoad]) -> str:
     workload = setup.workloads.budgeted
     if setup.cell.is_endpoint:
         return f"the median of {sum(len(load.requests) for load in loads)} requests, at {workload}"
-    how = f"the median of {len(loads)} loads, at {workload}, on {workload.threads} threads"
+    how = f"the median of {len(loads)} rounds, at {workload}, on {workload.threads} threads"
     return f"{how}, in {setup.timed_in}" if setup.timed_in else how
 
 

@@ -1,5 +1,6 @@
 """The matrix once it is read: its models, their sources and targets, and the cells that those make."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,8 @@ from exportgate.sources.hub_exports import Address, Listing
 
 # A folder with one of these may have modules of sentence-transformers. An adapter's base may have them.
 _SIGNS_OF_MODULES = ("modules.json", "1_Pooling", "adapter_config.json")
+# The hub's cache names a model's folder by its commit, which tells a reader nothing.
+_IN_HUB_CACHE = re.compile(r"(?:^|/)models--(?P<repository>[^/]+)/snapshots/[^/]+$")
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,10 @@ class Source:
     @property
     def public_name(self) -> str:
         """Its name in an artifact's folder, which is published. A folder's whole path is nobody else's business."""
-        return self.folder.name if self.folder else self.name
+        if self.folder is None:
+            return self.name
+        cached = _IN_HUB_CACHE.search(self.folder.as_posix())
+        return cached["repository"].replace("--", "/") if cached else self.folder.name
 
     @property
     def may_have_modules(self) -> bool:

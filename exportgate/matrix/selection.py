@@ -36,7 +36,9 @@ def single_model(text: str, base: Path, adapter: str | None, task: str | None, i
             f"--inputs: there is no {inputs_path}. Name a file of texts, or a folder of images or recordings."
         )
     source = locate(text, base, adapter=locate_adapter(adapter, base) if adapter else None)
-    last_part = source.folder.resolve().name if source.folder else text.rsplit("/", 1)[-1]
+    # A path such as "." has its name only once it is resolved.
+    name = Source(folder=source.folder.resolve()).public_name if source.folder else text
+    last_part = name.rsplit("/", 1)[-1]
     return ModelEntry(_as_folder_name(last_part), source, targets=(), task=task, inputs=inputs_path)
 
 

@@ -23,6 +23,8 @@ class Metric:
     noise: float | None = field(default=None, compare=False)
     # Whether it is a share of the positions, so that among few of them each near-tie is several per cent.
     counted: bool = field(default=False, compare=False)
+    # What a message calls it, where its name would mislead.
+    words: str = field(default="", compare=False)
 
     def loss(self, value: float) -> float:
         """Return how far a value is from the best, so that larger is worse for every metric. NaN is the worst."""
@@ -38,7 +40,15 @@ class Metric:
 MAX_ERROR = Metric("max_error")
 MEAN_ERROR = Metric("mean_error", noise=2e-4)
 MEAN_KL = Metric("mean_kl", budget="max_kl", defaults=(1e-6, 1e-3, 1e-2, 0.02, 0.25), noise=1e-6)
-TOP1 = Metric("top1", best=1, budget="min_top1", defaults=(0.99, 0.97, 0.93, 0.9, 0.7), noise=0.01, counted=True)
+TOP1 = Metric(
+    "top1",
+    best=1,
+    budget="min_top1",
+    defaults=(0.99, 0.97, 0.93, 0.9, 0.7),
+    noise=0.01,
+    counted=True,
+    words="top-1 agreement with the source",
+)
 # The share of the values of a module's integer and boolean outputs that differ.
 CHANGED_SHARE = Metric("changed_share")
 PERPLEXITY_RATIO = Metric("perplexity_ratio")
@@ -95,7 +105,7 @@ class Measure:
         return self.holds and math.isinf(loss(self.limit))
 
     def __str__(self) -> str:
-        name = self.metric.name
+        name = self.metric.words or self.metric.name
         side = "under" if self.metric.best else "over"
         if self.interval is None:
             return f"{name} is {self.value:.3g}, {side} the limit of {self.limit:.3g} ({self.basis})"

@@ -35,7 +35,7 @@ def write_miniature(model_type: str, task_name: str | None, folder: Path, layers
 
     With no number of `layers`, it has one layer of each kind.
     """
-    task = _find_task(model_type, task_name)
+    task = miniature_task(model_type, task_name)
     try:
         if task.pipeline.has_vision:
             parts = _vision_language_parts(model_type, task, layers, folder)
@@ -54,7 +54,7 @@ def write_miniature(model_type: str, task_name: str | None, folder: Path, layers
             part.save_pretrained(folder)
 
 
-def _find_task(model_type: str, task_name: str | None) -> Task:
+def miniature_task(model_type: str, task_name: str | None) -> Task:
     """Return the first task, or variant of a task, for which transformers has a model of this type."""
     tasks = [TRANSFORMERS_TASKS[task_name]] if task_name else list(TRANSFORMERS_TASKS.values())
     offered: list[str] = []

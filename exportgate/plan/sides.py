@@ -20,7 +20,9 @@ class ReferenceSide:
 
     @property
     def name(self) -> str:
-        return "the exact twin" if self.exact_weights else "the reference"
+        """What it is, for a user who knows nothing of twins."""
+        name = "the reference with the artifact's weights" if self.exact_weights else "the reference"
+        return name if self.rounding == EXACT else f"{name}, rounded as the artifact is"
 
 
 @dataclass(frozen=True)

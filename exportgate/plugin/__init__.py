@@ -10,6 +10,7 @@ Starting
     clients.py        which serving libraries each cell is checked in
     state.py          what all the hooks share during the session
     progress.py       what the run says while it works
+    suite_lines.py    a line for each suite that ends, in place of pytest's dots
     distributed.py    under xdist: starting the workers, and dealing out the models
     briefing.py       what each of those workers is told
 
@@ -32,7 +33,7 @@ Running each check
 
 Ending
     benchmarking.py   hands the times to pytest-benchmark
-    summary.py        the exit code, the reports, the baseline and the grid
+    summary.py        the exit code, the reports, the baseline and the last screen
     stale.py          after a usage error, removes an earlier run's reports
 """
 
@@ -58,5 +59,5 @@ def install(config: pytest.Config, parser: pytest.Parser, taken: set[str], argum
     benchmarking.note_options(config, arguments)
     benchmarking.leave_no_empty_storage(config)
     config.pluginmanager.add_hookspecs(hookspecs)
-    for module in (session, collection, fixtures, running, outcomes, distributed):
+    for module in (session, collection, fixtures, running, outcomes, distributed, benchmarking):
         config.pluginmanager.register(module)

@@ -3,7 +3,7 @@
 They are taken in workers, and under xdist pytest-benchmark would take none, so they come by way of the test reports.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -13,12 +13,25 @@ import pytest
 from exportgate.reports.history import entry_info
 from exportgate.reports.results import TimedSeries
 
-_HAS_BENCHMARK_OPTION = pytest.StashKey[bool]()
+# The names of pytest-benchmark's options that are given, such as "autosave".
+_GIVEN = pytest.StashKey[set[str]]()
+# Those that say only how to time and where to save, and so do not ask for its tables.
+_WITHOUT_TABLES = {"autosave", "save", "save-data", "json", "storage", "max-time", "min-rounds"}
 
 
 def note_options(config: pytest.Config, arguments: Sequence[str]) -> None:
-    """Remember whether any of pytest-benchmark's options is given. Once parsed, they look like their defaults."""
-    config.stash[_HAS_BENCHMARK_OPTION] = any(argument.startswith("--benchmark-") for argument in arguments)
+    """Remember which of pytest-benchmark's options are given. Once parsed, they look like their defaults."""
+    options = [argument.partition("=")[0] for argument in arguments if argument.startswith("--benchmark-")]
+    config.stash[_GIVEN] = {option.removeprefix("--benchmark-") for option in options}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_report_header(config: pytest.Config) -> Generator[None, list[Any], list[Any]]:
+    """Leave out the long line of pytest-benchmark's defaults, unless its tables are asked for."""
+    headers = yield
+    if config.stash[_GIVEN] - _WITHOUT_TABLES:
+        return headers
+    return [header for header in headers if not str(header).startswith("benchmark: ")]
 
 
 def leave_no_empty_storage(config: pytest.Config) -> None:
@@ -51,11 +64,14 @@ def saves_times(config: pytest.Config) -> bool:
 
 
 def hand_over(config: pytest.Config, timed: Iterable[TimedSeries]) -> None:
-    """Give pytest-benchmark the times, if its options ask for them. Unasked, its tables would bury the grid."""
+    """Give pytest-benchmark the times, if its options ask for them. To save them is not to ask for its wide tables."""
     session = _benchmark_session(config)
-    is_asked = config.stash[_HAS_BENCHMARK_OPTION] or config.getoption("markexpr") == "latency"
-    if session is None or not is_asked:
+    wants_tables = bool(config.stash[_GIVEN] - _WITHOUT_TABLES) or config.getoption("markexpr") == "latency"
+    if session is None or not (wants_tables or config.stash[_GIVEN]):
         return
+    has_benchmarks_of_its_own = bool(session.benchmarks)
+    if not wants_tables and not has_benchmarks_of_its_own:
+        session.quiet = True
     for series in timed:
         session.benchmarks.append(_as_benchmark(series))
 

@@ -42,6 +42,13 @@ class SuiteModule(pytest.Module):
         vars(module).update(fixtures.FOR_SUITES)
         return module
 
+    def collect(self) -> list[pytest.Item | pytest.Collector]:
+        """Return the checks that the command line's paths ask for. Only those then count as collected."""
+        prefixes = self.config.stash[_ID_PREFIXES]
+        checks = [node for node in super().collect() if isinstance(node, pytest.Item)]
+        # For a check that applies to no cell, pytest makes one skipped item with no cell.
+        return [check for check in checks if cell_of(check) and is_asked_for(check.nodeid, prefixes)]
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
@@ -96,7 +103,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None, object, object]:
     """Sort the tests by cell, narrow them down, and note which checks of each cell are left."""
     state = config.stash[STATE]
-    _keep_checks_asked_for(items, config.stash[_ID_PREFIXES])
+    _require_checks_asked_for(items, config.stash[_ID_PREFIXES])
     has_whole_project = not config.getoption("file_or_dir") and not asks_only_for_cells(config)
     if has_whole_project:
         state.run_config.collected.update(item.nodeid for item in items)
@@ -130,16 +137,8 @@ def _cells_by_item(items: Sequence[pytest.Item]) -> dict[pytest.Item, Cell]:
     return cells
 
 
-def _keep_checks_asked_for(items: list[pytest.Item], prefixes: Sequence[str]) -> None:
-    """Drop the built-in checks that the command line's paths do not ask for."""
-
-    def is_kept(item: pytest.Item) -> bool:
-        if not suite_of(item):
-            return True
-        # For a check that applies to no cell, pytest makes one skipped item with no cell.
-        return cell_of(item) is not None and is_asked_for(item.nodeid, prefixes)
-
-    items[:] = [item for item in items if is_kept(item)]
+def _require_checks_asked_for(items: Sequence[pytest.Item], prefixes: Sequence[str]) -> None:
+    """Raise a usage error if the command line names a built-in check that no cell has."""
     for prefix in filter(names_a_check, prefixes):
         if not any(is_asked_for(item.nodeid, [prefix]) for item in items):
             raise pytest.UsageError(f"There is no check {prefix}. `pytest --collect-only -q` lists them.")

@@ -108,6 +108,7 @@ def _make_state(config: pytest.Config) -> State:
         baseline_python=_baseline_python(config, folder),
         gpu=option(config, "gpu"),
         counting=progress.counting,
+        heartbeat=progress.heartbeat,
         for_history=saves_times(config),
     )
     return State(

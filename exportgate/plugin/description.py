@@ -101,11 +101,11 @@ def _export_notes(export: Export, setup: ArtifactSetup | None) -> Iterator[str]:
     precision = artifact.precision
     if not artifact.own and precision.name != "fp32":
         if setup and _has_exact_twin(setup):
-            yield f"judged as {precision.name}, with an exact twin"
+            yield f"judged as {precision.name}, against the source with these very weights"
         elif precision.twin and not source.is_recorded:
             yield f"judged as {precision.name}"
         else:
-            yield f"judged as {precision.name}, by budgets"
+            yield f"judged as {precision.name}, by budgets alone"
     for output, transform in artifact.traits.transforms:
         yield f"{output} is after {transform}"
     yield from _budget_notes(export)
@@ -154,5 +154,7 @@ def _files(cell: OpenCell) -> dict[str, Any] | None:
         origin = {"reused": False}
     else:
         return None
+    if cell.export:
+        origin["model_bytes"] = cell.export.artifact.bytes
     sizes = {file.name: file.stat().st_size for file in files if file.is_file()}
     return {"path": cell.context.run_config.shown(path), "bytes": sum(sizes.values()), **origin, "files": sizes}

@@ -46,8 +46,22 @@ def pytest_runtest_makereport(
         carried["samples"] = check.evidence.samples
     if "outcome" in carried:
         carried["for_the_terminal"] = _make_public(report, item, call, state)
+        carried["is_explained"] = suite_of(item) is not None and not _has_traceback(call)
     vars(report)["exportgate"] = carried
     return report
+
+
+def carried_by(report: pytest.TestReport) -> dict[str, Any]:
+    """Return what has been put on a test report. It is empty for a test that has no cell."""
+    return getattr(report, "exportgate", {})
+
+
+def _has_traceback(call: pytest.CallInfo[None]) -> bool:
+    """Return whether a call has ended in an error that nobody foresaw, and that so has no message of ours."""
+    if call.excinfo is None:
+        return False
+    error = call.excinfo.value
+    return not isinstance(error, pytest.fail.Exception) or error.pytrace
 
 
 def _conclude(
@@ -154,7 +168,7 @@ def _make_public(report: pytest.TestReport, item: pytest.Item, call: pytest.Call
     if not report.failed or call.excinfo is None:
         return None
     error = call.excinfo.value
-    if isinstance(error, pytest.fail.Exception) and not error.pytrace:
+    if not _has_traceback(call):
         report.longrepr = in_public(str(error), home)
         return in_full(str(error))
     if suite_of(item):

@@ -1,7 +1,11 @@
-"""What a run says while it works: each step, a bar on a terminal, and a line whenever it has long been silent."""
+"""What a run says while it works: a line for each step, and a sign of life during a long one.
+
+On a terminal, that sign is a bar or a status that the next line wipes. In a log, it is a line after a long silence.
+"""
 
 import os
 import shutil
+import textwrap
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,9 +17,12 @@ import pytest
 from exportgate.core.escaping import one_line
 from exportgate.core.private import in_full
 from exportgate.plugin.briefing import is_xdist_worker
+from exportgate.reports.screen import wrapped
 
-# The longest time without a line. A CI log shows only whole lines, so pytest's dots do not count.
-_SILENCE_SECONDS = 12.0
+# The longest time without a line, in a log.
+_SILENCE_SECONDS = 30.0
+# A worker's heartbeat that is older than this is of work that has ended.
+_HEARTBEAT_LIFE_SECONDS = 11.0
 # How often the bar is drawn again, and how long work goes on before it gets one.
 _TICK_SECONDS = 0.5
 _BAR_DELAY_SECONDS = 1.0
@@ -44,6 +51,8 @@ class Progress:
         self._stop = threading.Event()
         self._last_written = time.monotonic()
         self._activity = ""
+        self._heartbeat = ""
+        self._last_heartbeat = 0.0
         self._counted: _CountedWork | None = None
         self._bar_is_drawn = False
 
@@ -63,18 +72,27 @@ class Progress:
 
     def doing(self, activity: str) -> None:
         """Set what a long silence is explained by. It is empty while nothing of ours runs."""
-        self._activity = activity
+        with self._lock:
+            self._activity = activity
+            self._heartbeat = ""
+            self._wipe_bar()
+
+    def heartbeat(self, message: str) -> None:
+        """Note what a worker is still doing. It is shown only if there is nothing else to show."""
+        self._heartbeat = message
+        self._last_heartbeat = time.monotonic()
 
     def tell(self, message: str) -> None:
         """Write a message at once, on a line of its own."""
-        line = one_line(in_full(message))
+        text = "\n".join(wrapped(one_line(in_full(message)), shutil.get_terminal_size().columns))
         with self._lock, self._uncaptured():
             if terminal := self._terminal:
                 terminal.write(self._start_new_line())
-                terminal.write_line(line, light=True)
+                terminal.write_line(text)
                 terminal.flush()
             else:
-                os.write(_STDERR, f"{line}\n".encode(errors="replace"))
+                os.write(_STDERR, f"{text}\n".encode(errors="replace"))
+            self._heartbeat = ""
             self._last_written = time.monotonic()
 
     @contextmanager
@@ -127,19 +145,31 @@ class Progress:
                 self._tick(stream, is_interactive)
 
     def _tick(self, stream: int, is_interactive: bool) -> None:
-        """Draw the bar, or break a long silence, if either is due."""
+        """Draw the bar or the status, or break a long silence, if either is due."""
         now = time.monotonic()
         work = self._counted
-        if work and is_interactive and now - work.started > _BAR_DELAY_SECONDS:
-            text = self._start_new_line() + _bar(work)
+        if is_interactive:
+            is_busy = work or self._activity
+            if not is_busy or now - (work.started if work else self._last_written) < _BAR_DELAY_SECONDS:
+                return
+            text = self._start_new_line() + (_bar(work) if work else self._status())
             self._bar_is_drawn = True
         elif self._activity and now - self._last_written > _SILENCE_SECONDS:
-            status = f"{work.name}: {work.count_done()} of {work.total}" if work else f"still {self._activity}"
-            text = f"{self._start_new_line()}{one_line(status)}\n"
+            text = f"{self._start_new_line()}{self._status()}\n"
+            self._last_written = now
         else:
             return
-        self._last_written = now
         os.write(stream, text.encode(errors="replace"))
+
+    def _status(self) -> str:
+        """Return what is going on, as exactly as is known, cut to one line of the terminal."""
+        if work := self._counted:
+            status = f"{work.name}: {work.count_done()} of {work.total}"
+        elif self._heartbeat and time.monotonic() - self._last_heartbeat < _HEARTBEAT_LIFE_SECONDS:
+            status = self._heartbeat
+        else:
+            status = self._activity
+        return textwrap.shorten(one_line(in_full(status)), shutil.get_terminal_size().columns - 1, placeholder="...")
 
 
 def _bar(work: _CountedWork) -> str:

@@ -88,7 +88,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     """Open the check's cell, wait for any timing on this machine to end, and replay an outcome that is reused."""
     state = item.config.stash[STATE]
     cell = cell_of(item)
-    state.progress.doing(f"in {item.name}" if cell else "")
+    state.progress.doing(f"{cell.id}: running {name_of(item)}" if cell else "")
     if cell is None:
         return
     item.stash[CHECK] = CheckState()
@@ -242,7 +242,7 @@ def _after_check(item: pytest.Item, cell: Cell, nextitem: pytest.Item | None) ->
             _finish(state, check.open_cell, check)
         if state.timed and (next_cell is None or next_cell.model is not cell.model):
             timed, state.timed = state.timed, []
-            state.progress.doing(f"timing {cell.model.name}'s artifacts in turns")
+            state.progress.doing(f"{cell.model.name}: timing its artifacts against each other")
             check.in_turns = race_cells(timed)
     finally:
         # A cell keeps the machine to itself from its first timing to its last.

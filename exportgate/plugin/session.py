@@ -4,11 +4,13 @@ import contextlib
 from collections.abc import Generator
 
 import pytest
+from _pytest.mark import KeywordMatcher, _parse_expression
 
 from exportgate.core.errors import GateError
 from exportgate.core.files import make_ignored
 from exportgate.core.project import MATRIX, find_matrix
 from exportgate.make.target import Target
+from exportgate.matrix.schema import Cell
 from exportgate.matrix.selection import unused_settings
 from exportgate.plugin.briefing import is_xdist_worker
 from exportgate.plugin.command_line import make_state
@@ -16,10 +18,12 @@ from exportgate.plugin.devices import require_gpu
 from exportgate.plugin.distributed import is_local, refuse
 from exportgate.plugin.options import option
 from exportgate.plugin.state import STATE, State, cell_of, name_of, suite_of
-from exportgate.plugin.suites import SUITES
+from exportgate.plugin.suite_lines import SuiteLines
+from exportgate.plugin.suites import SUITES, checks_of
 from exportgate.plugin.summary import Summary
 from exportgate.reports.baseline import nothing_in_common
 from exportgate.reports.listing import listing
+from exportgate.reports.screen import Screen
 from exportgate.runtimes.onnxruntime import OnnxRuntime
 from exportgate.workers.worker import preload, start_server
 
@@ -30,12 +34,26 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
     if option(config, "command") != "list" or config.getoption("help"):
         return None
     state = make_state(config)
-    models = {cell.model.name for cell in state.cells}
-    print(*listing(state.cells), *unused_settings(state.matrix, state.cells, models), sep="\n")
+    keywords = config.getoption("keyword").strip()
+    cells = [cell for cell in state.cells if not keywords or _matches(cell, keywords)]
+    screen = Screen.for_stdout()
+    if cells:
+        screen.table(listing(cells))
+    else:
+        screen.lines([f"No model or target matches -k {keywords!r}."])
+    screen.lines(unused_settings(state.matrix, state.cells, {cell.model.name for cell in cells}))
     file = state.matrix_file
     if file and file.name == MATRIX and not find_matrix([], file.parent):
-        print(f"Plain `pytest` will not run {file}, since it has no [exportgate] table. Add that line at its end.")
-    return pytest.ExitCode.OK
+        screen.lines([f"Plain `pytest` will not run {file}, since it has no [exportgate] table. Add that at its end."])
+    print(screen.text, end="")
+    return pytest.ExitCode.OK if cells else pytest.ExitCode.NO_TESTS_COLLECTED
+
+
+def _matches(cell: Cell, keywords: str) -> bool:
+    """Return whether -k would select any of a cell's checks. pytest 9 has no public way to ask without collecting."""
+    expression = _parse_expression(keywords, "Wrong expression passed to '-k'")
+    names_of_checks = ({f"{check}[{cell.id}]", f"test_{suite}.py"} for check, suite in checks_of(cell).items())
+    return any(expression.evaluate(KeywordMatcher(names)) for names in names_of_checks)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -50,6 +68,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if is_xdist_worker(config):
         return
     config.pluginmanager.register(Summary(state))
+    config.pluginmanager.register(SuiteLines(config, state))
     # Under xdist this process collects nothing, and so cannot wait for the selection.
     is_distributed = config.getoption("dist", "no") != "no"
     if option(config, "gpu") and is_distributed and is_local(config):

@@ -22,15 +22,15 @@ class Suite:
 
 SUITES = {
     "artifact": Suite("the files are valid, self-contained and as promised"),
-    "weights": Suite("the weights in the files are the checkpoint's"),
-    "logits": Suite("outputs match the original's", compares_answers=True),
-    "tokens": Suite("greedy generation matches the original's", compares_answers=True),
-    "kvcache": Suite("decoding through the cache matches the original's", compares_answers=True),
-    "shapes": Suite("any batch, length and padding gives the original's outputs", compares_answers=True),
-    "quality": Suite("the loss on natural text is within its budget", compares_answers=True),
-    "serving": Suite("the libraries that serve it answer as transformers does"),
+    "weights": Suite("the matrices in the files are the checkpoint's, or a fair rounding of them"),
+    "logits": Suite("on the test inputs, outputs match the original's", compares_answers=True),
+    "tokens": Suite("on the test prompts, greedy generation matches but for near-ties", compares_answers=True),
+    "kvcache": Suite("decoding through the cache matches, in the steps that were tried", compares_answers=True),
+    "shapes": Suite("outputs match at the batch sizes, lengths and paddings that were tried", compares_answers=True),
+    "quality": Suite("its precision explains its error, and the loss is within any budget", compares_answers=True),
+    "serving": Suite("the libraries that it was tried in answer as transformers does"),
     "endpoint": Suite("the server answers as the original does"),
-    "latency": Suite("time and memory are within their budgets"),
+    "latency": Suite("the times that have a limit are within it"),
     "upgrade": Suite("nothing has gone or become worse since the baseline"),
 }
 

@@ -1,35 +1,38 @@
-"""The end of a run, in the process that the user started: the reports, the baseline, the exit code and the grid."""
+"""The end of a run, in the process that the user started: the reports, the baseline, the exit code, the last screen."""
 
-import shutil
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pytest
 
 from exportgate.core.errors import GateError, disk_cure
 from exportgate.core.escaping import escaped, one_line
-from exportgate.core.private import in_full, in_public
+from exportgate.core.private import in_public
 from exportgate.matrix.selection import NOT_FOR_TASK, unused_settings
 from exportgate.plugin.benchmarking import comparison_fails, hand_over
 from exportgate.plugin.devices import NO_GPU_TARGET
 from exportgate.plugin.distributed import LOST_WORKERS
-from exportgate.plugin.options import option, path_option
+from exportgate.plugin.options import names_one_model, option, path_option
+from exportgate.plugin.outcomes import carried_by
 from exportgate.plugin.sharding import describe_shard
 from exportgate.plugin.state import State
 from exportgate.reports.baseline import pin, save_baseline
-from exportgate.reports.cell import CellReport
-from exportgate.reports.grid import grid, left_out_lines, recommendations, upgrade_lines
+from exportgate.reports.cell import CellReport, Report
+from exportgate.reports.notes import left_out_lines
 from exportgate.reports.outcome_json import outcome_to_json
+from exportgate.reports.recommendation import ranked
 from exportgate.reports.results import CellCollector, make_report
+from exportgate.reports.screen import Screen
+from exportgate.reports.terminal import show_run
 from exportgate.reports.writing import remove_reports, write_reports
 from exportgate.verdict.decision import exit_code
 from exportgate.verdict.outcome import Outcome, Status
 
-_COLOURS = {"passed": "green", "failed": "red", "error": "red", "built": "yellow", "skipped": "yellow"}
 # pytest's options under which it only shows what it would run.
 _DRY_RUN_OPTIONS = ("collectonly", "setupplan", "show_fixtures_per_test")
-# The columns and lines to assume where the output is not a terminal.
-_FALLBACK_SIZE = (120, 0)
+_HOW_TO_COMPARE = "Only one target was checked. To compare several, repeat the option: --target=onnx --target=onnx-int8"
+_HOW_TO_COMPARE_FILES = "Only one export was checked. To compare several, give a pattern: --artifact='exports/*.onnx'"
 
 
 class Summary:
@@ -38,8 +41,12 @@ class Summary:
     def __init__(self, state: State) -> None:
         self._state = state
         self._results = CellCollector()
-        # What the terminal shows below the grid.
-        self._closing_lines: list[str] = []
+        # It is made when the session ends, unless that ran nothing of ours.
+        self._report: Report | None = None
+        # Why the run has failed, where no cell shows that.
+        self._problems: list[str] = []
+        # Where the report and the baseline are.
+        self._file_lines: list[str] = []
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
@@ -50,7 +57,7 @@ class Summary:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Take in what a test report says of its check and its cell."""
-        if carried := _carried(report):
+        if carried := carried_by(report):
             self._results.add(carried)
             _escape_control_codes(report)
         elif report.failed:
@@ -93,57 +100,60 @@ class Summary:
         if not cells and not self._state.collecting:
             return
 
+        config, state = session.config, self._state
         session.exitstatus = self._exit_code(session, cells)
+        problems = [*self._problems, *self._remarks(config, cells)]
+        self._report = make_report(
+            cells, int(session.exitstatus), state.left_out, problems, describe_shard(config, state)
+        )
         try:
-            self._write_files(session, cells)
+            self._write_files(session, self._report)
         except GateError as error:
-            self._fail(session, str(error))
+            self._fail(session, self._report, str(error))
         except OSError as error:
-            self._fail(session, f"Cannot write: {error}. {disk_cure(error, 'place')}")
+            self._fail(session, self._report, f"Cannot write: {error}. {disk_cure(error, 'place')}")
 
-    def _fail(self, session: pytest.Session, message: str) -> None:
-        self._closing_lines.append(message)
+    def _fail(self, session: pytest.Session, report: Report, message: str) -> None:
         if session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        self._report = replace(report, exit_code=int(session.exitstatus), problems=[message, *report.problems])
 
-    def _exit_code(self, session: pytest.Session, cells: list[CellReport]) -> int:
+    def _exit_code(self, session: pytest.Session, cells: Sequence[CellReport]) -> int:
         if self._results.ended("wrong matrix"):
             return pytest.ExitCode.USAGE_ERROR
+        if session.exitstatus == pytest.ExitCode.TESTS_FAILED and not any(cell.verdict.failed for cell in cells):
+            self._problems.append("Another test of this project has failed. pytest's own output shows it.")
         if session.exitstatus != pytest.ExitCode.OK:
             return session.exitstatus
         if comparison_fails(session.config):
+            self._problems.append("--benchmark-compare-fail has failed the run. pytest-benchmark's output says why.")
             return pytest.ExitCode.TESTS_FAILED
         wants_gpu_cell = option(session.config, "gpu") and not option(session.config, "target")
         if wants_gpu_cell and not self._has_selected_a_gpu_cell(cells):
             # This happens only under xdist, where the selection is not known at the start.
-            self._closing_lines.append(NO_GPU_TARGET)
+            self._problems.append(NO_GPU_TARGET)
             return pytest.ExitCode.USAGE_ERROR
         if not cells and not self._state.left_out:
             # Only tests of the project's own were selected, and they have passed.
             return pytest.ExitCode.OK
         return exit_code([cell.verdict for cell in cells])
 
-    def _has_selected_a_gpu_cell(self, cells: list[CellReport]) -> bool:
+    def _has_selected_a_gpu_cell(self, cells: Sequence[CellReport]) -> bool:
         selected = {cell.id for cell in cells} | set(self._state.sharded)
         return any(cell.gpu and cell.id in selected for cell in self._state.cells)
 
-    def _write_files(self, session: pytest.Session, cells: list[CellReport]) -> None:
+    def _write_files(self, session: pytest.Session, report: Report) -> None:
         config = session.config
         state = self._state
-        remarks = self._remarks(config, cells)
-        self._closing_lines.extend(remarks)
-
-        report = make_report(cells, int(session.exitstatus), state.left_out, remarks, describe_shard(config, state))
         write_reports(state.report_folder, report)
-        page = state.run_config.shown(state.report_folder / "index.html")
-        self._closing_lines.append(f"Reports: {page} and report.json")
+        self._file_lines.append(f"Report: {state.run_config.shown(state.report_folder / 'index.html')}")
 
         if state.briefing.baseline is not None:
             pin(path_option(config, "baseline"), state.briefing.baseline, state.run_config.store)
         if option(config, "save-baseline"):
-            self._save_baseline(session, cells)
+            self._save_baseline(session, report.cells)
 
-    def _remarks(self, config: pytest.Config, cells: list[CellReport]) -> list[str]:
+    def _remarks(self, config: pytest.Config, cells: Sequence[CellReport]) -> list[str]:
         """Return a line for each thing that was asked for and not done. None of them decides the exit code."""
         state = self._state
         remarks = []
@@ -156,12 +166,12 @@ class Summary:
         remarks.extend(unused_settings(state.matrix, state.cells, {cell.model for cell in cells}))
         return remarks
 
-    def _save_baseline(self, session: pytest.Session, cells: list[CellReport]) -> None:
+    def _save_baseline(self, session: pytest.Session, cells: Sequence[CellReport]) -> None:
         state = self._state
         file = path_option(session.config, "save-baseline")
         shown = state.run_config.shown(file)
         if session.exitstatus != pytest.ExitCode.OK:
-            self._closing_lines.append(f"The run did not pass, so {shown} was not written.")
+            self._file_lines.append(f"The run did not pass, so {shown} was not written.")
             return
         # Given the matrix, the baseline drops the cells that are not in it.
         matrix = state.matrix if self._has_run_whole_matrix(session.config, cells) else None
@@ -169,66 +179,60 @@ class Summary:
         line = f"Baseline: {shown}"
         if dropped:
             line += f", now without {', '.join(dropped)}"
-        self._closing_lines.append(line)
+        self._file_lines.append(line)
 
-    def _has_run_whole_matrix(self, config: pytest.Config, cells: list[CellReport]) -> bool:
+    def _has_run_whole_matrix(self, config: pytest.Config, cells: Sequence[CellReport]) -> bool:
         state = self._state
         if not state.matrix_file or option(config, "target"):
             return False
         runnable = {cell.id for cell in state.cells if not cell.left_out and cell.id not in state.left_out}
         return runnable <= {cell.id for cell in cells}
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_terminal_summary")
-    def pytest_terminal_summary_without_repeats(
-        self, terminalreporter: pytest.TerminalReporter
-    ) -> Generator[None, object, object]:
-        """Hide the failures that repeat another while pytest lists them, and put them back before it counts them."""
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None, object, object]:
+        """Show the results after pytest's own summary, from which the failures that they explain are hidden."""
         stats = terminalreporter.stats
         all_failures = {kind: reports for kind, reports in stats.items() if kind in ("failed", "error")}
         for kind, reports in all_failures.items():
-            stats[kind] = [report for report in reports if not _repeats_another(report)]
+            if self._report:
+                stats[kind] = [report for report in reports if not carried_by(report).get("is_explained")]
             for report in stats[kind]:
                 _quote_in_full(report)
         try:
             return (yield)
         finally:
+            # pytest's last line counts them all.
             stats.update(all_failures)
+            self._show_results(terminalreporter)
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        """Print the grid, and the lines below it."""
-        cells = escaped(self._results.cells())
-        left_out = self._state.left_out
-        if not cells and not left_out:
-            return
-        terminalreporter.section("exportgate")
-        for line, status in grid(cells):
-            markup = {_COLOURS[status]: True} if status else {}
-            terminalreporter.line(one_line(line), **markup)
-        width = shutil.get_terminal_size(_FALLBACK_SIZE).columns
-        for line in (*upgrade_lines(cells), *left_out_lines(left_out, width), *self._closing_lines):
-            terminalreporter.line(one_line(in_full(line)))
-        for line in recommendations(cells):
-            is_heading = not line.startswith(" ")
-            terminalreporter.line(one_line(line), bold=is_heading)
+    def _show_results(self, terminal: pytest.TerminalReporter) -> None:
+        writer = terminal.config.get_terminal_writer()
+        screen = Screen(writer.fullwidth, colour=writer.hasmarkup)
+        report = self._report
+        if report and (report.cells or report.left_out or report.exit_code != pytest.ExitCode.OK):
+            show_run(screen, escaped(report), _how_to_compare(terminal.config, report), self._file_lines)
+        else:
+            screen.lines(left_out_lines(self._state.left_out))
+        if screen.text:
+            terminal.section("exportgate")
+            for line in screen.text.splitlines():
+                terminal.line(line)
 
 
 def _is_dry_run(config: pytest.Config) -> bool:
     return any(config.getoption(name, False) for name in _DRY_RUN_OPTIONS)
 
 
-def _carried(report: pytest.TestReport) -> dict[str, Any]:
-    """Return what `outcomes.py` has put on a test report. It is empty for a test that has no cell."""
-    return getattr(report, "exportgate", {})
-
-
-def _repeats_another(report: pytest.TestReport) -> bool:
-    return "repeats" in _carried(report).get("outcome", {})
+def _how_to_compare(config: pytest.Config, report: Report) -> list[str]:
+    """Return how to give the recommendation a choice, if --model had only one artifact to recommend."""
+    if not names_one_model(config) or len(report.cells) != 1 or not ranked(report.cells):
+        return []
+    return [_HOW_TO_COMPARE_FILES if option(config, "artifact") else _HOW_TO_COMPARE]
 
 
 def _quote_in_full(report: pytest.TestReport) -> None:
     """Give a failure its whole message, for the terminal. The JUnit file has already taken the public one."""
-    if whole := _carried(report).get("for_the_terminal"):
+    if whole := carried_by(report).get("for_the_terminal"):
         report.longrepr = escaped(whole)
 
 

@@ -212,7 +212,7 @@ class ProbeMaker(ABC):
         samples = self.facts.samples
         probes = [self.natural()[0]]
         for number, item in enumerate(samples.multilingual, 1):
-            probes.append(self.whole(f"script {number}", [item], keep=4))
+            probes.append(self.whole(f"multilingual text {number}", [item], keep=4))
         for item in samples.pairs:
             probes.append(self.whole("a pair of texts", [item], keep=4))
         if self._ranked:

@@ -8,7 +8,7 @@ The data:
     shards.py              `exportgate merge`
 
 The views:
-    grid.py                the terminal's table, and the lines below it
+    terminal.py            the end of a run, which screen.py fits to the terminal's width
     markdown.py            summary.md
     page.py                index.html, with page_charts.py for what it plots and charts.py for the geometry
     writing.py             writes those files
@@ -16,6 +16,10 @@ The views:
     listing.py             `exportgate list`
 
 What the views share:
+    headline.py            whether the run passed
+    causes.py              what is wrong, with each cause once
+    grid.py                the table of results
+    notes.py               the scores and remarks below it, with upgrade_text.py for what changed since the baseline
     recommendation.py      which artifact to ship
     key_figures.py         a cell's quality, speed and size
     score_text.py          a quality check's intervals and worst passages

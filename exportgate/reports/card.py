@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from exportgate.core.escaping import one_line
 from exportgate.core.private import in_public, public_path
+from exportgate.core.quantities import size_in_words
 from exportgate.make.folders.readme import README, SERVING
 from exportgate.reports import key_figures
 from exportgate.reports.cell import CellReport
@@ -55,6 +56,7 @@ def write_card(built: BuiltCell, report: CellReport, claims: Mapping[str, str]) 
     lines = [about, *verdict_sections(built.context.ledger.outcomes()[key], claims)]
     if not findings.get("Served by"):
         lines.append("- How a serving library runs it. A run with `--client` checks that.")
+    lines.append("- That every input is answered rightly. The checks feed a sample, made to find the usual faults.")
     lines.append("- That the source itself is any good, and how other hardware or other releases run it.\n")
     store.rewrite(key, README, "\n".join([*lines, marker + serving]))
 
@@ -106,7 +108,7 @@ def _about(export: Export, findings: Mapping[str, str]) -> Iterator[str]:
         "Revision": checkpoint.commit or f"weights with the digest {export.provenance['weights']}",
         "Licence": checkpoint.licence or "the source states none",
         "Task": model.task.name,
-        "Precision and size": f"{artifact.precision.name}, {artifact.bytes / 1e6:,.1f} MB",
+        "Precision and size": f"{artifact.precision.name}, {size_in_words(artifact.bytes)}",
         "Limits": ", ".join([*artifact.limits.notes(), *artifact.unchecked, *model.facts.notes]),
         **findings,
     }

@@ -14,7 +14,7 @@ from exportgate.core.files import write_text
 from exportgate.reports.baseline import Provenance
 from exportgate.reports.cell import TIMES, CellReport
 from exportgate.reports.formatting import digits
-from exportgate.reports.key_figures import headline_labels
+from exportgate.reports.key_figures import headline_labels, megabytes
 from exportgate.reports.metric_words import word_for
 from exportgate.reports.page import render
 from exportgate.reports.series import RunValue, Series
@@ -104,7 +104,7 @@ def entry_info(cell: CellReport, series: Mapping[str, Any]) -> dict[str, Any]:
     scores = cell.metrics(Role.SCORE) or cell.metrics(Role.PLAIN_INPUT) or cell.metrics(Role.SERVED_SCORE)
     info["parity"] = {name: scores[name] for name in _PARITY if name in scores and math.isfinite(scores[name])}
     if cell.about["artifact"]:
-        info["size_mb"] = cell.about["artifact"]["bytes"] / 1e6
+        info["size_mb"] = megabytes(cell)
     info.update(cell.about["provenance"])
     return info
 

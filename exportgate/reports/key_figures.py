@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from exportgate.core.quantities import size_in_words
 from exportgate.metrics.measure import figure
 from exportgate.reports.cell import CellReport
 from exportgate.reports.formatting import digits
@@ -74,43 +75,33 @@ def request_ms(cell: CellReport) -> float | None:
 
 
 def against_pytorch(cell: CellReport) -> str:
-    """Return a cell's speed-up in words, such as "2.00x PyTorch", or "" if PyTorch was not timed."""
+    """Return a cell's speed-up in words, such as "2.00x PyTorch's speed", or "" if PyTorch was not timed."""
     pytorch_times = cell.interleaved.get("pytorch_ms")
     if not pytorch_times:
         return ""
     speedup = ratio(pytorch_times, cell.interleaved["ms"]).ratio
-    return f"{speedup:.2f}x PyTorch"
+    return f"{speedup:.2f}x PyTorch's speed"
 
 
 def speed(cell: CellReport) -> str:
-    """Return a cell's latency in words, with its speed-up if that is known."""
+    """Return a cell's time in words: that of each generated token, or else that of a whole request."""
     times = cell.metrics(Role.LATENCY)
     if "decode_ms" in times:
-        latency = f"{digits(times['first_token_ms'])} ms + {digits(times['decode_ms'])}/token"
-    elif "latency_ms" in times:
-        latency = f"{digits(times['latency_ms'])} ms"
-    else:
-        return "-"
-    speedup = against_pytorch(cell)
-    if not speedup:
-        return latency
-    # The latency is timed at the prompt length of a budget or a baseline, the speed-up at that of the user's inputs.
-    latency_length = cell.details(Role.LATENCY).get("workload", {}).get("prompt_tokens")
-    speedup_length = cell.interleaved["workload"]["prompt_tokens"]
-    if speedup_length != latency_length:
-        speedup += f" at {speedup_length} tokens"
-    return f"{latency} ({speedup})"
+        return f"{digits(times['decode_ms'])} ms/token"
+    if "latency_ms" in times:
+        return f"{digits(times['latency_ms'])} ms"
+    return "-"
 
 
 def megabytes(cell: CellReport) -> float:
-    """Return the size of a cell's graphs and weights, or of all its files if that was not measured."""
-    measured = cell.metrics(Role.SCORE).get("size_mb")
-    return float(measured or cell.about["artifact"]["bytes"] / 1e6)
+    """Return the size of a cell's graphs and weights. If it was never opened, that is of all its files."""
+    artifact = cell.about["artifact"]
+    if "model_bytes" in artifact:
+        return float(artifact["model_bytes"] / 1e6)
+    # A cell whose verdict is reused is not opened, but has its earlier measurement.
+    return float(cell.metrics(Role.SCORE).get("size_mb") or artifact["bytes"] / 1e6)
 
 
 def size(cell: CellReport) -> str:
-    """Return a cell's size in words, with what its rounding saves against fp32."""
-    metrics = cell.metrics(Role.SCORE)
-    if cell.precision == "fp32" or "size_ratio" not in metrics:
-        return f"{megabytes(cell):,.1f} MB"
-    return f"{metrics['size_mb']:,.1f} MB (from {metrics['fp32_mb']:,.1f}, {metrics['size_ratio'] - 1:+.0%})"
+    """Return a cell's size in words."""
+    return size_in_words(megabytes(cell) * 1e6)

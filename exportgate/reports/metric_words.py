@@ -4,7 +4,13 @@ _WORDS = {
     "mean_kl": "KL",
     "wer": "WER",
     "cer": "CER",
-    "top1": "top-1",
+    "p99_kl": "KL at the 99th percentile",
+    "kind_kl": "KL on the worst kind of text",
+    # These two are against the source. Alone, the first word would be read as an accuracy.
+    "top1": "top-1 agreement",
+    "top5": "top-5 agreement",
+    # One of the kinds of judging text, as report.json names it.
+    "scripts": "multilingual",
     "f1": "F1",
     "macro_f1": "macro F1",
     "ndcg_at_10": "nDCG@10",

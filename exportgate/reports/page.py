@@ -1,17 +1,23 @@
 """index.html: one file, with no script, that asks for nothing else. templates/report.html has its layout."""
 
+import math
+from collections.abc import Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from exportgate.core.private import in_full
 from exportgate.metrics.measure import figure
 from exportgate.reports import grid, page_charts, score_text
+from exportgate.reports.causes import causes, undecided_lines
 from exportgate.reports.cell import CellReport, Report
 from exportgate.reports.formatting import digits
+from exportgate.reports.headline import headline
 from exportgate.reports.label_table import label_rows
-from exportgate.reports.markdown import headline, remarks
+from exportgate.reports.metric_words import word_for
+from exportgate.reports.notes import notes, tally
 from exportgate.reports.outcome_json import pytest_status
-from exportgate.reports.recommendation import recommendation
+from exportgate.reports.recommendation import recommendations
+from exportgate.reports.upgrade_text import upgrade_lines
 from exportgate.verdict.roles import Role
 
 if TYPE_CHECKING:
@@ -24,13 +30,19 @@ def page(report: Report) -> str:
         "report.html",
         report=report,
         headline=headline(report),
-        remarks=list(remarks(report)),
+        causes=causes(report.cells),
+        undecided=list(undecided_lines(report.cells)),
+        notes=list(notes(report)),
+        tally=tally,
+        upgrade_lines=upgrade_lines,
+        nearest=_nearest,
         grid=grid,
         score_text=score_text,
         in_full=in_full,
         label_rows=label_rows,
         pytest_status=pytest_status,
-        recommendation=recommendation,
+        recommendations=recommendations,
+        failure_charts=page_charts.failure_charts,
         cell_charts=page_charts.cell_charts,
         trade_offs=page_charts.trade_offs,
         against_baseline=_against_baseline,
@@ -50,6 +62,7 @@ def _templates() -> "jinja2.Environment":
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["digits"] = _digits_or_not_finite
     environment.filters["figure"] = figure
+    environment.filters["in_words"] = word_for
     return environment
 
 
@@ -68,6 +81,24 @@ def _against_baseline(cell: CellReport) -> list[dict[str, str]]:
         rows.append({"what": "drift: the source's answers now against then", "baseline": "0", "now": figure(drift)})
     for compared in cell.details(Role.GROWTH).get("against_baseline", ()):
         metric = compared["metric"]
-        what = "size in MB" if metric == "size_mb" else f"{metric}: the export against its own source"
+        what = "size in MB" if metric == "size_mb" else f"{word_for(metric)}: the export against its own source"
         rows.append({"what": what, "baseline": figure(compared["baseline"]), "now": figure(compared["now"])})
     return rows
+
+
+def _nearest(worst: Mapping[str, Any]) -> str:
+    """Return "NAME VALUE / LIMIT" for a check's `worst` detail: the metric that came nearest to its limit."""
+    return f"{worst['name']} {_beside_limit(worst['value'])} / {_beside_limit(worst['limit'])}"
+
+
+def _beside_limit(value: float | None) -> str:
+    """Return a metric or its limit as text, with enough digits to tell the two apart."""
+    if value is None:
+        # A report has null for what is not finite.
+        return digits(math.inf)
+    if 0.99 < value < 1:
+        # A share such as a cosine is told from its limit only by its last digits.
+        return f"{value:.6g}"
+    if abs(value) < 0.1:
+        return f"{value:.2g}"
+    return digits(value)

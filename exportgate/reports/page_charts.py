@@ -9,7 +9,8 @@ from exportgate.reports.cell import CellReport
 from exportgate.reports.charts import Chart, Point, chart
 from exportgate.reports.key_figures import MainScore
 from exportgate.reports.metric_words import word_for
-from exportgate.verdict.outcome import Outcome, Status
+from exportgate.verdict.outcome import Outcome
+from exportgate.verdict.roles import Role
 
 # A score is a share that is best at 1, unless its name ends in one of these, as mean_kl and wer do.
 _LOSS_ENDINGS = ("kl", "er", "error")
@@ -18,6 +19,7 @@ _ARTIFACT_DOT = 0.1
 # A layer's dot has size 0 at 4 bits, and grows so that one at 32 bits has size 0.5.
 _FEWEST_BITS = 4
 _BITS_PER_DOT_SIZE = 56
+_MOST_CLASSES = 8
 
 
 def trade_offs(cells: Sequence[CellReport]) -> Iterator[Chart]:
@@ -71,23 +73,39 @@ def _artifact_points(
     return points
 
 
+def failure_charts(cell: CellReport, outcome: Outcome) -> list[Chart]:
+    """Return the plots that explain one failure, from what that very check has found."""
+    charts = []
+    if "by_position" in outcome.details:
+        charts.append(_error_by_position(outcome.details["by_position"]))
+    if outcome.details.get("by_layer"):
+        charts.append(_error_by_layer(outcome.details["by_layer"]))
+    if "by_input" in outcome.details:
+        charts.append(_drift_by_input(outcome.details["by_input"]))
+    if outcome.check == Role.SCORE_DROP and "labels" in outcome.details:
+        charts += _lost_by_class(outcome.details["labels"]["sides"])
+    if outcome.check in (Role.SCORE, Role.OWN_SCORE) and "plan" in cell.about:
+        charts += _sensitivity_by_layer(cell.about["plan"])
+    return charts
+
+
 def cell_charts(cell: CellReport) -> list[Chart]:
-    """Return those that a cell has of these plots: error by position, error by layer, and sensitivity by layer."""
-    failures_first = sorted(cell.checks, key=lambda outcome: outcome.status is not Status.FAILED)
-    charts = [_error_by_position(failures_first), _error_by_layer(failures_first)]
+    """Return the plots of an artifact's own error. A cell that has failed has only those that explain its failures."""
+    if cell.verdict.failed:
+        return []
+    charts = []
+    curves = [outcome.details["by_position"] for outcome in cell.checks if "by_position" in outcome.details]
+    if curves:
+        charts.append(_error_by_position(max(curves, key=_last_position)))
+    layers = [outcome.details["by_layer"] for outcome in cell.checks if outcome.details.get("by_layer")]
+    if layers:
+        charts.append(_error_by_layer(layers[0]))
     if "plan" in cell.about:
-        charts.append(_sensitivity_by_layer(cell.about["plan"]))
-    return [each for each in charts if each]
+        charts += _sensitivity_by_layer(cell.about["plan"])
+    return charts
 
 
-def _error_by_position(outcomes: Sequence[Outcome]) -> Chart | None:
-    """Return the plot for the first check that failed, or else for the longest probe."""
-    with_curve = [outcome for outcome in outcomes if "by_position" in outcome.details]
-    if not with_curve:
-        return None
-    failed = [outcome for outcome in with_curve if outcome.status is Status.FAILED]
-    chosen = failed[0] if failed else max(with_curve, key=_last_position)
-    curve = chosen.details["by_position"]
+def _error_by_position(curve: Mapping[str, Any]) -> Chart:
     limit = curve["limit"]
     points = []
     for position, error in curve["points"]:
@@ -96,29 +114,45 @@ def _error_by_position(outcomes: Sequence[Outcome]) -> Chart | None:
     return chart(f"Largest error by position, on {curve['probe']}", "position", points, log=True, limit=limit)
 
 
-def _last_position(outcome: Outcome) -> float:
-    position, _ = outcome.details["by_position"]["points"][-1]
+def _last_position(curve: Mapping[str, Any]) -> float:
+    position, _ = curve["points"][-1]
     return float(position)
 
 
-def _error_by_layer(outcomes: Sequence[Outcome]) -> Chart | None:
-    for outcome in outcomes:
-        layers = outcome.details.get("by_layer")
-        if layers:
-            names = [name for name, _ in layers]
-            points = [Point(index, error, f"{name}: {error}") for index, (name, error) in enumerate(layers)]
-            return chart("Relative error by layer", f"{names[0]} to {names[-1]}", points, log=True)
-    return None
+def _error_by_layer(layers: Sequence[tuple[str, float | None]]) -> Chart:
+    names = [name for name, _ in layers]
+    points = [Point(index, error, f"{name}: {error}") for index, (name, error) in enumerate(layers)]
+    return chart("Relative error by layer", f"{names[0]} to {names[-1]}", points, log=True)
 
 
-def _sensitivity_by_layer(plan: Mapping[str, Any]) -> Chart | None:
-    """Return the plot of a quantisation plan, with a point for each numbered layer and for each other matrix."""
+def _drift_by_input(ranked_drifts: Sequence[tuple[int, float | None]]) -> Chart:
+    points = [Point(rank, drift, f"input {rank}: {drift}") for rank, drift in ranked_drifts]
+    title = "How far each input's answer has drifted since the baseline (0 is not at all)"
+    return chart(title, "inputs, from the one that moved most", points, log=False)
+
+
+def _lost_by_class(sides: Mapping[str, Any]) -> list[Chart]:
+    """Return a plot of how much recall each class has lost since the baseline, if any has lost some."""
+    before = {name: hits / count for name, hits, count in sides["baseline"]["recall"]}
+    losses = {name: before[name] - hits / count for name, hits, count in sides["source"]["recall"] if name in before}
+    worst_first = sorted(losses, key=lambda name: -losses[name])[:_MOST_CLASSES]
+    points = []
+    for rank, name in enumerate(worst_first, 1):
+        loss = max(0, losses[name])
+        points.append(Point(rank, loss, f"{name}: {loss:.2g}", label=name, size=_ARTIFACT_DOT, marked=loss > 0))
+    if not any(point.marked for point in points):
+        return []
+    return [chart("Recall that each class has lost since the baseline", "classes, the worst first", points, log=False)]
+
+
+def _sensitivity_by_layer(plan: Mapping[str, Any]) -> list[Chart]:
+    """Return any plot of a quantisation plan, with a point for each numbered layer and for each other matrix."""
     layers: dict[str, list[Mapping[str, Any]]] = {}
     for module in plan["modules"]:
         if module["sensitivity"]:
             layers.setdefault(_layer_of(module["name"]), []).append(module)
     if not layers:
-        return None
+        return []
     points = []
     for index, (name, modules) in enumerate(layers.items()):
         sensitivity = sum(module["sensitivity"] for module in modules)
@@ -128,7 +162,7 @@ def _sensitivity_by_layer(plan: Mapping[str, Any]) -> Chart | None:
         points.append(Point(index, sensitivity, title, size=(mean_bits - _FEWEST_BITS) / _BITS_PER_DOT_SIZE))
     names = list(layers)
     title = "Sensitivity by layer: its loss at 4 bits. A larger dot has more bits"
-    return chart(title, f"{names[0]} to {names[-1]}", points, log=True)
+    return [chart(title, f"{names[0]} to {names[-1]}", points, log=True)]
 
 
 def _layer_of(parameter: str) -> str:

@@ -1,11 +1,12 @@
 """Which of a model's artifacts to ship: the fastest that passed, and of equally fast ones, that with the most bits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from exportgate.core.precision import BITS
 from exportgate.reports import key_figures
 from exportgate.reports.cell import CellReport
 from exportgate.reports.formatting import digits
+from exportgate.reports.grid import by_model
 from exportgate.reports.key_figures import main_score, megabytes, request_ms
 from exportgate.timing.race import is_slower, ratio
 from exportgate.verdict.outcome import Status
@@ -47,6 +48,12 @@ def _by_speed(cells: Sequence[CellReport]) -> list[CellReport]:
     return order
 
 
+def recommendations(cells: Sequence[CellReport]) -> Iterator[str]:
+    """Yield the lines that say which artifact of each model to ship."""
+    for cells_of_model in by_model(cells).values():
+        yield from recommendation(cells_of_model)
+
+
 def recommendation(cells: Sequence[CellReport]) -> list[str]:
     """Return the lines that say which of one model's artifacts to ship. Those after the first are indented."""
     # A server has been shipped already.
@@ -82,14 +89,14 @@ def _ship_lines(order: Sequence[CellReport]) -> list[str]:
         lines.append(f"  Runner-up: {runner_up.target} ({_figures(runner_up)}), {_trade_off(runner_up, best)}.")
     timing = best.interleaved
     if "request" in timing:
-        lines.append(f"  A request is {timing['request']}, timed in turns over {len(timing['ms'])} loads.")
+        lines.append(f"  A request is {timing['request']}. The times are from {len(timing['ms'])} interleaved rounds.")
     elif others:
-        why = f"since {timing['problem']}" if "problem" in timing else "as the latency suite would"
-        lines.append(f"  It is the smallest. They were not timed in turns, {why}.")
+        why = f"since {timing['problem']}" if "problem" in timing else "which the latency checks would do"
+        lines.append(f"  It is the smallest. They were not timed against each other, {why}.")
     score = main_score(best)
-    if labels := key_figures.headline_labels(best):
-        lines.append(f"  The score is on your {labels['covers']}.")
-    elif score and "covers" in score.outcome.details:
+    # The notes say what a rounded artifact's score was taken on, and the table of labels has it in its heading.
+    is_said_elsewhere = best.precision != "fp32" or key_figures.headline_labels(best)
+    if score and "covers" in score.outcome.details and not is_said_elsewhere:
         lines.append(f"  The score is against the source, on {score.outcome.details['covers']}.")
     return lines
 
@@ -105,10 +112,10 @@ def _caveats(cell: CellReport) -> str:
 
 
 def _figures(cell: CellReport) -> str:
-    figures = [key_figures.quality(cell), f"{megabytes(cell):,.1f} MB"]
+    figures = [key_figures.quality(cell), key_figures.size(cell)]
     milliseconds = request_ms(cell)
     if milliseconds:
-        figures.append(f"{digits(milliseconds)} ms")
+        figures.append(f"{digits(milliseconds)} ms a request")
     speedup = key_figures.against_pytorch(cell)
     if speedup:
         figures.append(speedup)

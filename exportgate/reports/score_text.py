@@ -1,10 +1,11 @@
 """A quality check's score in words, from the details that its outcome has in report.json."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from exportgate.metrics.measure import figure
 from exportgate.reports.formatting import in_columns
+from exportgate.reports.metric_words import word_for
 
 # A check's details, or those of one kind of text within them.
 ScoreDetails = Mapping[str, Any]
@@ -13,7 +14,7 @@ ScoreDetails = Mapping[str, Any]
 _KIND_COLUMNS = {
     "mean_kl": "KL",
     "p99_kl": "KL, 99th percentile",
-    "top1": "top-1",
+    "top1": "top-1 agreement",
     "perplexity_ratio": "perplexity ratio",
 }
 # How many passages or examples a message has, and how many characters it quotes of each.
@@ -33,23 +34,23 @@ def with_interval(sample: ScoreDetails, name: str) -> str:
     return f"{value} ({' to '.join(map(figure, interval))})"
 
 
-def kind_rows(check: ScoreDetails) -> list[tuple[str, ...]]:
+def kind_rows(check: ScoreDetails, metrics: Sequence[str] = tuple(_KIND_COLUMNS)) -> list[tuple[str, ...]]:
     """Return the table by kind of text: a header, each kind, and all of them together if their metrics are there."""
     if "kinds" not in check:
         return []
     samples = dict(check["kinds"])
     if "metrics" in check:
         samples["all"] = check
-    rows = [("kind", "texts", "tokens", *_KIND_COLUMNS.values())]
+    rows = [("kind", "texts", "tokens", *(_KIND_COLUMNS[name] for name in metrics))]
     for kind, sample in samples.items():
-        values = [with_interval(sample, name) for name in _KIND_COLUMNS]
-        rows.append((kind, str(sample["inputs"]), f"{sample['positions']:,}", *values))
+        values = [with_interval(sample, name) for name in metrics]
+        rows.append((word_for(kind), str(sample["inputs"]), f"{sample['positions']:,}", *values))
     return rows
 
 
 def kind_lines(check: ScoreDetails) -> list[str]:
-    """Return the table by kind of text as lines for the terminal."""
-    return in_columns(kind_rows(check))
+    """Return the table by kind of text as lines for the terminal, which has room for one metric."""
+    return in_columns(kind_rows(check, metrics=["mean_kl"]))
 
 
 def passage_lines(check: ScoreDetails) -> Iterator[str]:
@@ -61,7 +62,8 @@ def passage_lines(check: ScoreDetails) -> Iterator[str]:
         worst = tokens[worst_index]
         before = passage["after"] + "".join(token["text"] for token in tokens[:worst_index])
         context = before[-_QUOTED_CONTEXT:]
-        yield f"{passage['kind']}, KL {figure(passage['mean_kl'])}, and {figure(worst['kl'])} after {context!r}"
+        kind = word_for(passage["kind"])
+        yield f"{kind}, KL {figure(passage['mean_kl'])}, and {figure(worst['kl'])} after {context!r}"
         for side in ("reference", "artifact"):
             probability = worst[f"{side}_p"]
             yield f"  {side + ':':<12}{worst[side]!r} ({probability:.0%})"

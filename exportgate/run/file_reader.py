@@ -124,7 +124,13 @@ class FileReader:
 
     def _fit_exact_twin(self) -> TwinFit:
         work = partial(fit_exact_twin, self._source, self._graphs)
-        return self._remembered("twin", TwinFit, {"files": self._export.files_digest}, "fitting the exact twin", work)
+        return self._remembered(
+            "twin",
+            TwinFit,
+            {"files": self._export.files_digest},
+            "putting the artifact's weights into the reference",
+            work,
+        )
 
     def _predict_costs(self, rounding: Rounding) -> Mapping[str, float]:
         model = self._export.model

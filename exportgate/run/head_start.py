@@ -36,7 +36,7 @@ class HeadStart:
 
     def __init__(self, context: CellContext, model: PreparedModel, claims: Mapping[str, Claim]) -> None:
         # pytest's capture must not be touched from two threads. Time that overlaps counts once against the time-out.
-        quiet = replace(context.launcher, tell=lambda message: None, counting=uncounted, spent=[])
+        quiet = replace(context.launcher, tell=lambda message: None, heartbeat=None, counting=uncounted, spent=[])
         self._context = replace(context, launcher=quiet)
         self._launcher = context.launcher
         self._model = model
@@ -52,7 +52,7 @@ class HeadStart:
             return
         try:
             if error is None and self._thread.is_alive():
-                self._launcher.tell("asking the reference")
+                self._launcher.tell("running the reference")
                 started = time.monotonic()
                 self._thread.join()
                 self._launcher.spent.append(time.monotonic() - started)

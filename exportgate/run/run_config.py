@@ -41,6 +41,8 @@ class RunConfig:
     gpu: bool = False
     # Shows the user how much of some work is done.
     counting: Counting = uncounted
+    # Is told now and then what a worker is still doing.
+    heartbeat: Callable[[str], None] = lambda message: None
     # Whether this run's times are saved for `exportgate history`.
     for_history: bool = False
     # The last model that was prepared, or the error that preparing it raised, by its name.

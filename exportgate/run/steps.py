@@ -43,6 +43,7 @@ class CellContext:
             log=run_config.logs / cell.model.name / f"{cell.target.name}.log",
             timeout=cell.model.timeout,
             tell=lambda message: run_config.tell(f"{cell.id}: {message}"),
+            heartbeat=lambda message: run_config.heartbeat(f"{cell.id}: {message}"),
             threads=run_config.threads,
             counting=lambda what, done, total: run_config.counting(f"{cell.id}: {what}", done, total),
         )

@@ -13,6 +13,7 @@ from exportgate.core.digests import code_digest, value_digest
 from exportgate.core.errors import GateError, Refused, WorkerLost
 from exportgate.core.files import replacing
 from exportgate.core.precision import EXACT
+from exportgate.core.quantities import counted
 from exportgate.metrics.answer import FORMAT, Answer
 from exportgate.metrics.odds import Odds
 from exportgate.metrics.top_tokens import TopTokens
@@ -138,14 +139,13 @@ class StoredAnswers:
 def _asking(requests: Sequence[StoredRequest]) -> str:
     side = requests[0].side
     assert isinstance(side, ReferenceSide)
-    rounded = "" if side.rounding == EXACT else ", rounded,"
-    return f"asking {side.name}{rounded} {len(requests)} {'probes' if len(requests) > 1 else 'probe'}"
+    return f"running {counted(len(requests), 'input')} through {side.name}"
 
 
 def _attempt(worker: Worker, store: Any, *arguments: object) -> GateError | Refused | None:
     """Call a function that stores answers, and return the error that it ends in."""
     try:
-        worker.call("asking the reference", store, *arguments)
+        worker.call("running the reference", store, *arguments)
     except WorkerLost:
         raise
     except (GateError, Refused) as error:

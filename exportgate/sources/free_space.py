@@ -10,6 +10,7 @@ from pathlib import Path
 
 from exportgate.core import hardware
 from exportgate.core.errors import GateError
+from exportgate.core.quantities import size_in_words
 from exportgate.sources.checkpoint import WEIGHT_SUFFIXES, Checkpoint, files_in
 from exportgate.sources.tensor_files import HEADER_LENGTH_BYTES
 
@@ -71,7 +72,7 @@ def require_disk(folder: Path, needed: int, purpose: str, cure: str) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     free = shutil.disk_usage(existing).free
     if needed > free:
-        raise GateError(f"{purpose} takes {needed / 1e6:,.0f} MB, and {folder} has {free / 1e6:,.0f} MB free. {cure}")
+        raise GateError(f"{purpose} takes {size_in_words(needed)}, and {folder} has {size_in_words(free)} free. {cure}")
 
 
 def _model_bytes_in_fp32(checkpoint: Checkpoint) -> int:

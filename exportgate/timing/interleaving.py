@@ -62,7 +62,7 @@ def compare_sides(old: Side, new: Side, workload: Workload, limit: float, metric
     `metrics` turns the times of one request into those that are compared.
     """
     decision = _decide(_PairTimer(old, new, workload, metrics), limit)
-    return replace(decision, how=f", timed in turns on {new.launcher.threads} threads")
+    return replace(decision, how=f", interleaved on {new.launcher.threads} threads")
 
 
 def compare_on_one_core(old: Side, new: Side, workload: Workload, limit: float) -> Decision:
@@ -71,7 +71,7 @@ def compare_on_one_core(old: Side, new: Side, workload: Workload, limit: float) 
     The sides are compared closely on one thread, and then roughly on all, which shows lost parallelism.
     """
     timer = _PairTimer(_on_one_thread(old), _on_one_thread(new), workload, medians, share_a_core=True)
-    on_one_core = replace(_decide(timer, limit), how=", timed in turns on one core")
+    on_one_core = replace(_decide(timer, limit), how=", interleaved on one core")
     if on_one_core.verdict not in ("same", "faster") or new.launcher.threads == 1:
         return on_one_core
     wide_limit = max(limit, _GROSS_SLOWDOWN)

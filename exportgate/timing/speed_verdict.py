@@ -49,7 +49,7 @@ class Decision:
 
     def __str__(self) -> str:
         ratios = ", ".join(f"{name.removesuffix('_ms')} {interval}" for name, interval in self.intervals.items())
-        return f"{ratios}, over {self.loads} loads of each{self.how}"
+        return f"{ratios}, from {self.loads} rounds{self.how}"
 
 
 def interval(ratios: Sequence[float]) -> RatioInterval:

@@ -54,6 +54,8 @@ class WorkerLauncher:
     # The seconds that each call has taken, which count against `timeout`. Copies of a launcher share the list.
     spent: list[float] = field(default_factory=list)
     counting: Counting = uncounted
+    # Is told now and then that a call still goes on. By default, that is a line of progress too.
+    heartbeat: Callable[[str], None] | None = None
 
     def run(self, doing: str, function: Callable[..., T], *arguments: Any) -> T:
         """Call a function in a process of its own."""
@@ -156,7 +158,8 @@ class Worker:
                 self.close()
                 cause = f"Stopped after {elapsed:.0f} s of {doing}, at the cell's limit of {timeout} s."
                 raise WorkerLost(f"{cause} If it needs longer, raise `timeout`.")
-            self._launcher.tell(f"still {doing} ({elapsed:.0f} s)")
+            show = self._launcher.heartbeat or self._launcher.tell
+            show(f"still {doing} ({elapsed:.0f} s)")
 
 
 def _fate(code: int | None) -> str:

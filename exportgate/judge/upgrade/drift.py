@@ -7,6 +7,7 @@ The user's max_drift and max_changed always hold. With neither, the first of the
 3. drift, which is how far the probabilities or the vectors have moved.
 """
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,9 +42,10 @@ DEFAULT_MAX_DRIFT = 0.05
 # New vectors may be as far from those in an index as an 8-bit export's may be from its source's.
 DEFAULT_MAX_VECTOR_DRIFT = 0.02
 DEFAULT_MAX_CHANGED = 0.05
-_DRIFT = Metric("drift")
+_DRIFT = Metric("drift", words="drift, on a scale from 0 to 1,")
 _CHANGED = Metric("changed")
 _MOST_EXAMPLES = 3
+_MOST_PLOTTED = 100
 _LEAST_DRIFT_SHOWN = 1e-3
 ACCEPT = (
     "If the change is meant, accept it: run once with --save-baseline=FILE in place of --baseline=FILE, and commit "
@@ -80,6 +82,7 @@ def drift_within_budget(setup: ArtifactSetup, answers: Answers, probes: Sequence
         return evidence
 
     size = _measure_drift(evidence, compared)
+    evidence.details["by_input"] = _ranked_drifts(compared)
     evidence.details["covers_baseline"] = _covers(setup, probes, compared)
     changes = ChangedAnswers.of(common)
     if changes:
@@ -151,6 +154,12 @@ def _measure_drift(evidence: Evidence, compared: Sequence[_ThenAndNow]) -> float
     size = max(sizes)
     evidence.record(drift=size, largest_drift=max(size, *(each.drift for each in compared)), inputs=len(compared))
     return size
+
+
+def _ranked_drifts(compared: Sequence[_ThenAndNow]) -> list[tuple[int, float]]:
+    """Return some of the inputs' drifts for the report to plot, the largest first, each after its rank."""
+    ranked = list(enumerate(sorted((round(each.drift, 4) for each in compared), reverse=True), 1))
+    return ranked[:: math.ceil(len(ranked) / _MOST_PLOTTED)]
 
 
 def _hold_drift(evidence: Evidence, measure: Measure, moved: Sequence[Example]) -> None:

@@ -131,7 +131,9 @@ def seed(config: pytest.Config) -> int:
 
 def replay_command(config: pytest.Config, check: str, target: str) -> str:
     """Return the shell command that runs one check again, with this run's options."""
-    words = ["exportgate", "run", "-k", check, f"--hypothesis-seed={seed(config)}"]
+    words = ["exportgate", "run", "-k", check]
+    if seed(config):
+        words.append(f"--hypothesis-seed={seed(config)}")
     typed = {arg.partition("=")[0] for arg in config.invocation_params.args}
     for name in OPTIONS:
         value = option(config, name)

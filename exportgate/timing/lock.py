@@ -39,14 +39,14 @@ class TimingLock:
     def share(self) -> None:
         """Wait until nothing is being timed. A process that has the machine to itself keeps it."""
         if not self._held:
-            self._wait_for(self._lock.acquire_read, "waiting while another cell is timed")
+            self._wait_for(self._lock.acquire_read, "waiting while another exportgate process times a model")
             self._held = "read"
 
     def alone(self) -> None:
         """Wait until this process has the machine to itself."""
         if self._held != "write":
             self.release()
-            self._wait_for(self._lock.acquire_write, "waiting for other cells to pause, to time this one")
+            self._wait_for(self._lock.acquire_write, "waiting for another exportgate process to pause, for timing")
             self._held = "write"
 
     def release(self) -> None:

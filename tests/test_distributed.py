@@ -97,7 +97,7 @@ def test_remote_workers_in_other_folders_give_the_same_report_and_build_nothing_
     )
     assert outcome.code == 0, outcome.output
     assert "exporting" not in outcome.output
-    assert "through the reference" not in outcome.output
+    assert " in PyTorch" not in outcome.output
     assert "Left out (add --large)" in outcome.output
 
     def verdicts(run):

@@ -18,12 +18,6 @@ class ReferenceSide:
     # Whether a trace of it has every module's output.
     taps: bool = False
 
-    @property
-    def name(self) -> str:
-        """What it is, for a user who knows nothing of twins."""
-        name = "the reference with the artifact's weights" if self.exact_weights else "the reference"
-        return name if self.rounding == EXACT else f"{name}, rounded as the artifact is"
-
 
 @dataclass(frozen=True)
 class ArtifactSide:

@@ -15,26 +15,28 @@ from exportgate.verdict.roles import Role
 
 # One model's `metrics`, `intervals`, and `recall`: each class with its hits and its count.
 Side = Mapping[str, Any]
-# Where there is little room, the table has only this many classes.
-FEW_CLASSES = 10
+_FEW_CLASSES = 10
 
 
-def label_rows(cells: Sequence[CellReport], most_classes: int | None = None) -> list[tuple[str, ...]]:
-    """Return the table for one model's cells, starting with its header. With no labels, it has no rows."""
+def label_rows(cells: Sequence[CellReport], brief: bool = False) -> list[tuple[str, ...]]:
+    """Return the table for one model's cells, starting with its header. With no labels, it has no rows.
+
+    A `brief` table, for where there is little room, has fewer classes and no intervals.
+    """
     covers, sides = _sides(cells)
     if not sides:
         return []
     rows = [(f"{cells[0].model} on {covers}", *sides)]
     for metric in next(iter(sides.values()))["metrics"]:
-        rows.append((word_for(metric), *(with_interval(side, metric) for side in sides.values())))
+        rows.append((word_for(metric), *(_value_in_words(side, metric, brief) for side in sides.values())))
     recalls = [{name: (hits, count) for name, hits, count in side["recall"]} for side in sides.values()]
     names = list(dict.fromkeys(name for of_side in recalls for name in of_side))
     left_out = 0
-    if most_classes is not None and len(names) > most_classes:
-        left_out = len(names) - most_classes
-        names = sorted(names, key=lambda name: _concern(name, recalls))[:most_classes]
+    if brief and len(names) > _FEW_CLASSES:
+        left_out = len(names) - _FEW_CLASSES
+        names = sorted(names, key=lambda name: _concern(name, recalls))[:_FEW_CLASSES]
     for name in names:
-        rows.append((f"recall of {name}", *(_recall_in_words(of_side.get(name)) for of_side in recalls)))
+        rows.append((f"recall of {name}", *(_recall_in_words(of_side.get(name), brief) for of_side in recalls)))
     if left_out:
         rows.append((f"{left_out:,} more classes in index.html", *[""] * len(sides)))
     return rows
@@ -64,9 +66,15 @@ def _concern(name: str, recalls: Sequence[Mapping[str, tuple[int, int]]]) -> tup
     return min(shares) - shares[0], min(shares)
 
 
-def _recall_in_words(recall: tuple[int, int] | None) -> str:
+def _value_in_words(side: Side, metric: str, brief: bool) -> str:
+    return with_interval({"metrics": side["metrics"]} if brief else side, metric)
+
+
+def _recall_in_words(recall: tuple[int, int] | None, brief: bool) -> str:
     if recall is None:
         return "-"
     hits, count = recall
+    if brief:
+        return f"{hits:,} of {count:,}"
     low, high = wilson(hits, count)
     return f"{hits:,} of {count:,} ({low:.2f} to {high:.2f})"

@@ -12,7 +12,7 @@ from exportgate.reports import grid
 from exportgate.reports.causes import Cause, causes, undecided_lines
 from exportgate.reports.cell import CellReport, Report
 from exportgate.reports.headline import headline
-from exportgate.reports.label_table import FEW_CLASSES, label_rows
+from exportgate.reports.label_table import label_rows
 from exportgate.reports.notes import notes, score_lines
 from exportgate.reports.recommendation import recommendations
 from exportgate.reports.upgrade_text import upgrade_lines
@@ -32,7 +32,7 @@ def summary(report: Report) -> str:
     for cause in causes(cells):
         lines += _failure_section(cause)
     for of_model in grid.by_model(cells).values():
-        lines += _table(label_rows(of_model, FEW_CLASSES))
+        lines += _table(label_rows(of_model, brief=True))
     lines += _bullets([*score_lines(cells), *upgrade_lines(cells), *notes(report)])
     return "\n".join(lines)
 

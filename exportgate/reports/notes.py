@@ -23,7 +23,7 @@ _STATUSES = {
     Status.ACCEPTED: "inconclusive and accepted",
     Status.KNOWN_FAILURE: "known to fail",
     Status.NOT_CHECKED: "out of reach",
-    Status.MEASURED: "only measured (no budget)",
+    Status.MEASURED: "only measured",
     Status.NOT_APPLICABLE: "not applicable",
     Status.NO_DEVICE: "not run (no GPU)",
     Status.NOT_RUN: "not run",

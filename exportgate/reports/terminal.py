@@ -10,7 +10,7 @@ from exportgate.reports import grid
 from exportgate.reports.causes import Cause, causes, undecided_lines
 from exportgate.reports.cell import CellReport, Report
 from exportgate.reports.headline import headline
-from exportgate.reports.label_table import FEW_CLASSES, label_rows
+from exportgate.reports.label_table import label_rows
 from exportgate.reports.notes import notes, score_lines
 from exportgate.reports.recommendation import recommendations
 from exportgate.reports.screen import Screen
@@ -53,7 +53,7 @@ def _show_details(screen: Screen, report: Report) -> None:
         screen.table([grid.HEADER, *map(grid.row, cells)], [_COLOURS[cell.status] for cell in cells])
     for of_model in grid.by_model(cells).values():
         screen.gap()
-        screen.table(label_rows(of_model, FEW_CLASSES))
+        screen.table(label_rows(of_model, brief=True))
     screen.gap()
     screen.lines([*score_lines(cells), *upgrade_lines(cells), *notes(report)])
 

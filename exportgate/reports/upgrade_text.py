@@ -33,7 +33,7 @@ def upgrade_lines(cells: Sequence[CellReport]) -> Iterator[str]:
             yield from _drift_lines(cell)
         speed = cell.details(Role.SLOWDOWN).get("speed")
         if speed and Role.SLOWDOWN not in failed:
-            yield f"  Speed: {speed['verdict']} ({speed['how']})."
+            yield f"  Speed: {speed['verdict']}; {speed['how']}."
         if cell.verdict.passed and "weights" in cell.about["changes"]:
             yield "  Save the baseline again, so that later changes are compared with this model."
 

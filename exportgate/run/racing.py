@@ -39,7 +39,9 @@ def _race(cells: Sequence[Timings]) -> dict[str, dict[str, object]]:
     beside = {}
     if spare_memory > _MEMORY_PER_BYTE * _BYTES_PER_PARAMETER * source.facts.parameters.needed:
         beside[_PYTORCH] = Side(TimedSource(source), replace(_side(first, workload).launcher, fresh=False))
-    context.run_config.tell(f"{context.cell.model.name}: timing {', '.join([*artifacts, *beside])} against each other")
+    context.run_config.tell(
+        f"{context.cell.model.name}: timing {' and '.join([*artifacts, *beside])} against each other"
+    )
     seconds = race(artifacts, beside, workload, on_one_core)
 
     milliseconds = {name: [1000 * time for time in times] for name, times in seconds.items()}

@@ -137,9 +137,16 @@ class StoredAnswers:
 
 
 def _asking(requests: Sequence[StoredRequest]) -> str:
+    """Return what is being done, in words for a user who knows nothing of twins."""
     side = requests[0].side
     assert isinstance(side, ReferenceSide)
-    return f"running {counted(len(requests), 'input')} through {side.name}"
+    borrowed = []
+    if side.exact_weights:
+        borrowed.append("weights")
+    if side.rounding != EXACT:
+        borrowed.append("rounding")
+    doing = f"running {counted(len(requests), 'input')} in PyTorch"
+    return f"{doing}, with the artifact's {' and '.join(borrowed)}" if borrowed else doing
 
 
 def _attempt(worker: Worker, store: Any, *arguments: object) -> GateError | Refused | None:

@@ -46,18 +46,18 @@ class Converter:
 CONVERTERS = {
     "transformers": Converter(
         ("transformers-onnx", "transformers-openvino"),
-        Path("docs/transformers-exporters.md"),
+        Path("docs/results/transformers-exporters.md"),
         "What transformers.exporters exports rightly",
         ("onnxruntime", "openvino"),
-        "[Foreign exports](foreign.md#transformersexporters) has the settings and the exporter's pitfalls.",
+        "[Foreign exports](../foreign.md#transformersexporters) has the settings and the exporter's pitfalls.",
     ),
     "gguf": Converter(
         ("gguf",),
-        Path("docs/gguf-architectures.md"),
+        Path("docs/results/gguf-architectures.md"),
         "What llama.cpp converts rightly",
         ("llama.cpp",),
         "Its sizes and settings are unusual on purpose, so a type may fail here on a setting that llama.cpp takes for\n"
-        "granted, and that every released checkpoint happens to have. [GGUF](gguf.md) says how to check yours.",
+        "granted, and that every released checkpoint happens to have. [GGUF](../gguf.md) says how to check yours.",
     ),
 }
 

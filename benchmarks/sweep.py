@@ -183,7 +183,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--minutes", type=float, default=float("inf"), help="begin no batch after this long")
     add("--work", type=Path, default=Path("build/sweep"), help="holds the results")
     add("--jobs", type=int, default=2)
-    add("--page", type=Path, default=Path("docs/architectures.md"))
+    add("--page", type=Path, default=Path("docs/results/architectures.md"))
     return parser
 
 

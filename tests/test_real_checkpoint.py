@@ -41,4 +41,4 @@ def test_a_lost_artifact_is_rebuilt_from_its_revision_and_timed(tmp_path):
     outcome = gate.run(tmp_path, "--baseline=base.json", "-k", "test_no_slowdown")
     assert "rebuilding the baseline's artifact" in outcome.output
     speed = outcome.check("m/onnx", "test_no_slowdown")["speed"]
-    assert (speed["verdict"], "timed in turns" in speed["how"]) == ("faster", True), outcome.output
+    assert (speed["verdict"], "interleaved" in speed["how"]) == ("faster", True), outcome.output

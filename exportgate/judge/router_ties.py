@@ -1,4 +1,4 @@
-"""A router whose scores are all but tied may rightly choose either expert. docs/experts.md has the rule.
+"""A router whose scores are all but tied may rightly choose either expert. See docs/method/tolerances.md.
 
 Both functions return the request for the answer that the reference could rightly give and that is nearest to another.
 """

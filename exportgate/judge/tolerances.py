@@ -1,4 +1,4 @@
-"""The limits on an artifact's error. docs/verdicts.md derives them.
+"""The limits on an artifact's error. docs/method/tolerances.md derives them.
 
 In fp32 they are fixed. Otherwise they are a margin over the error of a twin: the reference, rounded as the artifact is.
 """

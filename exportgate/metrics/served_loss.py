@@ -1,4 +1,4 @@
-"""Estimates what a server loses against its source from the little that it shows. docs/endpoints.md has the method.
+"""Estimates what a server loses against its source from the little that it shows. See docs/method/statistics.md.
 
 With log-probabilities, KL divergence is taken over the tokens that are shown. With only text, it follows from how
 often, and by how much, the server's greedy token is not the source's.

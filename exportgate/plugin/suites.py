@@ -27,7 +27,7 @@ SUITES = {
     "tokens": Suite("on the test prompts, greedy generation matches but for near-ties", compares_answers=True),
     "kvcache": Suite("decoding through the cache matches, in the steps that were tried", compares_answers=True),
     "shapes": Suite("outputs match at the batch sizes, lengths and paddings that were tried", compares_answers=True),
-    "quality": Suite("its precision explains its error, and the loss is within any budget", compares_answers=True),
+    "quality": Suite("its precision explains its error, and the loss is within its budgets", compares_answers=True),
     "serving": Suite("the libraries that it was tried in answer as transformers does"),
     "endpoint": Suite("the server answers as the original does"),
     "latency": Suite("the times that have a limit are within it"),

@@ -142,7 +142,8 @@ def _lost_by_class(sides: Mapping[str, Any]) -> list[Chart]:
         points.append(Point(rank, loss, f"{name}: {loss:.2g}", label=name, size=_ARTIFACT_DOT, marked=loss > 0))
     if not any(point.marked for point in points):
         return []
-    return [chart("Recall that each class has lost since the baseline", "classes, the worst first", points, log=False)]
+    title = "Recall that each class has lost since the baseline"
+    return [chart(title, "classes, the worst first", points, log=False, joined=False)]
 
 
 def _sensitivity_by_layer(plan: Mapping[str, Any]) -> list[Chart]:

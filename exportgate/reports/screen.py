@@ -51,7 +51,7 @@ class Screen:
     def __init__(self, width: int, colour: bool) -> None:
         from rich.console import Console
 
-        self._width = width
+        self.width = width
         self._written = io.StringIO()
         colours: Literal["standard"] | None = "standard" if colour else None
         self._console = Console(file=self._written, width=width, color_system=colours, force_terminal=colour)
@@ -71,7 +71,7 @@ class Screen:
         from rich.text import Text
 
         for line in lines:
-            for part in wrapped(one_line(in_full(line)), self._width):
+            for part in wrapped(one_line(in_full(line)), self.width):
                 self._console.print(Text(part, style), soft_wrap=True)
 
     def gap(self) -> None:
@@ -98,7 +98,7 @@ class Screen:
         for texts in body:
             table.add_row(*map(Text, texts))
         # A table that cannot fit runs past the edge, which is better than losing a digit.
-        self._console.width = max(self._width, least_width)
+        self._console.width = max(self.width, least_width)
         with self._console.capture() as captured:
             self._console.print(table, crop=False)
         self._written.writelines(f"{line.rstrip()}\n" for line in captured.get().splitlines())

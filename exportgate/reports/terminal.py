@@ -60,8 +60,11 @@ def _show_details(screen: Screen, report: Report) -> None:
 
 def _show_cause(screen: Screen, cause: Cause) -> None:
     outcome = cause.outcome
-    # As in pytest's own summary, which people and their scripts know.
-    screen.lines([f"{outcome.status.upper()} {outcome.test_id}"], "red")
+    # As in pytest's own summary, which people and their scripts know. It stays on one line if it can.
+    heading = f"{outcome.status.upper()} {outcome.test_id}"
+    if len(heading) > screen.width:
+        heading = f"{outcome.status.upper()} {outcome.test_id.partition('::')[2]}"
+    screen.lines([heading], "red")
     if outcome.suite == USER_SUITE:
         screen.lines(["This test is your project's own. pytest shows its failure above."])
     else:

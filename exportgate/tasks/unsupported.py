@@ -1,4 +1,4 @@
-"""The model types that are known not to work, and why. docs/architectures.md prints the same lines."""
+"""The model types that are known not to work, and why. docs/results/architectures.md prints the same lines."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

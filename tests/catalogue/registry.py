@@ -1,4 +1,4 @@
-"""What a planted fault is, and the decorators that list one. `kind` is its number in docs/faults.md."""
+"""What a planted fault is, and the decorators that list one. `kind` is its number in docs/results/faults.md."""
 
 import json
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What a server loses against its source over many replies, and the limits on that. docs/endpoints.md derives them."""
+"""What a server loses against its source over many replies, and the limits on that. See docs/method/statistics.md."""
 
 import itertools
 import statistics

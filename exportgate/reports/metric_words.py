@@ -9,6 +9,7 @@ _WORDS = {
     # These two are against the source. Alone, the first word would be read as an accuracy.
     "top1": "top-1 agreement",
     "top5": "top-5 agreement",
+    "neighbours": "same nearest neighbour",
     # One of the kinds of judging text, as report.json names it.
     "scripts": "multilingual",
     "f1": "F1",

@@ -4,7 +4,7 @@ A line that starts with spaces belongs to the one before it.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from exportgate.core.quantities import counted
 from exportgate.reports.cell import CellReport, Report
@@ -82,16 +82,23 @@ def remarks_on(cell: CellReport) -> list[str]:
 
 
 def _remark_lines(cells: Sequence[CellReport]) -> Iterator[str]:
-    """Yield each remark once, after the cells that have it. Those that the same cells have share a line."""
-    cells_by_remark: dict[str, list[CellReport]] = {}
+    for having_them, remarks in _grouped(cells, remarks_on):
+        yield f"{_names(having_them, cells)}: {'; '.join(remarks)}."
+
+
+def _grouped(
+    cells: Sequence[CellReport], texts_of: Callable[[CellReport], Sequence[str]]
+) -> list[tuple[list[CellReport], list[str]]]:
+    """Return each of the cells' texts once, in groups that the very same cells have, each after those cells."""
+    cells_by_text: dict[str, list[CellReport]] = {}
     for cell in cells:
-        for remark in remarks_on(cell):
-            cells_by_remark.setdefault(remark, []).append(cell)
-    remarks_by_subject: dict[str, list[str]] = {}
-    for remark, having_it in cells_by_remark.items():
-        remarks_by_subject.setdefault(_names(having_it, cells), []).append(remark)
-    for subject, remarks in remarks_by_subject.items():
-        yield f"{subject}: {'; '.join(remarks)}."
+        for text in texts_of(cell):
+            cells_by_text.setdefault(text, []).append(cell)
+    groups: dict[tuple[str, ...], tuple[list[CellReport], list[str]]] = {}
+    for text, having_it in cells_by_text.items():
+        _, texts = groups.setdefault(tuple(cell.id for cell in having_it), (having_it, []))
+        texts.append(text)
+    return list(groups.values())
 
 
 def _names(some: Sequence[CellReport], cells: Sequence[CellReport]) -> str:
@@ -125,12 +132,8 @@ def _waiver_lines(cells: Sequence[CellReport]) -> Iterator[str]:
 
 
 def _not_checked_lines(cells: Sequence[CellReport]) -> Iterator[str]:
-    cell_ids_by_part: dict[str, list[str]] = {}
-    for cell in cells:
-        for part in cell.verdict.not_checked:
-            cell_ids_by_part.setdefault(part, []).append(cell.id)
-    for part, cell_ids in cell_ids_by_part.items():
-        yield f"Not checked in {', '.join(cell_ids)}: {part}"
+    for lacking_them, parts in _grouped(cells, lambda cell: cell.verdict.not_checked):
+        yield f"Not checked in {', '.join(cell.id for cell in lacking_them)}: {'; '.join(parts)}"
 
 
 def left_out_lines(left_out: Mapping[str, str]) -> Iterator[str]:

@@ -20,9 +20,12 @@ from exportgate.graphs.signature import Port
 from exportgate.models.graph.stepper import Stepper
 from exportgate.models.pytorch.study import study
 from exportgate.models.source import SourceModel
+from exportgate.pipelines.probe import Probe
+from exportgate.plan.probe_requests import Trace
 from exportgate.plan.sides import REFERENCE, ReferenceSide
 from exportgate.plugin.devices import choose_gpu
 from exportgate.run import loaded_models
+from exportgate.run.executor import ArtifactExecutor
 from exportgate.runtimes import cuda
 from exportgate.runtimes.base import Loading
 from exportgate.runtimes.tensorrt import DISTRIBUTIONS, EngineSession
@@ -248,6 +251,38 @@ def test_no_twin_moves_to_a_gpu_on_which_the_reference_answers_wrongly(monkeypat
     twin = ReferenceSide(rounding=Rounding(activations="fp16"))
     loaded_models.LoadedModels(cell)._load_reference(twin)
     assert asked == [("load_reference_on_gpu", REFERENCE), ("load_reference", twin)]
+
+
+@pytest.mark.parametrize(("fails_on", "places"), [({"GPU"}, "GPU CPU CPU"), ({"GPU", "CPU"}, "GPU CPU GPU CPU")])
+def test_what_fails_on_the_gpu_is_asked_of_the_cpu_which_is_kept_only_if_it_answers(fails_on, places, monkeypatch):
+    asked = []
+
+    def hold(doing, load, *arguments):
+        place = "GPU" if load is loaded_models.load_reference_on_gpu else "CPU"
+
+        def call(*arguments):
+            asked.append(place)
+            if place in fails_on:
+                raise GateError("out of memory")
+            return "an answer"
+
+        worker.call = call
+        return worker
+
+    worker = Mock(hold=hold)
+    monkeypatch.setattr(loaded_models, "Worker", lambda launcher: worker)
+    monkeypatch.setattr(loaded_models, "replace", lambda launcher, fresh: launcher)
+    export = Mock()
+    export.context.cell.clients, export.model.recording = (), None
+    export.model.source.facts = Mock(module=None, parameters=Mock(needed=10**8))
+    export.artifact.files = {}
+    executor = ArtifactExecutor(export)
+    first, second = (Trace(REFERENCE, Probe(name)) for name in ("first", "second"))
+    executor.run([first])
+    executor.run([second])
+    assert (asked, executor.reference_devices) == (places.split(), ["CPU", "GPU"])
+    if "CPU" not in fails_on:
+        assert executor.fetch(first) == "an answer"
 
 
 def test_a_bound_session_does_not_keep_earlier_steps_alive(llama_onnx, monkeypatch):

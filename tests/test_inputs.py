@@ -250,8 +250,23 @@ def test_a_title_above_the_header_changes_nothing_but_the_line_numbers(tmp_path,
     assert (row.values, row.line) == ({"text": "Hello", "label": "greeting"}, title.count("\n") + 2)
 
 
-@pytest.mark.parametrize("text", ["Tickets, March\ntext,label\nHello,a\n", "Tickets\ntext\nHello\n", "Tickets\na,b\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Tickets, March\ntext,label\nHello,a\n",
+        "Tickets\ntext\nHello\n",
+        "Tickets\na,b\n",
+        'body,channel\n"Hi, Jo",text\n',
+    ],
+)
 def test_a_title_that_could_be_a_header_is_named_as_the_cause(tmp_path, text):
     (file := tmp_path / "a.csv").write_text(text)
     with pytest.raises(GateError, match="remove any title above it"):
         read_rows(file)[0].take(TEXT_FIELDS)
+
+
+@pytest.mark.parametrize("title", ["Text,", "Query"])
+def test_a_title_that_is_a_columns_name_is_not_guessed_at(tmp_path, title):
+    (file := tmp_path / "a.csv").write_text(f"{title}\ntext,label\nHello,a\n")
+    with pytest.raises(GateError, match="line 1 and line 2 both look like the header"):
+        read_rows(file)

@@ -187,7 +187,7 @@ def test_an_answer_that_was_cut_from_a_shared_pass_accuses_nobody(judge):
 
 def test_an_exact_twin_is_the_reference_and_the_source_is_asked_too_on_request():
     # The artifact is 0.5 off the source, which int4 explains, and 0.01 off its own weights, which nothing does.
-    with pytest.raises(AssertionError, match=r"exact twin's.*over the limit of 0\.001"):
+    with pytest.raises(AssertionError, match=r"own weights in it.*over the limit of 0\.001"):
         judging({OTHER: off(0.5)}, twin=0.25, exact_twin={OTHER: off(0.49)})(matches_reference, [OTHER])
     prove = judging({OTHER: off(9)}, twin=0.125, exact_twin={OTHER: off(9)})
     prove(matches_reference, [OTHER])
@@ -286,7 +286,7 @@ def test_against_itself_only_the_effect_of_the_plan_counts():
     prove(matches_itself, [PADDED])
     assert_proven(prove, 2)
     assert prove.evidence.not_checked == []
-    for ours, message in [({PADDED: off(0.01)}, "its own when fed plainly"), ({row: off([0, np.nan])}, "not finite")]:
+    for ours, message in [({PADDED: off(0.01)}, "its own for each row alone"), ({row: off([0, np.nan])}, "not finite")]:
         prove = judging(ours, twin=0.5, redrawn=0)
         with pytest.raises(AssertionError, match=message):
             prove(matches_itself, [PADDED])
@@ -308,7 +308,7 @@ def test_an_original_that_leaks_padding_must_be_followed_and_the_claim_is_not_ch
     assert_proven(prove, 2)
     (unchecked,) = prove.evidence.not_checked
     assert why in unchecked
-    with pytest.raises(AssertionError, match="its own when fed plainly"):
+    with pytest.raises(AssertionError, match="its own for each row alone"):
         judging({PADDED: off(0.75)}, {PADDED: off(0.5)}, decoder=decoder)(matches_itself, [PADDED])
 
 

@@ -59,6 +59,13 @@ def test_a_cause_and_a_note_are_each_said_once(cells):
     assert "Failing in the same way: test_padded_decoding in m/a-target-with-a-long-name." in text
 
 
+def test_two_faults_with_one_pattern_are_both_shown():
+    messages = [f"{what}\n  pattern:   even for a single token" for what in ("The logits differ: 2", "There is NaN")]
+    checks = [outcome(f"test_{number}", "failed", message=message) for number, message in enumerate(messages)]
+    text = shown([scored_cell("onnx", "fp32", 90, others=checks)])
+    assert all(words in text for words in ("The logits differ", "There is NaN"))
+
+
 def test_an_error_that_several_targets_share_is_said_once():
     def lost(target):
         error = outcome("test_valid", "error", message=NO_MODEL.format(target))

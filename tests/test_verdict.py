@@ -97,10 +97,10 @@ def test_timing_and_what_is_open_are_never_reused(drift, kept):
     ("statuses", "line"),
     [
         ({"a": "passed", "b": "inconclusive"}, "Not proven: 1 artifact left in doubt"),
-        ({"a": "passed", "b": "accepted", "c": "accepted"}, "Passed: 1 artifact passed"),
+        ({"a": "passed", "b": "accepted", "c": "accepted"}, "Passed: 1 artifact passed; models.toml waives 2 checks"),
         ({"a": "measured"}, "Nothing judged: 1 artifact only measured"),
-        ({"a": "known failure"}, "Nothing judged: 1 artifact waived in models.toml"),
-        ({"a": "n/a"}, "Not proven: 1 artifact had no check that applies"),
+        ({"a": "known failure"}, "Nothing judged: 1 artifact waived; models.toml waives 1 check"),
+        ({"a": "n/a"}, "Not proven: 1 artifact left unchecked"),
         ({"a": "no device"}, "Not proven: 1 artifact built but not run"),
         ({"a": "passed", "b": "failed"}, "Failed: 1 artifact failed"),
     ],

@@ -35,9 +35,11 @@ def _visible_cores() -> int:
     return os.cpu_count() or 1
 
 
-def free_memory() -> int:
-    """Return the bytes of memory and swap that are available, within a container's limit."""
-    free = psutil.virtual_memory().available + psutil.swap_memory().free
+def free_memory(with_swap: bool = True) -> int:
+    """Return the bytes of memory that are available, within a container's limit."""
+    free = psutil.virtual_memory().available
+    if with_swap:
+        free += psutil.swap_memory().free
     limit = _container_memory()
     if limit is None:
         return free

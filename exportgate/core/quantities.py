@@ -3,8 +3,10 @@
 
 def size_in_words(size: float) -> str:
     """Return a number of bytes in the unit that suits it, such as "412 kB", "25.7 MB" or "13.2 GB"."""
+    if size < 1e3:
+        return f"{size:.0f} bytes"
     if size < 1e6:
-        return f"{size / 1e3:.3g} kB"
+        return f"{size / 1e3:,.0f} kB"
     if size < 1e10:
         return f"{size / 1e6:,.1f} MB"
     return f"{size / 1e9:,.1f} GB"

@@ -171,7 +171,7 @@ def _parsed_as_json(row: Row) -> Row:
 
 
 def _table_rows(path: Path, text: str) -> Iterator[Row]:
-    records = read_records(path, without_title(text, _SIGNS_OF_A_HEADER))
+    records = read_records(path, without_title(path, text, _SIGNS_OF_A_HEADER))
     header = next(records, None)
     columns = _column_names(header.cells) if header else []
     for line, cells in records:

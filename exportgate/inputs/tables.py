@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -29,24 +28,41 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in (".csv", ".tsv")
 
 
-def without_title(text: str, column_names: Collection[str]) -> str:
+def without_title(path: Path, text: str, column_names: Collection[str]) -> str:
     """Return a table's text with any title above its header blanked, so that the rows keep their line numbers.
 
-    The header is the first line that has one of the `column_names`. A title has fewer cells than that.
+    A title is lines of one cell each. The header is the first line of several, if that has one of the `column_names`.
     """
     lines = text.split("\n", _MOST_TITLE_LINES)
-    widest_above = 0
+    title: dict[int, str] = {}
     for number, line in enumerate(lines[:_MOST_TITLE_LINES]):
-        if line.lower().startswith(_DECLARATION):
-            continue
-        cells = [cell.strip(' "').lower() for cell in re.split("[,;\t]", line) if cell.strip(' "')]
-        if any(cell in column_names for cell in cells):
-            if widest_above >= len(cells):
-                break
-            kept = [above if above.lower().startswith(_DECLARATION) else "" for above in lines[:number]]
-            return "\n".join([*kept, *lines[number:]])
-        widest_above = max(widest_above, len(cells))
-    return text
+        # Inside quotes, a line may be the middle of a cell.
+        if line.count('"') % 2:
+            return text
+        cells = _cells_in(line)
+        if len(cells) > 1:
+            break
+        if cells and not line.lower().startswith(_DECLARATION):
+            title[number] = cells[0]
+    else:
+        return text
+    if not title or set(cells).isdisjoint(column_names):
+        return text
+    if not set(title.values()).isdisjoint(column_names):
+        cure = "If the first is a title, remove it. If the second is an input, put it in double quotes."
+        raise GateError(f"{path}: line {min(title) + 1} and line {number + 1} both look like the header. {cure}")
+    declarations = [line if line.lower().startswith(_DECLARATION) else "" for line in lines[:number]]
+    return "\n".join([*declarations, *lines[number:]])
+
+
+def _cells_in(line: str) -> list[str]:
+    """Return the cells of one line that are not blank, in lower case, by the delimiter that gives most."""
+    csv.field_size_limit(MOST_TEXT_BYTES)
+    readings = []
+    for delimiter in ",;\t":
+        cells = next(csv.reader([line.replace("\r", "")], delimiter=delimiter, skipinitialspace=True), [])
+        readings.append([cell.strip().lower() for cell in cells if cell.strip(" ,;\t")])
+    return max(readings, key=len)
 
 
 def read_records(path: Path, text: str) -> Iterator[Record]:

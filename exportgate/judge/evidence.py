@@ -37,7 +37,7 @@ class Evidence:
     ends_the_cell: bool = False
     # Why the check cannot tell, each with what would settle it.
     doubts: list[str] = field(default_factory=list)
-    # The parts of its claim that are out of reach by design, each in a few words. The grid and the card list them.
+    # The parts of its claim that are out of reach by design, each in a few words. The notes and the card list them.
     not_checked: list[str] = field(default_factory=list)
     # Why it has nothing to hold its values against, if it is only a measurement.
     unjudged: str | None = None

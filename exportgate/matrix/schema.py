@@ -49,10 +49,13 @@ class Source:
     @property
     def public_name(self) -> str:
         """Its name in an artifact's folder, which is published. A folder's whole path is nobody else's business."""
-        if self.folder is None:
-            return self.name
-        cached = _IN_HUB_CACHE.search(self.folder.as_posix())
-        return cached["repository"].replace("--", "/") if cached else self.folder.name
+        return self.cached_repository or (self.folder.name if self.folder else self.name)
+
+    @property
+    def cached_repository(self) -> str | None:
+        """The hub id of a folder that lies in the hub's cache."""
+        cached = _IN_HUB_CACHE.search(self.folder.as_posix()) if self.folder else None
+        return cached["repository"].replace("--", "/") if cached else None
 
     @property
     def may_have_modules(self) -> bool:

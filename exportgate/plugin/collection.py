@@ -15,7 +15,7 @@ from exportgate.plan.claims import claim_of
 from exportgate.plugin import benchmarking, fixtures
 from exportgate.plugin.briefing import is_xdist_worker
 from exportgate.plugin.clients import clients_of_one_model, require_named_clients_to_run
-from exportgate.plugin.devices import require_gpu
+from exportgate.plugin.devices import require_gpu, wants_gpu_for_reference
 from exportgate.plugin.distributed import refuse
 from exportgate.plugin.options import asks_only_for_cells, option
 from exportgate.plugin.running import Fault
@@ -124,7 +124,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             _expect_known_failure(item, cell)
     if option(config, "gpu") and not is_xdist_worker(config):
         selected = [cell for cell in state.cells if cell.id in state.checks]
-        require_gpu(selected, state.run_config, targets_are_named=bool(option(config, "target")))
+        require_gpu(selected, state.run_config, wants_gpu_for_reference(config, state.cells))
     return result
 
 

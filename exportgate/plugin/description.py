@@ -33,7 +33,7 @@ def _as_far_as_it_came(cell: OpenCell) -> dict[str, Any]:
     context = cell.context
     entry = context.cell.model
     about: dict[str, Any] = {
-        "source": str(entry.source),
+        "source": entry.source.cached_repository or str(entry.source),
         "miniature": bool(entry.source.miniature),
         "artifact": _files(cell),
         "task": cell.model.source.task.name if cell.model else entry.task,
@@ -58,6 +58,8 @@ def _as_far_as_it_came(cell: OpenCell) -> dict[str, Any]:
             notes.append(f"{coverage.inputs_cut} of your inputs cut to fit")
     if cell.executor and cell.executor.runtime_settings is not None:
         about["runtime"] = dict(cell.executor.runtime_settings)
+    if context.run_config.gpu and cell.executor and cell.executor.reference_devices:
+        notes.append(f"the reference ran on the {' and the '.join(cell.executor.reference_devices)}")
     return {**about, "notes": notes, "log": context.run_config.shown(context.launcher.log)}
 
 
@@ -101,7 +103,7 @@ def _export_notes(export: Export, setup: ArtifactSetup | None) -> Iterator[str]:
     precision = artifact.precision
     if not artifact.own and precision.name != "fp32":
         if setup and _has_exact_twin(setup):
-            yield f"judged as {precision.name}, against the source with these very weights"
+            yield f"judged as {precision.name}, against PyTorch running its own weights"
         elif precision.twin and not source.is_recorded:
             yield f"judged as {precision.name}"
         else:

@@ -1,4 +1,4 @@
-"""Chooses the GPU, and makes `--gpu` fail at once unless one will really be used."""
+"""Chooses the GPU, and makes `--gpu` fail at once unless there is one that the run can use."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ import pytest
 from exportgate.core.errors import GateError
 from exportgate.make.target import Target
 from exportgate.matrix.schema import Cell
+from exportgate.plugin.options import option
 from exportgate.run.run_config import RunConfig
 from exportgate.runtimes import cuda
 from exportgate.workers.worker import WorkerLauncher
@@ -33,13 +34,18 @@ def choose_gpu(named: str | None, place_on_machine: int, workers_on_machine: int
             os.environ["CUDA_VISIBLE_DEVICES"] = devices[place_on_machine % len(devices)]
 
 
-def require_gpu(cells: Sequence[Cell], run_config: RunConfig, targets_are_named: bool) -> None:
-    """Raise a usage error unless the cells will use a GPU, and each library that is to use it finds one.
+def wants_gpu_for_reference(config: pytest.Config, all_cells: Sequence[Cell]) -> bool:
+    """Return whether --target names only CPU targets, so that --gpu can only be meant for the reference."""
+    return bool(option(config, "target")) and not any(cell.gpu for cell in all_cells)
 
-    A user who names only CPU targets wants the GPU for the reference. Anyone else expects a GPU target to be checked.
+
+def require_gpu(cells: Sequence[Cell], run_config: RunConfig, for_reference: bool) -> None:
+    """Raise a usage error unless some of the cells have a GPU target, and each of their runtimes finds a GPU.
+
+    If the GPU is only `for_reference`, it is PyTorch that must find one.
     """
     targets = [cell.target for cell in cells if cell.gpu and isinstance(cell.target, Target)]
-    if not targets and not targets_are_named:
+    if not targets and not for_reference:
         raise pytest.UsageError(NO_GPU_TARGET)
 
     launcher = WorkerLauncher(run_config.logs / "gpu.log", _TIMEOUT_SECONDS, run_config.tell, fresh=True)

@@ -58,7 +58,7 @@ OPTIONS: Mapping[str, Mapping[str, Any]] = {
         "help": "with --endpoint: hold it to the budgets of fp32, fp16, bf16, int8 or int4",
     },
     "client": {"metavar": "NAME", "action": "append", "help": "also check as this library serves it; repeatable"},
-    "gpu": {"action": "store_true", "help": "add the GPU targets and the large models"},
+    "gpu": {"action": "store_true", "help": "also run the GPU targets and large models"},
     "gpu-device": {"metavar": "N", "help": "the GPU, or GPUs, to use, as CUDA_VISIBLE_DEVICES names them"},
     "large": {"action": "store_true", "help": "add the models that are marked large"},
     "reuse-verdicts": {"action": "store_true", "help": "do not check a cell again while its last complete pass stands"},

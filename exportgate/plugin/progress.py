@@ -53,6 +53,8 @@ class Progress:
         self._activity = ""
         self._heartbeat = ""
         self._last_heartbeat = 0.0
+        self._last_made_way = 0.0
+        self._activity_started = 0.0
         self._counted: _CountedWork | None = None
         self._bar_is_drawn = False
 
@@ -74,8 +76,15 @@ class Progress:
         """Set what a long silence is explained by. It is empty while nothing of ours runs."""
         with self._lock:
             self._activity = activity
+            self._activity_started = time.monotonic()
             self._heartbeat = ""
             self._wipe_bar()
+
+    def make_way(self) -> None:
+        """Wipe the bar or the status, and keep it away for a moment, so that pytest can write on its line."""
+        with self._lock:
+            self._wipe_bar()
+            self._last_made_way = time.monotonic()
 
     def heartbeat(self, message: str) -> None:
         """Note what a worker is still doing. It is shown only if there is nothing else to show."""
@@ -112,6 +121,10 @@ class Progress:
             return None
         return self._config.pluginmanager.get_plugin("terminalreporter")
 
+    @property
+    def _is_in_mid_line(self) -> bool:
+        return self._terminal is not None and self._terminal._tw.width_of_current_line > 0
+
     def _uncaptured(self) -> AbstractContextManager[None]:
         capture = self._config.pluginmanager.get_plugin("capturemanager")
         return capture.global_and_fixture_disabled() if capture else nullcontext()
@@ -131,7 +144,7 @@ class Progress:
         terminal = self._terminal
         if terminal is None:
             return ""
-        had_text = terminal._tw.width_of_current_line > 0
+        had_text = self._is_in_mid_line
         terminal._tw._current_line = ""
         terminal.currentfspath = None
         if had_bar:
@@ -149,8 +162,10 @@ class Progress:
         now = time.monotonic()
         work = self._counted
         if is_interactive:
-            is_busy = work or self._activity
-            if not is_busy or now - (work.started if work else self._last_written) < _BAR_DELAY_SECONDS:
+            # A mere status is not worth ending a line that pytest has begun, as it does under -v.
+            is_due = work or (self._activity and not self._is_in_mid_line)
+            since = max(self._last_made_way, work.started if work else self._last_written)
+            if not is_due or now - since < _BAR_DELAY_SECONDS:
                 return
             text = self._start_new_line() + (_bar(work) if work else self._status())
             self._bar_is_drawn = True
@@ -168,7 +183,7 @@ class Progress:
         elif self._heartbeat and time.monotonic() - self._last_heartbeat < _HEARTBEAT_LIFE_SECONDS:
             status = self._heartbeat
         else:
-            status = self._activity
+            status = f"{self._activity} ({time.monotonic() - self._activity_started:.0f} s)"
         return textwrap.shorten(one_line(in_full(status)), shutil.get_terminal_size().columns - 1, placeholder="...")
 
 

@@ -14,7 +14,7 @@ from exportgate.matrix.schema import Cell
 from exportgate.matrix.selection import unused_settings
 from exportgate.plugin.briefing import is_xdist_worker
 from exportgate.plugin.command_line import make_state
-from exportgate.plugin.devices import require_gpu
+from exportgate.plugin.devices import require_gpu, wants_gpu_for_reference
 from exportgate.plugin.distributed import is_local, refuse
 from exportgate.plugin.options import option
 from exportgate.plugin.state import STATE, State, cell_of, name_of, suite_of
@@ -72,7 +72,7 @@ def pytest_configure(config: pytest.Config) -> None:
     # Under xdist this process collects nothing, and so cannot wait for the selection.
     is_distributed = config.getoption("dist", "no") != "no"
     if option(config, "gpu") and is_distributed and is_local(config):
-        require_gpu(state.cells, state.run_config, targets_are_named=bool(option(config, "target")))
+        require_gpu(state.cells, state.run_config, wants_gpu_for_reference(config, state.cells))
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -37,7 +37,7 @@ class SuiteLines:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        """Be active while the tests run. Afterwards, pytest's summary needs each check's word again."""
+        """Be active while the tests run, unless pytest has a line for each."""
         self._session = session
         if self._terminal and self._config.get_verbosity(pytest.Config.VERBOSITY_TEST_CASES) <= 0:
             self._is_active = True
@@ -58,9 +58,14 @@ class SuiteLines:
         """Give a built-in check no dot. It still counts as pytest would count it."""
         status = yield
         if self._is_active and self._is_ours(report.nodeid):
-            category, _letter, _word = status
-            return category, "", ""
+            category, _letter, word = status
+            return category, "", word
         return status
+
+    @pytest.hookimpl(tryfirst=True, specname="pytest_runtest_logreport")
+    def pytest_runtest_logreport_before_the_terminal(self) -> None:
+        """Wipe any status from the terminal, where pytest is about to write."""
+        self._state.progress.make_way()
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

@@ -1,6 +1,7 @@
 """The end of a run, in the process that the user started: the reports, the baseline, the exit code, the last screen."""
 
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from exportgate.core.escaping import escaped, one_line
 from exportgate.core.private import in_public
 from exportgate.matrix.selection import NOT_FOR_TASK, unused_settings
 from exportgate.plugin.benchmarking import comparison_fails, hand_over
-from exportgate.plugin.devices import NO_GPU_TARGET
+from exportgate.plugin.devices import NO_GPU_TARGET, wants_gpu_for_reference
 from exportgate.plugin.distributed import LOST_WORKERS
 from exportgate.plugin.options import names_one_model, option, path_option
 from exportgate.plugin.outcomes import carried_by
@@ -32,7 +33,7 @@ from exportgate.verdict.outcome import Outcome, Status
 # pytest's options under which it only shows what it would run.
 _DRY_RUN_OPTIONS = ("collectonly", "setupplan", "show_fixtures_per_test")
 _HOW_TO_COMPARE = "Only one target was checked. To compare several, repeat the option: --target=onnx --target=onnx-int8"
-_HOW_TO_COMPARE_FILES = "Only one export was checked. To compare several, give a pattern: --artifact='exports/*.onnx'"
+_HOW_TO_COMPARE_FILES = "Only one export was checked. To compare several, give --artifact a pattern with * in it."
 
 
 class Summary:
@@ -117,6 +118,10 @@ class Summary:
         if session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         self._report = replace(report, exit_code=int(session.exitstatus), problems=[message, *report.problems])
+        # If it is the baseline that could not be written, the reports have been, and say that the run passed.
+        if self._file_lines:
+            with suppress(GateError, OSError):
+                write_reports(self._state.report_folder, self._report)
 
     def _exit_code(self, session: pytest.Session, cells: Sequence[CellReport]) -> int:
         if self._results.ended("wrong matrix"):
@@ -128,8 +133,7 @@ class Summary:
         if comparison_fails(session.config):
             self._problems.append("--benchmark-compare-fail has failed the run. pytest-benchmark's output says why.")
             return pytest.ExitCode.TESTS_FAILED
-        wants_gpu_cell = option(session.config, "gpu") and not option(session.config, "target")
-        if wants_gpu_cell and not self._has_selected_a_gpu_cell(cells):
+        if option(session.config, "gpu") and not self._has_a_use_for_a_gpu(session.config, cells):
             # This happens only under xdist, where the selection is not known at the start.
             self._problems.append(NO_GPU_TARGET)
             return pytest.ExitCode.USAGE_ERROR
@@ -138,7 +142,9 @@ class Summary:
             return pytest.ExitCode.OK
         return exit_code([cell.verdict for cell in cells])
 
-    def _has_selected_a_gpu_cell(self, cells: Sequence[CellReport]) -> bool:
+    def _has_a_use_for_a_gpu(self, config: pytest.Config, cells: Sequence[CellReport]) -> bool:
+        if wants_gpu_for_reference(config, self._state.cells):
+            return True
         selected = {cell.id for cell in cells} | set(self._state.sharded)
         return any(cell.gpu and cell.id in selected for cell in self._state.cells)
 

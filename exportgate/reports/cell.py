@@ -123,7 +123,7 @@ class Report:
     cells: Sequence[CellReport]
     # The cells that matched and were left out, each with the option that would add it, or why none would.
     left_out: Mapping[str, str] = field(default_factory=dict)
-    # What was asked for and not done.
+    # Why the run failed, if no cell shows that; and what was asked for and not done.
     problems: Sequence[str] = ()
     shard: Shard | None = None
     # How many shards `exportgate merge` made it from.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from exportgate.core.quantities import counted
 from exportgate.reports.cell import CellReport, Report
 from exportgate.verdict.decision import EXIT_FAILED, EXIT_OK, Result
+from exportgate.verdict.outcome import Status
 
 # By pytest's exit code. Any other is a failure.
 _ENDINGS = {0: "Passed", 2: "Interrupted", 4: "Wrong matrix or option", 5: "Not proven"}
@@ -17,8 +18,8 @@ _RESULTS = {
     Result.BUILT: "built but not run",
     Result.PASSED: "passed",
     Result.MEASURED: "only measured",
-    Result.WAIVED: "waived in models.toml",
-    Result.SKIPPED: "had no check that applies",
+    Result.WAIVED: "waived",
+    Result.SKIPPED: "left unchecked",
 }
 
 
@@ -31,7 +32,9 @@ def headline(report: Report) -> str:
             # Only the first count has the noun.
             subject = str(count) if parts else counted(count, _noun(report.cells))
             parts.append(f"{subject} {words}")
-    return f"{_ending(report)}: {', '.join(parts) or 'nothing was checked'}"
+    line = f"{_ending(report)}: {', '.join(parts) or 'nothing was checked'}"
+    waived = sum(len(cell.having(Status.KNOWN_FAILURE, Status.ACCEPTED)) for cell in report.cells)
+    return f"{line}; models.toml waives {counted(waived, 'check')}" if waived else line
 
 
 def _ending(report: Report) -> str:

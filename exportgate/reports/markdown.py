@@ -23,13 +23,15 @@ _MARKUP = re.compile(r"[\\`*\[\]|~$@#]|(?<!\w)_|_(?!\w)|:(?=//)|(?<=www)\.")
 
 def summary(report: Report) -> str:
     """Return summary.md. It is published, so it quotes no input and holds no absolute path."""
+    # Only the whole messages tell one cause from another.
+    found_causes = causes(report.cells)
     report = replace(report, cells=[_published(cell) for cell in report.cells])
-    report = map_texts(report, lambda text: in_public(text, Path.cwd()))
+    report, found_causes = map_texts((report, found_causes), lambda text: in_public(text, Path.cwd()))
     cells = report.cells
     lines = [f"## exportgate. {plain(headline(report))}", ""]
     lines += _bullets([*report.problems, *undecided_lines(cells), *recommendations(cells)])
     lines += _table([grid.HEADER, *map(grid.row, cells)])
-    for cause in causes(cells):
+    for cause in found_causes:
         lines += _failure_section(cause)
     for of_model in grid.by_model(cells).values():
         lines += _table(label_rows(of_model, brief=True))
@@ -66,7 +68,7 @@ def _bullets(lines: Sequence[str]) -> Iterator[str]:
 def _failure_section(cause: Cause) -> list[str]:
     outcome = cause.outcome
     heading = f"### {plain(cause.cell.id)}: {plain(outcome.check)}, {outcome.status}"
-    lines = [heading, "", f"<pre>{_preformatted(outcome.message)}</pre>", ""]
+    lines = [heading, "", f"<pre>{_preformatted(outcome.public_message)}</pre>", ""]
     if cause.others:
         lines += [plain(cause.others_line), ""]
     return lines

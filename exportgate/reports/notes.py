@@ -33,11 +33,12 @@ _DETAILED_METRICS = ("p99_kl", "kind_kl")
 
 
 def notes(report: Report) -> Iterator[str]:
-    """Yield what a reader should know beside the verdicts. None of it has kept the run from passing."""
+    """Yield what a reader should know beside the verdicts."""
     cells = report.cells
-    if cells:
+    if any(cell.checks for cell in cells):
         yield f"{tally(cells)}."
-    if any(not cell.complete and not cell.verdict.failed for cell in cells):
+    not_failed = [outcome for cell in cells if not cell.verdict.failed for outcome in cell.outcomes]
+    if any(outcome.status is Status.NOT_SELECTED for outcome in not_failed):
         yield '"Partial" means that only some of its checks were selected.'
     miniatures = dict.fromkeys(cell.model for cell in cells if cell.is_miniature)
     if miniatures:
@@ -73,6 +74,7 @@ def remarks_on(cell: CellReport) -> list[str]:
     if not cell.is_miniature:
         remarks += _error_rates(cell.metrics(Role.SCORE))
     remarks += [note for note in cell.about.get("notes", []) if note != "miniature"]
+    # That a folder has no tokenizer, say, is worth knowing. judge/files/companions.py words those reasons.
     for outcome in cell.having(Status.NOT_APPLICABLE):
         reason = outcome.message.removeprefix("does not apply: ")
         if outcome.suite == "artifact" and reason.startswith("it comes with no"):

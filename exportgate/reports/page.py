@@ -88,7 +88,7 @@ def _against_baseline(cell: CellReport) -> list[dict[str, str]]:
 
 def _nearest(worst: Mapping[str, Any]) -> str:
     """Return "NAME VALUE / LIMIT" for a check's `worst` detail: the metric that came nearest to its limit."""
-    return f"{worst['name']} {_beside_limit(worst['value'])} / {_beside_limit(worst['limit'])}"
+    return f"{word_for(worst['name'])} {_beside_limit(worst['value'])} / {_beside_limit(worst['limit'])}"
 
 
 def _beside_limit(value: float | None) -> str:

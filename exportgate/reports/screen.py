@@ -2,7 +2,6 @@
 
 import io
 import re
-import shlex
 import shutil
 import sys
 import textwrap
@@ -15,6 +14,8 @@ from exportgate.core.private import in_full
 # The start of a line of a diagnosis, such as "  pattern:   ".
 _LABEL = re.compile(r" +\w+: {2,}| +optimiser: ")
 _COMMAND = "exportgate run "
+# One word of a shell command, which may have spaces inside quotes.
+_ARGUMENT = re.compile(r"""(?:'[^']*'|"[^"]*"|\S)+""")
 _CONTINUED = " \\"
 _COLUMN_GAP = 2
 
@@ -34,7 +35,7 @@ def wrapped(line: str, width: int) -> list[str]:
 
 def _wrapped_command(label: str, command: str, width: int) -> list[str]:
     """Return a shell command on several lines, in such a way that it can still be pasted."""
-    first, *arguments = map(shlex.quote, shlex.split(command))
+    first, *arguments = _ARGUMENT.findall(command)
     lines = [label + first]
     for argument in arguments:
         if len(f"{lines[-1]} {argument}{_CONTINUED}") <= width:
@@ -43,6 +44,19 @@ def _wrapped_command(label: str, command: str, width: int) -> list[str]:
             lines[-1] += _CONTINUED
             lines.append(" " * len(label) + argument)
     return lines
+
+
+def _column_widths(rows: Sequence[Sequence[str]], width: int) -> list[int]:
+    """Return widths that fit, if any do, with none under its column's longest word. rich's own would break words."""
+    from rich.cells import cell_len
+
+    columns = list(zip(*rows, strict=True))
+    widths = [max(map(cell_len, column)) for column in columns]
+    least = [max(map(cell_len, " ".join(column).split()), default=0) for column in columns]
+    while sum(widths) + _COLUMN_GAP * (len(widths) - 1) > width and widths != least:
+        spare = [now - fewest for now, fewest in zip(widths, least, strict=True)]
+        widths[spare.index(max(spare))] -= 1
+    return widths
 
 
 class Screen:
@@ -81,7 +95,6 @@ class Screen:
 
     def table(self, rows: Sequence[Sequence[str]], styles: Sequence[str] = ()) -> None:
         """Add a table whose first row is its header. `styles` are those of the later rows."""
-        from rich.cells import cell_len
         from rich.table import Table
         from rich.text import Text
 
@@ -89,16 +102,13 @@ class Screen:
             return
         header, *body = [[one_line(text) for text in row] for row in rows]
         table = Table(box=None, pad_edge=False, padding=(0, _COLUMN_GAP // 2), row_styles=styles)
-        least_width = 0
-        for heading, *texts in zip(header, *body, strict=True):
-            longest_word = max(map(cell_len, " ".join([heading, *texts]).split()), default=0)
-            is_one_word = longest_word == max(map(cell_len, [heading, *texts]))
-            table.add_column(Text(heading), min_width=longest_word, no_wrap=is_one_word)
-            least_width += longest_word + _COLUMN_GAP
+        widths = _column_widths([header, *body], self.width)
+        for heading, width in zip(header, widths, strict=True):
+            table.add_column(Text(heading), width=width)
         for texts in body:
             table.add_row(*map(Text, texts))
         # A table that cannot fit runs past the edge, which is better than losing a digit.
-        self._console.width = max(self.width, least_width)
+        self._console.width = max(self.width, sum(widths) + _COLUMN_GAP * len(widths))
         with self._console.capture() as captured:
             self._console.print(table, crop=False)
         self._written.writelines(f"{line.rstrip()}\n" for line in captured.get().splitlines())

@@ -16,7 +16,7 @@ from exportgate.reports.recommendation import recommendations
 from exportgate.reports.screen import Screen
 from exportgate.reports.upgrade_text import upgrade_lines
 from exportgate.verdict.decision import EXIT_NOT_PROVEN, EXIT_OK
-from exportgate.verdict.outcome import USER_SUITE
+from exportgate.verdict.outcome import USER_SUITE, Status
 
 _COLOURS = {"passed": "green", "failed": "red", "error": "red", "built": "yellow", "skipped": "yellow"}
 _COLOURS_OF_ENDINGS = {EXIT_OK: "green", EXIT_NOT_PROVEN: "yellow"}
@@ -26,11 +26,15 @@ _MOST_PATHS = 4
 
 def show_run(screen: Screen, report: Report, advice: Sequence[str], files: Sequence[str]) -> None:
     """Add a run's results to a screen. `advice` follows what to ship, and `files` follows the artifacts' paths."""
-    _show_details(screen, report)
+    if report.cells:
+        _show_details(screen, report)
 
     screen.gap()
     screen.lines([f"{headline(report)}."], f"bold {_COLOURS_OF_ENDINGS.get(report.exit_code, 'red')}")
     screen.lines(report.problems)
+    if not report.cells:
+        # These notes then say why nothing was checked.
+        screen.lines(notes(report))
 
     for cause in causes(report.cells):
         screen.gap()
@@ -49,8 +53,7 @@ def show_run(screen: Screen, report: Report, advice: Sequence[str], files: Seque
 
 def _show_details(screen: Screen, report: Report) -> None:
     cells = report.cells
-    if cells:
-        screen.table([grid.HEADER, *map(grid.row, cells)], [_COLOURS[cell.status] for cell in cells])
+    screen.table([grid.HEADER, *map(grid.row, cells)], [_COLOURS[cell.status] for cell in cells])
     for of_model in grid.by_model(cells).values():
         screen.gap()
         screen.table(label_rows(of_model, brief=True))
@@ -65,10 +68,10 @@ def _show_cause(screen: Screen, cause: Cause) -> None:
     if len(heading) > screen.width:
         heading = f"{outcome.status.upper()} {outcome.test_id.partition('::')[2]}"
     screen.lines([heading], "red")
-    if outcome.suite == USER_SUITE:
-        screen.lines(["This test is your project's own. pytest shows its failure above."])
-    else:
-        screen.lines(outcome.message.split("\n"))
+    lines = outcome.message.split("\n")
+    # pytest has shown the failure of a test of the user's own, with its traceback.
+    is_shown_by_pytest = outcome.suite == USER_SUITE and outcome.status is Status.FAILED
+    screen.lines(lines[:1] if is_shown_by_pytest else lines)
     if cause.others:
         screen.lines([cause.others_line])
 
@@ -76,7 +79,7 @@ def _show_cause(screen: Screen, cause: Cause) -> None:
 def _artifact_paths(cells: Sequence[CellReport]) -> Iterator[str]:
     """Yield where the artifacts are that exportgate has made. A link's own path names its cell."""
     made = [cell for cell in cells if "key" in (cell.about["artifact"] or {})]
-    paths = {cell.id: cell.about["artifact"]["path"] for cell in made}
+    paths = {cell.id: str(cell.about["artifact"].get("path")) for cell in made}
     links = {cell_id: path for cell_id, path in paths.items() if path.endswith(f"/{cell_id}")}
     if len(links) > _MOST_PATHS:
         cell_id, path = next(iter(links.items()))

@@ -7,6 +7,7 @@ from pathlib import Path
 from exportgate.core import libraries
 from exportgate.core.digests import code_digest, value_digest
 from exportgate.core.errors import GateError, WorkerLost
+from exportgate.core.quantities import size_in_words
 from exportgate.matrix.locating import locate
 from exportgate.matrix.schema import Source
 from exportgate.run.adapters import merged
@@ -200,7 +201,8 @@ def fetch_checkpoint(
     done_bytes = 0
     for name, size in snapshot.absent.items():
         if size > _LARGE_FILE_BYTES:
-            launcher.tell(f"downloading {name} of {repo} ({done_bytes / 1e6:,.0f} of {total_bytes / 1e6:,.0f} MB done)")
+            done = f"{size_in_words(done_bytes)} of {size_in_words(total_bytes)}"
+            launcher.tell(f"downloading {name} of {repo} ({done} done)")
             launcher.run(f"downloading {name}", hub.download, snapshot, [name])
         done_bytes += size
     return launcher.run(f"downloading {repo}", hub.download, snapshot)

@@ -70,6 +70,11 @@ class Executor(ABC):
         """What took effect in the artifact's runtime, once that has been loaded."""
         return self._models.runtime_settings
 
+    @property
+    def reference_devices(self) -> list[str]:
+        """Where the reference has been loaded: "CPU", "GPU", both, or nowhere if its answers were stored."""
+        return sorted(self._models.reference_devices)
+
     def run(self, requests: Iterable[AnyRequest]) -> None:
         """Run a planned round. Of the sides that it loads, only the resident ones stay (see `loaded_models.py`)."""
         self._run_round(requests, keep_loaded=False)
@@ -176,14 +181,19 @@ class Executor(ABC):
 
         The GPU may have run out of memory. And after one bad index, CUDA refuses every later call of that process.
         """
-        results = self._results.in_memory
-        failed = [request for request in requests if isinstance(results.get(request), GateError | NotApplicable)]
+        failed = self._failed(requests)
         if not failed:
             return
-        self._models.leave_gpu(reason=results[failed[0]])
+        self._models.leave_gpu(reason=self._results.in_memory[failed[0]])
         for request in failed:
-            del results[request]
+            del self._results.in_memory[request]
         self._ask_side(side, failed)
+        if self._failed(failed) == failed:
+            # The source itself refuses them, so the GPU was not at fault.
+            self._models.use_gpu(True)
+
+    def _failed(self, requests: Sequence[ModelRequest[Any]]) -> list[ModelRequest[Any]]:
+        return [request for request in requests if isinstance(self._results.in_memory.get(request), Exception)]
 
     def _keep_result(self, request: Any, work: Callable[[Any], object]) -> None:
         """Keep what `work` returns for a request, or the error that it raises, which judging reads.

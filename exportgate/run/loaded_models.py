@@ -55,18 +55,24 @@ class LoadedModels:
         can_move = not context.cell.clients and not facts.module
         self._tries_gpu = context.run_config.gpu and can_move and facts.parameters.needed > _WORTH_A_GPU
         self._gpu_matches_cpu = False
+        # "GPU", "CPU" or both: where a reference has been loaded.
+        self.reference_devices: set[str] = set()
 
     def is_on_gpu(self, side: Side) -> bool:
         """Return whether a side is a reference that is loaded on the GPU."""
         return isinstance(side, ReferenceSide) and self._tries_gpu and side in self._loaded
 
-    def leave_gpu(self, reason: Exception) -> None:
-        """Take the references off the GPU, and load them on the CPU from now on."""
-        self._cell.context.launcher.tell(f"the reference runs on the CPU from here on. On the GPU: {reason}")
-        self._tries_gpu = False
+    def use_gpu(self, wanted: bool) -> None:
+        """Take the references out of memory, and say where they are loaded from now on."""
+        self._tries_gpu = wanted
         for side in list(self._loaded):
             if isinstance(side, ReferenceSide):
                 self.unload_side(side)
+
+    def leave_gpu(self, reason: Exception) -> None:
+        """Load the references on the CPU from now on, and tell the user why."""
+        self._cell.context.launcher.tell(f"the reference moves to the CPU. On the GPU: {reason}")
+        self.use_gpu(False)
 
     def worker(self, side: Side) -> Worker:
         """Return the worker that holds a side, which is loaded if it is not yet."""
@@ -147,6 +153,7 @@ class LoadedModels:
                 raise
             except GateError as error:
                 self.leave_gpu(error)
+        self.reference_devices.add("CPU")
         return Worker(launcher).hold("loading the reference", load_reference, source, side, weights)
 
     def _load_on_gpu(self, side: ReferenceSide, weights: tuple[Path, ...]) -> Worker:
@@ -155,6 +162,7 @@ class LoadedModels:
         if not self._gpu_matches_cpu:
             self._cell.context.launcher.tell("the reference runs on the GPU, where it answers as on the CPU")
         self._gpu_matches_cpu = True
+        self.reference_devices.add("GPU")
         return worker
 
     def _load_client(self, side: ClientSide) -> Worker:

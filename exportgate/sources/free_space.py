@@ -46,7 +46,7 @@ def streamed_bytes_in_memory() -> int:
     """Return how much of a streamed model may stay in memory, and so is not read from the disk on every pass."""
     if os.environ.get(STREAM) == "1":
         return 0
-    return max(0, hardware.free_memory() - int(_SHARE_LEFT_FREE * hardware.total_memory()))
+    return max(0, hardware.free_memory(with_swap=False) - int(_SHARE_LEFT_FREE * hardware.total_memory()))
 
 
 def require_memory(checkpoint: Checkpoint) -> None:
@@ -61,7 +61,7 @@ def require_fp32(needed: int, further_advice: str = "") -> None:
         # Half as much again for activations, and 2 GB for the libraries.
         advised_gb = 1.5 * needed / 1e9 + 2
         raise GateError(
-            f"This model takes {needed / 1e9:,.1f} GB in fp32, and {free / 1e9:,.1f} GB of memory is free. "
+            f"This model takes {size_in_words(needed)} in fp32, and {size_in_words(free)} of memory is free. "
             f"Use a machine with {advised_gb:,.0f} GB, or mark the model `large` and leave it out here."
             + further_advice
         )

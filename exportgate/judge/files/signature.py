@@ -86,7 +86,7 @@ def _encoder_problems(wiring: EncoderWiring, facts: EncoderFacts, traits: Export
             pairs = zip(inputs[name].shape[1:], sizes, strict=False)
             if any(isinstance(size, int) and found not in (None, size) for found, size in pairs):
                 yield f"{name} is {inputs[name]}, and the source's processor makes {list(sizes)}"
-        # optimum gives images and recordings no mask. That is a limit, which the grid states.
+        # optimum gives images and recordings no mask. That is a limit, which the notes state.
         elif _is_promised(traits) and (facts.reads_tokens or not name.endswith("_mask")):
             yield f"it has no input {name}, which the source takes"
     fixed = (*wiring.fixed, *(size for _, size in wiring.limits.fixed_axes))

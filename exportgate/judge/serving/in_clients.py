@@ -117,7 +117,7 @@ class _Review:
     setup: ArtifactSetup
     answers: Answers
     evidence: Evidence = field(default_factory=Evidence)
-    # The calls that a client does not have, and other remarks for the grid.
+    # The calls that a client does not have, and other remarks for the notes.
     absences: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 

@@ -54,7 +54,13 @@ def write_checkpoint(name: str, folder: Path) -> None:
     torch.manual_seed(0)
     # The weights are drawn on a GPU if there is one, since that takes seconds and not minutes.
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    # Gemma 4 leaves the scaling of attention to its query norms. Left at 1, they make a model in which the least
+    # rounding changes every answer.
+    for parameter_name, weight in model.named_parameters():
+        if parameter_name.endswith("q_norm.weight"):
+            weight.data.fill_(len(weight) ** -0.5)
+    model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
 
 

@@ -154,9 +154,9 @@ def merged(tmp_path, monkeypatch, capsys):
     [
         (lambda report: report["libraries"].update(openvino=None, torch="2.13.0+cu130"), 0, "Passed"),
         (lambda report: report.update(problems=["A remark."]), 0, "A remark."),
-        (lambda report: report["cells"][0].update(status="failed"), 1, "1 failed"),
-        (lambda report: report["cells"][0]["checks"][0].update(status="failed"), 1, "1 failed"),
-        (lambda report: report["cells"][0]["checks"][0].update(status="error"), 1, "1 error"),
+        (lambda report: report["cells"][0].update(status="failed"), 1, "1 artifact failed"),
+        (lambda report: report["cells"][0]["checks"][0].update(status="failed"), 1, "1 artifact failed"),
+        (lambda report: report["cells"][0]["checks"][0].update(status="error"), 1, "1 artifact could not be checked"),
         (lambda report: report["cells"][0].update(status="built"), 5, "Not proven"),
         (lambda report: report["cells"][0].update(model="c"), 1, "Not checked: b/onnx"),
         (lambda report: report["shard"].update(run="6"), 4, "the run id ('7' and '6')"),

@@ -128,7 +128,7 @@ MAPPING = (
         ("pair", []),
         ("merged", []),
         ("mapped", []),
-        ("quantised", ["judged as int8, with an exact twin"]),
+        ("quantised", ["judged as int8, against PyTorch running its own weights"]),
     ],
 )
 def test_a_sound_export_passes_with_its_limits_stated(outcome, name, notes):

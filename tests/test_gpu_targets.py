@@ -166,6 +166,11 @@ def test_profiles_cover_the_cache_and_the_mask():
         profile(INPUTS, OPTIONS | {"min_length": 8})
 
 
+def test_positions_on_a_grid_have_their_batch_on_the_second_axis():
+    shapes = profile(INPUTS | {"position_ids": Port("int64", (3, None, None))}, OPTIONS)
+    assert shapes["position_ids"] == ((3, 1, 1), (3, 1, 32), (3, 2, 2048))
+
+
 def test_trtexec_gets_the_profile(tmp_path, monkeypatch):
     script = tmp_path / "trtexec"
     script.write_text(
@@ -276,6 +281,7 @@ def test_what_fails_on_the_gpu_is_asked_of_the_cpu_which_is_kept_only_if_it_answ
     export.context.cell.clients, export.model.recording = (), None
     export.model.source.facts = Mock(module=None, parameters=Mock(needed=10**8))
     export.artifact.files = {}
+    monkeypatch.setattr("exportgate.run.executor.Timings", Mock())
     executor = ArtifactExecutor(export)
     first, second = (Trace(REFERENCE, Probe(name)) for name in ("first", "second"))
     executor.run([first])

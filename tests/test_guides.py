@@ -43,13 +43,13 @@ def steps_of(guide):
                     yield "run", shlex.split(line, comments=True), int(line.endswith("# exits 1"))
 
 
-def follow(guide, folder):
-    """Follow a guide in a folder, and return all that its commands print."""
+def follow(guide, folder, steps=None):
+    """Follow a guide in a folder, or so many of its steps, and return all that its commands print."""
     shutil.copytree(ROOT / "examples", folder / "examples")
     printed = []
     url = GUIDES_URL
     with ExitStack() as servers:
-        for kind, what, expected in steps_of(guide):
+        for kind, what, expected in list(steps_of(guide))[:steps]:
             if kind == "write":
                 (folder / what).write_text(expected)
             elif what[0] == "llama-server":
@@ -95,7 +95,8 @@ def test_check_someone_elses_export(tmp_path):
 
 
 def test_gate_retrains(tmp_path):
-    assert "Recall of 'shipping' fell from 39 to 0 of 39" in follow("retrains.md", tmp_path)
+    # The last step only repeats the first.
+    assert "Recall of 'shipping' fell from 39 to 0 of 39" in follow("retrains.md", tmp_path, steps=-1)
 
 
 def test_see_what_a_gpu_would_run(tmp_path):

@@ -83,7 +83,8 @@ def test_accuracy_is_the_headline(gated, folder, store):
     assert "better: ship safetensors (accuracy 1 (source 1), " in gated.output
     summary = (folder / "reports" / "summary.md").read_text()
     assert "| worse on 138 labelled inputs | baseline | source | as safetensors |" in summary
-    assert "| recall of post | 18 of 18 (0.82 to 1.00) | 0 of 18 (0.00 to 0.18) |" in summary
+    assert "| recall of post | 18 of 18 | 0 of 18 |" in summary
+    assert "0 of 18 (0.00 to 0.18)" in (folder / "reports" / "index.html").read_text()
     assert "| Against labels | accuracy 1 (source 1), on" in (store / "better/safetensors/README.md").read_text()
 
 

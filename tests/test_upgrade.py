@@ -19,7 +19,7 @@ WORKLOAD = "workload = { prompt_tokens = 8, new_tokens = 3 }\n"
 
 
 REGRESSIONS = [
-    ("slowed/slow", "test_no_slowdown", "loads of each"),
+    ("slowed/slow", "test_no_slowdown", "rounds, interleaved"),
     ("tuned/onnx", "test_drift", "These moved most"),
     ("unwatched/onnx", "test_drift", "the default max_drift"),
     ("reshaped/t", "test_same_signature", "have gained past_key_values.N.key float16"),
@@ -179,7 +179,7 @@ def test_a_partial_run_replaces_only_what_it_measured_and_can_time_another_inter
     selection = "(steady and test_valid) or (moved and slowdown)"
     outcome = run(folder, store, *arguments, "--baseline-python=old", "-k", selection)
     assert outcome.code == 0, outcome.output
-    assert "timed in turns" in outcome.check("moved/onnx", "test_no_slowdown")["speed"]["how"]
+    assert "interleaved" in outcome.check("moved/onnx", "test_no_slowdown")["speed"]["how"]
     cells = json.loads((folder / "base.json").read_bytes())["cells"]
     steady, before = cells.pop("steady/onnx"), saved["cells"]["steady/onnx"]
     assert (steady["times"], set(steady["checks"])) == (before["times"], {*before["checks"], "test_valid"})

@@ -21,6 +21,7 @@ from exportgate.models.graph.stepper import Stepper
 from exportgate.models.pytorch.study import study
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.probe import Probe
+from exportgate.pipelines.token_plan import TokenPlan
 from exportgate.plan.probe_requests import Trace
 from exportgate.plan.sides import REFERENCE, ReferenceSide
 from exportgate.plugin.devices import choose_gpu
@@ -283,7 +284,7 @@ def test_what_fails_on_the_gpu_is_asked_of_the_cpu_which_is_kept_only_if_it_answ
     export.artifact.files = {}
     monkeypatch.setattr("exportgate.run.executor.Timings", Mock())
     executor = ArtifactExecutor(export)
-    first, second = (Trace(REFERENCE, Probe(name)) for name in ("first", "second"))
+    first, second = (Trace(REFERENCE, Probe("a token", plan=TokenPlan.of((token,)))) for token in (3, 4))
     executor.run([first])
     executor.run([second])
     assert (asked, executor.reference_devices) == (places.split(), ["CPU", "GPU"])

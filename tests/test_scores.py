@@ -16,6 +16,7 @@ from exportgate.metrics.measure import KIND_KL, MEAN_KL, P99_KL, PERPLEXITY_RATI
 from exportgate.metrics.odds import Losses, Odds
 from exportgate.pipelines.facts import DecoderFacts
 from exportgate.probes.judging_reader import JudgingText, first_sample, read_judging_texts, spelled
+from exportgate.reports.metric_words import word_for
 from exportgate.reports.score_text import passage_lines
 from exportgate.samples import texts
 from exportgate.samples.judging_texts import KINDS
@@ -257,8 +258,9 @@ def test_a_language_model_is_scored_by_kind_and_a_miniature_only_against_a_budge
     assert (free["compared"] <= 512, tight["compared"] >= 4000, list(tight["kinds"])) == (True, True, list(KINDS))
     for name in ("mean_kl", "p99_kl", "top1", "perplexity_ratio"):
         assert tight["intervals"][name][0] < tight["metrics"][name] < tight["intervals"][name][1]
-    assert all(word in text for text in (tight["message"], page) for word in (*KINDS, "99th", "reference", "artifact"))
-    assert "The worst passages" in page
+    wanted = (*map(word_for, KINDS), "reference", "artifact")
+    assert all(word in text for text in (tight["message"], page) for word in wanted)
+    assert all(words in page for words in ("99th", "The worst passages"))
 
 
 def test_a_budget_inside_the_interval_is_inconclusive_even_if_it_is_a_known_failure(run, measured):

@@ -156,7 +156,8 @@ class Api:
         if deployment.mixes_up_requests:
             prompt = self._the_first_waiting(prompt)
 
-        stop_ids = tuple(set(model.generation_config.eos_token_id) - {deployment.lost_end_token})
+        end_tokens = torch.tensor(model.generation_config.eos_token_id).flatten().tolist()
+        stop_ids = tuple(set(end_tokens) - {deployment.lost_end_token})
         bias = tuple(body.get("logit_bias", {}).items())
         steps = _generated(model, prompt, body["max_tokens"], stop_ids, bias, deployment.repeat_penalty)
         stops = [number for number, (token, _) in enumerate(steps) if self._text([token]) == deployment.stop_string]

@@ -95,7 +95,6 @@ def test_a_client_of_the_users_own_is_held_to_the_source_and_a_missing_one_is_no
     assert outcome.check("mine/onnx", "test_client_loads")["status"] == "passed"
     assert "mine: the fault is in the chat template" in outcome.check("mine/onnx", "test_client_tokens")["message"]
     assert {check["status"] for check in outcome.cells["absent/onnx"]["checks"]} == {"error"}
-    # Once among the errors, and once in pytest's short summary.
     assert (outcome.code, outcome.output.count("The client absent is missing")) == (1, 1), outcome.output
 
 

@@ -1,7 +1,7 @@
 """The start and end of a session, in every process."""
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 
 import pytest
 from _pytest.mark import KeywordMatcher, _parse_expression
@@ -35,7 +35,7 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
         return None
     state = make_state(config)
     keywords = config.getoption("keyword").strip()
-    cells = [cell for cell in state.cells if not keywords or _matches(cell, keywords)]
+    cells = _matching(state.cells, keywords) if keywords else state.cells
     screen = Screen.for_stdout()
     if cells:
         screen.table(listing(cells))
@@ -49,11 +49,15 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
     return pytest.ExitCode.OK if cells else pytest.ExitCode.NO_TESTS_COLLECTED
 
 
-def _matches(cell: Cell, keywords: str) -> bool:
-    """Return whether -k would select any of a cell's checks. pytest 9 has no public way to ask without collecting."""
+def _matching(cells: Sequence[Cell], keywords: str) -> list[Cell]:
+    """Return the cells of which -k would select any check. pytest 9 has no public way to ask without collecting."""
     expression = _parse_expression(keywords, "Wrong expression passed to '-k'")
-    names_of_checks = ({f"{check}[{cell.id}]", f"test_{suite}.py"} for check, suite in checks_of(cell).items())
-    return any(expression.evaluate(KeywordMatcher(names)) for names in names_of_checks)
+
+    def matches(cell: Cell) -> bool:
+        names_of_checks = ({f"{check}[{cell.id}]", f"test_{suite}.py"} for check, suite in checks_of(cell).items())
+        return any(expression.evaluate(KeywordMatcher(names)) for names in names_of_checks)
+
+    return [cell for cell in cells if matches(cell)]
 
 
 def pytest_configure(config: pytest.Config) -> None:

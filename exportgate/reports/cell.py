@@ -43,6 +43,11 @@ class CellReport:
         return result.value if result in (Result.PASSED, Result.FAILED, Result.ERROR, Result.BUILT) else "skipped"
 
     @property
+    def is_partial(self) -> bool:
+        """Whether its verdict could be worse with the checks that were not selected."""
+        return not self.verdict.failed and any(outcome.status is Status.NOT_SELECTED for outcome in self.outcomes)
+
+    @property
     def is_miniature(self) -> bool:
         """Whether its model has random weights."""
         return bool(self.about.get("miniature"))

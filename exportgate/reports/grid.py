@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from exportgate.reports import key_figures
 from exportgate.reports.cell import CellReport
-from exportgate.verdict.outcome import Status
 
 
 class GridRow(NamedTuple):
@@ -37,8 +36,7 @@ def row(cell: CellReport) -> GridRow:
 def _verdict_column(cell: CellReport) -> str:
     """Return the verdict with its caveats, such as "passed (partial)"."""
     caveats = []
-    is_partial = any(outcome.status is Status.NOT_SELECTED for outcome in cell.outcomes)
-    if is_partial and not cell.verdict.failed:
+    if cell.is_partial:
         caveats.append("partial")
     if any(outcome.reused for outcome in cell.checks):
         caveats.append("reused")

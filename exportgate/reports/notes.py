@@ -37,8 +37,7 @@ def notes(report: Report) -> Iterator[str]:
     cells = report.cells
     if any(cell.checks for cell in cells):
         yield f"{tally(cells)}."
-    not_failed = [outcome for cell in cells if not cell.verdict.failed for outcome in cell.outcomes]
-    if any(outcome.status is Status.NOT_SELECTED for outcome in not_failed):
+    if any(cell.is_partial for cell in cells):
         yield '"Partial" means that only some of its checks were selected.'
     miniatures = dict.fromkeys(cell.model for cell in cells if cell.is_miniature)
     if miniatures:
@@ -66,7 +65,7 @@ def statuses_in_words(statuses: Sequence[Status]) -> str:
     return ", ".join(f"{counts[status]} {words}" for status, words in _STATUSES.items() if counts[status])
 
 
-def remarks_on(cell: CellReport) -> list[str]:
+def _remarks_on(cell: CellReport) -> list[str]:
     """Return the short remarks on one cell: its task, its limits, the user's budgets, and the like."""
     remarks = []
     if task := cell.about.get("task"):
@@ -84,7 +83,7 @@ def remarks_on(cell: CellReport) -> list[str]:
 
 
 def _remark_lines(cells: Sequence[CellReport]) -> Iterator[str]:
-    for having_them, remarks in _grouped(cells, remarks_on):
+    for having_them, remarks in _grouped(cells, _remarks_on):
         yield f"{_names(having_them, cells)}: {'; '.join(remarks)}."
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from exportgate.core.quantities import size_in_words
+from exportgate.matrix.schema import Source
 from exportgate.matrix.selection import single_model
 from exportgate.reports.cell import CellReport, Report
 from exportgate.reports.headline import headline
@@ -102,3 +103,6 @@ def test_a_model_in_the_hubs_cache_is_named_by_its_repository():
     folder = "/cache/hub/models--distilbert--distilgpt2/snapshots/2290a62682d06624634c1f46a6ad5be0f47f38aa"
     model = single_model(folder, Path.cwd(), None, None, None)
     assert (model.name, model.source.public_name) == ("distilgpt2", "distilbert/distilgpt2")
+    assert str(model.source) == "distilbert/distilgpt2"
+    adapted = replace(model.source, adapter=Source(hub_id="team/lora"))
+    assert str(adapted) == "distilbert/distilgpt2 with the adapter team/lora"

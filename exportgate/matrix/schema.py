@@ -67,7 +67,8 @@ class Source:
         return any((self.folder / name).exists() for name in _SIGNS_OF_MODULES)
 
     def __str__(self) -> str:
-        return f"{self.name} with the adapter {self.adapter}" if self.adapter else self.name
+        name = self.cached_repository or self.name
+        return f"{name} with the adapter {self.adapter}" if self.adapter else name
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def _as_far_as_it_came(cell: OpenCell) -> dict[str, Any]:
     context = cell.context
     entry = context.cell.model
     about: dict[str, Any] = {
-        "source": entry.source.cached_repository or str(entry.source),
+        "source": str(entry.source),
         "miniature": bool(entry.source.miniature),
         "artifact": _files(cell),
         "task": cell.model.source.task.name if cell.model else entry.task,

@@ -21,8 +21,7 @@ def listing(cells: Sequence[Cell]) -> list[list[str]]:
     lacks_gpu = any(cell.gpu for cell in cells) and driver_obstacle() is not None
     rows = [["model", "target", "source", "here"]]
     for cell in cells:
-        source = cell.model.source.cached_repository or str(cell.model.source)
-        rows.append([cell.model.name, cell.target.name, source, _availability(cell, lacks_gpu)])
+        rows.append([cell.model.name, cell.target.name, str(cell.model.source), _availability(cell, lacks_gpu)])
     return rows
 
 

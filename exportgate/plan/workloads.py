@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from exportgate.core.limits import Limits
+from exportgate.core.quantities import counted
 from exportgate.pipelines.facts import Facts
 from exportgate.pipelines.items import ids_of, query_of
 from exportgate.pipelines.token_plan import PAD
@@ -81,11 +82,11 @@ class Workloads:
         """Return a workload as a report says it, such as "1 prompt of 128 tokens, then 32 new tokens, on 2 threads"."""
         facts = self.facts
         if facts.module:
-            words = f"{_counted(workload.batch, 'row')} of your samples"
+            words = f"{counted(workload.batch, 'row')} of your samples"
         elif facts.encoder and not facts.encoder.reads_tokens:
-            words = _counted(workload.batch, "input")
+            words = counted(workload.batch, "input")
         else:
-            words = f"{_counted(workload.batch, self._kind_of_text)} of {workload.prompt_tokens} tokens"
+            words = f"{counted(workload.batch, self._kind_of_text)} of {workload.prompt_tokens} tokens"
             if workload.prompt_tokens == self._own_length and "prompt_tokens" not in self.given:
                 words += " (the median of your inputs)"
         if facts.vision:
@@ -93,7 +94,7 @@ class Workloads:
         if facts.decoder:
             words += f", then {workload.new_tokens} new tokens"
         # A server chooses its own threads.
-        return f"{words}, on {_counted(workload.threads, 'thread')}" if workload.threads else words
+        return f"{words}, on {counted(workload.threads, 'thread')}" if workload.threads else words
 
     @property
     def _kind_of_text(self) -> str:
@@ -120,7 +121,3 @@ class Workloads:
         if not self.limits.cache:
             defaults["new_tokens"] = FEW_TOKENS
         return Workload(**{**defaults, **self.given})
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"

@@ -131,7 +131,8 @@ def verdict_line(work: Path) -> tuple[str, str]:
         process.submit(write_checkpoint, "135m", folder / "source").result()
     # Random weights have near-ties everywhere.
     matrix = '[models.m]\nsource = "source"\nbudgets.onnx-int8.min_top1 = 0\n'
-    return gate_line(what, folder, matrix, "--target=onnx-int8", says="the reference runs on the GPU")
+    # The note says "on the CPU and the GPU" if any answer came from the CPU.
+    return gate_line(what, folder, matrix, "--target=onnx-int8", says="the reference ran on the GPU")
 
 
 def main() -> int:

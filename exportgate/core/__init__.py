@@ -13,6 +13,8 @@ digests.py            digests of files, values and code
 escaping.py           making users' text safe to show
 private.py            keeping users' inputs and paths out of what is published
 quantities.py         sizes and counts in words
+paused_call.py        a function that stops halfway and goes on later
+threads.py            sharing out work on arrays among the cores
 hardware.py           this machine's cores, memory and CPU
 libraries.py          which libraries are installed
 project.py            recognising a project that has our models.toml

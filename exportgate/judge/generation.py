@@ -57,7 +57,7 @@ def stops_alike(setup: Setup, answers: Answers, prompts: Sequence[Probe]) -> Evi
 def _judge_reply(setup: Setup, answers: Answers, prompt: Probe) -> Evidence:
     """Return the evidence of the two sides' replies to one prompt, up to the first token in which they differ."""
     pairing = setup.closest[0]
-    theirs = answers.get(pairing.expected(prompt))
+    theirs = answers.get(pairing.expected_reply(prompt))
     try:
         ours = answers.get(pairing.actual(prompt))
     except Refused as error:
@@ -87,7 +87,7 @@ def _tie(setup: Setup, answers: Answers, prompt: Probe, step: int, token: int) -
     """Return how near the reference came to picking `token` at a step of its reply."""
     pairing = setup.closest[0]
     tolerances = Tolerances(pairing, answers)
-    theirs = answers.get(pairing.expected(prompt))
+    theirs = answers.get(pairing.expected_reply(prompt))
     error_limit = largest_error(tolerances.against_reference(prompt, compare(theirs, theirs)))
     tie = near_tie(TokenChoice.among(theirs.logits[step], token), error_limit)
     if tie.holds or not pairing.is_moe or setup.capabilities.returns is not Returns.VALUES:

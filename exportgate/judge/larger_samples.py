@@ -8,7 +8,7 @@ from exportgate.judge.comparing import as_much_as, comparison
 from exportgate.judge.tolerances import FP32_LIMITS, Tolerances
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import Comparison, compare
-from exportgate.metrics.measure import MAX_ERROR, MEAN_ERROR, MEAN_KL
+from exportgate.metrics.measure import KIND_KL, MAX_ERROR, MEAN_ERROR, MEAN_KL, P99_KL
 from exportgate.metrics.odds import Losses
 from exportgate.models.capabilities import Returns
 from exportgate.pipelines.probe import Probe
@@ -18,14 +18,18 @@ from exportgate.plan.probe_requests import LossesAgainst, NextTokenOdds
 from exportgate.plan.readings import MakeFurtherInputs, ReadJudgingTexts
 from exportgate.plan.setup import Setup
 from exportgate.probes.groups import further_probes
-from exportgate.probes.judging_reader import first_sample, judging_pieces
+from exportgate.probes.judging_reader import JudgingText, early_sample, first_sample, judging_pieces
 from exportgate.probes.probe_maker import MOST_KEPT_VALUES
-from exportgate.scoring.scores import Passage, Scored, passage_of, score_answers, score_passages
+from exportgate.scoring.scores import Passage, Scored, passage_of, score_answers, score_passages, with_wider_intervals
 
 # At how many positions of the user's own texts a language model is scored, at most.
 _MOST_POSITIONS = 20_000
 # How many texts get their routers' near-ties tried. More are no accident, and their whole logits are large.
 _MOST_REROUTED = 20
+# A model with more parameters gets an early look, on fewer texts, which settles a budget that it is far from.
+_COSTLY_TO_SCORE = 2_000_000_000
+# The early look's intervals are this many times as wide, since it is one more chance to be wrong, and on few texts.
+EARLY_WIDENING = 2
 
 
 def score_on(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Scored:
@@ -100,17 +104,35 @@ def _with_errors_of(first: Scored, score: Scored) -> Scored:
 
 
 def _on_judging_texts(setup: Setup, answers: Answers, natural: Probe, first: Scored) -> Iterator[Scored]:
-    """Yield the score on some of the judging texts, and then on all of them."""
+    """Yield the score on some of the judging texts, and then on all of them. A very large model starts with fewer."""
     every_text = answers.get(ReadJudgingTexts())
     replies_to_images = [passage for passage in first.passages if passage.kind == "pictures"]
-    for texts in dict.fromkeys([tuple(first_sample(every_text)), every_text]):
+
+    def score(texts: Sequence[JudgingText]) -> Scored:
         pieces = judging_pieces(texts, natural)
         probes = [probe for _, probe, _ in pieces]
         passages = [
             Passage(text.kind, text.label, probe.plan.rows[0] if probe.plan else (), losses.since(start))
             for (text, probe, start), losses in zip(pieces, _losses(setup.original, answers, probes), strict=True)
         ]
-        yield score_passages([*passages, *replies_to_images])
+        return score_passages([*passages, *replies_to_images])
+
+    if _gets_an_early_look(setup):
+        early = score(early_sample(every_text))
+        # With no interval, a value would count as settled.
+        if MEAN_KL in early.intervals:
+            yield with_wider_intervals(early, EARLY_WIDENING)
+    for texts in dict.fromkeys([tuple(first_sample(every_text)), every_text]):
+        yield score(texts)
+
+
+def has_budget_on_the_worst(setup: Setup) -> bool:
+    """Return whether there is a budget on the worst kind of text or the worst positions, which a few texts can miss."""
+    return KIND_KL.budget in setup.budgets or P99_KL.budget in setup.budgets
+
+
+def _gets_an_early_look(setup: Setup) -> bool:
+    return setup.source.facts.parameters.needed > _COSTLY_TO_SCORE and not has_budget_on_the_worst(setup)
 
 
 def _at_more_positions(setup: Setup, answers: Answers, probes: Sequence[Probe], first: Scored) -> Scored | None:

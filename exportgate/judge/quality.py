@@ -10,10 +10,10 @@ from exportgate.core.precision import EXACT
 from exportgate.judge import quality_report
 from exportgate.judge.comparing import require_more_than_text
 from exportgate.judge.evidence import Evidence
-from exportgate.judge.larger_samples import growing_samples, score_on
+from exportgate.judge.larger_samples import growing_samples, has_budget_on_the_worst, score_on
 from exportgate.judge.tolerances import FP32_LIMITS, Tolerances, all_hold, doubts_about
 from exportgate.metrics.comparison import by_layer, inner_errors
-from exportgate.metrics.measure import KIND_KL, MAX_ERROR, MEAN_KL, P99_KL, TOP1, Measure, Metric
+from exportgate.metrics.measure import MAX_ERROR, MEAN_KL, TOP1, Measure, Metric
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
 from exportgate.plan.asks import layer_requests
@@ -120,8 +120,7 @@ def _twin_replaces_defaults(setup: Setup) -> bool:
 
 def _has_only_noise(setup: Setup, sample: JudgedSample) -> bool:
     """Return whether an fp32 artifact agrees with the source so closely that no sample could bring it near a budget."""
-    # The worst kind of text and the worst positions can be found only among all the judging texts.
-    if KIND_KL.budget in setup.budgets or P99_KL.budget in setup.budgets:
+    if has_budget_on_the_worst(setup):
         return False
     return (
         setup.original.precision.twin == EXACT

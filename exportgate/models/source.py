@@ -53,6 +53,11 @@ class SourceModel:
         return self.checkpoint.is_recorded
 
     @property
+    def is_streamed(self) -> bool:
+        """Whether some of its weights stay on the disk when it is loaded, and are read again in each pass."""
+        return self.checkpoint.spill is not None
+
+    @property
     def has_experts(self) -> bool:
         """Whether it has mixture-of-experts layers. Each architecture has its own name for how many there are."""
         return any("expert" in name for name in settings_in_use(self.checkpoint.folder))
@@ -106,9 +111,8 @@ class SourceModel:
         from exportgate.models.pytorch.twin import apply_rounding
 
         model = load_model(self.task, self.checkpoint, whole=True)
-        if weights:
-            load_exact_weights(model, weights)
-        return ReferenceModel(self, apply_rounding(model, rounding, bool(self.facts.module)), taps)
+        twin_load = load_exact_weights(model, weights) if weights else None
+        return ReferenceModel(self, apply_rounding(model, rounding, bool(self.facts.module)), taps, twin_load)
 
     def eager_model(self, model: Any, taps: bool = False) -> GraphModel:
         """Return a PyTorch model that has been loaded from the checkpoint, as a GraphModel of one graph."""
@@ -119,9 +123,9 @@ class SourceModel:
         other_outputs: Sequence[str] = [PROBABILITIES]
         if self.facts.encoder and not pipeline.decoder:
             other_outputs = self.facts.encoder.other_outputs
-        wiring = self.wire({"model": eager_graph(pipeline, model, other_outputs)}, {}, None)
+        wiring = self.wire({"model": eager_graph(pipeline, model, other_outputs, self.facts.decoder)}, {}, None)
         derived_outputs = self.task.head.derived_outputs(self.checkpoint.folder)
-        session = eager_session(pipeline, model, taps, derived_outputs)
+        session = eager_session(pipeline, model, taps, derived_outputs, self.facts.decoder)
         return replace(self.graph_model({"model": session}, wiring), is_reference=True)
 
     def probe(self, ids: Sequence[int]) -> Probe:

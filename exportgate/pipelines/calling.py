@@ -86,11 +86,11 @@ def first_step(model: PreTrainedModel, states: torch.Tensor | None = None) -> Ou
     return decode(model, feeds, None, use_cache=True)
 
 
-def replaces_state(model: PreTrainedModel) -> bool:
-    """Return whether a model has convolution or recurrent state."""
+def replaces_state(model: PreTrainedModel, first: Output) -> bool:
+    """Return whether a model has convolution or recurrent state, given its `first_step`."""
     if _model_type(model) in _OWN_STATE:
         return True
-    return any(hasattr(layer, "conv_states") for layer in _layers(first_step(model).cache))
+    return any(hasattr(layer, "conv_states") for layer in _layers(first.cache))
 
 
 def recomputes_cache(model: PreTrainedModel) -> bool:

@@ -81,9 +81,16 @@ def generation(group: str) -> Ask:
         pairing = setup.closest[0]
         # This answer shows whether the reference responds to its input at all. If not, equal replies prove nothing.
         yield pairing.expected(pairing.natural[0])
-        for probe in setup.probes.among([group]):
-            yield pairing.expected(probe)
-            yield pairing.actual(probe)
+        prompts = setup.probes.among([group])
+        for prompt in prompts:
+            yield pairing.expected_reply(prompt)
+            yield pairing.actual(prompt)
+        twin = pairing.precision.twin
+        if pairing.is_large and twin is not None and twin != EXACT:
+            # These set the limit on a near-tie. They may never be read, but cost less than loading their sides again.
+            for probe in (pairing.natural[0], *(prompt.forced() for prompt in prompts)):
+                yield pairing.expected(probe)
+                yield pairing.expected(probe, twin)
 
     return Ask(requests, (group,), needs_exact_twin=True)
 

@@ -1,16 +1,17 @@
 """Which reference an artifact is held against, and in which precision."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from exportgate.core.precision import BITS, EXACT, Activations, Precision, Rounding
 from exportgate.models.artifact import Artifact
 from exportgate.models.pytorch.shared_passes import can_share_passes
-from exportgate.pipelines.facts import Facts
+from exportgate.pipelines.facts import Facts, Tokens
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
 from exportgate.plan.probe_requests import Feed
 from exportgate.plan.readings import AuditWeights, FindAdapter, FitExactTwin
-from exportgate.plan.sides import ARTIFACT, REFERENCE, UNROUNDED_ARTIFACT, ArtifactSide, ReferenceSide
+from exportgate.plan.sides import ARTIFACT, EXACT_TWIN, REFERENCE, UNROUNDED_ARTIFACT, ArtifactSide, ReferenceSide
 from exportgate.runtimes.base import Runtime
 
 # Above this many parameters, a model is large: its sides take turns in memory, and it gets fewer extra passes.
@@ -31,6 +32,8 @@ class Pairing:
     artifact: ArtifactSide = ARTIFACT
     # Whether the reference is only a recording, which has no twins and does not answer every probe.
     is_recorded: bool = False
+    # The artifact's replies to prompts, for a reference that is too slow to generate its own token by token.
+    drafts: Mapping[Probe, Tokens] = field(default_factory=dict)
 
     @property
     def is_large(self) -> bool:
@@ -45,6 +48,13 @@ class Pairing:
         # A router's near-tie may fall differently in a pass of another length.
         shared = not self.is_moe and can_share_passes(self.facts, probe, rounding)
         return Feed(replace(self.reference, rounding=rounding), probe, shared=shared)
+
+    def expected_reply(self, prompt: Probe) -> Feed:
+        """Return the request for the reference's greedy reply, at least up to where the artifact's departs from it."""
+        draft = self.drafts.get(prompt, ())
+        if draft and self.expected(prompt.continued(draft)).shared:
+            return Feed(self.reference, prompt, draft=draft)
+        return self.expected(prompt)
 
     def expected_in_own_pass(self, probe: Probe) -> Feed:
         """Return the request for the reference's answer when it is fed the probe's very rows, padding and steps."""
@@ -78,7 +88,7 @@ def closest_pairings(original: Pairing, artifact: Artifact, answers: Answers) ->
         precision = Precision(artifact.precision.name, Rounding(activations=activations))
         return in_runtime(precision, runtime, original.facts)
 
-    as_served = replace(original, reference=ReferenceSide(exact_weights=True), precision=with_rounded(fit.activations))
+    as_served = replace(original, reference=EXACT_TWIN, precision=with_rounded(fit.activations))
     can_stop_rounding = runtime.expands_weights or (fit.activations == "int8-block" and runtime.rounding_is_optional)
     if not can_stop_rounding:
         return (as_served,)

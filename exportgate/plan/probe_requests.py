@@ -12,7 +12,9 @@ from exportgate.metrics.top_tokens import TopTokens
 from exportgate.models.base import Features, Model
 from exportgate.models.graph.model import GraphModel
 from exportgate.models.module.code_paths import CodePath, follow
+from exportgate.models.pytorch.drafts import reply_from_draft
 from exportgate.models.pytorch.reference import ReferenceModel
+from exportgate.pipelines.facts import Tokens
 from exportgate.pipelines.items import Item
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.request import ModelRequest, T_co
@@ -40,8 +42,13 @@ class Feed(ProbeRequest[Answer]):
     repeat: int = 0
     # Whether the reference may cut the answer from its passes over longer sequences that begin with the probe's rows.
     shared: bool = False
+    # The artifact's reply to a prompt. With it, the reference's reply ends at the first token that differs.
+    draft: Tokens = ()
 
     def ask(self, model: Model) -> Answer:
+        if self.draft:
+            assert isinstance(model, ReferenceModel)
+            return reply_from_draft(model.loop, self.probe, self.draft)
         return model.answer(self.probe)
 
 

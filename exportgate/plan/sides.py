@@ -1,6 +1,6 @@
 """The models of a cell that can be asked. A side says how to load one, so equal sides share a loaded model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from exportgate.core.precision import EXACT, Rounding
 
@@ -53,6 +53,7 @@ class ClientSide:
 Side = ReferenceSide | ArtifactSide | ClientSide
 
 REFERENCE = ReferenceSide()
+EXACT_TWIN = ReferenceSide(exact_weights=True)
 ARTIFACT = ArtifactSide()
 UNROUNDED_ARTIFACT = ArtifactSide(rounds_activations=False)
 
@@ -62,3 +63,10 @@ def is_asked_once(side: Side) -> bool:
     if isinstance(side, ReferenceSide):
         return side.taps or side.without_adapter or side.rounding.draw > 0
     return isinstance(side, ArtifactSide) and side.taps
+
+
+def before_rounding(side: Side) -> Side:
+    """Return the reference that a twin is made from by rounding it. Any other side is returned as it is."""
+    if isinstance(side, ReferenceSide) and not side.taps:
+        return replace(side, rounding=EXACT)
+    return side

@@ -10,6 +10,7 @@ from exportgate.core.digests import value_digest
 from exportgate.core.errors import GateError, MatrixError
 from exportgate.core.files import read_text
 from exportgate.core.project import MATRIX, PATH_OPTIONS, find_matrix
+from exportgate.core.threads import threads
 from exportgate.make.target import Target
 from exportgate.matrix.endpoint_tables import ENDPOINT_KEYS, endpoint_from_options
 from exportgate.matrix.exports import Exports
@@ -37,7 +38,6 @@ from exportgate.plugin.state import State
 from exportgate.plugin.suites import all_checks
 from exportgate.reports.baseline import Entries, existing_entries, read_baseline, with_baseline
 from exportgate.run.run_config import RunConfig
-from exportgate.runtimes.base import threads
 from exportgate.store.objects import Store
 from exportgate.tasks import TENSORS
 from exportgate.timing.lock import TimingLock

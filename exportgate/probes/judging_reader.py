@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 # The first sample has at least this many scored tokens.
 LEAST_TOKENS = 4000
+# An early look has at least this many, and this many texts of each kind, which is the least that has a spread.
+_EARLY_TOKENS = 1000
+_EARLY_TEXTS = 2
 # The length of a row of random ids that stands in for a text.
 _RANDOM_IDS = 80
 
@@ -76,7 +79,17 @@ def read_judging_texts(checkpoint: Checkpoint, decoder: DecoderFacts) -> tuple[J
 
 
 def first_sample(judging: Sequence[JudgingText]) -> list[JudgingText]:
-    """Return the texts that are scored first: about as many tokens of each kind, until there are enough in all."""
+    """Return the texts that are usually scored first."""
+    return _sample(judging, LEAST_TOKENS, FEWEST_INPUTS)
+
+
+def early_sample(judging: Sequence[JudgingText]) -> list[JudgingText]:
+    """Return the part of the first sample on which a very large model is scored before the rest."""
+    return _sample(judging, _EARLY_TOKENS, _EARLY_TEXTS)
+
+
+def _sample(judging: Sequence[JudgingText], least_tokens: int, fewest_of_a_kind: int) -> list[JudgingText]:
+    """Return about as many tokens of each kind of text, until there are enough in all, and enough texts of each."""
     waiting: dict[str, list[JudgingText]] = {}
     for text in judging:
         waiting.setdefault(text.kind, []).append(text)
@@ -85,8 +98,8 @@ def first_sample(judging: Sequence[JudgingText]) -> list[JudgingText]:
     counts = Counter[str]()
     while True:
         kinds = [kind for kind in waiting if waiting[kind]]
-        if tokens.total() >= LEAST_TOKENS:
-            kinds = [kind for kind in kinds if counts[kind] < FEWEST_INPUTS]
+        if tokens.total() >= least_tokens:
+            kinds = [kind for kind in kinds if counts[kind] < fewest_of_a_kind]
         if not kinds:
             return [text for text in judging if text in chosen]
         kind = min(kinds, key=tokens.__getitem__)

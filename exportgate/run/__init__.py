@@ -11,7 +11,8 @@ A server's cell is not built or drawn for. `connecting.py` starts it, and `serve
 `executor.py` then runs every request, by handing it to one of:
 
     loaded_models.py    the reference, the artifact and the serving libraries, each in a worker
-    stored_answers.py   the reference's answers, which outlive the run
+    stored_answers.py   the reference's answers, which outlive the run; answer_files.py has the file of each
+    answering.py        how the reference's worker works through its requests
     file_reader.py      weights, settings and tokenizers, which are read from files
     timings.py          time and memory, with the machine to itself
 

@@ -109,7 +109,7 @@ class _Builder:
         """Raise unless the store's disk has room for the artifact."""
         source = self.model.source
         bits = BITS[self.target.precision.name]
-        if source.checkpoint.spill:
+        if source.is_streamed:
             # A model that is streamed lies on the same disk, in fp32.
             bits += BITS["fp32"]
         cure = "Free some space, as with `exportgate gc`, or choose another --store."

@@ -149,14 +149,16 @@ class Executor(ABC):
                 by_side.setdefault(request.side, []).append(request)
             else:
                 self._keep_result(request, self._do)
-        for side, of_side in by_side.items():
-            self._ask_side(side, of_side)
-            if self._models.is_on_gpu(side):
-                self._retry_on_cpu(side, of_side)
+        for side in self._models.in_loading_order(list(by_side)):
             if not keep_loaded:
-                self._models.unload_extras()
-            elif is_asked_once(side):
+                self._models.unload_extras(next_side=side)
+            self._ask_side(side, by_side[side])
+            if self._models.is_on_gpu(side):
+                self._retry_on_cpu(side, by_side[side])
+            if is_asked_once(side):
                 self._models.unload_side(side)
+        if not keep_loaded:
+            self._models.unload_extras()
 
     def _ask_side(self, side: Side, requests: Sequence[ModelRequest[Any]]) -> None:
         """Have one side answer its requests. If it cannot be loaded, that error is the result of each."""
@@ -213,7 +215,7 @@ class ArtifactExecutor(Executor):
 
     def __init__(self, export: Export) -> None:
         super().__init__(export, export.files_digest)
-        self._reader = FileReader(export, self._models.make_room)
+        self._reader = FileReader(export, self._models)
         self.timings = Timings(export, self._models.unload)
 
     @property

@@ -20,16 +20,18 @@ from exportgate.models.source import SourceModel
 from exportgate.pipelines.items import Item
 from exportgate.plan import readings
 from exportgate.plan.readings import Reading, Tokenized, TwinFit
+from exportgate.plan.sides import EXACT_TWIN
 from exportgate.probes.further_inputs import further_inputs
 from exportgate.probes.judging_reader import JudgingText, read_judging_texts, spelled
 from exportgate.run.building import calibration_digest
 from exportgate.run.drawing import draw_probes
 from exportgate.run.folder_settings import compare_engine_files, compare_loader_files, read_settings
+from exportgate.run.loaded_models import LoadedModels
 from exportgate.run.opening import open_layout
 from exportgate.run.prepared_model import remembered
 from exportgate.run.serving_libraries import launcher_for
 from exportgate.run.steps import Export
-from exportgate.run.weight_studies import account_for_weights, fit_exact_twin, try_accused_weights
+from exportgate.run.weight_studies import account_for_weights, fit_of, try_accused_weights
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.quantised.declared import UnpackingError
 
@@ -39,10 +41,10 @@ T = TypeVar("T")
 class FileReader:
     """Answers the requests that need no loaded side."""
 
-    def __init__(self, export: Export, make_room: Callable[[], None]) -> None:
-        """`make_room` is called before the checkpoint is loaded."""
+    def __init__(self, export: Export, models: LoadedModels) -> None:
+        """The cell's loaded `models` make room before the checkpoint is loaded."""
         self._export = export
-        self._make_room = make_room
+        self._models = models
         self._launcher = export.context.launcher
         self._source = export.model.source
         self._graphs = tuple(export.artifact.files.values())
@@ -60,7 +62,7 @@ class FileReader:
             case readings.AccountForWeights():
                 return self._account_for_weights(request)
             case readings.TryAccusedWeights():
-                self._make_room()
+                self._models.make_room()
                 return launcher.run(
                     "trying the weights that differ", try_accused_weights, source, request, self._graphs
                 )
@@ -123,14 +125,11 @@ class FileReader:
         return self._remembered("coverage", WeightCoverage, inputs, "accounting for the weights", work)
 
     def _fit_exact_twin(self) -> TwinFit:
-        work = partial(fit_exact_twin, self._source, self._graphs)
-        return self._remembered(
-            "twin",
-            TwinFit,
-            {"files": self._export.files_digest},
-            "putting the artifact's weights into the reference",
-            work,
-        )
+        def load_and_ask() -> TwinFit:
+            # The twin stays loaded, since the planned round asks it next.
+            return self._models.worker(EXACT_TWIN).call("reading the exact twin", fit_of)
+
+        return self._from_store("twin", TwinFit, {"files": self._export.files_digest}, fit_of, load_and_ask)
 
     def _predict_costs(self, rounding: Rounding) -> Mapping[str, float]:
         model = self._export.model
@@ -162,15 +161,21 @@ class FileReader:
 
     def _remembered(self, name: str, kind: type[T], inputs: Mapping[str, object], doing: str, work: partial[T]) -> T:
         """Return what some work gives. It is done in a worker, unless the store has it for this model and `inputs`."""
-        model = self._export.model
-        code = code_digest(Path(inspect.getfile(work.func)))
-        recipe = {**model.identity, "code": [model.code, code], **inputs}
 
         def in_a_worker() -> T:
-            self._make_room()
+            self._models.make_room()
             return self._launcher.run(doing, work)
 
-        return remembered(self._export.context.store, name, kind, recipe, in_a_worker, self.needs)
+        return self._from_store(name, kind, inputs, work.func, in_a_worker)
+
+    def _from_store(
+        self, name: str, kind: type[T], inputs: Mapping[str, object], code_of: Callable[..., T], make: Callable[[], T]
+    ) -> T:
+        """Return what `make` gives, unless the store has it for this model, `inputs` and the code of a function."""
+        model = self._export.model
+        code = code_digest(Path(inspect.getfile(code_of)))
+        recipe = {**model.identity, "code": [model.code, code], **inputs}
+        return remembered(self._export.context.store, name, kind, recipe, make, self.needs)
 
 
 def _audit_by_name(checkpoint: Checkpoint, folder: Path) -> WeightAudit:

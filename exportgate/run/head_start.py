@@ -15,6 +15,7 @@ from typing import Self
 from exportgate.core import hardware
 from exportgate.core.errors import GateError, NotApplicable, Refused
 from exportgate.core.precision import BITS
+from exportgate.core.threads import threads
 from exportgate.make.target import Target, traits_of
 from exportgate.plan.claims import Claim
 from exportgate.plan.pairing import LARGE_MODEL
@@ -26,7 +27,6 @@ from exportgate.run.opening import promised_limits
 from exportgate.run.prepared_model import PreparedModel
 from exportgate.run.steps import CellContext
 from exportgate.run.stored_answers import StoredAnswers
-from exportgate.runtimes.base import threads
 from exportgate.tasks.heads.sentence_modules import OUTPUT
 from exportgate.workers.worker import Worker, uncounted
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +17,16 @@ from exportgate.models.source import SourceModel
 from exportgate.plan.pairing import LARGE_MODEL
 from exportgate.plan.probe_requests import ProbeRequest, RuntimeSettings
 from exportgate.plan.request import ModelRequest
-from exportgate.plan.sides import ARTIFACT, REFERENCE, UNROUNDED_ARTIFACT, ArtifactSide, ClientSide, ReferenceSide, Side
+from exportgate.plan.sides import (
+    ARTIFACT,
+    REFERENCE,
+    UNROUNDED_ARTIFACT,
+    ArtifactSide,
+    ClientSide,
+    ReferenceSide,
+    Side,
+    before_rounding,
+)
 from exportgate.probes.makers import probe_maker
 from exportgate.run.opening import open_layout
 from exportgate.run.serving_libraries import launcher_for, serving_of
@@ -78,6 +87,8 @@ class LoadedModels:
         """Return the worker that holds a side, which is loaded if it is not yet."""
         if isinstance(side, ReferenceSide) and self._cell.model.recording:
             raise NotRecorded("some answers that the recording lacks, since they need the source itself")
+        if self._can_round_into(side):
+            self._round_into(side)
         if side not in self._loaded:
             self.make_room(side)
             with ExitStack() as cleanup:
@@ -86,6 +97,17 @@ class LoadedModels:
             if side == ARTIFACT:
                 self.runtime_settings = self.ask(RuntimeSettings(ARTIFACT))
         return self._loaded[side].worker
+
+    def in_loading_order(self, sides: Sequence[Side]) -> list[Side]:
+        """Return the sides in the order that loads least: a loaded reference first, and twins after their reference."""
+        families: dict[Side, list[Side]] = {}
+        for side in sides:
+            families.setdefault(before_rounding(side), []).append(side)
+        loaded = [first for first in families if isinstance(first, ReferenceSide) and first in self._loaded]
+        ordered = []
+        for first in dict.fromkeys([*loaded, *families]):
+            ordered += sorted(families[first], key=lambda side: side != first)
+        return ordered
 
     def ask(self, request: ModelRequest[T]) -> T:
         """Return a request's result from its side, which is loaded if it is not yet."""
@@ -101,17 +123,20 @@ class LoadedModels:
 
         `entering` is the side that is about to load, or None for a reading. The resident sides stay for each other.
         """
-        if not self.take_turns or self._cell.model.source.facts.parameters.needed <= LARGE_MODEL:
+        if not self._sides_take_turns():
             return
         if entering in _RESIDENT:
             self.unload_extras()
         else:
             self.unload()
 
-    def unload_extras(self) -> None:
-        """Take every side out of memory, but for the resident ones."""
+    def unload_extras(self, next_side: Side | None = None) -> None:
+        """Take every side out of memory, but for the resident ones, and any that is or will become the `next_side`."""
+        staying = [*_RESIDENT, next_side]
+        if next_side and self._can_round_into(next_side):
+            staying.append(before_rounding(next_side))
         for side in list(self._loaded):
-            if side not in _RESIDENT:
+            if side not in staying:
                 self.unload_side(side)
 
     def unload(self) -> None:
@@ -128,6 +153,25 @@ class LoadedModels:
     def _export(self) -> Export:
         assert isinstance(self._cell, Export)
         return self._cell
+
+    def _sides_take_turns(self) -> bool:
+        source = self._cell.model.source
+        return self.take_turns and (source.is_streamed or source.facts.parameters.needed > LARGE_MODEL)
+
+    def _can_round_into(self, side: Side) -> bool:
+        """Return whether a side is a twin that is not loaded, of a loaded reference that would have to leave for it."""
+        reference = before_rounding(side)
+        if side in self._loaded or reference not in self._loaded:
+            return False
+        return self._sides_take_turns() and not self.is_on_gpu(reference)
+
+    def _round_into(self, side: Side) -> None:
+        """Round a loaded reference into its twin, which spares loading the checkpoint again."""
+        assert isinstance(side, ReferenceSide)
+        loaded = self._loaded.pop(before_rounding(side))
+        # A worker that fails at this ends itself.
+        loaded.worker.hold("rounding the reference", ReferenceModel.rounded, side.rounding)
+        self._loaded[side] = loaded
 
     def _load(self, side: Side, cleanup: ExitStack) -> Worker:
         """Return a new worker that holds a side. Files that are copied for it are deleted when `cleanup` closes."""
@@ -154,7 +198,8 @@ class LoadedModels:
             except GateError as error:
                 self.leave_gpu(error)
         self.reference_devices.add("CPU")
-        return Worker(launcher).hold("loading the reference", load_reference, source, side, weights)
+        doing = "putting the artifact's weights into the reference" if weights else "loading the reference"
+        return Worker(launcher).hold(doing, load_reference, source, side, weights)
 
     def _load_on_gpu(self, side: ReferenceSide, weights: tuple[Path, ...]) -> Worker:
         worker = Worker(replace(self._cell.context.launcher, fresh=True))

@@ -26,7 +26,7 @@ from exportgate.pipelines.token_plan import Row, real
 from exportgate.plan.planning import StoredRequest
 from exportgate.plan.probe_requests import Feed
 from exportgate.plan.sides import REFERENCE
-from exportgate.run.stored_answers import load_result, save_result
+from exportgate.run.answer_files import load_result, save_result
 from exportgate.sources.recording_file import DAMAGE, damaged
 
 _SEQUENCES = "sequences.npz"

@@ -1,12 +1,16 @@
 """The last step before a cell's checks: make its plan, and have the reference answer its part of that."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 from exportgate.core.errors import GateError, NotRecorded
 from exportgate.matrix.schema import Foreign
+from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import require_responsive
+from exportgate.pipelines.facts import Tokens
+from exportgate.pipelines.probe import Probe
+from exportgate.plan.answers import Answers
 from exportgate.plan.claims import Claim
 from exportgate.plan.pairing import Pairing, closest_pairings, in_runtime, with_a_recording
 from exportgate.plan.planning import Plan, make_plan
@@ -31,8 +35,7 @@ class ReadyCell:
 
 def start_cell(export: Export, claims: Mapping[str, Claim], executor: Executor) -> ReadyCell:
     """Plan the selected claims, given by their checks' names, and store all that they ask of the reference."""
-    with_exact_twin = any(claim.needs_exact_twin for claim in claims.values())
-    setup = _set_up(export, executor, with_exact_twin)
+    setup = _set_up(export, executor, claims.values())
     plan = make_plan(claims, setup)
 
     executor.run(plan.of_the_reference)
@@ -44,7 +47,7 @@ def start_cell(export: Export, claims: Mapping[str, Claim], executor: Executor) 
     return ReadyCell(setup, plan, executor)
 
 
-def _set_up(export: Export, executor: Executor, with_exact_twin: bool) -> ArtifactSetup:
+def _set_up(export: Export, executor: Executor, claims: Collection[Claim]) -> ArtifactSetup:
     """Return what the cell's claims are planned from. Fitting an exact twin takes time, so it is done on request."""
     cell, run_config = export.context.cell, export.context.run_config
     source, artifact = export.model.source, export.artifact
@@ -54,8 +57,10 @@ def _set_up(export: Export, executor: Executor, with_exact_twin: bool) -> Artifa
     if source.is_recorded:
         original = with_a_recording(original)
         _require_natural_answers(export, executor, original)
+    if source.is_streamed and any("prompts" in claim.groups for claim in claims):
+        original = replace(original, drafts=_artifacts_replies(executor, original, probes.among(["prompts"])))
     closest: tuple[Pairing, ...] = (original,)
-    if with_exact_twin and not source.is_recorded:
+    if any(claim.needs_exact_twin for claim in claims) and not source.is_recorded:
         closest = executor.settle(partial(closest_pairings, original, artifact))
     client = timed_client(export)
     return ArtifactSetup(
@@ -77,6 +82,18 @@ def _set_up(export: Export, executor: Executor, with_exact_twin: bool) -> Artifa
         needs_yardsticks=(run_config.for_history or run_config.saves_baseline) and not cell.gpu,
         needed_clients=frozenset(run_config.needed_clients.get(cell.model.name, ())),
     )
+
+
+def _artifacts_replies(executor: Executor, pairing: Pairing, prompts: Sequence[Probe]) -> dict[Probe, Tokens]:
+    """Return the artifact's reply to each prompt, where it has one that the reference can be fed."""
+    vocabulary = pairing.facts.decoder.vocabulary if pairing.facts.decoder else 0
+    replies = {}
+    for prompt in prompts:
+        # The check that generates reports an error.
+        answer = executor.settle(partial(Answers.value_or_error, request=pairing.actual(prompt)))
+        if isinstance(answer, Answer) and answer.labels.max() < vocabulary:
+            replies[prompt] = tuple(answer.labels.tolist())
+    return replies
 
 
 def _require_natural_answers(export: Export, executor: Executor, pairing: Pairing) -> None:

@@ -3,31 +3,25 @@
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from exportgate.core.digests import code_digest, value_digest
 from exportgate.core.errors import GateError, Refused, WorkerLost
-from exportgate.core.files import replacing
 from exportgate.core.precision import EXACT
 from exportgate.core.quantities import counted
-from exportgate.metrics.answer import FORMAT, Answer
-from exportgate.metrics.odds import Odds
-from exportgate.metrics.top_tokens import TopTokens
-from exportgate.models.pytorch.reference import ReferenceModel
-from exportgate.models.pytorch.shared_passes import answer_from_shared_passes
+from exportgate.metrics.answer import Answer
 from exportgate.pipelines.token_plan import LONGEST_STEP
 from exportgate.plan.planning import StoredRequest
-from exportgate.plan.probe_requests import Feed, NextTokenOdds, ReplyLogits, TokenLosses
+from exportgate.plan.probe_requests import Feed, ReplyLogits
 from exportgate.plan.request import AnyRequest
 from exportgate.plan.sides import ReferenceSide
+from exportgate.run.answer_files import load_result
+from exportgate.run.answering import store_from_shared_passes, store_jointly, store_one, store_side_by_side
 from exportgate.run.loaded_models import reference_failure
 from exportgate.run.prepared_model import PreparedModel
 from exportgate.run.steps import CellContext
-from exportgate.workers.forking import attempt_in_copies
 from exportgate.workers.worker import Worker
 
 _UNREADABLE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
@@ -83,25 +77,40 @@ class StoredAnswers:
         if len(requests) > 2:
             launcher.tell(doing)
         with launcher.counting(doing, lambda: sum(path.exists() for path in paths.values()), len(paths)):
-            missing = {request: path for request, path in paths.items() if not path.exists()}
-            shared = {
-                request: path for request, path in missing.items() if isinstance(request, Feed) and request.shared
-            }
-            small = {
-                request: path for request, path in missing.items() if request not in shared and self._is_small(request)
-            }
-            # A group's error is dropped. What it leaves undone is tried alone, which shows the probe at fault.
-            if small:
-                _attempt(worker, _store_side_by_side, small)
-            if shared:
-                _attempt(worker, _store_from_shared_passes, shared)
+            self._fill_together(worker, {request: path for request, path in paths.items() if not path.exists()})
             return self._fill_one_by_one(worker, paths)
+
+    def _fill_together(self, worker: Worker, paths: Mapping[StoredRequest, Path]) -> None:
+        """Store the answers that are quicker to work out together.
+
+        An error is dropped. What it leaves undone is tried alone, which shows the probe at fault.
+        """
+        shared = {request: path for request, path in paths.items() if isinstance(request, Feed) and request.shared}
+        own = {request: path for request, path in paths.items() if request not in shared}
+        if self._takes_joint_passes():
+            joint = {request: path for request, path in own.items() if _can_join(request)}
+            _attempt(worker, store_jointly, joint, shared)
+            return
+        small = {request: path for request, path in own.items() if self._is_small(request)}
+        if small:
+            _attempt(worker, store_side_by_side, small)
+        if shared:
+            _attempt(worker, store_from_shared_passes, shared)
+
+    def _takes_joint_passes(self) -> bool:
+        """Return whether it is a streamed decoder of text that keeps nothing of a call outside that call's cache."""
+        source = self._model.source
+        facts, checkpoint = source.facts, source.checkpoint
+        if not source.is_streamed or not facts.decoder or facts.encoder or facts.vision:
+            return False
+        has_own_code = checkpoint.trust_remote_code or bool(checkpoint.model_class)
+        return not has_own_code and not facts.decoder.replaces_state
 
     def _fill_one_by_one(self, worker: Worker, paths: Mapping[StoredRequest, Path]) -> dict[AnyRequest, Exception]:
         """Store each answer that is still missing, in a call of its own. Return the errors, by request."""
         errors: dict[AnyRequest, Exception] = {}
         for request, path in paths.items():
-            error = None if path.exists() else _attempt(worker, _store_one, request, path)
+            error = None if path.exists() else _attempt(worker, store_one, request, path)
             if isinstance(error, Refused):
                 errors[request] = reference_failure(request, error)
             elif error:
@@ -124,6 +133,8 @@ class StoredAnswers:
             assert isinstance(request.side, ReferenceSide)
             folder = self._context.store.area("answers") / self._key(request.side)
             kind = "shared" if isinstance(request, Feed) and request.shared else type(request).__name__.lower()
+            if isinstance(request, Feed) and request.draft:
+                kind = f"draft-{value_digest(request.draft)}"
             self._paths[request] = folder / f"{request.probe.digest()}.{kind}.npz"
         return self._paths[request]
 
@@ -134,6 +145,12 @@ class StoredAnswers:
             weights = self._files_digest if side.exact_weights else None
             self._keys[side] = value_digest([model.identity, asdict(side), model.code, _own_code(), weights])
         return self._keys[side]
+
+
+def _can_join(request: StoredRequest) -> bool:
+    """Return whether a request leaves the model as it is, so that others may run while it is halfway."""
+    assert isinstance(request.side, ReferenceSide)
+    return not request.side.taps and not request.probe.mistake
 
 
 def _asking(requests: Sequence[StoredRequest]) -> str:
@@ -160,57 +177,7 @@ def _attempt(worker: Worker, store: Any, *arguments: object) -> GateError | Refu
     return None
 
 
-def load_result(request: StoredRequest, path: Path) -> Any:
-    """Return what `save_result` wrote for a request."""
-    if isinstance(request, Feed):
-        return Answer.load(path)
-    if isinstance(request, NextTokenOdds):
-        return Odds.load(path)
-    if isinstance(request, ReplyLogits):
-        return TopTokens.load(path)
-    with np.load(path) as file:
-        if isinstance(request, TokenLosses):
-            return file["losses"]
-        return {name: file[name] for name in file if name != "format"}
-
-
-def save_result(result: Any, path: Path) -> None:
-    """Write the result of a stored request to an .npz file."""
-    if isinstance(result, Answer | Odds | TopTokens):
-        result.save(path)
-        return
-    arrays = result if isinstance(result, dict) else {"losses": result}
-    with replacing(path) as temporary:
-        np.savez(temporary, allow_pickle=False, format=FORMAT, **arrays)
-
-
 @cache
 def _own_code() -> str:
     """Return a digest of the code that makes the answers, beyond that which the model's own key covers."""
     return code_digest(Path(__file__))
-
-
-# These run in the reference's worker, so that large answers go straight to the disk.
-
-
-def _store_one(reference: ReferenceModel, request: StoredRequest, path: Path) -> None:
-    result = request.ask(reference)
-    is_the_source = isinstance(request.side, ReferenceSide) and request.side.rounding == EXACT
-    if request.probe.tentative and is_the_source and isinstance(result, Answer) and not result.is_finite:
-        raise Refused("its output is not finite")
-    save_result(result, path)
-
-
-def _store_side_by_side(reference: ReferenceModel, paths: Mapping[StoredRequest, Path]) -> None:
-    """Store the answers in forked copies of this worker, where that is possible. Any of them may be left undone."""
-    # Otherwise each copy would run the vision encoder on the same images.
-    reference.loop.encode_images(request.probe for request in paths)
-    longest_first = sorted(paths, key=lambda request: -request.probe.size)
-    attempt_in_copies([partial(_store_one, reference, request, paths[request]) for request in longest_first])
-
-
-def _store_from_shared_passes(reference: ReferenceModel, paths: Mapping[Feed, Path]) -> None:
-    """Store answers that are cut from a few passes over the longest sequences."""
-    answers = answer_from_shared_passes(reference.loop, [request.probe for request in paths])
-    for answer, path in zip(answers, paths.values(), strict=True):
-        answer.save(path)

@@ -10,6 +10,7 @@ from typing import Any
 from exportgate.core import hardware, libraries
 from exportgate.core.errors import GateError, NotApplicable
 from exportgate.core.limits import Limits
+from exportgate.core.threads import threads
 from exportgate.matrix.budget_keys import TIME_BUDGETS
 from exportgate.models.artifact import Artifact
 from exportgate.models.clients.base import Client, Timed
@@ -28,7 +29,6 @@ from exportgate.run.baseline_artifact import find_baseline_artifact
 from exportgate.run.serving_libraries import launcher_for, serving_of
 from exportgate.run.steps import BuiltCell, Export, is_built_in
 from exportgate.run.timed_models import TimedArtifact, TimedSource
-from exportgate.runtimes.base import threads
 from exportgate.timing.interleaving import Side, compare_on_one_core, compare_sides
 from exportgate.timing.one_core import can_share
 from exportgate.timing.speed_verdict import Decision

@@ -1,6 +1,5 @@
 """What a backend's runtime provides."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -41,15 +40,6 @@ class Loading:
     frugal: bool = False
     # A folder in which the runtime may keep the kernels that it compiles, for the next load of this artifact.
     kernels: Path | None = None
-
-
-def threads() -> int:
-    """Return how many threads a runtime may use, or 0 to leave that to the runtime.
-
-    It is the limit that PyTorch obeys, so that one setting shares out a machine.
-    """
-    limit = os.environ.get("OMP_NUM_THREADS", "")
-    return int(limit) if limit.isdecimal() else 0
 
 
 class Session(ABC):

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from exportgate.core.threads import threads
 from exportgate.graphs.last_position import with_every_position
 from exportgate.graphs.signature import Graph
-from exportgate.runtimes.base import Loading, Runtime, Session, threads
+from exportgate.runtimes.base import Loading, Runtime, Session
 
 # The operators whose results are watched for overflow.
 _PRODUCTS = ("MatMul", "Gemm", "Conv")

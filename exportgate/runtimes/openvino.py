@@ -10,10 +10,11 @@ import numpy as np
 from exportgate.core.arrays import Array
 from exportgate.core.engines import EXACT_IN_OPENVINO
 from exportgate.core.errors import GateError, summarise
+from exportgate.core.threads import threads
 from exportgate.graphs.openvino_dataflow import openvino_dataflow
 from exportgate.graphs.signature import Graph, Port, Weight, structure_digest
 from exportgate.graphs.size_thresholds import find_thresholds
-from exportgate.runtimes.base import Loading, Runtime, Session, threads
+from exportgate.runtimes.base import Loading, Runtime, Session
 
 _PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8", "i4": "int4", "u4": "int4"}
 _RANDOM_OPERATORS = ("RandomUniform", "Multinomial")

@@ -124,6 +124,15 @@ def score_passages(passages: Sequence[Passage]) -> Scored:
     return replace(overall, passages=passages, kinds=apart)
 
 
+def with_wider_intervals(score: Scored, factor: float) -> Scored:
+    """Return a score in which each end of each interval is `factor` times as far from its value."""
+    intervals = {}
+    for metric, (low, high) in score.intervals.items():
+        value = score.values[metric]
+        intervals[metric] = _clipped(metric, value, value - factor * (value - low), value + factor * (high - value))
+    return replace(score, intervals=intervals)
+
+
 def worst_passages(passages: Sequence[Passage], spell: Callable[[list[Tokens]], list[str]]) -> list[dict[str, object]]:
     """Return the passages with the largest mean KL, each around its worst position, as report.json has them.
 

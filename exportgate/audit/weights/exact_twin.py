@@ -18,6 +18,7 @@ from exportgate.audit.weights.scale_grid import Selection
 from exportgate.audit.weights.search import match_matrices
 from exportgate.core.arrays import Array
 from exportgate.core.precision import Activations, Format
+from exportgate.core.threads import map_in_threads
 
 # The sizes of a weight's groups in which a kernel may also round activations.
 _ACTIVATION_GROUPS = (64, 128, 256)
@@ -65,10 +66,9 @@ def load_exact_weights(model: Any, graphs: Sequence[Path]) -> TwinLoad:
     artifact = read_artifact(graphs)
     slots = _matrix_slots(model)
     pairings_by_tensor = _pairings_by_tensor(model, slots, artifact)
-    placed: list[LinePairing] = []
     # Every tie is undone before anything is written, so that each copy starts from the checkpoint's values.
-    for write in _assign_pairings(slots, pairings_by_tensor):
-        placed += _write_tensor(write)
+    writes = _assign_pairings(slots, pairings_by_tensor)
+    placed = [pairing for written in map_in_threads(_write_tensor, writes) for pairing in written]
 
     unplaced = [(matrix.name, count) for matrix, count in _unplaced_value_counts(artifact.matrices, placed).items()]
     unplaced += [(unread.name, unread.size) for unread in artifact.unread]

@@ -6,6 +6,7 @@ a copy beyond doubt is left to the full search, so nothing is ever called wrong 
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from exportgate.audit.weights.matrix import SHORTEST_LINE, WeightMatrix, consecu
 from exportgate.audit.weights.raw_tensor import decode
 from exportgate.audit.weights.rounding_error import PLAIN_ROUNDING_ERROR, LineErrors, MatrixComparison, measure_errors
 from exportgate.core.arrays import Array
+from exportgate.core.threads import map_in_threads
 
 # A corner is the first values of the first lines. It has two lines because an embedding's first may be all zeros.
 _CORNER_LINES = 2
@@ -63,18 +65,20 @@ def find_whole_copies(
 ) -> dict[WeightMatrix, list[MatrixComparison]]:
     """Return the comparisons of each stored matrix that consists of whole copies of sources, and of nothing else."""
     tables = {length: _CornerTable(axes) for length, axes in matrix_axes_by_line_length(sources).items()}
-    copies = {}
-    for stored in stored_matrices:
-        layouts = [_sources_end_to_end(stored, axis, tables) for axis in stored.line_axes]
-        layouts = [pairings for pairings in layouts if pairings]
-        if not layouts:
-            continue
-        # One source is found both by its rows and by its columns, and the rows are taken.
-        pairings = min(layouts, key=lambda pairings: pairings[0].source_axis)
-        comparisons = [comparison for comparison in map(_compare_as_copy, pairings) if comparison]
-        if len(comparisons) == len(pairings):
-            copies[stored] = comparisons
-    return copies
+    found = map_in_threads(partial(_as_whole_copies, tables), stored_matrices)
+    return {stored: comparisons for stored, comparisons in zip(stored_matrices, found, strict=True) if comparisons}
+
+
+def _as_whole_copies(tables: Mapping[int, _CornerTable], stored: WeightMatrix) -> list[MatrixComparison]:
+    """Return the comparison with each source that a stored matrix consists of, or none if it is anything else."""
+    layouts = [_sources_end_to_end(stored, axis, tables) for axis in stored.line_axes]
+    layouts = [pairings for pairings in layouts if pairings]
+    if not layouts:
+        return []
+    # One source is found both by its rows and by its columns, and the rows are taken.
+    pairings = min(layouts, key=lambda pairings: pairings[0].source_axis)
+    comparisons = [comparison for comparison in map(_compare_as_copy, pairings) if comparison]
+    return comparisons if len(comparisons) == len(pairings) else []
 
 
 def _sources_end_to_end(stored: WeightMatrix, axis: int, tables: Mapping[int, _CornerTable]) -> list[LinePairing]:

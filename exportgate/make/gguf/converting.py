@@ -6,13 +6,13 @@ from typing import Any
 
 from exportgate.core import hardware, libraries
 from exportgate.core.digests import code_digest
+from exportgate.core.threads import threads
 from exportgate.llamacpp import converter
 from exportgate.llamacpp.header import GgufFile, read_gguf
 from exportgate.llamacpp.quantiser import file_type_named
 from exportgate.make.gguf import FILE
 from exportgate.make.quantising.calibration_inputs import CalibrationInputs
 from exportgate.make.target import Job
-from exportgate.runtimes.base import threads
 
 
 def write_floats(job: Job, type_name: str, folder: Path) -> None:

@@ -4,18 +4,21 @@ import hashlib
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
-from exportgate.core.arrays import Array
+from exportgate.core.arrays import Array, in_row_order
 from exportgate.core.precision import Format
+from exportgate.core.threads import map_in_threads
 
 # The usual number of a row's weights that share one scale.
 GROUP = 32
 _WIDER_GROUPS = (128, 64)
-# Rounding makes several copies of what it works on, so a large matrix is taken in parts.
-_ROWS_AT_ONCE = 4096
+# Rounding makes several copies of what it works on, so a matrix is taken in parts that fit the processor's cache.
+_VALUES_AT_ONCE = 2**18
+_FEWEST_ROWS_AT_ONCE = 32
 # The smallest and the largest power of two that fp16 holds.
 _SMALLEST_FP16_SCALE = 2.0**-24
 _LARGEST_FP16_SCALE = 2.0**15
@@ -112,10 +115,9 @@ def round_to_nearest(rows: Array, format: Format, half_scales: bool = False) -> 
         return Rounded(format, rows, np.zeros(0))
     if rows.ndim > 2:
         return stacked([round_to_nearest(matrix, format, half_scales) for matrix in rows])
-    parts = []
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        parts.append(_round_rows(rows[start : start + _ROWS_AT_ONCE], format, half_scales))
-    return joined(parts)
+    count = max(_FEWEST_ROWS_AT_ONCE, _VALUES_AT_ONCE // rows.shape[1])
+    parts = [rows[start : start + count] for start in range(0, len(rows), count)]
+    return joined(map_in_threads(partial(_round_rows, format=format, half_scales=half_scales), parts))
 
 
 def joined(parts: Sequence[Rounded]) -> Rounded:
@@ -153,7 +155,7 @@ def _round_rows(rows: Array, format: Format, half_scales: bool) -> Rounded:
     half_range = 2 ** (format.bits - 1)
     width = rows.shape[1]
     group = format.group or width
-    padded = np.pad(rows, ((0, 0), (0, -width % group)))
+    padded = np.pad(in_row_order(rows), ((0, 0), (0, -width % group)))
     blocks = padded.reshape(len(rows), -1, group).astype(np.float32)
 
     # The range has one more step below zero than above, so the largest value is sent there, whatever its sign.

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 import onnx_ir as ir
 
-from exportgate.core.arrays import Array
+from exportgate.core.arrays import Array, in_row_order
 
 # The weight file has the name that optimum gives it.
 WEIGHTS = "model.onnx_data"
@@ -18,8 +18,8 @@ _SMALLEST_EXTERNAL = 1024
 _ALIGNMENT = 4096
 # How many bytes are made contiguous and written at a time. They fit the processor's cache.
 _CHUNK_BYTES = 1 << 18
-# A transposed weight is read with a stride. This many rows of fp32 use the whole of each cache line that is fetched.
-_FEWEST_ROWS = 16
+# A transposed weight is read with a stride. This many rows of fp32 use several whole cache lines at each place.
+_FEWEST_ROWS = 64
 # About this many of a weight's values are hashed. With a prime, the stride seldom stays in one column.
 _SAMPLED_VALUES = 97
 
@@ -100,4 +100,4 @@ def _chunks(tensor: ir.TensorProtocol) -> Iterator[bytes]:
     array = tensor.numpy()
     rows = max(_FEWEST_ROWS, _CHUNK_BYTES * len(array) // array.nbytes)
     for start in range(0, len(array), rows):
-        yield array[start : start + rows].tobytes()
+        yield in_row_order(array[start : start + rows]).tobytes()

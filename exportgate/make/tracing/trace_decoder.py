@@ -33,7 +33,6 @@ from exportgate.pipelines.calling import (
     decode,
     first_step,
     has_other_layers,
-    replaces_state,
 )
 from exportgate.pipelines.facts import BATCH, LENGTH
 from exportgate.pipelines.pipeline import EMBEDS
@@ -97,7 +96,8 @@ def prepare_causal_step(request: TraceRequest) -> tuple[CausalStep, dict[str, to
     model = request.model
     assert request.facts.decoder
     layers = request.facts.decoder.layers
-    has_other_state = replaces_state(model) or has_other_layers(first_step(model).cache)
+    first = first_step(model)
+    has_other_state = request.facts.decoder.replaces_state or has_other_layers(first.cache)
     apply_common_patches(model)
     if has_other_state:
         apply_state_patches(model)
@@ -115,7 +115,7 @@ def prepare_causal_step(request: TraceRequest) -> tuple[CausalStep, dict[str, to
         example["attention_mask"] = torch.ones(batch, past_length + length, dtype=torch.long)
         example["position_ids"] = torch.arange(past_length, past_length + length).repeat(batch, 1)
     if has_cache(request):
-        state = _patched_state(model, layers) if has_other_state else cached_tensors(first_step(model).cache)
+        state = _patched_state(model, layers) if has_other_state else cached_tensors(first.cache)
         example |= example_past(state, batch, past_length)
     return CausalStep(hidden_layer, layers if has_other_state else 0), example
 

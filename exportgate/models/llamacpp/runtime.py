@@ -10,6 +10,7 @@ from exportgate.core import hardware
 from exportgate.core.errors import GateError
 from exportgate.core.libraries import LLAMA_CPP
 from exportgate.core.limits import Limits
+from exportgate.core.threads import threads
 from exportgate.graphs.signature import Graph, Port, Weight, structure_digest
 from exportgate.llamacpp import installation
 from exportgate.llamacpp.converter import END_TOKEN_KEYS
@@ -19,7 +20,7 @@ from exportgate.llamacpp.quantiser import ALL_F32, quantise
 from exportgate.models.llamacpp.batches import layer_name
 from exportgate.models.llamacpp.decoder import DecoderSession
 from exportgate.models.llamacpp.encoder import EMBEDDING, SCORES, STATES, EncoderSession
-from exportgate.runtimes.base import Loading, Runtime, Session, threads
+from exportgate.runtimes.base import Loading, Runtime, Session
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.config_files import model_config
 from exportgate.sources.free_space import require_disk

@@ -12,6 +12,8 @@
 Further ways to ask the reference:
 
     shared_passes.py      answers many probes from a few passes
+    joint_passes.py       takes many inputs through a streamed model together
+    drafts.py             its greedy reply from one pass, with the artifact's as a draft
     forced_logits.py      its logits along the reply of a server
     mistakes.py           makes it get a setting wrong, as a server might
     forced_replies.py     scores the reply of a serving library

@@ -22,8 +22,9 @@ _LONG_ROW = 8
 
 def study_causal_decoder(model: PreTrainedModel, passage: Tokens, stop_ids: Tokens) -> DecoderFacts:
     """Return the facts of a causal language model. `passage` is some natural text in its tokens."""
-    facts = _common_facts(model, None, stop_ids)
-    is_recurrent = calling.replaces_state(model)
+    first = calling.first_step(model)
+    facts = _common_facts(model, first, stop_ids, cross=False)
+    is_recurrent = calling.replaces_state(model, first)
     # The reference runs each row of a recurrent model alone and unpadded, which is right whatever the model takes.
     return replace(
         facts,
@@ -39,7 +40,7 @@ def study_decoder_after_encoder(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, states: torch.Tensor, stop_ids: Tokens
 ) -> DecoderFacts:
     """Return the facts of the decoder of an encoder-decoder. `states` are its encoder's output for some samples."""
-    facts = _common_facts(model, states, stop_ids)
+    facts = _common_facts(model, calling.first_step(model, states), stop_ids, cross=True)
     return replace(facts, passage=decoder_ids(tokenizer, texts.PASSAGE, facts.vocabulary))
 
 
@@ -49,10 +50,12 @@ def decoder_ids(tokenizer: PreTrainedTokenizerBase, text: str, vocabulary: int) 
     return tuple(token for token in ids if token < vocabulary)
 
 
-def _common_facts(model: PreTrainedModel, states: torch.Tensor | None, stop_ids: Tokens) -> DecoderFacts:
-    """Return what any decoder's config and first step show. The passage is left empty."""
-    first = calling.first_step(model, states)
-    cache = calling.cached_tensors(first.cache, cross=states is not None)
+def _common_facts(model: PreTrainedModel, first: calling.Output, stop_ids: Tokens, cross: bool) -> DecoderFacts:
+    """Return what any decoder's config and `first` step show. With `cross`, it attends to an encoder.
+
+    The passage is left empty.
+    """
+    cache = calling.cached_tensors(first.cache, cross)
     return DecoderFacts(
         vocabulary=first.logits.shape[-1],
         passage=(),

@@ -20,6 +20,7 @@ from exportgate.models.graph.loaded_graphs import MODULE_PREFIX
 from exportgate.models.graph.vision_wiring import IMAGE_TOKEN
 from exportgate.models.graph.wiring import ENCODER_PREFIX
 from exportgate.pipelines.calling import Output, Tensors, cached_tensors, decode, encode_all, encoder_inputs, first_step
+from exportgate.pipelines.facts import DecoderFacts
 from exportgate.pipelines.pipeline import DEEPSTACK, IMAGE_FEATURES, PROBABILITIES, Pipeline, Stage
 from exportgate.pipelines.vision_calling import VisionEncoder, features_of
 from exportgate.runtimes.base import Session
@@ -32,9 +33,20 @@ _BEAMS = Port("int64", (None,))
 DerivedOutputs = Mapping[str, Callable[[Array, Array], Array]]
 
 
-def eager_graph(pipeline: Pipeline, model: PreTrainedModel, other_outputs: Sequence[str] = ()) -> Graph:
-    """Return the signature of a model's EagerSession, with `other_outputs` beside those of its stages."""
-    graph = _encoder_graph(pipeline, pipeline.encoder, model) if pipeline.encoder else _causal_graph(pipeline, model)
+def eager_graph(
+    pipeline: Pipeline, model: PreTrainedModel, other_outputs: Sequence[str] = (), decoder: DecoderFacts | None = None
+) -> Graph:
+    """Return the signature of a model's EagerSession, with `other_outputs` beside those of its stages.
+
+    A causal model is run once to find it, unless the facts of its `decoder` are given.
+    """
+    if pipeline.encoder:
+        graph = _encoder_graph(pipeline, pipeline.encoder, model)
+    elif decoder:
+        graph = _causal_graph(pipeline, model, decoder.vocabulary, decoder.incremental)
+    else:
+        first = first_step(model)
+        graph = _causal_graph(pipeline, model, first.logits.shape[-1], has_cache=first.cache is not None)
     return replace(graph, outputs={**graph.outputs, **dict.fromkeys(other_outputs, _FLOATS)})
 
 
@@ -52,7 +64,7 @@ def _encoder_graph(pipeline: Pipeline, encoder: Stage, model: PreTrainedModel) -
     return Graph(inputs, dict.fromkeys(outputs, _FLOATS), files=(), stateful=bool(pipeline.decoder))
 
 
-def _causal_graph(pipeline: Pipeline, model: PreTrainedModel) -> Graph:
+def _causal_graph(pipeline: Pipeline, model: PreTrainedModel, vocabulary: int, has_cache: bool) -> Graph:
     """Return the signature of a causal language model, which may have a vision encoder before it."""
     inputs = {"input_ids": _INTEGERS, "attention_mask": _INTEGERS, "position_ids": _INTEGERS, "beam_idx": _BEAMS}
     # The hidden states are the embeddings and then each layer's output. They may be counted from either end.
@@ -61,9 +73,8 @@ def _causal_graph(pipeline: Pipeline, model: PreTrainedModel) -> Graph:
     if pipeline.has_vision:
         inputs[IMAGE_TOKEN] = Port("int64", (1,))
         names += [IMAGE_FEATURES, DEEPSTACK]
-    first = first_step(model)
-    outputs = {"logits": Port("float32", (None, None, first.logits.shape[-1])), **dict.fromkeys(names, _FLOATS)}
-    return Graph(inputs, outputs, files=(), stateful=first.cache is not None)
+    outputs = {"logits": Port("float32", (None, None, vocabulary)), **dict.fromkeys(names, _FLOATS)}
+    return Graph(inputs, outputs, files=(), stateful=has_cache)
 
 
 def _layer_count(model: PreTrainedModel) -> int:

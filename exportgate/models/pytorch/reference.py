@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import numpy as np
 
 from exportgate.core.arrays import Array
 from exportgate.core.errors import GateError
+from exportgate.core.precision import Rounding
 from exportgate.metrics.answer import Answer
 from exportgate.models.base import Features, Query
 from exportgate.models.clients.base import Serving
@@ -18,6 +19,9 @@ from exportgate.models.source import SourceModel
 from exportgate.pipelines.probe import Probe
 from exportgate.timing.workload import Workload
 
+if TYPE_CHECKING:
+    from exportgate.audit.weights.exact_twin import TwinLoad
+
 # The shape of the black and the white image on which `pixel_level` is measured.
 _PLAIN_IMAGE = (224, 224, 3)
 
@@ -25,14 +29,31 @@ _PLAIN_IMAGE = (224, 224, 3)
 class ReferenceModel(LikeTransformers):
     """The source in eager PyTorch. Probes go to `loop`, which is a GraphModel of it, and queries to transformers."""
 
-    def __init__(self, source: SourceModel, model: Any, taps: bool = False) -> None:
-        """`model` has been loaded from the source's checkpoint, and may have been rounded into a twin."""
+    def __init__(
+        self, source: SourceModel, model: Any, taps: bool = False, twin_load: "TwinLoad | None" = None
+    ) -> None:
+        """`model` has been loaded from the source's checkpoint, and may have been rounded into a twin.
+
+        An exact twin has a `twin_load`, which says how many of the artifact's weights it holds.
+        """
         folder = source.checkpoint.folder
         super().__init__(Serving(folder, folder, source.task.name))
         self.source = source
         self.model = model
+        self.twin_load = twin_load
         self.loop = source.eager_model(model, taps)
         self.forced_logits = ForcedLogits(self)
+
+    def rounded(self, rounding: Rounding) -> "ReferenceModel":
+        """Return its twin. The model is rounded in place, so this reference must not be asked again."""
+        from exportgate.models.pytorch.twin import apply_rounding
+
+        model = apply_rounding(self.model, rounding, bool(self.source.facts.module))
+        return ReferenceModel(self.source, model, twin_load=self.twin_load)
+
+    def with_own_cache(self) -> "ReferenceModel":
+        """Return another reference on the same model, so that both can be halfway through a probe at once."""
+        return ReferenceModel(self.source, self.model, twin_load=self.twin_load)
 
     @cached_property
     def tokenizer(self) -> Any:

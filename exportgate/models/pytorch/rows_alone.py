@@ -12,7 +12,8 @@ from transformers import PreTrainedModel
 
 from exportgate.core.arrays import Array
 from exportgate.models.pytorch.eager import DerivedOutputs, EagerSession
-from exportgate.pipelines.calling import Output, Tensors, cached_tensors, decode, replaces_state
+from exportgate.pipelines.calling import Output, Tensors, cached_tensors, decode, first_step, replaces_state
+from exportgate.pipelines.facts import DecoderFacts
 from exportgate.pipelines.pipeline import Pipeline, decoder_only
 from exportgate.runtimes.base import Session
 
@@ -21,10 +22,20 @@ _INPUTS_BY_STEP = ("input_ids", "position_ids")
 
 
 def eager_session(
-    pipeline: Pipeline, model: PreTrainedModel, taps: bool = False, derived: DerivedOutputs | None = None
+    pipeline: Pipeline,
+    model: PreTrainedModel,
+    taps: bool = False,
+    derived: DerivedOutputs | None = None,
+    decoder: DecoderFacts | None = None,
 ) -> EagerSession:
-    """Return the kind of session that gives a model's right answers."""
-    if not pipeline.encoder and replaces_state(model):
+    """Return the kind of session that gives a model's right answers.
+
+    A causal model is run once to find that out, unless the facts of its `decoder` are given.
+    """
+    if pipeline.encoder:
+        return EagerSession(pipeline, model, taps, derived)
+    is_recurrent = decoder.replaces_state if decoder else replaces_state(model, first_step(model))
+    if is_recurrent:
         return RowsAlone(pipeline, model, taps, derived)
     return EagerSession(pipeline, model, taps, derived)
 

@@ -4,7 +4,7 @@ Its logits at a position depend only on the tokens up to there: not on padding, 
 one pass over a sequence answers every row that the sequence begins with, and probes are cut from few sequences.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -58,21 +58,39 @@ class _Pass:
     whole: dict[int, Array]
 
 
-def answer_from_shared_passes(model: GraphModel, probes: Sequence[Probe]) -> Iterator[Answer]:
-    """Yield the answer to each probe, in order. All of them must be able to share passes."""
-    plans = [probe.plan for probe in probes if probe.plan]
-    covering = longest_sequences(real(row) for plan in plans for row in plan.rows)
-    wanted: dict[Row, set[int]] = {sequence: set() for sequence in covering.values()}
-    for plan in plans:
-        for row, position in _kept_tokens(plan):
-            wanted[covering[row]].add(position)
-    passes = {sequence: _run_pass(model, sequence, positions) for sequence, positions in wanted.items()}
+class SharedPasses:
+    """The passes that answer some probes. All of those must be able to share passes."""
 
-    for plan in plans:
-        sketches = [passes[covering[real(row)]].sketch[: len(real(row))] for row in plan.rows]
-        whole = [passes[covering[row]].whole[position] for row, position in _kept_tokens(plan)]
+    def __init__(self, probes: Sequence[Probe]) -> None:
+        plans = [probe.plan for probe in probes if probe.plan]
+        self._covering = longest_sequences(real(row) for plan in plans for row in plan.rows)
+        # For each sequence, the positions at which some probe keeps whole logits.
+        self._wanted: dict[Row, set[int]] = {sequence: set() for sequence in self._covering.values()}
+        for plan in plans:
+            for row, position in _kept_tokens(plan):
+                self._wanted[self._covering[row]].add(position)
+        self._passes: dict[Row, _Pass] = {}
+
+    @property
+    def missing(self) -> list[Row]:
+        """The sequences that have not had their pass."""
+        return [sequence for sequence in self._wanted if sequence not in self._passes]
+
+    def run(self, model: GraphModel, sequence: Row) -> None:
+        """Make the pass over one sequence."""
+        self._passes[sequence] = _run_pass(model, sequence, self._wanted[sequence])
+
+    def answer(self, model: GraphModel, probe: Probe) -> Answer:
+        """Return the answer to one of the probes, once every sequence has had its pass."""
+        plan = probe.plan
+        assert plan
+        sketches = [self._pass_over(real(row)).sketch[: len(real(row))] for row in plan.rows]
+        whole = [self._pass_over(row).whole[position] for row, position in _kept_tokens(plan)]
         answer = recording.at_real_positions(plan, np.concatenate(sketches), np.stack(whole))
-        yield replace(answer, output=model.wiring.output)
+        return replace(answer, output=model.wiring.output)
+
+    def _pass_over(self, row: Row) -> _Pass:
+        return self._passes[self._covering[row]]
 
 
 def _kept_tokens(plan: TokenPlan) -> list[tuple[Row, int]]:

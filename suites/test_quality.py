@@ -24,7 +24,7 @@ def test_not_broken(probes: Probes, prove: Prove) -> None:
     prove(nothing_overflows)
 
 
-@claim(asks.scores("scored"), role=Role.SCORE)
+@claim(asks.scores("scored"), asks.EARLY_LOOK, role=Role.SCORE)
 def test_within_budget(probes: Probes, prove: Prove) -> None:
     """On natural input, the task's scores are within their budgets: KL, top-1, error rate or cosine."""
     prove(sizes)

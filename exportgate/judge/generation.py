@@ -88,8 +88,14 @@ def _tie(setup: Setup, answers: Answers, prompt: Probe, step: int, token: int) -
     pairing = setup.closest[0]
     tolerances = Tolerances(pairing, answers)
     theirs = answers.get(pairing.expected_reply(prompt))
-    error_limit = largest_error(tolerances.against_reference(prompt, compare(theirs, theirs)))
-    tie = near_tie(TokenChoice.among(theirs.logits[step], token), error_limit)
+    choice = TokenChoice.among(theirs.logits[step], token)
+    no_difference = compare(theirs, theirs)
+    if pairing.defers_twin:
+        tie = near_tie(choice, largest_error(tolerances.from_natural_input.against_reference(prompt, no_difference)))
+        if tie.holds:
+            return tie
+    error_limit = largest_error(tolerances.against_reference(prompt, no_difference))
+    tie = near_tie(choice, error_limit)
     if tie.holds or not pairing.is_moe or setup.capabilities.returns is not Returns.VALUES:
         return tie
     # After a near-tie in a router, the scores are those of the reference when it chooses as the artifact did.

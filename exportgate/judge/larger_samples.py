@@ -8,17 +8,18 @@ from exportgate.judge.comparing import as_much_as, comparison
 from exportgate.judge.tolerances import FP32_LIMITS, Tolerances
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import Comparison, compare
-from exportgate.metrics.measure import KIND_KL, MAX_ERROR, MEAN_ERROR, MEAN_KL, P99_KL
+from exportgate.metrics.measure import MAX_ERROR, MEAN_ERROR, MEAN_KL
 from exportgate.metrics.odds import Losses
 from exportgate.models.capabilities import Returns
 from exportgate.pipelines.probe import Probe
+from exportgate.plan import early_look
 from exportgate.plan.answers import Answers
 from exportgate.plan.pairing import Pairing
 from exportgate.plan.probe_requests import LossesAgainst, NextTokenOdds
 from exportgate.plan.readings import MakeFurtherInputs, ReadJudgingTexts
 from exportgate.plan.setup import Setup
 from exportgate.probes.groups import further_probes
-from exportgate.probes.judging_reader import JudgingText, early_sample, first_sample, judging_pieces
+from exportgate.probes.judging_reader import JudgingText, first_sample, judging_pieces
 from exportgate.probes.probe_maker import MOST_KEPT_VALUES
 from exportgate.scoring.scores import Passage, Scored, passage_of, score_answers, score_passages, with_wider_intervals
 
@@ -26,10 +27,6 @@ from exportgate.scoring.scores import Passage, Scored, passage_of, score_answers
 _MOST_POSITIONS = 20_000
 # How many texts get their routers' near-ties tried. More are no accident, and their whole logits are large.
 _MOST_REROUTED = 20
-# A model with more parameters gets an early look, on fewer texts, which settles a budget that it is far from.
-_COSTLY_TO_SCORE = 2_000_000_000
-# The early look's intervals are this many times as wide, since it is one more chance to be wrong, and on few texts.
-EARLY_WIDENING = 2
 
 
 def score_on(setup: Setup, answers: Answers, probes: Sequence[Probe]) -> Scored:
@@ -117,22 +114,13 @@ def _on_judging_texts(setup: Setup, answers: Answers, natural: Probe, first: Sco
         ]
         return score_passages([*passages, *replies_to_images])
 
-    if _gets_an_early_look(setup):
-        early = score(early_sample(every_text))
+    if setup.early_texts:
+        early = score(setup.early_texts)
         # With no interval, a value would count as settled.
         if MEAN_KL in early.intervals:
-            yield with_wider_intervals(early, EARLY_WIDENING)
+            yield with_wider_intervals(early, early_look.WIDENING)
     for texts in dict.fromkeys([tuple(first_sample(every_text)), every_text]):
         yield score(texts)
-
-
-def has_budget_on_the_worst(setup: Setup) -> bool:
-    """Return whether there is a budget on the worst kind of text or the worst positions, which a few texts can miss."""
-    return KIND_KL.budget in setup.budgets or P99_KL.budget in setup.budgets
-
-
-def _gets_an_early_look(setup: Setup) -> bool:
-    return setup.source.facts.parameters.needed > _COSTLY_TO_SCORE and not has_budget_on_the_worst(setup)
 
 
 def _at_more_positions(setup: Setup, answers: Answers, probes: Sequence[Probe], first: Scored) -> Scored | None:

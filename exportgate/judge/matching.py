@@ -18,6 +18,7 @@ from exportgate.judge.tolerances import (
     all_hold,
     doubts_about,
     fp32_measures,
+    hold_beyond_doubt,
     is_noise,
     largest_error,
 )
@@ -276,6 +277,10 @@ def _held_against_itself(tolerances: Tolerances, probe: Probe, repeat: int = 0) 
     if not all(alone.is_finite for alone in ours[1:]):
         raise Refused("the output is not finite")
     found = _beyond_the_source(ours, answers.get_all(map(pairing.expected, parts)))
+    if pairing.defers_twin:
+        tightest = tolerances.from_natural_input.against_itself(probe, found)
+        if hold_beyond_doubt(tightest):
+            return found, tightest
     measures = tolerances.without_redraws.against_itself(probe, found)
     if all_hold(measures):
         return found, measures

@@ -10,13 +10,14 @@ from exportgate.core.precision import EXACT
 from exportgate.judge import quality_report
 from exportgate.judge.comparing import require_more_than_text
 from exportgate.judge.evidence import Evidence
-from exportgate.judge.larger_samples import growing_samples, has_budget_on_the_worst, score_on
+from exportgate.judge.larger_samples import growing_samples, score_on
 from exportgate.judge.tolerances import FP32_LIMITS, Tolerances, all_hold, doubts_about
 from exportgate.metrics.comparison import by_layer, inner_errors
 from exportgate.metrics.measure import MAX_ERROR, MEAN_KL, TOP1, Measure, Metric
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
 from exportgate.plan.asks import layer_requests
+from exportgate.plan.early_look import has_budget_on_the_worst
 from exportgate.plan.setup import Setup
 from exportgate.scoring.budget_measures import MANY_POSITIONS, budget_measures
 from exportgate.scoring.scores import Scored
@@ -120,7 +121,7 @@ def _twin_replaces_defaults(setup: Setup) -> bool:
 
 def _has_only_noise(setup: Setup, sample: JudgedSample) -> bool:
     """Return whether an fp32 artifact agrees with the source so closely that no sample could bring it near a budget."""
-    if has_budget_on_the_worst(setup):
+    if has_budget_on_the_worst(setup.budgets):
         return False
     return (
         setup.original.precision.twin == EXACT

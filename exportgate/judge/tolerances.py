@@ -62,13 +62,20 @@ class Tolerances:
     answers: Answers
     # Whether a near miss gets further twins.
     redraws: bool = True
+    # Whether the twin's error on the probe itself counts, beside that on natural input. It can only widen a limit.
+    twin_on_probe: bool = True
 
     def judge(self, probe: Probe, actual: Request[Answer], expected: Request[Answer] | None = None) -> Judged:
         """Hold an answer against the reference's.
 
         One that fails is held again: against a pass of its own, with the routers' near-ties tried, and with more twins.
         """
-        first = self.without_redraws._held(probe, actual, expected or self.pairing.expected(probe))
+        expected = expected or self.pairing.expected(probe)
+        if self.pairing.defers_twin:
+            tightest = self.from_natural_input._held(probe, actual, expected)
+            if hold_beyond_doubt(tightest.measures):
+                return tightest
+        first = self.without_redraws._held(probe, actual, expected)
         if all_hold(first.measures):
             return first
         # The first answer may have been cut from passes over other sequences.
@@ -108,6 +115,11 @@ class Tolerances:
     def without_redraws(self) -> "Tolerances":
         return replace(self, redraws=False)
 
+    @property
+    def from_natural_input(self) -> "Tolerances":
+        """The limits that the twin sets by natural input alone. What is within these is within any others."""
+        return replace(self, redraws=False, twin_on_probe=False)
+
     def _held(self, probe: Probe, actual: Request[Answer], expected: Request[Answer]) -> Judged:
         found = comparison(self.answers, actual, expected)
         return Judged(expected, found, self.against_reference(probe, found))
@@ -117,7 +129,8 @@ class Tolerances:
         natural = self.pairing.natural[0]
         twin_errors = []
         if rounding != EXACT:
-            twin_errors = [self._twin_error(probe.forced(), rounding), self._twin_error(natural, rounding)]
+            inputs = (probe.forced(), natural) if self.twin_on_probe else (natural,)
+            twin_errors = [self._twin_error(each, rounding) for each in inputs]
         measures = self._explained_by(twin_errors, found, rounding)
         # On natural text, a slight fault that is everywhere would hide behind the worst of the draws.
         if not self.redraws or probe == natural:
@@ -190,6 +203,10 @@ class Tolerances:
 
 def all_hold(measures: Sequence[Measure]) -> bool:
     return all(measure.holds for measure in measures)
+
+
+def hold_beyond_doubt(measures: Sequence[Measure]) -> bool:
+    return all(measure.holds and not measure.in_doubt for measure in measures)
 
 
 def largest_error(measures: Sequence[Measure]) -> float:

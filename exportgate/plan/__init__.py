@@ -5,6 +5,7 @@
     planning.py       the selected claims' requests, as one list
     setup.py          all that is known of a cell before any check runs
     pairing.py        which reference an artifact is held against
+    early_look.py     the few texts on which a very large language model is scored first
     sides.py          the models that can be asked: the reference, the artifact, a serving library
     answers.py        the results of requests, which is all that judging may read
     provenance.py     what an artifact was made from, which a baseline keeps

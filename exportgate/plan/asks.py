@@ -14,6 +14,7 @@ from exportgate.plan.pairing import Pairing
 from exportgate.plan.probe_requests import (
     Feed,
     LastLogits,
+    NextTokenOdds,
     OverwrittenOutputs,
     RuntimeSettings,
     TokenLosses,
@@ -25,6 +26,7 @@ from exportgate.plan.request import AnyRequest
 from exportgate.plan.setup import Setup
 from exportgate.plan.sides import ARTIFACT, REFERENCE, ArtifactSide, ReferenceSide, Side
 from exportgate.plan.source_requests import MakeCases
+from exportgate.probes.judging_reader import judging_pieces
 from exportgate.tasks.graders.base import Grader
 
 Requests = Iterator[AnyRequest]
@@ -81,16 +83,13 @@ def generation(group: str) -> Ask:
         pairing = setup.closest[0]
         # This answer shows whether the reference responds to its input at all. If not, equal replies prove nothing.
         yield pairing.expected(pairing.natural[0])
-        prompts = setup.probes.among([group])
-        for prompt in prompts:
+        twin = pairing.precision.twin
+        if pairing.defers_twin and twin is not None:
+            # This sets the limit on a near-tie. It may never be read, but costs less than loading the twin again.
+            yield pairing.expected(pairing.natural[0], twin)
+        for prompt in setup.probes.among([group]):
             yield pairing.expected_reply(prompt)
             yield pairing.actual(prompt)
-        twin = pairing.precision.twin
-        if pairing.is_large and twin is not None and twin != EXACT:
-            # These set the limit on a near-tie. They may never be read, but cost less than loading their sides again.
-            for probe in (pairing.natural[0], *(prompt.forced() for prompt in prompts)):
-                yield pairing.expected(probe)
-                yield pairing.expected(probe, twin)
 
     return Ask(requests, (group,), needs_exact_twin=True)
 
@@ -219,6 +218,14 @@ def layer_requests(setup: Setup) -> tuple[Trace, TraceLayers]:
     return Trace(ArtifactSide(taps=taps), probe), TraceLayers(ReferenceSide(taps=taps), probe)
 
 
+def early_look_requests(setup: Setup) -> list[NextTokenOdds]:
+    """Return the source's part of an early look. It is planned, so that the source need not be loaded again for it."""
+    if not setup.early_texts or setup.capabilities.returns is not Returns.VALUES:
+        return []
+    pieces = judging_pieces(setup.early_texts, setup.probes.scored[0])
+    return [NextTokenOdds(REFERENCE, probe) for _, probe, _ in pieces]
+
+
 def overflow_requests(setup: Setup) -> list[Feed]:
     """Return natural input for an fp16 graph whose runtime computes in fp32, loaded so that an overflow raises."""
     if not setup.capabilities.hides_overflow:
@@ -246,7 +253,7 @@ def _against_reference(pairing: Pairing, probes: Sequence[Probe]) -> Requests:
     for probe in probes:
         yield pairing.expected(probe)
         yield pairing.actual(probe)
-        if twin is not None and twin != EXACT:
+        if twin is not None and twin != EXACT and not pairing.defers_twin:
             yield pairing.expected(probe, twin)
 
 
@@ -259,8 +266,9 @@ def _against_itself(pairing: Pairing, probes: Sequence[Probe]) -> Requests:
         yield from _on_natural_input(pairing)
     else:
         yield from map(pairing.expected, pairing.natural)
-        for probe in (pairing.natural[0], *probes):
-            yield pairing.expected(probe, rounding)
+        yield pairing.expected(pairing.natural[0], rounding)
+        if not pairing.defers_twin:
+            yield from (pairing.expected(probe, rounding) for probe in probes)
     for probe in probes:
         for part in (*probe.rows_alone(), probe):
             yield pairing.expected(part)
@@ -272,6 +280,7 @@ GRADED = predictions("graded", REFERENCE, ARTIFACT)
 GRADED_FOR_BASELINE = predictions("watched_graded", REFERENCE)
 MOVED_COPY = Ask(moved_copy_requests)
 LAYERS = Ask(layer_requests)
+EARLY_LOOK = Ask(early_look_requests)
 OVERFLOWS = Ask(overflow_requests)
 WEIGHTS = Ask(lambda setup: [AuditWeights(), FindAdapter()])
 RUNTIME_SETTINGS = Ask(lambda setup: [RuntimeSettings(ARTIFACT)])

@@ -39,6 +39,14 @@ class Pairing:
     def is_large(self) -> bool:
         return self.facts.parameters.needed > LARGE_MODEL
 
+    @property
+    def defers_twin(self) -> bool:
+        """Whether the twin answers natural input alone, until the limits which that sets are too tight for a probe.
+
+        Few probes then need the twin at all. With experts many would, since any near-tie in a router fails at first.
+        """
+        return self.is_large and not self.is_moe
+
     def actual(self, probe: Probe) -> Feed:
         """Return the request for the artifact's answer to a probe."""
         return Feed(self.artifact, probe)

@@ -14,6 +14,7 @@ from exportgate.plan.pairing import Pairing
 from exportgate.plan.provenance import Provenance
 from exportgate.plan.workloads import Workloads
 from exportgate.probes.groups import Probes
+from exportgate.probes.judging_reader import JudgingText
 from exportgate.probes.script import Script
 from exportgate.probes.vocabulary import Vocabulary
 
@@ -45,6 +46,8 @@ class Setup:
     is_miniature: bool = False
     # None for an artifact that is not rounded, or that was made elsewhere.
     quantisation: Quantisation | None = None
+    # The few texts on which a very large language model is scored first. See `early_look.py`.
+    early_texts: tuple[JudgingText, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from exportgate.pipelines.facts import Tokens
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
 from exportgate.plan.claims import Claim
+from exportgate.plan.early_look import early_texts
 from exportgate.plan.pairing import Pairing, closest_pairings, in_runtime, with_a_recording
 from exportgate.plan.planning import Plan, make_plan
 from exportgate.plan.setup import ArtifactSetup, EndpointSetup, Quantisation
@@ -57,6 +58,8 @@ def _set_up(export: Export, executor: Executor, claims: Collection[Claim]) -> Ar
     if source.is_recorded:
         original = with_a_recording(original)
         _require_natural_answers(export, executor, original)
+    # These two come before the exact twin is loaded, which would have to leave memory for them.
+    first_texts = executor.settle(partial(early_texts, source, original, export.budgets))
     if source.is_streamed and any("prompts" in claim.groups for claim in claims):
         original = replace(original, drafts=_artifacts_replies(executor, original, probes.among(["prompts"])))
     closest: tuple[Pairing, ...] = (original,)
@@ -72,6 +75,7 @@ def _set_up(export: Export, executor: Executor, claims: Collection[Claim]) -> Ar
         budgets=export.budgets,
         is_miniature=bool(cell.model.source.miniature),
         quantisation=_quantisation(export),
+        early_texts=first_texts,
         cell=cell,
         artifact=artifact,
         provenance=export.provenance,

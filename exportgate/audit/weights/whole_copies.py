@@ -20,8 +20,9 @@ from exportgate.core.threads import map_in_threads
 # A corner is the first values of the first lines. It has two lines because an embedding's first may be all zeros.
 _CORNER_LINES = 2
 _CORNER_POSITIONS = slice(0, SHORTEST_LINE)
-# Rounding moves a value by half a step at most. The rest allows for a scale that was itself rounded.
-_CORNER_TOLERANCE_STEPS = 0.6
+# Rounding moves a value by half a step, or by a whole one at the end of the range that has one step fewer. The rest
+# allows for a scale that was itself rounded.
+_CORNER_TOLERANCE_STEPS = 1.1
 # A square tile of this side is transposed within the processor's cache. With a power of two, its rows would compete
 # for the same few places there.
 _TILE_SIDE = 360

@@ -23,6 +23,8 @@ from exportgate.models.pytorch.config_lengths import first_size, text_config
 # The jobs that run together may take this share of the free memory. The rest holds the weights as they pass.
 _SHARE_OF_FREE_MEMORY = 0.6
 _BYTES_PER_FP32 = 4
+# The layer that is running holds about this many vectors of the model's width for each token, most of them in its MLP.
+_VECTORS_IN_A_LAYER = 24
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ def _bytes_per_token(model: PreTrainedModel) -> int:
     width = first_size(config, "hidden_size") or 1
     vocabulary = first_size(config, "vocab_size") or 1
     # Each layer leaves a key, a value and a hidden state. The logits are copied once as they are scaled or capped.
-    return _BYTES_PER_FP32 * (3 * layers * width + 2 * vocabulary)
+    return _BYTES_PER_FP32 * ((3 * layers + _VECTORS_IN_A_LAYER) * width + 2 * vocabulary)
 
 
 def _run_together(model: PreTrainedModel, jobs: Sequence[Job]) -> None:

@@ -20,8 +20,8 @@ _FP32_MANTISSA_BITS = 23
 _ACTIVATION_BITS = 8
 # The fewest activations that share a scale in a blockwise kernel.
 _SMALLEST_BLOCK = 32
-# Weights are rounded in pieces of this many rows, since an embedding can be gigabytes.
-_ROWS_AT_ONCE = 1024
+# Weights are rounded in pieces of about this many values, which fit the processor's cache.
+_VALUES_AT_ONCE = 2**19
 # Keeps a block of zeros from being divided by zero.
 _SMALLEST_SCALE = 1e-30
 # A module's seed holds the module's number in this many low bits, and the draw in the bits above them.
@@ -127,7 +127,7 @@ def _transposed_weights(model: torch.nn.Module) -> set[int]:
 
 def _quantise_in_place(weight: torch.Tensor, bits: int, group: int | None, noise: _Noise) -> None:
     # A stack of experts goes one expert at a time.
-    piece_size = _ROWS_AT_ONCE if weight.dim() == 2 else 1
+    piece_size = max(1, _VALUES_AT_ONCE // weight.shape[-1]) if weight.dim() == 2 else 1
     for piece in torch.split(weight, piece_size):
         piece.copy_(_round_integer(piece, bits, group, noise))
 

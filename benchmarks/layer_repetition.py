@@ -13,7 +13,7 @@ from benchmarks.serving import open_cells
 from exportgate.plan.probe_requests import Feed
 from exportgate.plan.sides import ARTIFACT
 from exportgate.run.drawing import draw_probes
-from exportgate.run.executor import Executor
+from exportgate.run.executor import ArtifactExecutor
 from exportgate.tasks import MINIATURE_TASKS
 from exportgate.workers.worker import WorkerLauncher
 

@@ -14,7 +14,7 @@ from exportgate.matrix.reader import read_matrix
 from exportgate.matrix.registry import known_targets
 from exportgate.matrix.selection import select
 from exportgate.plugin.suites import all_checks
-from exportgate.run.executor import Executor
+from exportgate.run.executor import ArtifactExecutor
 from exportgate.run.run_config import RunConfig
 from exportgate.run.starting import start_cell
 from exportgate.run.steps import CellContext, Export, build_cell, open_export, prepare_model
@@ -42,14 +42,14 @@ def open_cells(folder: Path, models: str) -> dict[str, tuple[Export, Side]]:
     for cell in cells:
         context = CellContext.of(cell, run_config)
         export = open_export(build_cell(context, prepare_model(context)))
-        opened[cell.target.name] = export, Executor(export).timings.side(export.artifact)
+        opened[cell.target.name] = export, ArtifactExecutor(export).timings.side(export.artifact)
     run_config.timing_lock.release()
     return opened
 
 
 def judged(export: Export, judge: Callable[..., Any] = score_on) -> Any:
     """Return what a judging function makes of a cell's scored probes. By default, that is their score."""
-    ready = start_cell(export, {}, Executor(export))
+    ready = start_cell(export, {}, ArtifactExecutor(export))
     try:
         return ready.executor.settle(lambda answers: judge(ready.setup, answers, ready.setup.probes.scored))
     finally:

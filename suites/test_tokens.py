@@ -11,7 +11,7 @@ from exportgate.probes.groups import Probes
 pytestmark = pytest.mark.tokens
 
 
-@claim(asks.generation("prompts"))
+@claim(asks.GENERATION)
 def test_greedy_generation(probes: Probes, prove: Prove) -> None:
     """It picks the same tokens, unless the original all but ties two of them."""
     prove(generates_alike, probes.prompts)

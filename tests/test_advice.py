@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import random
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -33,7 +34,7 @@ progress._SILENCE_SECONDS = 1
 
 def test_slow(cell, request):
     from exportgate.plugin.state import STATE
-    with request.config.stash[STATE].progress.counting("counting sheep", lambda: 3, 9):
+    with request.config.stash[STATE].progress.counting("counting sheep" + " and more sheep" * 99, lambda: 3, 9):
         time.sleep(2.2)
 """
 
@@ -199,7 +200,8 @@ def test_long_work_has_a_bar_on_a_terminal_and_heartbeats_elsewhere(tmp_path):
     (gate.write_matrix(tmp_path, '[models.m]\nminiature = "llama"\n') / "test_slow.py").write_text(SLOW)
     command, (ours, theirs) = [sys.executable, "-m", "pytest", "test_slow.py"], pty.openpty()
     with subprocess.Popen(command, cwd=tmp_path, stdout=theirs):
-        assert "\ncounting sheep: 3 of 9\n" in subprocess.check_output(command, cwd=tmp_path, text=True)
+        output = subprocess.check_output(command, cwd=tmp_path, text=True)
+        assert re.search(r"\ncounting sheep and [a-z ]+\.\.\.: 3 of 9 \(\d+ s\)\n", output)
     assert b"| 3/9 [" in os.read(ours, 100_000)
     for descriptor in (ours, theirs):
         os.close(descriptor)

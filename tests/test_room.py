@@ -3,11 +3,12 @@
 import pytest
 
 from exportgate import builtin_target
-from exportgate.cli.gpu_setup import tensorrt_for
+from exportgate.cli.gpu_setup import gpu_commands, tensorrt_for
 from exportgate.core import hardware, libraries
 from exportgate.core.errors import NoRoom
 from exportgate.run import room
 from exportgate.runtimes import cuda
+from exportgate.runtimes.onnxruntime_cuda import OnnxRuntimeCuda
 
 E4B = 7_500_000_000
 
@@ -51,6 +52,20 @@ def test_the_disk_counts_the_whole_chain_and_a_streamed_reference_until_the_mode
 )
 def test_the_tensorrt_that_is_installed_suits_the_gpu(capability, driver, distribution):
     assert tensorrt_for(capability, driver)[0].startswith(f"{distribution}>=")
+
+
+@pytest.mark.parametrize(
+    ("driver", "replaces", "cure"), [(13, True, "exportgate setup gpu"), (12, False, "Upgrade the driver")]
+)
+def test_onnx_runtime_is_replaced_only_where_its_gpu_build_can_start(monkeypatch, driver, replaces, cure):
+    monkeypatch.setattr("exportgate.runtimes.cuda.driver_obstacle", lambda: None)
+    monkeypatch.setattr("exportgate.runtimes.cuda.driver_version", lambda: (driver, 4))
+    monkeypatch.setattr("exportgate.runtimes.cuda.compute_capability", lambda: "SM90")
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
+    words = " ".join(word for command in gpu_commands() for word in command[1:])
+    assert f"tensorrt-cu{driver}" in words
+    assert ("onnxruntime" in words) == replaces
+    assert cure in OnnxRuntimeCuda().device_obstacle()
 
 
 def test_advice_names_an_extras_libraries_and_never_exportgate_itself():

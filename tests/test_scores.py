@@ -15,7 +15,7 @@ from exportgate.metrics.intervals import Bootstrap, percentile, ratio
 from exportgate.metrics.measure import KIND_KL, MEAN_KL, P99_KL, PERPLEXITY_RATIO, TOP1, figure
 from exportgate.metrics.odds import Losses, Odds
 from exportgate.pipelines.facts import DecoderFacts
-from exportgate.probes.judging_reader import JudgingText, first_sample, read_judging_texts, spelled
+from exportgate.probes.judging_reader import JudgingText, read_judging_texts, spelled, usual_sample
 from exportgate.reports.metric_words import word_for
 from exportgate.reports.score_text import passage_lines
 from exportgate.samples import texts
@@ -132,12 +132,12 @@ def read(folder, vocabulary=10**6):
 
 
 @pytest.mark.parametrize("template", [None, "{{ raise_exception('no') }}", "nothing", "whole"])
-def test_the_first_sample_has_4000_tokens_of_every_kind_and_leaves_more(llama_checkpoint, tmp_path, template):
+def test_the_usual_sample_has_4000_tokens_of_every_kind_and_leaves_more(llama_checkpoint, tmp_path, template):
     tokenizer = load_tokenizer.__wrapped__(llama_checkpoint, False)
     turns = "Always be brief.{% for each in messages %}[{{ each.role }}]\n{{ each.content }}{% endfor %}"
     tokenizer.chat_template = turns if template == "whole" else template
     tokenizer.save_pretrained(tmp_path)
-    first = first_sample(every := read(tmp_path))
+    first = usual_sample(every := read(tmp_path))
     assert sum(len(text.ids) - text.skipped for text in first) >= 4000
     assert ({text.kind for text in first}, len(every), len(first) < 60) == (set(KINDS), 80, True)
     chat = next(text for text in first if text.kind == "chat")
@@ -146,7 +146,7 @@ def test_the_first_sample_has_4000_tokens_of_every_kind_and_leaves_more(llama_ch
 
 
 def test_random_ids_stand_in_without_a_tokenizer(tmp_path):
-    first = first_sample(read(tmp_path, 99))
+    first = usual_sample(read(tmp_path, 99))
     assert (sum(len(text.ids) for text in first), max(max(text.ids) for text in first)) == (4000, 98)
 
 

@@ -1,6 +1,8 @@
 """A streamed reference takes its inputs through the model together, and answers as if it took each alone."""
 
+import gc
 import threading
+import weakref
 from collections import Counter
 from dataclasses import replace
 from functools import cache
@@ -10,7 +12,7 @@ import pytest
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from exportgate.core.precision import EXACT, Rounding
+from exportgate.core.precision import Rounding
 from exportgate.miniatures.miniature import write_miniature
 from exportgate.models.pytorch.drafts import reply_from_draft
 from exportgate.models.pytorch.joint_passes import Job, attempt_jointly, in_groups
@@ -24,6 +26,8 @@ from exportgate.run.answer_files import load_result
 from exportgate.run.answering import store_jointly
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.tasks import TASKS
+from tests import gate
+from tests.catalogue.backends import CATALOGUE
 
 pytestmark = pytest.mark.exports
 TASK = TASKS["text-generation"]
@@ -98,6 +102,18 @@ def test_a_probe_that_fails_is_left_undone_and_spoils_no_other(miniature, tmp_pa
     assert reference.answer(OWN_PASSES[0]).is_finite
 
 
+def test_a_job_that_has_ended_holds_no_cache_until_the_next_collection(miniature):
+    own = miniature("llama").reference().on_same_weights()
+    own.answer(OWN_PASSES[0])
+    session = weakref.ref(own.loop.sessions["model"])
+    gc.disable()
+    try:
+        del own
+        assert session() is None
+    finally:
+        gc.enable()
+
+
 def test_jobs_take_turns_where_memory_holds_only_some(miniature, monkeypatch):
     model = miniature("llama").reference().model
     counts = count_products(model)
@@ -141,10 +157,57 @@ def test_a_reply_from_a_draft_ends_at_an_end_token(miniature):
     np.testing.assert_array_equal(reply_from_draft(reference.loop, prompt, draft).tokens, generated.tokens)
 
 
-def test_a_reference_that_is_rounded_in_place_is_the_twin(miniature):
-    source, probe = miniature("llama"), OWN_PASSES[0]
-    reference = source.reference(EXACT)
-    unrounded = reference.answer(probe).logits
-    rounded = reference.rounded(IN_BLOCKS).answer(probe).logits
-    np.testing.assert_array_equal(rounded, source.reference(IN_BLOCKS).answer(probe).logits)
-    assert not np.allclose(rounded, unrounded, atol=1e-3)
+@pytest.mark.parametrize("rounding", [IN_BLOCKS, Rounding("bf16", activations="bf16")])
+def test_a_reference_that_is_rounded_in_place_is_the_twin(miniature, rounding):
+    source, probe = miniature("llama"), OWN_PASSES[0].with_plan(outputs=("hidden.1",))
+    reference = source.reference()
+    unrounded = reference.answer(probe)
+    in_place, fresh = reference.rounded(rounding).answer(probe), source.reference(rounding).answer(probe)
+    np.testing.assert_array_equal(in_place.logits, fresh.logits)
+    np.testing.assert_array_equal(in_place.extras["hidden.1"], fresh.extras["hidden.1"])
+    assert not np.allclose(in_place.logits, unrounded.logits, atol=1e-3)
+
+
+AS_IF_LARGE = """
+import os
+from exportgate.plan import pairing
+from exportgate.workers.worker import Worker
+
+os.environ["EXPORTGATE_STREAM"] = "1"
+pairing.LARGE_MODEL = 0
+request = Worker._request
+
+def logged(self, doing, call):
+    with open("calls.txt", "a") as file:
+        print(getattr(call.function, "__name__", ""), file=file)
+    return request(self, doing, call)
+
+Worker._request = logged
+"""
+
+
+def run_as_if_large(folder, *arguments):
+    """Run on a store of its own, in which no answer waits, and return the outcome and what the workers were asked."""
+    with (folder / "conftest.py").open("a") as file:
+        file.write(AS_IF_LARGE)
+    outcome = gate.run(folder, "--no-diagnosis", *arguments)
+    return outcome, Counter((folder / "calls.txt").read_text().split())
+
+
+def test_a_large_streamed_source_is_loaded_twice_for_a_whole_verdict(llama_checkpoint, tmp_path):
+    text = f"[models.m]\nsource = '{llama_checkpoint}'\ntargets = ['onnx-int8']\nbudgets.min_top1 = 0\n"
+    outcome, calls = run_as_if_large(gate.write_matrix(tmp_path, text), "-k", "not test_within_budget")
+    assert outcome.code == 0, outcome.output
+    # The source and its exact twin, each with a twin that is rounded from it. No input is left to go alone.
+    assert (calls["load_reference"], calls["rounded"], calls["store_jointly"], calls["store_one"]) == (2, 2, 4, 0)
+
+
+def test_a_wrong_token_is_caught_from_a_draft(llama_checkpoint, llama_onnx, tmp_path):
+    fault = next(fault for fault in CATALOGUE if fault.name == "head-favours-token")
+    fault.plant(llama_onnx, tmp_path / "faulty")
+    text = f"[models.m]\nsource = '{llama_checkpoint}'\ntargets = []\n"
+    text += f"artifacts.faulty.path = 'faulty'\nartifacts.sound.path = '{llama_onnx}'\n"
+    outcome, _ = run_as_if_large(gate.write_matrix(tmp_path, text), "-k", "test_greedy_generation")
+    assert (outcome.failed("m/faulty"), outcome.failed("m/sound")) == ({"test_greedy_generation"}, set())
+    assert outcome.check("m/sound", "test_greedy_generation")["status"] == "passed"
+    assert list((tmp_path / "artifacts").glob(".store/answers/*/*.draft-*"))

@@ -5,6 +5,7 @@ import sys
 from exportgate.core import libraries
 from exportgate.core.errors import GateError
 from exportgate.runtimes import cuda
+from exportgate.runtimes.onnxruntime_cuda import CUDA_OF_PYPI_BUILD
 
 # The GPUs that TensorRT for RTX 1.7 supports. Data-centre GPUs such as the H100 (SM90) need standard TensorRT.
 _RTX_CAPABILITIES = ("SM75", "SM80", "SM86", "SM89", "SM120", "SM121")
@@ -21,11 +22,16 @@ def gpu_commands() -> list[list[str]]:
     if major < _OLDEST_CUDA:
         raise GateError(f"NVIDIA's driver here is for CUDA {major}, and TensorRT needs {_OLDEST_CUDA}. Upgrade it.")
 
+    pip = [sys.executable, "-m", "pip"]
+    tensorrt = tensorrt_for(str(cuda.compute_capability()), min(major, _NEWEST_CUDA))
+    if major < CUDA_OF_PYPI_BUILD:
+        # That build could not start here, so the one that is installed stays.
+        return [[*pip, "install", *tensorrt]]
+
     onnxruntime = "onnxruntime-gpu[cuda,cudnn]"
     if release := libraries.version("onnxruntime|onnxruntime-gpu"):
         onnxruntime += f"=={release}"
-    pip = [sys.executable, "-m", "pip"]
-    install = [*pip, "install", onnxruntime, *tensorrt_for(str(cuda.compute_capability()), min(major, _NEWEST_CUDA))]
+    install = [*pip, "install", onnxruntime, *tensorrt]
     # Nothing is removed until pip has found what will replace it.
     try_first = [*install, "--dry-run"]
     # The two builds write the same files, so removing one after the fact would break the other.

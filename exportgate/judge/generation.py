@@ -91,7 +91,7 @@ def _tie(setup: Setup, answers: Answers, prompt: Probe, step: int, token: int) -
     choice = TokenChoice.among(theirs.logits[step], token)
     no_difference = compare(theirs, theirs)
     if pairing.defers_twin:
-        tie = near_tie(choice, largest_error(tolerances.from_natural_input.against_reference(prompt, no_difference)))
+        tie = near_tie(choice, largest_error(tolerances.without_twin_on_probe.against_reference(prompt, no_difference)))
         if tie.holds:
             return tie
     error_limit = largest_error(tolerances.against_reference(prompt, no_difference))

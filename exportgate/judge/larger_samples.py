@@ -19,7 +19,7 @@ from exportgate.plan.probe_requests import LossesAgainst, NextTokenOdds
 from exportgate.plan.readings import MakeFurtherInputs, ReadJudgingTexts
 from exportgate.plan.setup import Setup
 from exportgate.probes.groups import further_probes
-from exportgate.probes.judging_reader import JudgingText, first_sample, judging_pieces
+from exportgate.probes.judging_reader import JudgingText, judging_pieces, usual_sample
 from exportgate.probes.probe_maker import MOST_KEPT_VALUES
 from exportgate.scoring.scores import Passage, Scored, passage_of, score_answers, score_passages, with_wider_intervals
 
@@ -119,7 +119,7 @@ def _on_judging_texts(setup: Setup, answers: Answers, natural: Probe, first: Sco
         # With no interval, a value would count as settled.
         if MEAN_KL in early.intervals:
             yield with_wider_intervals(early, early_look.WIDENING)
-    for texts in dict.fromkeys([tuple(first_sample(every_text)), every_text]):
+    for texts in dict.fromkeys([tuple(usual_sample(every_text)), every_text]):
         yield score(texts)
 
 

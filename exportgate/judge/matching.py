@@ -278,7 +278,7 @@ def _held_against_itself(tolerances: Tolerances, probe: Probe, repeat: int = 0) 
         raise Refused("the output is not finite")
     found = _beyond_the_source(ours, answers.get_all(map(pairing.expected, parts)))
     if pairing.defers_twin:
-        tightest = tolerances.from_natural_input.against_itself(probe, found)
+        tightest = tolerances.without_twin_on_probe.against_itself(probe, found)
         if hold_beyond_doubt(tightest):
             return found, tightest
     measures = tolerances.without_redraws.against_itself(probe, found)

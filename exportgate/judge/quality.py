@@ -32,7 +32,7 @@ class JudgedSample:
 
     score: Scored
     measures: Sequence[Measure]
-    # Whether the usual sample could not tell, so that this is of a larger one.
+    # Whether a smaller sample could not tell, so that this is of a larger one.
     drew_more: bool = False
 
     @property

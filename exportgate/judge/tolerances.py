@@ -72,7 +72,7 @@ class Tolerances:
         """
         expected = expected or self.pairing.expected(probe)
         if self.pairing.defers_twin:
-            tightest = self.from_natural_input._held(probe, actual, expected)
+            tightest = self.without_twin_on_probe._held(probe, actual, expected)
             if hold_beyond_doubt(tightest.measures):
                 return tightest
         first = self.without_redraws._held(probe, actual, expected)
@@ -116,7 +116,7 @@ class Tolerances:
         return replace(self, redraws=False)
 
     @property
-    def from_natural_input(self) -> "Tolerances":
+    def without_twin_on_probe(self) -> "Tolerances":
         """The limits that the twin sets by natural input alone. What is within these is within any others."""
         return replace(self, redraws=False, twin_on_probe=False)
 

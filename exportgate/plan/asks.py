@@ -278,6 +278,8 @@ def _against_itself(pairing: Pairing, probes: Sequence[Probe]) -> Requests:
 # The predictions of the source and the artifact within the artifact's limits, and those that a baseline keeps.
 GRADED = predictions("graded", REFERENCE, ARTIFACT)
 GRADED_FOR_BASELINE = predictions("watched_graded", REFERENCE)
+# The greedy replies to the usual prompts.
+GENERATION = generation("prompts")
 MOVED_COPY = Ask(moved_copy_requests)
 LAYERS = Ask(layer_requests)
 EARLY_LOOK = Ask(early_look_requests)

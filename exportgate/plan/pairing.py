@@ -14,7 +14,7 @@ from exportgate.plan.readings import AuditWeights, FindAdapter, FitExactTwin
 from exportgate.plan.sides import ARTIFACT, EXACT_TWIN, REFERENCE, UNROUNDED_ARTIFACT, ArtifactSide, ReferenceSide
 from exportgate.runtimes.base import Runtime
 
-# Above this many parameters, a model is large: its sides take turns in memory, and it gets fewer extra passes.
+# Above this many parameters, a model is large: it gets fewer extra passes, and its sides take turns in memory.
 LARGE_MODEL = 300_000_000
 
 

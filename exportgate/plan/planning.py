@@ -32,7 +32,7 @@ class Plan:
 
     @property
     def of_the_reference(self) -> list[StoredRequest]:
-        """The requests that run before the first check, so that PyTorch has left memory when the artifact enters."""
+        """The requests that run before the first check, so that PyTorch can leave memory to the artifact."""
         return [request for request in self.requests if is_stored(request)]
 
     def still_needed(self, finished: Collection[str]) -> set[AnyRequest]:

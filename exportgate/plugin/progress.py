@@ -26,6 +26,8 @@ _HEARTBEAT_LIFE_SECONDS = 11.0
 # How often the bar is drawn again, and how long work goes on before it gets one.
 _TICK_SECONDS = 0.5
 _BAR_DELAY_SECONDS = 1.0
+# How many characters a status keeps, however narrow the terminal is.
+_SHORTEST_STATUS = 10
 
 _STDOUT = 1
 _STDERR = 2
@@ -179,12 +181,17 @@ class Progress:
     def _status(self) -> str:
         """Return what is going on, as exactly as is known, cut to one line of the terminal."""
         if work := self._counted:
-            status = f"{work.name}: {work.count_done()} of {work.total}"
-        elif self._heartbeat and time.monotonic() - self._last_heartbeat < _HEARTBEAT_LIFE_SECONDS:
-            status = self._heartbeat
-        else:
-            status = f"{self._activity} ({time.monotonic() - self._activity_started:.0f} s)"
-        return textwrap.shorten(one_line(in_full(status)), shutil.get_terminal_size().columns - 1, placeholder="...")
+            seconds = time.monotonic() - work.started
+            return _fitted(work.name, f": {work.count_done()} of {work.total} ({seconds:.0f} s)")
+        if self._heartbeat and time.monotonic() - self._last_heartbeat < _HEARTBEAT_LIFE_SECONDS:
+            return _fitted(self._heartbeat)
+        return _fitted(self._activity, f" ({time.monotonic() - self._activity_started:.0f} s)")
+
+
+def _fitted(text: str, ending: str = "") -> str:
+    """Return a text with an ending that shows progress. The text is cut so that both fit one line of the terminal."""
+    room = max(_SHORTEST_STATUS, shutil.get_terminal_size().columns - 1 - len(ending))
+    return textwrap.shorten(one_line(in_full(text)), room, placeholder="...") + ending
 
 
 def _bar(work: _CountedWork) -> str:

@@ -21,7 +21,7 @@ from exportgate.sources.checkpoint import Checkpoint
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# The first sample has at least this many scored tokens.
+# The usual sample has at least this many scored tokens.
 LEAST_TOKENS = 4000
 # An early look has at least this many, and this many texts of each kind, which is the least that has a spread.
 _EARLY_TOKENS = 1000
@@ -78,13 +78,13 @@ def read_judging_texts(checkpoint: Checkpoint, decoder: DecoderFacts) -> tuple[J
     return tuple(judging)
 
 
-def first_sample(judging: Sequence[JudgingText]) -> list[JudgingText]:
+def usual_sample(judging: Sequence[JudgingText]) -> list[JudgingText]:
     """Return the texts that are usually scored first."""
     return _sample(judging, LEAST_TOKENS, FEWEST_INPUTS)
 
 
 def early_sample(judging: Sequence[JudgingText]) -> list[JudgingText]:
-    """Return the part of the first sample on which a very large model is scored before the rest."""
+    """Return the part of the usual sample on which a very large model is scored before the rest."""
     return _sample(judging, _EARLY_TOKENS, _EARLY_TEXTS)
 
 

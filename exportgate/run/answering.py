@@ -54,10 +54,10 @@ def store_jointly(reference: ReferenceModel, own: Mapping[StoredRequest, Path], 
 
     # Each job makes its own reference, so that its cache is freed when it ends.
     def make_pass(sequence: Row) -> None:
-        passes.run(reference.with_own_cache().loop, sequence)
+        passes.run(reference.on_same_weights().loop, sequence)
 
     def answer(request: StoredRequest) -> None:
-        store_one(reference.with_own_cache(), request, own[request])
+        store_one(reference.on_same_weights(), request, own[request])
 
     jobs = []
     for sequence in passes.missing:
@@ -65,8 +65,8 @@ def store_jointly(reference: ReferenceModel, own: Mapping[StoredRequest, Path], 
     for request in own:
         plan = request.probe.plan
         assert plan
-        is_drafted = isinstance(request, Feed) and request.draft
-        steps = len(plan.steps) if is_drafted else len(plan.steps) + plan.generate
+        has_draft = isinstance(request, Feed) and len(request.draft) > 0
+        steps = len(plan.steps) if has_draft else len(plan.steps) + plan.generate
         jobs.append(Job(partial(answer, request), plan.size + plan.generate, steps))
     attempt_jointly(reference.model, jobs)
     _store_cuts(reference, passes, shared)

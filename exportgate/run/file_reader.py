@@ -26,12 +26,12 @@ from exportgate.probes.judging_reader import JudgingText, read_judging_texts, sp
 from exportgate.run.building import calibration_digest
 from exportgate.run.drawing import draw_probes
 from exportgate.run.folder_settings import compare_engine_files, compare_loader_files, read_settings
-from exportgate.run.loaded_models import LoadedModels
+from exportgate.run.loaded_models import LoadedModels, read_twin_fit
 from exportgate.run.opening import open_layout
 from exportgate.run.prepared_model import remembered
 from exportgate.run.serving_libraries import launcher_for
 from exportgate.run.steps import Export
-from exportgate.run.weight_studies import account_for_weights, fit_of, try_accused_weights
+from exportgate.run.weight_studies import account_for_weights, try_accused_weights
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.quantised.declared import UnpackingError
 
@@ -127,9 +127,9 @@ class FileReader:
     def _fit_exact_twin(self) -> TwinFit:
         def load_and_ask() -> TwinFit:
             # The twin stays loaded, since the planned round asks it next.
-            return self._models.worker(EXACT_TWIN).call("reading the exact twin", fit_of)
+            return self._models.worker(EXACT_TWIN).call("reading the exact twin", read_twin_fit)
 
-        return self._from_store("twin", TwinFit, {"files": self._export.files_digest}, fit_of, load_and_ask)
+        return self._from_store("twin", TwinFit, {"files": self._export.files_digest}, read_twin_fit, load_and_ask)
 
     def _predict_costs(self, rounding: Rounding) -> Mapping[str, float]:
         model = self._export.model

@@ -16,6 +16,7 @@ from exportgate.models.pytorch.reference import ReferenceModel
 from exportgate.models.source import SourceModel
 from exportgate.plan.pairing import LARGE_MODEL
 from exportgate.plan.probe_requests import ProbeRequest, RuntimeSettings
+from exportgate.plan.readings import TwinFit
 from exportgate.plan.request import ModelRequest
 from exportgate.plan.sides import (
     ARTIFACT,
@@ -100,13 +101,14 @@ class LoadedModels:
 
     def in_loading_order(self, sides: Sequence[Side]) -> list[Side]:
         """Return the sides in the order that loads least: a loaded reference first, and twins after their reference."""
-        families: dict[Side, list[Side]] = {}
+        # Each reference with the twins that can be made from it. Any other side is by itself.
+        by_unrounded: dict[Side, list[Side]] = {}
         for side in sides:
-            families.setdefault(before_rounding(side), []).append(side)
-        loaded = [first for first in families if isinstance(first, ReferenceSide) and first in self._loaded]
+            by_unrounded.setdefault(before_rounding(side), []).append(side)
+        loaded = [side for side in by_unrounded if isinstance(side, ReferenceSide) and side in self._loaded]
         ordered = []
-        for first in dict.fromkeys([*loaded, *families]):
-            ordered += sorted(families[first], key=lambda side: side != first)
+        for unrounded in dict.fromkeys([*loaded, *by_unrounded]):
+            ordered += sorted(by_unrounded[unrounded], key=lambda side: side != unrounded)
         return ordered
 
     def ask(self, request: ModelRequest[T]) -> T:
@@ -283,6 +285,13 @@ def load_reference(source: SourceModel, side: ReferenceSide, weights: tuple[Path
         # Only an exact twin has its adapter merged, since an artifact's weights must find their places in it.
         checkpoint = replace(checkpoint, unmerged=not side.exact_weights)
     return replace(source, checkpoint=checkpoint).reference(side.rounding, side.taps, weights)
+
+
+def read_twin_fit(exact_twin: ReferenceModel) -> TwinFit:
+    """Return how a reference that has been given an artifact's weights would have to round activations."""
+    loaded = exact_twin.twin_load
+    assert loaded
+    return TwinFit(loaded.activations if loaded.share == 1 else None, "fp16" if loaded.half else "fp32")
 
 
 def load_reference_on_gpu(

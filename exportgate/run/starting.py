@@ -10,12 +10,13 @@ from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import require_responsive
 from exportgate.pipelines.facts import Tokens
 from exportgate.pipelines.probe import Probe
+from exportgate.plan import asks, early_look
 from exportgate.plan.answers import Answers
 from exportgate.plan.claims import Claim
-from exportgate.plan.early_look import early_texts
 from exportgate.plan.pairing import Pairing, closest_pairings, in_runtime, with_a_recording
 from exportgate.plan.planning import Plan, make_plan
 from exportgate.plan.setup import ArtifactSetup, EndpointSetup, Quantisation
+from exportgate.probes.judging_reader import JudgingText
 from exportgate.run.drawing import draw_probes
 from exportgate.run.executor import Executor
 from exportgate.run.steps import Export, is_built_in
@@ -59,9 +60,11 @@ def _set_up(export: Export, executor: Executor, claims: Collection[Claim]) -> Ar
         original = with_a_recording(original)
         _require_natural_answers(export, executor, original)
     # These two come before the exact twin is loaded, which would have to leave memory for them.
-    first_texts = executor.settle(partial(early_texts, source, original, export.budgets))
-    if source.is_streamed and any("prompts" in claim.groups for claim in claims):
-        original = replace(original, drafts=_artifacts_replies(executor, original, probes.among(["prompts"])))
+    early_texts: tuple[JudgingText, ...] = ()
+    if any(asks.EARLY_LOOK in claim.asks for claim in claims):
+        early_texts = executor.settle(partial(early_look.early_texts, source, original, export.budgets))
+    if source.is_streamed and any(asks.GENERATION in claim.asks for claim in claims):
+        original = replace(original, drafts=_drafts(executor, original, probes.among(["prompts"])))
     closest: tuple[Pairing, ...] = (original,)
     if any(claim.needs_exact_twin for claim in claims) and not source.is_recorded:
         closest = executor.settle(partial(closest_pairings, original, artifact))
@@ -75,7 +78,7 @@ def _set_up(export: Export, executor: Executor, claims: Collection[Claim]) -> Ar
         budgets=export.budgets,
         is_miniature=bool(cell.model.source.miniature),
         quantisation=_quantisation(export),
-        early_texts=first_texts,
+        early_texts=early_texts,
         cell=cell,
         artifact=artifact,
         provenance=export.provenance,
@@ -88,16 +91,18 @@ def _set_up(export: Export, executor: Executor, claims: Collection[Claim]) -> Ar
     )
 
 
-def _artifacts_replies(executor: Executor, pairing: Pairing, prompts: Sequence[Probe]) -> dict[Probe, Tokens]:
-    """Return the artifact's reply to each prompt, where it has one that the reference can be fed."""
-    vocabulary = pairing.facts.decoder.vocabulary if pairing.facts.decoder else 0
-    replies = {}
+def _drafts(executor: Executor, pairing: Pairing, prompts: Sequence[Probe]) -> dict[Probe, Tokens]:
+    """Return the artifact's reply to each prompt, where the reference can check a reply in one pass."""
+    drafts = {}
     for prompt in prompts:
-        # The check that generates reports an error.
+        if not pairing.expected(prompt.forced()).shared:
+            continue
+        assert pairing.facts.decoder
+        # An error is left for the generation check to report.
         answer = executor.settle(partial(Answers.value_or_error, request=pairing.actual(prompt)))
-        if isinstance(answer, Answer) and answer.labels.max() < vocabulary:
-            replies[prompt] = tuple(answer.labels.tolist())
-    return replies
+        if isinstance(answer, Answer) and answer.labels.max() < pairing.facts.decoder.vocabulary:
+            drafts[prompt] = tuple(answer.labels.tolist())
+    return drafts
 
 
 def _require_natural_answers(export: Export, executor: Executor, pairing: Pairing) -> None:

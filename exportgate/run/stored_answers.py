@@ -121,9 +121,8 @@ class StoredAnswers:
         """Return whether a request takes so little memory that several may be answered at once."""
         facts = self._model.source.facts
         size = request.probe.size
-        if isinstance(request, ReplyLogits) and request.probe.plan and not request.probe.plan.generate:
-            # Long ones are quicker one after another, on the cache of their common start.
-            return size <= _FEW_TOKENS
+        if _is_long_forced_reply(request):
+            return False
         if facts.decoder and not facts.encoder and not facts.vision and size <= LONGEST_STEP:
             return size <= _FEW_TOKENS or LONGEST_STEP * facts.decoder.vocabulary <= _FEW_LOGITS
         return size <= _FEW_TOKENS
@@ -148,9 +147,18 @@ class StoredAnswers:
 
 
 def _can_join(request: StoredRequest) -> bool:
-    """Return whether a request leaves the model as it is, so that others may run while it is halfway."""
+    """Return whether a request is to be answered in joint passes."""
     assert isinstance(request.side, ReferenceSide)
-    return not request.side.taps and not request.probe.mistake
+    # Taps and mistakes change the model, which would show in the other requests' answers.
+    changes_model = request.side.taps or bool(request.probe.mistake)
+    return not changes_model and not _is_long_forced_reply(request)
+
+
+def _is_long_forced_reply(request: StoredRequest) -> bool:
+    """Return whether it is a server's long prompt. Those are quicker one by one, on the cache of their common start."""
+    plan = request.probe.plan
+    is_forced = isinstance(request, ReplyLogits) and plan is not None and not plan.generate
+    return is_forced and request.probe.size > _FEW_TOKENS
 
 
 def _asking(requests: Sequence[StoredRequest]) -> str:

@@ -9,17 +9,9 @@ from exportgate.core.arrays import Array
 from exportgate.metrics.answer import Answer
 from exportgate.metrics.comparison import worst_error
 from exportgate.models.graph.vision_stages import Memory
-from exportgate.models.pytorch.reference import ReferenceModel
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.probe import Probe
-from exportgate.plan.readings import TryAccusedWeights, TwinFit
-
-
-def fit_of(exact_twin: ReferenceModel) -> TwinFit:
-    """Return how a reference that has been given an artifact's weights would have to round activations."""
-    loaded = exact_twin.twin_load
-    assert loaded
-    return TwinFit(loaded.activations if loaded.share == 1 else None, "fp16" if loaded.half else "fp32")
+from exportgate.plan.readings import TryAccusedWeights
 
 
 def account_for_weights(source: SourceModel, probes: Sequence[Probe], graphs: Sequence[Path]) -> WeightCoverage:

@@ -13,6 +13,8 @@ from exportgate.runtimes.base import Loading, Session
 from exportgate.runtimes.on_device import DeviceSession, OnDevice
 from exportgate.runtimes.onnxruntime import OnnxRuntime, open_session
 
+# The major version of CUDA that the onnxruntime-gpu 1.32 on PyPI is built for.
+CUDA_OF_PYPI_BUILD = 13
 _PROVIDER = "CUDAExecutionProvider"
 _MATRIX_PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "MatMulNBits")
 _DTYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
@@ -34,7 +36,8 @@ class OnnxRuntimeCuda(OnnxRuntime):
             return obstacle
         onnxruntime.preload_dlls()
         if _PROVIDER not in onnxruntime.get_available_providers():
-            return "this ONNX Runtime has no CUDA provider. Run: exportgate setup gpu"
+            too_old = cuda.version_obstacle("the onnxruntime-gpu on PyPI", CUDA_OF_PYPI_BUILD)
+            return too_old or "this ONNX Runtime has no CUDA provider. Run: exportgate setup gpu"
         major = str(getattr(onnxruntime, "cuda_version", "")).partition(".")[0]
         return cuda.version_obstacle("onnxruntime-gpu", int(major) if major.isdecimal() else None)
 

@@ -19,7 +19,9 @@ def reply_from_draft(model: GraphModel, prompt: Probe, draft: Tokens) -> Answer:
     assert model.wiring.decoder
     stop_ids = model.wiring.decoder.stop_ids
     pieces = model.logits_in_pieces(prompt.plan.rows[0] + draft[:-1])
-    logits = np.concatenate([piece[-len(draft) :].copy() for piece in pieces])[-len(draft) :]
+    # A long prompt comes in pieces, and the reply may span two. Only their ends are kept, since logits are large.
+    ends = [piece[-len(draft) :].copy() for piece in pieces]
+    logits = np.concatenate(ends)[-len(draft) :]
 
     reply = []
     for token, drafted in zip(logits.argmax(-1).tolist(), draft, strict=True):

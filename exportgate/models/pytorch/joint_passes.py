@@ -17,7 +17,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from exportgate.core import hardware
-from exportgate.core.paused_call import Pause, PausedCall
+from exportgate.core.errors import summarise
+from exportgate.core.paused_call import Finished, Pause, PausedCall
 from exportgate.models.pytorch.config_lengths import first_size, text_config
 
 # The jobs that run together may take this share of the free memory. The rest holds the weights as they pass.
@@ -54,7 +55,7 @@ class _ThisJob(threading.local):
 def attempt_jointly(model: PreTrainedModel, jobs: Sequence[Job]) -> None:
     """Run the jobs, as many together as memory holds.
 
-    One that raises is dropped with its error, so the caller looks for what is undone, and does that alone.
+    One that raises is dropped, and an error in a joint product is raised. So the caller looks for what is undone.
     """
     # A model on the GPU reads no weights from the disk.
     if model.device.type != "cpu":
@@ -136,8 +137,10 @@ def _resume(
     """Let a job run to its next linear layer, and put it among the `waiting`, unless it ends or fails before one."""
     try:
         waiting[call] = call.resume(output)
-    except Exception:
+    except Finished:
         return
+    except Exception as error:
+        print(f"An input has left the joint passes: {summarise(error)}")
 
 
 @torch.no_grad()

@@ -42,7 +42,7 @@ class ReferenceModel(LikeTransformers):
         self.model = model
         self.twin_load = twin_load
         self.loop = source.eager_model(model, taps)
-        self.forced_logits = ForcedLogits(self)
+        self.forced_logits = ForcedLogits(model, self.loop)
 
     def rounded(self, rounding: Rounding) -> "ReferenceModel":
         """Return its twin. The model is rounded in place, so this reference must not be asked again."""
@@ -51,8 +51,8 @@ class ReferenceModel(LikeTransformers):
         model = apply_rounding(self.model, rounding, bool(self.source.facts.module))
         return ReferenceModel(self.source, model, twin_load=self.twin_load)
 
-    def with_own_cache(self) -> "ReferenceModel":
-        """Return another reference on the same model, so that both can be halfway through a probe at once."""
+    def on_same_weights(self) -> "ReferenceModel":
+        """Return another reference, with a cache of its own, so that both can be halfway through a probe at once."""
         return ReferenceModel(self.source, self.model, twin_load=self.twin_load)
 
     @cached_property

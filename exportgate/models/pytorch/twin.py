@@ -48,9 +48,10 @@ def apply_rounding(model: torch.nn.Module, rounding: Rounding, kernels_by_channe
     _round_weights(model, rounding, planned)
     for number, module in enumerate(model.modules()):
         seed = (rounding.draw << _MODULE_NUMBER_BITS) | number if rounding.draw else 0
-        if rounding.half_gelu and is_gelu(module):
-            module.register_forward_hook(partial(_gelu_from_table, seed))
+        # A model that has run has transformers' hooks, which collect hidden states. Ours go before those.
         _round_activations(module, rounding.activations, planned, seed)
+        if rounding.half_gelu and is_gelu(module):
+            module.register_forward_hook(partial(_gelu_from_table, seed), prepend=True)
     return model
 
 
@@ -140,7 +141,7 @@ def _round_activations(module: torch.nn.Module, precision: str, planned: _Planne
     if precision == "fp32":
         return
     if precision in _MANTISSA_BITS:
-        module.register_forward_hook(partial(_round_output, _MANTISSA_BITS[precision], seed))
+        module.register_forward_hook(partial(_round_output, _MANTISSA_BITS[precision], seed), prepend=True)
         return
 
     is_linear = isinstance(module, torch.nn.Linear | Conv1D)

@@ -43,7 +43,9 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=1000)
     parser.add_argument("--work", type=Path, default=Path("build/early_look"))
     options = parser.parse_args()
-    print("| Model | Metric | On all the texts | Held by the plain interval | By the widened one |\n" + "|---" * 5 + "|")
+    print(
+        "| Model | Metric | On all the texts | Held by the plain interval | By the widened one |\n" + "|---" * 5 + "|"
+    )
     for name, source in _MODELS.items():
         matrix = '[targets.plain-int4]\nbase = "onnx-int4"\ncalibrate = false\n'
         matrix += f'[models.{name}]\nsource = "{source}"\ntargets = ["plain-int4"]\n'

@@ -43,7 +43,7 @@ def difference(model_type: str, work: Path) -> float:
     if not short.stored.needs:
         raise SystemExit(f"{model_type} was traced whole. See {short.context.launcher.log}.")
     groups = ["decode", "chunks", "windows", "padded_decode", "reordered", "edges", "padded", "drawn"]
-    sides = Executor(short), Executor(whole)
+    sides = ArtifactExecutor(short), ArtifactExecutor(whole)
     largest = 0.0
     for probe in draw_probes(short.context, short.model, short.artifact.limits, short.artifact.traits).among(groups):
         repeated, traced = (side.fetch_once(Feed(ARTIFACT, probe)).sketch for side in sides)

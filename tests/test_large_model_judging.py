@@ -12,6 +12,7 @@ from exportgate.judge.generation import generates_alike
 from exportgate.judge.larger_samples import growing_samples
 from exportgate.judge.matching import matches_reference
 from exportgate.judge.proving import Prove
+from exportgate.judge.quality_report import advice
 from exportgate.metrics.measure import MEAN_KL
 from exportgate.metrics.odds import Losses, Odds
 from exportgate.pipelines.facts import Parameters
@@ -21,7 +22,8 @@ from exportgate.plan import asks, early_look
 from exportgate.plan.answers import Answers
 from exportgate.plan.pairing import LARGE_MODEL
 from exportgate.plan.probe_requests import Feed, LossesAgainst, NextTokenOdds
-from exportgate.plan.readings import ReadJudgingTexts
+from exportgate.plan.readings import PredictCosts, ReadJudgingTexts
+from exportgate.plan.setup import Quantisation
 from exportgate.plan.sides import ARTIFACT, REFERENCE, ReferenceSide
 from exportgate.probes.judging_reader import JudgingText, early_sample, usual_sample
 from exportgate.scoring.scores import score_passages
@@ -137,3 +139,13 @@ def test_the_early_look_is_planned_has_twice_the_interval_and_leads_on_to_the_us
     np.testing.assert_allclose(np.subtract(early.intervals[MEAN_KL], value), 2 * np.subtract(plain, value))
     samples = rounds.settle(lambda answers: list(growing_samples(setup, answers, [natural])))
     assert [sample.inputs for sample in samples] == [10, 25, 80]
+
+
+@pytest.mark.parametrize(("parameters", "is_measured"), [(2 * 10**9, True), (7 * 10**9, False)])
+def test_a_very_large_model_over_its_budget_is_not_held_up_to_find_its_costliest_modules(parameters, is_measured):
+    setup = make_setup(INT4, of_size(parameters), quantisation=Quantisation(None, "onnx-auto"))
+    rounds = Rounds(lambda request: {"head.weight": 1.0})
+    said = " ".join(rounds.settle(lambda answers: advice(setup, answers)))
+    assert rounds.asked == ([PredictCosts(INT4.twin)] if is_measured else [])
+    assert ("head (100%)" in said) == is_measured
+    assert "onnx-auto" in said

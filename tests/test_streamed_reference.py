@@ -195,7 +195,7 @@ def run_as_if_large(folder, *arguments):
 
 
 def test_a_large_streamed_source_is_loaded_twice_for_a_whole_verdict(llama_checkpoint, tmp_path):
-    text = f"[models.m]\nsource = '{llama_checkpoint}'\ntargets = ['onnx-int8']\nbudgets.min_top1 = 0\n"
+    text = f"[models.m]\nsource = '{llama_checkpoint}'\ntargets = ['onnx-int8']\n"
     outcome, calls = run_as_if_large(gate.write_matrix(tmp_path, text), "-k", "not test_within_budget")
     assert outcome.code == 0, outcome.output
     # The source and its exact twin, each with a twin that is rounded from it. No input is left to go alone.

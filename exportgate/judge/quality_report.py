@@ -11,6 +11,7 @@ from exportgate.metrics.intervals import CONFIDENCE
 from exportgate.pipelines.items import query_of
 from exportgate.pipelines.probe import Probe
 from exportgate.plan.answers import Answers
+from exportgate.plan.early_look import COSTLY_TO_SCORE
 from exportgate.plan.readings import PredictCosts, Spell
 from exportgate.plan.setup import Setup
 from exportgate.reports.score_text import example_lines, kind_lines, passage_lines
@@ -74,6 +75,9 @@ def _predicted_costs(setup: Setup, answers: Answers) -> Mapping[str, float]:
     """Return each module's predicted loss by its name. There is none unless the weights are quantised."""
     rounding = setup.original.precision.twin
     if rounding is None or BITS[rounding.weights] > 8:
+        return {}
+    # Predicting takes a dozen passes forwards and backwards, which would hold up a verdict that is already known.
+    if setup.source.facts.parameters.needed > COSTLY_TO_SCORE:
         return {}
     try:
         return answers.get(PredictCosts(rounding))

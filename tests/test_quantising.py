@@ -83,6 +83,14 @@ def test_gptq_loses_less_on_unseen_inputs_of_the_same_kind_and_knows_how_much():
     assert float(calibrated.row_errors.mean()) == pytest.approx(loss(calibrated), rel=0.1)
 
 
+def test_a_table_is_rounded_in_one_format_at_a_time(monkeypatch):
+    packed = []
+    monkeypatch.setattr("exportgate.make.quantising.gptq.joined", lambda parts: packed.append(parts[0].format))
+    formats = [Format(4, 64), Format(4, 32), Format(8, 64)]
+    so_far = [list(packed) for _ in gptq(torch.randn(48, 64), torch.ones(64), formats, symmetric=False)]
+    assert so_far == [formats[:1], formats[:2], formats]
+
+
 def test_inputs_go_through_a_model_layer_by_layer():
     producers = [lambda hand, name=name: [hand((layer, name)) for layer in range(3)] for name in "ab"]
     assert list(in_lockstep(producers, [[0, 1, 2]] * 2)) == [(layer, name) for layer in range(3) for name in "ab"]

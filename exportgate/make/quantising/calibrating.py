@@ -13,7 +13,7 @@ from exportgate.make.quantising.gptq import gptq
 from exportgate.make.quantising.hessians import hessians
 from exportgate.make.quantising.matrix_uses import ParameterMatrix
 from exportgate.make.quantising.sensitivity import SensitivityMeasurement, measure_sensitivity
-from exportgate.make.quantising.stored_calibration import MatrixRecord, write_index, write_matrix
+from exportgate.make.quantising.stored_calibration import MatrixRecord, write_index, write_rounded, write_sensitivity
 from exportgate.make.rewrites.packing import GROUP, fingerprint, grouped_formats
 from exportgate.models.source import SourceModel
 from exportgate.pipelines.items import Item
@@ -46,22 +46,23 @@ def calibrate(
 
 
 def _round_and_write(
-    matrix: ParameterMatrix, hessian: Tensor | None, measurement: SensitivityMeasurement, symmetric: bool, file: Path
+    matrix: ParameterMatrix, hessian: Tensor | None, measurement: SensitivityMeasurement, symmetric: bool, stem: Path
 ) -> MatrixRecord:
     """Round one matrix in each format that gains by GPTQ, write the results, and return what each would cost."""
     sums = measurement.sums[matrix]
     sensitivity = measurement.sensitivity(matrix)
+    write_sensitivity(stem, sensitivity)
     width = matrix.rows.shape[1]
     as_product, as_table = _total_sensitivities(sensitivity)
     # A convolution's kernel is not rounded by GPTQ, and neither is a table that got no gradient.
     if not sums.multiplied and not as_table:
-        write_matrix(file, sensitivity, [])
         return MatrixRecord(matrix.name, costs={}, calibrated=False)
 
     regularised = regularised_hessian(hessian, sensitivity, sums.vectors)
-    results = gptq(matrix.rows, regularised, _formats_to_calibrate(width), symmetric or matrix.is_part)
-    write_matrix(file, sensitivity, [result.rounded for result in results])
-    costs = {str(result.rounded.format): float(row_weights(sensitivity) @ result.row_errors) for result in results}
+    costs = {}
+    for result in gptq(matrix.rows, regularised, _formats_to_calibrate(width), symmetric or matrix.is_part):
+        write_rounded(stem, result.rounded)
+        costs[str(result.rounded.format)] = float(row_weights(sensitivity) @ result.row_errors)
     return MatrixRecord(matrix.name, costs, calibrated=bool(as_product or as_table))
 
 

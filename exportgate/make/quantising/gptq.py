@@ -4,7 +4,7 @@ Columns go in order of importance and groups keep their places, so the result ne
 done on the transpose, in which each column's weights lie together.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,19 +32,19 @@ class GptqResult:
     row_errors: Tensor
 
 
-def gptq(rows: Tensor, hessian: Tensor, formats: Sequence[Format], symmetric: bool) -> list[GptqResult]:
-    """Round a matrix [outputs, inputs] in each format. A diagonal `hessian` is given as a vector.
+def gptq(rows: Tensor, hessian: Tensor, formats: Sequence[Format], symmetric: bool) -> Iterator[GptqResult]:
+    """Yield a matrix [outputs, inputs] rounded in each format. A diagonal `hessian` is given as a vector.
 
     A `symmetric` result has no zero points, and neither has one of 8 bits.
     """
     schedule = schedule_of(hessian)
-    by_block = [_round_rows(block, schedule, formats, symmetric) for block in torch.split(rows, _ROWS_AT_ONCE)]
-    results = []
-    for blocks in zip(*by_block, strict=True):
-        rounded = joined([block.rounded for block in blocks])
-        row_errors = torch.cat([block.row_errors for block in blocks])
-        results.append(GptqResult(rounded, row_errors))
-    return results
+    if schedule.feedback is not None:
+        yield from _round_matrix(rows, schedule, formats, symmetric)
+        return
+    # There is no loop over the columns for the formats to share, and a table of embeddings can have billions of
+    # weights. So only one format is in memory at a time.
+    for format in formats:
+        yield from _round_matrix(rows, schedule, [format], symmetric)
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,17 @@ class _Grid:
     # [groups, rows]
     scales: Tensor
     zeros: Tensor
+
+
+def _round_matrix(rows: Tensor, schedule: Schedule, formats: Sequence[Format], symmetric: bool) -> list[GptqResult]:
+    """Round a matrix in all these formats at once, a block of rows at a time."""
+    by_block = [_round_rows(block, schedule, formats, symmetric) for block in torch.split(rows, _ROWS_AT_ONCE)]
+    results = []
+    for blocks in zip(*by_block, strict=True):
+        rounded = joined([block.rounded for block in blocks])
+        row_errors = torch.cat([block.row_errors for block in blocks])
+        results.append(GptqResult(rounded, row_errors))
+    return results
 
 
 def _round_rows(rows: Tensor, schedule: Schedule, formats: Sequence[Format], symmetric: bool) -> list[GptqResult]:

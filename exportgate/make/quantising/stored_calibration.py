@@ -1,6 +1,7 @@
 """A model's calibration as the store keeps it: each matrix rounded in several formats, and what each would cost.
 
-The folder has an index, and one file of arrays for each matrix. Both know a matrix by the fingerprint of its values.
+The folder has an index, and for each matrix a file of its sensitivity and a file for each format. They know a matrix by
+the fingerprint of its values, which is the *stem* of those files' names.
 """
 
 from collections.abc import Mapping, Sequence
@@ -40,16 +41,25 @@ class _Index:
     format: int = 1
 
 
-def write_matrix(file: Path, sensitivity: Sensitivity, versions: Sequence[Rounded]) -> None:
-    """Write one matrix's sensitivity and its rounded versions."""
-    arrays = {}
-    for rounded in versions:
-        arrays[f"{rounded.format} data"] = rounded.data
-        arrays[f"{rounded.format} scales"] = rounded.scales
-        if rounded.zeros is not None:
-            arrays[f"{rounded.format} zeros"] = rounded.zeros
-    arrays |= asdict(sensitivity)
-    np.savez(file.with_suffix(".npz"), allow_pickle=False, **arrays)
+def write_sensitivity(stem: Path, sensitivity: Sensitivity) -> None:
+    """Write one matrix's sensitivity."""
+    np.savez(_sensitivity_file(stem), allow_pickle=False, **asdict(sensitivity))
+
+
+def write_rounded(stem: Path, rounded: Rounded) -> None:
+    """Write one matrix in one format."""
+    arrays = {"data": rounded.data, "scales": rounded.scales}
+    if rounded.zeros is not None:
+        arrays["zeros"] = rounded.zeros
+    np.savez(_rounded_file(stem, rounded.format), allow_pickle=False, **arrays)
+
+
+def _sensitivity_file(stem: Path) -> Path:
+    return stem.with_suffix(".sensitivity.npz")
+
+
+def _rounded_file(stem: Path, format: Format) -> Path:
+    return stem.with_suffix(f".{format.name}-{format.group}.npz")
 
 
 def write_index(folder: Path, records: Mapping[str, MatrixRecord], inputs: int, guessed: bool) -> None:
@@ -80,7 +90,7 @@ class StoredCalibration:
         stored = []
         for matrix in matrices:
             key = fingerprint(matrix)
-            stored.append(_StoredMatrix(matrix, self._index.entries.get(key), self._folder / f"{key}.npz"))
+            stored.append(_StoredMatrix(matrix, self._index.entries.get(key), self._folder / key))
         return CalibratedWeight(rows, stored)
 
 
@@ -90,7 +100,7 @@ class _StoredMatrix:
 
     rows: Array
     record: MatrixRecord | None
-    file: Path
+    stem: Path
 
     @property
     def is_calibrated(self) -> bool:
@@ -103,7 +113,7 @@ class _StoredMatrix:
     def cost(self, format: Format, activations: Activations) -> float:
         """Return the loss that is predicted for it, with that of its rounded activations."""
         assert self.record
-        with np.load(self.file) as arrays:
+        with np.load(_sensitivity_file(self.stem)) as arrays:
             sensitivity = Sensitivity(**{field.name: arrays[field.name] for field in fields(Sensitivity)})
         if self.has(format):
             weight_cost = self.record.costs[str(format)]
@@ -114,10 +124,10 @@ class _StoredMatrix:
     def rounded(self, format: Format, symmetric: bool) -> Rounded:
         """Return it as GPTQ rounded it, or else rounded to the nearest steps."""
         if self.has(format):
-            with np.load(self.file) as arrays:
-                zeros = arrays.get(f"{format} zeros")
+            with np.load(_rounded_file(self.stem, format)) as arrays:
+                zeros = arrays.get("zeros")
                 if zeros is None or not symmetric:
-                    return Rounded(format, arrays[f"{format} data"], arrays[f"{format} scales"], zeros)
+                    return Rounded(format, arrays["data"], arrays["scales"], zeros)
         return round_to_nearest(self.rows, format, half_scales=True)
 
 

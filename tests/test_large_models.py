@@ -8,9 +8,15 @@ import torch
 import transformers
 
 from exportgate.core.errors import GateError
+from exportgate.make.quantising.differentiable import DifferentiableModel
+from exportgate.make.quantising.sensitivity import measure_sensitivity
+from exportgate.models.pytorch.study import study
+from exportgate.models.source import SourceModel
+from exportgate.pipelines.items import PromptItem
 from exportgate.sources import free_space
 from exportgate.sources.checkpoint import Checkpoint
 from exportgate.sources.pretrained import load_model
+from exportgate.tasks import TASKS
 
 
 @pytest.fixture(scope="module")
@@ -21,15 +27,40 @@ def checkpoint(tmp_path_factory):
     return Checkpoint(folder, "")
 
 
+def matrices_in_memory(model, spill):
+    maps = (each.addr for each in psutil.Process().memory_maps(grouped=False) if each.path.startswith(str(spill)))
+    starts = {int(span.partition("-")[0], 16) for span in maps}
+    return len({each.data_ptr() for each in model.parameters() if each.dim() > 1} - starts)
+
+
+def source_of(checkpoint):
+    task = TASKS["text-generation"]
+    return SourceModel(task, checkpoint, study(task, checkpoint, None))
+
+
 @pytest.mark.parametrize(("room", "in_memory"), [(0, 0), (4 * (300 + 256) * 256, 2)], ids=["none fit", "two fit"])
 def test_a_streamed_model_has_the_matrices_that_do_not_fit_in_files(room, in_memory, checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr("exportgate.sources.streaming.streamed_bytes_in_memory", lambda: room)
     usual, streamed = (load_model(replace(checkpoint, spill=each), "AutoModelForCausalLM") for each in (None, tmp_path))
-    maps = (each.addr for each in psutil.Process().memory_maps(grouped=False) if each.path.startswith(str(tmp_path)))
-    starts = {int(span.partition("-")[0], 16) for span in maps}
-    assert len({each.data_ptr() for each in streamed.parameters() if each.dim() > 1} - starts) == in_memory
+    assert matrices_in_memory(streamed, tmp_path) == in_memory
     assert torch.equal(*(model(torch.arange(9)[None]).logits for model in (usual, streamed)))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_streamed_model_leaves_all_the_memory_to_its_calibration(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr("exportgate.sources.streaming.streamed_bytes_in_memory", lambda: 10**12)
+    source = replace(source_of(checkpoint), checkpoint=replace(checkpoint, spill=tmp_path))
+    assert matrices_in_memory(DifferentiableModel(source)._model, tmp_path) == 0
+
+
+def test_a_table_that_is_only_looked_up_does_not_lengthen_calibration(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**sizes, vocab_size=3000, tie_word_embeddings=False)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    model = DifferentiableModel(source_of(Checkpoint(tmp_path, "")))
+    ten_tokens = PromptItem("ids", own=True, opening=tuple(range(10)))
+    measurement = measure_sensitivity(model, [ten_tokens] * 30, vectors=100, tell=print)
+    assert len(measurement.items) == 10
 
 
 def test_only_a_model_that_would_fill_the_memory_is_streamed(checkpoint, tmp_path, monkeypatch):

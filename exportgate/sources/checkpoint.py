@@ -103,6 +103,8 @@ class Checkpoint:
     prompts: tuple[tuple[str, str], ...] = ()
     # The folder in which its fp32 weights are kept while it is loaded, if memory is too small. See streaming.py.
     spill: Path | None = None
+    # Whether all of them are kept there, rather than only those that memory has no room for.
+    spill_all: bool = False
     # If set, this is what is loaded, and `folder` holds only a copy of its weights.
     module: UserModule | None = None
     # Whether it comes from a recording, so that `folder` has all its files but the weights.

@@ -170,7 +170,7 @@ def _from_pretrained(loader: Any, checkpoint: Checkpoint, options: dict[str, Any
     """Return the model, and transformers' report of the weights that were missing or unexpected."""
     folder = None if "state_dict" in options else checkpoint.folder
     try:
-        with weights_on_disk(checkpoint.spill):
+        with weights_on_disk(checkpoint.spill, checkpoint.spill_all):
             model, report = loader.from_pretrained(
                 folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **options
             )

@@ -22,10 +22,10 @@ _VALUES_PER_WRITE = 2**20
 
 
 @contextmanager
-def weights_on_disk(folder: Path | None) -> Iterator[None]:
+def weights_on_disk(folder: Path | None, all_of_them: bool) -> Iterator[None]:
     """Make `from_pretrained` put large fp32 weights in files under `folder`, once memory has no room for more.
 
-    With no folder, do nothing.
+    With `all_of_them`, none stays in memory. With no folder, do nothing.
     """
     if folder is None:
         yield
@@ -36,7 +36,7 @@ def weights_on_disk(folder: Path | None) -> Iterator[None]:
     copy_into_memory = core_model_loading._materialize_copy
     # Every pass reads the layers in one order, so the kernel's cache drops each just before it is needed again.
     # Holding the first ones in memory spares their reading.
-    room = streamed_bytes_in_memory()
+    room = 0 if all_of_them else streamed_bytes_in_memory()
 
     def copy_onto_disk(tensor: Any, device: object = None, dtype: torch.dtype | None = None) -> Any:
         nonlocal room

@@ -63,6 +63,8 @@ def _round_and_write(
     for result in gptq(matrix.rows, regularised, _formats_to_calibrate(width), symmetric or matrix.is_part):
         write_rounded(stem, result.rounded)
         costs[str(result.rounded.format)] = float(row_weights(sensitivity) @ result.row_errors)
+        # Otherwise it would stay in memory while the next format is rounded.
+        del result
     return MatrixRecord(matrix.name, costs, calibrated=bool(as_product or as_table))
 
 

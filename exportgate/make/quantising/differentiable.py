@@ -1,6 +1,7 @@
 """Runs the source in PyTorch, from an input to its last outputs in one call that gradients can pass through."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -31,7 +32,9 @@ class DifferentiableModel:
     def __init__(self, source: SourceModel) -> None:
         self._source = source
         self._pipeline = source.task.pipeline
-        self._model = load_model(source.task, source.checkpoint, whole=True).requires_grad_(False)
+        # Gradients and Hessians need the memory that a streamed model would otherwise fill with its first layers.
+        checkpoint = replace(source.checkpoint, spill_all=True)
+        self._model = load_model(source.task, checkpoint, whole=True).requires_grad_(False)
         self.matrices = MatrixFinder(self._model)
         # With this patch each expert is one product, as it is in the graph.
         experts.patch(self._model)

@@ -42,7 +42,7 @@ def gptq(rows: Tensor, hessian: Tensor, formats: Sequence[Format], symmetric: bo
         yield from _round_matrix(rows, schedule, formats, symmetric)
         return
     # There is no loop over the columns for the formats to share, and a table of embeddings can have billions of
-    # weights. So only one format is in memory at a time.
+    # weights. So the formats take turns, which spares memory.
     for format in formats:
         yield from _round_matrix(rows, schedule, [format], symmetric)
 

@@ -121,6 +121,8 @@ class _SensitivityMeter:
         self._products: list[MeasuredProduct] = []
         # Over all the inputs: the sum, for each weight, of how many vectors it has been applied to.
         self._multiplications = 0
+        # The matrices that those weights are in. A table that is only looked up is not among them.
+        self._applied: set[ParameterMatrix] = set()
 
     def run(self, item: Item) -> None:
         """Add one input to the measurement. If the model turns out to give no gradients, start again without them."""
@@ -139,13 +141,14 @@ class _SensitivityMeter:
         main_output = next(iter(outputs.values()))
         self.measurement.answers += main_output.numel() // main_output.shape[-1]
         self.measurement.items.append(item)
-        self.measurement.products.append(self._products)
+        self.measurement.products.append(_in_one_allocation(self._products))
 
     def has_met(self, vectors: int) -> bool:
         """Return whether the average weight has met that many vectors, or as many as a narrow model needs."""
-        matrices = self.measurement.sums
-        widest = max((matrix.rows.shape[1] for matrix in matrices), default=0)
-        weights = sum(matrix.rows.numel() for matrix in matrices)
+        if not self._applied:
+            return False
+        widest = max(matrix.rows.shape[1] for matrix in self._applied)
+        weights = sum(matrix.rows.numel() for matrix in self._applied)
         return self._multiplications >= min(vectors, _VECTORS_PER_CHANNEL * widest) * weights
 
     def _forward(self, item: Item) -> dict[str, Tensor]:
@@ -164,6 +167,7 @@ class _SensitivityMeter:
             sums.multiplied = True
             self._products.append(MeasuredProduct(use.matrix, importances))
         if use.kind != "table":
+            self._applied.add(use.matrix)
             self._multiplications += len(importances) * use.matrix.rows.numel()
 
         add_gradient = partial(_add_gradient, sums, use, importances)
@@ -173,6 +177,18 @@ class _SensitivityMeter:
         elif result.requires_grad:
             result.register_hook(add_gradient)  # type: ignore[no-untyped-call]
         return result
+
+
+def _in_one_allocation(products: list[MeasuredProduct]) -> list[MeasuredProduct]:
+    """Return the same products, with their importances copied into one tensor.
+
+    Made during a pass, the small tensors lie among its activations, and would keep the heap from reusing that space.
+    """
+    if not products:
+        return []
+    importances = [product.importances for product in products]
+    copies = torch.cat(importances).split([len(each) for each in importances])
+    return [MeasuredProduct(product.matrix, copy) for product, copy in zip(products, copies, strict=True)]
 
 
 def _random_projection(outputs: Mapping[str, Tensor], generator: torch.Generator) -> Tensor:

@@ -1,11 +1,14 @@
 """Whether a cell fits the machine, how long it may take, and what is installed for a GPU."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from exportgate import builtin_target
 from exportgate.cli.gpu_setup import gpu_commands, tensorrt_for
 from exportgate.core import hardware, libraries
 from exportgate.core.errors import NoRoom
+from exportgate.plugin import devices
 from exportgate.run import room
 from exportgate.runtimes import cuda
 from exportgate.runtimes.onnxruntime_cuda import OnnxRuntimeCuda
@@ -57,7 +60,7 @@ def test_the_tensorrt_that_is_installed_suits_the_gpu(capability, driver, distri
 @pytest.mark.parametrize(
     ("driver", "replaces", "cure"), [(13, True, "exportgate setup gpu"), (12, False, "Upgrade the driver")]
 )
-def test_onnx_runtime_is_replaced_only_where_its_gpu_build_can_start(monkeypatch, driver, replaces, cure):
+def test_onnx_runtime_is_replaced_only_where_its_gpu_build_can_start(monkeypatch, capsys, driver, replaces, cure):
     monkeypatch.setattr("exportgate.runtimes.cuda.driver_obstacle", lambda: None)
     monkeypatch.setattr("exportgate.runtimes.cuda.driver_version", lambda: (driver, 4))
     monkeypatch.setattr("exportgate.runtimes.cuda.compute_capability", lambda: "SM90")
@@ -65,7 +68,18 @@ def test_onnx_runtime_is_replaced_only_where_its_gpu_build_can_start(monkeypatch
     words = " ".join(word for command in gpu_commands() for word in command[1:])
     assert f"tensorrt-cu{driver}" in words
     assert ("onnxruntime" in words) == replaces
+    assert ("Leaving out onnxruntime-gpu" in capsys.readouterr().out) != replaces
     assert cure in OnnxRuntimeCuda().device_obstacle()
+
+
+def test_a_run_that_one_gpu_runtime_stops_names_the_targets_that_would_work(monkeypatch, tmp_path):
+    targets = [builtin_target(name) for name in ("onnx-cuda", "tensorrt-fp16")]
+    for target, obstacle in zip(targets, ["the driver is too old.", None], strict=True):
+        monkeypatch.setattr(type(target.runtime), "obstacle", lambda _, obstacle=obstacle: obstacle)
+    monkeypatch.setattr(devices, "_asked_in_worker", lambda *_: None)
+    cells = [SimpleNamespace(target=target, gpu=True) for target in targets]
+    with pytest.raises(pytest.UsageError, match=r"too old\.\n.*select them: --target=tensorrt-fp16$"):
+        devices.require_gpu(cells, SimpleNamespace(logs=tmp_path, tell=print), for_reference=False)
 
 
 def test_advice_names_an_extras_libraries_and_never_exportgate_itself():

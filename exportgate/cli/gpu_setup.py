@@ -25,7 +25,10 @@ def gpu_commands() -> list[list[str]]:
     pip = [sys.executable, "-m", "pip"]
     tensorrt = tensorrt_for(str(cuda.compute_capability()), min(major, _NEWEST_CUDA))
     if major < CUDA_OF_PYPI_BUILD:
-        # That build could not start here, so the one that is installed stays.
+        print(
+            f"Leaving out onnxruntime-gpu: PyPI's build needs a driver for CUDA {CUDA_OF_PYPI_BUILD}. "
+            f"The target onnx-cuda cannot run until you upgrade the driver, or install a build for CUDA {major}."
+        )
         return [[*pip, "install", *tensorrt]]
 
     onnxruntime = "onnxruntime-gpu[cuda,cudnn]"

@@ -50,15 +50,19 @@ def require_gpu(cells: Sequence[Cell], run_config: RunConfig, for_reference: boo
 
     launcher = WorkerLauncher(run_config.logs / "gpu.log", _TIMEOUT_SECONDS, run_config.tell, fresh=True)
     runtimes_by_type = {type(target.runtime): target.runtime for target in targets}
-    obstacles = [
-        runtime.obstacle() or _asked_in_worker(launcher, runtime.device_obstacle)
-        for runtime in runtimes_by_type.values()
-    ]
-    if not targets:
-        obstacles.append(_asked_in_worker(launcher, cuda.pytorch_obstacle))
-    found = dict.fromkeys(obstacle for obstacle in obstacles if obstacle)
-    if found:
-        raise pytest.UsageError("--gpu: " + "\n".join(found))
+    obstacles_by_type = {
+        kind: runtime.obstacle() or _asked_in_worker(launcher, runtime.device_obstacle)
+        for kind, runtime in runtimes_by_type.items()
+    }
+    obstacles = list(obstacles_by_type.values()) if targets else [_asked_in_worker(launcher, cuda.pytorch_obstacle)]
+    lines = list(dict.fromkeys(obstacle for obstacle in obstacles if obstacle))
+    if not lines:
+        return
+    usable = dict.fromkeys(target.name for target in targets if not obstacles_by_type[type(target.runtime)])
+    if usable:
+        options = " ".join(f"--target={name}" for name in usable)
+        lines.append(f"To run only the GPU targets that work here, select them: {options}")
+    raise pytest.UsageError("--gpu: " + "\n".join(lines))
 
 
 def _asked_in_worker(launcher: WorkerLauncher, find_obstacle: Callable[[], str | None]) -> str | None:

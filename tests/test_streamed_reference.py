@@ -210,4 +210,7 @@ def test_a_wrong_token_is_caught_from_a_draft(llama_checkpoint, llama_onnx, tmp_
     outcome, _ = run_as_if_large(gate.write_matrix(tmp_path, text), "-k", "test_greedy_generation")
     assert (outcome.failed("m/faulty"), outcome.failed("m/sound")) == ({"test_greedy_generation"}, set())
     assert outcome.check("m/sound", "test_greedy_generation")["status"] == "passed"
-    assert list((tmp_path / "artifacts").glob(".store/answers/*/*.draft-*"))
+    # An answer's file is named after its prompt and its draft. The two artifacts drafted different replies to one.
+    drafted = (tmp_path / "artifacts").glob(".store/answers/*/*.draft-*")
+    drafts_by_prompt = Counter((file.parent, file.name.partition(".")[0]) for file in drafted)
+    assert max(drafts_by_prompt.values()) == 2

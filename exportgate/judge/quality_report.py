@@ -72,7 +72,7 @@ def advice(setup: Setup, answers: Answers) -> list[str]:
 
 
 def _predicted_costs(setup: Setup, answers: Answers) -> Mapping[str, float]:
-    """Return each module's predicted loss by its name. There is none unless the weights are quantised."""
+    """Return each module's predicted loss by its name, if the weights are quantised and the model is not too large."""
     rounding = setup.original.precision.twin
     if rounding is None or BITS[rounding.weights] > 8:
         return {}

@@ -59,7 +59,7 @@ def _set_up(export: Export, executor: Executor, claims: Collection[Claim]) -> Ar
     if source.is_recorded:
         original = with_a_recording(original)
         _require_natural_answers(export, executor, original)
-    # These two come before the exact twin is loaded, which would have to leave memory for them.
+    # Get the early texts and the drafts first: doing so later would push the exact twin out of memory.
     early_texts: tuple[JudgingText, ...] = ()
     if any(asks.EARLY_LOOK in claim.asks for claim in claims):
         early_texts = executor.settle(partial(early_look.early_texts, source, original, export.budgets))

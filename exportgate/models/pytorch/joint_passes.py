@@ -55,7 +55,8 @@ class _ThisJob(threading.local):
 def attempt_jointly(model: PreTrainedModel, jobs: Sequence[Job]) -> None:
     """Run the jobs, as many together as memory holds.
 
-    One that raises is dropped, and an error in a joint product is raised. So the caller looks for what is undone.
+    A job that raises is dropped, and the others go on. An error in a joint product ends them all, and is raised.
+    Either way some jobs may be left undone, which the caller then runs one by one.
     """
     # A model on the GPU reads no weights from the disk.
     if model.device.type != "cpu":
@@ -140,7 +141,7 @@ def _resume(
     except Finished:
         return
     except Exception as error:
-        print(f"An input has left the joint passes: {summarise(error)}")
+        print(f"An input failed in a joint pass, and will be tried again alone: {summarise(error)}")
 
 
 @torch.no_grad()

@@ -48,7 +48,7 @@ def apply_rounding(model: torch.nn.Module, rounding: Rounding, kernels_by_channe
     _round_weights(model, rounding, planned)
     for number, module in enumerate(model.modules()):
         seed = (rounding.draw << _MODULE_NUMBER_BITS) | number if rounding.draw else 0
-        # A model that has run has transformers' hooks, which collect hidden states. Ours go before those.
+        # Our hooks are put first, so that those with which transformers collects hidden states see rounded ones.
         _round_activations(module, rounding.activations, planned, seed)
         if rounding.half_gelu and is_gelu(module):
             module.register_forward_hook(partial(_gelu_from_table, seed), prepend=True)

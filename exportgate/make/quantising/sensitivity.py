@@ -187,7 +187,7 @@ def _in_one_allocation(products: list[MeasuredProduct]) -> list[MeasuredProduct]
     if not products:
         return []
     importances = [product.importances for product in products]
-    copies = torch.cat(importances).split([len(each) for each in importances])
+    copies = torch.split(torch.cat(importances), [len(each) for each in importances])
     return [MeasuredProduct(product.matrix, copy) for product, copy in zip(products, copies, strict=True)]
 
 

@@ -28,6 +28,8 @@ _TICK_SECONDS = 0.5
 _BAR_DELAY_SECONDS = 1.0
 # How many characters a status keeps, however narrow the terminal is.
 _SHORTEST_STATUS = 10
+# What the bar, its count and its time take of a line.
+_BAR_COLUMNS = 32
 
 _STDOUT = 1
 _STDERR = 2
@@ -197,12 +199,15 @@ def _fitted(text: str, ending: str = "") -> str:
 def _bar(work: _CountedWork) -> str:
     from tqdm import tqdm
 
+    columns = shutil.get_terminal_size().columns - 1
+    # tqdm cuts a long line at its end, where the count is.
+    room = max(_SHORTEST_STATUS, columns - _BAR_COLUMNS)
     bar: str = tqdm.format_meter(
         n=work.count_done(),
         total=work.total,
         elapsed=time.monotonic() - work.started,
-        ncols=shutil.get_terminal_size().columns - 1,
-        prefix=one_line(work.name),
+        ncols=columns,
+        prefix=textwrap.shorten(one_line(in_full(work.name)), room, placeholder="..."),
         bar_format="{l_bar}{bar}| {n}/{total} [{elapsed}]",
     )
     return bar

@@ -183,12 +183,17 @@ def test_a_fixed_recipe_over_its_budget_names_the_costliest_modules_and_the_auto
 def test_auto_meets_its_budget_with_a_mix_that_is_confirmed_on_other_inputs(outcome, folder, target):
     cell = f"q-mixed/{target}"
     assert {check["status"] for check in outcome.cells[cell]["checks"]} == {"passed"}, outcome.output
-    assert 0.001 < score(outcome, cell) <= 0.004
+    assert score(outcome, cell) <= 0.004
     sizes = [score(outcome, each, "size_mb") for each in ("q-fixed/onnx-int4", cell, "q-fixed/onnx-int8")]
     assert target != "onnx-auto" or sizes == sorted(sizes)
     plan = plan_of(outcome, folder, cell)
     assert {module["bits"] for module in plan["modules"]} >= {4, 8}
     assert (plan["trials"][-1]["inputs"], outcome.cells[cell]["exact_twin"]) == ("confirmation", True)
+    # It is not needlessly large: it uses a fair part of its budget, and a slightly smaller mix was over that.
+    chosen = plan["trials"][-1]
+    largest_that_missed = max(trial["size_ratio"] for trial in plan["trials"] if not trial["met"])
+    assert chosen["metrics"]["mean_kl"] > 0.001
+    assert 0.9 < largest_that_missed / chosen["size_ratio"] < 1
 
 
 def test_a_budget_that_only_fp32_meets_gives_fp32_and_says_so(outcome):

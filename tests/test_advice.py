@@ -8,18 +8,22 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
 from exportgate.judge.upgrade.drift_examples import in_words
+from exportgate.make.target import Job
 from exportgate.metrics.fingerprint import OutputFingerprint
 from exportgate.miniatures.tokenizer import make_tokenizer
 from exportgate.reports.charts import Point, chart
 from exportgate.reports.grid import row
 from exportgate.reports.recommendation import ranked, recommendation
 from exportgate.reports.series import RunValue, Series
+from exportgate.run.building import _showing_progress
+from exportgate.workers.worker import WorkerLauncher
 from tests import gate
 from tests.catalogue import surgery
 from tests.outcomes import outcomes
@@ -205,6 +209,16 @@ def test_long_work_has_a_bar_on_a_terminal_and_heartbeats_elsewhere(tmp_path):
     assert b"| 3/9 [" in os.read(ours, 100_000)
     for descriptor in (ours, theirs):
         os.close(descriptor)
+
+
+def test_a_long_export_says_which_step_it_has_reached(tmp_path):
+    shown = []
+    launcher = WorkerLauncher(tmp_path / "log", timeout=9, tell=print, heartbeat=shown.append)
+    job = SimpleNamespace(progress=tmp_path / "progress")
+    with _showing_progress(launcher, job) as showing:
+        Job.tell(job, "measuring sensitivity, input 7")
+        showing.heartbeat("still exporting")
+    assert shown == ["still exporting: measuring sensitivity, input 7"]
 
 
 @pytest.mark.exports

@@ -174,13 +174,14 @@ def _showing_progress(launcher: WorkerLauncher, job: Job) -> Iterator[WorkerLaun
     """Yield a launcher that, while it waits for the worker, also says what the job last told."""
     file = job.progress
     assert file
+    show = launcher.heartbeat or launcher.tell
 
-    def tell(message: str) -> None:
+    def heartbeat(message: str) -> None:
         step = file.read_text(encoding="utf-8") if file.is_file() else ""
-        launcher.tell(f"{message}: {step}" if step else message)
+        show(f"{message}: {step}" if step else message)
 
     try:
-        yield replace(launcher, tell=tell)
+        yield replace(launcher, heartbeat=heartbeat)
     finally:
         file.unlink(missing_ok=True)
 

@@ -192,22 +192,25 @@ class Progress:
 
 def _fitted(text: str, ending: str = "") -> str:
     """Return a text with an ending that shows progress. The text is cut so that both fit one line of the terminal."""
-    room = max(_SHORTEST_STATUS, shutil.get_terminal_size().columns - 1 - len(ending))
-    return textwrap.shorten(one_line(in_full(text)), room, placeholder="...") + ending
+    return _shortened(text, columns_left_free=len(ending)) + ending
+
+
+def _shortened(text: str, columns_left_free: int) -> str:
+    """Return a text on one line, cut so that it leaves that many of the terminal's columns free."""
+    room = max(_SHORTEST_STATUS, shutil.get_terminal_size().columns - 1 - columns_left_free)
+    return textwrap.shorten(one_line(in_full(text)), room, placeholder="...")
 
 
 def _bar(work: _CountedWork) -> str:
     from tqdm import tqdm
 
-    columns = shutil.get_terminal_size().columns - 1
-    # tqdm cuts a long line at its end, where the count is.
-    room = max(_SHORTEST_STATUS, columns - _BAR_COLUMNS)
     bar: str = tqdm.format_meter(
         n=work.count_done(),
         total=work.total,
         elapsed=time.monotonic() - work.started,
-        ncols=columns,
-        prefix=textwrap.shorten(one_line(in_full(work.name)), room, placeholder="..."),
+        ncols=shutil.get_terminal_size().columns - 1,
+        # tqdm would cut a long line at its end, where the count is.
+        prefix=_shortened(work.name, columns_left_free=_BAR_COLUMNS),
         bar_format="{l_bar}{bar}| {n}/{total} [{elapsed}]",
     )
     return bar

@@ -174,11 +174,10 @@ def _showing_progress(launcher: WorkerLauncher, job: Job) -> Iterator[WorkerLaun
     """Yield a launcher that, while it waits for the worker, also says what the job last told."""
     file = job.progress
     assert file
-    show = launcher.heartbeat or launcher.tell
 
     def heartbeat(message: str) -> None:
         step = file.read_text(encoding="utf-8") if file.is_file() else ""
-        show(f"{message}: {step}" if step else message)
+        launcher.show_heartbeat(f"{message}: {step}" if step else message)
 
     try:
         yield replace(launcher, heartbeat=heartbeat)

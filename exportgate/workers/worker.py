@@ -57,6 +57,11 @@ class WorkerLauncher:
     # Is told now and then that a call still goes on. By default, that is a line of progress too.
     heartbeat: Callable[[str], None] | None = None
 
+    def show_heartbeat(self, message: str) -> None:
+        """Say that a call still goes on."""
+        show = self.heartbeat or self.tell
+        show(message)
+
     def run(self, doing: str, function: Callable[..., T], *arguments: Any) -> T:
         """Call a function in a process of its own."""
         with contextlib.closing(Worker(self)) as worker:
@@ -158,8 +163,7 @@ class Worker:
                 self.close()
                 cause = f"Stopped after {elapsed:.0f} s of {doing}, at the cell's limit of {timeout} s."
                 raise WorkerLost(f"{cause} If it needs longer, raise `timeout`.")
-            show = self._launcher.heartbeat or self._launcher.tell
-            show(f"still {doing} ({elapsed:.0f} s)")
+            self._launcher.show_heartbeat(f"still {doing} ({elapsed:.0f} s)")
 
 
 def _fate(code: int | None) -> str:

@@ -3,6 +3,7 @@
 A vector that a matrix is applied to has an *importance*: the squared length of the gradient of its result.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -119,10 +120,8 @@ class _SensitivityMeter:
         self._zero = torch.zeros((), requires_grad=True)
         # The products of the input that is running.
         self._products: list[MeasuredProduct] = []
-        # Over all the inputs: the sum, for each weight, of how many vectors it has been applied to.
-        self._multiplications = 0
-        # The matrices that those weights are in. A table that is only looked up is not among them.
-        self._applied: set[ParameterMatrix] = set()
+        # How many vectors each matrix has been applied to. A table that is only looked up is not here.
+        self._vectors_met = Counter[ParameterMatrix]()
 
     def run(self, item: Item) -> None:
         """Add one input to the measurement. If the model turns out to give no gradients, start again without them."""
@@ -136,7 +135,7 @@ class _SensitivityMeter:
             except RuntimeError as error:
                 print(f"no gradients: {error}")
                 self.measurement = SensitivityMeasurement(guessed=True)
-                self._multiplications = 0
+                self._vectors_met.clear()
                 self._forward(item)
         main_output = next(iter(outputs.values()))
         self.measurement.answers += main_output.numel() // main_output.shape[-1]
@@ -145,11 +144,12 @@ class _SensitivityMeter:
 
     def has_met(self, vectors: int) -> bool:
         """Return whether the average weight has met that many vectors, or as many as a narrow model needs."""
-        if not self._applied:
+        if not self._vectors_met:
             return False
-        widest = max(matrix.rows.shape[1] for matrix in self._applied)
-        weights = sum(matrix.rows.numel() for matrix in self._applied)
-        return self._multiplications >= min(vectors, _VECTORS_PER_CHANNEL * widest) * weights
+        widest = max(matrix.rows.shape[1] for matrix in self._vectors_met)
+        weights = sum(matrix.rows.numel() for matrix in self._vectors_met)
+        multiplications = sum(met * matrix.rows.numel() for matrix, met in self._vectors_met.items())
+        return multiplications >= min(vectors, _VECTORS_PER_CHANNEL * widest) * weights
 
     def _forward(self, item: Item) -> dict[str, Tensor]:
         self._products = []
@@ -167,8 +167,7 @@ class _SensitivityMeter:
             sums.multiplied = True
             self._products.append(MeasuredProduct(use.matrix, importances))
         if use.kind != "table":
-            self._applied.add(use.matrix)
-            self._multiplications += len(importances) * use.matrix.rows.numel()
+            self._vectors_met[use.matrix] += len(importances)
 
         add_gradient = partial(_add_gradient, sums, use, importances)
         if self.measurement.guessed:

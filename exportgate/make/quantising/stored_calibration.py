@@ -1,7 +1,7 @@
 """A model's calibration as the store keeps it: each matrix rounded in several formats, and what each would cost.
 
-The folder has an index, and for each matrix a file of its sensitivity and a file for each format. Each is named after
-the fingerprint of its matrix's values, which is the *stem* of its name.
+The folder has an index, and for each matrix a file of its sensitivity and a file for each format. The *stem* of a
+matrix's file names is the fingerprint of its values.
 """
 
 from collections.abc import Mapping, Sequence
